@@ -1,0 +1,22 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/isograd)
+set(isograd_installed_torch_hint ${isograd_torch_root})
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(isograd PROPERTIES INSTALL_RPATH "${isograd_torch_library_dir}")
+set_target_properties(isograd_cli PROPERTIES
+  INSTALL_RPATH "$ORIGIN/${bin_to_lib};${isograd_torch_library_dir}")
+
+install(TARGETS isograd EXPORT isograd-targets)
+install(TARGETS isograd_cli)
+install(DIRECTORY include/isograd TYPE INCLUDE)
+install(EXPORT isograd-targets NAMESPACE isograd:: DESTINATION ${package_dir})
+
+configure_package_config_file(cmake/isograd-config.cmake.in isograd-config.cmake
+  INSTALL_DESTINATION ${package_dir})
+write_basic_package_version_file(isograd-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES
+  cmake/isograd-torch.cmake
+  ${PROJECT_BINARY_DIR}/isograd-config.cmake
+  ${PROJECT_BINARY_DIR}/isograd-config-version.cmake
+  DESTINATION ${package_dir})

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <isograd/group.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+namespace torch::nn {
+class Module;
+template <typename Contained>
+class ModuleHolder;
+}  // namespace torch::nn
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
+
+namespace isograd {
+
+class Reducer;
+
+struct DataParallelOptions {
+  /// Gradients travel in buckets of about this size. The result does not depend on it.
+  std::int64_t bucket_bytes = std::int64_t{25} << 20;
+  /// Whether buffers, such as BatchNorm's statistics, take rank 0's values after each step.
+  bool broadcast_buffers = true;
+  /// Whether gradients live in their buckets, which saves a copy and half of their memory.
+  bool gradient_as_bucket_view = true;
+  /// Whether buckets leave while backward still runs. By default they do between hosts, and
+  /// within a host that has a core to spare for each rank.
+  std::optional<bool> overlap;
+};
+
+/// Averages a model's gradients over a group for as long as this object lives.
+///
+/// Call the model as usual. When `backward()` returns, each gradient is the sum of what the ranks
+/// accumulated, divided by their number. Every rank must run the same number of backward passes
+/// outside `no_sync`, or call `join`. Use one thread at a time.
+class DataParallel {
+ public:
+  /// While one of these lives, backward passes accumulate gradients and send nothing.
+  class [[nodiscard]] NoSync {
+   public:
+    NoSync(const NoSync&) = delete;
+    NoSync& operator=(const NoSync&) = delete;
+    ~NoSync();
+
+   private:
+    friend class DataParallel;
+    explicit NoSync(const std::shared_ptr<Reducer>& reducer);
+
+    std::weak_ptr<Reducer> reducer_;
+    bool previous_;
+  };
+
+  /// Collective. Checks that all ranks have the same model and options, and gives them rank 0's
+  /// parameters and buffers.
+  DataParallel(std::shared_ptr<torch::nn::Module> model, const Group& group,
+               const DataParallelOptions& options = {});
+  DataParallel(const torch::jit::Module& model, const Group& group,
+               const DataParallelOptions& options = {});
+  template <typename Contained>
+  DataParallel(const torch::nn::ModuleHolder<Contained>& model, const Group& group,
+               const DataParallelOptions& options = {})
+      : DataParallel(model.ptr(), group, options) {}
+
+  DataParallel(DataParallel&&) noexcept = default;
+  DataParallel& operator=(DataParallel&&) noexcept = default;
+  /// Local. The model keeps its gradients and becomes an ordinary model again.
+  ~DataParallel() = default;
+
+  /// Local. What counts is whether the guard lives when `backward()` is called.
+  NoSync no_sync();
+
+  /// Local. Says that the coming backward's loss is a sum over `count` items. The gradient is then
+  /// divided by the total count, over all ranks and all backward passes since it was cleared,
+  /// instead of by the number of ranks. Call it before each such pass, on every rank.
+  void count_samples(std::int64_t count);
+
+  /// Local. Returns a tensor to call `backward()` on in place of `loss`. This rank then takes part
+  /// in the step even if the loss depends on no parameter, or if backward throws before it reaches
+  /// one.
+  [[nodiscard]] at::Tensor track(const at::Tensor& loss);
+
+  /// Collective. Call it when this rank has run out of batches; it returns when all ranks have.
+  /// Until then it takes part in the others' steps with gradients of zero, and calls `update` after
+  /// each, which should do what the training loop does after `backward()`.
+  void join(const std::function<void()>& update);
+
+ private:
+  [[nodiscard]] const std::shared_ptr<Reducer>& reducer() const;
+
+  std::shared_ptr<Reducer> reducer_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace isograd {
+
+/// The base of every error that isograd raises.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A bad argument, setting or address. Nothing was sent, and the job can go on.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Ranks disagree about a call or about the model. Fatal: every later call of the job raises it.
+class MismatchError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A rank that was needed has died or left. Fatal.
+class PeerError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A wait reached its deadline. Fatal.
+class TimeoutError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The backward pass threw on another rank. The gradients are cleared on every rank, and the step
+/// can be tried again.
+class StepAbortedError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace isograd

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <isograd/group.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+namespace isograd {
+
+struct InitOptions {
+  /// Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. Empty asks the launcher.
+  std::string address;
+  /// This process's place. Give both or neither; by default the launcher's variables decide.
+  std::optional<int> rank;
+  std::optional<int> world_size;
+  /// The longest wait for other ranks, at start-up and in any call. By default `ISOGRAD_TIMEOUT`
+  /// seconds, or 30 minutes.
+  std::optional<std::chrono::milliseconds> timeout;
+};
+
+/// Joins the job and returns the group of all its ranks. Collective and blocking. With no launcher
+/// and no options, the result is a world of one. The process leaves the job when it exits, or when
+/// the last object made from this group is destroyed.
+Group init(const InitOptions& options = {});
+
+}  // namespace isograd

@@ -1,0 +1,7 @@
+#pragma once
+
+#include <isograd/data_parallel.h>
+#include <isograd/error.h>
+#include <isograd/group.h>
+#include <isograd/init.h>
+#include <isograd/sampler.h>

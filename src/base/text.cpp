@@ -1,0 +1,30 @@
+#include "base/text.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <random>
+
+namespace isograd {
+
+std::string rank_list(std::span<const int> ranks) {
+  const std::size_t shown = std::min<std::size_t>(ranks.size(), 8);
+  std::string list = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0; i < shown; ++i) {
+    if (i > 0) {
+      list += i + 1 == ranks.size() ? " and " : ", ";
+    }
+    list += std::to_string(ranks[i]);
+  }
+  return shown < ranks.size() ? text(list, " and ", ranks.size() - shown, " more") : list;
+}
+
+std::string random_token() {
+  std::random_device source("/dev/urandom");
+  std::string token;
+  for (int i = 0; i < 4; ++i) {
+    token += text(std::hex, std::setfill('0'), std::setw(8), source());
+  }
+  return token;
+}
+
+}  // namespace isograd

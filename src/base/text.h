@@ -1,0 +1,23 @@
+#pragma once
+
+#include <span>
+#include <sstream>
+#include <string>
+
+namespace isograd {
+
+/// Streams the parts into one string.
+template <typename... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
+
+/// "rank 1", "ranks 1 and 2" or "ranks 1, 2, 3, 4, 5, 6, 7, 8 and 90 more".
+std::string rank_list(std::span<const int> ranks);
+
+/// 32 hexadecimal digits from the system's random source.
+std::string random_token();
+
+}  // namespace isograd

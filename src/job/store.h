@@ -1,0 +1,30 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <cstdint>
+#include <string>
+
+#include "base/deadline.h"
+
+namespace isograd {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+/// A TCP store that this process serves for as long as `store` lives.
+struct ServedStore {
+  StorePtr store;
+  std::uint16_t port = 0;
+};
+
+/// Serves a store on the numeric `address` alone. Port 0 picks a free one.
+ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout);
+
+/// Connects to a store, and waits for it to come up until `deadline`.
+StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline);
+
+/// Opens the store in the file `path`, and refuses a file that holds anything else. The file stays
+/// when the store is destroyed.
+StorePtr open_file_store(const std::string& path, Milliseconds timeout);
+
+}  // namespace isograd
