@@ -1,0 +1,4 @@
+add_executable(isograd_cli main.cpp)
+set_target_properties(isograd_cli PROPERTIES OUTPUT_NAME isograd)
+isograd_torch_target(isograd_cli)
+target_link_libraries(isograd_cli PRIVATE isograd_internal isograd_cli11)
