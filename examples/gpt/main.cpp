@@ -1,0 +1,172 @@
+// Trains a byte-level GPT on all ranks, and then checks a step against one process.
+
+#include <isograd/isograd.h>
+#include <torch/torch.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+#include <numbers>
+#include <optional>
+#include <stdexcept>
+#include <thread>
+#include <variant>
+
+#include "batches.h"
+#include "comparison.h"
+#include "model.h"
+#include "options.h"
+#include "printable.h"
+#include "progress.h"
+#include "text.h"
+
+namespace gpt {
+namespace {
+
+using torch::nn::Sequential;
+
+/// Gives all ranks the same number of threads, because a kernel's rounding depends on it.
+void agree_on_threads(const isograd::Group& world) {
+  int threads = torch::get_num_threads();
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) {
+    // The launcher has not shared out the cores, so each rank would take them all.
+    const auto cores = static_cast<int>(std::thread::hardware_concurrency());
+    threads = std::clamp(cores / world.size(), 1, threads);
+  }
+  const torch::Tensor fewest = torch::tensor(threads);
+  world.all_reduce(fewest, isograd::ReduceOp::Min);
+  torch::set_num_threads(fewest.item<int>());
+}
+
+/// Rises over the first tenth of the run, under a cosine that falls to a tenth of the peak.
+double learning_rate(const Options& options, int step) {
+  const double done = (step + 1.0) / options.steps;
+  const double decay = 0.55 + (0.45 * std::cos(std::numbers::pi * done));
+  return options.learning_rate * std::min(1.0, 10 * done) * decay;
+}
+
+/// The loss of one rank's share, scaled so that the average over the ranks is the mean over the
+/// global batch even when the shares are unequal.
+torch::Tensor loss_of(Sequential& model, const Batches& batches, int step, int rank, int ranks) {
+  const Batch batch = batches.share(step, rank, ranks);
+  const double scale = ranks / static_cast<double>(batches.tokens_per_step());
+  return summed_loss(model->forward(batch.inputs), batch.targets) * scale;
+}
+
+void train(Sequential& model, const Batches& batches, const Options& options,
+           const isograd::Group& world) {
+  const std::vector<torch::Tensor> parameters = unique_parameters(model).values();
+  torch::optim::AdamW optimizer(parameters, torch::optim::AdamWOptions().betas({0.9, 0.95}));
+  std::optional<Progress> progress;
+  if (world.rank() == 0) {
+    progress.emplace(options.steps, batches.tokens_per_step());
+  }
+
+  for (int step = 0; step < options.steps; ++step) {
+    optimizer.zero_grad();
+    const torch::Tensor loss = loss_of(model, batches, step, world.rank(), world.size());
+    loss.backward();  // The gradients are averaged when this returns.
+    torch::nn::utils::clip_grad_norm_(parameters, 1.0);
+    optimizer.param_groups().front().options().set_lr(learning_rate(options, step));
+    optimizer.step();
+
+    const torch::Tensor mean_loss = loss.detach();
+    world.all_reduce(mean_loss, isograd::ReduceOp::Average);
+    if (progress) {
+      progress->advance(mean_loss.item<double>());
+    }
+  }
+}
+
+/// Returns a plain copy of `model` with the gradients that one process gets by accumulating every
+/// rank's share of `step`, in rank order, and dividing once.
+Sequential recompute_alone(const Sequential& model, const Batches& batches, const Options& options,
+                           int step, int ranks) {
+  Sequential copy = make_model(options);
+  const auto weights = unique_parameters(model);
+  const auto parameters = unique_parameters(copy);
+  for (const auto& parameter : parameters) {
+    parameter->detach().copy_(weights[parameter.key()].detach());
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    loss_of(copy, batches, step, rank, ranks).backward();
+  }
+  for (const auto& parameter : parameters) {
+    parameter->grad().div_(ranks);
+  }
+  return copy;
+}
+
+std::string counted(int count, const char* noun) {
+  return c10::str(count, ' ', noun, count == 1 ? "" : "s");
+}
+
+void introduce(const Sequential& model, const Batches& batches, const isograd::Group& world) {
+  std::int64_t elements = 0;
+  for (const auto& parameter : unique_parameters(model)) {
+    elements += parameter->numel();
+  }
+  std::cout << "Training " << elements << " parameters on " << batches.text_bytes()
+            << " bytes: " << counted(world.size(), "rank") << " of "
+            << counted(torch::get_num_threads(), "thread") << " over " << world.transport() << '\n'
+            << std::flush;
+}
+
+int run(const Options& options) {
+  const Batches batches(options.text ? read_text(*options.text) : repository_text(), options);
+  const isograd::Group world = isograd::init();
+  if (options.batch < world.size()) {
+    throw std::runtime_error(c10::str("--batch ", options.batch, " cannot be shared among ",
+                                      world.size(), " ranks. Pass at least --batch ", world.size(),
+                                      "."));
+  }
+  agree_on_threads(world);
+
+  torch::manual_seed(options.seed);
+  Sequential model = make_model(options);
+  const isograd::DataParallel parallel(model, world);
+  if (world.rank() == 0) {
+    introduce(model, batches, world);
+  }
+  train(model, batches, options, world);
+
+  // One more backward on all ranks, which rank 0 then repeats on its own.
+  const int step = options.steps;
+  model->zero_grad();
+  loss_of(model, batches, step, world.rank(), world.size()).backward();
+  if (world.rank() != 0) {
+    return EXIT_SUCCESS;
+  }
+  if (options.sample > 0) {
+    std::cout << "\nA sample:\n\n" << printable(generate(model, options)) << "\n\n";
+  }
+  const Comparison comparison =
+      compare_gradients(*model, *recompute_alone(model, batches, options, step, world.size()));
+  std::cout << "Gradients of " << counted(world.size(), "rank")
+            << " against one process: " << comparison << '\n';
+  return comparison.verdict == Comparison::Verdict::Different ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+int fail(const char* message) {
+  std::cerr << c10::str("gpt: ", message, '\n');  // In one piece, as all ranks may write at once.
+  return EXIT_FAILURE;
+}
+
+}  // namespace
+}  // namespace gpt
+
+int main(int argc, char** argv) {
+  try {
+    const auto parsed = gpt::parse_options(argc, argv);
+    if (const int* status = std::get_if<int>(&parsed)) {
+      return *status;
+    }
+    return gpt::run(std::get<gpt::Options>(parsed));
+  } catch (const c10::Error& error) {
+    return gpt::fail(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return gpt::fail(error.what());
+  }
+}

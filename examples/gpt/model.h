@@ -1,0 +1,26 @@
+#pragma once
+
+#include <torch/torch.h>
+
+#include <string>
+
+#include "options.h"
+
+namespace gpt {
+
+/// A freshly initialised GPT: an embedding, `options.layers` blocks, and a head that shares the
+/// embedding's weight. It maps [sequences, positions] bytes to [sequences, positions, 256] logits.
+torch::nn::Sequential make_model(const Options& options);
+
+/// As `named_parameters()`, but the tied weight appears only under its first name. An optimizer
+/// that was given it twice would update it twice.
+torch::OrderedDict<std::string, torch::Tensor> unique_parameters(
+    const torch::nn::Sequential& model);
+
+/// The cross-entropy of the model's logits, summed over all positions.
+torch::Tensor summed_loss(const torch::Tensor& logits, const torch::Tensor& targets);
+
+/// Draws `options.sample` bytes from the model, starting on a new line.
+std::string generate(torch::nn::Sequential& model, const Options& options);
+
+}  // namespace gpt

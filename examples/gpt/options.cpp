@@ -1,0 +1,42 @@
+#include "options.h"
+
+#include <CLI/CLI.hpp>
+
+#include <limits>
+
+namespace gpt {
+
+std::variant<Options, int> parse_options(int argc, char** argv) {
+  Options options;
+  CLI::App app("Trains a byte-level GPT on all ranks, and checks a step against one process.");
+  app.option_defaults()->always_capture_default();
+  const auto add_count = [&](const char* name, int& value, int least, const char* description) {
+    app.add_option(name, value, description)
+        ->check(CLI::Range(least, std::numeric_limits<int>::max()).description(""));
+  };
+  app.add_option("--text", options.text, "What to learn (default: isograd's own docs and code)")
+      ->type_name("FILE");
+  add_count("--steps", options.steps, 1, "Optimizer steps");
+  add_count("--batch", options.batch, 1, "Sequences in a step, over all ranks");
+  add_count("--context", options.context, 1, "Bytes in a sequence");
+  add_count("--layers", options.layers, 1, "Transformer blocks");
+  add_count("--width", options.width, 1, "Features at each position");
+  add_count("--heads", options.heads, 1, "Attention heads");
+  add_count("--sample", options.sample, 0, "Bytes to generate after training");
+  app.add_option("--learning-rate", options.learning_rate, "AdamW's peak learning rate")
+      ->check(CLI::Range(0.0, 1.0).description(""));
+  app.add_option("--seed", options.seed, "Selects the initial weights, the batches and the sample");
+
+  try {
+    app.parse(argc, argv);
+    if (options.width % options.heads != 0) {
+      throw CLI::ValidationError("--width " + std::to_string(options.width) +
+                                 " must be a multiple of --heads " + std::to_string(options.heads));
+    }
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error);
+  }
+  return options;
+}
+
+}  // namespace gpt

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+namespace gpt {
+
+/// The command line. `gpt --help` describes each field.
+struct Options {
+  std::optional<std::string> text;
+  int steps = 400;
+  int batch = 24;
+  int context = 48;
+  int layers = 2;
+  int width = 96;
+  int heads = 4;
+  double learning_rate = 6e-3;
+  int sample = 400;
+  std::uint32_t seed = 0;
+};
+
+/// Returns the options or, after printing the help or a complaint, the status to exit with.
+std::variant<Options, int> parse_options(int argc, char** argv);
+
+}  // namespace gpt
