@@ -1,1 +1,101 @@
-int main() { return 2; }
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <iostream>
+#include <span>
+#include <string>
+
+#include "base/text.h"
+#include "cli/program.h"
+#include "cli/run.h"
+
+namespace {
+
+constexpr int kUsageStatus = 2;
+constexpr int kMostRanks = 4096;
+constexpr double kLongestGrace = 86400;
+
+/// As `CLI::Range`, with a message that also fits a value that is no number at all.
+template <typename Number>
+CLI::Validator in_range(const char* kind, Number least, Number most) {
+  const auto complaint = [=](const std::string& word) {
+    Number value{};
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+    const bool valid = error == std::errc() && *end == '\0' && value >= least && value <= most;
+    return valid ? ""
+                 : isograd::text("expected ", kind, " from ", least, " to ", most, ", not '", word,
+                                 "'");
+  };
+  return {complaint, ""};
+}
+
+/// How many of `arguments` are ours. The rest are `run`'s program and its arguments, which CLI11
+/// must not see: it would take options from them and split values such as "[1,2]".
+std::size_t own_argument_count(const CLI::App& run, std::span<char*> arguments) {
+  if (arguments.size() < 2 || !run.check_name(arguments[1])) {
+    return arguments.size();
+  }
+  std::size_t count = 2;
+  while (count < arguments.size() && arguments[count][0] == '-') {
+    const std::string word = arguments[count++];
+    if (word == "--") {
+      break;
+    }
+    const CLI::Option* option = run.get_option_no_throw(word);
+    count += option != nullptr ? option->get_items_expected_min() : 0;
+  }
+  return std::min(count, arguments.size());
+}
+
+int dispatch(std::span<char*> arguments) {
+  CLI::App app("Distributed training for LibTorch and PyTorch.", "isograd");
+  app.set_version_flag("--version", "isograd " ISOGRAD_VERSION);
+
+  isograd::cli::RunOptions options;
+  double grace = std::chrono::duration<double>(options.grace).count();
+  CLI::App& run = *app.add_subcommand("run", "Start the ranks of a job on this host");
+  run.footer("The options are followed by PROGRAM [ARGUMENT...], which every rank runs.");
+  run.add_option("-n,--ranks", options.ranks, "How many ranks to start")
+      ->required()
+      ->check(in_range("a whole number", 1, kMostRanks));
+  run.add_option("--grace", grace, "Seconds that ranks get to end, before SIGTERM and SIGKILL")
+      ->capture_default_str()
+      ->check(in_range("a number", 0.0, kLongestGrace));
+
+  const std::size_t own = own_argument_count(run, arguments);
+  try {
+    app.parse(static_cast<int>(own), arguments.data());
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    std::cerr << "isograd: " << error.what() << ". See --help.\n";
+    return kUsageStatus;
+  }
+  if (!run.parsed()) {
+    std::cerr << app.help();
+    return kUsageStatus;
+  }
+  if (own == arguments.size()) {
+    std::cerr << "isograd: run needs a program, as in `isograd run -n 2 ./train`.\n";
+    return kUsageStatus;
+  }
+  options.command.assign(arguments.begin() + own, arguments.end());
+  options.grace = std::chrono::ceil<isograd::Milliseconds>(std::chrono::duration<double>(grace));
+  return isograd::cli::run(options);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return dispatch({argv, static_cast<std::size_t>(argc)});
+  } catch (const isograd::cli::ProgramError& error) {
+    std::cerr << "isograd: " << error.what() << '\n';
+    return error.status();
+  } catch (const std::exception& error) {
+    std::cerr << "isograd: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+#include <vector>
+
+namespace isograd::cli {
+
+/// The children that this process starts from now on, and all of their descendants. This process
+/// adopts the orphans among them, so none escapes by `setsid` or by forking twice.
+class ProcessTree {
+ public:
+  ProcessTree();
+  ProcessTree(const ProcessTree&) = delete;
+  ProcessTree& operator=(const ProcessTree&) = delete;
+  /// Sends SIGKILL to what is left.
+  ~ProcessTree();
+
+  /// Includes those that have ended but are not yet reaped, so an empty result is final.
+  [[nodiscard]] std::vector<pid_t> members() const;
+  /// A process that is forked meanwhile may be missed.
+  void send(int signal) const;
+
+ private:
+  /// Children from before. A shell leaves one for `isograd run … > >(tee log)`.
+  std::set<pid_t> outsiders_;
+};
+
+}  // namespace isograd::cli

@@ -1,0 +1,90 @@
+#include "cli/run.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <tuple>
+
+#include "base/cores.h"
+#include "base/descriptor.h"
+#include "base/network.h"
+#include "cli/process_tree.h"
+#include "cli/program.h"
+#include "cli/relay.h"
+#include "cli/signals.h"
+#include "cli/spawn.h"
+#include "cli/supervisor.h"
+#include "job/store.h"
+
+namespace isograd::cli {
+namespace {
+
+/// Bounds only the launcher's connection to its own store. Ranks bring their own limits.
+constexpr std::chrono::minutes kStoreTimeout{1};
+
+Descriptor open_null(int flags) {
+  Descriptor null(::open("/dev/null", O_RDWR | flags));
+  if (!null) {
+    throw_system_error("open /dev/null");
+  }
+  return null;
+}
+
+/// If the caller closed a standard stream, the next descriptor would take its place.
+void fill_standard_streams() {
+  Descriptor null = open_null(0);
+  while (null.get() <= STDERR_FILENO) {
+    std::ignore = null.release();
+    null = open_null(0);
+  }
+}
+
+/// The variables are those of torchrun, whose agent also serves the store.
+Environment rank_environment(int rank, int ranks, std::uint16_t port) {
+  Environment variables = current_environment();
+  variables["RANK"] = variables["LOCAL_RANK"] = std::to_string(rank);
+  variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = std::to_string(ranks);
+  variables["MASTER_ADDR"] = kLoopback;
+  variables["MASTER_PORT"] = std::to_string(port);
+  variables["TORCHELASTIC_USE_AGENT_STORE"] = "True";
+  variables["TORCHELASTIC_RESTART_COUNT"] = "0";
+  variables.try_emplace("PYTHONUNBUFFERED", "1");
+  variables.try_emplace("OMP_NUM_THREADS", std::to_string(std::max(1, usable_cores() / ranks)));
+  return variables;
+}
+
+Outcome launch(const RunOptions& options) {
+  const Program program = find_program(options.command);
+  fill_standard_streams();
+  const Descriptor null = open_null(O_CLOEXEC);
+  const ServedStore served = serve_store(kLoopback, 0, kStoreTimeout);
+  const SignalQueue signals;
+  Relay relay;
+  const ProcessTree tree;
+
+  std::vector<pid_t> pids;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    const RankOutput output = relay.connect(rank);
+    pids.push_back(spawn(program, rank_environment(rank, options.ranks, served.port),
+                         {.in = rank == 0 ? STDIN_FILENO : null.get(),
+                          .out = output.out.get(),
+                          .err = output.err ? output.err.get() : output.out.get()}));
+  }
+  return supervise(pids, tree, relay, signals, options.grace);
+}
+
+}  // namespace
+
+int run(const RunOptions& options) {
+  const Outcome outcome = launch(options);
+  if (outcome.stop_signal != 0 && outcome.stop_signal != SIGQUIT) {
+    // A shell leaves its script or loop only if the signal killed the command. SIGQUIT would also
+    // dump a core, over that of a rank.
+    std::raise(outcome.stop_signal);
+  }
+  return outcome.status;
+}
+
+}  // namespace isograd::cli

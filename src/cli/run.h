@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/deadline.h"
+
+namespace isograd::cli {
+
+struct RunOptions {
+  int ranks = 1;
+  /// The program and its arguments. Not empty.
+  std::vector<std::string> command;
+  /// How long processes get to end by themselves, and then again after SIGTERM.
+  Milliseconds grace{3000};
+};
+
+/// Runs a job on this host until none of its processes is left, and returns the exit status for
+/// the shell. If a signal stopped the job, this process ends by that signal instead. Takes over
+/// the process's signals and children, so call it once, from the main thread.
+int run(const RunOptions& options);
+
+}  // namespace isograd::cli

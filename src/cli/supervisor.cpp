@@ -1,0 +1,179 @@
+#include "cli/supervisor.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/text.h"
+
+namespace isograd::cli {
+namespace {
+
+constexpr int kSignalStatus = 128;
+/// How long helpers that outlive the ranks get to finish, for example to flush a log.
+constexpr Milliseconds kLinger{500};
+/// A process that belongs to another user, or is stuck in a driver, survives SIGKILL.
+constexpr Milliseconds kGiveUpKilling{30'000};
+/// How long a stopped job waits for a reader to take the last output.
+constexpr Milliseconds kGiveUpWriting{2000};
+/// The loop sleeps at most this long, so that deadlines need no timer.
+constexpr Milliseconds kTick{100};
+
+class Supervisor {
+ public:
+  Supervisor(std::span<const pid_t> ranks, const ProcessTree& tree, Relay& relay,
+             const SignalQueue& signals, Milliseconds grace)
+      : tree_(tree), relay_(relay), signals_(signals), grace_(grace) {
+    for (int rank = 0; const pid_t pid : ranks) {
+      running_[pid] = rank++;
+    }
+  }
+
+  Outcome run() {
+    while (phase_ != Phase::Over && !(running_.empty() && tree_.members().empty())) {
+      step();
+      escalate();
+    }
+    relay_.disconnect();
+    // Last, where the other ranks' errors cannot bury it.
+    if (!first_failure_.empty()) {
+      relay_.announce(first_failure_);
+    }
+    phase_ = Phase::Over;
+    const Deadline patience(kGiveUpWriting);
+    while (!relay_.all_written() && !(outcome_.stop_signal != 0 && patience.passed())) {
+      step();
+    }
+    return outcome_;
+  }
+
+ private:
+  enum class Phase : std::uint8_t { Running, Waiting, Terminating, Killing, Over };
+
+  void step() {
+    relay_.pump(signals_.descriptor(), kTick);
+    while (const std::optional<Signal> signal = signals_.pop()) {
+      if (signal->number == SIGCHLD) {
+        // `waitpid` goes by the order of birth, but the signals tell the order of death.
+        reap(signal->sender);
+      } else if (signal->number == SIGWINCH) {
+        relay_.resize();
+      } else if (is_stop_signal(signal->number)) {
+        stop(*signal);
+      }
+    }
+    // Signals that are pending together are merged.
+    while (reap(-1)) {
+    }
+  }
+
+  /// Collects the child `which`, or any for -1. Returns whether one had ended.
+  bool reap(pid_t which) {
+    int status = 0;
+    const pid_t pid = ::waitpid(which, &status, WNOHANG);
+    if (const auto rank = running_.extract(pid)) {
+      if (status != 0 && phase_ == Phase::Running) {
+        fail(rank.mapped(), status);
+      }
+      if (running_.empty()) {
+        enter(Phase::Waiting, grace_);
+        if (phase_ == Phase::Waiting && deadline_.remaining() > kLinger) {
+          deadline_ = Deadline(kLinger);
+        }
+      }
+    }
+    return pid > 0;
+  }
+
+  void fail(int rank, int status) {
+    const bool killed = WIFSIGNALED(status);
+    outcome_.status = killed ? kSignalStatus + WTERMSIG(status) : WEXITSTATUS(status);
+    first_failure_ = text("rank ", rank, " failed first: it ",
+                          killed ? text("was killed by ", signal_name(WTERMSIG(status)))
+                                 : text("exited with status ", WEXITSTATUS(status)),
+                          ".");
+    enter(Phase::Waiting, grace_);
+  }
+
+  void stop(const Signal& signal) {
+    if (outcome_.stop_signal != 0) {
+      // Programs such as `timeout` send their signal twice, so only a key press hurries.
+      if (signal.from_keyboard) {
+        enter(Phase::Killing, kGiveUpKilling);
+      }
+      return;
+    }
+    outcome_ = {.status = kSignalStatus + signal.number, .stop_signal = signal.number};
+    if (!signal.from_keyboard) {
+      tree_.send(signal.number);
+    }
+    enter(signal.number == SIGTERM ? Phase::Terminating : Phase::Waiting, grace_);
+  }
+
+  void escalate() {
+    if (phase_ == Phase::Waiting && deadline_.passed()) {
+      announce_sending(SIGTERM);
+      tree_.send(SIGTERM);
+      enter(Phase::Terminating, grace_);
+    } else if (phase_ == Phase::Terminating && deadline_.passed()) {
+      announce_sending(SIGKILL);
+      enter(Phase::Killing, kGiveUpKilling);
+    } else if (phase_ == Phase::Killing && deadline_.passed()) {
+      for (const pid_t pid : tree_.members()) {
+        relay_.announce(text("process ", pid, " survived SIGKILL."));
+      }
+      phase_ = Phase::Over;
+    }
+    // On every turn, to catch what was forked during the last one.
+    if (phase_ == Phase::Killing) {
+      tree_.send(SIGKILL);
+    }
+  }
+
+  /// Phases only advance.
+  void enter(Phase phase, Milliseconds duration) {
+    if (phase > phase_) {
+      phase_ = phase;
+      deadline_ = Deadline(duration);
+    }
+  }
+
+  void announce_sending(int signal) {
+    std::vector<int> ranks;
+    ranks.reserve(running_.size());
+    for (const auto& [pid, rank] : running_) {
+      ranks.push_back(rank);
+    }
+    std::ranges::sort(ranks);
+    if (!tree_.members().empty()) {
+      relay_.announce(text("sending ", signal_name(signal), " to ",
+                           ranks.empty() ? "what the ranks left running" : rank_list(ranks), "."));
+    }
+  }
+
+  const ProcessTree& tree_;
+  Relay& relay_;
+  const SignalQueue& signals_;
+  Milliseconds grace_;
+
+  /// The rank of each process that has not ended.
+  std::map<pid_t, int> running_;
+  Phase phase_ = Phase::Running;
+  /// The end of the phase, for all but the first and the last.
+  Deadline deadline_{Milliseconds::max()};
+  std::string first_failure_;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Outcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree, Relay& relay,
+                  const SignalQueue& signals, Milliseconds grace) {
+  return Supervisor(ranks, tree, relay, signals, grace).run();
+}
+
+}  // namespace isograd::cli

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <span>
+
+#include "base/deadline.h"
+#include "cli/process_tree.h"
+#include "cli/relay.h"
+#include "cli/signals.h"
+
+namespace isograd::cli {
+
+struct Outcome {
+  /// That of the first rank to fail, with 128 + N for signal N; or 0.
+  int status = 0;
+  /// The signal to the launcher that stopped the job, or 0.
+  int stop_signal = 0;
+};
+
+/// Relays output until `tree` is empty and all is written. `ranks` holds each rank's process.
+///
+/// The job winds down when a rank fails, when all ranks have ended, or when a stop signal arrives,
+/// which is passed on. What is still there after `grace` gets SIGTERM, and after `grace` again
+/// SIGKILL. A second Ctrl-C kills at once.
+Outcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree, Relay& relay,
+                  const SignalQueue& signals, Milliseconds grace);
+
+}  // namespace isograd::cli
