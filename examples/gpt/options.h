@@ -10,13 +10,13 @@ namespace gpt {
 /// The command line. `gpt --help` describes each field.
 struct Options {
   std::optional<std::string> text;
-  int steps = 400;
+  int steps = 600;
   int batch = 24;
   int context = 48;
   int layers = 2;
   int width = 96;
   int heads = 4;
-  double learning_rate = 6e-3;
+  double learning_rate = 4e-3;
   int sample = 400;
   std::uint32_t seed = 0;
 };
