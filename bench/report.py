@@ -1,0 +1,78 @@
+"""Turns a suite's measurements into Markdown."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from measurements import Measurements, Series, Spread
+from suites import Ratio, Suite, Target
+
+
+def report(suite: Suite, results: Measurements) -> str:
+    """A section with tables of times, of ratios and of the targets whose cases were all run."""
+    setup = "; ".join(f"{name}: {value}" for name, value in results.setup.items())
+    rounds = len(results.series[0].seconds)
+    parts = [
+        f"## {suite.title}",
+        f"{setup}.",
+        f"Median time over {rounds} rounds, with the fastest settings where several were tried:",
+        _times(suite, results),
+        "Ratios of times, as the median and quartiles over the rounds:",
+        _ratios(suite, results),
+    ]
+    if targets := [t for t in suite.targets if set(t.cases) <= set(results.cases)]:
+        verdicts = [_verdict(target, suite, results) for target in targets]
+        parts.append(_table(["Ratio", "Where", "Target", "Measured", "Verdict"], verdicts))
+    return "\n\n".join(parts)
+
+
+def _times(suite: Suite, results: Measurements) -> str:
+    rows = [
+        [suite.cases[case], *(_time(results.best(case, name)) for name in results.contenders)]
+        for case in results.cases
+    ]
+    return _table([suite.case_heading, *results.contenders], rows)
+
+
+def _ratios(suite: Suite, results: Measurements) -> str:
+    columns = [_spreads(ratio, results.cases, results) for ratio in suite.ratios]
+    rows = [
+        [suite.cases[case], *(f"{s.median:.2f} ({s.low:.2f}–{s.high:.2f})" for s in spreads)]
+        for case, spreads in zip(results.cases, zip(*columns, strict=True), strict=True)
+    ]
+    means = [statistics.geometric_mean(s.median for s in column) for column in columns]
+    rows.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
+    return _table([suite.case_heading, *map(str, suite.ratios)], rows)
+
+
+def _verdict(target: Target, suite: Suite, results: Measurements) -> list[str]:
+    medians = [spread.median for spread in _spreads(target.ratio, target.cases, results)]
+    is_floor = target.relation == "at least"
+    worst = min(medians) if is_floor else max(medians)
+    measured = worst if target.each else statistics.geometric_mean(medians)
+    met = measured >= target.bound if is_floor else measured <= target.bound
+
+    where = suite.cases[target.cases[0]]
+    if len(target.cases) > 1:
+        summary = "worst" if target.each else "geometric mean"
+        where = f"{summary}, {where} to {suite.cases[target.cases[-1]]}"
+    bound = f"{target.relation} {target.bound:g}"
+    return [str(target.ratio), where, bound, f"{measured:.2f}", "met" if met else "**missed**"]
+
+
+def _spreads(ratio: Ratio, cases: Iterable[str], results: Measurements) -> list[Spread]:
+    return [results.ratio(case, ratio.numerator, ratio.denominator) for case in cases]
+
+
+def _time(series: Series) -> str:
+    seconds = series.median
+    time = f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    return time if series.settings == "default" else f"{time} ({series.settings})"
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(str.ljust, cells, widths))} |"
+
+    return "\n".join(map(line, [headings, ["-" * width for width in widths], *rows]))

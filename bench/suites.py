@@ -1,0 +1,80 @@
+"""What each suite measures, which contenders it compares, and the project's targets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """One contender's time divided by another's."""
+
+    numerator: str
+    denominator: str
+
+    def __str__(self) -> str:
+        return f"{self.numerator} ÷ {self.denominator}"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on a ratio's geometric mean over `cases`, or on the ratio in each one of them."""
+
+    ratio: Ratio
+    relation: Literal["at least", "at most"]
+    bound: float
+    cases: Sequence[str]
+    each: bool = False
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    program: str
+    turn_milliseconds: int
+    case_heading: str
+    cases: Mapping[str, str]
+    """The label of each case, by the name that the program knows."""
+    ratios: Sequence[Ratio]
+    targets: Sequence[Target]
+
+
+_KIB, _MIB = 2**10, 2**20
+_SIZES = {
+    str(size): f"{size // _KIB} KiB" if size < _MIB else f"{size // _MIB} MiB"
+    for size in (_KIB * 4**power for power in range(9))
+}
+_FROM_1_MIB = [size for size in _SIZES if int(size) >= _MIB]
+WORKLOADS = ("tiny", "deep", "gpt", "wide")
+
+_OVER_GLOO = Ratio("Gloo", "isograd")
+_OVER_MPI = Ratio("Open MPI", "isograd")
+_BUCKETS_OVER_MPI = Ratio("Open MPI", "isograd buckets")
+_STEP_COST = Ratio("isograd", "alone")
+
+SUITES = {
+    "all-reduce": Suite(
+        title="All-reduce of float32",
+        program="bench_all_reduce",
+        turn_milliseconds=25,
+        case_heading="Size",
+        cases=_SIZES,
+        ratios=[_OVER_GLOO, _OVER_MPI, _BUCKETS_OVER_MPI],
+        targets=[
+            Target(_OVER_GLOO, "at least", 10, [str(_KIB)]),
+            Target(_OVER_GLOO, "at least", 5, [str(_MIB)]),
+            Target(_OVER_GLOO, "at least", 2.5, [str(64 * _MIB)]),
+            Target(_OVER_MPI, "at least", 1, list(_SIZES)),
+            Target(_BUCKETS_OVER_MPI, "at least", 3, _FROM_1_MIB, each=True),
+        ],
+    ),
+    "step": Suite(
+        title="Training step",
+        program="bench_step",
+        turn_milliseconds=150,
+        case_heading="Workload",
+        cases={workload: workload for workload in WORKLOADS},
+        ratios=[_STEP_COST, Ratio("c10d::Reducer", "alone"), Ratio("c10d::Reducer", "isograd")],
+        targets=[Target(_STEP_COST, "at most", 1.15, WORKLOADS)],
+    ),
+}
