@@ -24,6 +24,13 @@ isograd_header_library(json nlohmann/json.hpp nlohmann/json v3.11.3 include)
 isograd_header_library(cli11 CLI/CLI.hpp CLIUtils/CLI11 v2.4.2 include)
 isograd_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)
 
+# Lets a file include ProcessGroupGloo.hpp.
+add_library(isograd_gloo_headers INTERFACE IMPORTED)
+if(NOT EXISTS "${isograd_torch_root}/include/gloo/context.h")
+  target_include_directories(isograd_gloo_headers INTERFACE
+    ${PROJECT_SOURCE_DIR}/src/comm/c10d/declarations)
+endif()
+
 if(ISOGRAD_BUILD_TESTS)
   find_package(GTest QUIET)
   if(NOT TARGET GTest::gmock)
