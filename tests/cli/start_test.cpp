@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include <regex>
+#include <sstream>
 
 #include "base/cores.h"
 #include "base/network.h"
@@ -113,14 +113,15 @@ TEST(RunStart, RefusesBadCommandsWithOneMessage) {
 
 TEST(RunStart, ListensOnLoopbackOnly) {
   Shell shell(waiting_job());
-  std::ostringstream port;
-  port << std::hex << std::uppercase << port_of(shell);
-  // A row is "N: ADDRESS:PORT PEER:PORT STATE …", and state 0A is "listening".
-  const std::regex listening(R"(: (\w+):0?)" + port.str() + R"( \w+:\w+ 0A )");
+  const std::uint16_t port = port_of(shell);
   std::vector<std::string> addresses;
   for (const auto& row : lines(shell.read("/proc/net/tcp") + shell.read("/proc/net/tcp6"))) {
-    if (std::smatch match; std::regex_search(row, match, listening)) {
-      addresses.push_back(match[1]);
+    // A row is "N: ADDRESS:PORT PEER:PORT STATE …" in hexadecimal, and state 0A is "listening".
+    std::string number, local, peer, state;
+    std::istringstream(row) >> number >> local >> peer >> state;
+    const std::size_t colon = local.find(':');
+    if (state == "0A" && std::stoi(local.substr(colon + 1), nullptr, 16) == port) {
+      addresses.push_back(local.substr(0, colon));
     }
   }
   EXPECT_THAT(addresses, ElementsAre("0100007F"));
