@@ -1,0 +1,67 @@
+#include "base/settings.h"
+
+#include <isograd/error.h>
+
+#include <charconv>
+#include <cstdlib>
+
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+template <typename Number>
+std::optional<Number> parse(std::string_view value) {
+  Number number{};
+  const char* end = value.data() + value.size();
+  const auto result = std::from_chars(value.data(), end, number);
+  return result.ec == std::errc() && result.ptr == end ? std::optional(number) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> variable(const char* name) {
+  const char* raw = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const std::string value = raw == nullptr ? "" : raw;
+  const char* space = " \t\r\n";
+  const std::size_t first = value.find_first_not_of(space);
+  if (first == std::string::npos) {
+    return std::nullopt;
+  }
+  return value.substr(first, value.find_last_not_of(space) + 1 - first);
+}
+
+std::int64_t parse_integer(std::string_view value, std::string_view source, std::int64_t low,
+                           std::int64_t high) {
+  const auto number = parse<std::int64_t>(value);
+  if (!number || *number < low || *number > high) {
+    throw UsageError(text(source, " is \"", value, "\", but must be a whole number from ", low,
+                          " to ", high, "."));
+  }
+  return *number;
+}
+
+Settings Settings::from_environment() {
+  Settings settings;
+  if (const auto value = variable("ISOGRAD_TRANSPORT")) {
+    if (*value == "gloo") {
+      settings.transport = TransportChoice::Gloo;
+    } else if (*value != "auto") {
+      throw UsageError(text("ISOGRAD_TRANSPORT is \"", *value, R"(", but must be "auto" or "gloo".)"));
+    }
+  }
+  if (const auto value = variable("ISOGRAD_TIMEOUT")) {
+    const double seconds = parse<double>(*value).value_or(0);
+    if (!(seconds > 0 && seconds < 1e9)) {
+      throw UsageError(
+          text("ISOGRAD_TIMEOUT is \"", *value, "\", but must be a positive number of seconds."));
+    }
+    settings.timeout = std::chrono::ceil<Milliseconds>(std::chrono::duration<double>(seconds));
+  }
+  if (const auto value = variable("ISOGRAD_CHUNK_BYTES")) {
+    settings.chunk_bytes = parse_integer(*value, "ISOGRAD_CHUNK_BYTES", 64, 1 << 30);
+  }
+  return settings;
+}
+
+}  // namespace isograd

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/deadline.h"
+
+namespace isograd {
+
+/// The value of an environment variable without surrounding white space. Empty counts as unset.
+std::optional<std::string> variable(const char* name);
+
+/// Reads a whole number in [`low`, `high`], or throws a `UsageError` that names `source`.
+std::int64_t parse_integer(std::string_view value, std::string_view source, std::int64_t low,
+                           std::int64_t high);
+
+enum class TransportChoice : std::uint8_t { Automatic, Gloo };
+
+/// Every environment setting of the library.
+struct Settings {
+  /// ISOGRAD_TRANSPORT: "auto" or "gloo".
+  TransportChoice transport = TransportChoice::Automatic;
+  /// ISOGRAD_TIMEOUT, in seconds.
+  Milliseconds timeout = std::chrono::minutes(30);
+  /// ISOGRAD_CHUNK_BYTES: how much passes through shared memory at a time.
+  std::size_t chunk_bytes = std::size_t{256} << 10;
+
+  /// Throws a `UsageError` that names a malformed variable.
+  static Settings from_environment();
+};
+
+}  // namespace isograd

@@ -1,0 +1,190 @@
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/tensor.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <cstring>
+#include <future>
+
+#include "comm/c10d/gloo.h"
+#include "job/job.h"
+#include "job/wait.h"
+
+namespace isograd {
+namespace {
+
+/// Gloo moves bytes, so that it needs to know no dtype. The result keeps `tensor` alive.
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return at::from_blob(
+      tensor.data_ptr(), {static_cast<std::int64_t>(tensor.nbytes())},
+      [storage = tensor.storage()](void*) {}, at::kByte);
+}
+
+std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {
+  std::vector<std::int64_t> bytes(counts.begin(), counts.end());
+  for (std::int64_t& count : bytes) {
+    count *= static_cast<std::int64_t>(element_bytes);
+  }
+  return bytes;
+}
+
+class GlooTransport final : public Transport {
+ public:
+  explicit GlooTransport(std::shared_ptr<GlooGroup> group)
+      : group_(std::move(group)), team_(group_->team()), size_(team_.size()) {}
+
+  [[nodiscard]] std::string_view name() const override { return "gloo"; }
+
+  at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
+    return at::empty({count}, dtype);
+  }
+
+  /// Gloo aborts or gives garbage if calls differ, so every call starts with this.
+  void barrier(const Call& call) override {
+    const at::Tensor own = at::empty({sizeof(Signature)}, at::kByte);
+    std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
+    const at::Tensor all = at::empty({size_ * own.numel()}, at::kByte);
+    gather_bytes(call, all, own);
+    check_signatures(team_, call,
+                     {static_cast<const Signature*>(all.data_ptr()), team_.members.size()});
+  }
+
+  void broadcast(const Call& call, const at::Tensor& data) override {
+    barrier(call);
+    if (data.numel() > 0) {
+      std::vector<at::Tensor> tensors{as_bytes(data)};
+      await(call, [&] { return backend().broadcast(tensors, {.rootRank = call.signature.root}); });
+    }
+  }
+
+  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+    barrier(call);
+    gather_bytes(call, output, input);
+  }
+
+  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+    barrier(call);
+    if (data.numel() == 0) {
+      return;
+    }
+    const at::ScalarType dtype = data.scalar_type();
+    const bool is_sum = reduction.op == ReduceOp::Sum || reduction.op == ReduceOp::Average;
+    if (is_sum && (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong)) {
+      std::vector<at::Tensor> tensors{as_bytes(data).view(dtype)};
+      await(call, [&] { return backend().allreduce(tensors); });
+      if (reduction.op == ReduceOp::Average) {
+        auto* bytes = static_cast<std::byte*>(data.data_ptr());
+        reduce_terms({&bytes, 1}, bytes, data.numel(), dtype, reduction);
+      }
+      return;
+    }
+    // Gloo would sum narrow floats in 16 bits, drop NaNs, and refuse some dtypes.
+    const std::int64_t share = (data.numel() + size_ - 1) / size_;
+    std::vector<std::int64_t> counts(size_);
+    for (int rank = 0; rank < size_; ++rank) {
+      counts[rank] = std::clamp<std::int64_t>(data.numel() - (rank * share), 0, share);
+    }
+    const at::Tensor own = at::empty({share}, dtype);
+    std::memset(own.data_ptr(), 0, own.nbytes());
+    const at::Tensor all = at::empty({share * size_}, dtype);
+    reduce_shares(call, own, data, counts, reduction);
+    gather_bytes(call, all, own);
+    std::memcpy(data.data_ptr(), all.data_ptr(), data.nbytes());
+  }
+
+  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                      Counts counts, Reduction reduction) override {
+    barrier(call);
+    reduce_shares(call, output, input, counts, reduction);
+  }
+
+  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                  Counts output_counts, Counts input_counts) override {
+    barrier(call);
+    const std::vector<std::int64_t> ones(size_, 1);
+    const at::Tensor sent = at::empty({size_}, at::kLong);
+    deal(call, sent, at::tensor(at::IntArrayRef(input_counts.data(), input_counts.size())), ones,
+         ones);
+    for (int rank = 0; rank < size_; ++rank) {
+      check_count(team_, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
+    }
+    deal(call, output, input, output_counts, input_counts);
+  }
+
+ private:
+  c10d::Backend& backend() { return group_->backend(); }
+
+  template <typename Start>
+  void await(const Call& call, Start start) {
+    auto ended = std::make_shared<std::promise<void>>();
+    const std::future<void> end = ended->get_future();
+    const c10::intrusive_ptr<c10::ivalue::Future> result = start()->getFuture();
+    result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
+
+    Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
+    std::optional<Deadline> grace;
+    while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
+      wait.check({});
+      const auto dead = std::ranges::find_if(team_.members, [&](int member) {
+        return team_.job->status().presence(member) == Presence::Died;
+      });
+      if (dead != team_.members.end() && !grace) {
+        grace.emplace(kGraceAfterDeath);
+      } else if (grace && grace->passed()) {
+        team_.job->fail_without(*dead, call.name());
+      }
+    }
+    try {
+      result->value();
+    } catch (const std::exception& error) {
+      group_->fail(call.name(), error);
+    }
+  }
+
+  void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input) {
+    if (input.numel() > 0) {
+      at::Tensor all = as_bytes(output);
+      at::Tensor own = as_bytes(input);
+      await(call, [&] { return backend()._allgather_base(all, own); });
+    }
+  }
+
+  void deal(const Call& call, const at::Tensor& output, const at::Tensor& input,
+            Counts output_counts, Counts input_counts) {
+    // Gloo wants an address even for no bytes.
+    const auto bytes = [](const at::Tensor& tensor) {
+      return tensor.numel() > 0 ? as_bytes(tensor) : at::empty({1}, at::kByte).narrow(0, 0, 0);
+    };
+    at::Tensor received = bytes(output);
+    at::Tensor sent = bytes(input);
+    auto received_bytes = in_bytes(output_counts, output.element_size());
+    auto sent_bytes = in_bytes(input_counts, input.element_size());
+    await(call, [&] { return backend().alltoall_base(received, sent, received_bytes, sent_bytes); });
+  }
+
+  /// Sends each rank its share and reduces the own one here, which moves half of an all-reduce.
+  void reduce_shares(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                     Counts counts, Reduction reduction) {
+    const std::int64_t own = counts[team_.rank];
+    const at::Tensor shares = at::empty({own * size_}, input.scalar_type());
+    deal(call, shares, input, std::vector<std::int64_t>(size_, own), counts);
+    std::vector<const std::byte*> terms(size_);
+    for (int rank = 0; rank < size_; ++rank) {
+      terms[rank] = static_cast<std::byte*>(shares.data_ptr()) + (rank * own * input.element_size());
+    }
+    reduce_terms(terms, static_cast<std::byte*>(output.data_ptr()), own, input.scalar_type(),
+                 reduction);
+  }
+
+  const std::shared_ptr<GlooGroup> group_;
+  const Team& team_;
+  const int size_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group) {
+  return std::make_unique<GlooTransport>(std::move(group));
+}
+
+}  // namespace isograd

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+#include <isograd/group.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/settings.h"
+#include "comm/call_queue.h"
+#include "comm/operation.h"
+#include "job/job.h"
+#include "job/rendezvous.h"
+
+namespace isograd {
+
+class Host;
+
+/// What all channels of a job share.
+struct Fabric {
+  Settings settings;
+  std::shared_ptr<Job> job;
+  std::shared_ptr<Host> host;
+};
+
+/// Performs collectives as parts of one call on a channel.
+class Session {
+ public:
+  Session(Transport& transport, const Team& team, std::uint64_t number, const char* purpose)
+      : transport_(transport), team_(team), number_(number), purpose_(purpose) {}
+
+  [[nodiscard]] const Team& team() const { return team_; }
+  void perform(const Operation& operation) const;
+
+ private:
+  Transport& transport_;
+  const Team& team_;
+  std::uint64_t number_;
+  const char* purpose_;
+};
+
+/// An ordered stream of calls among some ranks: what a `Group` is a handle to. Calls on different
+/// channels do not wait for each other. Thread-safe.
+class Channel {
+ public:
+  /// Collective. Starts a job, and returns the channel of all its ranks.
+  static std::shared_ptr<Channel> start_job(int rank, int size, const MeetingPoint& point,
+                                            const Settings& settings);
+  /// Collective over `members`, which are ranks of the job. No other channel of theirs may have `id`.
+  static std::shared_ptr<Channel> open(const Fabric& fabric, std::string id,
+                                       std::vector<int> members, Milliseconds timeout);
+
+  Channel(Fabric fabric, Team team);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  /// Gives pending collectives and sends some time to end, because other ranks count on them.
+  ~Channel();
+
+  [[nodiscard]] const Fabric& fabric() const { return fabric_; }
+  [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] Job& job() const { return *fabric_.job; }
+  [[nodiscard]] std::string_view transport_name() const { return transport_->name(); }
+  [[nodiscard]] at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
+
+  /// Collective. As `Group::split`.
+  std::shared_ptr<Channel> split(int color, int key);
+  /// Collective. Another channel over the same ranks.
+  std::shared_ptr<Channel> duplicate();
+
+  void run(const Operation& operation);
+  CompletionPtr start(Operation operation);
+  /// A call made of several collectives. Messages name it `purpose`, which must be a literal. If
+  /// `task` throws, the job fails, since the ranks may then be out of step.
+  void run(const char* purpose, c10::function_ref<void(const Session&)> task);
+  CompletionPtr start(const char* purpose, std::function<void(const Session&)> task);
+
+  /// Returns the other rank.
+  int run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
+  CompletionPtr start_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer,
+                               int tag);
+
+ private:
+  std::uint64_t count_call();
+  CompletionPtr enqueue(Call call, std::function<void(const Session&)> task);
+  void execute(std::uint64_t number, const char* purpose,
+               c10::function_ref<void(const Session&)> task);
+  /// Returns the transfer, and sets the completion that it will finish.
+  Transfer prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag,
+                   CompletionPtr& completion);
+  void drain();
+
+  const Origin origin_;
+  const Fabric fabric_;
+  /// Shared with completions, which may outlive the channel.
+  const std::shared_ptr<const Team> shared_team_;
+  const Team& team_;
+  Ledger ledger_;
+  std::unique_ptr<Transport> transport_;
+  std::atomic<std::uint64_t> children_{0};
+  /// Messages received, by sender.
+  const std::shared_ptr<std::vector<std::atomic<std::uint64_t>>> received_;
+  std::mutex sends_mutex_;
+  std::vector<CompletionPtr> sends_;
+  // These have threads, which use the members above.
+  std::unique_ptr<Mailbox> mailbox_;
+  CallQueue queue_;
+  std::optional<AtExit> at_exit_;
+};
+
+/// The library's way into the public handles.
+struct Internals {
+  static Group group(std::shared_ptr<Channel> channel) { return Group(std::move(channel)); }
+  static const std::shared_ptr<Channel>& channel(const Group& group) { return group.channel_; }
+  static Work work(CompletionPtr completion) { return Work(std::move(completion)); }
+};
+
+}  // namespace isograd

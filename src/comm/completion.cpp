@@ -1,0 +1,64 @@
+#include "comm/completion.h"
+
+#include <isograd/error.h>
+
+#include "job/wait.h"
+
+namespace isograd {
+
+void Completion::finish(std::exception_ptr error, int peer) {
+  std::unique_lock lock(mutex_);
+  error_ = std::move(error);
+  peer_ = peer;
+  done_ = true;
+  const auto callbacks = std::exchange(callbacks_, {});
+  lock.unlock();
+  finished_.notify_all();
+  for (const auto& callback : callbacks) {
+    callback();
+  }
+}
+
+void Completion::then(std::function<void()> callback) {
+  std::unique_lock lock(mutex_);
+  if (!done()) {
+    callbacks_.push_back(std::move(callback));
+    return;
+  }
+  lock.unlock();
+  callback();
+}
+
+void Completion::wait() const {
+  settle();
+  if (error_) {
+    std::rethrow_exception(error_);
+  }
+}
+
+bool Completion::settle(std::optional<Deadline> deadline) const {
+  if (done()) {
+    return true;
+  }
+  check_origin(origin_);
+  Wait wait(*job_, Milliseconds::max(), need_);
+  std::unique_lock lock(mutex_);
+  while (!finished_.wait_for(lock, Wait::kPoll, [&] { return done(); })) {
+    if (!deadline) {
+      wait.watch();  // A caller that may give up is part of no deadlock.
+    } else if (deadline->passed()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void check_origin(const Origin& origin) {
+  if (!origin.is_this_process()) {
+    throw UsageError(
+        "A forked process, such as a data loader's worker, cannot use its parent's group. "
+        "Communicate in the parent.");
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/deadline.h"
+#include "base/process.h"
+#include "job/deadlock.h"
+
+namespace isograd {
+
+class Job;
+
+/// The end of an asynchronous call. Whoever carries out the call keeps its deadline. Thread-safe.
+class Completion {
+ public:
+  Completion(std::shared_ptr<Job> job, std::function<Need()> need)
+      : job_(std::move(job)), need_(std::move(need)) {}
+
+  /// Wakes the waiters and then runs the callbacks. Called once.
+  void finish(std::exception_ptr error, int peer = -1);
+  /// Runs `callback` on the thread that finishes the call, or here if that has happened.
+  void then(std::function<void()> callback);
+
+  [[nodiscard]] bool done() const { return done_.load(); }
+  /// Blocks until `done`, and throws the call's error.
+  void wait() const;
+  /// Blocks until `done`, or until the deadline if there is one, and returns `done()`.
+  bool settle(std::optional<Deadline> deadline = std::nullopt) const;
+
+  [[nodiscard]] Need need() const { return need_(); }
+  /// These two need `done`.
+  [[nodiscard]] std::exception_ptr error() const { return error_; }
+  /// The other rank of a send or receive.
+  [[nodiscard]] int peer() const { return peer_; }
+
+ private:
+  const std::shared_ptr<Job> job_;
+  const std::function<Need()> need_;
+  const Origin origin_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable finished_;
+  std::atomic<bool> done_{false};
+  std::exception_ptr error_;
+  int peer_ = -1;
+  std::vector<std::function<void()>> callbacks_;
+};
+
+using CompletionPtr = std::shared_ptr<Completion>;
+
+/// Throws a `UsageError` in a forked child.
+void check_origin(const Origin& origin);
+
+}  // namespace isograd

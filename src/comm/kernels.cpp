@@ -1,0 +1,210 @@
+#include "comm/kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <type_traits>
+
+// The loops are plain C++. The compiler vectorises them once for each instruction set listed, and
+// the loader picks among the copies.
+#if defined(__x86_64__) && !defined(__clang__)
+#define ISOGRAD_FOR_EACH_CPU __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
+#elif defined(__x86_64__)
+#define ISOGRAD_FOR_EACH_CPU __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define ISOGRAD_FOR_EACH_CPU
+#endif
+#ifdef __clang__
+#define ISOGRAD_INDEPENDENT_ITERATIONS
+#else
+#define ISOGRAD_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+#define ISOGRAD_INLINE [[gnu::always_inline]] inline
+
+namespace isograd {
+namespace {
+
+struct Task {
+  std::span<const std::byte* const> terms;
+  std::byte* out;
+  std::size_t count;
+  Reduction reduction;
+};
+
+/// Reads elements of type `Stored`, combines them as `Wide`, and passes each through `finish`.
+template <typename Stored, typename Wide, typename Combine, typename Finish>
+ISOGRAD_INLINE void fold(const Task& task, Combine combine, Finish finish) {
+  constexpr std::size_t kBlock = 4096 / sizeof(Wide);
+  const auto term = [&](std::size_t index, std::size_t start) {
+    return reinterpret_cast<const Stored*>(task.terms[index]) + start;
+  };
+  const std::size_t last = task.terms.size() - 1;
+  auto* out = reinterpret_cast<Stored*>(task.out);
+
+  if (last == 1) {
+    const Stored* first = term(0, 0);
+    const Stored* second = term(1, 0);
+    const std::size_t count = task.count;
+    ISOGRAD_INDEPENDENT_ITERATIONS
+    for (std::size_t i = 0; i < count; ++i) {
+      out[i] = Stored(finish(combine(Wide(first[i]), Wide(second[i]))));
+    }
+    return;
+  }
+  std::array<Wide, kBlock> partial;
+  for (std::size_t start = 0; start < task.count; start += kBlock) {
+    const std::size_t length = std::min(kBlock, task.count - start);
+    const Stored* first = term(0, start);
+    for (std::size_t i = 0; i < length; ++i) {
+      partial[i] = Wide(first[i]);
+    }
+    for (std::size_t index = 1; index <= last; ++index) {
+      const Stored* next = term(index, start);
+      for (std::size_t i = 0; i < length; ++i) {
+        partial[i] = combine(partial[i], Wide(next[i]));
+      }
+    }
+    for (std::size_t i = 0; i < length; ++i) {
+      out[start + i] = Stored(finish(partial[i]));
+    }
+  }
+}
+
+constexpr auto kUnchanged = [](auto value) { return value; };
+
+/// A NaN wins, as in `at::minimum`.
+template <typename Stored, typename Wide>
+ISOGRAD_INLINE void fold_extreme(const Task& task) {
+  // NOLINTBEGIN(misc-redundant-expression)
+  if (task.reduction.op == ReduceOp::Min) {
+    fold<Stored, Wide>(task, [](Wide a, Wide b) { return a < b || a != a ? a : b; }, kUnchanged);
+  } else {
+    fold<Stored, Wide>(task, [](Wide a, Wide b) { return a > b || a != a ? a : b; }, kUnchanged);
+  }
+  // NOLINTEND(misc-redundant-expression)
+}
+
+template <typename Stored, typename Wide>
+ISOGRAD_INLINE void fold_floats(const Task& task) {
+  const ReduceOp op = task.reduction.op;
+  const Wide divisor = op == ReduceOp::Average ? static_cast<Wide>(task.reduction.divisor) : 1;
+  int exponent = 0;
+  if (op == ReduceOp::Product) {
+    fold<Stored, Wide>(task, std::multiplies<Wide>(), kUnchanged);
+  } else if (op == ReduceOp::Min || op == ReduceOp::Max) {
+    fold_extreme<Stored, Wide>(task);
+  } else if (std::frexp(divisor, &exponent) == Wide(0.5)) {
+    // The reciprocal of a power of two is exact, and multiplying is faster.
+    fold<Stored, Wide>(task, std::plus<Wide>(), [factor = 1 / divisor](Wide x) { return x * factor; });
+  } else {
+    fold<Stored, Wide>(task, std::plus<Wide>(), [divisor](Wide x) { return x / divisor; });
+  }
+}
+
+/// Signed integers are combined as unsigned ones, which wrap around, except for their order.
+template <typename Signed>
+ISOGRAD_INLINE void fold_integers(const Task& task, at::ScalarType signed_dtype,
+                                  at::ScalarType dtype) {
+  using Bits = std::make_unsigned_t<Signed>;
+  using Wide = std::common_type_t<Bits, unsigned>;
+  switch (task.reduction.op) {
+    case ReduceOp::Product:
+      return fold<Bits, Wide>(task, std::multiplies<Wide>(), kUnchanged);
+    case ReduceOp::BitAnd:
+      return fold<Bits, Bits>(task, std::bit_and<Bits>(), kUnchanged);
+    case ReduceOp::BitOr:
+      return fold<Bits, Bits>(task, std::bit_or<Bits>(), kUnchanged);
+    case ReduceOp::BitXor:
+      return fold<Bits, Bits>(task, std::bit_xor<Bits>(), kUnchanged);
+    case ReduceOp::Min:
+    case ReduceOp::Max:
+      return dtype == signed_dtype ? fold_extreme<Signed, Signed>(task)
+                                   : fold_extreme<Bits, Bits>(task);
+    default:
+      return fold<Bits, Bits>(task, std::plus<Bits>(), kUnchanged);
+  }
+}
+
+ISOGRAD_FOR_EACH_CPU void fold_common(const Task& task, at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return fold_floats<float, float>(task);
+    case at::kDouble:
+      return fold_floats<double, double>(task);
+    case at::kHalf:
+      return fold_floats<c10::Half, float>(task);
+    default:
+      return fold_floats<c10::BFloat16, float>(task);
+  }
+}
+
+template <typename Stored, typename Wide>
+void multiply_complex(const Task& task) {
+  fold<c10::complex<Stored>, c10::complex<Wide>>(task, std::multiplies<>(), kUnchanged);
+}
+
+void fold_complex(Task task, at::ScalarType dtype) {
+  if (task.reduction.op != ReduceOp::Product) {
+    task.count *= 2;
+    fold_common(task, c10::toRealValueType(dtype));
+  } else if (dtype == at::kComplexHalf) {
+    multiply_complex<c10::Half, float>(task);
+  } else if (dtype == at::kComplexFloat) {
+    multiply_complex<float, float>(task);
+  } else {
+    multiply_complex<double, double>(task);
+  }
+}
+
+bool is_arithmetic(ReduceOp op) {
+  return op == ReduceOp::Sum || op == ReduceOp::Average || op == ReduceOp::Product;
+}
+
+}  // namespace
+
+bool can_reduce(at::ScalarType dtype, ReduceOp op) {
+  switch (dtype) {
+    case at::kComplexHalf:
+    case at::kComplexFloat:
+    case at::kComplexDouble:
+      return is_arithmetic(op);
+    case at::kFloat:
+    case at::kDouble:
+    case at::kHalf:
+    case at::kBFloat16:
+    case at::kFloat8_e4m3fn:
+    case at::kFloat8_e5m2:
+      return is_arithmetic(op) || op == ReduceOp::Min || op == ReduceOp::Max;
+    default:
+      return c10::isIntegralType(dtype, /*includeBool=*/true) && op != ReduceOp::Average;
+  }
+}
+
+void reduce_terms(std::span<const std::byte* const> terms, std::byte* out, std::size_t count,
+                  at::ScalarType dtype, Reduction reduction) {
+  if (dtype == at::kBool && reduction.op == ReduceOp::Sum) {
+    reduction.op = ReduceOp::BitOr;
+  }
+  const Task task{terms, out, count, reduction};
+  if (c10::isComplexType(dtype)) {
+    fold_complex(task, dtype);
+  } else if (dtype == at::kFloat8_e4m3fn) {
+    fold_floats<c10::Float8_e4m3fn, float>(task);
+  } else if (dtype == at::kFloat8_e5m2) {
+    fold_floats<c10::Float8_e5m2, float>(task);
+  } else if (c10::isFloatingType(dtype)) {
+    fold_common(task, dtype);
+  } else if (c10::elementSize(dtype) == 1) {
+    fold_integers<std::int8_t>(task, at::kChar, dtype);
+  } else if (c10::elementSize(dtype) == 2) {
+    fold_integers<std::int16_t>(task, at::kShort, dtype);
+  } else if (c10::elementSize(dtype) == 4) {
+    fold_integers<std::int32_t>(task, at::kInt, dtype);
+  } else {
+    fold_integers<std::int64_t>(task, at::kLong, dtype);
+  }
+}
+
+}  // namespace isograd

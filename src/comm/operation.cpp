@@ -1,0 +1,270 @@
+#include "comm/operation.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <isograd/error.h>
+
+#include <numeric>
+
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+Operation operation_on(Kind kind, const at::Tensor& tensor) {
+  return {.signature = {.kind = kind, .dtype = tensor.scalar_type(), .count = tensor.numel()}};
+}
+
+void set_reduction(Operation& operation, ReduceOp op) {
+  if (!can_reduce(operation.signature.dtype, op)) {
+    throw UsageError(text(name_of(operation.signature.kind), " cannot take the ", name_of(op),
+                          " of ", name_of(operation.signature.dtype),
+                          " values. Convert the tensor, or choose another operation."));
+  }
+  operation.signature.op = op;
+}
+
+void set_root(Operation& operation, const Team& team, int root) {
+  check_rank(name_of(operation.signature.kind), team, root);
+  operation.signature.root = root;
+}
+
+/// Checks that `whole` holds one `part` per rank.
+void check_parts(Kind kind, const Team& team, const at::Tensor& whole, const at::Tensor& part) {
+  if (whole.scalar_type() != part.scalar_type() || whole.numel() != part.numel() * team.size()) {
+    throw UsageError(text(name_of(kind), " of ", describe_elements(part.numel(), part.scalar_type()),
+                          " per rank on ", team.size(), " ranks needs a tensor of ",
+                          describe_elements(part.numel() * team.size(), part.scalar_type()),
+                          ", but got ", describe_elements(whole.numel(), whole.scalar_type()), "."));
+  }
+}
+
+/// `count` for `rank`, and nothing for the others.
+std::vector<std::int64_t> only_for(const Team& team, int rank, std::int64_t count) {
+  std::vector<std::int64_t> counts(team.size());
+  counts[rank] = count;
+  return counts;
+}
+
+std::vector<std::int64_t> counts_of(const Team& team, const at::Tensor& tensor,
+                                    at::IntArrayRef splits) {
+  const std::int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);
+  if (splits.empty()) {
+    if (rows % team.size() != 0) {
+      throw UsageError(text("all_to_all cannot split ", rows, " rows evenly among ", team.size(),
+                            " ranks. Give the splits."));
+    }
+    std::vector<std::int64_t> even(team.size(), tensor.numel() / team.size());
+    return even;
+  }
+  if (std::ssize(splits) != team.size() || std::ranges::min(splits) < 0 ||
+      std::reduce(splits.begin(), splits.end()) != rows) {
+    throw UsageError(text("all_to_all got the splits ", splits, ", but needs ", team.size(),
+                          " lengths that add up to ", rows, " rows."));
+  }
+  std::vector<std::int64_t> counts = splits.vec();
+  for (std::int64_t& count : counts) {
+    count *= rows == 0 ? 0 : tensor.numel() / rows;
+  }
+  return counts;
+}
+
+/// For plain tensors.
+bool overlap(const at::Tensor& first, const at::Tensor& second) {
+  const auto a = reinterpret_cast<std::uintptr_t>(first.const_data_ptr());
+  const auto b = reinterpret_cast<std::uintptr_t>(second.const_data_ptr());
+  return a < b + second.nbytes() && b < a + first.nbytes();
+}
+
+at::Tensor plain_copy(const at::Tensor& tensor) {
+  return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(alias_of(tensor));
+}
+
+}  // namespace
+
+void check_readable(const char* call, const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    throw UsageError(text(call, " got an undefined tensor."));
+  }
+  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
+      tensor.is_nested() || !tensor.has_storage()) {
+    throw UsageError(text(call, " takes dense CPU tensors, but got a ", tensor.toString(), " on ",
+                          tensor.device(), "."));
+  }
+  if (tensor.numel() > 0 && tensor.storage().data() == nullptr) {
+    throw UsageError(text(call, " got a tensor that has no memory."));
+  }
+}
+
+void check_writable(const char* call, const at::Tensor& tensor) {
+  check_readable(call, tensor);
+  if (!tensor.is_contiguous() && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    throw UsageError(text(call, " cannot write to a tensor whose elements share memory, such as an "
+                                "expanded one. Clone it first."));
+  }
+}
+
+void check_rank(const char* call, const Team& team, int rank) {
+  if (rank < 0 || rank >= team.size()) {
+    throw UsageError(
+        text(call, " got rank ", rank, ", but the group has ranks 0 to ", team.size() - 1, "."));
+  }
+}
+
+at::Tensor alias_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    return {};
+  }
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
+      tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+at::Tensor plain(const at::Tensor& tensor) { return is_plain(tensor) ? tensor : plain_copy(tensor); }
+
+Operation Operation::barrier(Kind kind) { return {.signature = {.kind = kind}}; }
+
+Operation Operation::all_reduce(const at::Tensor& tensor, ReduceOp op) {
+  check_writable("all_reduce", tensor);
+  Operation operation = operation_on(Kind::AllReduce, tensor);
+  set_reduction(operation, op);
+  operation.output = tensor;
+  return operation;
+}
+
+Operation Operation::reduce(const Team& team, const at::Tensor& tensor, int root, ReduceOp op) {
+  (team.rank == root ? check_writable : check_readable)("reduce", tensor);
+  Operation operation = operation_on(Kind::Reduce, tensor);
+  set_reduction(operation, op);
+  set_root(operation, team, root);
+  operation.output = team.rank == root ? tensor : at::Tensor();
+  operation.input = tensor;
+  operation.input_counts = only_for(team, root, tensor.numel());
+  return operation;
+}
+
+Operation Operation::broadcast(const Team& team, const at::Tensor& tensor, int root) {
+  (team.rank == root ? check_readable : check_writable)("broadcast", tensor);
+  Operation operation = operation_on(Kind::Broadcast, tensor);
+  set_root(operation, team, root);
+  (team.rank == root ? operation.input : operation.output) = tensor;
+  return operation;
+}
+
+Operation Operation::all_gather(const Team& team, const at::Tensor& output,
+                                const at::Tensor& input) {
+  check_writable("all_gather", output);
+  check_readable("all_gather", input);
+  check_parts(Kind::AllGather, team, output, input);
+  Operation operation = operation_on(Kind::AllGather, input);
+  operation.output = output;
+  operation.input = input;
+  return operation;
+}
+
+Operation Operation::gather(const Team& team, const at::Tensor& output, const at::Tensor& input,
+                            int root) {
+  check_readable("gather", input);
+  Operation operation = operation_on(Kind::Gather, input);
+  set_root(operation, team, root);
+  if (team.rank == root) {
+    check_writable("gather", output);
+    check_parts(Kind::Gather, team, output, input);
+    operation.output = output;
+  }
+  operation.input = input;
+  operation.output_counts.assign(team.size(), team.rank == root ? input.numel() : 0);
+  operation.input_counts = only_for(team, root, input.numel());
+  return operation;
+}
+
+Operation Operation::scatter(const Team& team, const at::Tensor& output, const at::Tensor& input,
+                             int root) {
+  check_writable("scatter", output);
+  Operation operation = operation_on(Kind::Scatter, output);
+  set_root(operation, team, root);
+  if (team.rank == root) {
+    check_readable("scatter", input);
+    check_parts(Kind::Scatter, team, input, output);
+    operation.input = input;
+  }
+  operation.output = output;
+  operation.output_counts = only_for(team, root, output.numel());
+  operation.input_counts.assign(team.size(), team.rank == root ? output.numel() : 0);
+  return operation;
+}
+
+Operation Operation::reduce_scatter(const Team& team, const at::Tensor& output,
+                                    const at::Tensor& input, ReduceOp op) {
+  check_writable("reduce_scatter", output);
+  check_readable("reduce_scatter", input);
+  check_parts(Kind::ReduceScatter, team, input, output);
+  Operation operation = operation_on(Kind::ReduceScatter, input);
+  set_reduction(operation, op);
+  operation.output = output;
+  operation.input = input;
+  operation.input_counts.assign(team.size(), output.numel());
+  return operation;
+}
+
+Operation Operation::all_to_all(const Team& team, const at::Tensor& output, const at::Tensor& input,
+                                at::IntArrayRef output_splits, at::IntArrayRef input_splits) {
+  check_writable("all_to_all", output);
+  check_readable("all_to_all", input);
+  if (output.scalar_type() != input.scalar_type()) {
+    throw UsageError(text("all_to_all got an input of ", name_of(input.scalar_type()),
+                          " and an output of ", name_of(output.scalar_type()), "."));
+  }
+  return {.signature = {.kind = Kind::AllToAll, .dtype = input.scalar_type()},
+          .output = output,
+          .input = input,
+          .output_counts = counts_of(team, output, output_splits),
+          .input_counts = counts_of(team, input, input_splits)};
+}
+
+void Operation::perform(Transport& transport, const Team& team, const Call& call) const {
+  if (signature.dtype == at::ScalarType::Undefined) {
+    transport.barrier(call);
+    return;
+  }
+  const Reduction reduction{signature.op, divisor.value_or(team.size())};
+  const at::Tensor out = output.defined() ? plain(output) : at::empty({0}, signature.dtype);
+  at::Tensor in;
+  if (signature.kind != Kind::AllReduce) {
+    in = input.defined() ? plain(input) : at::empty({0}, signature.dtype);
+    if (overlap(in, out)) {
+      in = plain_copy(in);
+    }
+  }
+  switch (signature.kind) {
+    case Kind::AllReduce:
+      transport.all_reduce(call, out, reduction);
+      break;
+    case Kind::Broadcast:
+      transport.broadcast(call, input.defined() ? in : out);
+      break;
+    case Kind::AllGather:
+      transport.all_gather(call, out, in);
+      break;
+    case Kind::Reduce:
+    case Kind::ReduceScatter:
+      transport.reduce_scatter(call, out, in, input_counts, reduction);
+      break;
+    default:
+      transport.all_to_all(call, out, in, output_counts, input_counts);
+  }
+  if (output.defined() && !out.is_same(output)) {
+    alias_of(output).copy_(out);
+  }
+}
+
+}  // namespace isograd

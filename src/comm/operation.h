@@ -1,0 +1,57 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "comm/transport.h"
+
+namespace isograd {
+
+/// A collective with its arguments checked. The factories take those of `Group`'s calls, and throw
+/// a `UsageError` for bad ones.
+struct Operation {
+  Signature signature;
+  /// Either may be undefined. A call that works in place has only `output`.
+  at::Tensor output;
+  at::Tensor input;
+  /// Elements per rank, for the calls that take them.
+  std::vector<std::int64_t> output_counts;
+  std::vector<std::int64_t> input_counts;
+  /// What `ReduceOp::Average` divides by, if not by the number of ranks.
+  std::optional<double> divisor;
+
+  static Operation barrier(Kind kind = Kind::Barrier);
+  static Operation all_reduce(const at::Tensor& tensor, ReduceOp op);
+  static Operation reduce(const Team& team, const at::Tensor& tensor, int root, ReduceOp op);
+  static Operation broadcast(const Team& team, const at::Tensor& tensor, int root);
+  static Operation all_gather(const Team& team, const at::Tensor& output, const at::Tensor& input);
+  static Operation gather(const Team& team, const at::Tensor& output, const at::Tensor& input,
+                          int root);
+  static Operation scatter(const Team& team, const at::Tensor& output, const at::Tensor& input,
+                           int root);
+  static Operation reduce_scatter(const Team& team, const at::Tensor& output,
+                                  const at::Tensor& input, ReduceOp op);
+  static Operation all_to_all(const Team& team, const at::Tensor& output, const at::Tensor& input,
+                              at::IntArrayRef output_splits, at::IntArrayRef input_splits);
+
+  /// Blocks. Copies strided or overlapping tensors into the form that a transport takes.
+  void perform(Transport& transport, const Team& team, const Call& call) const;
+};
+
+/// Throw a `UsageError`, naming `call`, unless a transport can read or write `tensor`.
+void check_readable(const char* call, const at::Tensor& tensor);
+void check_writable(const char* call, const at::Tensor& tensor);
+void check_rank(const char* call, const Team& team, int rank);
+
+/// A tensor of its own on `tensor`'s memory. Writes to it bump no version counter, and dropping it
+/// never needs Python's lock, as dropping a tensor that Python has seen does.
+at::Tensor alias_of(const at::Tensor& tensor);
+
+/// Whether a transport can take `tensor` as it is.
+bool is_plain(const at::Tensor& tensor);
+/// `tensor` if it is plain, and otherwise a plain copy.
+at::Tensor plain(const at::Tensor& tensor);
+
+}  // namespace isograd

@@ -1,0 +1,97 @@
+#include "comm/shm/board.h"
+
+#include <isograd/error.h>
+
+#include <algorithm>
+
+#include "job/job.h"
+
+namespace isograd {
+namespace {
+
+/// A freed block reads as zeros, and so as closed.
+struct alignas(Board::kLine) State {
+  std::atomic<bool> open;
+  std::atomic<bool> broken;
+};
+
+State& state_of(const Mapping& block) { return *reinterpret_cast<State*>(block.data()); }
+
+std::size_t round_up(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit * unit; }
+
+std::size_t slot_offset(int ranks, std::size_t chunk_bytes, std::uint64_t index) {
+  return sizeof(State) + (ranks * sizeof(Board::Lane)) +
+         (index * (sizeof(Board::Slot) + round_up(chunk_bytes, Board::kLine)));
+}
+
+}  // namespace
+
+std::shared_ptr<Board> Board::connect(const Team& team, const std::shared_ptr<Host>& host,
+                                      std::size_t chunk_bytes) {
+  const std::size_t chunk = round_up(chunk_bytes, std::size_t{16} * team.size());
+  Mapping own;
+  if (host->shares_with(team.members)) {
+    try {
+      own = host->heap()->allocate(slot_offset(team.size(), chunk, 2));
+      state_of(own).open = true;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the empty offer says so.
+    }
+  }
+  const auto offers = team.job->exchange("board/" + team.id, team.members,
+                                         own ? std::to_string(own.extent().offset) : "");
+  if (std::ranges::any_of(offers, &std::string::empty)) {
+    if (own) {
+      host->heap()->free(std::move(own));
+    }
+    return nullptr;
+  }
+  std::vector<Mapping> blocks(team.size());
+  for (int rank = 0; rank < team.size(); ++rank) {
+    if (rank != team.rank) {
+      blocks[rank] = host->map(team.members[rank], {std::stoull(offers[rank]), own.extent().bytes});
+    }
+  }
+  blocks[team.rank] = std::move(own);
+  return std::make_shared<Board>(team, host, chunk, std::move(blocks));
+}
+
+Board::Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+             std::vector<Mapping> blocks)
+    : team_(std::move(team)),
+      host_(std::move(host)),
+      chunk_bytes_(chunk_bytes),
+      blocks_(std::move(blocks)) {}
+
+Board::~Board() {
+  state_of(blocks_[team_.rank]).open = false;
+  extras_.push_back(std::move(blocks_[team_.rank]));
+  auto peers = std::make_shared<std::vector<Mapping>>(std::move(blocks_));
+  host_->heap()->free_when(std::move(extras_), [peers] {
+    return std::ranges::none_of(*peers,
+                                [](const Mapping& block) { return block && state_of(block).open; });
+  });
+}
+
+Board::Lane& Board::lane(int owner, int peer) const {
+  return reinterpret_cast<Lane*>(blocks_[owner].data() + sizeof(State))[peer];
+}
+
+Board::Slot& Board::slot(int owner, std::uint64_t step) const {
+  return *reinterpret_cast<Slot*>(blocks_[owner].data() +
+                                  slot_offset(team_.size(), chunk_bytes_, step % 2));
+}
+
+const Mapping& Board::allocate(std::size_t bytes) {
+  return extras_.emplace_back(host_->heap()->allocate(bytes));
+}
+
+bool Board::has_gone(int rank) const {
+  return team_.job->status().presence(team_.members[rank]) != Presence::Here ||
+         !state_of(blocks_[rank]).open;
+}
+
+void Board::mark_broken() { state_of(blocks_[team_.rank]).broken = true; }
+
+bool Board::is_broken(int rank) const { return state_of(blocks_[rank]).broken; }
+
+}  // namespace isograd

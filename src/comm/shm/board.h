@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "comm/shm/host.h"
+#include "comm/transport.h"
+
+namespace isograd {
+
+/// A channel's shared memory: one block per rank, which only that rank writes to.
+///
+///     | state | lane to rank 0 | lane to rank 1 | ... | slot 0 | slot 1 |
+///
+/// Lanes serve the mailbox and slots the collectives. Ranks are those of the channel.
+class Board {
+ public:
+  static constexpr std::size_t kLine = 64;
+
+  /// What a rank has exchanged with one peer.
+  struct alignas(kLine) Lane {
+    /// Valid once `written` is not zero.
+    Extent ring;
+    std::atomic<std::uint64_t> written;
+    std::atomic<std::uint64_t> consumed;
+  };
+
+  /// The head of a slot. A staging area of `chunk_bytes()` follows it.
+  struct alignas(kLine) Slot {
+    /// The last step that was published in this slot. Storing it releases all the rest.
+    std::atomic<std::uint64_t> step;
+    Signature signature;
+    /// Of the tensor, in a call that may work in place. An empty block means "not shared".
+    Location location;
+
+    [[nodiscard]] std::byte* staging() { return reinterpret_cast<std::byte*>(this + 1); }
+  };
+
+  /// Collective. Null on all ranks unless each can map every other's memory.
+  static std::shared_ptr<Board> connect(const Team& team, const std::shared_ptr<Host>& host,
+                                        std::size_t chunk_bytes);
+
+  Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes, std::vector<Mapping> blocks);
+  Board(const Board&) = delete;
+  Board& operator=(const Board&) = delete;
+  /// The memory stays until the peers have closed their boards too.
+  ~Board();
+
+  [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] const Host& host() const { return *host_; }
+  /// A multiple of 16 bytes for each rank, so it divides among them for any dtype.
+  [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
+  [[nodiscard]] Lane& lane(int owner, int peer) const;
+  [[nodiscard]] Slot& slot(int owner, std::uint64_t step) const;
+
+  /// A block that lasts as long as this rank's own. Not thread-safe.
+  const Mapping& allocate(std::size_t bytes);
+
+  /// Whether `rank` will publish nothing more.
+  [[nodiscard]] bool has_gone(int rank) const;
+  /// Says that this rank has abandoned a call, so memory that it offered may have changed.
+  void mark_broken();
+  [[nodiscard]] bool is_broken(int rank) const;
+
+ private:
+  Team team_;
+  std::shared_ptr<Host> host_;
+  std::size_t chunk_bytes_;
+  std::vector<Mapping> blocks_;
+  std::vector<Mapping> extras_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,361 @@
+// Collectives advance in steps. In each, every rank fills its slot, publishes it, and waits until
+// all have published. The two slots alternate: a rank that has passed step s knows that all have
+// finished reading step s - 1, so it may fill that slot again for step s + 1.
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "comm/shm/shm.h"
+#include "job/job.h"
+#include "job/wait.h"
+
+namespace isograd {
+namespace {
+
+/// Up to this size, a step costs more than reading everything from everyone.
+constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
+
+std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+/// Unlike `memcpy`, accepts the null pointer of an empty tensor.
+void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (bytes != 0) {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+/// A range of bytes.
+struct Part {
+  std::size_t start = 0;
+  std::size_t bytes = 0;
+
+  /// The `index`th run of `length` bytes, which is short or empty at the end.
+  [[nodiscard]] Part piece(std::size_t index, std::size_t length) const {
+    const std::size_t skipped = std::min(index * length, bytes);
+    return {start + skipped, std::min(length, bytes - skipped)};
+  }
+  /// One of `ranks` shares, cut at cache lines.
+  [[nodiscard]] Part share(int rank, int ranks) const {
+    const std::size_t lines = (bytes + Board::kLine - 1) / Board::kLine;
+    return piece(rank, (lines + ranks - 1) / ranks * Board::kLine);
+  }
+};
+
+std::vector<Part> parts_of(Counts counts, std::size_t element_bytes) {
+  std::vector<Part> parts;
+  std::size_t start = 0;
+  for (const std::int64_t count : counts) {
+    parts.push_back({start, count * element_bytes});
+    start += parts.back().bytes;
+  }
+  return parts;
+}
+
+/// At least one, so that an empty call compares signatures too.
+std::size_t rounds_for(std::size_t bytes, std::size_t length) {
+  return std::max<std::size_t>((bytes + length - 1) / length, 1);
+}
+
+class ShmTransport final : public Transport {
+ public:
+  explicit ShmTransport(std::shared_ptr<Board> board)
+      : board_(std::move(board)),
+        team_(board_->team()),
+        rank_(team_.rank),
+        size_(team_.size()),
+        chunk_(board_->chunk_bytes()),
+        signatures_(size_),
+        terms_(size_),
+        views_(size_) {}
+
+  [[nodiscard]] std::string_view name() const override { return "shm"; }
+
+  at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
+    const std::shared_ptr<Heap>& heap = board_->host().heap();
+    std::shared_ptr<Mapping> block;
+    try {
+      block = std::make_shared<Mapping>(heap->allocate(count * c10::elementSize(dtype)));
+    } catch (const Error&) {
+      return at::empty({count}, dtype);  // It passes through staging instead.
+    }
+    return at::from_blob(
+        block->data(), {count}, [heap, block](void*) { heap->free(std::move(*block)); }, dtype);
+  }
+
+  void barrier(const Call& call) override { step(call); }
+
+  void broadcast(const Call& call, const at::Tensor& data) override {
+    const Part whole{0, data.nbytes()};
+    const int root = call.signature.root;
+    for (std::size_t round = 0; round < rounds_for(whole.bytes, chunk_); ++round) {
+      const Part piece = whole.piece(round, chunk_);
+      if (rank_ == root) {
+        copy_bytes(outgoing(), bytes_of(data) + piece.start, piece.bytes);
+      }
+      step(call);
+      if (rank_ != root) {
+        copy_bytes(bytes_of(data) + piece.start, incoming(root), piece.bytes);
+      }
+    }
+  }
+
+  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+    const Part whole{0, input.nbytes()};
+    for (std::size_t round = 0; round < rounds_for(whole.bytes, chunk_); ++round) {
+      const Part piece = whole.piece(round, chunk_);
+      copy_bytes(outgoing(), bytes_of(input) + piece.start, piece.bytes);
+      step(call);
+      for (int rank = 0; rank < size_; ++rank) {
+        copy_bytes(bytes_of(output) + (rank * whole.bytes) + piece.start, incoming(rank), piece.bytes);
+      }
+    }
+  }
+
+  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+    const Part whole{0, data.nbytes()};
+    if (whole.bytes <= std::min(chunk_, 2 * kOneStepBytes / size_)) {
+      copy_bytes(outgoing(), bytes_of(data), whole.bytes);
+      step(call);
+      reduce(call, reduction, bytes_of(data), whole.bytes,
+             [&](int rank) { return rank == rank_ ? bytes_of(data) : incoming(rank); });
+      return;
+    }
+    board_->slot(rank_, step_ + 1).location =
+        board_->host().heap()->locate(bytes_of(data), whole.bytes).value_or(Location{});
+    step(call);
+    if (const auto tensors = shared_tensors(bytes_of(data)); !tensors.empty()) {
+      all_reduce_in_place(call, tensors, whole, reduction);
+    } else {
+      all_reduce_staged(call, bytes_of(data), whole, reduction);
+    }
+  }
+
+  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                      Counts counts, Reduction reduction) override {
+    const std::vector<Part> parts = parts_of(counts, input.element_size());
+    const std::size_t length = chunk_ / size_;
+    const std::size_t longest = std::ranges::max(parts, {}, &Part::bytes).bytes;
+    for (std::size_t round = 0; round < rounds_for(longest, length); ++round) {
+      deal(bytes_of(input), parts, round);
+      step(call);
+      const Part own = parts[rank_].piece(round, length);
+      reduce(call, reduction, bytes_of(output) + (own.start - parts[rank_].start), own.bytes,
+             [&](int rank) {
+               return rank == rank_ ? bytes_of(input) + own.start : incoming(rank) + rank_ * length;
+             });
+    }
+  }
+
+  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                  Counts output_counts, Counts input_counts) override {
+    const std::size_t element_bytes = c10::elementSize(call.signature.dtype);
+    std::memcpy(outgoing(), input_counts.data(), input_counts.size_bytes());
+    step(call);
+    std::int64_t longest = 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      const Counts sent(reinterpret_cast<const std::int64_t*>(incoming(rank)), size_);
+      check_count(team_, call, rank, sent[rank_], output_counts[rank]);
+      longest = std::max(longest, std::ranges::max(sent));
+    }
+
+    const std::vector<Part> sent = parts_of(input_counts, element_bytes);
+    const std::vector<Part> received = parts_of(output_counts, element_bytes);
+    const std::size_t length = chunk_ / size_;
+    for (std::size_t round = 0; round < rounds_for(longest * element_bytes, length); ++round) {
+      deal(bytes_of(input), sent, round);
+      step(call);
+      for (int rank = 0; rank < size_; ++rank) {
+        const Part piece = received[rank].piece(round, length);
+        copy_bytes(bytes_of(output) + piece.start,
+             rank == rank_ ? bytes_of(input) + sent[rank].piece(round, length).start
+                           : incoming(rank) + (rank_ * length),
+             piece.bytes);
+      }
+    }
+  }
+
+ private:
+  /// A peer's blocks that this rank has mapped, by offset.
+  struct View {
+    std::uint64_t frees = 0;
+    std::map<std::uint64_t, Mapping> blocks;
+  };
+
+  /// The staging area that the next step publishes.
+  std::byte* outgoing() { return board_->slot(rank_, step_ + 1).staging(); }
+  /// What `rank` published in the last step.
+  std::byte* incoming(int rank) { return board_->slot(rank, step_).staging(); }
+  bool has_arrived(int rank) { return board_->slot(rank, step_).step.load() >= step_; }
+
+  void step(const Call& call) {
+    Board::Slot& own = board_->slot(rank_, ++step_);
+    own.signature = call.signature;
+    own.step.store(step_);
+
+    int awaited = 0;
+    const auto all_arrived = [&] {
+      while (awaited < size_ && has_arrived(awaited)) {
+        ++awaited;
+      }
+      return awaited == size_;
+    };
+    // The last rank to arrive is sure to see all the others, so only such a rank wakes them.
+    if (all_arrived()) {
+      for (const int member : team_.members) {
+        board_->host().wake(member);
+      }
+    } else if (!board_->host().spin(all_arrived)) {
+      Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
+      while (!board_->host().sleep(all_arrived)) {
+        wait.check(late_ranks(call));
+      }
+    }
+    for (int rank = 0; rank < size_; ++rank) {
+      signatures_[rank] = board_->slot(rank, step_).signature;
+    }
+    check_signatures(team_, call, signatures_);
+  }
+
+  /// Fails the job if one of them has gone.
+  std::vector<int> late_ranks(const Call& call) {
+    std::vector<int> late;
+    for (int rank = 0; rank < size_; ++rank) {
+      // In this order: a rank may publish its last step and go at once.
+      const bool gone = board_->has_gone(rank);
+      if (!has_arrived(rank)) {
+        if (gone) {
+          team_.job->fail_without(team_.members[rank], call.name());
+        }
+        late.push_back(team_.members[rank]);
+      }
+    }
+    return late;
+  }
+
+  template <typename TermOf>
+  void reduce(const Call& call, Reduction reduction, std::byte* out, std::size_t bytes,
+              TermOf term_of) {
+    for (int rank = 0; rank < size_; ++rank) {
+      terms_[rank] = term_of(rank);
+    }
+    const at::ScalarType dtype = call.signature.dtype;
+    reduce_terms(terms_, out, bytes / c10::elementSize(dtype), dtype, reduction);
+  }
+
+  /// Stages one round of each other rank's part, in that rank's share of the slot.
+  void deal(const std::byte* input, const std::vector<Part>& parts, std::size_t round) {
+    const std::size_t length = chunk_ / size_;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != rank_) {
+        const Part piece = parts[rank].piece(round, length);
+        copy_bytes(outgoing() + (rank * length), input + piece.start, piece.bytes);
+      }
+    }
+  }
+
+  /// One step per chunk: a slot carries this rank's reduced share of one chunk, in its own place,
+  /// and its terms for the other ranks' shares of the next.
+  void all_reduce_staged(const Call& call, std::byte* data, Part whole, Reduction reduction) {
+    const std::size_t length = chunk_ / size_;
+    std::vector<Part> shares(size_);
+    for (int rank = 0; rank < size_; ++rank) {
+      shares[rank] = whole.share(rank, size_);
+    }
+    const std::size_t last = rounds_for(shares[0].bytes, length);
+    for (std::size_t round = 0; round <= last; ++round) {
+      deal(data, shares, round);
+      step(call);
+      const Part own = shares[rank_].piece(round, length);
+      reduce(call, reduction, data + own.start, own.bytes, [&](int rank) {
+        return rank == rank_ ? data + own.start : incoming(rank) + (rank_ * length);
+      });
+      copy_bytes(outgoing() + (rank_ * length), data + own.start, own.bytes);
+      for (int rank = 0; rank < size_ && round > 0; ++rank) {
+        if (rank != rank_) {
+          const Part piece = shares[rank].piece(round - 1, length);
+          copy_bytes(data + piece.start, incoming(rank) + (rank * length), piece.bytes);
+        }
+      }
+    }
+  }
+
+  /// Every rank's tensor, after a step that published their locations. Empty if one is not shared.
+  std::vector<std::byte*> shared_tensors(std::byte* own) {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (board_->slot(rank, step_).location.block.bytes == 0) {
+        return {};
+      }
+    }
+    std::vector<std::byte*> tensors(size_, own);
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank == rank_) {
+        continue;
+      }
+      const Location location = board_->slot(rank, step_).location;
+      View& view = views_[rank];
+      if (std::exchange(view.frees, location.frees) != location.frees) {
+        view.blocks.clear();
+      }
+      Mapping& block = view.blocks[location.block.offset];
+      if (!block) {
+        block = board_->host().map(team_.members[rank], location.block);
+      }
+      tensors[rank] = block.data() + location.start;
+    }
+    return tensors;
+  }
+
+  /// Each rank reduces its share of a chunk into its own tensor, and then copies the other shares
+  /// from their owners while they are still in cache.
+  void all_reduce_in_place(const Call& call, const std::vector<std::byte*>& tensors, Part whole,
+                           Reduction reduction) {
+    std::byte* data = tensors[rank_];
+    const std::size_t length = chunk_ * size_;
+    try {
+      for (std::size_t round = 0; round < rounds_for(whole.bytes, length); ++round) {
+        const Part chunk = whole.piece(round, length);
+        const Part own = chunk.share(rank_, size_);
+        reduce(call, reduction, data + own.start, own.bytes,
+               [&](int rank) { return tensors[rank] + own.start; });
+        step(call);
+        for (int distance = 1; distance < size_; ++distance) {
+          const int rank = (rank_ + distance) % size_;
+          const Part share = chunk.share(rank, size_);
+          copy_bytes(data + share.start, tensors[rank] + share.start, share.bytes);
+        }
+      }
+      step(call);  // The caller may write to its tensor only when nobody reads it.
+    } catch (...) {
+      board_->mark_broken();
+      throw;
+    }
+    for (int rank = 0; rank < size_; ++rank) {
+      if (board_->is_broken(rank)) {
+        team_.job->fail_without(team_.members[rank], call.name());
+      }
+    }
+  }
+
+  const std::shared_ptr<Board> board_;
+  const Team& team_;
+  const int rank_;
+  const int size_;
+  const std::size_t chunk_;
+  std::uint64_t step_ = 0;
+  std::vector<Signature> signatures_;
+  std::vector<const std::byte*> terms_;
+  std::vector<View> views_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_shm_transport(std::shared_ptr<Board> board) {
+  return std::make_unique<ShmTransport>(std::move(board));
+}
+
+}  // namespace isograd

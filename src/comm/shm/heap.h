@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/descriptor.h"
+#include "base/process.h"
+
+namespace isograd {
+
+/// A run of whole pages in a rank's shared file.
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+};
+
+/// Owns a mapping of an extent.
+class Mapping {
+ public:
+  enum class Access : std::uint8_t { Read, ReadWrite };
+
+  Mapping() = default;
+  Mapping(int file, Extent extent, Access access);
+  Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  ~Mapping();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] Extent extent() const { return extent_; }
+  explicit operator bool() const { return data_ != nullptr; }
+
+ private:
+  std::byte* data_ = nullptr;
+  Extent extent_;
+};
+
+/// Where some bytes lie in a rank's shared file.
+struct Location {
+  Extent block;
+  std::uint64_t start = 0;
+  /// How many blocks the rank has freed. A change tells its peers to drop their old mappings.
+  std::uint64_t frees = 0;
+};
+
+/// This rank's shared memory: one nameless file that the other ranks of the host can map. Offsets
+/// are never used twice, so a late reader cannot meet another block's data. Thread-safe.
+class Heap {
+ public:
+  Heap();
+
+  [[nodiscard]] int file() const { return file_.get(); }
+  /// Zeroed, with its memory reserved. Throws if there is none.
+  Mapping allocate(std::size_t bytes);
+  /// No peer may read the block any more. Does nothing in a forked child.
+  void free(Mapping block);
+  /// Frees `blocks` in some later call that finds `unread` true.
+  void free_when(std::vector<Mapping> blocks, std::function<bool()> unread);
+  /// Empty unless all of the range lies in one block.
+  std::optional<Location> locate(const void* data, std::size_t bytes);
+
+ private:
+  struct Retired {
+    std::vector<Mapping> blocks;
+    std::function<bool()> unread;
+  };
+
+  void sweep();
+
+  Origin origin_;
+  Descriptor file_;
+  std::mutex mutex_;
+  std::uint64_t end_ = 0;
+  std::uint64_t frees_ = 0;
+  std::map<std::uintptr_t, Extent> blocks_;
+  std::vector<Retired> retired_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "comm/shm/heap.h"
+
+namespace isograd {
+
+class Job;
+
+/// What the ranks of one host share: each other's heaps, and a way to wake each other. Ranks are
+/// those of the job. Thread-safe.
+class Host {
+ public:
+  /// Collective over the job's ranks on this host.
+  explicit Host(Job& job);
+
+  /// Whether this rank has been handed the heap of each of `ranks`.
+  [[nodiscard]] bool shares_with(std::span<const int> ranks) const;
+  /// These need `shares_with`. Peers' memory is read-only.
+  [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
+  [[nodiscard]] Mapping map(int rank, Extent extent) const;
+
+  /// Polls `ready` for a moment, and returns its last value.
+  [[nodiscard]] bool spin(c10::function_ref<bool()> ready) const;
+  /// Sleeps, unless `ready`, until `wake` or for `Wait::kPoll`. Returns whether it is ready then.
+  [[nodiscard]] bool sleep(c10::function_ref<bool()> ready) const;
+  /// Call after a sequentially consistent store that `rank` may be waiting for.
+  void wake(int rank) const;
+
+ private:
+  struct Peer {
+    Descriptor file;
+    /// The first page of the rank's heap, and the only one that others write to.
+    Mapping doorbell;
+  };
+
+  int rank_;
+  /// How long a caller's thread polls: long only if no other rank needs its core.
+  std::chrono::microseconds patience_;
+  std::shared_ptr<Heap> heap_;
+  std::map<int, Peer> peers_;
+};
+
+}  // namespace isograd

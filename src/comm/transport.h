@@ -1,0 +1,120 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/deadline.h"
+#include "comm/kernels.h"
+#include "comm/signature.h"
+#include "job/deadlock.h"
+
+namespace isograd {
+
+class Job;
+
+/// The ranks of a channel.
+struct Team {
+  Job* job = nullptr;
+  /// Names the channel on all of its ranks.
+  std::string id;
+  /// Each rank's rank in the job, by which messages name it.
+  std::vector<int> members;
+  int rank = 0;
+  Milliseconds timeout{};
+
+  [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
+  [[nodiscard]] Need need(const Call& call) const {
+    return {.call = call.name(), .channel = id, .ranks = members, .count = call.number};
+  }
+};
+
+/// Elements per rank.
+using Counts = std::span<const std::int64_t>;
+
+/// Carries a channel's collectives.
+///
+/// Calls block and come one at a time. Tensors are contiguous, on the CPU and of the signature's
+/// dtype, and outputs do not overlap inputs. Every call compares signatures before it changes a
+/// tensor, and fails the job if they differ.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  /// Local and thread-safe. A flat tensor in the memory that `all_reduce` is fastest on.
+  virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype) = 0;
+
+  virtual void barrier(const Call& call) = 0;
+  virtual void broadcast(const Call& call, const at::Tensor& data) = 0;
+  virtual void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) = 0;
+  virtual void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) = 0;
+  /// `counts` divides `input` among the ranks, and is the same on all of them.
+  virtual void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                              Counts counts, Reduction reduction) = 0;
+  /// Also fails the job if a rank expects another count than is sent to it.
+  virtual void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                          Counts output_counts, Counts input_counts) = 0;
+};
+
+inline constexpr int kAnyRank = -1;
+/// Tags from here up are a transport's own.
+inline constexpr int kTagLimit = 1 << 30;
+
+/// One send or receive.
+struct Transfer {
+  enum class Direction : std::uint8_t { Send, Receive };
+
+  Direction direction = Direction::Send;
+  /// Contiguous and on the CPU.
+  at::Tensor data;
+  /// A rank of the channel or, to receive, `kAnyRank`.
+  int peer = 0;
+  int tag = 0;
+  /// Called once, with no lock held, with the other rank and the error, if any.
+  std::function<void(int, std::exception_ptr)> finish;
+
+  [[nodiscard]] std::string name(const Team& team) const;
+};
+
+/// Carries a channel's sends and receives, independently of its collectives. Thread-safe.
+class Mailbox {
+ public:
+  /// Fails the transfers that are still pending.
+  virtual ~Mailbox() = default;
+
+  /// Never blocks.
+  virtual void start(Transfer transfer) = 0;
+  /// As `start`, for a caller that will wait for the transfer. It may use the calling thread until
+  /// the transfer has finished, and then calls `while_idle` now and then.
+  virtual void drive(Transfer transfer, const std::function<void()>& while_idle) = 0;
+};
+
+/// What precedes a message's data.
+struct Envelope {
+  std::int64_t count = 0;
+  std::int32_t tag = 0;
+  std::int32_t dtype = 0;
+
+  static Envelope of(const Transfer& transfer);
+  /// Fails the job unless `receive` fits this message from the channel's rank `sender`.
+  void check(const Transfer& receive, int sender, const Team& team) const;
+};
+
+/// Fails the job unless all `signatures`, which are by rank, are equal.
+void check_signatures(const Team& team, const Call& call, std::span<const Signature> signatures);
+
+/// Fails the job unless this rank expects as many elements as the channel's rank `sender` sends.
+void check_count(const Team& team, const Call& call, int sender, std::int64_t sent,
+                 std::int64_t expected);
+
+/// Fails the job because `transfer` has reached its deadline.
+[[noreturn]] void fail_overdue(const Team& team, const Transfer& transfer);
+
+}  // namespace isograd

@@ -1,0 +1,64 @@
+#include "job/deadlock.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+bool holds_up(const Blockage& other, int waiter, const Need& need) {
+  const auto progress = other.progress.find(need.channel);
+  if (progress == other.progress.end()) {
+    return false;
+  }
+  if (!need.counts_sends) {
+    return progress->second.collectives < need.count;
+  }
+  const auto sends = progress->second.sends.find(waiter);
+  return (sends == progress->second.sends.end() ? 0 : sends->second) < need.count;
+}
+
+std::string describe(const std::map<int, Blockage>& blocked, std::vector<int> cycle) {
+  std::ranges::sort(cycle);
+  std::string message = "Ranks wait for each other in different calls: ";
+  for (const int rank : cycle) {
+    message += text(rank == cycle.front() ? "" : "; ", "rank ", rank, " is in ",
+                    blocked.at(rank).need.call);
+  }
+  return message +
+         ". Every rank must make the same calls in the same order. If the ranks have different "
+         "numbers of batches, use join.";
+}
+
+}  // namespace
+
+std::optional<std::string> find_deadlock(const std::map<int, Blockage>& blocked, int start) {
+  std::vector<int> path{start};
+  std::vector<std::size_t> next_edge{0};
+  std::set<int> seen{start};
+  while (!path.empty()) {
+    const Need& need = blocked.at(path.back()).need;
+    if (next_edge.back() == need.ranks.size()) {
+      path.pop_back();
+      next_edge.pop_back();
+      continue;
+    }
+    const int rank = need.ranks[next_edge.back()++];
+    const auto other = blocked.find(rank);
+    if (other == blocked.end() || !holds_up(other->second, path.back(), need)) {
+      continue;
+    }
+    if (const auto earlier = std::ranges::find(path, rank); earlier != path.end()) {
+      return describe(blocked, {earlier, path.end()});
+    }
+    if (seen.insert(rank).second) {
+      path.push_back(rank);
+      next_edge.push_back(0);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace isograd

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace isograd {
+
+/// How many calls a rank has started on one channel.
+struct Progress {
+  std::uint64_t collectives = 0;
+  /// By the receiver's rank in the job.
+  std::map<int, std::uint64_t> sends;
+};
+
+/// What must happen before a call can end: `ranks` must have started `count` calls on `channel`.
+struct Need {
+  /// The call, as messages name it.
+  std::string call;
+  std::string channel;
+  /// Ranks of the job.
+  std::vector<int> ranks;
+  /// Whether `count` counts sends to the waiting rank, not collectives.
+  bool counts_sends = false;
+  std::uint64_t count = 0;
+};
+
+/// A snapshot of a blocked thread.
+struct Blockage {
+  Need need;
+  /// By channel. Holds only the channels that this thread used last, since another thread could
+  /// advance the others.
+  std::map<std::string, Progress> progress;
+};
+
+/// Describes a cycle of ranks that wait for each other, if one can be reached from `start`.
+///
+/// The snapshots need not be simultaneous: a rank cannot leave its call before the next rank of the
+/// cycle has left its own, so a cycle among old snapshots still stands.
+std::optional<std::string> find_deadlock(const std::map<int, Blockage>& blocked, int start);
+
+}  // namespace isograd

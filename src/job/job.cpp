@@ -1,0 +1,143 @@
+#include "job/job.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <iterator>
+#include <numeric>
+#include <sstream>
+
+#include "base/cores.h"
+#include "base/network.h"
+#include "base/text.h"
+#include "job/wait.h"
+
+namespace isograd {
+
+Job::Job(int rank, int size, std::unique_ptr<Monitor> monitor, Milliseconds timeout)
+    : rank_(rank),
+      timeout_(timeout),
+      monitor_(std::move(monitor)),
+      hosts_(size),
+      at_exit_([this] {
+        if (monitor_) {
+          monitor_->leave();
+        }
+      }) {
+  introduce();
+}
+
+void Job::introduce() {
+  const std::string here = host_identity();
+  std::string card = text(address(), " ", monitor_ ? monitor_->endpoint().port : 0, " ", here, " ",
+                          std::quoted(host_name()));
+  for (const int cpu : allowed_cpus()) {
+    card += text(" ", cpu);
+  }
+
+  const std::vector<std::string> cards = exchange("introduction", everyone(), card);
+  std::vector<Endpoint> endpoints(size());
+  std::set<int> cpus;
+  for (int rank = 0; rank < size(); ++rank) {
+    std::istringstream fields(cards[rank]);
+    std::string identity;
+    fields >> endpoints[rank].address >> endpoints[rank].port >> identity >>
+        std::quoted(hosts_[rank]);
+    if (identity == here) {
+      neighbours_.push_back(rank);
+      cpus.insert(std::istream_iterator<int>(fields), {});
+    }
+  }
+  host_cores_ = static_cast<int>(cpus.size());
+  host_cores_ = std::min(host_cores_, core_quota().value_or(host_cores_));
+  if (monitor_) {
+    monitor_->set_roster(std::move(endpoints));
+  }
+}
+
+std::vector<int> Job::everyone() const {
+  std::vector<int> ranks(size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+std::string Job::address() const { return monitor_ ? monitor_->endpoint().address : kLoopback; }
+
+std::vector<std::string> Job::exchange(const std::string& key, const std::vector<int>& members,
+                                       const std::string& value) {
+  status().check();
+  if (members.size() == 1) {
+    return {value};
+  }
+  auto values = monitor_->exchange(key, members, value);
+  const auto ready = [&](Milliseconds limit) {
+    return values.wait_for(limit) == std::future_status::ready;
+  };
+  const std::string call = "the set-up of a group";
+  Wait wait(*this, timeout_, [&] { return Need{.call = call, .ranks = members}; });
+  while (!ready(Wait::kPoll)) {
+    // The hub sends the values before the news that a member went after receiving them.
+    const auto gone = std::ranges::find_if(
+        members, [&](int rank) { return status().presence(rank) != Presence::Here; });
+    if (gone != members.end() && !ready({})) {
+      fail_without(*gone, call);
+    }
+    wait.check({});
+  }
+  return values.get();
+}
+
+void Job::fail(Fault fault, std::string message) {
+  const Failure failure{fault, std::move(message)};
+  if (monitor_) {
+    monitor_->fail(failure);
+  } else {
+    solo_.record(failure);
+  }
+  status().raise();
+}
+
+void Job::fail_without(int rank, const std::string& call) {
+  const std::string who = text("Rank ", rank, hosts_[rank].empty() ? "" : " on ", hosts_[rank]);
+  if (status().presence(rank) == Presence::Died) {
+    fail(Fault::Peer, text(who, " died while rank ", rank_, " needed it for ", call,
+                           ". Look at its output, and for the kernel's out-of-memory killer."));
+  }
+  fail(Fault::Peer, text(who, " left while rank ", rank_, " needed it for ", call,
+                         ". Look at its output: it failed, or made fewer calls than the others."));
+}
+
+void Job::report_blocked(Need need) {
+  Blockage blockage{.need = std::move(need)};
+  const std::scoped_lock lock(ledgers_mutex_);
+  for (const Ledger* ledger : ledgers_) {
+    const std::scoped_lock ledger_lock(ledger->mutex_);
+    if (ledger->user_ == std::this_thread::get_id()) {
+      blockage.progress[ledger->channel_] = ledger->progress_;
+    }
+  }
+  monitor_->report(std::move(blockage));
+}
+
+Ledger::Ledger(Job& job, std::string channel) : job_(job), channel_(std::move(channel)) {
+  const std::scoped_lock lock(job_.ledgers_mutex_);
+  job_.ledgers_.insert(this);
+}
+
+Ledger::~Ledger() {
+  const std::scoped_lock lock(job_.ledgers_mutex_);
+  job_.ledgers_.erase(this);
+}
+
+std::uint64_t Ledger::count_collective() {
+  const std::scoped_lock lock(mutex_);
+  user_ = std::this_thread::get_id();
+  return ++progress_.collectives;
+}
+
+void Ledger::count_send(int receiver) {
+  const std::scoped_lock lock(mutex_);
+  user_ = std::this_thread::get_id();
+  ++progress_.sends[receiver];
+}
+
+}  // namespace isograd

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "base/deadline.h"
+#include "base/process.h"
+#include "job/monitor.h"
+
+namespace isograd {
+
+class Ledger;
+
+/// The ranks that started together, as one of them sees them. Thread-safe.
+class Job {
+ public:
+  /// Collective. `monitor` comes from `rendezvous`, and is null in a world of one.
+  Job(int rank, int size, std::unique_ptr<Monitor> monitor, Milliseconds timeout);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(hosts_.size()); }
+  [[nodiscard]] std::vector<int> everyone() const;
+  /// The ranks of this host, with this one, in order.
+  [[nodiscard]] const std::vector<int>& neighbours() const { return neighbours_; }
+  /// How many cores the ranks of this host have between them.
+  [[nodiscard]] int host_cores() const { return host_cores_; }
+  /// The address at which the other ranks reach this one.
+  [[nodiscard]] std::string address() const;
+
+  /// Returns each member's `value`, which must be text. Collective over `members`, with a `key`
+  /// that no other exchange in progress has. Slow: for setting up transports.
+  std::vector<std::string> exchange(const std::string& key, const std::vector<int>& members,
+                                    const std::string& value);
+
+  [[nodiscard]] const Status& status() const { return monitor_ ? monitor_->status() : solo_; }
+  /// Fails the job on all ranks, and throws its first failure, which may be an earlier one.
+  [[noreturn]] void fail(Fault fault, std::string message);
+  /// As `fail`, for a call that cannot end because `rank` has gone.
+  [[noreturn]] void fail_without(int rank, const std::string& call);
+
+ private:
+  friend class Ledger;
+  friend class Wait;
+
+  void introduce();
+  void report_blocked(Need need);
+
+  const int rank_;
+  const Milliseconds timeout_;
+  std::unique_ptr<Monitor> monitor_;
+  Status solo_{1};
+  std::vector<std::string> hosts_;
+  std::vector<int> neighbours_;
+  int host_cores_ = 1;
+  std::mutex ledgers_mutex_;
+  std::set<const Ledger*> ledgers_;
+  AtExit at_exit_;
+};
+
+/// Counts the calls that this rank starts on one channel, for deadlock detection. Thread-safe.
+class Ledger {
+ public:
+  Ledger(Job& job, std::string channel);
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+  ~Ledger();
+
+  /// Returns the call's number, from 1.
+  std::uint64_t count_collective();
+  /// `receiver` is a rank of the job.
+  void count_send(int receiver);
+
+ private:
+  friend class Job;
+
+  Job& job_;
+  const std::string channel_;
+  mutable std::mutex mutex_;
+  Progress progress_;
+  std::thread::id user_ = std::this_thread::get_id();
+};
+
+}  // namespace isograd

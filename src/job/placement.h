@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+namespace isograd {
+
+struct TcpMeeting {
+  std::string host;
+  std::uint16_t port = 0;
+  /// Whether the launcher serves the store. Otherwise rank 0 does.
+  bool served_by_launcher = false;
+};
+
+struct FileMeeting {
+  std::string path;
+};
+
+/// A process's place in its job, and where the ranks meet. A world of one meets nowhere.
+struct Placement {
+  int rank = 0;
+  int size = 1;
+  std::variant<std::monostate, TcpMeeting, FileMeeting> meeting;
+};
+
+/// Fills in from the launcher's variables what the arguments, those of `InitOptions`, leave open.
+/// Throws a `UsageError` that names a malformed or missing variable.
+Placement find_placement(const std::string& address, std::optional<int> rank,
+                         std::optional<int> size);
+
+/// The first host of a Slurm node list such as "gpu[007-012,020]-ib,login".
+std::string first_host(std::string_view node_list);
+
+}  // namespace isograd

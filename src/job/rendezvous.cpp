@@ -1,0 +1,212 @@
+#include "job/rendezvous.h"
+
+#include <isograd/error.h>
+
+#include <filesystem>
+#include <numeric>
+#include <sstream>
+#include <thread>
+
+#include "base/network.h"
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+constexpr const char* kCardKey = "isograd/card";
+constexpr Milliseconds kPoll{2};
+constexpr Milliseconds kRetry{20};
+constexpr Milliseconds kAttachLimit{10000};
+
+/// What a rank needs to attach to rank 0.
+struct Card {
+  std::string token;
+  std::string host_identity;
+  Endpoint endpoint;
+
+  [[nodiscard]] std::string encode() const {
+    return text(token, " ", host_identity, " ", endpoint.address, " ", endpoint.port);
+  }
+  static Card decode(const std::string& encoded) {
+    Card card;
+    std::istringstream(encoded) >> card.token >> card.host_identity >> card.endpoint.address >>
+        card.endpoint.port;
+    return card;
+  }
+  /// Set by a rank that cannot use a loopback endpoint.
+  [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
+};
+
+std::string address_for_other_hosts(const MeetingPoint& point) {
+  if (point.host) {
+    if (const auto route = route_to(resolve(*point.host)); route && !is_loopback(*route)) {
+      return *route;
+    }
+  }
+  return public_address();
+}
+
+/// Completes when rank 0, which offers last, has cleared the meeting point.
+std::future<std::vector<std::string>> verdict(Monitor& monitor, int size) {
+  std::vector<int> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  return monitor.exchange("verdict", std::move(everyone), "");
+}
+
+/// Returns null if a rank of another host needs a public endpoint.
+std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store& store,
+                               const MeetingPoint& point, const Deadline& deadline) {
+  Card card{random_token(), host_identity()};
+  auto monitor = std::make_unique<Monitor>(0, size, card.token, address);
+  card.endpoint = monitor->endpoint();
+  store.set(kCardKey, card.encode());
+  for (auto missing = monitor->unattached(); !missing.empty(); missing = monitor->unattached()) {
+    if (store.check({card.remote_key()})) {
+      store.deleteKey(card.remote_key());
+      return nullptr;
+    }
+    if (deadline.passed()) {
+      monitor->fail({Fault::Timeout,
+                     text("After ", deadline.seconds(), " s, ", rank_list(missing), " of ", size,
+                          " had not come to ", point.name,
+                          ". Start every rank with that address, or raise ISOGRAD_TIMEOUT.")});
+    }
+    if (monitor->status().failed()) {
+      break;
+    }
+    std::this_thread::sleep_for(kPoll);
+  }
+  return monitor;
+}
+
+std::unique_ptr<Monitor> host(int size, const MeetingPoint& point, const Deadline& deadline) {
+  StorePtr store = point.open(deadline);
+  auto monitor = admit(size, kLoopback, *store, point, deadline);
+  if (!monitor) {
+    const std::string address = address_for_other_hosts(point);
+    monitor = is_loopback(address) ? nullptr : admit(size, address, *store, point, deadline);
+  }
+  store->deleteKey(kCardKey);
+  store.reset();
+  if (point.clean_up) {
+    point.clean_up();
+  }
+  if (!monitor) {
+    throw UsageError(text("The job spans several hosts, but ", host_name(),
+                          ", the host of rank 0, has only a loopback address."));
+  }
+  monitor->status().check();
+  verdict(*monitor, size);
+  return monitor;
+}
+
+Card read_card(const MeetingPoint& point, const Deadline& deadline) {
+  const StorePtr store = point.open(deadline);
+  std::string refused;
+  while (!deadline.passed()) {
+    if (store->check({kCardKey})) {
+      Card card = Card::decode(store->get_to_str(kCardKey));
+      if (!is_loopback(card.endpoint.address) || card.host_identity == host_identity()) {
+        return card;
+      }
+      if (std::exchange(refused, card.token) != card.token) {
+        store->set(card.remote_key(), "1");
+      }
+    }
+    std::this_thread::sleep_for(kPoll);
+  }
+  throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not come to ", point.name,
+                          ". Start every rank with that address, or raise ISOGRAD_TIMEOUT."));
+}
+
+/// Whether rank 0 lets the job start. It goes instead if it needs another endpoint.
+bool await_verdict(Monitor& monitor, int size, const Deadline& deadline) {
+  const auto result = verdict(monitor, size);
+  // Rank 0 can name the ranks that are missing, so its time-out should come first.
+  const Deadline patience(deadline.remaining() + kAttachLimit);
+  while (true) {
+    const bool hub_gone = monitor.status().presence(0) != Presence::Here;
+    if (result.wait_for(kPoll) == std::future_status::ready) {
+      return true;
+    }
+    monitor.status().check();
+    if (monitor.status().presence(0) == Presence::Died) {
+      throw PeerError("Rank 0 died during start-up. Look at its output.");
+    }
+    if (hub_gone || patience.passed()) {
+      return false;
+    }
+  }
+}
+
+std::unique_ptr<Monitor> visit(int rank, int size, const MeetingPoint& point,
+                               const Deadline& deadline) {
+  while (true) {
+    const Card card = read_card(point, deadline);
+    const std::string address =
+        is_loopback(card.endpoint.address) ? kLoopback : address_for_other_hosts(point);
+    auto monitor = std::make_unique<Monitor>(rank, size, card.token, address);
+    auto admitted = monitor->attach(card.endpoint);
+    if (admitted.wait_for(kAttachLimit) == std::future_status::ready && admitted.get() &&
+        await_verdict(*monitor, size, deadline)) {
+      return monitor;
+    }
+    std::this_thread::sleep_for(kRetry);
+    if (deadline.passed()) {
+      throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not let rank ", rank,
+                              " in at ", card.endpoint.address, " port ", card.endpoint.port,
+                              ", which ", point.name,
+                              " names. Check that rank 0 runs and that this address is open."));
+    }
+  }
+}
+
+/// The narrowest address at which all ranks reach a store that they know as `host`.
+std::string serving_address(const std::string& host) {
+  const std::string address = resolve(host);
+  if (is_loopback(address)) {
+    // Debian maps a host's own name to loopback, while other hosts know it by its public address.
+    return address == host || host == "localhost" ? address : "0.0.0.0";
+  }
+  return route_to(address) == address ? address : "0.0.0.0";
+}
+
+}  // namespace
+
+MeetingPoint meeting_point(const Placement& placement) {
+  if (const auto* file = std::get_if<FileMeeting>(&placement.meeting)) {
+    const std::string path = file->path;
+    return {.open = [path](const Deadline& limit) { return open_file_store(path, limit.remaining()); },
+            .clean_up =
+                [path] {
+                  std::error_code ignored;
+                  std::filesystem::remove(path, ignored);
+                },
+            .name = "file://" + path};
+  }
+  const auto* tcp = std::get_if<TcpMeeting>(&placement.meeting);
+  if (tcp == nullptr) {
+    return {};
+  }
+  const bool serves = placement.rank == 0 && !tcp->served_by_launcher;
+  return {.open =
+              [serves, tcp = *tcp](const Deadline& limit) {
+                return serves
+                           ? serve_store(serving_address(tcp.host), tcp.port, limit.remaining()).store
+                           : connect_store(resolve(tcp.host), tcp.port, limit);
+              },
+          .host = tcp->host,
+          .name = text("tcp://", tcp->host, ":", tcp->port)};
+}
+
+std::unique_ptr<Monitor> rendezvous(int rank, int size, const MeetingPoint& point,
+                                    const Deadline& deadline) {
+  try {
+    return rank == 0 ? host(size, point, deadline) : visit(rank, size, point, deadline);
+  } catch (const c10::Error& error) {
+    throw PeerError(text("The store at ", point.name,
+                         " failed during start-up: ", error.what_without_backtrace()));
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "base/deadline.h"
+#include "job/deadlock.h"
+
+namespace isograd {
+
+class Job;
+
+/// Keeps a loop that waits for other ranks from hanging. The loop sleeps for at most `kPoll`, and
+/// calls `check` whenever its condition is still false.
+class Wait {
+ public:
+  static constexpr Milliseconds kPoll{20};
+
+  /// `need` is called only if the wait grows long.
+  Wait(Job& job, Milliseconds timeout, std::function<Need()> need);
+  Wait(const Wait&) = delete;
+  Wait& operator=(const Wait&) = delete;
+  ~Wait();
+
+  /// Throws the job's failure, and fails the job at the deadline. `late` are the ranks of the job
+  /// that are still awaited, if they are known.
+  void check(std::span<const int> late);
+  /// The part of `check` that never throws: it lets a long wait take part in deadlock detection.
+  void watch();
+
+  /// Declares that the calling thread works for others, so its waits do not block the program.
+  static void mark_background_thread();
+  [[nodiscard]] static bool on_background_thread();
+
+ private:
+  Job& job_;
+  std::function<Need()> need_;
+  Deadline deadline_;
+  Deadline report_at_;
+  bool reported_ = false;
+};
+
+}  // namespace isograd

@@ -1,0 +1,1 @@
+isograd_test(comm conformance_test.cpp)
