@@ -3,20 +3,49 @@ add_library(isograd_plain OBJECT
   base/cores.cpp
   base/descriptor.cpp
   base/network.cpp
-  base/text.cpp)
+  base/process.cpp
+  base/settings.cpp
+  base/text.cpp
+  comm/call_queue.cpp
+  comm/completion.cpp
+  comm/shm/file_exchange.cpp
+  comm/shm/heap.cpp
+  job/deadlock.cpp
+  job/job.cpp
+  job/links.cpp
+  job/monitor.cpp
+  job/placement.cpp
+  job/status.cpp
+  job/wait.cpp)
 isograd_target(isograd_plain)
 target_include_directories(isograd_plain PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
 
 add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
+  comm/c10d/gloo.cpp
+  comm/c10d/gloo_collectives.cpp
+  comm/c10d/gloo_mailbox.cpp
+  comm/channel.cpp
+  comm/group.cpp
+  comm/init.cpp
+  comm/kernels.cpp
+  comm/operation.cpp
+  comm/shm/board.cpp
+  comm/shm/collectives.cpp
+  comm/shm/host.cpp
+  comm/shm/mailbox.cpp
+  comm/signature.cpp
+  comm/transport.cpp
+  job/rendezvous.cpp
   job/store.cpp)
+set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 add_library(isograd::isograd ALIAS isograd)
 isograd_torch_target(isograd)
 target_include_directories(isograd
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE .)
-target_link_libraries(isograd PUBLIC isograd::torch PRIVATE $<BUILD_INTERFACE:isograd_xxhash>)
+target_link_libraries(isograd PUBLIC isograd::torch PRIVATE $<BUILD_INTERFACE:isograd_xxhash> $<BUILD_INTERFACE:isograd_gloo_headers>)
 
 # For the command, the bindings and the tests, which may include the headers in this folder.
 add_library(isograd_internal INTERFACE)

@@ -68,6 +68,16 @@ Channel::Channel(Fabric fabric, Team team)
       team_(*shared_team_),
       ledger_(job(), team_.id),
       received_(std::make_shared<std::vector<std::atomic<std::uint64_t>>>(team_.size())) {
+  try {
+    connect();
+  } catch (const std::exception& error) {
+    // The other ranks may be waiting for this one.
+    job().fail(Fault::Peer, text("Rank ", job().rank(), " could not set up a group: ", error.what()));
+  }
+  at_exit_.emplace([this] { drain(); });
+}
+
+void Channel::connect() {
   const bool may_share = fabric_.settings.transport == TransportChoice::Automatic;
   if (const auto board =
           may_share ? Board::connect(team_, fabric_.host, fabric_.settings.chunk_bytes) : nullptr) {
@@ -78,7 +88,6 @@ Channel::Channel(Fabric fabric, Team team)
     transport_ = make_gloo_transport(gloo);
     mailbox_ = make_gloo_mailbox(gloo);
   }
-  at_exit_.emplace([this] { drain(); });
 }
 
 Channel::~Channel() {
@@ -221,7 +230,8 @@ Transfer Channel::prepare(Transfer::Direction direction, const at::Tensor& tenso
   transfer.finish = [completion, own, data = transfer.data, received = received_](int other,
                                                                                   auto error) {
     if (!error && !data.is_same(own)) {
-      own.copy_(data);
+      // A new alias, since `own` may have been made in inference mode and this thread is not in it.
+      alias_of(own).copy_(data);
     }
     if (!error) {
       ++(*received)[other];

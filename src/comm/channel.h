@@ -83,6 +83,7 @@ class Channel {
                                int tag);
 
  private:
+  void connect();
   std::uint64_t count_call();
   CompletionPtr enqueue(Call call, std::function<void(const Session&)> task);
   void execute(std::uint64_t number, const char* purpose,

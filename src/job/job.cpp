@@ -97,6 +97,11 @@ void Job::fail(Fault fault, std::string message) {
 }
 
 void Job::fail_without(int rank, const std::string& call) {
+  // A transport can see a rank go before the failure that made it go has come through the hub.
+  const Deadline news(kNewsDelay);
+  while (status().presence(rank) == Presence::Here && !status().failed() && !news.passed()) {
+    std::this_thread::sleep_for(Milliseconds(1));
+  }
   const std::string who = text("Rank ", rank, hosts_[rank].empty() ? "" : " on ", hosts_[rank]);
   if (status().presence(rank) == Presence::Died) {
     fail(Fault::Peer, text(who, " died while rank ", rank_, " needed it for ", call,

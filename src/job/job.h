@@ -17,6 +17,9 @@ namespace isograd {
 
 class Ledger;
 
+/// How long the news of a failure or a departure may take to follow its effects.
+inline constexpr Milliseconds kNewsDelay{1000};
+
 /// The ranks that started together, as one of them sees them. Thread-safe.
 class Job {
  public:
@@ -41,7 +44,7 @@ class Job {
   [[nodiscard]] const Status& status() const { return monitor_ ? monitor_->status() : solo_; }
   /// Fails the job on all ranks, and throws its first failure, which may be an earlier one.
   [[noreturn]] void fail(Fault fault, std::string message);
-  /// As `fail`, for a call that cannot end because `rank` has gone.
+  /// As `fail`, for a call that cannot end because `rank` has left the job or the group.
   [[noreturn]] void fail_without(int rank, const std::string& call);
 
  private:

@@ -27,6 +27,8 @@ std::string encode(const Json& message) {
   return message.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+Json departure(int rank, Presence how) { return {{"type", "gone"}, {"rank", rank}, {"how", how}}; }
+
 }  // namespace
 
 /// The state and the handlers, which belong to the links' thread. `status` is shared.
@@ -79,7 +81,10 @@ class Monitor::Protocol {
     send(hub_, report_);
   }
 
-  void say_goodbye() { send_to_all({{"type", "gone"}, {"rank", rank_}, {"how", Presence::Left}}); }
+  void say_goodbye() {
+    leaving_ = true;
+    send_to_all(departure(rank_, Presence::Left));
+  }
 
   Status status;
   const std::string address;
@@ -142,7 +147,7 @@ class Monitor::Protocol {
       fail({Fault::Mismatch, text("The world size differs between ranks: rank ", rank_, " has ",
                                   size_, ", rank ", rank, " has ", size,
                                   ". Start every rank with the same one.")});
-    } else if (roster_.empty() && rank_ == 0 && link_of_.contains(rank)) {
+    } else if (roster_.empty() && rank_ == 0 && (rank == 0 || link_of_.contains(rank))) {
       fail({Fault::Mismatch, text("Two processes claim rank ", rank,
                                   ". Give each its own rank, and each job its own address.")});
     } else {
@@ -163,7 +168,8 @@ class Monitor::Protocol {
       fail({message.at("fault"), message.at("message")});
     } else if (type == "gone") {
       depart(message.at("rank"), message.at("how"));
-    } else if (type == "offer") {
+    } else if (type == "offer" && !leaving_) {
+      // A hub that is leaving might answer only some members. They all ask the next one instead.
       collect(sender, message);
     } else if (type == "values") {
       if (auto offer = offers_.extract(message.at("key").get<std::string>())) {
@@ -224,7 +230,7 @@ class Monitor::Protocol {
     }
     blocked_.erase(rank);
     if (hub_ == rank_) {
-      send_to_all({{"type", "gone"}, {"rank", rank}, {"how", how}});
+      send_to_all(departure(rank, how));
     } else if (hub_ == rank) {
       links.post([this] { elect(); }, kElectionDelay);
     }
@@ -243,7 +249,13 @@ class Monitor::Protocol {
         dial(rank, roster_[rank]);
       }
     }
-    // The old hub may have taken these with it.
+    // The old hub may have gone before it had passed these on to everyone.
+    for (int rank = 0; hub_ == rank_ && rank < size_; ++rank) {
+      if (status.presence(rank) != Presence::Here) {
+        send_to_all(departure(rank, status.presence(rank)));
+      }
+    }
+    // And it may have taken these with it.
     std::vector<Json> pending{failure_, report_};
     for (const auto& [key, offer] : offers_) {
       pending.push_back(offer.message);
@@ -259,6 +271,7 @@ class Monitor::Protocol {
   const int size_;
   const std::string token_;
   int hub_ = 0;
+  bool leaving_ = false;
   std::vector<Endpoint> roster_;
   /// Two ranks that dial each other at once have two links, and send on the first.
   std::map<LinkId, int> rank_of_;

@@ -17,6 +17,7 @@ constexpr const char* kCardKey = "isograd/card";
 constexpr Milliseconds kPoll{2};
 constexpr Milliseconds kRetry{20};
 constexpr Milliseconds kAttachLimit{10000};
+constexpr Milliseconds kChallengeLimit{2000};
 
 /// What a rank needs to attach to rank 0.
 struct Card {
@@ -32,6 +33,9 @@ struct Card {
     std::istringstream(encoded) >> card.token >> card.host_identity >> card.endpoint.address >>
         card.endpoint.port;
     return card;
+  }
+  [[nodiscard]] bool is_reachable() const {
+    return !is_loopback(endpoint.address) || host_identity == isograd::host_identity();
   }
   /// Set by a rank that cannot use a loopback endpoint.
   [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
@@ -53,13 +57,41 @@ std::future<std::vector<std::string>> verdict(Monitor& monitor, int size) {
   return monitor.exchange("verdict", std::move(everyone), "");
 }
 
+/// Whether the card is that of a rank 0 which still waits. If so, that one fails, since nobody can
+/// tell which of the two the other ranks belong to.
+bool challenge(const Card& card, int size) {
+  if (!card.is_reachable()) {
+    return false;
+  }
+  Monitor rival(0, size, card.token, kLoopback);
+  auto answer = rival.attach(card.endpoint);
+  return answer.wait_for(kChallengeLimit) == std::future_status::ready && answer.get();
+}
+
+/// Replaces a stale card, and refuses to replace a live one.
+void post(const Card& card, int size, c10d::Store& store, const MeetingPoint& point) {
+  std::string stale;
+  while (true) {
+    // An absent key matches the empty string. A store answers with the value that the key has.
+    const std::string found = store.compareSet(kCardKey, stale, card.encode());
+    if (found == card.encode()) {
+      return;
+    }
+    if (challenge(Card::decode(found), size)) {
+      throw MismatchError(text("Two processes claim rank 0 at ", point.name,
+                               ". Give each its own rank, and each job its own address."));
+    }
+    stale = found == stale ? "" : found;
+  }
+}
+
 /// Returns null if a rank of another host needs a public endpoint.
 std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store& store,
                                const MeetingPoint& point, const Deadline& deadline) {
   Card card{random_token(), host_identity()};
   auto monitor = std::make_unique<Monitor>(0, size, card.token, address);
   card.endpoint = monitor->endpoint();
-  store.set(kCardKey, card.encode());
+  post(card, size, store, point);
   for (auto missing = monitor->unattached(); !missing.empty(); missing = monitor->unattached()) {
     if (store.check({card.remote_key()})) {
       store.deleteKey(card.remote_key());
@@ -106,7 +138,7 @@ Card read_card(const MeetingPoint& point, const Deadline& deadline) {
   while (!deadline.passed()) {
     if (store->check({kCardKey})) {
       Card card = Card::decode(store->get_to_str(kCardKey));
-      if (!is_loopback(card.endpoint.address) || card.host_identity == host_identity()) {
+      if (card.is_reachable()) {
         return card;
       }
       if (std::exchange(refused, card.token) != card.token) {

@@ -1,11 +1,16 @@
 #include "job/store.h"
 
+#include <fcntl.h>
 #include <isograd/error.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <unistd.h>
 
+#include <cerrno>
+#include <cstring>
 #include <filesystem>
-#include <fstream>
 
 #include "base/network.h"
 #include "base/text.h"
@@ -13,14 +18,47 @@
 namespace isograd {
 namespace {
 
-/// The first record of every file store is its reference count.
-bool holds_something_else(const std::string& path) {
-  std::string start(32, '\0');
-  const auto length = std::ifstream(path, std::ios::binary).readsome(start.data(), 32);
-  // A shorter run of the record's length and key may be a write in progress.
-  const std::string expected = std::string("\x09\0\0\0", 4) + "refcount/";
-  const auto compared = std::min(static_cast<std::size_t>(length), expected.size());
-  return start.compare(0, compared, expected, 0, compared) != 0;
+/// Every file store starts with the length and the name of its reference count.
+constexpr std::string_view kFirstKey("\x09\0\0\0refcount/", 13);
+constexpr off_t kLargestFile = 64 << 20;
+
+/// How many bytes of a file store's `contents` are whole records. A record is a key and a value,
+/// each after its length.
+std::size_t whole_records(std::string_view contents) {
+  std::size_t whole = 0;
+  std::size_t end = 0;
+  for (int field = 1; end + sizeof(std::uint32_t) <= contents.size(); ++field) {
+    std::uint32_t length = 0;
+    std::memcpy(&length, contents.data() + end, sizeof length);
+    end += sizeof length + length;
+    if (field % 2 == 0 && end <= contents.size()) {
+      whole = end;
+    }
+  }
+  return whole;
+}
+
+/// Whether `path` is missing, empty or a file store. Cuts off a record that a killed writer left
+/// unfinished, on which LibTorch's reader would spin for ever.
+bool prepare_file(const std::string& path) {
+  const Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK));
+  if (!file) {
+    return errno == ENOENT;
+  }
+  // Writers hold this lock too.
+  while (::flock(file.get(), LOCK_EX) != 0 && errno == EINTR) {
+  }
+  struct stat status {};
+  if (::fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > kLargestFile) {
+    return false;
+  }
+  std::string contents(status.st_size, '\0');
+  if (::read(file.get(), contents.data(), contents.size()) != status.st_size ||
+      !(contents.empty() || contents.starts_with(kFirstKey))) {
+    return false;
+  }
+  const auto whole = static_cast<off_t>(whole_records(contents));
+  return whole == status.st_size || ::ftruncate(file.get(), whole) == 0;
 }
 
 }  // namespace
@@ -56,9 +94,8 @@ StorePtr open_file_store(const std::string& path, Milliseconds timeout) {
   if (!std::filesystem::is_directory(file.parent_path(), ignored)) {
     throw UsageError(text("The folder of the rendezvous file ", path, " does not exist."));
   }
-  if (std::filesystem::exists(file, ignored) &&
-      (!std::filesystem::is_regular_file(file, ignored) || holds_something_else(path))) {
-    throw UsageError(text(path, " exists and is not a rendezvous file. Choose another path."));
+  if (!prepare_file(path)) {
+    throw UsageError(text(path, " is not a rendezvous file that this user can write to. Choose another path."));
   }
   try {
     auto store = c10::make_intrusive<c10d::FileStore>(path, /*numWorkers=*/-1);

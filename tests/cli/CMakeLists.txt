@@ -2,4 +2,3 @@ isograd_test(cli labels_test.cpp output_test.cpp shell.cpp start_test.cpp stop_t
 target_link_libraries(test_cli PRIVATE isograd_launcher)
 add_dependencies(test_cli isograd_cli)
 
-add_subdirectory(../package ${PROJECT_BINARY_DIR}/tests/package)

@@ -14,8 +14,9 @@
 namespace isograd {
 namespace {
 
-/// How long the news of what broke a connection may take to follow.
-constexpr Milliseconds kNewsDelay{2000};
+constexpr Milliseconds kGraceAfterDeath{500};
+/// A rank that left may have done its part first, so the others get time to finish theirs.
+constexpr Milliseconds kGraceAfterLeaving{5000};
 
 /// The first rank serves a store for this group alone, so no other rank has to stay for it.
 StorePtr make_store(const Team& team) {
@@ -53,7 +54,7 @@ GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
     add_devices(*options, team_.job->address());
     backend_ = c10::make_intrusive<c10d::ProcessGroupGloo>(store, team_.rank, team_.size(), options);
   } catch (const std::exception& error) {
-    fail("the set-up of a group", error);
+    fail("the set-up of a group", team_.members, error);
   }
   // Rank 0 may not take its store away while another rank still reads it.
   team_.job->exchange("connected/" + team_.id, team_.members, "");
@@ -70,12 +71,12 @@ Milliseconds GlooGroup::gloo_timeout() const {
   return Deadline(team_.timeout).remaining() + std::chrono::seconds(30);
 }
 
-void GlooGroup::fail(const std::string& call, const std::exception& error) const {
+void GlooGroup::fail(const std::string& call, std::span<const int> peers, const std::exception& error) const {
   Job& job = *team_.job;
   const Deadline deadline(kNewsDelay);
   const auto fail_if_any = [&](Presence presence) {
     job.status().check();
-    for (const int member : team_.members) {
+    for (const int member : peers) {
       if (job.status().presence(member) == presence) {
         job.fail_without(member, call);
       }
@@ -88,6 +89,19 @@ void GlooGroup::fail(const std::string& call, const std::exception& error) const
   }
   job.fail(Fault::Peer, text("Gloo failed on rank ", job.rank(), " in ", call,
                              ". Another rank may have destroyed the group early: ", error.what()));
+}
+
+std::optional<int> Lookout::missing(const Job& job, std::span<const int> peers, Stage stage) {
+  for (const int peer : peers) {
+    const Presence presence = job.status().presence(peer);
+    if (presence == Presence::Died || (presence == Presence::Left && stage == Stage::Greeting)) {
+      const Milliseconds grace = presence == Presence::Died ? kGraceAfterDeath : kGraceAfterLeaving;
+      if (graces_.try_emplace(peer, grace).first->second.passed()) {
+        return peer;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace isograd

@@ -44,7 +44,7 @@ class GlooTransport final : public Transport {
     const at::Tensor own = at::empty({sizeof(Signature)}, at::kByte);
     std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
     const at::Tensor all = at::empty({size_ * own.numel()}, at::kByte);
-    gather_bytes(call, all, own);
+    gather_bytes(call, all, own, Lookout::Stage::Greeting);
     check_signatures(team_, call,
                      {static_cast<const Signature*>(all.data_ptr()), team_.members.size()});
   }
@@ -115,37 +115,32 @@ class GlooTransport final : public Transport {
   c10d::Backend& backend() { return group_->backend(); }
 
   template <typename Start>
-  void await(const Call& call, Start start) {
+  void await(const Call& call, Start start, Lookout::Stage stage = Lookout::Stage::Data) {
     auto ended = std::make_shared<std::promise<void>>();
     const std::future<void> end = ended->get_future();
     const c10::intrusive_ptr<c10::ivalue::Future> result = start()->getFuture();
     result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
 
     Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
-    std::optional<Deadline> grace;
+    Lookout lookout;
     while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
       wait.check({});
-      const auto dead = std::ranges::find_if(team_.members, [&](int member) {
-        return team_.job->status().presence(member) == Presence::Died;
-      });
-      if (dead != team_.members.end() && !grace) {
-        grace.emplace(kGraceAfterDeath);
-      } else if (grace && grace->passed()) {
-        team_.job->fail_without(*dead, call.name());
+      if (const auto missing = lookout.missing(*team_.job, team_.members, stage)) {
+        team_.job->fail_without(*missing, call.name());
       }
     }
     try {
       result->value();
     } catch (const std::exception& error) {
-      group_->fail(call.name(), error);
+      group_->fail(call.name(), team_.members, error);
     }
   }
 
-  void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input) {
+  void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input, Lookout::Stage stage = Lookout::Stage::Data) {
     if (input.numel() > 0) {
       at::Tensor all = as_bytes(output);
       at::Tensor own = as_bytes(input);
-      await(call, [&] { return backend()._allgather_base(all, own); });
+      await(call, [&] { return backend()._allgather_base(all, own); }, stage);
     }
   }
 

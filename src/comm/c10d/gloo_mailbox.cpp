@@ -31,12 +31,13 @@ struct Errand {
 
   Transfer transfer;
   Deadline deadline;
-  std::optional<Deadline> grace;
+  Lookout lookout;
   std::vector<at::Tensor> header{at::empty({sizeof(Header)}, at::kByte)};
   std::vector<at::Tensor> data{transfer.data};
   // Under the mailbox's lock.
   std::vector<c10::intrusive_ptr<c10d::Work>> works;
   std::exception_ptr error;
+  bool greeted = false;
   bool ended = false;
   std::thread thread;
 };
@@ -75,6 +76,12 @@ class GlooMailbox final : public Mailbox {
   }
 
  private:
+  /// Ranks of the job.
+  [[nodiscard]] std::span<const int> peers_of(const Transfer& transfer) const {
+    const std::span<const int> members = team_.members;
+    return transfer.peer == kAnyRank ? members : members.subspan(transfer.peer, 1);
+  }
+
   /// Returns the job's failure if `action` throws.
   template <typename Action>
   std::exception_ptr attempt(const Errand& errand, Action action) {
@@ -84,7 +91,7 @@ class GlooMailbox final : public Mailbox {
       } catch (const Error&) {
         throw;
       } catch (const std::exception& error) {
-        group_->fail(errand.transfer.name(team_), error);
+        group_->fail(errand.transfer.name(team_), peers_of(errand.transfer), error);
       }
     } catch (const Error&) {
       return std::current_exception();
@@ -114,6 +121,7 @@ class GlooMailbox final : public Mailbox {
   /// Waits for the errand's `index`th work, if it has one. False if the errand was cancelled.
   bool await(Errand& errand, std::size_t index) {
     std::unique_lock lock(mutex_);
+    errand.greeted = index > 0;
     if (errand.error || index >= errand.works.size()) {
       return !errand.error;
     }
@@ -179,15 +187,11 @@ class GlooMailbox final : public Mailbox {
     if (errand.deadline.passed()) {
       fail_overdue(team_, transfer);
     }
-    for (int rank = 0; rank < team_.size(); ++rank) {
-      if ((transfer.peer == rank || transfer.peer == kAnyRank) &&
-          team_.job->status().presence(team_.members[rank]) == Presence::Died) {
-        if (!errand.grace) {
-          errand.grace.emplace(kGraceAfterDeath);
-        } else if (errand.grace->passed()) {
-          team_.job->fail_without(team_.members[rank], transfer.name(team_));
-        }
-      }
+    // A receive from any rank can outlast the departure of some.
+    const bool greeting = transfer.peer != kAnyRank && !errand.greeted;
+    if (const auto missing = errand.lookout.missing(*team_.job, peers_of(transfer),
+                                   greeting ? Lookout::Stage::Greeting : Lookout::Stage::Data)) {
+      team_.job->fail_without(*missing, transfer.name(team_));
     }
   }
 

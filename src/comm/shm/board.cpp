@@ -3,6 +3,7 @@
 #include <isograd/error.h>
 
 #include <algorithm>
+#include <map>
 
 #include "job/job.h"
 
@@ -64,11 +65,17 @@ Board::Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes,
 
 Board::~Board() {
   state_of(blocks_[team_.rank]).open = false;
+  std::map<int, std::uint64_t> offsets;
+  for (int rank = 0; rank < team_.size(); ++rank) {
+    offsets[team_.members[rank]] = blocks_[rank].extent().offset + offsetof(State, open);
+  }
   extras_.push_back(std::move(blocks_[team_.rank]));
-  auto peers = std::make_shared<std::vector<Mapping>>(std::move(blocks_));
-  host_->heap()->free_when(std::move(extras_), [peers] {
-    return std::ranges::none_of(*peers,
-                                [](const Mapping& block) { return block && state_of(block).open; });
+  // The host owns the heap, which owns this function.
+  host_->heap()->free_when(std::move(extras_), [offsets, owner = std::weak_ptr(host_)] {
+    const std::shared_ptr<Host> host = owner.lock();
+    return host && std::ranges::all_of(offsets, [&](const auto& entry) {
+      return host->reads_zero(entry.first, entry.second);
+    });
   });
 }
 

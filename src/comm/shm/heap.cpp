@@ -1,7 +1,9 @@
 #include "comm/shm/heap.h"
 
 #include <fcntl.h>
+#include <isograd/error.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -46,6 +48,10 @@ Mapping Heap::allocate(std::size_t bytes) {
   {
     const std::scoped_lock lock(mutex_);
     extent.offset = std::exchange(end_, end_ + extent.bytes);
+  }
+  // Going past this limit would be a SIGXFSZ.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
+    throw Error("The limit on the size of files (ulimit -f) leaves no room for shared memory.");
   }
   // Without a reservation, a shortage would be a SIGBUS at first use.
   while (::fallocate(file(), 0, static_cast<off_t>(extent.offset),

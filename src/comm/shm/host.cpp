@@ -69,8 +69,17 @@ bool Host::shares_with(std::span<const int> ranks) const {
   return std::ranges::all_of(ranks, [&](int rank) { return peers_.contains(rank); });
 }
 
+int Host::file_of(int rank) const {
+  return rank == rank_ ? heap_->file() : peers_.at(rank).file.get();
+}
+
 Mapping Host::map(int rank, Extent extent) const {
-  return {rank == rank_ ? heap_->file() : peers_.at(rank).file.get(), extent, Mapping::Access::Read};
+  return {file_of(rank), extent, Mapping::Access::Read};
+}
+
+bool Host::reads_zero(int rank, std::uint64_t offset) const {
+  char byte = 0;
+  return ::pread(file_of(rank), &byte, 1, static_cast<off_t>(offset)) == 1 && byte == 0;
 }
 
 bool Host::spin(c10::function_ref<bool()> ready) const {

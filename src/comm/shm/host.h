@@ -26,6 +26,10 @@ class Host {
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   [[nodiscard]] Mapping map(int rank, Extent extent) const;
 
+  /// Whether a byte of `rank`'s heap is zero. Reading a freed one through a mapping would bring its
+  /// page back for good.
+  [[nodiscard]] bool reads_zero(int rank, std::uint64_t offset) const;
+
   /// Polls `ready` for a moment, and returns its last value.
   [[nodiscard]] bool spin(c10::function_ref<bool()> ready) const;
   /// Sleeps, unless `ready`, until `wake` or for `Wait::kPoll`. Returns whether it is ready then.
@@ -39,6 +43,8 @@ class Host {
     /// The first page of the rank's heap, and the only one that others write to.
     Mapping doorbell;
   };
+
+  [[nodiscard]] int file_of(int rank) const;
 
   int rank_;
   /// How long a caller's thread polls: long only if no other rank needs its core.

@@ -10,6 +10,7 @@
 #include <list>
 #include <thread>
 
+#include "base/text.h"
 #include "comm/shm/shm.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -138,8 +139,8 @@ class ShmMailbox final : public Mailbox {
       try {
         team_.job->status().check();
         action();
-      } catch (...) {
-        error = std::current_exception();
+      } catch (const std::exception& cause) {
+        error = fail_job(cause);
       }
       finished.swap(finished_);
       pending_ -= finished.size();
@@ -152,6 +153,15 @@ class ShmMailbox final : public Mailbox {
     }
     if (error || !finished.empty()) {
       board_->host().wake(team_.members[team_.rank]);  // Another thread may be waiting for these.
+    }
+  }
+
+  /// Returns the job's failure. Even a local error is fatal, since it leaves a message half moved.
+  [[nodiscard]] std::exception_ptr fail_job(const std::exception& cause) const {
+    try {
+      team_.job->fail(Fault::Peer, text("Rank ", team_.job->rank(), " could not move a message: ", cause.what()));
+    } catch (const Error&) {
+      return std::current_exception();
     }
   }
 
