@@ -1,11 +1,17 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/isograd)
-set(isograd_installed_torch_hint ${isograd_torch_root})
+if(SKBUILD)
+  # The prefix is site-packages/isograd, and torch lies beside it wherever the wheel is installed.
+  set(isograd_installed_torch_hint "\${PACKAGE_PREFIX_DIR}/../torch")
+  set(torch_rpath "$ORIGIN/../../torch/lib")
+else()
+  set(isograd_installed_torch_hint ${isograd_torch_root})
+  set(torch_rpath ${isograd_torch_library_dir})
+endif()
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(isograd PROPERTIES INSTALL_RPATH "${isograd_torch_library_dir}")
-set_target_properties(isograd_cli PROPERTIES
-  INSTALL_RPATH "$ORIGIN/${bin_to_lib};${isograd_torch_library_dir}")
+set_target_properties(isograd PROPERTIES INSTALL_RPATH "${torch_rpath}")
+set_target_properties(isograd_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib};${torch_rpath}")
 
 install(TARGETS isograd EXPORT isograd-targets)
 install(TARGETS isograd_cli)

@@ -13,6 +13,7 @@ from tools.host import CACHE, ROOT, locked, output_of, parallel_jobs, run
 
 TESTS = "ISOGRAD_BUILD_TESTS"
 BENCHMARKS = "ISOGRAD_BUILD_BENCHMARKS"
+PYTHON = "ISOGRAD_BUILD_PYTHON"
 WARNINGS_AS_ERRORS = "ISOGRAD_WARNINGS_AS_ERRORS"
 
 # The compiler on which the project is kept free of warnings.
@@ -37,13 +38,14 @@ class Build:
                 # Forgetting the library makes CMake look under Torch_ROOT again.
                 where = ["-S", str(ROOT), "-B", str(self.folder), "-UISOGRAD_TORCH_LIBRARY"]
                 (self.folder / "build.ninja").unlink(missing_ok=True)
-                run(["cmake", "-G", "Ninja", *where, *defines])
+                run(["cmake", "-G", "Ninja", "--no-warn-unused-cli", *where, *defines])
             run(["cmake", "--build", self.folder, f"-j{parallel_jobs()}", "--target", *targets])
 
     def environment(self) -> dict[str, str]:
-        """The caller's environment, with this build's programs and Python first on PATH."""
+        """The caller's environment, with this build's programs and Python package found first."""
         path = [str(self.folder / "bin"), str(self.torch.venv / "bin"), *os.get_exec_path()]
-        return {**os.environ, "PATH": os.pathsep.join(path)}
+        modules = filter(None, [str(self.folder / "python/site"), os.environ.get("PYTHONPATH")])
+        return {**os.environ, "PATH": os.pathsep.join(path), "PYTHONPATH": os.pathsep.join(modules)}
 
     def _settings(self) -> dict[str, str]:
         settings = {
@@ -51,6 +53,7 @@ class Build:
             "CMAKE_CXX_FLAGS_RELEASE": "-O1 -g1" if self.sanitize else "-O2 -DNDEBUG",
             "CMAKE_CXX_COMPILER_LAUNCHER": ";".join(_ccache()),
             "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+            "Python_EXECUTABLE": str(self.torch.venv / "bin/python"),
             "Torch_ROOT": str(self.torch.root),
             "ISOGRAD_SANITIZE": "ON" if self.sanitize else "OFF",
         }

@@ -9,11 +9,18 @@ import sys
 from typing import NoReturn
 
 from tools import lint, packages
-from tools.build import BENCHMARKS, TESTS, WARNINGS_AS_ERRORS, Build
-from tools.environments import DEFAULT_TORCH, SUPPORTED_TORCH, find_torch, is_supported
+from tools.build import BENCHMARKS, PYTHON, TESTS, WARNINGS_AS_ERRORS, Build
+from tools.environments import (
+    DEFAULT_TORCH,
+    SUPPORTED_TORCH,
+    add_packages,
+    find_torch,
+    is_supported,
+)
 from tools.host import ROOT, Command, DevError, run, say
 
-_ALL_PACKAGES = packages.BUILD + packages.GTEST + packages.MPI
+_ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
+_TEST_REQUIREMENTS = ("pytest>=8",)
 
 
 def main(arguments: list[str]) -> int:
@@ -41,8 +48,13 @@ def _demo(options: argparse.Namespace) -> None:
 
 def _test(options: argparse.Namespace) -> None:
     build = _set_up(options, _ALL_PACKAGES)
-    # The benchmarks are built so that they cannot rot. No test runs them.
-    build.make(["all"], [TESTS, WARNINGS_AS_ERRORS, *([] if options.sanitize else [BENCHMARKS])])
+    parts = [TESTS, WARNINGS_AS_ERRORS]
+    # An interpreter that was built without the sanitizers cannot load an extension that has them.
+    if not options.sanitize:
+        add_packages(build.torch, _TEST_REQUIREMENTS)
+        # The benchmarks are built so that they cannot rot. No test runs them.
+        parts += [PYTHON, BENCHMARKS]
+    build.make(["all"], parts)
     if not options.passed_on:
         run([sys.executable, "-m", "unittest", "discover", "-s", ROOT / "tools/tests", "-t", ROOT])
     ctest: Command = [
@@ -62,7 +74,7 @@ def _lint(options: argparse.Namespace) -> None:
         return
     build = _set_up(options, _ALL_PACKAGES)
     # clang-tidy needs current compile commands, but nothing compiled.
-    build.make(["build.ninja"], [TESTS, BENCHMARKS])
+    build.make(["build.ninja"], [TESTS, PYTHON, BENCHMARKS])
     lint.check(files, build)
 
 
@@ -77,8 +89,8 @@ def _run(options: argparse.Namespace) -> None:
     command = _without_separator(options.command)
     if not command:
         raise DevError("run needs a command, as in `./dev run isograd --help`.")
-    build = _set_up(options, packages.BUILD)
-    build.make(["src/all", "examples/all"])
+    build = _set_up(options, (*packages.BUILD, packages.PYTHON_HEADERS))
+    build.make(["src/all", "examples/all", "python/all"], [PYTHON])
     _become(command, build)
 
 

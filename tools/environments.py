@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tools import packages
-from tools.host import CACHE, DevError, locked, run, say
+from tools.host import CACHE, DevError, locked, output_of, run, say
 
 DEFAULT_TORCH = "2.14.1"
 _OLDEST_TORCH = (2, 9)
@@ -48,6 +48,21 @@ def tool_folder(name: str, requirements: Sequence[str]) -> Path:
     venv = CACHE / f"{name}-{_digest(requirements)}"
     _install(venv, requirements)
     return venv / "bin"
+
+
+def add_packages(torch: Torch, requirements: Sequence[str]) -> None:
+    """Installs `requirements` beside `torch`, into the environment that lies in the cache."""
+    python = torch.venv / "bin/python"
+    done = torch.venv / f"added-{_digest(requirements)}"
+    with locked(torch.venv):
+        if done.exists():
+            return
+        say(f"installing {' '.join(requirements)} into {torch.venv}")
+        if output_of([python, "-I", "-m", "pip", "--version"]) is None:
+            packages.require([packages.VENV])
+            run([python, "-I", "-m", "ensurepip"])
+        run([python, "-I", "-m", "pip", "install", "--quiet", *requirements])
+        done.touch()
 
 
 def ensure_venv(venv: Path, create: Callable[[], None], proof: str = "*") -> None:

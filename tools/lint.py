@@ -18,7 +18,7 @@ _ENTRY = ROOT / "dev"
 def source_files(paths: Sequence[str]) -> list[Path]:
     """The checkout's C++ and Python files under `paths`, or all of them if there is no path."""
     found = (file for folder in _FOLDERS for file in (ROOT / folder).rglob("*"))
-    files = [_ENTRY, *(file for file in found if file.suffix in (*CPP_SUFFIXES, ".py"))]
+    files = [_ENTRY, *(file for file in found if file.suffix in (*CPP_SUFFIXES, ".py", ".pyi"))]
     chosen: set[Path] = set()
     for path in paths or [str(ROOT)]:
         under = [file for file in files if file.is_relative_to(Path(path).resolve())]

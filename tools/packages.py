@@ -8,7 +8,9 @@ import os
 import shlex
 import shutil
 import sys
+import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 
 from tools.host import DevError, output_of, run, say
 
@@ -24,6 +26,7 @@ BUILD = (
 )
 GTEST = ("libgtest-dev", "libgmock-dev")
 MPI = ("libopenmpi-dev", "openmpi-bin")
+PYTHON_HEADERS = f"python3.{sys.version_info.minor}-dev"
 VENV = f"python3.{sys.version_info.minor}-venv"
 
 _PROGRAMS = {"cmake": "cmake", "ninja-build": "ninja", "ccache": "ccache", "openmpi-bin": "mpirun"}
@@ -73,6 +76,8 @@ def _is_present(package: str) -> bool:
         return shutil.which(_PROGRAMS[package]) is not None
     if package == VENV:
         return importlib.util.find_spec("ensurepip") is not None
+    if package == PYTHON_HEADERS:
+        return Path(sysconfig.get_path("include"), "Python.h").exists()
     if package == "libopenmpi-dev":
         return _finds_header(["mpicxx"], "mpi.h")
     return _finds_header(compiler(), _HEADERS[package])

@@ -1,0 +1,55 @@
+set(site ${CMAKE_CURRENT_BINARY_DIR}/site)
+
+# The extension shares types with torch's own, so it must use the same pybind11. Builds that ship
+# none, such as conda-forge's, use that of their environment.
+find_path(ISOGRAD_PYBIND11_INCLUDE_DIR pybind11/pybind11.h REQUIRED
+  HINTS ${isograd_torch_root}/include ${Python_SITELIB}/pybind11/include ${Python_INCLUDE_DIRS}/..)
+find_library(isograd_torch_python torch_python REQUIRED NO_CACHE NO_DEFAULT_PATH
+  HINTS ${isograd_torch_library_dir} ${Torch_ROOT}/lib)
+
+Python_add_library(isograd_python MODULE WITH_SOABI
+  csrc/channel.cpp
+  csrc/error.cpp
+  csrc/interpreter.cpp
+  csrc/module.cpp)
+isograd_torch_target(isograd_python)
+set_target_properties(isograd_python PROPERTIES
+  OUTPUT_NAME _C
+  LIBRARY_OUTPUT_DIRECTORY $<1:${site}/isograd>
+  INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR};$ORIGIN/../torch/lib")
+target_include_directories(isograd_python PRIVATE csrc)
+target_include_directories(isograd_python SYSTEM PRIVATE ${ISOGRAD_PYBIND11_INCLUDE_DIR})
+target_link_libraries(isograd_python PRIVATE isograd_internal ${isograd_torch_python})
+
+file(CONFIGURE OUTPUT ${site}/_isograd_build.py CONTENT [[
+"""Written by the build."""
+
+VERSION = "@PROJECT_VERSION@"
+TORCH_VERSION = "@isograd_torch_version@"
+]] @ONLY)
+
+if(SKBUILD)
+  install(TARGETS isograd_python DESTINATION .)
+  install(FILES ${site}/_isograd_build.py _isograd_loader.py DESTINATION ${SKBUILD_PLATLIB_DIR})
+  return()
+endif()
+
+# With site/ on PYTHONPATH, Python finds this tree's sources and this build's extension.
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_isograd_loader.py ${site}/_isograd_loader.py SYMBOLIC)
+file(CONFIGURE OUTPUT ${site}/isograd/__init__.py CONTENT [[
+__path__.insert(0, "@CMAKE_CURRENT_SOURCE_DIR@/isograd")
+__file__ = f"{__path__[0]}/__init__.py"
+with open(__file__) as _source:
+    exec(compile(_source.read(), __file__, "exec"))
+]] @ONLY)
+set(metadata ${site}/isograd-${PROJECT_VERSION}.dist-info)
+file(CONFIGURE OUTPUT ${metadata}/METADATA
+  CONTENT "Metadata-Version: 2.1\nName: isograd\nVersion: ${PROJECT_VERSION}\n")
+file(CONFIGURE OUTPUT ${metadata}/entry_points.txt
+  CONTENT "[torch.distributed.backends]\nisograd = isograd._backend:register\n")
+
+if(ISOGRAD_BUILD_TESTS)
+  add_test(NAME Python COMMAND ${Python_EXECUTABLE} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(Python PROPERTIES TIMEOUT 900 ENVIRONMENT_MODIFICATION
+    "PYTHONPATH=path_list_prepend:${site};PATH=path_list_prepend:$<TARGET_FILE_DIR:isograd_cli>")
+endif()

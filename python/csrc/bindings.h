@@ -1,0 +1,13 @@
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+namespace isograd::python {
+
+/// For every call that may wait: threads that it waits for may need the GIL.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_channel(py::module_& module);
+void bind_error(py::module_& module);
+
+}  // namespace isograd::python

@@ -1,0 +1,14 @@
+#include "bindings.h"
+#include "interpreter.h"
+
+PYBIND11_MODULE(_C, module) {
+  namespace python = isograd::python;
+
+  // Registers the types that the bindings take and derive from.
+  py::module_::import("torch.distributed");
+  py::module_::import("atexit").attr("register")(
+      py::cpp_function(python::prepare_exit, python::WithoutGil()));
+
+  python::bind_error(module);
+  python::bind_channel(module);
+}

@@ -1,0 +1,29 @@
+"""Distributed training that gives the gradients of a single process."""
+
+import pathlib as _pathlib
+
+import _isograd_build
+import _isograd_loader
+
+# Under another torch, loading the extension would fail on a symbol or crash later.
+_isograd_loader.find_torch()
+
+# The extension needs torch's libraries, wherever they are installed.
+import torch as _torch  # noqa: F401
+
+from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
+
+__version__ = _isograd_build.VERSION
+
+#: For CMAKE_PREFIX_PATH, so that `find_package(isograd)` finds the C++ library of this package.
+cmake_prefix_path = str(_pathlib.Path(__file__).parent / "lib/cmake")
+
+__all__ = [
+    "Error",
+    "MismatchError",
+    "PeerError",
+    "StepAbortedError",
+    "TimeoutError",
+    "UsageError",
+    "cmake_prefix_path",
+]

@@ -1,0 +1,46 @@
+"""Gives every process group of torch.distributed a channel."""
+
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
+
+from isograd import _C
+
+_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Channel] = weakref.WeakKeyDictionary()
+
+
+def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
+    """The channel over the ranks of `group`, by default of all ranks.
+
+    The first call for a group of another backend is collective: it starts a job, which lasts as
+    long as the group or the channel does.
+    """
+    if group is None:
+        group = dist.group.WORLD
+    if group is None:
+        raise _C.UsageError("There is no default process group. Call isograd.init() first.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise _C.UsageError(
+            f"Expected a process group that this rank is a member of, but got {group!r}."
+        )
+    if group not in _companions:
+        store = dist.PrefixStore("companion", group.get_group_store())
+        options = getattr(_cpu_backend(group), "options", None)
+        timeout = chosen_timeout(getattr(options, "_timeout", None))
+        _companions[group] = _C.Channel.on_store(store, group.rank(), group.size(), timeout)
+    return _companions[group]
+
+
+def chosen_timeout(timeout: timedelta | None) -> timedelta | None:
+    """None for torch's default, which must not override ISOGRAD_TIMEOUT."""
+    return None if timeout == default_pg_timeout else timeout
+
+
+def _cpu_backend(group: dist.ProcessGroup) -> object:
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend.
+    return getattr(backend, "wrapped_pg", backend)

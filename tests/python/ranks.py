@@ -1,0 +1,117 @@
+"""Runs a function on several ranks, each a fork of the test process."""
+
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+import torch.distributed as dist
+
+import isograd  # noqa: F401
+
+# How long the other ranks get to report after one has failed.
+_GRACE_SECONDS = 3
+
+
+def run_ranks(
+    size: int,
+    function: Callable[[int], Any],
+    *,
+    backend: str | None = "isograd",
+    environment: Mapping[str, str] | None = None,
+    deadline: float = 60,
+    may_die: Collection[int] = (),
+) -> list[Any]:
+    """Returns `function(rank)` of each rank, or fails the test with the ranks' tracebacks.
+
+    The default process group exists during the call. With no `backend` there is none, and the ranks
+    get torchrun's variables instead. The ranks in `may_die` may end without a result, and give None.
+    """
+    __tracebackhide__ = True
+    variables = {"GLOO_SOCKET_IFNAME": "lo"}
+    if backend is None:
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        variables |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size))
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(rank: int) -> Any:
+            place = {} if backend else dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+            os.environ.update({**variables, **place, **(environment or {})})
+            if backend:
+                dist.init_process_group(
+                    backend, f"file://{folder}/store", rank=rank, world_size=size
+                )
+            return function(rank)
+
+        reports = [Path(folder, str(rank)) for rank in range(size)]
+        sys.stdout.flush()
+        sys.stderr.flush()
+        children = {os.fork() or _be_rank(run, rank, reports[rank]): rank for rank in range(size)}
+        statuses = _await(children, deadline, may_die)
+        outcomes = [pickle.loads(path.read_bytes()) if path.exists() else None for path in reports]
+
+    problems = [
+        f"Rank {rank} " + _describe(statuses.get(rank), outcomes[rank])
+        for rank in range(size)
+        if statuses.get(rank) != 0 or outcomes[rank] is None
+        if rank not in may_die or outcomes[rank] is not None
+    ]
+    if problems:
+        pytest.fail("\n".join(problems), pytrace=False)
+    return [outcome and outcome.get("result") for outcome in outcomes]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _be_rank(run: Callable[[int], Any], rank: int, report: Path) -> NoReturn:
+    status = 1
+    try:
+        report.write_bytes(pickle.dumps({"result": run(rank)}))
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        status = 0
+    except BaseException:
+        report.write_bytes(pickle.dumps({"error": traceback.format_exc()}))
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _await(children: dict[int, int], seconds: float, may_die: Collection[int]) -> dict[int, int]:
+    """The exit codes by rank. A rank that had to be killed has none."""
+    statuses = {}
+    end = time.monotonic() + seconds
+    try:
+        while children and time.monotonic() < end:
+            time.sleep(0.005)
+            for pid in list(children):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    rank = children.pop(pid)
+                    statuses[rank] = os.waitstatus_to_exitcode(status)
+                    if status != 0 and rank not in may_die:
+                        end = min(end, time.monotonic() + _GRACE_SECONDS)
+    finally:
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    return statuses
+
+
+def _describe(status: int | None, outcome: dict[str, Any] | None) -> str:
+    if outcome and "error" in outcome:
+        return f"failed:\n{outcome['error']}"
+    return "did not end in time." if status is None else f"ended with status {status}."
