@@ -36,7 +36,22 @@ add_library(isograd SHARED
   comm/shm/host.cpp
   comm/shm/mailbox.cpp
   comm/signature.cpp
+  comm/sparse.cpp
   comm/transport.cpp
+  data_parallel/data_parallel.cpp
+  data_parallel/modules.cpp
+  data_parallel/sampler.cpp
+  gradients/backward.cpp
+  gradients/ballot.cpp
+  gradients/bucket.cpp
+  gradients/flow.cpp
+  gradients/gradient_store.cpp
+  gradients/hooks.cpp
+  gradients/model.cpp
+  gradients/plan.cpp
+  gradients/reducer.cpp
+  gradients/replicas.cpp
+  gradients/weighting.cpp
   job/rendezvous.cpp
   job/store.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

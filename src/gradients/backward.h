@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace isograd {
+
+/// Something with work to do when a backward pass ends.
+class BackwardListener {
+ public:
+  virtual ~BackwardListener() = default;
+  /// The outermost backward pass is about to return. If this throws, it has ended its own step.
+  virtual void finish_backward() = 0;
+  /// A backward pass threw, or another listener did. Must neither block nor throw.
+  virtual void abort_backward() noexcept = 0;
+};
+
+/// A listener's place among those of the process.
+///
+/// The listeners of one pass finish in the order of their enrolment, which is the same on all
+/// ranks. A failure aborts every listener of the process once, whether or not the pass had reached
+/// it, so that ranks which got to different points stay in step.
+class Enrolment {
+ public:
+  explicit Enrolment(std::weak_ptr<BackwardListener> listener);
+  Enrolment(const Enrolment&) = delete;
+  Enrolment& operator=(const Enrolment&) = delete;
+  ~Enrolment();
+
+  /// For a hook: has the listener told how the running pass ends. Cheap to repeat.
+  void follow_current_backward();
+  /// For a listener that has learnt of a failure outside a pass.
+  void abort_the_others() const;
+
+ private:
+  std::uint64_t id_;
+  int followed_task_ = -1;
+};
+
+}  // namespace isograd

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "gradients/plan.h"
+
+namespace isograd {
+
+class Channel;
+
+/// The memory of one bucket, which is allocated when it is first used.
+///
+/// Each slot has a storage of its own over the flat tensor, whose use count shows whether user
+/// code still holds a gradient that lives there.
+class Bucket {
+ public:
+  Bucket(BucketPlan plan, const Channel& channel) : plan_(std::move(plan)), channel_(&channel) {}
+
+  [[nodiscard]] const BucketPlan& plan() const { return plan_; }
+  const at::Tensor& flat();
+  /// A new tensor on the slot, laid out like `parameter`.
+  at::Tensor view(std::size_t slot, const at::Tensor& parameter);
+  /// Whether `gradient`, which may be undefined, is such a view.
+  [[nodiscard]] bool holds(std::size_t slot, const at::Tensor& parameter,
+                           const at::Tensor& gradient) const;
+  /// Whether any tensor is on the slot.
+  [[nodiscard]] bool is_referenced(std::size_t slot) const;
+  /// Leaves the memory to whoever still uses it, and takes new memory at the next use.
+  void abandon();
+
+  /// Whether `gradient` is a view of any bucket, past or present.
+  static bool is_view(const at::Tensor& gradient);
+
+ private:
+  [[nodiscard]] void* address(std::size_t slot) const;
+
+  BucketPlan plan_;
+  const Channel* channel_;
+  at::Tensor flat_;
+  std::vector<c10::Storage> storages_;
+};
+
+/// Copies values of equal sizes and dtype, unseen by autograd. `from` may be sparse.
+void copy_values(const at::Tensor& to, const at::Tensor& from);
+
+}  // namespace isograd

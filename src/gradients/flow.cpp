@@ -1,0 +1,328 @@
+#include "gradients/flow.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+
+#include "comm/sparse.h"
+
+namespace isograd {
+namespace {
+
+using Mark = Ballot::Mark;
+
+constexpr const char* kPurpose = "the reduction of gradients in backward()";
+
+void average(const Session& session, const at::Tensor& tensor, double divisor) {
+  Operation operation = Operation::all_reduce(tensor, ReduceOp::Average);
+  operation.divisor = divisor;
+  session.perform(operation);
+}
+
+bool needs_bucket(const Ballot& result, std::size_t parameter) {
+  return result.any(parameter, Mark::Used) && result.any(parameter, Mark::Dense);
+}
+
+}  // namespace
+
+GradientFlow::GradientFlow(const std::vector<at::Tensor>& parameters, Channel& channel,
+                           const Options& options)
+    : parameters_(parameters),
+      channel_(channel),
+      options_(options),
+      store_(parameters, channel, options.storage),
+      states_(parameters.size()) {}
+
+void GradientFlow::set_hook(BucketHook hook) {
+  hook_ = std::move(hook);
+  options_.overlap = false;
+  for (PlanEntry& entry : entries_) {
+    entry.regular = false;
+  }
+  apply_plan();
+}
+
+void GradientFlow::begin_pass() {
+  store_.protect_held_gradients();
+  arrivals_ = 0;
+  for (State& state : states_) {
+    state.arrivals = 0;
+  }
+  missing_.resize(early_);
+  for (std::size_t bucket = 0; bucket < early_; ++bucket) {
+    missing_[bucket] = store_.buckets()[bucket].plan().slots.size();
+  }
+}
+
+void GradientFlow::open(Ballot opening, Divisor divisor) {
+  early_divisor_ = std::make_shared<double>(1);
+  if (early_ > 0) {
+    channel_.start(kPurpose, [opening = std::move(opening), divisor,
+                              result = early_divisor_](const Session& session) {
+      opening.count(session);
+      *result = divisor.of(opening);
+    });
+  }
+}
+
+bool GradientFlow::has_left(std::size_t parameter) const {
+  return sent_ > 0 && store_.bucket_of(parameter).value_or(sent_) < sent_;
+}
+
+void GradientFlow::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
+  State& state = states_[parameter];
+  at::Tensor& current = parameters_[parameter].mutable_grad();
+  if (gradient.defined() && has_left(parameter) && !state.sent) {
+    state.sent = std::exchange(current, at::Tensor());
+  }
+  state.fresh = state.fresh || gradient.defined();
+  state.had_gradient = current.defined();
+}
+
+void GradientFlow::after_gradient(std::size_t parameter) {
+  State& state = states_[parameter];
+  const bool first = state.arrivals++ == 0;
+  if (has_left(parameter)) {
+    return;
+  }
+  if (!state.had_gradient) {
+    store_.note_created(parameter);
+  }
+  // Now, while it is in cache, and so that the next gradient can reuse its memory.
+  store_.move_in(parameter);
+  if (first) {
+    state.position = arrivals_++;
+    if (const auto bucket = store_.bucket_of(parameter); bucket && *bucket < early_) {
+      --missing_[*bucket];
+      send_ready_buckets();
+    }
+  }
+}
+
+void GradientFlow::include_all() {
+  for (std::size_t parameter = 0; parameter < states_.size(); ++parameter) {
+    states_[parameter].fresh = parameters_[parameter].grad().defined();
+  }
+}
+
+void GradientFlow::clear_stale() {
+  for (std::size_t parameter = 0; parameter < states_.size(); ++parameter) {
+    if (!states_[parameter].fresh) {
+      parameters_[parameter].mutable_grad().reset();
+    }
+  }
+}
+
+void GradientFlow::keep(std::size_t parameter) {
+  if (store_.is_resident(parameter)) {
+    states_[parameter].kept = parameters_[parameter].grad().clone();
+  }
+}
+
+void GradientFlow::restore(std::size_t parameter) {
+  if (const at::Tensor kept = std::exchange(states_[parameter].kept, {}); kept.defined()) {
+    copy_values(store_.slot(parameter), kept);
+  }
+}
+
+void GradientFlow::pack_early(Bucket& bucket) {
+  for (const BucketPlan::Slot& slot : bucket.plan().slots) {
+    store_.pack(slot.parameter);
+    if (!states_[slot.parameter].fresh) {
+      keep(slot.parameter);
+    }
+  }
+}
+
+void GradientFlow::send(Bucket& bucket) {
+  // The closing exchange runs after this call, and reports its failure.
+  channel_.start(kPurpose, [flat = bucket.flat(), divisor = early_divisor_](
+                               const Session& session) { average(session, flat, *divisor); });
+  ++sent_;
+}
+
+void GradientFlow::send_ready_buckets() {
+  while (is_open() && sent_ < early_ && missing_[sent_] == 0) {
+    pack_early(store_.buckets()[sent_]);
+    send(store_.buckets()[sent_]);
+  }
+}
+
+void GradientFlow::flush() {
+  std::ranges::fill(missing_, 0);
+  send_ready_buckets();
+}
+
+void GradientFlow::flush_blanks() {
+  while (sent_ < early_) {
+    Bucket blank(store_.buckets()[sent_].plan(), channel_);
+    send(blank);
+  }
+}
+
+void GradientFlow::vote(Ballot& ballot) const {
+  for (std::size_t parameter = 0; parameter < states_.size(); ++parameter) {
+    const State& state = states_[parameter];
+    const at::Tensor& gradient = parameters_[parameter].grad();
+    if (state.fresh && gradient.defined()) {
+      ballot.mark(parameter, Mark::Used);
+    }
+    if (state.sent || (gradient.defined() && !gradient.is_sparse())) {
+      ballot.mark(parameter, Mark::Dense);
+    }
+    if (state.sent) {
+      ballot.mark(parameter, Mark::Late);
+    }
+    // A pass that reached no parameter says nothing about the usual ones.
+    if (state.arrivals != 1 && arrivals_ > 0) {
+      ballot.mark(parameter, Mark::Irregular);
+    }
+  }
+}
+
+void GradientFlow::complete(const Ballot& result, double divisor) {
+  std::vector<bool> due(states_.size());
+  for (std::size_t parameter = 0; parameter < due.size(); ++parameter) {
+    due[parameter] = needs_bucket(result, parameter);
+  }
+  finish_early(result, divisor, due);
+  update_plan(result);
+  reduce_deferred(due, divisor);
+  for (std::size_t parameter = 0; parameter < due.size(); ++parameter) {
+    if (result.any(parameter, Mark::Used) && !result.any(parameter, Mark::Dense)) {
+      reduce_sparse(parameter, divisor);
+    }
+  }
+  end_step();
+}
+
+void GradientFlow::finish_early(const Ballot& result, double divisor, std::vector<bool>& due) {
+  for (std::size_t bucket = 0; bucket < sent_; ++bucket) {
+    for (const BucketPlan::Slot& slot : store_.buckets()[bucket].plan().slots) {
+      const std::size_t parameter = slot.parameter;
+      if (result.any(parameter, Mark::Late)) {
+        const at::Tensor late = at::zeros_like(store_.slot(parameter));
+        if (const auto& sent = states_[parameter].sent) {
+          copy_values(late, std::exchange(parameters_[parameter].mutable_grad(), *sent));
+        }
+        channel_.run(kPurpose, [&](const Session& session) { average(session, late, divisor); });
+        store_.slot(parameter).add_(late);
+      }
+      if (due[parameter]) {
+        states_[parameter].kept.reset();
+        store_.unpack(parameter);
+        due[parameter] = false;
+      } else {
+        restore(parameter);
+      }
+    }
+  }
+}
+
+void GradientFlow::update_plan(const Ballot& result) {
+  bool changed = false;
+  for (PlanEntry& entry : entries_) {
+    if (entry.regular && result.any(entry.parameter, Mark::Irregular)) {
+      entry.regular = false;
+      changed = true;
+    }
+  }
+  std::vector<std::size_t> newcomers;
+  for (std::size_t parameter = 0; parameter < states_.size(); ++parameter) {
+    if (needs_bucket(result, parameter) && !store_.bucket_of(parameter)) {
+      newcomers.push_back(parameter);
+    }
+  }
+  if (!newcomers.empty()) {
+    // A bucket is full when the last rank has its gradients.
+    const at::Tensor positions = at::zeros({std::ssize(states_)}, at::kInt);
+    auto* position = positions.data_ptr<std::int32_t>();
+    std::ranges::transform(states_, position, &State::position);
+    channel_.run(kPurpose, [&](const Session& session) {
+      session.perform(Operation::all_reduce(positions, ReduceOp::Max));
+    });
+    std::ranges::stable_sort(newcomers, {}, [&](std::size_t index) { return position[index]; });
+  }
+  for (const std::size_t parameter : newcomers) {
+    entries_.push_back({.parameter = parameter,
+                        .count = parameters_[parameter].numel(),
+                        .dtype = parameters_[parameter].scalar_type(),
+                        .regular = options_.overlap && !result.any(parameter, Mark::Irregular)});
+  }
+  if (changed || !newcomers.empty()) {
+    apply_plan();
+  }
+}
+
+void GradientFlow::apply_plan() {
+  const Plan plan = make_plan(entries_, options_.bucket_bytes);
+  store_.replan(plan);
+  early_ = plan.early;
+}
+
+void GradientFlow::reduce_deferred(const std::vector<bool>& due, double divisor) {
+  std::vector<Bucket>& buckets = store_.buckets();
+  // A hook may count its calls, so it sees every bucket of a step.
+  const bool send_all = hook_ && std::ranges::find(due, true) != due.end();
+  for (std::size_t index = 0; index < buckets.size(); ++index) {
+    const auto& slots = buckets[index].plan().slots;
+    if (!send_all &&
+        std::ranges::none_of(slots, [&](const auto& slot) { return due[slot.parameter]; })) {
+      continue;
+    }
+    for (const BucketPlan::Slot& slot : slots) {
+      if (due[slot.parameter]) {
+        store_.pack(slot.parameter);
+      } else {
+        keep(slot.parameter);
+        store_.slot(slot.parameter).zero_();
+      }
+    }
+    if (hook_) {
+      hook_(index, buckets.size(), buckets[index], parameters_);
+    } else {
+      channel_.run(kPurpose, [&](const Session& session) {
+        average(session, buckets[index].flat(), divisor);
+      });
+    }
+    for (const BucketPlan::Slot& slot : slots) {
+      if (due[slot.parameter]) {
+        store_.unpack(slot.parameter);
+      } else {
+        restore(slot.parameter);
+      }
+    }
+  }
+}
+
+void GradientFlow::reduce_sparse(std::size_t parameter, double divisor) {
+  const at::Tensor& tensor = parameters_[parameter];
+  at::Tensor& gradient = tensor.mutable_grad();
+  const at::Tensor own = gradient.defined()
+                             ? gradient
+                             : at::empty(tensor.sizes(), tensor.options().layout(at::kSparse));
+  channel_.run(kPurpose, [&](const Session& session) {
+    gradient = all_reduce_sparse(session, own, divisor);
+  });
+}
+
+void GradientFlow::abort() {
+  for (at::Tensor& parameter : parameters_) {
+    parameter.mutable_grad().reset();
+  }
+  for (std::size_t bucket = 0; bucket < sent_; ++bucket) {
+    store_.buckets()[bucket].abandon();
+  }
+  end_step();
+}
+
+void GradientFlow::end_step() {
+  std::ranges::fill(states_, State());
+  arrivals_ = 0;
+  sent_ = 0;
+  early_divisor_.reset();
+}
+
+}  // namespace isograd

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+#include "device/autograd.h"
+
+namespace isograd {
+
+/// Hears of each gradient that autograd accumulates, by the parameter's index.
+class GradientListener {
+ public:
+  virtual ~GradientListener() = default;
+  /// `gradient` may be undefined, and is then ignored by autograd.
+  virtual void before_gradient(std::size_t parameter, const at::Tensor& gradient) = 0;
+  virtual void after_gradient(std::size_t parameter) = 0;
+};
+
+/// Hooks on the accumulators of some parameters, frozen ones too, for as long as this lives.
+class GradientHooks {
+ public:
+  GradientHooks(const std::vector<at::Tensor>& parameters, GradientListener& listener);
+  GradientHooks(const GradientHooks&) = delete;
+  GradientHooks& operator=(const GradientHooks&) = delete;
+  ~GradientHooks();
+
+  /// Follows the parameters that have a new accumulator, as they do after a change of dtype or
+  /// device.
+  void refresh();
+
+ private:
+  struct Entry {
+    at::Tensor parameter;
+    /// Owned here, because a parameter refers to its accumulator only weakly.
+    NodePtr accumulator;
+    const void* before = nullptr;
+    const void* after = nullptr;
+    const void* tripwire = nullptr;
+  };
+
+  void refresh(std::size_t index);
+  static void unhook(Entry& entry);
+
+  GradientListener& listener_;
+  std::vector<Entry> entries_;
+};
+
+/// Calls `action` whenever a backward pass that accumulates into every leaf reaches `tensor`, which
+/// must have a `grad_fn`.
+void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action);
+
+}  // namespace isograd

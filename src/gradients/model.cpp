@@ -1,0 +1,41 @@
+#include "gradients/model.h"
+
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/text.h"
+#include "comm/operation.h"
+
+namespace isograd {
+
+Census::Census(const Model& model) {
+  const std::vector<at::Tensor> listed = model.tensors().parameters;
+  const std::vector<std::string> names = model.names().parameters;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (std::size_t i = 0; i < listed.size(); ++i) {
+    const at::Tensor& tensor = listed[i];
+    check_readable(text("Data parallel, for the parameter ", names[i], ",").c_str(), tensor);
+    if (!tensor.is_leaf()) {
+      throw UsageError(text("The parameter ", names[i],
+                            " is computed from other tensors, so it gets no gradient. Detach it."));
+    }
+    listings_.push_back({tensor.unsafeGetTensorImpl(), tensor.scalar_type(), tensor.device(),
+                         c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())});
+    if (seen.insert(tensor.unsafeGetTensorImpl()).second) {
+      parameters_.push_back(tensor);
+      names_.push_back(names[i]);
+    }
+  }
+}
+
+bool Census::matches(const std::vector<at::Tensor>& listed) const {
+  return std::ranges::equal(listings_, listed, [](const Listing& then, const at::Tensor& now) {
+    return then.tensor == now.unsafeGetTensorImpl() && then.dtype == now.scalar_type() &&
+           then.device == now.device() && now.sizes().equals(then.sizes) &&
+           now.strides().equals(then.strides);
+  });
+}
+
+}  // namespace isograd

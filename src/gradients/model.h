@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+namespace isograd {
+
+template <typename T>
+struct ModelLists {
+  std::vector<T> parameters;
+  std::vector<T> buffers;
+};
+
+/// How the reducer sees a C++, TorchScript or Python module. Both lists have the same order, name
+/// a tied tensor as often as the module does, and leave out undefined tensors.
+class Model {
+ public:
+  virtual ~Model() = default;
+  /// Called in every backward pass, so it should be quick.
+  [[nodiscard]] virtual ModelLists<at::Tensor> tensors() const = 0;
+  [[nodiscard]] virtual ModelLists<std::string> names() const = 0;
+};
+
+/// A model's distinct parameters, as they were at one moment.
+class Census {
+ public:
+  Census() = default;
+  /// Throws a `UsageError` for a parameter that cannot be trained in parallel.
+  explicit Census(const Model& model);
+
+  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  [[nodiscard]] const std::string& name(std::size_t parameter) const { return names_[parameter]; }
+  /// Whether `listed`, from `Model::tensors`, are the same tensors with the same types and layouts.
+  [[nodiscard]] bool matches(const std::vector<at::Tensor>& listed) const;
+
+ private:
+  struct Listing {
+    const c10::TensorImpl* tensor;
+    at::ScalarType dtype;
+    c10::Device device;
+    c10::DimVector sizes;
+    c10::DimVector strides;
+  };
+
+  std::vector<at::Tensor> parameters_;
+  std::vector<std::string> names_;
+  std::vector<Listing> listings_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,355 @@
+#include "gradients/reducer.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/full.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <isograd/error.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "gradients/replicas.h"
+
+namespace isograd {
+namespace {
+
+using Claim = Ballot::Claim;
+
+constexpr const char* kClosing = "the exchange at the end of backward()";
+constexpr const char* kSameModel = "Build the same model, with the same options, on every rank.";
+
+/// Thrown by all ranks at the same point, so that they stay in step.
+class RefusedStep : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
+
+/// Fails the job without throwing, for a rank that can no longer keep in step with the others.
+void give_up(Job& job, const char* action, const std::exception& cause) noexcept {
+  try {
+    job.fail(Fault::Peer, text("Rank ", job.rank(), " failed ", action, ": ", cause.what()));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
+  }
+}
+
+const ReducerOptions& checked(const ReducerOptions& options) {
+  if (options.bucket_bytes <= 0) {
+    throw UsageError(
+        text("The bucket size is ", options.bucket_bytes, " bytes, but must be positive."));
+  }
+  return options;
+}
+
+std::string describe(const ReducerOptions& options) {
+  return text(std::boolalpha, "the options bucket_bytes=", options.bucket_bytes,
+              " broadcast_buffers=", options.broadcast_buffers,
+              " overlap=", options.overlap ? text(std::boolalpha, *options.overlap) : "automatic",
+              options.broadcast_initial_state ? "" : " init_sync=false");
+}
+
+/// Shared memory moves data with the CPU, so overlap gains nothing without a core to do it on.
+bool overlap_pays(const Session& session, const Channel& channel) {
+  const auto cores_wanted = std::ssize(channel.job().neighbours()) * (at::get_num_threads() + 1);
+  const at::Tensor pays =
+      at::full({}, channel.transport_name() != "shm" || cores_wanted <= channel.job().host_cores(),
+               at::kBool);
+  session.perform(Operation::all_reduce(pays, ReduceOp::Min));
+  return session.team().size() > 1 && pays.item<bool>();
+}
+
+std::string names_of(const Team& team, std::vector<int> ranks) {
+  for (int& rank : ranks) {
+    rank = team.members[rank];
+  }
+  return rank_list(ranks);
+}
+
+}  // namespace
+
+std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Channel& channel,
+                                         const ReducerOptions& options) {
+  auto reducer = std::make_shared<Reducer>(Key(), std::move(model), channel, options);
+  reducer->enrolment_.emplace(reducer);
+  return reducer;
+}
+
+Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Channel& channel,
+                 const ReducerOptions& options)
+    : model_(std::move(model)),
+      options_(checked(options)),
+      census_(*model_),
+      channel_(channel.duplicate()),
+      flow_options_{.bucket_bytes = options.bucket_bytes,
+                    .storage = options.gradient_as_bucket_view ? GradientStore::Storage::BucketViews
+                                                               : GradientStore::Storage::Copies},
+      weighting_(channel.team().size()) {
+  std::vector<std::string> lines = describe_parameters(census_);
+  if (options_.broadcast_buffers) {
+    std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
+  }
+  channel_->run("the comparison of the models", [&](const Session& session) {
+    require_equal(session, {describe(options_)}, kSameModel);
+    require_equal(session, lines, kSameModel);
+    flow_options_.overlap = options_.overlap.value_or(overlap_pays(session, *channel_));
+  });
+  if (options_.broadcast_initial_state) {
+    broadcast_state(0);
+  }
+  bind(census_);
+}
+
+void Reducer::bind(Census census) {
+  census_ = std::move(census);
+  flow_.emplace(census_.parameters(), *channel_, flow_options_);
+  if (bucket_hook_) {
+    flow_->set_hook(bucket_hook_);
+  }
+  hooks_.emplace(census_.parameters(), static_cast<GradientListener&>(*this));
+  model_changed_ = false;
+}
+
+void Reducer::broadcast_state(int root) {
+  std::vector<at::Tensor> state = census_.parameters();
+  if (options_.broadcast_buffers) {
+    std::ranges::move(model_->tensors().buffers, std::back_inserter(state));
+  }
+  channel_->run("the broadcast of the model",
+                [&](const Session& session) { broadcast_tensors(session, state, root); });
+}
+
+void Reducer::count_samples(std::int64_t count) {
+  if (count < 0) {
+    throw UsageError(text("count_samples got ", count, ", but a count cannot be negative."));
+  }
+  if (bucket_hook_) {
+    throw UsageError(
+        "count_samples cannot be used with a communication hook, which divides for itself.");
+  }
+  counts_samples_ = true;
+  weighting_.declare(count);
+}
+
+void Reducer::set_bucket_hook(BucketHook hook) {
+  if (bucket_hook_ || counts_samples_) {
+    throw UsageError(bucket_hook_ ? "A communication hook is already registered."
+                                  : "A communication hook divides for itself, so it cannot be used "
+                                    "with count_samples.");
+  }
+  bucket_hook_ = std::move(hook);
+  flow_->set_hook(bucket_hook_);
+}
+
+void Reducer::set_step_wrapper(std::function<void(const std::function<void()>&)> wrapper) {
+  step_wrapper_ = std::move(wrapper);
+}
+
+void Reducer::track(const std::shared_ptr<Reducer>& reducer, const at::Tensor& output,
+                    Forward forward) {
+  when_backward_reaches(output, [weak = std::weak_ptr(reducer), forward] {
+    const auto self = weak.lock();
+    if (!self) {
+      return;
+    }
+    // A frozen model, such as the discriminator in a generator's step, has nothing to exchange.
+    const auto trainable = [](const std::vector<at::Tensor>& parameters) {
+      return std::ranges::any_of(parameters, &at::Tensor::requires_grad);
+    };
+    if (trainable(self->census_.parameters()) || trainable(self->model_->tensors().parameters)) {
+      self->enter_pass(forward);
+    }
+  });
+}
+
+void Reducer::inspect_model() {
+  ModelLists<at::Tensor> tensors = model_->tensors();
+  model_changed_ = model_changed_ || !census_.matches(tensors.parameters);
+  if (options_.broadcast_buffers) {
+    buffers_ = std::move(tensors.buffers);
+  }
+}
+
+void Reducer::enter_pass(Forward forward) {
+  enrolment_->follow_current_backward();
+  if (!std::exchange(in_pass_, true)) {
+    inspect_model();
+    hooks_->refresh();
+    flow_->begin_pass();
+    if (weighting_.begin_pass(census_.parameters())) {
+      flow_->include_all();
+    }
+  }
+  if (sync_ && forward == Forward::Synchronised && !flow_->is_open()) {
+    flow_->open(blank_ballot(0), weighting_.divisor());
+  }
+}
+
+void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
+  enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
+  if (!model_changed_) {
+    flow_->before_gradient(parameter, gradient);
+  }
+}
+
+void Reducer::after_gradient(std::size_t parameter) {
+  if (in_pass_ && !model_changed_) {
+    const c10::NoGradGuard no_grad;
+    flow_->after_gradient(parameter);
+  }
+}
+
+void Reducer::finish_backward() {
+  if (!std::exchange(in_pass_, false)) {
+    return;
+  }
+  if (!flow_->is_open()) {
+    weighting_.end_pass(census_.parameters(), nullptr);
+  } else if (step_wrapper_) {
+    step_wrapper_([this] { close(); });
+  } else {
+    close();
+  }
+}
+
+void Reducer::abort_backward() noexcept {
+  try {
+    if (!flow_->is_open()) {
+      flow_->open(blank_ballot(0), weighting_.divisor());
+    }
+    flow_->flush_blanks();
+    Ballot ballot = blank_ballot(census_.parameters().size());
+    ballot.claim(Claim::Aborted);
+    channel_->start(kClosing, [ballot](const Session& session) { ballot.count(session); });
+  } catch (const std::exception& error) {
+    give_up(channel_->job(), "to abort a step", error);
+  }
+  drop_step();
+}
+
+void Reducer::drop_step() {
+  flow_->abort();
+  weighting_.reset();
+  in_pass_ = false;
+}
+
+bool Reducer::shadow_step() {
+  running_ = false;
+  const auto resume = c10::make_scope_exit([this] { running_ = true; });
+  while (true) {
+    inspect_model();
+    flow_->clear_stale();
+    flow_->begin_pass();
+    flow_->open(blank_ballot(0), weighting_.divisor());
+    try {
+      return close();
+    } catch (const StepAbortedError&) {
+      enrolment_->abort_the_others();
+    }
+  }
+}
+
+Ballot Reducer::blank_ballot(std::size_t parameters) const {
+  Ballot ballot(channel_->team(), parameters);
+  if (running_) {
+    ballot.claim(Claim::Running);
+  }
+  weighting_.vote(ballot);
+  return ballot;
+}
+
+Ballot Reducer::exchange() {
+  Ballot ballot = blank_ballot(census_.parameters().size());
+  if (model_changed_) {
+    ballot.claim(Claim::ModelChanged);
+  }
+  flow_->vote(ballot);
+  ballot.set(Ballot::Total::BufferFingerprint, fingerprint(buffers_));
+  channel_->run(kClosing, [&](const Session& session) { ballot.count(session); });
+  return ballot;
+}
+
+bool Reducer::close() {
+  const c10::NoGradGuard no_grad;
+  try {
+    if (model_changed_) {
+      flow_->flush_blanks();
+    } else {
+      flow_->flush();
+    }
+    Ballot result = exchange();
+    refuse_bad_step(result);
+    if (result.any(Claim::ModelChanged)) {
+      adopt_changed_model(result);
+      result = exchange();
+    }
+    flow_->complete(result, weighting_.divisor().of(result));
+    weighting_.end_pass(census_.parameters(), &result);
+    broadcast_buffers(result);
+    return result.any(Claim::Running);
+  } catch (const StepAbortedError&) {
+    drop_step();
+    throw;
+  } catch (const RefusedStep&) {
+    drop_step();
+    throw;
+  } catch (const std::exception& error) {
+    give_up(channel_->job(), "at the end of backward()", error);
+    drop_step();
+    throw;
+  }
+}
+
+void Reducer::refuse_bad_step(const Ballot& result) const {
+  const Team& team = channel_->team();
+  if (result.any(Claim::Aborted)) {
+    throw StepAbortedError(text("The backward pass threw on ",
+                                names_of(team, result.ranks(Claim::Aborted)),
+                                ". Gradients are cleared on every rank; start the step again."));
+  }
+  if (result.any(Claim::Counted) && result.any(Claim::Uncounted)) {
+    throw RefusedStep(
+        text("This step's gradients come from backward passes with count_samples, on ",
+             names_of(team, result.ranks(Claim::Counted)), ", and without it, on ",
+             names_of(team, result.ranks(Claim::Uncounted)),
+             ". Call it before every pass on every rank, with 0 for an empty batch."));
+  }
+}
+
+void Reducer::adopt_changed_model(const Ballot& result) {
+  const bool changed_everywhere =
+      std::ssize(result.ranks(Claim::ModelChanged)) == channel_->team().size();
+  const bool spoilt = !changed_everywhere && flow_->has_early_buckets();
+  Census census(*model_);
+  channel_->run("the comparison of the models", [&](const Session& session) {
+    require_equal(session, describe_parameters(census), "Change the model alike on every rank.");
+    require_equal(session, describe_values(census),
+                  "Give a new parameter the same values on every rank, or wrap the model again.");
+  });
+  bind(std::move(census));
+  flow_->include_all();
+  if (spoilt) {
+    throw StepAbortedError(
+        text("A parameter was replaced on ",
+             names_of(channel_->team(), result.ranks(Claim::ModelChanged)),
+             " alone. Gradients are cleared on every rank; start the step again."));
+  }
+}
+
+void Reducer::broadcast_buffers(const Ballot& result) {
+  const std::vector<at::Tensor> buffers = std::exchange(buffers_, {});
+  const std::vector<int> running = result.ranks(Claim::Running);
+  const std::int64_t expected = std::int64_t{fingerprint(buffers)} * channel_->team().size();
+  if (result.total(Ballot::Total::BufferFingerprint) != expected) {
+    const std::vector<std::string> lines = describe_buffers(*model_);
+    channel_->run("the comparison of the models", [&](const Session& session) {
+      require_equal(session, lines, "Turn broadcast_buffers off if the ranks' buffers may differ.");
+    });
+  }
+  if (!buffers.empty() && !running.empty()) {
+    channel_->run("the broadcast of buffers", [&](const Session& session) {
+      broadcast_tensors(session, buffers, running.front());
+    });
+  }
+}
+
+}  // namespace isograd

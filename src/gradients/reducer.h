@@ -1,0 +1,101 @@
+#pragma once
+
+#include <isograd/data_parallel.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "comm/channel.h"
+#include "gradients/backward.h"
+#include "gradients/flow.h"
+#include "gradients/hooks.h"
+#include "gradients/model.h"
+#include "gradients/weighting.h"
+
+namespace isograd {
+
+struct ReducerOptions : DataParallelOptions {
+  /// Whether the ranks start from rank 0's values.
+  bool broadcast_initial_state = true;
+};
+
+/// Keeps the gradients of a model's replicas equal. It follows the backward passes, decides which
+/// of them end a step, and holds the closing exchange. One thread at a time.
+class Reducer final : GradientListener, public BackwardListener {
+  struct Key {};
+
+ public:
+  /// Collective. The reducer communicates on a duplicate of `channel`.
+  static std::shared_ptr<Reducer> create(std::unique_ptr<Model> model, Channel& channel,
+                                         const ReducerOptions& options);
+  Reducer(Key /*unused*/, std::unique_ptr<Model> model, Channel& channel,
+          const ReducerOptions& options);
+
+  /// Whether passes that start now end a step. Returns the former value.
+  bool set_sync(bool sync) { return std::exchange(sync_, sync); }
+  [[nodiscard]] bool sync() const { return sync_; }
+  /// As `DataParallel::count_samples`.
+  void count_samples(std::int64_t count);
+  void set_mean(Mean mean) { weighting_.set_mean(mean); }
+  void set_bucket_hook(BucketHook hook);
+  /// Wraps the end of each pass that ends a step, which it must run by calling its argument.
+  void set_step_wrapper(std::function<void(const std::function<void()>&)> wrapper);
+
+  enum class Forward : std::uint8_t { Synchronised, Local };
+  /// Has a pass that reaches `output`, which needs a `grad_fn`, take part even if it reaches no
+  /// parameter. A pass that reaches only `Local` outputs ends no step.
+  static void track(const std::shared_ptr<Reducer>& reducer, const at::Tensor& output,
+                    Forward forward);
+
+  /// Collective. Takes part in the other ranks' next step without a backward pass, and gets their
+  /// gradients. Returns false instead if no rank has a step left.
+  bool shadow_step();
+  /// Collective. Gives all ranks the parameters and buffers of `root`.
+  void broadcast_state(int root);
+
+  [[nodiscard]] const Channel& channel() const { return *channel_; }
+
+ private:
+  void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
+  void after_gradient(std::size_t parameter) override;
+  void finish_backward() override;
+  void abort_backward() noexcept override;
+
+  void bind(Census census);
+  void enter_pass(Forward forward);
+  void inspect_model();
+  [[nodiscard]] Ballot blank_ballot(std::size_t parameters) const;
+  Ballot exchange();
+  /// Returns whether any rank was running.
+  bool close();
+  void refuse_bad_step(const Ballot& result) const;
+  void adopt_changed_model(const Ballot& result);
+  void broadcast_buffers(const Ballot& result);
+  void drop_step();
+
+  const std::unique_ptr<Model> model_;
+  const ReducerOptions options_;
+  Census census_;
+  const std::shared_ptr<Channel> channel_;
+  GradientFlow::Options flow_options_;
+  std::optional<GradientFlow> flow_;
+  std::optional<GradientHooks> hooks_;
+  std::optional<Enrolment> enrolment_;
+  Weighting weighting_;
+  BucketHook bucket_hook_;
+  std::function<void(const std::function<void()>&)> step_wrapper_;
+  bool sync_ = true;
+  bool counts_samples_ = false;
+
+  // The pass in progress.
+  bool in_pass_ = false;
+  /// Whether this rank still has batches of its own.
+  bool running_ = true;
+  /// Whether the model is no longer that of `census_`. Its gradients then stay out of the buckets.
+  bool model_changed_ = false;
+  std::vector<at::Tensor> buffers_;
+};
+
+}  // namespace isograd

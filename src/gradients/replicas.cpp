@@ -1,0 +1,163 @@
+#include "gradients/replicas.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <c10/util/hash.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <cstring>
+#include <sstream>
+
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+/// Smaller tensors travel together, in parcels of about this size.
+constexpr std::size_t kParcelBytes = std::size_t{1} << 20;
+
+std::string broadcast_text(const Session& session, const std::string& value) {
+  const at::Tensor length = at::full({}, static_cast<std::int64_t>(value.size()), at::kLong);
+  session.perform(Operation::broadcast(session.team(), length, 0));
+  const at::Tensor bytes = at::empty({length.item<std::int64_t>()}, at::kByte);
+  auto* characters = static_cast<char*>(bytes.data_ptr());
+  value.copy(characters, bytes.nbytes());
+  session.perform(Operation::broadcast(session.team(), bytes, 0));
+  return {characters, characters + bytes.nbytes()};
+}
+
+/// One copy of each element that `tensor` has memory for.
+at::Tensor without_expansion(const at::Tensor& tensor) {
+  at::Tensor result = tensor;
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) {
+      result = alias_of(result).narrow(dim, 0, 1);
+    }
+  }
+  return result;
+}
+
+void broadcast_parcel(const Session& session, std::span<const at::Tensor> tensors,
+                      std::size_t bytes, int root) {
+  const bool sending = session.team().rank == root;
+  const at::Tensor parcel = at::empty({static_cast<std::int64_t>(bytes)}, at::kByte);
+  auto* position = static_cast<std::byte*>(parcel.data_ptr());
+  if (!sending) {
+    session.perform(Operation::broadcast(session.team(), parcel, root));
+  }
+  for (const at::Tensor& tensor : tensors) {
+    const at::Tensor dense = plain(tensor);
+    if (sending) {
+      std::memcpy(position, dense.const_data_ptr(), dense.nbytes());
+    } else {
+      std::memcpy(dense.data_ptr(), position, dense.nbytes());
+      if (!dense.is_same(tensor)) {
+        alias_of(tensor).copy_(dense);
+      }
+    }
+    position += dense.nbytes();
+  }
+  if (sending) {
+    session.perform(Operation::broadcast(session.team(), parcel, root));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> describe_parameters(const Census& census) {
+  std::vector<std::string> lines;
+  for (const at::Tensor& parameter : census.parameters()) {
+    lines.push_back(
+        text("the parameter ", census.name(lines.size()), " as ", name_of(parameter.scalar_type()),
+             " ", parameter.sizes(),
+             parameter.is_contiguous() ? "" : text(" with strides ", parameter.strides())));
+  }
+  return lines;
+}
+
+std::vector<std::string> describe_buffers(const Model& model) {
+  const std::vector<std::string> names = model.names().buffers;
+  std::vector<std::string> lines;
+  for (const at::Tensor& buffer : model.tensors().buffers) {
+    lines.push_back(text("the buffer ", names[lines.size()], " as ", name_of(buffer.scalar_type()),
+                         " ", buffer.sizes()));
+  }
+  return lines;
+}
+
+std::vector<std::string> describe_values(const Census& census) {
+  std::vector<std::string> lines;
+  for (const at::Tensor& parameter : census.parameters()) {
+    const at::Tensor dense = plain(parameter);
+    lines.push_back(text("the parameter ", census.name(lines.size()), " with the checksum ",
+                         std::hex, XXH3_64bits(dense.const_data_ptr(), dense.nbytes())));
+  }
+  return lines;
+}
+
+void require_equal(const Session& session, const std::vector<std::string>& lines,
+                   const char* remedy) {
+  const Team& team = session.team();
+  std::string own;
+  for (const std::string& line : lines) {
+    own += line + '\0';
+  }
+  const std::string first = broadcast_text(session, own);
+  if (first != own) {
+    std::istringstream theirs(first);
+    std::string expected;
+    std::size_t index = 0;
+    while (std::getline(theirs, expected, '\0') && index < lines.size() &&
+           expected == lines[index]) {
+      ++index;
+    }
+    team.job->fail(
+        Fault::Mismatch,
+        text("The model differs between ranks: rank ", team.members[0], " has ",
+             theirs ? expected : "nothing more", ", rank ", team.members[team.rank], " has ",
+             index < lines.size() ? lines[index] : "nothing more", ". ", remedy));
+  }
+  session.perform(Operation::barrier());
+}
+
+std::uint32_t fingerprint(std::span<const at::Tensor> tensors) {
+  std::size_t hash = tensors.size();
+  for (const at::Tensor& tensor : tensors) {
+    hash = c10::hash_combine(hash, static_cast<std::size_t>(tensor.scalar_type()));
+    for (const std::int64_t size : tensor.sizes()) {
+      hash = c10::hash_combine(hash, size);
+    }
+  }
+  return XXH32(&hash, sizeof hash, 0);
+}
+
+void broadcast_tensors(const Session& session, std::span<const at::Tensor> tensors, int root) {
+  std::vector<at::Tensor> parcel;
+  std::size_t bytes = 0;
+  const auto send_parcel = [&] {
+    if (!parcel.empty()) {
+      broadcast_parcel(session, parcel, std::exchange(bytes, 0), root);
+      parcel.clear();
+    }
+  };
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.layout() != at::kStrided || tensor.numel() == 0) {
+      continue;
+    }
+    check_readable("The broadcast of a model's state", tensor);
+    at::Tensor distinct = without_expansion(tensor);
+    if (distinct.nbytes() >= kParcelBytes) {
+      session.perform(Operation::broadcast(session.team(), distinct, root));
+      continue;
+    }
+    bytes += distinct.nbytes();
+    parcel.push_back(std::move(distinct));
+    if (bytes >= kParcelBytes) {
+      send_parcel();
+    }
+  }
+  send_parcel();
+}
+
+}  // namespace isograd

@@ -1,0 +1,119 @@
+#include "gradients/weighting.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+namespace isograd {
+namespace {
+
+using Claim = Ballot::Claim;
+using Total = Ballot::Total;
+
+bool is_zero(const at::Tensor& gradient) {
+  if (!gradient.defined()) {
+    return true;
+  }
+  const at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+  return values.count_nonzero().item<std::int64_t>() == 0;
+}
+
+}  // namespace
+
+std::int64_t Divisor::samples(const Ballot& ballot) const {
+  return ballot.total(Total::Samples) + (ballot.total(Total::Carried) > 0 ? carried_samples : 0);
+}
+
+double Divisor::of(const Ballot& ballot) const {
+  if (ballot.any(Claim::Counted)) {
+    // A sum over no samples is zero already.
+    return static_cast<double>(std::max<std::int64_t>(samples(ballot), 1));
+  }
+  if (mean == Mean::OverAllRanks || !ballot.any(Claim::Running)) {
+    return ranks;
+  }
+  return static_cast<double>(ballot.ranks(Claim::Contributing).size());
+}
+
+bool Weighting::were_cleared(std::span<const at::Tensor> parameters) const {
+  // One cleared gradient is enough: the optimizer may hold only some of the parameters.
+  return std::ranges::any_of(traces_, [&](const Trace& trace) {
+    const at::Tensor& gradient = parameters[trace.parameter].grad();
+    return !gradient.defined() ||
+           ((gradient._version() != trace.version || witness_ == trace.parameter) &&
+            is_zero(gradient));
+  });
+}
+
+bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
+  const std::optional<std::int64_t> declared = std::exchange(declared_, std::nullopt);
+  if ((declared || counted_) && were_cleared(parameters)) {
+    reset();
+  }
+  const bool continues_step = declared && !counted_ && !uncounted_ && !traces_.empty();
+  samples_ += declared.value_or(0);
+  (declared ? counted_ : uncounted_) = true;
+  if (!continues_step) {
+    return false;
+  }
+  const c10::NoGradGuard no_grad;
+  const double factor = static_cast<double>(divisor_.carried_samples) / divisor_.ranks;
+  for (const Trace& trace : traces_) {
+    const at::Tensor& gradient = parameters[trace.parameter].grad();
+    if (factor > 0) {
+      gradient.mul_(factor);
+    } else {
+      uncounted_ = uncounted_ || !is_zero(gradient);
+    }
+  }
+  carrying_ = factor > 0;
+  return carrying_;
+}
+
+void Weighting::vote(Ballot& ballot) const {
+  if (counted_) {
+    ballot.claim(Claim::Counted);
+  }
+  if (uncounted_) {
+    ballot.claim(Claim::Uncounted);
+  }
+  if (counted_ || uncounted_) {
+    ballot.claim(Claim::Contributing);
+  }
+  ballot.set(Total::Samples, samples_);
+  ballot.set(Total::Carried, carrying_ ? 1 : 0);
+}
+
+void Weighting::end_pass(std::span<const at::Tensor> parameters, const Ballot* result) {
+  const bool counted = counted_;
+  if (result != nullptr) {
+    const std::int64_t total = result->any(Claim::Counted) ? divisor_.samples(*result) : 0;
+    reset();
+    divisor_.carried_samples = total;
+  }
+  traces_.clear();
+  witness_.reset();
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (const at::Tensor& gradient = parameters[index].grad(); gradient.defined()) {
+      traces_.push_back({index, gradient._version()});
+    }
+  }
+  // The last parameters are often the smallest, and the surest to be trained.
+  for (auto trace = traces_.rbegin(); counted && !witness_ && trace != traces_.rend(); ++trace) {
+    if (!is_zero(parameters[trace->parameter].grad())) {
+      witness_ = trace->parameter;
+    }
+  }
+}
+
+void Weighting::reset() {
+  divisor_.carried_samples = 0;
+  samples_ = 0;
+  counted_ = false;
+  uncounted_ = false;
+  carrying_ = false;
+  traces_.clear();
+  witness_.reset();
+}
+
+}  // namespace isograd

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "gradients/ballot.h"
+
+namespace isograd {
+
+/// What a sum of gradients is divided by when samples are not counted.
+enum class Mean : std::uint8_t { OverContributingRanks, OverAllRanks };
+
+/// Works out a step's divisor from a counted ballot. A value, so another thread can use it.
+struct Divisor {
+  int ranks = 1;
+  Mean mean = Mean::OverContributingRanks;
+  /// The samples behind the gradients that earlier steps have left.
+  std::int64_t carried_samples = 0;
+
+  [[nodiscard]] std::int64_t samples(const Ballot& ballot) const;
+  [[nodiscard]] double of(const Ballot& ballot) const;
+};
+
+/// Keeps the number of samples behind the gradients, since they were last cleared.
+class Weighting {
+ public:
+  explicit Weighting(int ranks) : divisor_{.ranks = ranks} {}
+
+  void set_mean(Mean mean) { divisor_.mean = mean; }
+  [[nodiscard]] Divisor divisor() const { return divisor_; }
+
+  /// For the next pass.
+  void declare(std::int64_t count) { declared_ = count; }
+  /// Call before a pass adds to any gradient. Returns whether it has turned the gradients of an
+  /// earlier counted step back into this rank's part of their sum, to be divided anew.
+  bool begin_pass(std::span<const at::Tensor> parameters);
+  void vote(Ballot& ballot) const;
+  /// Call after each pass, with the result if the pass ended a step.
+  void end_pass(std::span<const at::Tensor> parameters, const Ballot* result);
+  /// Call when the gradients have been cleared.
+  void reset();
+
+ private:
+  /// A gradient as the last pass left it.
+  struct Trace {
+    std::size_t parameter;
+    std::int64_t version;
+  };
+
+  [[nodiscard]] bool were_cleared(std::span<const at::Tensor> parameters) const;
+
+  Divisor divisor_;
+  std::optional<std::int64_t> declared_;
+  std::int64_t samples_ = 0;
+  bool counted_ = false;
+  bool uncounted_ = false;
+  bool carrying_ = false;
+  std::vector<Trace> traces_;
+  /// A gradient that was not all zero. It shows clearing that bumps no version, as through `.data`.
+  std::optional<std::size_t> witness_;
+};
+
+}  // namespace isograd
