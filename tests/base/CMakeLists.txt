@@ -1,0 +1,1 @@
+isograd_test(base base_test.cpp)

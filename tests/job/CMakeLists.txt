@@ -1,0 +1,1 @@
+isograd_test(job pure_test.cpp start_test.cpp)

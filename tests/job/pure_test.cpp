@@ -1,0 +1,183 @@
+// The parts of a job that need no other process: its placement, and the search for deadlocks.
+
+#include <sys/socket.h>
+
+#include <array>
+
+#include "base/descriptor.h"
+#include "base/environment.h"
+#include "base/text.h"
+#include "job/deadlock.h"
+#include "job/placement.h"
+#include "support/ranks.h"
+
+namespace isograd::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::Optional;
+using ::testing::StartsWith;
+
+/// "1/4 host:port", with " by launcher" if that serves the store, or "1/4 /path".
+std::string place(const Variables& variables, const std::string& address = "",
+                  std::optional<int> rank = {}, std::optional<int> size = {}) {
+  const ScopedEnvironment environment(variables);
+  const Placement placement = find_placement(address, rank, size);
+  std::string result = text(placement.rank, "/", placement.size);
+  if (const auto* tcp = std::get_if<TcpMeeting>(&placement.meeting)) {
+    result += text(" ", tcp->host, ":", tcp->port, tcp->served_by_launcher ? " by launcher" : "");
+  } else if (const auto* file = std::get_if<FileMeeting>(&placement.meeting)) {
+    result += " " + file->path;
+  }
+  return result;
+}
+
+/// `changes` win. An empty value unsets a variable.
+Variables with(const Variables& base, Variables changes) {
+  changes.insert(base.begin(), base.end());
+  return changes;
+}
+
+const Variables kMaster{{"MASTER_ADDR", "head"}, {"MASTER_PORT", "1234"}};
+const Variables kByHand = with(kMaster, {{"RANK", "1"}, {"WORLD_SIZE", "4"}});
+const Variables kOpenMpi{{"OMPI_COMM_WORLD_RANK", "2"},
+                         {"OMPI_COMM_WORLD_SIZE", "3"},
+                         {"OMPI_COMM_WORLD_LOCAL_SIZE", "3"},
+                         {"PMIX_NAMESPACE", "77"}};
+const Variables kMpich{{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}, {"MPI_LOCALNRANKS", "1"}};
+const Variables kBatch{{"SLURM_JOB_ID", "100"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}};
+const Variables kSrun = with(kBatch, {{"SLURM_PROCID", "5"},
+                                      {"SLURM_STEP_ID", "2"},
+                                      {"SLURM_STEP_NUM_TASKS", "6"},
+                                      {"SLURM_STEP_NUM_NODES", "2"},
+                                      {"SLURM_STEP_NODELIST", "gpu[07-08]"}});
+
+TEST(Placement, WithoutALauncherIsAWorldOfOne) {
+  EXPECT_EQ(place({}), "0/1");
+  EXPECT_EQ(place(kBatch), "0/1");
+  EXPECT_EQ(place({{"RANK", "0"}, {"WORLD_SIZE", "1"}}), "0/1");
+}
+
+TEST(Placement, FollowsTorchrunsVariables) {
+  EXPECT_EQ(place(kByHand), "1/4 head:1234");
+  EXPECT_EQ(place(kByHand, "env://"), "1/4 head:1234");
+  EXPECT_EQ(place(with(kByHand, {{"LOCAL_WORLD_SIZE", "4"}})), "1/4 127.0.0.1:1234");
+  EXPECT_EQ(place(with(kByHand, {{"TORCHELASTIC_USE_AGENT_STORE", "True"}})),
+            "1/4 head:1234 by launcher");
+}
+
+TEST(Placement, GivesEachMpiJobOfOneHostItsOwnFile) {
+  EXPECT_THAT(place(kOpenMpi), StartsWith("2/3 /tmp/isograd-"));
+  EXPECT_NE(place(kOpenMpi), place(with(kOpenMpi, {{"PMIX_NAMESPACE", "78"}})));
+  EXPECT_EQ(place(with(kOpenMpi, with(kMaster, {{"OMPI_COMM_WORLD_LOCAL_SIZE", "1"}}))),
+            "2/3 head:1234");
+
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  const std::array owners{Descriptor(ends[0]), Descriptor(ends[1])};
+  EXPECT_THAT(place(with(kMpich, {{"MPI_LOCALNRANKS", "2"}, {"PMI_FD", text(ends[0])}})),
+              StartsWith("1/2 /tmp/isograd-"));
+  EXPECT_EQ(place(with(kMpich, kMaster)), "1/2 head:1234");
+}
+
+TEST(Placement, DerivesAnAddressFromASlurmStep) {
+  EXPECT_EQ(place(kSrun), "5/6 gpu07:26102");
+  EXPECT_EQ(place(with(kSrun, {{"SLURM_STEP_ID", "3"}})), "5/6 gpu07:26103");
+  EXPECT_EQ(place(with(kSrun, {{"MASTER_PORT", "9"}})), "5/6 gpu07:9");
+  EXPECT_EQ(place(with(kSrun, {{"PMI_RANK", "5"}, {"PMI_SIZE", "6"}})), "5/6 gpu07:26102");
+  EXPECT_THAT(place(with(kSrun, {{"SLURM_STEP_NUM_NODES", "1"}})), StartsWith("5/6 /tmp/isograd-"));
+}
+
+TEST(Placement, AnInnerLauncherAndThenTheArgumentsWin) {
+  EXPECT_EQ(place(with(kSrun, kByHand)), "1/4 head:1234");
+  EXPECT_THAT(place(with(kSrun, kOpenMpi)), StartsWith("2/3 "));
+  EXPECT_EQ(place(with(kSrun, with(kMpich, kMaster))), "1/2 head:1234");
+  EXPECT_EQ(place(kByHand, "tcp://[::1]:80"), "1/4 ::1:80");
+  EXPECT_EQ(place(kByHand, "file:///a/b", 0, 2), "0/2 /a/b");
+  EXPECT_EQ(place(kMaster, "", 2, 3), "2/3 head:1234");
+}
+
+TEST(Placement, AMalformedOrMissingVariableIsNamed) {
+  const std::vector<std::pair<Variables, std::vector<const char*>>> needs{
+      {kByHand, {"RANK", "WORLD_SIZE", "MASTER_PORT"}},
+      {kOpenMpi, {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}},
+      {with(kMpich, kMaster), {"PMI_RANK", "PMI_SIZE"}},
+      {kSrun, {"SLURM_PROCID", "SLURM_JOB_ID", "SLURM_STEP_ID"}}};
+  const auto expect_named = [](const Variables& base, const char* name, const char* value) {
+    EXPECT_THAT(error_of<UsageError>([&] { place(with(base, {{name, value}})); }),
+                StartsWith(text(name, " is")))
+        << "with the value '" << value << "'";
+  };
+  for (const auto& [base, names] : needs) {
+    for (const char* name : names) {
+      for (const char* value : {"", "-1", "2x", "1.0", "99999999999"}) {
+        expect_named(base, name, value);
+      }
+    }
+  }
+  expect_named(kByHand, "RANK", "4");
+  expect_named(kByHand, "MASTER_ADDR", "");
+  expect_named(kByHand, "LOCAL_WORLD_SIZE", "all");
+  expect_named(kMpich, "MASTER_ADDR", "");
+  expect_named(kSrun, "SLURM_STEP_NUM_TASKS", "0");
+  expect_named(kSrun, "SLURM_STEP_NODELIST", "gpu[");
+  for (const char* stray : {"MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}) {
+    EXPECT_THAT(error_of<UsageError>([&] { place({{stray, "1"}}); }), HasSubstr(stray));
+  }
+}
+
+TEST(Placement, BadArgumentsAreRefused) {
+  for (const char* address : {"head:1", "tcp://head", "tcp://:1", "tcp://head:0", "file:///a/"}) {
+    EXPECT_THAT(error_of<UsageError>([&] { place(kByHand, address); }), HasSubstr(address));
+  }
+  EXPECT_THAT(error_of<UsageError>([] { place({}, "env://"); }), HasSubstr("RANK"));
+  EXPECT_THAT(error_of<UsageError>([] { place(kByHand, "", 1); }), HasSubstr("both"));
+  EXPECT_THAT(error_of<UsageError>([] { place(kByHand, "", 2, 2); }), StartsWith("rank is"));
+}
+
+TEST(Placement, FindsTheFirstHostOfANodeList) {
+  EXPECT_EQ(first_host("solo"), "solo");
+  EXPECT_EQ(first_host("a1,b[1-2]"), "a1");
+  EXPECT_EQ(first_host("gpu[007-012,020]-ib,login"), "gpu007-ib");
+  EXPECT_EQ(first_host("r[2,4]n[10-11]"), "r2n10");
+  for (const char* malformed : {",a", "a[]", "a[1", "a[x]"}) {
+    EXPECT_THROW(first_host(malformed), UsageError) << malformed;
+  }
+}
+
+/// In its `count`th call on `channel`, after the `others` on other channels.
+Blockage in_call(const std::string& channel, std::vector<int> ranks, std::uint64_t count,
+                 const std::map<std::string, std::uint64_t>& others) {
+  Blockage blockage{{text(channel, count), channel, std::move(ranks), false, count}};
+  blockage.progress[channel].collectives = count;
+  for (const auto& [name, calls] : others) {
+    blockage.progress[name].collectives = calls;
+  }
+  return blockage;
+}
+
+TEST(Deadlock, ACycleIsNamedWithoutTheRanksThatLeadToIt) {
+  const std::map<int, Blockage> blocked{{0, in_call("c", {0, 1}, 1, {})},
+                                        {1, in_call("a", {1, 2}, 3, {{"b", 0}, {"c", 0}})},
+                                        {2, in_call("b", {1, 2}, 1, {{"a", 2}})}};
+  EXPECT_THAT(find_deadlock(blocked, 0), Optional(HasSubstr(": rank 1 is in a3; rank 2 is in b1.")));
+}
+
+TEST(Deadlock, NeedsEveryRankOfTheCycleToBeBehind) {
+  const Blockage first = in_call("a", {0, 1, 2}, 3, {{"b", 0}});
+  EXPECT_FALSE(find_deadlock({{0, first}, {1, first}}, 0));
+  EXPECT_FALSE(find_deadlock({{0, first}, {1, in_call("b", {0, 1}, 1, {{"a", 3}})}}, 0));
+  // Another thread of rank 1 uses channel a.
+  EXPECT_FALSE(find_deadlock({{0, first}, {1, in_call("b", {0, 1}, 1, {})}}, 0));
+}
+
+TEST(Deadlock, AReceiveIsStuckOnlyIfNoMessageIsOnItsWay) {
+  const auto receiving = [](int from, std::uint64_t sent) {
+    return Blockage{{"recv", "a", {from}, true, 2}, {{"a", {.sends = {{from, sent}}}}}};
+  };
+  EXPECT_TRUE(find_deadlock({{0, receiving(1, 1)}, {1, receiving(0, 1)}}, 0));
+  EXPECT_FALSE(find_deadlock({{0, receiving(1, 2)}, {1, receiving(0, 1)}}, 0));
+}
+
+}  // namespace
+}  // namespace isograd::testing
