@@ -20,7 +20,9 @@ from tools.environments import (
 from tools.host import ROOT, Command, DevError, run, say
 
 _ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
-_TEST_REQUIREMENTS = ("pytest>=8",)
+# What examples/python imports. Its tests and mypy need these.
+_EXAMPLE_REQUIREMENTS = ("accelerate==1.16.0", "lightning==2.6.6", "transformers==5.27.1")
+_TEST_REQUIREMENTS = ("pytest>=8", *_EXAMPLE_REQUIREMENTS)
 
 
 def main(arguments: list[str]) -> int:
@@ -73,14 +75,15 @@ def _lint(options: argparse.Namespace) -> None:
         lint.reformat(files)
         return
     build = _set_up(options, _ALL_PACKAGES)
+    add_packages(build.torch, _EXAMPLE_REQUIREMENTS)
     # clang-tidy needs current compile commands, but nothing compiled.
     build.make(["build.ninja"], [TESTS, PYTHON, BENCHMARKS])
     lint.check(files, build)
 
 
 def _bench(options: argparse.Namespace) -> None:
-    build = _set_up(options, packages.BUILD + packages.MPI)
-    build.make(["isograd_cli", "bench/all"], [BENCHMARKS])
+    build = _set_up(options, (*packages.BUILD, *packages.MPI, packages.PYTHON_HEADERS))
+    build.make(["isograd_cli", "bench/all", "python/all"], [BENCHMARKS, PYTHON])
     script = ROOT / "bench/run.py"
     _become(["python", script, "--bin", build.folder / "bin", *options.passed_on], build)
 
