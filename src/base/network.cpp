@@ -124,6 +124,25 @@ std::string host_identity() {
   return boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
 }
 
+bool is_listening(const std::string& address, std::uint16_t port, Milliseconds limit) {
+  const AddressList target = look_up(address, port);
+  const Descriptor socket(::socket(target->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const timeval patience{.tv_sec = limit.count() / 1000, .tv_usec = limit.count() % 1000 * 1000};
+  const int on = 1;
+  if (!socket ||
+      ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) != 0 ||
+      ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0) {
+    throw_system_error("make a socket");
+  }
+  if (::connect(socket.get(), target->ai_addr, target->ai_addrlen) != 0) {
+    return false;
+  }
+  // A socket that is given the very port it dials connects to itself. SO_REUSEADDR keeps that port
+  // open to the listener that is still to come.
+  const Endpoint local = local_endpoint(socket);
+  return local.port != port || local.address != address;
+}
+
 Listener listen_on(const std::string& address, std::uint16_t port) {
   const AddressList local = look_up(address, port);
   Descriptor socket(::socket(local->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "base/deadline.h"
 #include "base/descriptor.h"
 
 namespace isograd {
@@ -26,6 +27,9 @@ std::string host_name();
 
 /// Equal for two processes if they share a kernel and a network namespace.
 std::string host_identity();
+
+/// Whether something accepts a TCP connection at the numeric `address` within `limit`.
+bool is_listening(const std::string& address, std::uint16_t port, Milliseconds limit);
 
 struct Listener {
   Descriptor socket;

@@ -56,7 +56,9 @@ Registry& registry() {
 
 Origin::Origin() : forks_((registry(), forks.load())) {}
 
-bool Origin::is_this_process() const { return forks_ == forks.load(std::memory_order_relaxed); }
+bool Origin::is_this_process() const {
+  return forks_ == forks.load(std::memory_order_relaxed);
+}
 
 HiddenFromChildren::HiddenFromChildren(int socket) : socket_(socket) {
   ::fcntl(socket, F_SETFD, FD_CLOEXEC);

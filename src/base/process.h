@@ -28,7 +28,8 @@ std::shared_ptr<T> make_process_local(Arguments&&... arguments) {
           }};
 }
 
-/// While this lives, forked children do not keep the socket open, so its peer sees this process die.
+/// While this lives, forked children do not keep the socket open, so its peer sees this process
+/// die.
 class HiddenFromChildren {
  public:
   explicit HiddenFromChildren(int socket);

@@ -47,7 +47,8 @@ Settings Settings::from_environment() {
     if (*value == "gloo") {
       settings.transport = TransportChoice::Gloo;
     } else if (*value != "auto") {
-      throw UsageError(text("ISOGRAD_TRANSPORT is \"", *value, R"(", but must be "auto" or "gloo".)"));
+      throw UsageError(
+          text("ISOGRAD_TRANSPORT is \"", *value, R"(", but must be "auto" or "gloo".)"));
     }
   }
   if (const auto value = variable("ISOGRAD_TIMEOUT")) {

@@ -65,7 +65,9 @@ CompletionPtr CallQueue::last_pending() {
   return last && !last->done() ? last : nullptr;
 }
 
-bool CallQueue::is_own_thread() const { return served_queue == this; }
+bool CallQueue::is_own_thread() const {
+  return served_queue == this;
+}
 
 void CallQueue::serve() {
   served_queue = this;

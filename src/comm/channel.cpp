@@ -39,7 +39,8 @@ void Session::perform(const Operation& operation) const {
 std::shared_ptr<Channel> Channel::start_job(int rank, int size, const MeetingPoint& point,
                                             const Settings& settings) {
   auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
-  Fabric fabric{settings, make_process_local<Job>(rank, size, std::move(monitor), settings.timeout)};
+  Fabric fabric{settings,
+                make_process_local<Job>(rank, size, std::move(monitor), settings.timeout)};
   check_settings(*fabric.job, settings);
   fabric.host = std::make_shared<Host>(*fabric.job);
   return open(fabric, "world", fabric.job->everyone(), settings.timeout);
@@ -67,12 +68,13 @@ Channel::Channel(Fabric fabric, Team team)
       shared_team_(std::make_shared<Team>(std::move(team))),
       team_(*shared_team_),
       ledger_(job(), team_.id),
-      received_(std::make_shared<std::vector<std::atomic<std::uint64_t>>>(team_.size())) {
+      traffic_(std::make_shared<std::vector<Traffic>>(team_.size())) {
   try {
     connect();
   } catch (const std::exception& error) {
     // The other ranks may be waiting for this one.
-    job().fail(Fault::Peer, text("Rank ", job().rank(), " could not set up a group: ", error.what()));
+    job().fail(Fault::Peer,
+               text("Rank ", job().rank(), " could not set up a group: ", error.what()));
   }
   at_exit_.emplace([this] { drain(); });
 }
@@ -106,8 +108,10 @@ void Channel::drain() {
   for (const CompletionPtr& completion : pending) {
     if (completion && !completion->settle(deadline)) {
       try {
-        job().fail(Fault::Peer, text("Rank ", job().rank(), " left a group with calls that the "
-                                     "others had not made ", deadline.seconds(), " s later."));
+        job().fail(Fault::Peer, text("Rank ", job().rank(),
+                                     " left a group with calls that the "
+                                     "others had not made ",
+                                     deadline.seconds(), " s later."));
       } catch (const Error&) {
         completion->settle();
       }
@@ -176,8 +180,9 @@ CompletionPtr Channel::start(Operation operation) {
   operation.output = alias_of(operation.output);
   operation.input = alias_of(operation.input);
   const Call call{.signature = operation.signature};
-  return enqueue(
-      call, [operation = std::move(operation)](const Session& session) { session.perform(operation); });
+  return enqueue(call, [operation = std::move(operation)](const Session& session) {
+    session.perform(operation);
+  });
 }
 
 CompletionPtr Channel::start(const char* purpose, std::function<void(const Session&)> task) {
@@ -206,39 +211,55 @@ Transfer Channel::prepare(Transfer::Direction direction, const at::Tensor& tenso
     throw UsageError(text(call, " needs another rank than its own, rank ", team_.rank, "."));
   }
   if (tag < 0 || tag >= kTagLimit) {
-    throw UsageError(text(call, " got the tag ", tag, ", but tags run from 0 to ", kTagLimit - 1, "."));
+    throw UsageError(
+        text(call, " got the tag ", tag, ", but tags run from 0 to ", kTagLimit - 1, "."));
   }
 
   Transfer transfer{.direction = direction, .peer = peer, .tag = tag};
-  const std::uint64_t next = peer == kAnyRank ? 0 : (*received_)[peer] + 1;
-  const auto need = [team = shared_team_, next, transfer] {
-    Need result{.call = transfer.name(*team), .channel = team->id, .counts_sends = true};
-    if (transfer.direction == Transfer::Direction::Receive && transfer.peer != kAnyRank) {
-      result.ranks = {team->members[transfer.peer]};
-      result.count = next;
-    }
-    return result;
-  };
-  completion = std::make_shared<Completion>(fabric_.job, need);
+  completion = std::make_shared<Completion>(fabric_.job, need_of(transfer));
   const at::Tensor own = alias_of(tensor);
   transfer.data = plain(own);
   if (sending) {
     ledger_.count_send(team_.members[peer]);
-    transfer.finish = [completion](int other, auto error) { completion->finish(error, other); };
+    transfer.finish = [completion, traffic = traffic_](int other, const std::exception_ptr& error) {
+      ++(*traffic)[other].sent;
+      completion->finish(error, other);
+    };
     return transfer;
   }
-  transfer.finish = [completion, own, data = transfer.data, received = received_](int other,
-                                                                                  auto error) {
-    if (!error && !data.is_same(own)) {
-      // A new alias, since `own` may have been made in inference mode and this thread is not in it.
-      alias_of(own).copy_(data);
-    }
+  ledger_.count_receive(transfer.peers(team_));
+  transfer.finish = [completion, own, data = transfer.data, traffic = traffic_](
+                        int other, const std::exception_ptr& error) {
     if (!error) {
-      ++(*received)[other];
+      if (!data.is_same(own)) {
+        // A new alias, since `own` may have been made in inference mode and this thread is not in
+        // it.
+        alias_of(own).copy_(data);
+      }
+      ++(*traffic)[other].received;
     }
     completion->finish(error, other);
   };
   return transfer;
+}
+
+std::function<Need()> Channel::need_of(const Transfer& transfer) const {
+  const bool sending = transfer.direction == Transfer::Direction::Send;
+  // The other rank must start one more call than those that have been matched. Zero needs nothing.
+  std::uint64_t count = 0;
+  if (sending && !mailbox_->buffers()) {
+    count = (*traffic_)[transfer.peer].sent + 1;
+  } else if (!sending && transfer.peer != kAnyRank) {
+    count = (*traffic_)[transfer.peer].received + 1;
+  }
+  return [team = shared_team_, transfer, sending, count] {
+    const std::span<const int> peers = transfer.peers(*team);
+    return Need{.call = transfer.name(*team),
+                .channel = team->id,
+                .ranks = {peers.begin(), peers.end()},
+                .counted = sending ? Counted::Receives : Counted::Sends,
+                .count = count};
+  };
 }
 
 int Channel::run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer,

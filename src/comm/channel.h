@@ -49,7 +49,8 @@ class Channel {
   /// Collective. Starts a job, and returns the channel of all its ranks.
   static std::shared_ptr<Channel> start_job(int rank, int size, const MeetingPoint& point,
                                             const Settings& settings);
-  /// Collective over `members`, which are ranks of the job. No other channel of theirs may have `id`.
+  /// Collective over `members`, which are ranks of the job. No other channel of theirs may have
+  /// `id`.
   static std::shared_ptr<Channel> open(const Fabric& fabric, std::string id,
                                        std::vector<int> members, Milliseconds timeout);
 
@@ -83,6 +84,12 @@ class Channel {
                                int tag);
 
  private:
+  /// Transfers that have ended.
+  struct Traffic {
+    std::atomic<std::uint64_t> sent{0};
+    std::atomic<std::uint64_t> received{0};
+  };
+
   void connect();
   std::uint64_t count_call();
   CompletionPtr enqueue(Call call, std::function<void(const Session&)> task);
@@ -91,6 +98,7 @@ class Channel {
   /// Returns the transfer, and sets the completion that it will finish.
   Transfer prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag,
                    CompletionPtr& completion);
+  [[nodiscard]] std::function<Need()> need_of(const Transfer& transfer) const;
   void drain();
 
   const Origin origin_;
@@ -101,8 +109,8 @@ class Channel {
   Ledger ledger_;
   std::unique_ptr<Transport> transport_;
   std::atomic<std::uint64_t> children_{0};
-  /// Messages received, by sender.
-  const std::shared_ptr<std::vector<std::atomic<std::uint64_t>>> received_;
+  /// By the other rank. Shared with transfers.
+  const std::shared_ptr<std::vector<Traffic>> traffic_;
   std::mutex sends_mutex_;
   std::vector<CompletionPtr> sends_;
   // These have threads, which use the members above.

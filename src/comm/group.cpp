@@ -9,19 +9,31 @@ namespace isograd {
 
 Work::Work(std::shared_ptr<Completion> completion) : completion_(std::move(completion)) {}
 
-void Work::wait() const { completion_->wait(); }
+void Work::wait() const {
+  completion_->wait();
+}
 
-bool Work::done() const { return completion_->done(); }
+bool Work::done() const {
+  return completion_->done();
+}
 
 Group::Group(std::shared_ptr<Channel> channel) : channel_(std::move(channel)) {}
 
-int Group::rank() const { return channel_->team().rank; }
+int Group::rank() const {
+  return channel_->team().rank;
+}
 
-int Group::size() const { return channel_->team().size(); }
+int Group::size() const {
+  return channel_->team().size();
+}
 
-std::string_view Group::transport() const { return channel_->transport_name(); }
+std::string_view Group::transport() const {
+  return channel_->transport_name();
+}
 
-Group Group::split(int color, int key) const { return Group(channel_->split(color, key)); }
+Group Group::split(int color, int key) const {
+  return Group(channel_->split(color, key));
+}
 
 at::Tensor Group::empty(at::IntArrayRef sizes, at::ScalarType dtype) const {
   if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; })) {
@@ -30,50 +42,101 @@ at::Tensor Group::empty(at::IntArrayRef sizes, at::ScalarType dtype) const {
   return alias_of(channel_->allocate(c10::multiply_integers(sizes), dtype).view(sizes));
 }
 
-void Group::all_reduce(const at::Tensor& tensor, ReduceOp op) const { channel_->run(Operation::all_reduce(tensor, op)); }
+void Group::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
+  channel_->run(Operation::all_reduce(tensor, op));
+}
 
-Work Group::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const { return Internals::work(channel_->start(Operation::all_reduce(tensor, op))); }
+Work Group::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const {
+  return Internals::work(channel_->start(Operation::all_reduce(tensor, op)));
+}
 
-void Group::reduce(const at::Tensor& tensor, int root, ReduceOp op) const { channel_->run(Operation::reduce(channel_->team(), tensor, root, op)); }
+void Group::reduce(const at::Tensor& tensor, int root, ReduceOp op) const {
+  channel_->run(Operation::reduce(channel_->team(), tensor, root, op));
+}
 
-Work Group::reduce_async(const at::Tensor& tensor, int root, ReduceOp op) const { return Internals::work(channel_->start(Operation::reduce(channel_->team(), tensor, root, op))); }
+Work Group::reduce_async(const at::Tensor& tensor, int root, ReduceOp op) const {
+  return Internals::work(channel_->start(Operation::reduce(channel_->team(), tensor, root, op)));
+}
 
-void Group::broadcast(const at::Tensor& tensor, int root) const { channel_->run(Operation::broadcast(channel_->team(), tensor, root)); }
+void Group::broadcast(const at::Tensor& tensor, int root) const {
+  channel_->run(Operation::broadcast(channel_->team(), tensor, root));
+}
 
-Work Group::broadcast_async(const at::Tensor& tensor, int root) const { return Internals::work(channel_->start(Operation::broadcast(channel_->team(), tensor, root))); }
+Work Group::broadcast_async(const at::Tensor& tensor, int root) const {
+  return Internals::work(channel_->start(Operation::broadcast(channel_->team(), tensor, root)));
+}
 
-void Group::all_gather(const at::Tensor& output, const at::Tensor& input) const { channel_->run(Operation::all_gather(channel_->team(), output, input)); }
+void Group::all_gather(const at::Tensor& output, const at::Tensor& input) const {
+  channel_->run(Operation::all_gather(channel_->team(), output, input));
+}
 
-Work Group::all_gather_async(const at::Tensor& output, const at::Tensor& input) const { return Internals::work(channel_->start(Operation::all_gather(channel_->team(), output, input))); }
+Work Group::all_gather_async(const at::Tensor& output, const at::Tensor& input) const {
+  return Internals::work(channel_->start(Operation::all_gather(channel_->team(), output, input)));
+}
 
-void Group::gather(const at::Tensor& output, const at::Tensor& input, int root) const { channel_->run(Operation::gather(channel_->team(), output, input, root)); }
+void Group::gather(const at::Tensor& output, const at::Tensor& input, int root) const {
+  channel_->run(Operation::gather(channel_->team(), output, input, root));
+}
 
-Work Group::gather_async(const at::Tensor& output, const at::Tensor& input, int root) const { return Internals::work(channel_->start(Operation::gather(channel_->team(), output, input, root))); }
+Work Group::gather_async(const at::Tensor& output, const at::Tensor& input, int root) const {
+  return Internals::work(channel_->start(Operation::gather(channel_->team(), output, input, root)));
+}
 
-void Group::scatter(const at::Tensor& output, const at::Tensor& input, int root) const { channel_->run(Operation::scatter(channel_->team(), output, input, root)); }
+void Group::scatter(const at::Tensor& output, const at::Tensor& input, int root) const {
+  channel_->run(Operation::scatter(channel_->team(), output, input, root));
+}
 
-Work Group::scatter_async(const at::Tensor& output, const at::Tensor& input, int root) const { return Internals::work(channel_->start(Operation::scatter(channel_->team(), output, input, root))); }
+Work Group::scatter_async(const at::Tensor& output, const at::Tensor& input, int root) const {
+  return Internals::work(
+      channel_->start(Operation::scatter(channel_->team(), output, input, root)));
+}
 
-void Group::reduce_scatter(const at::Tensor& output, const at::Tensor& input, ReduceOp op) const { channel_->run(Operation::reduce_scatter(channel_->team(), output, input, op)); }
+void Group::reduce_scatter(const at::Tensor& output, const at::Tensor& input, ReduceOp op) const {
+  channel_->run(Operation::reduce_scatter(channel_->team(), output, input, op));
+}
 
-Work Group::reduce_scatter_async(const at::Tensor& output, const at::Tensor& input, ReduceOp op) const { return Internals::work(channel_->start(Operation::reduce_scatter(channel_->team(), output, input, op))); }
+Work Group::reduce_scatter_async(const at::Tensor& output, const at::Tensor& input,
+                                 ReduceOp op) const {
+  return Internals::work(
+      channel_->start(Operation::reduce_scatter(channel_->team(), output, input, op)));
+}
 
-void Group::all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits, at::IntArrayRef input_splits) const { channel_->run(Operation::all_to_all(channel_->team(), output, input, output_splits, input_splits)); }
+void Group::all_to_all(const at::Tensor& output, const at::Tensor& input,
+                       at::IntArrayRef output_splits, at::IntArrayRef input_splits) const {
+  channel_->run(
+      Operation::all_to_all(channel_->team(), output, input, output_splits, input_splits));
+}
 
-Work Group::all_to_all_async(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits, at::IntArrayRef input_splits) const { return Internals::work(channel_->start(Operation::all_to_all(channel_->team(), output, input, output_splits, input_splits))); }
+Work Group::all_to_all_async(const at::Tensor& output, const at::Tensor& input,
+                             at::IntArrayRef output_splits, at::IntArrayRef input_splits) const {
+  return Internals::work(channel_->start(
+      Operation::all_to_all(channel_->team(), output, input, output_splits, input_splits)));
+}
 
-void Group::barrier() const { channel_->run(Operation::barrier()); }
+void Group::barrier() const {
+  channel_->run(Operation::barrier());
+}
 
-Work Group::barrier_async() const { return Internals::work(channel_->start(Operation::barrier())); }
+Work Group::barrier_async() const {
+  return Internals::work(channel_->start(Operation::barrier()));
+}
 
-void Group::send(const at::Tensor& tensor, int to, int tag) const { channel_->run_transfer(Transfer::Direction::Send, tensor, to, tag); }
+void Group::send(const at::Tensor& tensor, int to, int tag) const {
+  channel_->run_transfer(Transfer::Direction::Send, tensor, to, tag);
+}
 
-Work Group::send_async(const at::Tensor& tensor, int to, int tag) const { return Internals::work(channel_->start_transfer(Transfer::Direction::Send, tensor, to, tag)); }
+Work Group::send_async(const at::Tensor& tensor, int to, int tag) const {
+  return Internals::work(channel_->start_transfer(Transfer::Direction::Send, tensor, to, tag));
+}
 
-void Group::recv(const at::Tensor& tensor, int from, int tag) const { check_rank("recv", channel_->team(), from);
-channel_->run_transfer(Transfer::Direction::Receive, tensor, from, tag); }
+void Group::recv(const at::Tensor& tensor, int from, int tag) const {
+  check_rank("recv", channel_->team(), from);
+  channel_->run_transfer(Transfer::Direction::Receive, tensor, from, tag);
+}
 
-Work Group::recv_async(const at::Tensor& tensor, int from, int tag) const { check_rank("recv", channel_->team(), from);
-return Internals::work(channel_->start_transfer(Transfer::Direction::Receive, tensor, from, tag)); }
+Work Group::recv_async(const at::Tensor& tensor, int from, int tag) const {
+  check_rank("recv", channel_->team(), from);
+  return Internals::work(channel_->start_transfer(Transfer::Direction::Receive, tensor, from, tag));
+}
 
 }  // namespace isograd

@@ -11,8 +11,8 @@ Group init(const InitOptions& options) {
   Settings settings = Settings::from_environment();
   settings.timeout = options.timeout.value_or(settings.timeout);
   if (settings.timeout <= Milliseconds::zero()) {
-    throw UsageError(text("init got a timeout of ", settings.timeout.count(),
-                          " ms, but it must be positive."));
+    throw UsageError(
+        text("init got a timeout of ", settings.timeout.count(), " ms, but it must be positive."));
   }
   const Placement placement = find_placement(options.address, options.rank, options.world_size);
   return Internals::group(

@@ -97,7 +97,8 @@ ISOGRAD_INLINE void fold_floats(const Task& task) {
     fold_extreme<Stored, Wide>(task);
   } else if (std::frexp(divisor, &exponent) == Wide(0.5)) {
     // The reciprocal of a power of two is exact, and multiplying is faster.
-    fold<Stored, Wide>(task, std::plus<Wide>(), [factor = 1 / divisor](Wide x) { return x * factor; });
+    fold<Stored, Wide>(task, std::plus<Wide>(),
+                       [factor = 1 / divisor](Wide x) { return x * factor; });
   } else {
     fold<Stored, Wide>(task, std::plus<Wide>(), [divisor](Wide x) { return x / divisor; });
   }

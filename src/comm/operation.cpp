@@ -32,10 +32,11 @@ void set_root(Operation& operation, const Team& team, int root) {
 /// Checks that `whole` holds one `part` per rank.
 void check_parts(Kind kind, const Team& team, const at::Tensor& whole, const at::Tensor& part) {
   if (whole.scalar_type() != part.scalar_type() || whole.numel() != part.numel() * team.size()) {
-    throw UsageError(text(name_of(kind), " of ", describe_elements(part.numel(), part.scalar_type()),
-                          " per rank on ", team.size(), " ranks needs a tensor of ",
-                          describe_elements(part.numel() * team.size(), part.scalar_type()),
-                          ", but got ", describe_elements(whole.numel(), whole.scalar_type()), "."));
+    throw UsageError(
+        text(name_of(kind), " of ", describe_elements(part.numel(), part.scalar_type()),
+             " per rank on ", team.size(), " ranks needs a tensor of ",
+             describe_elements(part.numel() * team.size(), part.scalar_type()), ", but got ",
+             describe_elements(whole.numel(), whole.scalar_type()), "."));
   }
 }
 
@@ -99,8 +100,9 @@ void check_readable(const char* call, const at::Tensor& tensor) {
 void check_writable(const char* call, const at::Tensor& tensor) {
   check_readable(call, tensor);
   if (!tensor.is_contiguous() && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
-    throw UsageError(text(call, " cannot write to a tensor whose elements share memory, such as an "
-                                "expanded one. Clone it first."));
+    throw UsageError(text(call,
+                          " cannot write to a tensor whose elements share memory, such as an "
+                          "expanded one. Clone it first."));
   }
 }
 
@@ -129,9 +131,13 @@ bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-at::Tensor plain(const at::Tensor& tensor) { return is_plain(tensor) ? tensor : plain_copy(tensor); }
+at::Tensor plain(const at::Tensor& tensor) {
+  return is_plain(tensor) ? tensor : plain_copy(tensor);
+}
 
-Operation Operation::barrier(Kind kind) { return {.signature = {.kind = kind}}; }
+Operation Operation::barrier(Kind kind) {
+  return {.signature = {.kind = kind}};
+}
 
 Operation Operation::all_reduce(const at::Tensor& tensor, ReduceOp op) {
   check_writable("all_reduce", tensor);

@@ -35,10 +35,17 @@ std::string describe_call(const Signature& signature, const Signature& other) {
 }  // namespace
 
 const char* name_of(Kind kind) {
-  static constexpr std::array kNames{"all_reduce",     "reduce",     "broadcast",
-                                     "all_gather",     "gather",     "scatter",
-                                     "reduce_scatter", "all_to_all", "barrier",
-                                     "split",          "the constructor of a parallel model"};
+  static constexpr std::array kNames{"all_reduce",
+                                     "reduce",
+                                     "broadcast",
+                                     "all_gather",
+                                     "gather",
+                                     "scatter",
+                                     "reduce_scatter",
+                                     "all_to_all",
+                                     "barrier",
+                                     "split",
+                                     "the constructor of a parallel model"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

@@ -12,8 +12,14 @@ std::string Transfer::name(const Team& team) const {
               peer == kAnyRank ? "any rank" : text("rank ", team.members[peer]), " with tag ", tag);
 }
 
+std::span<const int> Transfer::peers(const Team& team) const {
+  const std::span<const int> members = team.members;
+  return peer == kAnyRank ? members : members.subspan(peer, 1);
+}
+
 Envelope Envelope::of(const Transfer& transfer) {
-  return {transfer.data.numel(), transfer.tag, static_cast<std::int32_t>(transfer.data.scalar_type())};
+  return {transfer.data.numel(), transfer.tag,
+          static_cast<std::int32_t>(transfer.data.scalar_type())};
 }
 
 void Envelope::check(const Transfer& receive, int sender, const Team& team) const {
@@ -37,18 +43,17 @@ void check_count(const Team& team, const Call& call, int sender, std::int64_t se
                  std::int64_t expected) {
   if (sent != expected) {
     const at::ScalarType dtype = call.signature.dtype;
-    team.job->fail(Fault::Mismatch,
-                   describe_transfer_mismatch(call.name(), team.members[sender],
-                                              describe_elements(sent, dtype),
-                                              team.members[team.rank],
-                                              describe_elements(expected, dtype)));
+    team.job->fail(Fault::Mismatch, describe_transfer_mismatch(call.name(), team.members[sender],
+                                                               describe_elements(sent, dtype),
+                                                               team.members[team.rank],
+                                                               describe_elements(expected, dtype)));
   }
 }
 
 void fail_overdue(const Team& team, const Transfer& transfer) {
   team.job->fail(Fault::Timeout,
-                 text("Rank ", team.members[team.rank], " waited ", Deadline(team.timeout).seconds(),
-                      " s in ", transfer.name(team),
+                 text("Rank ", team.members[team.rank], " waited ",
+                      Deadline(team.timeout).seconds(), " s in ", transfer.name(team),
                       ". Check the tags or, if a rank may take that long, raise ISOGRAD_TIMEOUT."));
 }
 

@@ -81,6 +81,8 @@ struct Transfer {
   std::function<void(int, std::exception_ptr)> finish;
 
   [[nodiscard]] std::string name(const Team& team) const;
+  /// The ranks of the job that may be at the other end.
+  [[nodiscard]] std::span<const int> peers(const Team& team) const;
 };
 
 /// Carries a channel's sends and receives, independently of its collectives. Thread-safe.
@@ -88,6 +90,9 @@ class Mailbox {
  public:
   /// Fails the transfers that are still pending.
   virtual ~Mailbox() = default;
+
+  /// Whether a send can end before its receive has started.
+  [[nodiscard]] virtual bool buffers() const = 0;
 
   /// Never blocks.
   virtual void start(Transfer transfer) = 0;

@@ -13,11 +13,12 @@ bool holds_up(const Blockage& other, int waiter, const Need& need) {
   if (progress == other.progress.end()) {
     return false;
   }
-  if (!need.counts_sends) {
+  if (need.counted == Counted::Collectives) {
     return progress->second.collectives < need.count;
   }
-  const auto sends = progress->second.sends.find(waiter);
-  return (sends == progress->second.sends.end() ? 0 : sends->second) < need.count;
+  const auto& calls =
+      need.counted == Counted::Sends ? progress->second.sends : progress->second.receives;
+  return (calls.contains(waiter) ? calls.at(waiter) : 0) < need.count;
 }
 
 std::string describe(const std::map<int, Blockage>& blocked, std::vector<int> cycle) {

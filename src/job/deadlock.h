@@ -11,9 +11,13 @@ namespace isograd {
 /// How many calls a rank has started on one channel.
 struct Progress {
   std::uint64_t collectives = 0;
-  /// By the receiver's rank in the job.
+  /// By the other rank's rank in the job. A receive from any rank counts for each.
   std::map<int, std::uint64_t> sends;
+  std::map<int, std::uint64_t> receives;
 };
+
+/// A kind of call. Sends and receives are those to and from the waiting rank.
+enum class Counted : std::uint8_t { Collectives, Sends, Receives };
 
 /// What must happen before a call can end: `ranks` must have started `count` calls on `channel`.
 struct Need {
@@ -22,8 +26,7 @@ struct Need {
   std::string channel;
   /// Ranks of the job.
   std::vector<int> ranks;
-  /// Whether `count` counts sends to the waiting rank, not collectives.
-  bool counts_sends = false;
+  Counted counted = Counted::Collectives;
   std::uint64_t count = 0;
 };
 

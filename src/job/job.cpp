@@ -14,11 +14,7 @@
 namespace isograd {
 
 Job::Job(int rank, int size, std::unique_ptr<Monitor> monitor, Milliseconds timeout)
-    : rank_(rank),
-      timeout_(timeout),
-      monitor_(std::move(monitor)),
-      hosts_(size),
-      at_exit_([this] {
+    : rank_(rank), timeout_(timeout), monitor_(std::move(monitor)), hosts_(size), at_exit_([this] {
         if (monitor_) {
           monitor_->leave();
         }
@@ -60,7 +56,9 @@ std::vector<int> Job::everyone() const {
   return ranks;
 }
 
-std::string Job::address() const { return monitor_ ? monitor_->endpoint().address : kLoopback; }
+std::string Job::address() const {
+  return monitor_ ? monitor_->endpoint().address : kLoopback;
+}
 
 std::vector<std::string> Job::exchange(const std::string& key, const std::vector<int>& members,
                                        const std::string& value) {
@@ -143,6 +141,14 @@ void Ledger::count_send(int receiver) {
   const std::scoped_lock lock(mutex_);
   user_ = std::this_thread::get_id();
   ++progress_.sends[receiver];
+}
+
+void Ledger::count_receive(std::span<const int> possible_senders) {
+  const std::scoped_lock lock(mutex_);
+  user_ = std::this_thread::get_id();
+  for (const int sender : possible_senders) {
+    ++progress_.receives[sender];
+  }
 }
 
 }  // namespace isograd

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -76,8 +77,9 @@ class Ledger {
 
   /// Returns the call's number, from 1.
   std::uint64_t count_collective();
-  /// `receiver` is a rank of the job.
+  /// These take ranks of the job.
   void count_send(int receiver);
+  void count_receive(std::span<const int> possible_senders);
 
  private:
   friend class Job;

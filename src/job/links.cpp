@@ -247,9 +247,13 @@ class Links::Engine {
 Links::Links(const std::string& address, Handlers handlers)
     : engine_(std::make_unique<Engine>(address, std::move(handlers))) {}
 
-Links::~Links() { stop(); }
+Links::~Links() {
+  stop();
+}
 
-std::uint16_t Links::port() const { return engine_->port(); }
+std::uint16_t Links::port() const {
+  return engine_->port();
+}
 
 void Links::post(std::function<void()> action, Milliseconds delay) {
   engine_->post(std::move(action), delay);
@@ -262,16 +266,24 @@ void Links::flush(Milliseconds limit) {
   flushed.wait_for(limit);
 }
 
-void Links::stop() { engine_->stop(); }
+void Links::stop() {
+  engine_->stop();
+}
 
 LinkId Links::dial(const std::string& address, std::uint16_t port) {
   return engine_->dial(address, port);
 }
 
-void Links::send(LinkId id, const std::string& message) { engine_->send(id, message); }
+void Links::send(LinkId id, const std::string& message) {
+  engine_->send(id, message);
+}
 
-void Links::trust(LinkId id) { engine_->trust(id); }
+void Links::trust(LinkId id) {
+  engine_->trust(id);
+}
 
-void Links::close(LinkId id) { engine_->close(id); }
+void Links::close(LinkId id) {
+  engine_->close(id);
+}
 
 }  // namespace isograd

@@ -11,8 +11,8 @@
 
 namespace isograd {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, collectives, sends)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Need, call, channel, ranks, counts_sends, count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, collectives, sends, receives)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Need, call, channel, ranks, counted, count)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Blockage, need, progress)
 
 namespace {
@@ -27,7 +27,9 @@ std::string encode(const Json& message) {
   return message.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-Json departure(int rank, Presence how) { return {{"type", "gone"}, {"rank", rank}, {"how", how}}; }
+Json departure(int rank, Presence how) {
+  return {{"type", "gone"}, {"rank", rank}, {"how", how}};
+}
 
 }  // namespace
 
@@ -76,8 +78,8 @@ class Monitor::Protocol {
   }
 
   void report(const std::optional<Blockage>& blockage) {
-    report_ = blockage ? Json{{"type", "blocked"}, {"blockage", *blockage}}
-                       : Json{{"type", "unblocked"}};
+    report_ =
+        blockage ? Json{{"type", "blocked"}, {"blockage", *blockage}} : Json{{"type", "unblocked"}};
     send(hub_, report_);
   }
 
@@ -144,9 +146,9 @@ class Monitor::Protocol {
     const int rank = hello.at("rank");
     const int size = hello.at("size");
     if (size != size_ || rank < 0 || rank >= size_) {
-      fail({Fault::Mismatch, text("The world size differs between ranks: rank ", rank_, " has ",
-                                  size_, ", rank ", rank, " has ", size,
-                                  ". Start every rank with the same one.")});
+      fail({Fault::Mismatch,
+            text("The world size differs between ranks: rank ", rank_, " has ", size_, ", rank ",
+                 rank, " has ", size, ". Start every rank with the same one.")});
     } else if (roster_.empty() && rank_ == 0 && (rank == 0 || link_of_.contains(rank))) {
       fail({Fault::Mismatch, text("Two processes claim rank ", rank,
                                   ". Give each its own rank, and each job its own address.")});
@@ -293,11 +295,17 @@ class Monitor::Protocol {
 Monitor::Monitor(int rank, int size, std::string token, const std::string& address)
     : protocol_(std::make_unique<Protocol>(rank, size, std::move(token), address)) {}
 
-Monitor::~Monitor() { leave(); }
+Monitor::~Monitor() {
+  leave();
+}
 
-Endpoint Monitor::endpoint() const { return {protocol_->address, protocol_->links.port()}; }
+Endpoint Monitor::endpoint() const {
+  return {protocol_->address, protocol_->links.port()};
+}
 
-const Status& Monitor::status() const { return protocol_->status; }
+const Status& Monitor::status() const {
+  return protocol_->status;
+}
 
 std::future<bool> Monitor::attach(const Endpoint& hub) {
   auto admitted = std::make_shared<std::promise<bool>>();

@@ -137,11 +137,12 @@ std::uint16_t parse_port(std::string_view value, std::string_view source) {
 std::string private_file(const std::string& job) {
   const std::string folder = text("/tmp/isograd-", ::geteuid());
   ::mkdir(folder.c_str(), S_IRWXU);
-  struct stat status {};
+  struct stat status{};
   if (::lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
       status.st_uid != ::geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    throw UsageError(text(folder, " is not a private folder of this user. Remove it, or set "
-                                  "MASTER_ADDR and MASTER_PORT."));
+    throw UsageError(text(folder,
+                          " is not a private folder of this user. Remove it, or set "
+                          "MASTER_ADDR and MASTER_PORT."));
   }
   return text(folder, "/", std::hex, std::hash<std::string>()(job));
 }

@@ -208,27 +208,29 @@ std::string serving_address(const std::string& host) {
 MeetingPoint meeting_point(const Placement& placement) {
   if (const auto* file = std::get_if<FileMeeting>(&placement.meeting)) {
     const std::string path = file->path;
-    return {.open = [path](const Deadline& limit) { return open_file_store(path, limit.remaining()); },
-            .clean_up =
-                [path] {
-                  std::error_code ignored;
-                  std::filesystem::remove(path, ignored);
-                },
-            .name = "file://" + path};
+    return {
+        .open = [path](const Deadline& limit) { return open_file_store(path, limit.remaining()); },
+        .clean_up =
+            [path] {
+              std::error_code ignored;
+              std::filesystem::remove(path, ignored);
+            },
+        .name = "file://" + path};
   }
   const auto* tcp = std::get_if<TcpMeeting>(&placement.meeting);
   if (tcp == nullptr) {
     return {};
   }
   const bool serves = placement.rank == 0 && !tcp->served_by_launcher;
-  return {.open =
-              [serves, tcp = *tcp](const Deadline& limit) {
-                return serves
-                           ? serve_store(serving_address(tcp.host), tcp.port, limit.remaining()).store
-                           : connect_store(resolve(tcp.host), tcp.port, limit);
-              },
-          .host = tcp->host,
-          .name = text("tcp://", tcp->host, ":", tcp->port)};
+  return {
+      .open =
+          [serves, tcp = *tcp](const Deadline& limit) {
+            return serves
+                       ? serve_store(serving_address(tcp.host), tcp.port, limit.remaining()).store
+                       : connect_store(resolve(tcp.host), tcp.port, limit);
+          },
+      .host = tcp->host,
+      .name = text("tcp://", tcp->host, ":", tcp->port)};
 }
 
 std::unique_ptr<Monitor> rendezvous(int rank, int size, const MeetingPoint& point,

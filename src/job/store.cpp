@@ -4,13 +4,14 @@
 #include <isograd/error.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
-#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <thread>
 
 #include "base/network.h"
 #include "base/text.h"
@@ -21,6 +22,8 @@ namespace {
 /// Every file store starts with the length and the name of its reference count.
 constexpr std::string_view kFirstKey("\x09\0\0\0refcount/", 13);
 constexpr off_t kLargestFile = 64 << 20;
+constexpr Milliseconds kLongestDial{10000};
+constexpr Milliseconds kLongestPause{100};
 
 /// How many bytes of a file store's `contents` are whole records. A record is a key and a value,
 /// each after its length.
@@ -48,8 +51,9 @@ bool prepare_file(const std::string& path) {
   // Writers hold this lock too.
   while (::flock(file.get(), LOCK_EX) != 0 && errno == EINTR) {
   }
-  struct stat status {};
-  if (::fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > kLargestFile) {
+  struct stat status{};
+  if (::fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode) ||
+      status.st_size > kLargestFile) {
     return false;
   }
   std::string contents(status.st_size, '\0');
@@ -76,6 +80,17 @@ ServedStore serve_store(const std::string& address, std::uint16_t port, Millisec
 }
 
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline) {
+  // LibTorch's own waiting backs off for seconds, takes twice its limit and prints stack traces.
+  for (Milliseconds pause(2);
+       !is_listening(host, port, std::min(deadline.remaining(), kLongestDial));
+       pause = std::min(2 * pause, kLongestPause)) {
+    if (deadline.passed()) {
+      throw TimeoutError(text(
+          "After ", deadline.seconds(), " s, nothing listened at ", host, " port ", port,
+          ". Check that rank 0 runs and that this address is open, or raise ISOGRAD_TIMEOUT."));
+    }
+    std::this_thread::sleep_for(pause);
+  }
   c10d::TCPStoreOptions options;
   options.port = port;
   options.waitWorkers = false;
@@ -95,7 +110,8 @@ StorePtr open_file_store(const std::string& path, Milliseconds timeout) {
     throw UsageError(text("The folder of the rendezvous file ", path, " does not exist."));
   }
   if (!prepare_file(path)) {
-    throw UsageError(text(path, " is not a rendezvous file that this user can write to. Choose another path."));
+    throw UsageError(
+        text(path, " is not a rendezvous file that this user can write to. Choose another path."));
   }
   try {
     auto store = c10::make_intrusive<c10d::FileStore>(path, /*numWorkers=*/-1);

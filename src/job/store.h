@@ -20,7 +20,7 @@ struct ServedStore {
 /// Serves a store on the numeric `address` alone. Port 0 picks a free one.
 ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout);
 
-/// Connects to a store, and waits for it to come up until `deadline`.
+/// Connects to a store at the numeric `host`, and waits for it to come up until `deadline`.
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline);
 
 /// Opens the store in the file `path`, and refuses a file that holds anything else. The file stays

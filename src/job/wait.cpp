@@ -39,8 +39,12 @@ void Wait::watch() {
   }
 }
 
-void Wait::mark_background_thread() { background = true; }
+void Wait::mark_background_thread() {
+  background = true;
+}
 
-bool Wait::on_background_thread() { return background; }
+bool Wait::on_background_thread() {
+  return background;
+}
 
 }  // namespace isograd

@@ -33,12 +33,10 @@ class Conformance : public ::testing::TestWithParam<Carrier> {
 INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::Values(kShm, kShmInTinyChunks, kGloo),
                          ::testing::PrintToStringParamName());
 
-constexpr std::array kDtypes{at::kBool,          at::kByte,          at::kChar,
-                             at::kShort,         at::kInt,           at::kLong,
-                             at::kUInt16,        at::kUInt32,        at::kUInt64,
-                             at::kFloat8_e4m3fn, at::kFloat8_e5m2,   at::kHalf,
-                             at::kBFloat16,      at::kFloat,         at::kDouble,
-                             at::kComplexFloat,  at::kComplexDouble};
+constexpr std::array kDtypes{
+    at::kBool,     at::kByte,   at::kChar,   at::kShort,         at::kInt,          at::kLong,
+    at::kUInt16,   at::kUInt32, at::kUInt64, at::kFloat8_e4m3fn, at::kFloat8_e5m2,  at::kHalf,
+    at::kBFloat16, at::kFloat,  at::kDouble, at::kComplexFloat,  at::kComplexDouble};
 
 /// Small whole numbers, which add and multiply exactly in any order. Any rank can make any rank's.
 at::Tensor values(int rank, std::int64_t count, at::ScalarType dtype = at::kFloat) {
@@ -121,7 +119,9 @@ void check_calls(const Group& world, std::int64_t count, at::ScalarType dtype, L
   const bool async = form == Form::Async;
   const auto parts = of_all(world, [&](int r) { return values(r, count, dtype); });
   const auto wholes = of_all(world, [&](int r) { return values(size + r, count * size, dtype); });
-  const auto part_of = [&](const at::Tensor& whole) { return whole.narrow(0, rank * count, count); };
+  const auto part_of = [&](const at::Tensor& whole) {
+    return whole.narrow(0, rank * count, count);
+  };
 
   std::vector<at::Tensor> matrices;
   const auto place = [&](const at::Tensor& contents) {
@@ -418,8 +418,8 @@ TEST_P(Conformance, MessagesKeepTheirOrderWithinATagOnly) {
   on_ranks({2}, [](const Group& world) {
     const int peer = 1 - world.rank();
     const int large = (4 * GetParam().chunk_bytes) + 1;
-    const std::vector<std::pair<int, int>> tags_and_counts{
-        {7, large}, {(1 << 30) - 1, 0}, {7, 3}, {0, large}, {7, large}, {1, 1}};
+    const std::vector<std::pair<int, int>> tags_and_counts{{7, large}, {(1 << 30) - 1, 0}, {7, 3},
+                                                           {0, large}, {7, large},         {1, 1}};
     std::vector<Work> sends;
     for (int i = 0; const auto& [tag, count] : tags_and_counts) {
       sends.push_back(world.send_async(noise((2 * i++) + world.rank(), count), peer, tag));

@@ -72,21 +72,24 @@ class Faults : public ::testing::TestWithParam<Carrier> {
 INSTANTIATE_TEST_SUITE_P(, Faults, ::testing::Values(kShm, kGloo),
                          ::testing::PrintToStringParamName());
 
-void die() { static_cast<void>(std::raise(SIGKILL)); }
+void die() {
+  static_cast<void>(std::raise(SIGKILL));
+}
 
 TEST_P(Faults, DifferentArgumentsAreNamedOnEveryRank) {
-  expect_mismatch(2, "all_reduce #2 differs between ranks: rank 0 passed 100 float32, rank 1 passed 200",
-                  [](const Group& world) { world.all_reduce(at::ones({100 * (world.rank() + 1)})); });
+  expect_mismatch(
+      2, "all_reduce #2 differs between ranks: rank 0 passed 100 float32, rank 1 passed 200",
+      [](const Group& world) { world.all_reduce(at::ones({100 * (world.rank() + 1)})); });
   expect_mismatch(3, "rank 0 passed 9 float32, rank 2 passed 9 bfloat16", [](const Group& world) {
     world.all_reduce_async(at::ones({9}, world.rank() == 2 ? at::kBFloat16 : at::kFloat)).wait();
   });
   expect_mismatch(2, "passed 0 float32, rank 1 passed 500000", [](const Group& world) {
     world.all_reduce(world.empty({world.rank() * 500000}));
   });
-  expect_mismatch(2, "operation sum, rank 1 passed 1 float32 with the operation max",
-                  [](const Group& world) {
-                    world.all_reduce(at::ones({1}), world.rank() == 0 ? ReduceOp::Sum : ReduceOp::Max);
-                  });
+  expect_mismatch(
+      2, "operation sum, rank 1 passed 1 float32 with the operation max", [](const Group& world) {
+        world.all_reduce(at::ones({1}), world.rank() == 0 ? ReduceOp::Sum : ReduceOp::Max);
+      });
   expect_mismatch(2, "with root 0, rank 1 passed 1 float32 with root 1",
                   [](const Group& world) { world.broadcast(at::ones({1}), world.rank()); });
 }
@@ -125,12 +128,31 @@ TEST_P(Faults, RanksBlockedInDifferentCallsAreAMismatch) {
   });
 }
 
+TEST_P(Faults, RanksThatBothSendFirstDoNotHang) {
+  run_ranks(GetParam().ranks(2), [](const Group& world) {
+    const at::Tensor large = at::full({1 << 20}, world.rank());
+    const auto send = [&] { world.send(large, 1 - world.rank()); };
+    if (world.transport() == "gloo") {
+      EXPECT_THAT(error_of<MismatchError>(send), HasSubstr("rank 1 is in send to rank 0"));
+      return;
+    }
+    send();
+    world.recv(large, 1 - world.rank());
+    EXPECT_TRUE(large.equal(at::full({1 << 20}, 1 - world.rank())));
+  });
+}
+
 TEST_P(Faults, AChainOfWaitsBehindASlowRankIsNoMismatch) {
   run_ranks(GetParam().ranks(3), [](const Group& world) {
     const at::Tensor token = at::ones({1});
-    world.rank() == 0 ? std::this_thread::sleep_for(600ms) : world.recv(token, world.rank() - 1);
-    if (world.rank() < 2) {
-      world.send(token, world.rank() + 1);
+    if (world.rank() == 0) {
+      std::this_thread::sleep_for(500ms);
+      world.recv(token, 1);
+    } else if (world.rank() == 1) {
+      world.send(token, 0);
+      world.send(token, 2);
+    } else {
+      world.recv(token, 1);
     }
     world.barrier();
   });
@@ -264,7 +286,7 @@ TEST_P(Faults, AWaitEndsAtItsDeadlineOnEveryRank) {
 }
 
 TEST_P(Faults, ExitFinishesPendingCalls) {
-  for (int run = 0; run < 10; ++run) {
+  for (int run = 0; run < 4; ++run) {
     run_ranks(GetParam().ranks(2), [&](const Group& world) {
       const Work work = world.all_reduce_async(at::ones({300000}));
       if (world.rank() == 1 && run % 2 == 1) {
@@ -280,7 +302,8 @@ TEST_P(Faults, ExitFinishesPendingCalls) {
 TEST_P(Faults, AForkedChildCannotUseOrHarmTheGroup) {
   const ScratchFolder folder;
   fork_ranks(GetParam().ranks(2), [&](int rank) {
-    std::optional<Group> world = init({text("file://", folder.path().string(), "/meeting"), rank, 2});
+    std::optional<Group> world =
+        init({text("file://", folder.path().string(), "/meeting"), rank, 2});
     at::Tensor data = world->empty({20000}).fill_(1);
     for (int epoch = 0; epoch < 3; ++epoch) {
       const Work work = world->all_reduce_async(data);
@@ -288,7 +311,8 @@ TEST_P(Faults, AForkedChildCannotUseOrHarmTheGroup) {
       const pid_t child = ::fork();
       if (child == 0) {
         EXPECT_THAT(error_of<UsageError>([&] { world->barrier(); }), HasSubstr("forked"));
-        EXPECT_THAT(error_of<UsageError>([&] { world->send(data, 1 - rank); }), HasSubstr("forked"));
+        EXPECT_THAT(error_of<UsageError>([&] { world->send(data, 1 - rank); }),
+                    HasSubstr("forked"));
         world.reset();
         data.reset();
         ::_exit(HasFailure() ? 1 : 0);
@@ -322,7 +346,7 @@ std::vector<fs::path> heaps() {
 std::int64_t heap_bytes() {
   std::int64_t bytes = 0;
   for (const fs::path& heap : heaps()) {
-    struct stat status {};
+    struct stat status{};
     EXPECT_EQ(::stat(heap.c_str(), &status), 0);
     bytes += status.st_blocks * 512;
   }

@@ -33,7 +33,8 @@ TEST(Kernels, AverageRoundsAsLibTorchDoesAtEveryLength) {
           sum = sum + rows[row].to(wide);
         }
         for (const double divisor : {4.0, 11.0}) {
-          EXPECT_TRUE(reduce_rows(rows, {ReduceOp::Average, divisor}).equal((sum / divisor).to(dtype)))
+          EXPECT_TRUE(
+              reduce_rows(rows, {ReduceOp::Average, divisor}).equal((sum / divisor).to(dtype)))
               << terms << " terms of " << count << " " << dtype << " over " << divisor;
         }
       }

@@ -23,7 +23,9 @@ struct Carrier {
   }
 };
 
-inline void PrintTo(const Carrier& carrier, std::ostream* stream) { *stream << carrier.name; }
+inline void PrintTo(const Carrier& carrier, std::ostream* stream) {
+  *stream << carrier.name;
+}
 
 inline const Carrier kShm{"Shm", "shm"};
 /// Small inputs take the many-chunk path.

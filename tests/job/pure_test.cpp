@@ -148,7 +148,7 @@ TEST(Placement, FindsTheFirstHostOfANodeList) {
 /// In its `count`th call on `channel`, after the `others` on other channels.
 Blockage in_call(const std::string& channel, std::vector<int> ranks, std::uint64_t count,
                  const std::map<std::string, std::uint64_t>& others) {
-  Blockage blockage{{text(channel, count), channel, std::move(ranks), false, count}};
+  Blockage blockage{{text(channel, count), channel, std::move(ranks), Counted::Collectives, count}};
   blockage.progress[channel].collectives = count;
   for (const auto& [name, calls] : others) {
     blockage.progress[name].collectives = calls;
@@ -160,7 +160,8 @@ TEST(Deadlock, ACycleIsNamedWithoutTheRanksThatLeadToIt) {
   const std::map<int, Blockage> blocked{{0, in_call("c", {0, 1}, 1, {})},
                                         {1, in_call("a", {1, 2}, 3, {{"b", 0}, {"c", 0}})},
                                         {2, in_call("b", {1, 2}, 1, {{"a", 2}})}};
-  EXPECT_THAT(find_deadlock(blocked, 0), Optional(HasSubstr(": rank 1 is in a3; rank 2 is in b1.")));
+  EXPECT_THAT(find_deadlock(blocked, 0),
+              Optional(HasSubstr(": rank 1 is in a3; rank 2 is in b1.")));
 }
 
 TEST(Deadlock, NeedsEveryRankOfTheCycleToBeBehind) {
@@ -173,7 +174,7 @@ TEST(Deadlock, NeedsEveryRankOfTheCycleToBeBehind) {
 
 TEST(Deadlock, AReceiveIsStuckOnlyIfNoMessageIsOnItsWay) {
   const auto receiving = [](int from, std::uint64_t sent) {
-    return Blockage{{"recv", "a", {from}, true, 2}, {{"a", {.sends = {{from, sent}}}}}};
+    return Blockage{{"recv", "a", {from}, Counted::Sends, 2}, {{"a", {.sends = {{from, sent}}}}}};
   };
   EXPECT_TRUE(find_deadlock({{0, receiving(1, 1)}, {1, receiving(0, 1)}}, 0));
   EXPECT_FALSE(find_deadlock({{0, receiving(1, 2)}, {1, receiving(0, 1)}}, 0));

@@ -32,7 +32,9 @@ void expect_working(const Group& group, int mark = 1) {
   EXPECT_EQ(sum.item<int>(), mark * group.size() * (group.size() + 1) / 2);
 }
 
-std::string contents(const fs::path& path) { return text(std::ifstream(path).rdbuf()); }
+std::string contents(const fs::path& path) {
+  return text(std::ifstream(path).rdbuf());
+}
 
 /// The addresses at which this process listens for TCP.
 std::set<std::string> listening_addresses() {
@@ -197,11 +199,11 @@ TEST_F(Start, WithoutRankZeroTheAddressIsNamed) {
 class TwoHosts : public Start {
  protected:
   void SetUp() override {
-    const std::string script = text(
-        "exec 2>/dev/null; set -e; n=", name_, "; ip netns add ${n}1; ip netns add ${n}2; ",
-        "ip -n ${n}1 link add wire type veth peer name wire netns ${n}2; for i in 1 2; do ",
-        "ip -n $n$i address add 10.0.0.$i/24 dev wire; ip -n $n$i link set wire up; ",
-        "ip -n $n$i link set lo up; done");
+    const std::string script =
+        text("exec 2>/dev/null; set -e; n=", name_, "; ip netns add ${n}1; ip netns add ${n}2; ",
+             "ip -n ${n}1 link add wire type veth peer name wire netns ${n}2; for i in 1 2; do ",
+             "ip -n $n$i address add 10.0.0.$i/24 dev wire; ip -n $n$i link set wire up; ",
+             "ip -n $n$i link set lo up; done");
     if (std::system(script.c_str()) != 0) {
       GTEST_SKIP() << "This needs iproute2 and the right to make network namespaces.";
     }

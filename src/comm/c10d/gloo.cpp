@@ -52,7 +52,8 @@ GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
     const auto options = c10d::ProcessGroupGloo::Options::create(gloo_timeout());
     options->threads = 1;
     add_devices(*options, team_.job->address());
-    backend_ = c10::make_intrusive<c10d::ProcessGroupGloo>(store, team_.rank, team_.size(), options);
+    backend_ =
+        c10::make_intrusive<c10d::ProcessGroupGloo>(store, team_.rank, team_.size(), options);
   } catch (const std::exception& error) {
     fail("the set-up of a group", team_.members, error);
   }
@@ -71,7 +72,8 @@ Milliseconds GlooGroup::gloo_timeout() const {
   return Deadline(team_.timeout).remaining() + std::chrono::seconds(30);
 }
 
-void GlooGroup::fail(const std::string& call, std::span<const int> peers, const std::exception& error) const {
+void GlooGroup::fail(const std::string& call, std::span<const int> peers,
+                     const std::exception& error) const {
   Job& job = *team_.job;
   const Deadline deadline(kNewsDelay);
   const auto fail_if_any = [&](Presence presence) {

@@ -32,7 +32,8 @@ class GlooGroup {
 
   /// Turns one of Gloo's errors into the job's failure. It names the first of `peers`, the ranks of
   /// the job that the call involves, that has gone.
-  [[noreturn]] void fail(const std::string& call, std::span<const int> peers, const std::exception& error) const;
+  [[noreturn]] void fail(const std::string& call, std::span<const int> peers,
+                         const std::exception& error) const;
 
  private:
   Team team_;

@@ -136,7 +136,8 @@ class GlooTransport final : public Transport {
     }
   }
 
-  void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input, Lookout::Stage stage = Lookout::Stage::Data) {
+  void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                    Lookout::Stage stage = Lookout::Stage::Data) {
     if (input.numel() > 0) {
       at::Tensor all = as_bytes(output);
       at::Tensor own = as_bytes(input);
@@ -154,7 +155,8 @@ class GlooTransport final : public Transport {
     at::Tensor sent = bytes(input);
     auto received_bytes = in_bytes(output_counts, output.element_size());
     auto sent_bytes = in_bytes(input_counts, input.element_size());
-    await(call, [&] { return backend().alltoall_base(received, sent, received_bytes, sent_bytes); });
+    await(call,
+          [&] { return backend().alltoall_base(received, sent, received_bytes, sent_bytes); });
   }
 
   /// Sends each rank its share and reduces the own one here, which moves half of an all-reduce.
@@ -165,7 +167,8 @@ class GlooTransport final : public Transport {
     deal(call, shares, input, std::vector<std::int64_t>(size_, own), counts);
     std::vector<const std::byte*> terms(size_);
     for (int rank = 0; rank < size_; ++rank) {
-      terms[rank] = static_cast<std::byte*>(shares.data_ptr()) + (rank * own * input.element_size());
+      terms[rank] =
+          static_cast<std::byte*>(shares.data_ptr()) + (rank * own * input.element_size());
     }
     reduce_terms(terms, static_cast<std::byte*>(output.data_ptr()), own, input.scalar_type(),
                  reduction);

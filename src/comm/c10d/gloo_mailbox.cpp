@@ -59,6 +59,8 @@ class GlooMailbox final : public Mailbox {
     }
   }
 
+  [[nodiscard]] bool buffers() const override { return false; }
+
   void start(Transfer transfer) override {
     const std::scoped_lock lock(mutex_);
     Errand& errand = errands_.emplace_back(std::move(transfer), team_.timeout);
@@ -76,12 +78,6 @@ class GlooMailbox final : public Mailbox {
   }
 
  private:
-  /// Ranks of the job.
-  [[nodiscard]] std::span<const int> peers_of(const Transfer& transfer) const {
-    const std::span<const int> members = team_.members;
-    return transfer.peer == kAnyRank ? members : members.subspan(transfer.peer, 1);
-  }
-
   /// Returns the job's failure if `action` throws.
   template <typename Action>
   std::exception_ptr attempt(const Errand& errand, Action action) {
@@ -91,7 +87,7 @@ class GlooMailbox final : public Mailbox {
       } catch (const Error&) {
         throw;
       } catch (const std::exception& error) {
-        group_->fail(errand.transfer.name(team_), peers_of(errand.transfer), error);
+        group_->fail(errand.transfer.name(team_), errand.transfer.peers(team_), error);
       }
     } catch (const Error&) {
       return std::current_exception();
@@ -189,7 +185,8 @@ class GlooMailbox final : public Mailbox {
     }
     // A receive from any rank can outlast the departure of some.
     const bool greeting = transfer.peer != kAnyRank && !errand.greeted;
-    if (const auto missing = errand.lookout.missing(*team_.job, peers_of(transfer),
+    if (const auto missing =
+            errand.lookout.missing(*team_.job, transfer.peers(team_),
                                    greeting ? Lookout::Stage::Greeting : Lookout::Stage::Data)) {
       team_.job->fail_without(*missing, transfer.name(team_));
     }

@@ -16,9 +16,13 @@ struct alignas(Board::kLine) State {
   std::atomic<bool> broken;
 };
 
-State& state_of(const Mapping& block) { return *reinterpret_cast<State*>(block.data()); }
+State& state_of(const Mapping& block) {
+  return *reinterpret_cast<State*>(block.data());
+}
 
-std::size_t round_up(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit * unit; }
+std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
 
 std::size_t slot_offset(int ranks, std::size_t chunk_bytes, std::uint64_t index) {
   return sizeof(State) + (ranks * sizeof(Board::Lane)) +
@@ -74,8 +78,8 @@ Board::~Board() {
   host_->heap()->free_when(std::move(extras_), [offsets, owner = std::weak_ptr(host_)] {
     const std::shared_ptr<Host> host = owner.lock();
     return host && std::ranges::all_of(offsets, [&](const auto& entry) {
-      return host->reads_zero(entry.first, entry.second);
-    });
+             return host->reads_zero(entry.first, entry.second);
+           });
   });
 }
 
@@ -97,8 +101,12 @@ bool Board::has_gone(int rank) const {
          !state_of(blocks_[rank]).open;
 }
 
-void Board::mark_broken() { state_of(blocks_[team_.rank]).broken = true; }
+void Board::mark_broken() {
+  state_of(blocks_[team_.rank]).broken = true;
+}
 
-bool Board::is_broken(int rank) const { return state_of(blocks_[rank]).broken; }
+bool Board::is_broken(int rank) const {
+  return state_of(blocks_[rank]).broken;
+}
 
 }  // namespace isograd

@@ -43,7 +43,8 @@ class Board {
   static std::shared_ptr<Board> connect(const Team& team, const std::shared_ptr<Host>& host,
                                         std::size_t chunk_bytes);
 
-  Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes, std::vector<Mapping> blocks);
+  Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+        std::vector<Mapping> blocks);
   Board(const Board&) = delete;
   Board& operator=(const Board&) = delete;
   /// The memory stays until the peers have closed their boards too.

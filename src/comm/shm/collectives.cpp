@@ -20,7 +20,9 @@ namespace {
 /// Up to this size, a step costs more than reading everything from everyone.
 constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
 
-std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+std::byte* bytes_of(const at::Tensor& tensor) {
+  return static_cast<std::byte*>(tensor.data_ptr());
+}
 
 /// Unlike `memcpy`, accepts the null pointer of an empty tensor.
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -111,7 +113,8 @@ class ShmTransport final : public Transport {
       copy_bytes(outgoing(), bytes_of(input) + piece.start, piece.bytes);
       step(call);
       for (int rank = 0; rank < size_; ++rank) {
-        copy_bytes(bytes_of(output) + (rank * whole.bytes) + piece.start, incoming(rank), piece.bytes);
+        copy_bytes(bytes_of(output) + (rank * whole.bytes) + piece.start, incoming(rank),
+                   piece.bytes);
       }
     }
   }
@@ -172,9 +175,9 @@ class ShmTransport final : public Transport {
       for (int rank = 0; rank < size_; ++rank) {
         const Part piece = received[rank].piece(round, length);
         copy_bytes(bytes_of(output) + piece.start,
-             rank == rank_ ? bytes_of(input) + sent[rank].piece(round, length).start
-                           : incoming(rank) + (rank_ * length),
-             piece.bytes);
+                   rank == rank_ ? bytes_of(input) + sent[rank].piece(round, length).start
+                                 : incoming(rank) + (rank_ * length),
+                   piece.bytes);
       }
     }
   }

@@ -53,7 +53,9 @@ struct Parcel {
   msghdr header{};
 };
 
-Descriptor make_socket() { return Descriptor(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)); }
+Descriptor make_socket() {
+  return Descriptor(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
+}
 
 /// Bounds the waits on `socket`, and says whether its peer runs as this user.
 bool prepare(const Descriptor& socket) {
@@ -118,7 +120,8 @@ Descriptor fetch(const std::string& invitation) {
   const Address address(name);
   const Descriptor socket = make_socket();
   Parcel parcel;
-  if (retrying([&] { return ::connect(socket.get(), address.get(), sizeof address.storage); }) != 0 ||
+  if (retrying([&] { return ::connect(socket.get(), address.get(), sizeof address.storage); }) !=
+          0 ||
       !prepare(socket) || ::send(socket.get(), secret.data(), secret.size(), MSG_NOSIGNAL) < 0 ||
       retrying([&] { return ::recvmsg(socket.get(), &parcel.header, MSG_CMSG_CLOEXEC); }) <= 0) {
     return {};

@@ -50,7 +50,8 @@ Mapping Heap::allocate(std::size_t bytes) {
     extent.offset = std::exchange(end_, end_ + extent.bytes);
   }
   // Going past this limit would be a SIGXFSZ.
-  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
+  if (rlimit limit{};
+      ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
     throw Error("The limit on the size of files (ulimit -f) leaves no room for shared memory.");
   }
   // Without a reservation, a shortage would be a SIGBUS at first use.

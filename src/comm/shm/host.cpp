@@ -19,7 +19,8 @@ namespace {
 
 using std::chrono::microseconds;
 
-/// Ranks of a training step arrive within about this time, and waking a sleeper costs 50 us or more.
+/// Ranks of a training step arrive within about this time, and waking a sleeper costs 50 us or
+/// more.
 constexpr microseconds kPatienceWithOwnCore{3000};
 constexpr microseconds kPatienceWithSharedCore{20};
 
@@ -30,7 +31,9 @@ struct Doorbell {
   std::atomic<std::uint32_t> sleepers;
 };
 
-Doorbell& doorbell_in(const Mapping& page) { return *reinterpret_cast<Doorbell*>(page.data()); }
+Doorbell& doorbell_in(const Mapping& page) {
+  return *reinterpret_cast<Doorbell*>(page.data());
+}
 
 void relax() {
 #if defined(__x86_64__)

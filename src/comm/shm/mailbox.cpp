@@ -73,6 +73,8 @@ class ShmMailbox final : public Mailbox {
     fail_all(std::make_exception_ptr(UsageError("The group was destroyed during the call.")));
   }
 
+  [[nodiscard]] bool buffers() const override { return true; }
+
   void start(Transfer transfer) override {
     post(std::move(transfer));
     advance();
@@ -159,7 +161,8 @@ class ShmMailbox final : public Mailbox {
   /// Returns the job's failure. Even a local error is fatal, since it leaves a message half moved.
   [[nodiscard]] std::exception_ptr fail_job(const std::exception& cause) const {
     try {
-      team_.job->fail(Fault::Peer, text("Rank ", team_.job->rank(), " could not move a message: ", cause.what()));
+      team_.job->fail(Fault::Peer, text("Rank ", team_.job->rank(),
+                                        " could not move a message: ", cause.what()));
     } catch (const Error&) {
       return std::current_exception();
     }
