@@ -8,6 +8,11 @@ find_library(isograd_torch_python torch_python REQUIRED NO_CACHE NO_DEFAULT_PATH
   HINTS ${isograd_torch_library_dir} ${Torch_ROOT}/lib)
 
 Python_add_library(isograd_python MODULE WITH_SOABI
+  csrc/backend.cpp
+  csrc/backend/backend.cpp
+  csrc/backend/plan.cpp
+  csrc/backend/sparse_sum.cpp
+  csrc/backend/work.cpp
   csrc/channel.cpp
   csrc/error.cpp
   csrc/interpreter.cpp

@@ -7,6 +7,7 @@ namespace isograd::python {
 /// For every call that may wait: threads that it waits for may need the GIL.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_backend(py::module_& module);
 void bind_channel(py::module_& module);
 void bind_error(py::module_& module);
 

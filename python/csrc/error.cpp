@@ -20,7 +20,8 @@ auto& python_classes() {
 
 template <typename CppError>
 py::handle define(py::module_& module, const std::string& name, py::handle bases, const char* doc) {
-  PyObject* type = PyErr_NewExceptionWithDoc(("isograd." + name).c_str(), doc, bases.ptr(), nullptr);
+  PyObject* type =
+      PyErr_NewExceptionWithDoc(("isograd." + name).c_str(), doc, bases.ptr(), nullptr);
   if (type == nullptr) {
     throw py::error_already_set();
   }
@@ -52,8 +53,9 @@ void raise_through_autograd() {
 void bind_error(py::module_& module) {
   const py::handle base = define<Error>(module, "Error", PyExc_RuntimeError,
                                         "The base of every error that isograd raises.");
-  define<UsageError>(module, "UsageError", py::make_tuple(base, py::handle(PyExc_ValueError)),
-                     "A bad argument, setting or address. Nothing was sent, and the job can go on.");
+  define<UsageError>(
+      module, "UsageError", py::make_tuple(base, py::handle(PyExc_ValueError)),
+      "A bad argument, setting or address. Nothing was sent, and the job can go on.");
   define<MismatchError>(module, "MismatchError", base,
                         "Ranks disagree about a call or about the model. Fatal.");
   define<PeerError>(module, "PeerError", base, "A rank that was needed has died or left. Fatal.");

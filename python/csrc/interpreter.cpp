@@ -43,7 +43,9 @@ std::function<void()> unless_exiting(std::function<void()> action) {
   };
 }
 
-bool is_exiting() { return exiting; }
+bool is_exiting() {
+  return exiting;
+}
 
 void prepare_exit() {
   AtExit::run_all();

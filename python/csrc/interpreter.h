@@ -16,7 +16,8 @@ void without_gil(c10::function_ref<void()> action);
 template <typename T>
 std::shared_ptr<T> dropped_without_gil(std::shared_ptr<T> object) {
   T* const pointer = object.get();
-  return {pointer, [owner = std::move(object)](T*) mutable { without_gil([&] { owner.reset(); }); }};
+  return {pointer,
+          [owner = std::move(object)](T*) mutable { without_gil([&] { owner.reset(); }); }};
 }
 
 /// Makes `action`, which may need the GIL to run or to be destroyed, safe for a background thread

@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
 
   python::bind_error(module);
   python::bind_channel(module);
+  python::bind_backend(module);
 }

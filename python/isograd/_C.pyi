@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+from torch._C._distributed_c10d import Backend
 from torch.distributed import Store
 
 class Error(RuntimeError): ...
@@ -39,3 +40,7 @@ class Channel:
     def timeout(self) -> timedelta: ...
     @property
     def transport(self) -> str: ...
+
+def make_backend(channel: Channel, /) -> Backend: ...
+def channel_of_backend(backend: Backend | None, /) -> Channel | None:
+    """The channel of a backend that `make_backend` made, and None for any other."""

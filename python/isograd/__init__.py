@@ -11,7 +11,11 @@ _isograd_loader.find_torch()
 # The extension needs torch's libraries, wherever they are installed.
 import torch as _torch  # noqa: F401
 
+from isograd import _backend
+from isograd._backend import init
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
+
+_backend.register()
 
 __version__ = _isograd_build.VERSION
 
@@ -26,4 +30,5 @@ __all__ = [
     "TimeoutError",
     "UsageError",
     "cmake_prefix_path",
+    "init",
 ]

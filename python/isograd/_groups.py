@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
 from torch.distributed.constants import default_pg_timeout
 
 from isograd import _C
@@ -26,6 +27,8 @@ def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
         raise _C.UsageError(
             f"Expected a process group that this rank is a member of, but got {group!r}."
         )
+    if own := own_channel(group):
+        return own
     if group not in _companions:
         store = dist.PrefixStore("companion", group.get_group_store())
         options = getattr(_cpu_backend(group), "options", None)
@@ -34,12 +37,17 @@ def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
     return _companions[group]
 
 
+def own_channel(group: dist.ProcessGroup) -> _C.Channel | None:
+    """The channel of `group` if isograd is its backend for CPU tensors."""
+    return _C.channel_of_backend(_cpu_backend(group))
+
+
 def chosen_timeout(timeout: timedelta | None) -> timedelta | None:
     """None for torch's default, which must not override ISOGRAD_TIMEOUT."""
     return None if timeout == default_pg_timeout else timeout
 
 
-def _cpu_backend(group: dist.ProcessGroup) -> object:
+def _cpu_backend(group: dist.ProcessGroup) -> Backend | None:
     cpu = torch.device("cpu")
     backend = group._get_backend(cpu) if cpu in group._device_types else None
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend.

@@ -33,7 +33,7 @@ def run_ranks(
     """Returns `function(rank)` of each rank, or fails the test with the ranks' tracebacks.
 
     The default process group exists during the call. With no `backend` there is none, and the ranks
-    get torchrun's variables instead. The ranks in `may_die` may end without a result, and give None.
+    get torchrun's variables instead. The ranks in `may_die` may end early, and then give None.
     """
     __tracebackhide__ = True
     variables = {"GLOO_SOCKET_IFNAME": "lo"}

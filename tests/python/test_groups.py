@@ -11,7 +11,7 @@ import isograd
 from isograd._groups import channel_of
 from ranks import run_ranks
 
-BACKENDS = ["gloo"]
+BACKENDS = ["isograd", "gloo"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,0 +1,347 @@
+#include "backend/backend.h"
+
+#include <ATen/ops/empty.h>
+#include <isograd/error.h>
+
+#include "backend/plan.h"
+#include "backend/sparse_sum.h"
+#include "backend/work.h"
+#include "base/text.h"
+
+namespace isograd::python {
+namespace {
+
+using c10d::OpType;
+
+constexpr int kMonitoredBarrierTag = kTagLimit - 1;
+
+ReduceOp convert(const c10d::ReduceOp& op) {
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM:
+      return ReduceOp::Sum;
+    case c10d::ReduceOp::AVG:
+      return ReduceOp::Average;
+    case c10d::ReduceOp::PRODUCT:
+      return ReduceOp::Product;
+    case c10d::ReduceOp::MIN:
+      return ReduceOp::Min;
+    case c10d::ReduceOp::MAX:
+      return ReduceOp::Max;
+    case c10d::ReduceOp::BAND:
+      return ReduceOp::BitAnd;
+    case c10d::ReduceOp::BOR:
+      return ReduceOp::BitOr;
+    case c10d::ReduceOp::BXOR:
+      return ReduceOp::BitXor;
+    default:
+      throw UsageError("The backend has no PREMUL_SUM. Multiply the tensor, and then use SUM.");
+  }
+}
+
+/// The outer lists of torch's interface date from processes that drove several devices.
+template <typename T>
+const T& only(const char* call, const std::vector<T>& list) {
+  if (list.size() != 1) {
+    throw UsageError(text(call, " takes one tensor per process, but got ", list.size(), "."));
+  }
+  return list.front();
+}
+
+/// As `only`, for the list that ranks other than the root leave out.
+Backend::Tensors only_on_root(const char* call, const Backend::Lists& lists) {
+  return lists.empty() ? Backend::Tensors() : only(call, lists);
+}
+
+void check_paired(const char* call, const Backend::Tensors& outputs,
+                  const Backend::Tensors& inputs) {
+  if (outputs.size() != inputs.size()) {
+    throw UsageError(
+        text(call, " got ", inputs.size(), " inputs, but ", outputs.size(), " outputs."));
+  }
+}
+
+void run_on(Channel& channel, const Operation& operation) {
+  channel.run(operation);
+}
+
+void run_on(Channel& channel, const Plan& plan) {
+  channel.run(plan.call(), [&](const Session& session) { plan.perform(session); });
+}
+
+CompletionPtr start_on(Channel& channel, Operation operation) {
+  return channel.start(std::move(operation));
+}
+
+CompletionPtr start_on(Channel& channel, Plan plan) {
+  const char* call = plan.call();
+  return channel.start(call,
+                       [plan = std::move(plan)](const Session& session) { plan.perform(session); });
+}
+
+/// Applies the timeout that a call may have, and makes the call block unless it is asynchronous.
+template <typename CallOptions>
+Backend::WorkPtr hand_over(c10::intrusive_ptr<BackendWork> work, const Channel& channel,
+                           const CallOptions& options) {
+  if (options.timeout > kNoTimeout) {
+    work->limit(channel.fabric().job, Deadline(options.timeout));
+  }
+  if (!options.asyncOp) {
+    work->wait(kNoTimeout);
+  }
+  return work;
+}
+
+}  // namespace
+
+Backend::Backend(std::shared_ptr<Channel> channel)
+    : c10d::Backend(channel->team().rank, channel->team().size()), channel_(std::move(channel)) {}
+
+std::shared_ptr<Channel> Backend::channel() const {
+  const std::scoped_lock lock(mutex_);
+  if (!channel_) {
+    throw UsageError("The process group has been destroyed.");
+  }
+  return channel_;
+}
+
+void Backend::shutdown() {
+  std::unique_lock lock(mutex_);
+  const auto closing = std::move(channel_);
+  // Closing waits for pending calls, whose callbacks may come here.
+  lock.unlock();
+}
+
+template <typename CallOptions, typename Describe>
+Backend::WorkPtr Backend::submit(OpType type, Tensors results, const CallOptions& options,
+                                 Describe describe) {
+  const auto open = channel();
+  auto call = describe(open->team());
+  ++calls_;
+  if (!options.asyncOp && options.timeout <= kNoTimeout) {
+    run_on(*open, call);
+    return c10::make_intrusive<BackendWork>(type, std::move(results), nullptr);
+  }
+  return hand_over(
+      c10::make_intrusive<BackendWork>(type, std::move(results), start_on(*open, std::move(call))),
+      *open, options);
+}
+
+Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  return submit(OpType::BARRIER, {}, options, [](const Team&) { return Operation::barrier(); });
+}
+
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+  const auto open = channel();
+  const Team& team = open->team();
+  const auto report = [&](Transfer::Direction direction, int peer) {
+    return open->start_transfer(direction, at::empty({0}, at::kByte), peer, kMonitoredBarrierTag);
+  };
+  if (team.rank != 0) {
+    report(Transfer::Direction::Send, 0);
+  } else {
+    const Deadline deadline(options.timeout > kNoTimeout ? options.timeout : team.timeout);
+    std::vector<int> late;
+    for (int rank = 1; rank < team.size(); ++rank) {
+      if (!report(Transfer::Direction::Receive, rank)->settle(deadline)) {
+        late.push_back(team.members[rank]);
+      }
+    }
+    if (!late.empty()) {
+      open->job().fail(Fault::Timeout,
+                       text("After ", deadline.seconds(), " s, ", rank_list(late),
+                            " had not come to monitored_barrier. Find what holds them up, or "
+                            "raise its timeout."));
+    }
+  }
+  open->run(Operation::barrier());
+}
+
+Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return submit(OpType::BROADCAST, tensors, options, [&](const Team& team) {
+    return Operation::broadcast(team, only("broadcast", tensors), options.rootRank);
+  });
+}
+
+Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return submit(OpType::REDUCE, tensors, options, [&](const Team& team) {
+    return Operation::reduce(team, only("reduce", tensors), options.rootRank,
+                             convert(options.reduceOp));
+  });
+}
+
+Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  const at::Tensor& tensor = only("all_reduce", tensors);
+  if (tensor.is_sparse()) {
+    return allreduce_sparse(tensors, options);
+  }
+  return submit(OpType::ALLREDUCE, tensors, options, [&](const Team&) {
+    return Operation::all_reduce(tensor, convert(options.reduceOp));
+  });
+}
+
+Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
+                                           const c10d::AllreduceOptions& options) {
+  const auto open = channel();
+  auto work = start_sparse_sum(*open, only("all_reduce", tensors), convert(options.reduceOp));
+  ++calls_;
+  return hand_over(std::move(work), *open, options);
+}
+
+Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                              const c10d::AllreduceCoalescedOptions& options) {
+  return submit(OpType::ALLREDUCE_COALESCED, tensors, options, [&](const Team& team) {
+    Plan plan("all_reduce_coalesced", team);
+    plan.all_reduce(tensors, convert(options.reduceOp));
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
+                                    const c10d::AllgatherOptions& options) {
+  const Tensors& parts = only("all_gather", outputs);
+  return submit(OpType::ALLGATHER, parts, options, [&](const Team& team) {
+    Plan plan("all_gather", team);
+    plan.all_gather(parts, only("all_gather", inputs));
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                          const c10d::AllgatherOptions& options) {
+  return submit(OpType::_ALLGATHER_BASE, {output}, options,
+                [&](const Team& team) { return Operation::all_gather(team, output, input); });
+}
+
+Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) {
+  Tensors results;
+  Lists by_input(inputs.size());
+  for (const Tensors& of_rank : outputs) {
+    check_paired("all_gather_coalesced", of_rank, inputs);
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      by_input[index].push_back(of_rank[index]);
+      results.push_back(of_rank[index]);
+    }
+  }
+  return submit(OpType::ALLGATHER_COALESCED, results, options, [&](const Team& team) {
+    Plan plan("all_gather_coalesced", team);
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      plan.all_gather(by_input[index], inputs[index]);
+    }
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                          const c10d::AllgatherOptions& options) {
+  return submit(OpType::COALESCED, outputs, options, [&](const Team& team) {
+    Plan plan("all_gather_coalesced", team);
+    check_paired(plan.call(), outputs, inputs);
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      plan.add(Operation::all_gather(team, outputs[index], inputs[index]));
+    }
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
+                                 const c10d::GatherOptions& options) {
+  const Tensors parts = only_on_root("gather", outputs);
+  return submit(OpType::GATHER, parts, options, [&](const Team& team) {
+    Plan plan("gather", team);
+    plan.gather(parts, only("gather", inputs), options.rootRank);
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                                             const c10d::GatherOptions& options) {
+  return submit(OpType::GATHER, {output}, options, [&](const Team& team) {
+    return Operation::gather(team, output, input, options.rootRank);
+  });
+}
+
+Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
+                                  const c10d::ScatterOptions& options) {
+  return submit(OpType::SCATTER, outputs, options, [&](const Team& team) {
+    Plan plan("scatter", team);
+    plan.scatter(only("scatter", outputs), only_on_root("scatter", inputs), options.rootRank);
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
+                                         const c10d::ReduceScatterOptions& options) {
+  return submit(OpType::REDUCE_SCATTER, outputs, options, [&](const Team& team) {
+    Plan plan("reduce_scatter", team);
+    plan.reduce_scatter(only(plan.call(), outputs), only(plan.call(), inputs),
+                        convert(options.reduceOp));
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                               const c10d::ReduceScatterOptions& options) {
+  return submit(OpType::_REDUCE_SCATTER_BASE, {output}, options, [&](const Team& team) {
+    return Operation::reduce_scatter(team, output, input, convert(options.reduceOp));
+  });
+}
+
+Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
+    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+  return submit(OpType::COALESCED, outputs, options, [&](const Team& team) {
+    Plan plan("reduce_scatter_coalesced", team);
+    check_paired(plan.call(), outputs, inputs);
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      plan.add(Operation::reduce_scatter(team, outputs[index], inputs[index],
+                                         convert(options.reduceOp)));
+    }
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
+                                   const c10d::AllToAllOptions& options) {
+  return submit(OpType::ALLTOALL, outputs, options, [&](const Team& team) {
+    Plan plan("all_to_all", team);
+    plan.all_to_all(outputs, inputs);
+    return plan;
+  });
+}
+
+Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                        std::vector<std::int64_t>& output_splits,
+                                        std::vector<std::int64_t>& input_splits,
+                                        const c10d::AllToAllOptions& options) {
+  return submit(OpType::ALLTOALL_BASE, {output}, options, [&](const Team& team) {
+    return Operation::all_to_all(team, output, input, output_splits, input_splits);
+  });
+}
+
+Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
+  return transfer(OpType::SEND, tensors, to, tag);
+}
+
+Backend::WorkPtr Backend::recv(Tensors& tensors, int from, int tag) {
+  // The channel would read -1 as any rank.
+  check_rank("recv", channel()->team(), from);
+  return transfer(OpType::RECV, tensors, from, tag);
+}
+
+Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+  return transfer(OpType::RECVANYSOURCE, tensors, kAnyRank, tag);
+}
+
+Backend::WorkPtr Backend::transfer(OpType type, const Tensors& tensors, int peer, int tag) {
+  const bool sending = type == OpType::SEND;
+  const char* call = sending ? "send" : "recv";
+  if (tag < 0 || tag >= kMonitoredBarrierTag) {
+    throw UsageError(text(call, " got the tag ", tag, ", but tags run from 0 to ",
+                          kMonitoredBarrierTag - 1, "."));
+  }
+  const auto direction = sending ? Transfer::Direction::Send : Transfer::Direction::Receive;
+  return c10::make_intrusive<BackendWork>(
+      type, tensors, channel()->start_transfer(direction, only(call, tensors), peer, tag));
+}
+
+}  // namespace isograd::python

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/work.h"
+#include "comm/channel.h"
+
+namespace isograd::python {
+
+/// Collective. Starts replacing the sparse COO `tensor` with its sum or average over all ranks.
+c10::intrusive_ptr<BackendWork> start_sparse_sum(Channel& channel, const at::Tensor& tensor,
+                                                 ReduceOp op);
+
+}  // namespace isograd::python

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/deadline.h"
+#include "comm/completion.h"
+
+namespace isograd::python {
+
+/// torch.distributed's handle to a call. Dropping it does not cancel the call. Thread-safe.
+class BackendWork final : public c10d::Work {
+ public:
+  using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+
+  /// A null `completion` stands for a call that has already ended well.
+  BackendWork(c10d::OpType type, std::vector<at::Tensor> results, CompletionPtr completion);
+
+  /// Makes `wait` fail `job` at `deadline`. Call it before the handle is shared.
+  void limit(std::shared_ptr<Job> job, Deadline deadline);
+  /// Makes the call end only after `step` has run, which may touch tensors that Python has seen.
+  /// Call it before the handle is shared.
+  void end_with(std::function<void()> step);
+
+  bool isCompleted() override;
+  [[nodiscard]] bool isSuccess() const override;
+  [[nodiscard]] std::exception_ptr exception() const override;
+  [[nodiscard]] int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  /// Throws a `TimeoutError` after a `timeout` other than zero, and leaves the call pending.
+  bool wait(std::chrono::milliseconds timeout) override;
+  FuturePtr getFuture() override;
+
+ private:
+  /// The first call makes the future, since most calls never need one.
+  FuturePtr future_after(std::function<void()> step);
+  [[nodiscard]] FuturePtr future_if_any() const;
+
+  const std::vector<at::Tensor> results_;
+  const CompletionPtr completion_;
+  std::shared_ptr<Job> job_;
+  std::optional<Deadline> deadline_;
+  FuturePtr future_;
+};
+
+}  // namespace isograd::python

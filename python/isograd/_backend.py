@@ -1,0 +1,73 @@
+"""Makes isograd a backend of torch.distributed."""
+
+from contextvars import ContextVar
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+
+from isograd import _C
+from isograd._groups import chosen_timeout, own_channel
+
+# The job that `init` has started, on its way through `init_process_group`.
+_started: ContextVar[_C.Channel | None] = ContextVar("started", default=None)
+
+
+def init(
+    address: str = "",
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    timeout: timedelta | None = None,
+) -> dist.ProcessGroup:
+    """Joins the job, and sets up and returns torch.distributed's default group. Collective.
+
+    It works under `isograd run`, torchrun, srun and mpirun; alone, it gives a world of one. isograd
+    carries CPU tensors, and NCCL carries CUDA tensors if there is a GPU.
+
+    Args:
+        address: Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. By default the
+            launcher decides.
+        rank, world_size: This process's place. Give both or neither.
+        timeout: The longest wait for others. By default ISOGRAD_TIMEOUT seconds, or 30 minutes.
+    """
+    if dist.is_initialized():
+        raise _C.UsageError(
+            "The default process group already exists. Call init() once, or call "
+            "torch.distributed.destroy_process_group() first."
+        )
+    world = _C.Channel.from_launcher(address, rank, world_size, timeout)
+    with_gpus = dist.is_nccl_available() and torch.cuda.device_count() > 0
+    token = _started.set(world)
+    try:
+        dist.init_process_group(
+            "cpu:isograd,cuda:nccl" if with_gpus else "isograd",
+            store=world.make_store(),
+            rank=world.rank,
+            world_size=world.size,
+            timeout=world.timeout,
+        )
+    finally:
+        _started.reset(token)
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def register() -> None:
+    """The `torch.distributed.backends` entry point."""
+    dist.Backend.register_backend("isograd", _create, extended_api=True, devices=["cpu"])
+
+
+def _create(group: _DistributedBackendOptions, options: object) -> Backend:
+    if options is not None:
+        raise _C.UsageError(f"The isograd backend takes no pg_options, but got {options!r}.")
+    return _C.make_backend(_started.get() or _connect(group))
+
+
+def _connect(group: _DistributedBackendOptions) -> _C.Channel:
+    timeout = chosen_timeout(group.timeout)
+    # Groups of one job share its first error and its deadlock detection.
+    if dist.group.WORLD is not None and (world := own_channel(dist.group.WORLD)):
+        return world.open_among(group.group_id, group.global_ranks_in_group, timeout)
+    return _C.Channel.on_store(group.store, group.group_rank, group.group_size, timeout)
