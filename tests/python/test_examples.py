@@ -1,0 +1,175 @@
+"""examples/python/finetune.py, on a tiny model that needs no download."""
+
+import os
+import re
+import subprocess
+import sys
+
+import finetune
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from ranks import free_port, run_ranks
+
+STEPS, BATCH, LENGTH, RATE = 6, 7, 24, 1e-2
+# Paragraphs of very different lengths give the ranks different numbers of tokens.
+TEXT = "\n\n".join(f"Café {n}:\n" + "to be, or not " * (n % 4) for n in range(20))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a byte-level GPT-2, with dropout, and text.txt."""
+    folder = tmp_path_factory.mktemp("model")
+    symbols = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    config = transformers.GPT2Config(
+        vocab_size=len(symbols),
+        n_positions=32,
+        n_embd=16,
+        n_layer=2,
+        n_head=2,
+        bos_token_id=len(symbols) - 1,
+        eos_token_id=len(symbols) - 1,
+    )
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    (folder / "text.txt").write_text(TEXT, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def offline_and_safe_to_fork():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("TOKENIZERS_PARALLELISM", "false")
+        yield
+
+
+def arguments(folder, *more):
+    options = {"model": folder, "text": folder / "text.txt", "lr": RATE}
+    options |= {"steps": STEPS, "batch": BATCH, "length": LENGTH}
+    return [*(f"--{name}={value}" for name, value in options.items()), *more]
+
+
+def loss_of(model, batch):
+    """The mean over all tokens, as transformers itself computes it."""
+    labels = torch.tensor([p + [-100] * (LENGTH + 1 - len(p)) for p in batch])
+    return model(labels.clamp(min=0), labels=labels).loss
+
+
+@pytest.fixture(scope="module")
+def batches(folder):
+    """Those of the steps, and one more."""
+    passages = finetune.cut(TEXT, transformers.AutoTokenizer.from_pretrained(folder), LENGTH)
+    return [finetune.batch_of(step, passages, BATCH) for step in range(1, STEPS + 2)]
+
+
+@pytest.fixture(scope="module")
+def plain_losses(folder, batches):
+    """From a loop without isograd."""
+    model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE)
+    losses = []
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] - 0.5
+    return losses
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "{python}",
+        "isograd run -n 3 {python}",
+        "{python} -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 "
+        "--master-port={port}",
+    ],
+    ids=["alone", "isograd-run", "torchrun"],
+)
+def test_losses_follow_a_single_process(launcher, folder, batches, plain_losses, tmp_path):
+    command = [word.format(python=sys.executable, port=free_port()) for word in launcher.split()]
+    done = subprocess.run(
+        [*command, finetune.__file__, *arguments(folder, f"--save={tmp_path}")],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"step \d+  loss (\S+)", done.stdout)]
+    tuned, _ = finetune.load(str(tmp_path))
+    losses.append(loss_of(tuned, batches[-1]).item())
+    assert losses == pytest.approx(plain_losses, abs=2e-5)
+
+
+def test_passages_predict_every_token_of_a_paragraph_once(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    passages = finetune.cut("\nabcdefgh\n \n\nx\n\ny\nz\n", tokenizer, 3)
+    assert tokenizer.batch_decode(passages) == ["abcd", "defg", "gh", "y\nz"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_the_way_a_text_was_saved_makes_no_difference(tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+    assert finetune.read_text(tmp_path / "text") == TEXT
+
+
+def complaints(words, ranks=1):
+    def rank_main(_rank):
+        with pytest.raises(SystemExit) as stop:
+            finetune.main(words)
+        return stop.value.code
+
+    return run_ranks(ranks, rank_main, backend=None)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b" \n", "it has no text"),
+        (b"a", "none of its paragraphs has two tokens"),
+        ("Café au lait".encode("latin-1"), "the byte at 3 is not UTF-8"),
+        ("text".encode("utf-16-le"), "it has zero bytes"),
+    ],
+)
+def test_a_bad_text_is_refused(folder, tmp_path, contents, message):
+    (tmp_path / "text").write_bytes(contents)
+    assert message in complaints(arguments(folder, f"--text={tmp_path}/text"))[0]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--text={empty}/absent", "No such file"),
+        ("--text={empty}", "must be a regular file"),
+        ("--model={empty}", "Cannot load"),
+        ("--length=33", "the model takes 32 tokens"),
+        ("--batch=1", "too few for 2 ranks"),
+        ("--save={folder}/text.txt", "Cannot save to"),
+    ],
+)
+def test_a_bad_option_is_refused_on_every_rank(folder, tmp_path, option, message):
+    words = arguments(folder, option.format(empty=tmp_path, folder=folder))
+    assert [message in complaint for complaint in complaints(words, 2)] == [True, True]
+
+
+def test_a_model_without_a_tokenizer_is_refused(folder, tmp_path):
+    transformers.GPT2LMHeadModel.from_pretrained(folder).save_pretrained(tmp_path)
+    with pytest.raises(finetune.InputError, match="has no tokenizer"):
+        finetune.load(str(tmp_path))
+
+
+@pytest.mark.parametrize("option", ["--steps=0", "--length=-1", "--lr=nan"])
+def test_numbers_must_be_positive(folder, capsys, option):
+    with pytest.raises(SystemExit):
+        finetune.main(arguments(folder, option))
+    assert "must be positive" in capsys.readouterr().err
