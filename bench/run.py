@@ -33,14 +33,18 @@ _ENVIRONMENT = {
 }
 
 
-def measure(program: Path, arguments: Sequence[str]) -> Measurements:
-    """Runs a benchmark program on all ranks, and exits if it fails."""
-    if not program.is_file():
-        sys.exit(f"{program} does not exist. Build with -DISOGRAD_BUILD_BENCHMARKS=ON.")
+def measure(program: str, built: Path, arguments: Sequence[str]) -> Measurements:
+    """Runs a script, or a program in the folder `built`, on all ranks, and exits if it fails."""
+    if program.endswith(".py"):
+        command = [sys.executable, str(Path(__file__).parent / "python" / program)]
+    elif (built / program).is_file():
+        command = [str(built.resolve() / program)]
+    else:
+        sys.exit(f"{built / program} does not exist. Build with -DISOGRAD_BUILD_BENCHMARKS=ON.")
     if shutil.which("mpirun") is None:
         sys.exit("mpirun is not on PATH. Install Open MPI.")
     job = subprocess.run(
-        [*_MPIRUN, str(program.resolve()), *arguments],
+        [*_MPIRUN, *command, *arguments],
         env=_ENVIRONMENT | dict(os.environ),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -48,7 +52,7 @@ def measure(program: Path, arguments: Sequence[str]) -> Measurements:
         check=False,
     )
     if job.returncode != 0:
-        sys.exit(f"{program.name} failed with status {job.returncode}.")
+        sys.exit(f"{program} failed with status {job.returncode}.")
     return parse(job.stdout.splitlines())
 
 
@@ -83,7 +87,7 @@ def main() -> None:
             continue
         print(f"Measuring {name}...", file=sys.stderr)
         arguments = [str(rounds), str(suite.turn_milliseconds), *(chosen or suite.cases)]
-        print(f"\n{report(suite, measure(options.bin / suite.program, arguments))}", flush=True)
+        print(f"\n{report(suite, measure(suite.program, options.bin, arguments))}", flush=True)
 
 
 if __name__ == "__main__":

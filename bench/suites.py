@@ -31,6 +31,7 @@ class Target:
 class Suite:
     title: str
     program: str
+    """A built program, or a script in bench/python."""
     turn_milliseconds: int
     case_heading: str
     cases: Mapping[str, str]
@@ -51,6 +52,14 @@ _OVER_GLOO = Ratio("Gloo", "isograd")
 _OVER_MPI = Ratio("Open MPI", "isograd")
 _BUCKETS_OVER_MPI = Ratio("Open MPI", "isograd buckets")
 _STEP_COST = Ratio("isograd", "alone")
+_OVER_TORCH = Ratio("torch DDP", "isograd")
+
+_GLOO_TARGETS = [
+    Target(_OVER_GLOO, "at least", 10, [str(_KIB)]),
+    Target(_OVER_GLOO, "at least", 5, [str(_MIB)]),
+    Target(_OVER_GLOO, "at least", 2.5, [str(64 * _MIB)]),
+]
+_STEP_TARGET = Target(_STEP_COST, "at most", 1.15, WORKLOADS)
 
 SUITES = {
     "all-reduce": Suite(
@@ -61,9 +70,7 @@ SUITES = {
         cases=_SIZES,
         ratios=[_OVER_GLOO, _OVER_MPI, _BUCKETS_OVER_MPI],
         targets=[
-            Target(_OVER_GLOO, "at least", 10, [str(_KIB)]),
-            Target(_OVER_GLOO, "at least", 5, [str(_MIB)]),
-            Target(_OVER_GLOO, "at least", 2.5, [str(64 * _MIB)]),
+            *_GLOO_TARGETS,
             Target(_OVER_MPI, "at least", 1, list(_SIZES)),
             Target(_BUCKETS_OVER_MPI, "at least", 3, _FROM_1_MIB, each=True),
         ],
@@ -75,6 +82,24 @@ SUITES = {
         case_heading="Workload",
         cases={workload: workload for workload in WORKLOADS},
         ratios=[_STEP_COST, Ratio("c10d::Reducer", "alone"), Ratio("c10d::Reducer", "isograd")],
-        targets=[Target(_STEP_COST, "at most", 1.15, WORKLOADS)],
+        targets=[_STEP_TARGET],
+    ),
+    "python-all-reduce": Suite(
+        title="All-reduce of float32 through torch.distributed",
+        program="all_reduce.py",
+        turn_milliseconds=25,
+        case_heading="Size",
+        cases=_SIZES,
+        ratios=[_OVER_GLOO],
+        targets=_GLOO_TARGETS,
+    ),
+    "python-step": Suite(
+        title="Training step in Python",
+        program="step.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={workload: workload for workload in WORKLOADS},
+        ratios=[_STEP_COST, Ratio("torch DDP", "alone"), _OVER_TORCH],
+        targets=[_STEP_TARGET, Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True)],
     ),
 }

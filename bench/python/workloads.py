@@ -1,0 +1,76 @@
+"""The models and batches of bench/workloads.cpp."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+_WORDS = 8192
+_TOKENS = 64
+_WIDTH = 384
+_HEADS = 6
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class _TransformerLayer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_in = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH))
+        self.attention_out = nn.Linear(_WIDTH, _WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(_WIDTH),
+            nn.Linear(_WIDTH, 4 * _WIDTH),
+            nn.GELU(),
+            nn.Linear(4 * _WIDTH, _WIDTH),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.attention_in(x).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        return torch.add(x, self.mlp(x))
+
+
+class _Gpt(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = nn.Parameter(torch.randn(_WORDS, _WIDTH) * 0.02)
+        self.positions = nn.Parameter(torch.randn(_TOKENS, _WIDTH) * 0.02)
+        self.layers = nn.Sequential(*(_TransformerLayer() for _ in range(6)), nn.LayerNorm(_WIDTH))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.layers(nn.functional.embedding(tokens, self.words) + self.positions)
+        return nn.functional.linear(x, self.words).flatten(0, 1)
+
+
+def make_workload(name: str, rank: int) -> Workload:
+    """The model is the same on every call and every rank. The batch depends on the rank."""
+    torch.manual_seed(0)
+    data = torch.Generator().manual_seed(rank + 1)
+
+    def regression(layers: list[nn.Module], rows: int, inputs: int, outputs: int) -> Workload:
+        x, y = (torch.randn(rows, width, generator=data) for width in (inputs, outputs))
+        return Workload(nn.Sequential(*layers), x, y, nn.functional.mse_loss)
+
+    match name:
+        case "tiny":
+            layers = [nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh()]
+            return regression([*layers, nn.Linear(256, 8)], 64, 64, 8)
+        case "deep":
+            layers = [part for _ in range(100) for part in (nn.Linear(64, 64), nn.LayerNorm(64))]
+            return regression(layers, 32, 64, 64)
+        case "wide":
+            layers = [part for _ in range(6) for part in (nn.Linear(2048, 2048), nn.ReLU())]
+            return regression(layers, 16, 2048, 2048)
+        case "gpt":
+            x, y = (torch.randint(_WORDS, (2, _TOKENS), generator=data) for _ in range(2))
+            return Workload(_Gpt(), x, y.flatten(), nn.functional.cross_entropy)
+    raise ValueError(f"There is no workload named {name}.")
