@@ -14,9 +14,11 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/backend/sparse_sum.cpp
   csrc/backend/work.cpp
   csrc/channel.cpp
+  csrc/data_parallel.cpp
   csrc/error.cpp
   csrc/interpreter.cpp
-  csrc/module.cpp)
+  csrc/module.cpp
+  csrc/module_model.cpp)
 isograd_torch_target(isograd_python)
 set_target_properties(isograd_python PROPERTIES
   OUTPUT_NAME _C

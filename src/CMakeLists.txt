@@ -38,6 +38,7 @@ add_library(isograd SHARED
   comm/signature.cpp
   comm/sparse.cpp
   comm/transport.cpp
+  data_parallel/batch_norm.cpp
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
   data_parallel/sampler.cpp

@@ -100,8 +100,8 @@ class Group {
   void barrier() const;
   [[nodiscard]] Work barrier_async() const;
 
-  /// Messages between two ranks with one tag (0 to 2^30 - 1) arrive in order, independently of other
-  /// tags and of collectives. `send` may wait for the matching `recv`.
+  /// Messages between two ranks with one tag (0 to 2^30 - 1) arrive in order, independently of
+  /// other tags and of collectives. `send` may wait for the matching `recv`.
   void send(const at::Tensor& tensor, int to, int tag = 0) const;
   [[nodiscard]] Work send_async(const at::Tensor& tensor, int to, int tag = 0) const;
   void recv(const at::Tensor& tensor, int from, int tag = 0) const;

@@ -5,3 +5,4 @@
 #include <isograd/group.h>
 #include <isograd/init.h>
 #include <isograd/sampler.h>
+#include <isograd/sync_batch_norm.h>

@@ -12,4 +12,5 @@ PYBIND11_MODULE(_C, module) {
   python::bind_error(module);
   python::bind_channel(module);
   python::bind_backend(module);
+  python::bind_data_parallel(module);
 }

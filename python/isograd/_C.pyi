@@ -1,8 +1,8 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-from torch._C._distributed_c10d import Backend
-from torch.distributed import Store
+from torch import Tensor, nn
+from torch._C._distributed_c10d import Backend, GradBucket, Store
 
 class Error(RuntimeError): ...
 class UsageError(Error, ValueError): ...
@@ -44,3 +44,49 @@ class Channel:
 def make_backend(channel: Channel, /) -> Backend: ...
 def channel_of_backend(backend: Backend | None, /) -> Channel | None:
     """The channel of a backend that `make_backend` made, and None for any other."""
+
+class ReducerOptions:
+    bucket_bytes: int
+    broadcast_buffers: bool
+    gradient_as_bucket_view: bool
+    overlap: bool | None
+    share_initial_parameters: bool
+    share_initial_buffers: bool
+
+class Reducer:
+    """See src/gradients/reducer.h."""
+
+    sync: bool
+
+    def __init__(
+        self,
+        module: nn.Module,
+        ignored: set[str],
+        find_channel: Callable[[], Channel],
+        options: ReducerOptions,
+        /,
+    ) -> None: ...
+    def connect(self) -> None: ...
+    @property
+    def transport(self) -> str: ...
+    def count_samples(self, count: int, /) -> None: ...
+    def set_hook(self, hook: Callable[[GradBucket], Tensor], /) -> None: ...
+    def set_before_step(self, callback: Callable[[], None] | None, /) -> None: ...
+    def divide_by_all_ranks(self, all_ranks: bool, /) -> None: ...
+    def track(self, output: Tensor, /) -> None: ...
+    def shadow_step(self) -> bool: ...
+    def end_join(self, ran_to_the_end: bool, /) -> None: ...
+
+def train_batch_norm(
+    channel: Channel,
+    input: Tensor,
+    state: Sequence[Tensor | None],
+    momentum: float | None,
+    eps: float,
+    /,
+) -> Tensor:
+    """`state` is the weight, the bias, the running mean and variance, and the batch count."""
+
+def share_of(
+    size: int, rank: int, ranks: int, shuffle: bool, seed: int, epoch: int, /
+) -> list[int]: ...

@@ -14,6 +14,9 @@ import torch as _torch  # noqa: F401
 from isograd import _backend
 from isograd._backend import init
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
+from isograd.batch_norm import SyncBatchNorm
+from isograd.data_parallel import DistributedDataParallel
+from isograd.sampler import DistributedSampler
 
 _backend.register()
 
@@ -23,10 +26,13 @@ __version__ = _isograd_build.VERSION
 cmake_prefix_path = str(_pathlib.Path(__file__).parent / "lib/cmake")
 
 __all__ = [
+    "DistributedDataParallel",
+    "DistributedSampler",
     "Error",
     "MismatchError",
     "PeerError",
     "StepAbortedError",
+    "SyncBatchNorm",
     "TimeoutError",
     "UsageError",
     "cmake_prefix_path",

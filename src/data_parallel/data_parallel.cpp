@@ -6,6 +6,19 @@
 #include "gradients/reducer.h"
 
 namespace isograd {
+namespace {
+
+std::shared_ptr<Reducer> connect(std::unique_ptr<Model> model, const Group& group,
+                                 const DataParallelOptions& options) {
+  const ReducerOptions all{options, /*share_initial_parameters=*/true,
+                           /*share_initial_buffers=*/options.broadcast_buffers};
+  auto reducer =
+      Reducer::create(std::move(model), [group] { return Internals::channel(group); }, all);
+  reducer->connect();
+  return reducer;
+}
+
+}  // namespace
 
 DataParallel::NoSync::NoSync(const std::shared_ptr<Reducer>& reducer)
     : reducer_(reducer), previous_(reducer->set_sync(false)) {}
@@ -18,12 +31,11 @@ DataParallel::NoSync::~NoSync() {
 
 DataParallel::DataParallel(std::shared_ptr<torch::nn::Module> model, const Group& group,
                            const DataParallelOptions& options)
-    : reducer_(Reducer::create(model_of(std::move(model)), *Internals::channel(group), {options})) {
-}
+    : reducer_(connect(model_of(std::move(model)), group, options)) {}
 
 DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
                            const DataParallelOptions& options)
-    : reducer_(Reducer::create(model_of(model), *Internals::channel(group), {options})) {}
+    : reducer_(connect(model_of(model), group, options)) {}
 
 const std::shared_ptr<Reducer>& DataParallel::reducer() const {
   if (!reducer_) {
@@ -46,7 +58,7 @@ at::Tensor DataParallel::track(const at::Tensor& loss) {
   }
   const c10::AutoGradMode grad_mode(true);
   at::Tensor tracked = (loss.requires_grad() ? loss : loss.detach().requires_grad_()).alias();
-  Reducer::track(reducer(), tracked, Reducer::Forward::Synchronised);
+  reducer()->track(tracked, Reducer::Forward::Synchronised);
   return tracked;
 }
 

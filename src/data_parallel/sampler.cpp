@@ -10,7 +10,25 @@
 
 #include <algorithm>
 
+#include "data_parallel/share.h"
+
 namespace isograd {
+
+std::vector<std::size_t> share_of(std::size_t dataset_size, int rank, int ranks,
+                                  const DistributedSamplerOptions& options, std::uint64_t epoch) {
+  const auto size = static_cast<std::int64_t>(dataset_size);
+  // The generator reads only 32 bits of its seed, so all bits are mixed into those.
+  const at::Generator generator =
+      at::detail::createCPUGenerator(c10::twang_mix64(c10::twang_mix64(options.seed) + epoch));
+  const at::Tensor order =
+      options.shuffle ? at::randperm(size, generator, at::kLong) : at::arange(size, at::kLong);
+  const auto index = order.accessor<std::int64_t, 1>();
+  std::vector<std::size_t> share;
+  for (std::int64_t position = rank; position < size; position += ranks) {
+    share.push_back(index[position]);
+  }
+  return share;
+}
 
 DistributedSampler::DistributedSampler(std::size_t dataset_size, const Group& group,
                                        const DistributedSamplerOptions& options)
@@ -19,17 +37,7 @@ DistributedSampler::DistributedSampler(std::size_t dataset_size, const Group& gr
 }
 
 void DistributedSampler::set_epoch(std::uint64_t epoch) {
-  const auto size = static_cast<std::int64_t>(dataset_size_);
-  // The generator reads only 32 bits of its seed, so all bits are mixed into those.
-  const at::Generator generator =
-      at::detail::createCPUGenerator(c10::twang_mix64(c10::twang_mix64(options_.seed) + epoch));
-  const at::Tensor order =
-      options_.shuffle ? at::randperm(size, generator, at::kLong) : at::arange(size, at::kLong);
-  const auto index = order.accessor<std::int64_t, 1>();
-  share_.clear();
-  for (std::int64_t position = rank_; position < size; position += ranks_) {
-    share_.push_back(index[position]);
-  }
+  share_ = share_of(dataset_size_, rank_, ranks_, options_, epoch);
   epoch_ = epoch;
   begun_ = false;
   position_ = 0;

@@ -169,6 +169,17 @@ Enrolment::~Enrolment() {
   registry().in_transit.erase(id_);
 }
 
+std::vector<std::shared_ptr<BackwardListener>> Enrolment::listeners() {
+  std::vector<std::shared_ptr<BackwardListener>> all;
+  const std::scoped_lock lock(registry().mutex);
+  for (const auto& [id, weak] : registry().listeners) {
+    if (auto listener = weak.lock()) {
+      all.push_back(std::move(listener));
+    }
+  }
+  return all;
+}
+
 void Enrolment::follow_current_backward() {
   const int task = autograd::get_current_graph_task_id();
   if (std::exchange(followed_task_, task) != task) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 namespace isograd {
 
@@ -26,6 +27,9 @@ class Enrolment {
   Enrolment(const Enrolment&) = delete;
   Enrolment& operator=(const Enrolment&) = delete;
   ~Enrolment();
+
+  /// All that are enrolled, in order.
+  static std::vector<std::shared_ptr<BackwardListener>> listeners();
 
   /// For a hook: has the listener told how the running pass ends. Cheap to repeat.
   void follow_current_backward();

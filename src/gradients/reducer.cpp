@@ -7,6 +7,7 @@
 #include <isograd/error.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "gradients/replicas.h"
@@ -20,9 +21,9 @@ constexpr const char* kClosing = "the exchange at the end of backward()";
 constexpr const char* kSameModel = "Build the same model, with the same options, on every rank.";
 
 /// Thrown by all ranks at the same point, so that they stay in step.
-class RefusedStep : public UsageError {
+class RefusedStep : public std::runtime_error {
  public:
-  using UsageError::UsageError;
+  using std::runtime_error::runtime_error;
 };
 
 /// Fails the job without throwing, for a rank that can no longer keep in step with the others.
@@ -45,7 +46,8 @@ std::string describe(const ReducerOptions& options) {
   return text(std::boolalpha, "the options bucket_bytes=", options.bucket_bytes,
               " broadcast_buffers=", options.broadcast_buffers,
               " overlap=", options.overlap ? text(std::boolalpha, *options.overlap) : "automatic",
-              options.broadcast_initial_state ? "" : " init_sync=false");
+              options.share_initial_parameters ? "" : " init_sync=false",
+              options.share_initial_buffers ? "" : " and unshared initial buffers");
 }
 
 /// Shared memory moves data with the CPU, so overlap gains nothing without a core to do it on.
@@ -67,25 +69,73 @@ std::string names_of(const Team& team, std::vector<int> ranks) {
 
 }  // namespace
 
-std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Channel& channel,
+std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent parent,
                                          const ReducerOptions& options) {
-  auto reducer = std::make_shared<Reducer>(Key(), std::move(model), channel, options);
+  auto reducer = std::make_shared<Reducer>(Key(), std::move(model), std::move(parent), options);
+  reducer->take_over();
   reducer->enrolment_.emplace(reducer);
+  reducer->hooks_.emplace(reducer->census_.parameters(), static_cast<GradientListener&>(*reducer));
   return reducer;
 }
 
-Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Channel& channel,
+Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
                  const ReducerOptions& options)
     : model_(std::move(model)),
       options_(checked(options)),
       census_(*model_),
-      channel_(channel.duplicate()),
+      parent_(std::move(parent)),
       flow_options_{.bucket_bytes = options.bucket_bytes,
                     .storage = options.gradient_as_bucket_view ? GradientStore::Storage::BucketViews
-                                                               : GradientStore::Storage::Copies},
-      weighting_(channel.team().size()) {
+                                                               : GradientStore::Storage::Copies} {}
+
+void Reducer::take_over() {
+  std::unordered_set<const c10::TensorImpl*> own;
+  for (const at::Tensor& parameter : census_.parameters()) {
+    own.insert(parameter.unsafeGetTensorImpl());
+  }
+  const auto is_own = [&](const at::Tensor& tensor) {
+    return own.contains(tensor.unsafeGetTensorImpl());
+  };
+  // Models may share frozen weights, as a generator and its critic may share an embedding.
+  const auto is_contested = [&](const at::Tensor& tensor) {
+    return tensor.requires_grad() && is_own(tensor);
+  };
+  std::vector<std::shared_ptr<Reducer>> replaced;
+  for (const auto& listener : Enrolment::listeners()) {
+    const auto other = std::dynamic_pointer_cast<Reducer>(listener);
+    if (!other) {
+      continue;
+    }
+    const std::vector<at::Tensor>& theirs = other->census_.parameters();
+    if (!theirs.empty() && std::ranges::all_of(theirs, is_own)) {
+      replaced.push_back(other);
+    } else if (const auto shared = std::ranges::find_if(theirs, is_contested);
+               shared != theirs.end()) {
+      throw UsageError(text("Another parallel model already has this parameter, as ",
+                            other->census_.name(shared - theirs.begin()),
+                            ". Destroy that wrapper first, or wrap one module that holds both."));
+    }
+  }
+  for (const auto& other : replaced) {
+    other->hooks_.reset();
+    other->enrolment_.reset();
+  }
+}
+
+void Reducer::check_not_retired() const {
+  if (!enrolment_) {
+    throw UsageError("This model has been wrapped again. Use the newer wrapper.");
+  }
+}
+
+void Reducer::connect() {
+  if (flow_) {
+    return;
+  }
+  channel_ = parent_()->duplicate();
+  weighting_.set_ranks(channel_->team().size());
   std::vector<std::string> lines = describe_parameters(census_);
-  if (options_.broadcast_buffers) {
+  if (options_.broadcast_buffers || options_.share_initial_buffers) {
     std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
   }
   channel_->run("the comparison of the models", [&](const Session& session) {
@@ -93,32 +143,50 @@ Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Channel& channel,
     require_equal(session, lines, kSameModel);
     flow_options_.overlap = options_.overlap.value_or(overlap_pays(session, *channel_));
   });
-  if (options_.broadcast_initial_state) {
-    broadcast_state(0);
+  if (options_.share_initial_parameters) {
+    broadcast(census_.parameters(), 0);
   }
-  bind(census_);
+  if (options_.share_initial_buffers) {
+    broadcast(model_->tensors().buffers, 0);
+  }
+  start_flow();
+  parent_ = nullptr;
 }
 
-void Reducer::bind(Census census) {
-  census_ = std::move(census);
+const Channel& Reducer::channel() {
+  connect();
+  return *channel_;
+}
+
+void Reducer::start_flow() {
   flow_.emplace(census_.parameters(), *channel_, flow_options_);
   if (bucket_hook_) {
     flow_->set_hook(bucket_hook_);
   }
-  hooks_.emplace(census_.parameters(), static_cast<GradientListener&>(*this));
-  model_changed_ = false;
 }
 
-void Reducer::broadcast_state(int root) {
-  std::vector<at::Tensor> state = census_.parameters();
-  if (options_.broadcast_buffers) {
-    std::ranges::move(model_->tensors().buffers, std::back_inserter(state));
-  }
+void Reducer::broadcast(const std::vector<at::Tensor>& tensors, int root) {
   channel_->run("the broadcast of the model",
-                [&](const Session& session) { broadcast_tensors(session, state, root); });
+                [&](const Session& session) { broadcast_tensors(session, tensors, root); });
+}
+
+void Reducer::end_join(bool ran_to_the_end) {
+  connect();
+  const at::Tensor root = at::full({}, ran_to_the_end ? channel_->team().rank : 0, at::kInt);
+  channel_->run("the end of join", [&](const Session& session) {
+    session.perform(Operation::all_reduce(root, ReduceOp::Max));
+  });
+  broadcast(census_.parameters(), root.item<int>());
+  if (options_.broadcast_buffers) {
+    broadcast(model_->tensors().buffers, root.item<int>());
+  }
+  if (!ran_to_the_end) {
+    drop_step();
+  }
 }
 
 void Reducer::count_samples(std::int64_t count) {
+  check_not_retired();
   if (count < 0) {
     throw UsageError(text("count_samples got ", count, ", but a count cannot be negative."));
   }
@@ -137,18 +205,20 @@ void Reducer::set_bucket_hook(BucketHook hook) {
                                     "with count_samples.");
   }
   bucket_hook_ = std::move(hook);
-  flow_->set_hook(bucket_hook_);
+  if (flow_) {
+    flow_->set_hook(bucket_hook_);
+  }
 }
 
 void Reducer::set_step_wrapper(std::function<void(const std::function<void()>&)> wrapper) {
   step_wrapper_ = std::move(wrapper);
 }
 
-void Reducer::track(const std::shared_ptr<Reducer>& reducer, const at::Tensor& output,
-                    Forward forward) {
-  when_backward_reaches(output, [weak = std::weak_ptr(reducer), forward] {
+void Reducer::track(const at::Tensor& output, Forward forward) {
+  check_not_retired();
+  when_backward_reaches(output, [weak = weak_from_this(), forward] {
     const auto self = weak.lock();
-    if (!self) {
+    if (!self || !self->enrolment_) {
       return;
     }
     // A frozen model, such as the discriminator in a generator's step, has nothing to exchange.
@@ -170,6 +240,7 @@ void Reducer::inspect_model() {
 }
 
 void Reducer::enter_pass(Forward forward) {
+  connect();
   enrolment_->follow_current_backward();
   if (!std::exchange(in_pass_, true)) {
     inspect_model();
@@ -212,6 +283,9 @@ void Reducer::finish_backward() {
 }
 
 void Reducer::abort_backward() noexcept {
+  if (!flow_) {
+    return;
+  }
   try {
     if (!flow_->is_open()) {
       flow_->open(blank_ballot(0), weighting_.divisor());
@@ -233,6 +307,8 @@ void Reducer::drop_step() {
 }
 
 bool Reducer::shadow_step() {
+  check_not_retired();
+  connect();
   running_ = false;
   const auto resume = c10::make_scope_exit([this] { running_ = true; });
   while (true) {
@@ -289,9 +365,9 @@ bool Reducer::close() {
   } catch (const StepAbortedError&) {
     drop_step();
     throw;
-  } catch (const RefusedStep&) {
+  } catch (const RefusedStep& refusal) {
     drop_step();
-    throw;
+    throw UsageError(refusal.what());
   } catch (const std::exception& error) {
     give_up(channel_->job(), "at the end of backward()", error);
     drop_step();
@@ -325,7 +401,10 @@ void Reducer::adopt_changed_model(const Ballot& result) {
     require_equal(session, describe_values(census),
                   "Give a new parameter the same values on every rank, or wrap the model again.");
   });
-  bind(std::move(census));
+  census_ = std::move(census);
+  hooks_.emplace(census_.parameters(), static_cast<GradientListener&>(*this));
+  model_changed_ = false;
+  start_flow();
   flow_->include_all();
   if (spoilt) {
     throw StepAbortedError(

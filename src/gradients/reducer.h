@@ -18,20 +18,31 @@ namespace isograd {
 
 struct ReducerOptions : DataParallelOptions {
   /// Whether the ranks start from rank 0's values.
-  bool broadcast_initial_state = true;
+  bool share_initial_parameters = true;
+  bool share_initial_buffers = true;
 };
 
 /// Keeps the gradients of a model's replicas equal. It follows the backward passes, decides which
 /// of them end a step, and holds the closing exchange. One thread at a time.
-class Reducer final : GradientListener, public BackwardListener {
+class Reducer final : GradientListener,
+                      public BackwardListener,
+                      public std::enable_shared_from_this<Reducer> {
   struct Key {};
 
  public:
-  /// Collective. The reducer communicates on a duplicate of `channel`.
-  static std::shared_ptr<Reducer> create(std::unique_ptr<Model> model, Channel& channel,
+  /// Gives the channel that a reducer duplicates for its own use.
+  using Parent = std::function<std::shared_ptr<Channel>()>;
+
+  /// Local. A gradient has one owner, so this retires an earlier reducer whose parameters are all
+  /// in `model`, and refuses to share only some of them.
+  static std::shared_ptr<Reducer> create(std::unique_ptr<Model> model, Parent parent,
                                          const ReducerOptions& options);
-  Reducer(Key /*unused*/, std::unique_ptr<Model> model, Channel& channel,
+  Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
           const ReducerOptions& options);
+
+  /// Collective. Compares the ranks' models, and shares the initial state. The first backward pass
+  /// calls it if nothing else has.
+  void connect();
 
   /// Whether passes that start now end a step. Returns the former value.
   bool set_sync(bool sync) { return std::exchange(sync_, sync); }
@@ -46,16 +57,16 @@ class Reducer final : GradientListener, public BackwardListener {
   enum class Forward : std::uint8_t { Synchronised, Local };
   /// Has a pass that reaches `output`, which needs a `grad_fn`, take part even if it reaches no
   /// parameter. A pass that reaches only `Local` outputs ends no step.
-  static void track(const std::shared_ptr<Reducer>& reducer, const at::Tensor& output,
-                    Forward forward);
+  void track(const at::Tensor& output, Forward forward);
 
   /// Collective. Takes part in the other ranks' next step without a backward pass, and gets their
   /// gradients. Returns false instead if no rank has a step left.
   bool shadow_step();
-  /// Collective. Gives all ranks the parameters and buffers of `root`.
-  void broadcast_state(int root);
+  /// Collective, after steps that some ranks shadowed without updating. Gives all ranks the state
+  /// of one that ran to the end, and clears the gradients of the others.
+  void end_join(bool ran_to_the_end);
 
-  [[nodiscard]] const Channel& channel() const { return *channel_; }
+  [[nodiscard]] const Channel& channel();
 
  private:
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
@@ -63,7 +74,10 @@ class Reducer final : GradientListener, public BackwardListener {
   void finish_backward() override;
   void abort_backward() noexcept override;
 
-  void bind(Census census);
+  void take_over();
+  void check_not_retired() const;
+  void start_flow();
+  void broadcast(const std::vector<at::Tensor>& tensors, int root);
   void enter_pass(Forward forward);
   void inspect_model();
   [[nodiscard]] Ballot blank_ballot(std::size_t parameters) const;
@@ -78,7 +92,9 @@ class Reducer final : GradientListener, public BackwardListener {
   const std::unique_ptr<Model> model_;
   const ReducerOptions options_;
   Census census_;
-  const std::shared_ptr<Channel> channel_;
+  Parent parent_;
+  /// This and `flow_` are set by `connect`.
+  std::shared_ptr<Channel> channel_;
   GradientFlow::Options flow_options_;
   std::optional<GradientFlow> flow_;
   std::optional<GradientHooks> hooks_;

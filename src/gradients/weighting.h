@@ -28,8 +28,7 @@ struct Divisor {
 /// Keeps the number of samples behind the gradients, since they were last cleared.
 class Weighting {
  public:
-  explicit Weighting(int ranks) : divisor_{.ranks = ranks} {}
-
+  void set_ranks(int ranks) { divisor_.ranks = ranks; }
   void set_mean(Mean mean) { divisor_.mean = mean; }
   [[nodiscard]] Divisor divisor() const { return divisor_; }
 

@@ -1,0 +1,1 @@
+isograd_test(gradients plan_test.cpp)

@@ -1,0 +1,137 @@
+#include <isograd/error.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
+#include "base/text.h"
+#include "bindings.h"
+#include "data_parallel/batch_norm.h"
+#include "data_parallel/share.h"
+#include "error.h"
+#include "gradients/reducer.h"
+#include "interpreter.h"
+#include "module_model.h"
+#include "shared_object.h"
+
+namespace isograd::python {
+namespace {
+
+using ReducerPtr = std::shared_ptr<Reducer>;
+
+/// Calls into Python from inside backward, so that an exception there keeps its class.
+template <typename Action>
+auto with_python(Action action) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return action();
+  } catch (py::error_already_set& error) {
+    error.restore();
+    python_error persisted;
+    persisted.persist();
+    throw std::move(persisted);
+  }
+}
+
+void set_before_step(Reducer& reducer, const py::object& callback) {
+  reducer.set_step_wrapper([callback = callback.is_none() ? nullptr : share(callback)](
+                               const std::function<void()>& step) {
+    if (callback) {
+      with_python([&] { (*callback)(); });
+    }
+    try {
+      step();
+    } catch (const Error&) {
+      raise_through_autograd();
+    }
+  });
+}
+
+c10d::GradBucket describe(std::size_t index, std::size_t buckets, Bucket& bucket,
+                          const std::vector<at::Tensor>& parameters) {
+  std::vector<std::size_t> offsets;
+  std::vector<std::size_t> lengths;
+  std::vector<c10::IntArrayRef> sizes;
+  std::vector<at::Tensor> own;
+  for (const BucketPlan::Slot& slot : bucket.plan().slots) {
+    offsets.push_back(slot.offset);
+    lengths.push_back(slot.count);
+    sizes.push_back(parameters[slot.parameter].sizes());
+    own.push_back(parameters[slot.parameter]);
+  }
+  return c10d::GradBucket(index, buckets, alias_of(bucket.flat()), std::move(offsets),
+                          std::move(lengths), std::move(sizes), std::move(own), std::nullopt);
+}
+
+void set_hook(Reducer& reducer, const py::object& hook) {
+  reducer.set_bucket_hook([hook = share(hook)](std::size_t index, std::size_t buckets,
+                                               Bucket& bucket,
+                                               const std::vector<at::Tensor>& parameters) {
+    const at::Tensor result = with_python(
+        [&] { return (*hook)(describe(index, buckets, bucket, parameters)).cast<at::Tensor>(); });
+    if (result.numel() != bucket.flat().numel()) {
+      throw UsageError(text("The communication hook returned ", result.numel(),
+                            " elements for a bucket of ", bucket.flat().numel(), "."));
+    }
+    copy_values(bucket.flat(), result.reshape({-1}));
+  });
+}
+
+ReducerPtr make_reducer(const py::object& module, std::set<std::string> ignored,
+                        const py::object& find_channel, const ReducerOptions& options) {
+  auto model = model_of(module, std::move(ignored));
+  auto parent = [find = share(find_channel)] {
+    return with_python([&] { return (*find)().cast<std::shared_ptr<Channel>>(); });
+  };
+  ReducerPtr reducer = dropped_without_gil(Reducer::create(std::move(model), parent, options));
+  set_before_step(*reducer, py::none());
+  return reducer;
+}
+
+at::Tensor batch_norm(const std::shared_ptr<Channel>& channel, const at::Tensor& input,
+                      const std::array<std::optional<at::Tensor>, 5>& state,
+                      std::optional<double> momentum, double eps) {
+  const auto tensor = [&](std::size_t index) { return state.at(index).value_or(at::Tensor()); };
+  return train_batch_norm(channel, input,
+                          {tensor(0), tensor(1), tensor(2), tensor(3), tensor(4), momentum, eps});
+}
+
+}  // namespace
+
+void bind_data_parallel(py::module_& module) {
+  py::class_<ReducerOptions>(module, "ReducerOptions")
+      .def(py::init())
+      .def_readwrite("bucket_bytes", &ReducerOptions::bucket_bytes)
+      .def_readwrite("broadcast_buffers", &ReducerOptions::broadcast_buffers)
+      .def_readwrite("gradient_as_bucket_view", &ReducerOptions::gradient_as_bucket_view)
+      .def_readwrite("overlap", &ReducerOptions::overlap)
+      .def_readwrite("share_initial_parameters", &ReducerOptions::share_initial_parameters)
+      .def_readwrite("share_initial_buffers", &ReducerOptions::share_initial_buffers);
+
+  py::class_<Reducer, ReducerPtr>(module, "Reducer")
+      .def(py::init(&make_reducer))
+      .def("connect", &Reducer::connect, WithoutGil())
+      .def_property("sync", &Reducer::sync, &Reducer::set_sync)
+      .def_property_readonly("transport",
+                             [](Reducer& self) { return self.channel().transport_name(); })
+      .def("count_samples", &Reducer::count_samples)
+      .def("set_hook", set_hook)
+      .def("set_before_step", set_before_step)
+      .def("divide_by_all_ranks",
+           [](Reducer& self, bool all) {
+             self.set_mean(all ? Mean::OverAllRanks : Mean::OverContributingRanks);
+           })
+      .def("track",
+           [](Reducer& self, const at::Tensor& output) {
+             self.track(output,
+                        self.sync() ? Reducer::Forward::Synchronised : Reducer::Forward::Local);
+           })
+      .def("shadow_step", &Reducer::shadow_step, WithoutGil())
+      .def("end_join", &Reducer::end_join, WithoutGil());
+
+  module.def("train_batch_norm", batch_norm, WithoutGil());
+  module.def("share_of", [](std::size_t size, int rank, int ranks, bool shuffle, std::uint64_t seed,
+                            std::uint64_t epoch) {
+    return share_of(size, rank, ranks, {.shuffle = shuffle, .seed = seed}, epoch);
+  });
+}
+
+}  // namespace isograd::python

@@ -1,0 +1,235 @@
+"""torch's DistributedDataParallel, on isograd's reducer."""
+
+import copy
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.utils import _pytree
+
+from isograd import _C
+from isograd._groups import channel_of
+
+_MEBIBYTE = 1 << 20
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """Averages a module's gradients over a process group, with the arguments of torch's class.
+
+    Construction is collective. When `backward()` returns, each gradient is the sum of what the
+    ranks accumulated, divided by their number, whichever parameters each of them used.
+
+    It derives from torch's class so that frameworks recognise it, and shares none of its machinery.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = True,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: list[int] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        on_cpu = "the module is on the CPU"
+        _refuse("device_ids", device_ids or None, on_cpu)
+        _refuse("output_device", output_device, on_cpu)
+        automatic = "the order of the buckets follows that of the gradients"
+        _refuse("delay_all_reduce_named_params", delay_all_reduce_named_params, automatic)
+        _refuse("param_to_hook_all_reduce", param_to_hook_all_reduce, automatic)
+        _refuse("mixed_precision", mixed_precision, "torch.autocast does that")
+        _refuse("bucket_cap_mb_list", bucket_cap_mb_list or None, "bucket_cap_mb sets one size")
+        if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+            raise _C.UsageError("The module has lazy parameters. Run it once before wrapping it.")
+
+        self.module = module
+        self.process_group = _group_of(process_group, device_mesh)
+        self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * _MEBIBYTE)
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        initial_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
+        self.forward_sync_buffers = initial_buffers and forward_sync_buffers is not False
+        # Only for code that reads them.
+        self.device = torch.device("cpu")
+        self.device_type = "cpu"
+        self.device_ids = self.output_device = None
+        self.dim = dim
+        self.find_unused_parameters = find_unused_parameters
+        self.static_graph = static_graph
+        self.require_forward_param_sync = True
+
+        self._attach(parameters=init_sync, buffers=init_sync and initial_buffers)
+        self._reducer.connect()
+
+    def _attach(self, *, parameters: bool, buffers: bool) -> None:
+        """Local. The flags say which of rank 0's values the ranks start from."""
+        options = _C.ReducerOptions()
+        options.bucket_bytes = self.bucket_bytes_cap
+        options.broadcast_buffers = self.forward_sync_buffers
+        options.gradient_as_bucket_view = self.gradient_as_bucket_view
+        options.share_initial_parameters = parameters
+        options.share_initial_buffers = buffers
+        find_channel = functools.partial(channel_of, self.process_group)
+        self._reducer = _C.Reducer(self.module, self.parameters_to_ignore, find_channel, options)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        output = self.module(*inputs, **kwargs)
+        return self._track(output) if torch.is_grad_enabled() else output
+
+    @torch._disable_dynamo
+    def _track(self, output: Any) -> Any:
+        """Lets a backward pass through `output` take part even if it reaches no parameter."""
+        if self._join_config.throw_on_early_termination:
+            Join.notify_join_context(self)
+        tensors = [tensor for tensor in _tensors_in(output) if tensor.requires_grad]
+        if any(tensor.is_leaf for tensor in tensors):
+            # A hook on a leaf would outlive this step.
+            output = _pytree.tree_map_only(torch.Tensor, _off_the_leaf, output)
+            tensors = list(_tensors_in(output))
+        for tensor in tensors:
+            if not tensor.is_leaf:
+                self._reducer.track(tensor)
+        return output
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """False under `no_sync`."""
+        return self._reducer.sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, sync: bool) -> None:
+        self._reducer.sync = bool(sync)
+
+    def count_samples(self, count: int | torch.Tensor) -> None:
+        """Says that the coming backward's loss is a sum over `count` items.
+
+        The gradient is then divided by the total count, over all ranks and all backward passes
+        since it was cleared, instead of by the number of ranks. Call it before each such pass, on
+        every rank.
+        """
+        if count != int(count):
+            raise _C.UsageError(f"count_samples got {count}, but a count is a whole number.")
+        self._reducer.count_samples(int(count))
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As torch's. The hook runs once per bucket, when the backward pass has ended."""
+        if not callable(hook):
+            raise _C.UsageError(f"A communication hook must be callable, but got {hook!r}.")
+        self._reducer.set_hook(functools.partial(_run_hook, hook, state))
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._reducer.divide_by_all_ranks(kwargs.get("divide_by_initial_world_size", True))
+        self._reducer.set_before_step(functools.partial(_announce_step, weakref.ref(self)))
+        return _ShadowSteps(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin._restore(copy.deepcopy(self._plain_state(), memo), self.process_group)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.process_group is not dist.group.WORLD:
+            raise _C.UsageError(
+                "Only a wrapper on the default process group can be pickled. Save its `module`."
+            )
+        return self._plain_state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._restore(state, dist.group.WORLD)
+
+    def _plain_state(self) -> dict[str, Any]:
+        own = ("_reducer", "process_group", "_join_config", "_compiled_call_impl")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def _restore(self, state: dict[str, Any], group: dist.ProcessGroup | None) -> None:
+        """Local, so one rank alone can make a copy. It meets its peers in its first backward."""
+        nn.Module.__setstate__(self, state)
+        Joinable.__init__(self)
+        self.process_group = group
+        self._attach(parameters=False, buffers=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("reducer", "logger"):
+            raise AttributeError(
+                f"isograd's DistributedDataParallel has no `{name}`, so torch's private methods "
+                "that use it are not available."
+            )
+        return nn.Module.__getattr__(self, name)
+
+
+class _ShadowSteps(JoinHook):
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._wrapper = wrapper
+
+    def main_hook(self) -> None:
+        self._wrapper._reducer.shadow_step()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._wrapper._reducer.set_before_step(None)
+        Joinable.__init__(self._wrapper)
+        self._wrapper._reducer.end_join(is_last_joiner)
+
+
+def _announce_step(reference: weakref.ref[DistributedDataParallel]) -> None:
+    """Joined ranks shadow steps, which need not match the forward passes one to one."""
+    wrapper = reference()
+    if wrapper is not None and not wrapper._join_config.throw_on_early_termination:
+        Join.notify_join_context(wrapper)
+
+
+def _refuse(name: str, value: object, reason: str) -> None:
+    if value is not None:
+        raise _C.UsageError(f"isograd does not take {name}: {reason}. Leave the argument out.")
+
+
+def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup | None:
+    if mesh is None:
+        return dist.group.WORLD if group is None else group
+    if group is not None or mesh.ndim != 1:
+        raise _C.UsageError("Give either a process_group or a device_mesh of one dimension.")
+    return cast("dist.ProcessGroup", mesh.get_group())
+
+
+def _run_hook(hook: Callable[..., Any], state: object, bucket: dist.GradBucket) -> torch.Tensor:
+    future = hook(state, bucket)
+    result = future.wait() if isinstance(future, torch.Future) else None
+    if not isinstance(result, torch.Tensor):
+        raise _C.UsageError("A communication hook must return a torch.futures.Future of a tensor.")
+    return result
+
+
+def _off_the_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad and tensor.is_leaf else tensor
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _tensors_in(getattr(value, field.name, None))
