@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, PrefixStore
 from torch.distributed.constants import default_pg_timeout
 
 from isograd import _C
@@ -30,7 +30,7 @@ def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
     if own := own_channel(group):
         return own
     if group not in _companions:
-        store = dist.PrefixStore("companion", group.get_group_store())
+        store = PrefixStore("companion", group.get_group_store())
         options = getattr(_cpu_backend(group), "options", None)
         timeout = chosen_timeout(getattr(options, "_timeout", None))
         _companions[group] = _C.Channel.on_store(store, group.rank(), group.size(), timeout)
