@@ -64,10 +64,9 @@ void bind_error(py::module_& module) {
                            "The backward pass threw on another rank. The step can be tried again.");
 
   // Global, so that it also serves the calls that torch.distributed makes into the backend.
-  // NOLINTNEXTLINE(performance-unnecessary-value-param)
   py::register_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
       set_python_error(error);
     }
