@@ -1,3 +1,4 @@
+#include <ATen/ThreadLocalState.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
@@ -26,6 +27,14 @@ std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {
     count *= static_cast<std::int64_t>(element_bytes);
   }
   return bytes;
+}
+
+/// Gloo's calls copy their caller's thread-local state. That may hold Python objects, and Gloo's
+/// thread would then need Python's lock, even while the interpreter shuts down.
+const at::ThreadLocalState& blank_thread_state() {
+  static const auto* const state =
+      std::async(std::launch::async, [] { return new at::ThreadLocalState; }).get();
+  return *state;
 }
 
 class GlooTransport final : public Transport {
@@ -118,7 +127,10 @@ class GlooTransport final : public Transport {
   void await(const Call& call, Start start, Lookout::Stage stage = Lookout::Stage::Data) {
     auto ended = std::make_shared<std::promise<void>>();
     const std::future<void> end = ended->get_future();
-    const c10::intrusive_ptr<c10::ivalue::Future> result = start()->getFuture();
+    const c10::intrusive_ptr<c10::ivalue::Future> result = [&] {
+      const at::ThreadLocalStateGuard blank(blank_thread_state());
+      return start()->getFuture();
+    }();
     result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
 
     Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });

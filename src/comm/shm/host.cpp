@@ -2,7 +2,6 @@
 
 #include <isograd/error.h>
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -98,14 +97,18 @@ bool Host::spin(c10::function_ref<bool()> ready) const {
   if (poll()) {
     return true;
   }
-  const auto end =
-      Clock::now() + (Wait::on_background_thread() ? kPatienceWithSharedCore : patience_);
+  // No sched_yield: it hands a whole time slice to any busy process. Polling that keeps failing, as
+  // it does while a peer has no core, gives way to sleeping instead.
+  thread_local microseconds credit = kPatienceWithOwnCore;
+  const microseconds limit = Wait::on_background_thread() ? kPatienceWithSharedCore : patience_;
+  const auto end = Clock::now() + std::min(credit, limit);
   do {
-    ::sched_yield();
     if (poll()) {
+      credit = std::min(credit * 2, kPatienceWithOwnCore);
       return true;
     }
   } while (Clock::now() < end);
+  credit = std::max(credit / 2, kPatienceWithSharedCore);
   return false;
 }
 
