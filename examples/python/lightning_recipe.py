@@ -21,11 +21,6 @@ class IsogradStrategy(DDPStrategy):
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         pass
 
-    def teardown(self) -> None:
-        # Unwraps first, or Lightning would ask for the statistics of torch's reducer.
-        self.model = self.lightning_module
-        super().teardown()
-
 
 class Task(lightning.LightningModule):
     def __init__(self) -> None:

@@ -13,12 +13,7 @@ from isograd import _C
 _companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Channel] = weakref.WeakKeyDictionary()
 
 
-def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
-    """The channel over the ranks of `group`, by default of all ranks.
-
-    The first call for a group of another backend is collective: it starts a job, which lasts as
-    long as the group or the channel does.
-    """
+def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
         group = dist.group.WORLD
     if group is None:
@@ -27,6 +22,16 @@ def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
         raise _C.UsageError(
             f"Expected a process group that this rank is a member of, but got {group!r}."
         )
+    return group
+
+
+def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
+    """The channel over the ranks of `group`, by default of all ranks.
+
+    The first call for a group of another backend is collective: it starts a job, which lasts as
+    long as the group or the channel does.
+    """
+    group = group_or_default(group)
     if own := own_channel(group):
         return own
     if group not in _companions:

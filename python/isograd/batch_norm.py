@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from isograd import _C
@@ -21,7 +22,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
             return _BatchNorm.forward(self, input)
         return self._normalise(input)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _normalise(self, input: torch.Tensor) -> torch.Tensor:
         running = [self.running_mean, self.running_var, self.num_batches_tracked]
         state = [self.weight, self.bias, *(running if self.track_running_stats else [None] * 3)]
@@ -33,7 +34,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         cls, module: nn.Module, process_group: dist.ProcessGroup | None = None
     ) -> nn.Module:
         """Replaces each BatchNorm layer in `module` with one of this class, keeping its tensors."""
-        converted: nn.Module = super().convert_sync_batchnorm(module, process_group)
+        converted: nn.Module = super().convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]
         for layer in converted.modules():
             # torch's method makes new layers, but always of its own class.
             if type(layer) is nn.SyncBatchNorm:

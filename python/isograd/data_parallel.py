@@ -10,11 +10,13 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import GradBucket
+from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils import _pytree
 
 from isograd import _C
-from isograd._groups import channel_of
+from isograd._groups import channel_of, group_or_default
 
 _MEBIBYTE = 1 << 20
 
@@ -98,7 +100,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         output = self.module(*inputs, **kwargs)
         return self._track(output) if torch.is_grad_enabled() else output
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _track(self, output: Any) -> Any:
         """Lets a backward pass through `output` take part even if it reaches no parameter."""
         if self._join_config.throw_on_early_termination:
@@ -157,18 +159,22 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return self._plain_state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._restore(state, dist.group.WORLD)
+        self._restore(state, group_or_default(None))
 
     def _plain_state(self) -> dict[str, Any]:
         own = ("_reducer", "process_group", "_join_config", "_compiled_call_impl")
         return {name: value for name, value in vars(self).items() if name not in own}
 
-    def _restore(self, state: dict[str, Any], group: dist.ProcessGroup | None) -> None:
+    def _restore(self, state: dict[str, Any], group: dist.ProcessGroup) -> None:
         """Local, so one rank alone can make a copy. It meets its peers in its first backward."""
-        nn.Module.__setstate__(self, state)
+        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
         Joinable.__init__(self)
         self.process_group = group
         self._attach(parameters=False, buffers=False)
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        """Frameworks read it for hints about torch's flags, none of which matter here."""
+        return {}
 
     def __getattr__(self, name: str) -> Any:
         if name in ("reducer", "logger"):
@@ -204,15 +210,15 @@ def _refuse(name: str, value: object, reason: str) -> None:
         raise _C.UsageError(f"isograd does not take {name}: {reason}. Leave the argument out.")
 
 
-def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup | None:
+def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup:
     if mesh is None:
-        return dist.group.WORLD if group is None else group
+        return group_or_default(group)
     if group is not None or mesh.ndim != 1:
         raise _C.UsageError("Give either a process_group or a device_mesh of one dimension.")
     return cast("dist.ProcessGroup", mesh.get_group())
 
 
-def _run_hook(hook: Callable[..., Any], state: object, bucket: dist.GradBucket) -> torch.Tensor:
+def _run_hook(hook: Callable[..., Any], state: object, bucket: GradBucket) -> torch.Tensor:
     future = hook(state, bucket)
     result = future.wait() if isinstance(future, torch.Future) else None
     if not isinstance(result, torch.Tensor):

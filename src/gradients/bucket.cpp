@@ -51,7 +51,8 @@ at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
 
 bool Bucket::holds(std::size_t slot, const at::Tensor& parameter,
                    const at::Tensor& gradient) const {
-  return flat_.defined() && is_view(gradient) && gradient.storage().is_alias_of(storages_[slot]) &&
+  return flat_.defined() && is_view(gradient) &&
+         gradient.storage().unsafeGetStorageImpl() == storages_[slot].unsafeGetStorageImpl() &&
          (parameter.is_non_overlapping_and_dense() ? gradient.strides() == parameter.strides()
                                                    : gradient.is_contiguous());
 }

@@ -75,8 +75,9 @@ GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters, Gradient
     // the others' work, because a user's first register_hook removes it.
     auto tripwire = pre_hook([this, index](const autograd::variable_list&) { refresh(index); });
     entries_[index].tripwire = tripwire.get();
-    autograd::impl::add_hook(parameters[index], std::move(tripwire));
     refresh(index);
+    // Not add_hook, which insists on being the first.
+    autograd::impl::hooks(parameters[index]).push_back(std::move(tripwire));
   }
 }
 

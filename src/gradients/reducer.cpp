@@ -72,6 +72,7 @@ std::string names_of(const Team& team, std::vector<int> ranks) {
 std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent parent,
                                          const ReducerOptions& options) {
   auto reducer = std::make_shared<Reducer>(Key(), std::move(model), std::move(parent), options);
+  reducer->self_ = reducer;
   reducer->take_over();
   reducer->enrolment_.emplace(reducer);
   reducer->hooks_.emplace(reducer->census_.parameters(), static_cast<GradientListener&>(*reducer));
@@ -216,7 +217,7 @@ void Reducer::set_step_wrapper(std::function<void(const std::function<void()>&)>
 
 void Reducer::track(const at::Tensor& output, Forward forward) {
   check_not_retired();
-  when_backward_reaches(output, [weak = weak_from_this(), forward] {
+  when_backward_reaches(output, [weak = self_, forward] {
     const auto self = weak.lock();
     if (!self || !self->enrolment_) {
       return;

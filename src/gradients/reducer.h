@@ -24,9 +24,7 @@ struct ReducerOptions : DataParallelOptions {
 
 /// Keeps the gradients of a model's replicas equal. It follows the backward passes, decides which
 /// of them end a step, and holds the closing exchange. One thread at a time.
-class Reducer final : GradientListener,
-                      public BackwardListener,
-                      public std::enable_shared_from_this<Reducer> {
+class Reducer final : GradientListener, public BackwardListener {
   struct Key {};
 
  public:
@@ -89,6 +87,8 @@ class Reducer final : GradientListener,
   void broadcast_buffers(const Ballot& result);
   void drop_step();
 
+  /// Not `enable_shared_from_this`, with which pybind11 would ignore the binding's own deleter.
+  std::weak_ptr<Reducer> self_;
   const std::unique_ptr<Model> model_;
   const ReducerOptions options_;
   Census census_;

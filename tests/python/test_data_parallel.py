@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import Layers, Twins, backward, batch
 
 import isograd
+from ranks import run_ranks
+from twins import Layers, Twins, backward, batch
 
 
 @pytest.mark.parametrize("backend", ["isograd", "gloo"])
@@ -277,6 +277,22 @@ def test_the_model_may_change_after_wrapping(on_ranks):
             twins.train()
 
     on_ranks(3, scenario, factory)
+
+
+def test_the_users_hooks_work_whenever_they_were_registered(on_ranks):
+    def factory():
+        layers = Layers()
+        layers["a"].weight.register_hook(lambda gradient: gradient * 2)
+        return layers
+
+    def scenario(twins):
+        calls = []
+        twins.change(lambda module: module["b"].weight.register_hook(lambda gradient: -gradient))
+        twins.model.module["c"].bias.register_post_accumulate_grad_hook(calls.append)
+        twins.train()
+        assert len(calls) == 3
+
+    on_ranks(2, scenario, factory)
 
 
 def test_the_loss_may_bypass_the_wrapper(on_ranks):

@@ -9,15 +9,15 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from twins import Layers, Twins, assert_equal_on_all_ranks, backward, batch
 
 import isograd
 from isograd import DistributedDataParallel
+from ranks import run_ranks
+from twins import Layers, Twins, assert_equal_on_all_ranks, backward, batch
 
 
 def test_takes_the_arguments_of_torchs_class():
@@ -278,7 +278,9 @@ def test_the_sampler_counts_each_sample_once():
         epochs = []
         for epoch in range(4):
             sampler.set_epoch(epoch)
-            epochs.append([int(index) for index in torch.utils.data.DataLoader(range(5), 1, False, sampler)])
+            epochs.append(
+                [int(index) for index in torch.utils.data.DataLoader(range(5), 1, False, sampler)]
+            )
             assert len(epochs[-1]) == len(sampler) == 3 - rank
         return epochs
 

@@ -68,8 +68,8 @@ class Twins:
     def update(self):
         for own, twin in self.pairs():
             if own.grad is not None:
-                own -= own.grad / 4
-                twin -= own.grad / 4
+                own.sub_(own.grad / 4)
+                twin.sub_(own.grad / 4)
             assert torch.equal(own, twin)
 
     def change(self, change):
