@@ -241,6 +241,8 @@ void Reducer::inspect_model() {
 }
 
 void Reducer::enter_pass(Forward forward) {
+  // Before autograd writes to a bucket, which a forked child shares with its parent.
+  check_origin(origin_);
   connect();
   enrolment_->follow_current_backward();
   if (!std::exchange(in_pass_, true)) {

@@ -89,6 +89,7 @@ class Reducer final : GradientListener, public BackwardListener {
 
   /// Not `enable_shared_from_this`, with which pybind11 would ignore the binding's own deleter.
   std::weak_ptr<Reducer> self_;
+  const Origin origin_;
   const std::unique_ptr<Model> model_;
   const ReducerOptions options_;
   Census census_;

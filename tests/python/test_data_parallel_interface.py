@@ -264,6 +264,13 @@ def test_a_hook_runs_once_per_bucket_and_excludes_counting():
 def test_loader_workers_leave_training_unharmed():
     def run(rank):
         twins = Twins()
+        twins.train()
+        misuse = torch.utils.data.DataLoader(
+            range(1), num_workers=1, collate_fn=lambda rows: backward(twins.model, 9)
+        )
+        with pytest.raises(RuntimeError, match="forked process"):
+            list(misuse)
+        twins.compare()
         for _ in range(2):
             loader = torch.utils.data.DataLoader(range(4), None, num_workers=4)
             for step in loader:
