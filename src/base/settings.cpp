@@ -14,7 +14,7 @@ template <typename Number>
 std::optional<Number> parse(std::string_view value) {
   Number number{};
   const char* end = value.data() + value.size();
-  const auto result = std::from_chars(value.data(), end, number);
+  const auto result = std::from_chars(value.data(), value.data() + value.size(), number);
   return result.ec == std::errc() && result.ptr == end ? std::optional(number) : std::nullopt;
 }
 

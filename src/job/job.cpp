@@ -100,12 +100,21 @@ void Job::fail_without(int rank, const std::string& call) {
   while (status().presence(rank) == Presence::Here && !status().failed() && !news.passed()) {
     std::this_thread::sleep_for(Milliseconds(1));
   }
-  const std::string who = text("Rank ", rank, hosts_[rank].empty() ? "" : " on ", hosts_[rank]);
+  const auto who = [&](int other) {
+    return text("Rank ", other, hosts_[other].empty() ? "" : " on ", hosts_[other]);
+  };
+  const char* remedy = ". Look at its output, and for the kernel's out-of-memory killer.";
   if (status().presence(rank) == Presence::Died) {
-    fail(Fault::Peer, text(who, " died while rank ", rank_, " needed it for ", call,
-                           ". Look at its output, and for the kernel's out-of-memory killer."));
+    fail(Fault::Peer, text(who(rank), " died while rank ", rank_, " needed it for ", call, remedy));
   }
-  fail(Fault::Peer, text(who, " left while rank ", rank_, " needed it for ", call,
+  // A death is the likelier cause, and a dead hub may have kept the news of it from this rank.
+  for (int other = 0; other < size(); ++other) {
+    if (status().presence(other) == Presence::Died) {
+      fail(Fault::Peer, text(who(other), " died", remedy, " Rank ", rank, " left while rank ",
+                             rank_, " needed it for ", call, "."));
+    }
+  }
+  fail(Fault::Peer, text(who(rank), " left while rank ", rank_, " needed it for ", call,
                          ". Look at its output: it failed, or made fewer calls than the others."));
 }
 

@@ -14,6 +14,7 @@
 #include <map>
 #include <optional>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "base/network.h"
@@ -118,7 +119,7 @@ class Links::Engine {
     if (const LinkPtr link = find(id)) {
       std::error_code ignored;
       link->hidden.reset();
-      link->socket.close(ignored);
+      std::ignore = link->socket.close(ignored);
       links_.erase(id);
       settle_flushes();
     }
@@ -168,7 +169,7 @@ class Links::Engine {
 
   void start(const LinkPtr& link) {
     std::error_code ignored;
-    link->socket.set_option(tcp::no_delay(true), ignored);
+    std::ignore = link->socket.set_option(tcp::no_delay(true), ignored);
     link->hidden.emplace(link->socket.native_handle());
     link->connected = true;
     read_length(link);

@@ -74,6 +74,8 @@ class Monitor::Protocol {
 
   void spread(const Failure& failure) {
     failure_ = {{"type", "failure"}, {"fault", failure.fault}, {"message", failure.message}};
+    // This process may be about to end, so it cannot wait to replace a hub that has gone.
+    elect();
     send_to_all(failure_);
   }
 
@@ -234,7 +236,7 @@ class Monitor::Protocol {
     if (hub_ == rank_) {
       send_to_all(departure(rank, how));
     } else if (hub_ == rank) {
-      links.post([this] { elect(); }, kElectionDelay);
+      links.post([this] { elect(); }, failure_.is_null() ? kElectionDelay : Milliseconds(0));
     }
   }
 
@@ -258,7 +260,10 @@ class Monitor::Protocol {
       }
     }
     // And it may have taken these with it.
-    std::vector<Json> pending{failure_, report_};
+    if (!failure_.is_null()) {
+      send_to_all(failure_);
+    }
+    std::vector<Json> pending(1, report_);
     for (const auto& [key, offer] : offers_) {
       pending.push_back(offer.message);
     }

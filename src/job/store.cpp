@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "base/network.h"
+#include "base/quiet_pipes.h"
 #include "base/text.h"
 
 namespace isograd {
@@ -68,6 +69,7 @@ bool prepare_file(const std::string& path) {
 }  // namespace
 
 ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout) {
+  const QuietPipes quiet;
   Listener listener = listen_on(address, port);
   c10d::TCPStoreOptions options;
   options.port = listener.port;

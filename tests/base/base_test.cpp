@@ -1,8 +1,11 @@
+#include <array>
 #include <numeric>
+#include <thread>
 
 #include "base/environment.h"
 #include "base/network.h"
 #include "base/process.h"
+#include "base/quiet_pipes.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "support/ranks.h"
@@ -62,6 +65,22 @@ TEST(Network, ATakenPortIsNamed) {
   const Listener taken = listen_on(kLoopback, 0);
   EXPECT_THAT(error_of<UsageError>([&] { listen_on(kLoopback, taken.port); }),
               HasSubstr(text("127.0.0.1 port ", taken.port)));
+}
+
+TEST(QuietPipes, TurnTheSignalIntoAnErrorAndPutItBack) {
+  fork_ranks({}, [](int) {
+    static_cast<void>(std::signal(SIGPIPE, SIG_DFL));
+    std::array<int, 2> ends{};
+    ASSERT_EQ(::pipe(ends.data()), 0);
+    ::close(ends[0]);
+    const auto write = [&] { EXPECT_EQ(::write(ends[1], "x", 1), -1); };
+    {
+      const QuietPipes quiet;
+      write();
+      std::thread(write).join();
+    }
+    EXPECT_EXIT(write(), ::testing::KilledBySignal(SIGPIPE), "");
+  });
 }
 
 TEST(Process, ExitActionsRunOnceLatestFirstAndNotInAChild) {

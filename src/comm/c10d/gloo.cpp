@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/network.h"
+#include "base/quiet_pipes.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "job/job.h"
@@ -47,6 +48,7 @@ void add_devices(c10d::ProcessGroupGloo::Options& options, const std::string& ad
 }  // namespace
 
 GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
+  const QuietPipes quiet;
   const StorePtr store = make_store(team_);
   try {
     const auto options = c10d::ProcessGroupGloo::Options::create(gloo_timeout());

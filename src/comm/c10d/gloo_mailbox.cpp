@@ -11,6 +11,7 @@
 #include <list>
 #include <thread>
 
+#include "base/quiet_pipes.h"
 #include "comm/c10d/gloo.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -62,6 +63,7 @@ class GlooMailbox final : public Mailbox {
   [[nodiscard]] bool buffers() const override { return false; }
 
   void start(Transfer transfer) override {
+    const QuietPipes quiet;
     const std::scoped_lock lock(mutex_);
     Errand& errand = errands_.emplace_back(std::move(transfer), team_.timeout);
     // Posting here, not on the errand's thread, keeps the caller's order.
