@@ -1,4 +1,4 @@
-"""Measures isograd against its peers at 2 ranks, and prints the results as Markdown."""
+"""Measures isograd against its peers and prints the results as Markdown."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from measurements import Measurements, parse
 from report import report
-from suites import SUITES, WORKLOADS
+from suites import GPU_SUITE, SUITES, WORKLOADS
 
 _RANKS = 2
 _ROUNDS = 15
@@ -33,7 +33,9 @@ _ENVIRONMENT = {
 }
 
 
-def measure(program: str, built: Path, arguments: Sequence[str]) -> Measurements:
+def measure(
+    launcher: Sequence[str], program: str, built: Path, arguments: Sequence[str]
+) -> Measurements:
     """Runs a script, or a program in the folder `built`, on all ranks, and exits if it fails."""
     if program.endswith(".py"):
         command = [sys.executable, str(Path(__file__).parent / "python" / program)]
@@ -41,10 +43,10 @@ def measure(program: str, built: Path, arguments: Sequence[str]) -> Measurements
         command = [str(built.resolve() / program)]
     else:
         sys.exit(f"{built / program} does not exist. Build with -DISOGRAD_BUILD_BENCHMARKS=ON.")
-    if shutil.which("mpirun") is None:
-        sys.exit("mpirun is not on PATH. Install Open MPI.")
+    if shutil.which(launcher[0]) is None:
+        sys.exit(f"{launcher[0]} was not found. The CPU suites need Open MPI.")
     job = subprocess.run(
-        [*_MPIRUN, *command, *arguments],
+        [*launcher, *command, *arguments],
         env=_ENVIRONMENT | dict(os.environ),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -53,7 +55,8 @@ def measure(program: str, built: Path, arguments: Sequence[str]) -> Measurements
     )
     if job.returncode != 0:
         sys.exit(f"{program} failed with status {job.returncode}.")
-    return parse(job.stdout.splitlines())
+    # `isograd run` labels each line with its rank.
+    return parse(line.removeprefix("[0] ") for line in job.stdout.splitlines())
 
 
 def _cpu_model() -> str:
@@ -73,21 +76,31 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--quick", action="store_true", help=f"run {_QUICK_ROUNDS} rounds instead of {_ROUNDS}"
     )
+    parser.add_argument(
+        "--gpu-ranks", metavar="N", type=int, help="time the step on GPUs instead, with N ranks"
+    )
     return parser.parse_args()
 
 
 def main() -> None:
     options = _parse_options()
     rounds = _QUICK_ROUNDS if options.quick else _ROUNDS
-    print(f"# Benchmarks\n\n{_RANKS} ranks, each with one thread and one core of {_cpu_model()}.")
-    for name in options.suite or SUITES:
-        suite = SUITES[name]
+    if options.gpu_ranks:
+        launcher = [str(options.bin.resolve() / "isograd"), "run", "-n", str(options.gpu_ranks)]
+        suites = {"gpu-step": GPU_SUITE}
+        print(f"# Benchmarks\n\nRanks: {options.gpu_ranks}, on a host with {_cpu_model()}.")
+    else:
+        launcher = _MPIRUN
+        suites = {name: SUITES[name] for name in options.suite or SUITES}
+        print(f"# Benchmarks\n\n{_RANKS} ranks, each with one thread and core of {_cpu_model()}.")
+    for name, suite in suites.items():
         chosen = [case for case in suite.cases if case in (options.workload or ())]
         if options.workload and not chosen and not options.suite:
             continue
         print(f"Measuring {name}...", file=sys.stderr)
         arguments = [str(rounds), str(suite.turn_milliseconds), *(chosen or suite.cases)]
-        print(f"\n{report(suite, measure(suite.program, options.bin, arguments))}", flush=True)
+        results = measure(launcher, suite.program, options.bin, arguments)
+        print(f"\n{report(suite, results)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What each suite measures, which contenders it compares, and the project's targets."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -103,3 +103,10 @@ SUITES = {
         targets=[_STEP_TARGET, Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True)],
     ),
 }
+
+GPU_SUITE = replace(
+    SUITES["python-step"],
+    title="Training step on GPUs",
+    program="gpu_step.py",
+    targets=[Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True)],
+)

@@ -15,6 +15,10 @@ set_target_properties(isograd_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib
 
 install(TARGETS isograd EXPORT isograd-targets)
 install(TARGETS isograd_cli)
+if(TARGET isograd_cuda)
+  set_target_properties(isograd_cuda PROPERTIES INSTALL_RPATH "$ORIGIN;${torch_rpath}")
+  install(TARGETS isograd_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
 install(DIRECTORY include/isograd TYPE INCLUDE)
 install(EXPORT isograd-targets NAMESPACE isograd:: DESTINATION ${package_dir})
 

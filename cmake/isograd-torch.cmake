@@ -1,5 +1,6 @@
-# Defines isograd::torch, the CPU part of LibTorch, and sets isograd_torch_version. On failure it
-# sets isograd_torch_problem instead. Both the build and the installed package use this file.
+# Defines isograd::torch, the CPU part of LibTorch, and isograd::torch_cuda if it has a CUDA part,
+# and sets isograd_torch_version. On failure it sets isograd_torch_problem instead. Both the build
+# and the installed package use this file.
 #
 # find_package(Torch) is avoided because it fails for PyPI's torch on a machine without the CUDA
 # toolkit. The search covers Torch_ROOT, CMAKE_PREFIX_PATH (the LibTorch folder, or the value of
@@ -58,4 +59,12 @@ if(NOT TARGET isograd::torch)
     INTERFACE_COMPILE_FEATURES cxx_std_20
     INTERFACE_LINK_LIBRARIES
       "${isograd_torch_library_dir}/libtorch_cpu.so;${isograd_torch_library_dir}/libc10.so")
+endif()
+
+set(_cuda "${isograd_torch_library_dir}/libtorch_cuda.so")
+if(EXISTS "${_cuda}" AND NOT TARGET isograd::torch_cuda)
+  # A program calls none of its symbols, so the linker would drop it, and with it the device.
+  add_library(isograd::torch_cuda INTERFACE IMPORTED)
+  set_target_properties(isograd::torch_cuda PROPERTIES INTERFACE_LINK_LIBRARIES
+    "-Wl,--push-state,--no-as-needed,${_cuda},--pop-state;${isograd_torch_library_dir}/libc10_cuda.so;isograd::torch")
 endif()

@@ -27,6 +27,9 @@ set_target_properties(isograd_python PROPERTIES
 target_include_directories(isograd_python PRIVATE csrc)
 target_include_directories(isograd_python SYSTEM PRIVATE ${ISOGRAD_PYBIND11_INCLUDE_DIR})
 target_link_libraries(isograd_python PRIVATE isograd_internal ${isograd_torch_python})
+if(TARGET isograd_cuda)
+  add_dependencies(isograd_python isograd_cuda)
+endif()
 
 file(CONFIGURE OUTPUT ${site}/_isograd_build.py CONTENT [[
 """Written by the build."""

@@ -10,6 +10,7 @@ add_library(isograd_plain OBJECT
   comm/completion.cpp
   comm/shm/file_exchange.cpp
   comm/shm/heap.cpp
+  device/workers.cpp
   job/deadlock.cpp
   job/job.cpp
   job/links.cpp
@@ -23,10 +24,16 @@ target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
 
 add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
+  comm/c10d/communicator.cpp
+  comm/c10d/driver.cpp
   comm/c10d/gloo.cpp
   comm/c10d/gloo_collectives.cpp
   comm/c10d/gloo_mailbox.cpp
+  comm/c10d/library.cpp
+  comm/c10d/watchdog.cpp
   comm/channel.cpp
+  comm/courier.cpp
+  comm/device_link.cpp
   comm/group.cpp
   comm/init.cpp
   comm/kernels.cpp
@@ -37,11 +44,14 @@ add_library(isograd SHARED
   comm/shm/mailbox.cpp
   comm/signature.cpp
   comm/sparse.cpp
+  comm/staging.cpp
   comm/transport.cpp
   data_parallel/batch_norm.cpp
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
   data_parallel/sampler.cpp
+  device/streams.cpp
+  device/tensors.cpp
   gradients/backward.cpp
   gradients/ballot.cpp
   gradients/bucket.cpp
@@ -61,11 +71,22 @@ isograd_torch_target(isograd)
 target_include_directories(isograd
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE .)
-target_link_libraries(isograd PUBLIC isograd::torch PRIVATE $<BUILD_INTERFACE:isograd_xxhash> $<BUILD_INTERFACE:isograd_gloo_headers>)
+target_link_libraries(isograd PUBLIC isograd::torch PRIVATE ${CMAKE_DL_LIBS}
+  $<BUILD_INTERFACE:isograd_xxhash> $<BUILD_INTERFACE:isograd_gloo_headers>)
 
 # For the command, the bindings and the tests, which may include the headers in this folder.
 add_library(isograd_internal INTERFACE)
 target_include_directories(isograd_internal INTERFACE .)
 target_link_libraries(isograd_internal INTERFACE isograd)
+
+if(TARGET isograd_nccl_headers)
+  # Loaded at the first CUDA tensor. Its definitions rule out the precompiled header.
+  add_library(isograd_cuda MODULE comm/c10d/nccl.cpp)
+  isograd_target(isograd_cuda)
+  target_link_libraries(isograd_cuda PRIVATE isograd_internal isograd::torch_cuda isograd_nccl_headers)
+  if(NOT ISOGRAD_SANITIZE)
+    target_link_options(isograd_cuda PRIVATE LINKER:--no-undefined)
+  endif()
+endif()
 
 add_subdirectory(cli)

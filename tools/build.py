@@ -57,6 +57,12 @@ class Build:
             "Torch_ROOT": str(self.torch.root),
             "ISOGRAD_SANITIZE": "ON" if self.sanitize else "OFF",
         }
+        # With the torch that CI uses, a missing header must not leave the NCCL part out unnoticed.
+        if (
+            self.torch.venv == CACHE / "venv"
+            and (self.torch.root / "lib/libtorch_cuda.so").exists()
+        ):
+            settings["ISOGRAD_NCCL"] = "ON"
         # Turning this on later compiles everything again, but a warning from a compiler or a torch
         # that is new to the project must not stop the demo.
         compiler_version = (output_of([*packages.compiler(), "-dumpversion"]) or "").strip()

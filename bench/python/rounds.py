@@ -4,7 +4,7 @@ import json
 import random
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,9 +52,11 @@ class Contender:
         return max(1, round(seconds / elapsed * calls))
 
     def _time(self, calls: int) -> float:
-        dist.barrier()
+        _wait_for_gpu()
+        dist.all_reduce(torch.zeros(1))  # A barrier that stays on the CPU.
         start = time.perf_counter()
         self._repeat(calls)
+        _wait_for_gpu()
         elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
         dist.all_reduce(elapsed, dist.ReduceOp.MAX)
         return elapsed.item()
@@ -70,8 +72,12 @@ def start() -> Plan:
     if len(sys.argv) < 4:
         sys.exit("Expected ROUNDS TURN_MILLISECONDS CASE..., as run.py passes.")
     isograd.init()
-    _print({"setup": {"torch": torch.__version__, "Python": sys.version.split()[0]}})
+    record_setup({"torch": torch.__version__, "Python": sys.version.split()[0]})
     return Plan(int(sys.argv[1]), int(sys.argv[2]) / 1000, sys.argv[3:])
+
+
+def record_setup(facts: Mapping[str, str]) -> None:
+    _print({"setup": facts})
 
 
 def race(contenders: Sequence[Contender], rounds: int, turn_seconds: float) -> list[list[float]]:
@@ -94,6 +100,11 @@ def compete(case: str, contenders: Sequence[Contender], plan: Plan) -> None:
         _print(
             {"case": case, "contender": each.name, "settings": each.settings, "seconds": seconds}
         )
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
 
 
 def _print(record: object) -> None:

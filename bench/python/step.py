@@ -35,8 +35,8 @@ _DUEL_ROUNDS = 3
 
 
 class _Trainer:
-    def __init__(self, workload: str, wrap: Wrapper) -> None:
-        self._work = make_workload(workload, dist.get_rank())
+    def __init__(self, workload: str, device: torch.device, wrap: Wrapper) -> None:
+        self._work = make_workload(workload, dist.get_rank()).to(device)
         self._model = wrap(self._work.model)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-5, fused=True)
 
@@ -57,17 +57,20 @@ class _Trainer:
 class _Case:
     """Makes the contenders of one workload, each with a model of its own."""
 
-    def __init__(self, workload: str, groups: Mapping[str, dist.ProcessGroup]) -> None:
+    def __init__(
+        self, workload: str, groups: Mapping[str, dist.ProcessGroup], device: torch.device
+    ) -> None:
         self._workload = workload
-        self._groups = groups
-        trainer = _Trainer(workload, lambda model: model)
+        self._device = device
+        self.groups = groups
+        trainer = _Trainer(workload, device, lambda model: model)
         self._average = trainer.flat_gradient() / dist.get_world_size()
         dist.all_reduce(self._average)
         self.alone = Contender("alone", "default", trainer.step)
 
     def enter(self, name: str, settings: str, wrap: Wrapper) -> Contender:
         """Checks the second backward, because reducers rearrange their buckets after the first."""
-        trainer = _Trainer(self._workload, wrap)
+        trainer = _Trainer(self._workload, self._device, wrap)
         trainer.compute_gradients()
         error = torch.dist(trainer.flat_gradient(), self._average) / self._average.norm()
         if not error < 1e-5:
@@ -79,7 +82,7 @@ class _Case:
         threads = flags.pop("threads")
         words = [] if threads == "default" else [threads]
         words += [name if v is True else f"{name}={v}" for name, v in flags.items() if v]
-        wrap = partial(TorchDdp, process_group=self._groups[threads], **flags)
+        wrap = partial(TorchDdp, process_group=self.groups[threads], **flags)
         return self.enter("torch DDP", ", ".join(words) or "default", wrap)
 
 
@@ -92,7 +95,7 @@ def _best_of_torch(case: _Case, plan: Plan) -> list[Contender]:
     settings = _FIRST_SETTINGS
     first = best = case.enter_torch(settings)
     for name, value in _CHANGES:
-        if name not in known:
+        if name not in known or (name == "threads" and value not in case.groups):
             continue
         changed = {**settings, name: value}
         challenger = case.enter_torch(changed)
@@ -104,8 +107,11 @@ def _best_of_torch(case: _Case, plan: Plan) -> list[Contender]:
     return [first] if best is first else [first, best]
 
 
-def _measure(workload: str, groups: Mapping[str, dist.ProcessGroup], plan: Plan) -> None:
-    case = _Case(workload, groups)
+def measure(
+    workload: str, groups: Mapping[str, dist.ProcessGroup], plan: Plan, device: torch.device
+) -> None:
+    """Collective. `groups` are for torch's wrapper, by the name of their threads' policy."""
+    case = _Case(workload, groups, device)
     ours = case.enter("isograd", "default", isograd.DistributedDataParallel)
     compete(workload, [case.alone, ours, *_best_of_torch(case, plan)], plan)
 
@@ -114,7 +120,7 @@ def main() -> None:
     plan = start()
     groups = gloo_groups()
     for workload in plan.cases:
-        _measure(workload, groups, plan)
+        measure(workload, groups, plan, torch.device("cpu"))
         gc.collect()
     dist.destroy_process_group()
 

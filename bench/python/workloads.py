@@ -19,6 +19,10 @@ class Workload:
     targets: torch.Tensor
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
+    def to(self, device: torch.device) -> "Workload":
+        moved = self.model.to(device), self.inputs.to(device), self.targets.to(device)
+        return Workload(*moved, self.loss)
+
 
 class _TransformerLayer(nn.Module):
     def __init__(self) -> None:

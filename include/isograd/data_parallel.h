@@ -28,8 +28,8 @@ struct DataParallelOptions {
   bool broadcast_buffers = true;
   /// Whether gradients live in their buckets, which saves a copy and half of their memory.
   bool gradient_as_bucket_view = true;
-  /// Whether buckets leave while backward still runs. By default they do between hosts, and
-  /// within a host that has a core to spare for each rank.
+  /// Whether buckets leave while backward still runs. By default they do on accelerators,
+  /// between hosts, and within a host that has a core to spare for each rank.
   std::optional<bool> overlap;
 };
 
@@ -38,6 +38,9 @@ struct DataParallelOptions {
 /// Call the model as usual. When `backward()` returns, each gradient is the sum of what the ranks
 /// accumulated, divided by their number. Every rank must run the same number of backward passes
 /// outside `no_sync`, or call `join`. Use one thread at a time.
+///
+/// Parameters may be on the CPU and on one device. On an accelerator any streams may be used, and
+/// the gradients are ready for the stream that is current when `backward()` is called.
 class DataParallel {
  public:
   /// While one of these lives, backward passes accumulate gradients and send nothing.

@@ -18,7 +18,8 @@ enum class ReduceOp : std::uint8_t { Sum, Average, Product, Min, Max, BitAnd, Bi
 /// An asynchronous call. Dropping the handle does not cancel the call. Thread-safe.
 class Work {
  public:
-  /// Blocks until the call has ended, and throws its error if it failed.
+  /// Blocks until the call has ended, and throws its error if it failed. For a device's tensors, it
+  /// makes the result usable on the current stream, which the host need not have waited for.
   void wait() const;
   /// Whether `wait` would return or throw at once.
   [[nodiscard]] bool done() const;
@@ -39,11 +40,15 @@ class Work {
 /// An `_async` form never blocks. It keeps its tensors' memory alive, and the caller must leave
 /// them alone until the `Work` is done. A blocking collective runs after the pending ones. Any
 /// thread may call, but the order of the calls must be the same on all ranks.
+///
+/// Tensors may be on the CPU or on one device of each rank. A call on an accelerator follows the
+/// work on the current stream, and its result is for that stream, or for the one that is current in
+/// `Work::wait`. The first collective on a device waits for all ranks, in either form.
 class Group {
  public:
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
-  /// What carries this group's tensors: "shm" or "gloo".
+  /// What carries this group's CPU tensors: "shm" or "gloo".
   [[nodiscard]] std::string_view transport() const;
 
   /// Collective. Returns the group of the ranks that passed the same `color`, ordered by `key` and

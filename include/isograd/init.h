@@ -24,4 +24,9 @@ struct InitOptions {
 /// the last object made from this group is destroyed.
 Group init(const InitOptions& options = {});
 
+/// Local. Makes this rank's accelerator the current device and returns it, or returns the CPU if
+/// the program has none. The ranks of a host take its devices in turn, so a rank that is shown only
+/// one takes device 0.
+at::Device select_device(const Group& group);
+
 }  // namespace isograd

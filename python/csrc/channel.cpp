@@ -3,12 +3,14 @@
 #include <isograd/error.h>
 #include <isograd/init.h>
 #include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/text.h"
 #include "bindings.h"
+#include "comm/c10d/watchdog.h"
 #include "interpreter.h"
 
 namespace isograd::python {
@@ -72,14 +74,37 @@ StorePtr make_store(Channel& world) {
   return store;
 }
 
+/// Guards a process group of torch's own over the channel's ranks.
+struct Guard {
+  Guard(const Channel& channel, BackendPtr backend)
+      : job(channel.fabric().job),
+        watchdog(channel.team(), std::move(backend), Watchdog::Calls::Unseen) {}
+
+  std::shared_ptr<Job> job;
+  Watchdog watchdog;
+};
+
 }  // namespace
 
 void bind_channel(py::module_& module) {
+  const py::class_<Guard, std::shared_ptr<Guard>> guard(module, "Guard");
   py::class_<Channel, ChannelPtr>(module, "Channel")
       .def_static("from_launcher", start_from_launcher, WithoutGil())
       .def_static("on_store", start_on_store, WithoutGil())
       .def("open_among", open_among, WithoutGil())
       .def("make_store", make_store, WithoutGil())
+      .def("select_device",
+           [](const ChannelPtr& self) { return select_device(Internals::group(self)); })
+      .def(
+          "find_shared_device",
+          [](const Channel& self, const std::string& identity) {
+            return find_shared_device(self.team(), identity);
+          },
+          WithoutGil())
+      .def("guard",
+           [](const Channel& self, BackendPtr backend) {
+             return dropped_without_gil(make_process_local<Guard>(self, std::move(backend)));
+           })
       .def_property_readonly("rank", [](const Channel& self) { return self.team().rank; })
       .def_property_readonly("size", [](const Channel& self) { return self.team().size(); })
       .def_property_readonly("timeout", [](const Channel& self) { return self.team().timeout; })

@@ -71,7 +71,7 @@ void set_hook(Reducer& reducer, const py::object& hook) {
       throw UsageError(text("The communication hook returned ", result.numel(),
                             " elements for a bucket of ", bucket.flat().numel(), "."));
     }
-    copy_values(bucket.flat(), result.reshape({-1}));
+    copy_values(bucket.flat(), result.reshape({-1}).to(bucket.flat().device()));
   });
 }
 

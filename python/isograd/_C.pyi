@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-from torch import Tensor, nn
+from torch import Tensor, device, nn
 from torch._C._distributed_c10d import Backend, GradBucket, Store
 
 class Error(RuntimeError): ...
@@ -10,9 +10,10 @@ class MismatchError(Error): ...
 class PeerError(Error): ...
 class TimeoutError(Error): ...
 class StepAbortedError(Error): ...
+class Guard: ...
 
 class Channel:
-    """An ordered stream of calls among some ranks. Every method is collective and blocks."""
+    """An ordered stream of calls among some ranks. A method is collective unless it says so."""
 
     @staticmethod
     def from_launcher(
@@ -31,6 +32,15 @@ class Channel:
 
     def make_store(self) -> Store:
         """A store for all ranks of the job."""
+
+    def select_device(self) -> device:
+        """Local. As C++'s `select_device`."""
+
+    def find_shared_device(self, identity: str, /) -> str:
+        """Says which ranks pass the same identity, and is empty if none do."""
+
+    def guard(self, backend: Backend, /) -> Guard:
+        """Local. While the result lives, a dead rank or a failed job aborts `backend`."""
 
     @property
     def rank(self) -> int: ...

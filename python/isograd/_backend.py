@@ -1,5 +1,7 @@
 """Makes isograd a backend of torch.distributed."""
 
+import sys
+import weakref
 from contextvars import ContextVar
 from datetime import timedelta
 
@@ -12,6 +14,7 @@ from isograd._groups import chosen_timeout, own_channel
 
 # The job that `init` has started, on its way through `init_process_group`.
 _started: ContextVar[_C.Channel | None] = ContextVar("started", default=None)
+_guards: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Guard] = weakref.WeakKeyDictionary()
 
 
 def init(
@@ -24,7 +27,8 @@ def init(
     """Joins the job, and sets up and returns torch.distributed's default group. Collective.
 
     It works under `isograd run`, torchrun, srun and mpirun; alone, it gives a world of one. isograd
-    carries CPU tensors, and NCCL carries CUDA tensors if there is a GPU.
+    carries CPU tensors. If there is a GPU, the rank's own becomes the current device, unless CUDA is
+    already in use, and NCCL carries CUDA tensors, or Gloo if ranks share a GPU.
 
     Args:
         address: Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. By default the
@@ -38,11 +42,11 @@ def init(
             "torch.distributed.destroy_process_group() first."
         )
     world = _C.Channel.from_launcher(address, rank, world_size, timeout)
-    with_gpus = dist.is_nccl_available() and torch.cuda.device_count() > 0
+    for_cuda = _choose_cuda_backend(world)
     token = _started.set(world)
     try:
         dist.init_process_group(
-            "cpu:isograd,cuda:nccl" if with_gpus else "isograd",
+            f"cpu:isograd,cuda:{for_cuda}" if for_cuda else "isograd",
             store=world.make_store(),
             rank=world.rank,
             world_size=world.size,
@@ -50,8 +54,30 @@ def init(
         )
     finally:
         _started.reset(token)
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
+    group = dist.group.WORLD
+    assert group is not None
+    if for_cuda == "nccl" and world.size > 1:
+        _guards[group] = world.guard(group._get_backend(torch.device("cuda")))
+    return group
+
+
+def _choose_cuda_backend(world: _C.Channel) -> str | None:
+    """Collective, also for a rank with no GPU."""
+    uuid = ""
+    if torch.cuda.device_count() > 0:
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            world.select_device()
+        uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    shared = world.find_shared_device(uuid)
+    if shared and world.rank == 0:
+        print(
+            f"isograd: {shared}, which NCCL does not allow. torch.distributed falls back to Gloo "
+            "for CUDA tensors.",
+            file=sys.stderr,
+        )
+    if not uuid:
+        return None
+    return "nccl" if dist.is_nccl_available() and not shared else "gloo"
 
 
 def register() -> None:

@@ -1,4 +1,4 @@
-"""Batch normalisation over all ranks' samples, on the CPU."""
+"""Batch normalisation over all ranks' samples."""
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ from isograd._groups import channel_of
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
-    """torch's class, for CPU tensors.
+    """torch's class, for any device.
 
     In training, `forward` and its backward are collective over `process_group`. Ranks may have
     different numbers of samples, or none. In evaluation nothing is sent.

@@ -13,6 +13,7 @@ from torch import nn
 from torch._C._distributed_c10d import GradBucket
 from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
 from isograd import _C
@@ -55,9 +56,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
-        on_cpu = "the module is on the CPU"
-        _refuse("device_ids", device_ids or None, on_cpu)
-        _refuse("output_device", output_device, on_cpu)
         automatic = "the order of the buckets follows that of the gradients"
         _refuse("delay_all_reduce_named_params", delay_all_reduce_named_params, automatic)
         _refuse("param_to_hook_all_reduce", param_to_hook_all_reduce, automatic)
@@ -73,10 +71,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.gradient_as_bucket_view = gradient_as_bucket_view
         initial_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
         self.forward_sync_buffers = initial_buffers and forward_sync_buffers is not False
+        self.device = _device_of(module, device_ids, output_device)
+        self.device_ids = [self.device.index] if device_ids else None
         # Only for code that reads them.
-        self.device = torch.device("cpu")
-        self.device_type = "cpu"
-        self.device_ids = self.output_device = None
+        self.device_type = self.device.type
+        self.output_device = self.device.index if device_ids else None
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
         self.static_graph = static_graph
@@ -97,6 +96,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reducer = _C.Reducer(self.module, self.parameters_to_ignore, find_channel, options)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            inputs, kwargs = _moved(inputs, self.device), _moved(kwargs, self.device)
         output = self.module(*inputs, **kwargs)
         return self._track(output) if torch.is_grad_enabled() else output
 
@@ -208,6 +209,30 @@ def _announce_step(reference: weakref.ref[DistributedDataParallel]) -> None:
 def _refuse(name: str, value: object, reason: str) -> None:
     if value is not None:
         raise _C.UsageError(f"isograd does not take {name}: {reason}. Leave the argument out.")
+
+
+def _device_of(module: nn.Module, device_ids: Any, output_device: Any) -> torch.device:
+    """The module's device, which is the only one that the arguments may name."""
+    devices = (parameter.device for parameter in module.parameters())
+    device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    for name, given in (("device_ids", device_ids or ()), ("output_device", [output_device])):
+        for each in given:
+            named = torch.device(device.type, each) if isinstance(each, int) else each
+            if named is not None and (
+                device.type == "cpu"
+                or len(given) > 1
+                or torch.device(named) not in (device, torch.device(device.type))
+            ):
+                _refuse(name, each, f"the module is on {device}, and a rank has one device")
+    return device
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Moves the tensors that torch's class would, which takes much longer to find none."""
+    items = value.values() if isinstance(value, dict) else value
+    if all(isinstance(item, torch.Tensor) and item.device == device for item in items):
+        return value
+    return _recursive_to(value, device, False)[0]  # type: ignore[no-untyped-call]
 
 
 def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup:

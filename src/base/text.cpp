@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <iostream>
+#include <mutex>
 #include <random>
+#include <set>
 
 namespace isograd {
 
@@ -16,6 +19,15 @@ std::string rank_list(std::span<const int> ranks) {
     list += std::to_string(ranks[i]);
   }
   return shown < ranks.size() ? text(list, " and ", ranks.size() - shown, " more") : list;
+}
+
+void warn(const std::string& message) {
+  static std::mutex mutex;
+  static auto* const said = new std::set<std::string>;
+  const std::scoped_lock lock(mutex);
+  if (said->insert(message).second) {
+    std::cerr << "isograd: " + message + "\n";
+  }
 }
 
 std::string random_token() {

@@ -17,6 +17,9 @@ std::string text(const Parts&... parts) {
 /// "rank 1", "ranks 1 and 2" or "ranks 1, 2, 3, 4, 5, 6, 7, 8 and 90 more".
 std::string rank_list(std::span<const int> ranks);
 
+/// Writes one line to stderr, unless this process has written it before. Thread-safe.
+void warn(const std::string& message);
+
 /// 32 hexadecimal digits from the system's random source.
 std::string random_token();
 

@@ -51,6 +51,9 @@ Environment rank_environment(int rank, int ranks, std::uint16_t port) {
   variables["TORCHELASTIC_USE_AGENT_STORE"] = "True";
   variables["TORCHELASTIC_RESTART_COUNT"] = "0";
   variables.try_emplace("PYTHONUNBUFFERED", "1");
+  // These libraries would otherwise listen on the host's outer address.
+  variables.try_emplace("GLOO_SOCKET_IFNAME", "lo");
+  variables.try_emplace("NCCL_SOCKET_IFNAME", "lo");
   variables.try_emplace("OMP_NUM_THREADS", std::to_string(std::max(1, usable_cores() / ranks)));
   return variables;
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/StreamGuard.h>
 #include <isograd/error.h>
 
 #include <algorithm>
@@ -13,9 +14,6 @@
 
 namespace isograd {
 namespace {
-
-/// How long a channel that is being closed waits for its pending calls.
-constexpr Milliseconds kDrainLimit{30000};
 
 /// Ranks with different settings would wait for each other in different transports.
 void check_settings(Job& job, const Settings& settings) {
@@ -32,8 +30,25 @@ void check_settings(Job& job, const Settings& settings) {
 
 }  // namespace
 
+const Team& Session::team() const {
+  return channel_.team();
+}
+
 void Session::perform(const Operation& operation) const {
-  operation.perform(transport_, team_, {operation.signature, number_, purpose_});
+  Transport& host = *channel_.transport_;
+  if (operation.device().is_cpu()) {
+    operation.perform(host, team(), call(operation));
+    return;
+  }
+  const DeviceLink& link = channel_.link_for(operation, call(operation));
+  if (Transport* communicator = link.communicator_for(operation.signature)) {
+    operation.compare(host, team(), call(operation));
+    operation.perform(*communicator, team(), call(operation));
+    return;
+  }
+  StagedOperation staged(operation);
+  staged.await().perform(host, team(), call(operation));
+  staged.deliver();
 }
 
 std::shared_ptr<Channel> Channel::start_job(int rank, int size, const MeetingPoint& point,
@@ -67,8 +82,7 @@ Channel::Channel(Fabric fabric, Team team)
     : fabric_(std::move(fabric)),
       shared_team_(std::make_shared<Team>(std::move(team))),
       team_(*shared_team_),
-      ledger_(job(), team_.id),
-      traffic_(std::make_shared<std::vector<Traffic>>(team_.size())) {
+      ledger_(job(), team_.id) {
   try {
     connect();
   } catch (const std::exception& error) {
@@ -84,11 +98,11 @@ void Channel::connect() {
   if (const auto board =
           may_share ? Board::connect(team_, fabric_.host, fabric_.settings.chunk_bytes) : nullptr) {
     transport_ = make_shm_transport(board);
-    mailbox_ = make_shm_mailbox(board);
+    courier_.emplace(fabric_.job, shared_team_, ledger_, make_shm_mailbox(board));
   } else {
     const auto gloo = std::make_shared<GlooGroup>(team_);
     transport_ = make_gloo_transport(gloo);
-    mailbox_ = make_gloo_mailbox(gloo);
+    courier_.emplace(fabric_.job, shared_team_, ledger_, make_gloo_mailbox(gloo));
   }
 }
 
@@ -98,11 +112,7 @@ Channel::~Channel() {
 }
 
 void Channel::drain() {
-  std::vector<CompletionPtr> pending;
-  {
-    const std::scoped_lock lock(sends_mutex_);
-    pending.swap(sends_);
-  }
+  std::vector<CompletionPtr> pending = courier_->take_sends();
   pending.push_back(queue_.last_pending());
   const Deadline deadline(kDrainLimit);
   for (const CompletionPtr& completion : pending) {
@@ -159,7 +169,7 @@ void Channel::execute(std::uint64_t number, const char* purpose,
                       c10::function_ref<void(const Session&)> task) {
   job().status().check();
   try {
-    task(Session(*transport_, team_, number, purpose));
+    task(Session(*this, number, purpose));
   } catch (const std::exception& error) {
     job().status().check();
     job().fail(Fault::Peer, text("Rank ", job().rank(), " failed inside a call: ", error.what()));
@@ -167,6 +177,9 @@ void Channel::execute(std::uint64_t number, const char* purpose,
 }
 
 void Channel::run(const Operation& operation) {
+  if (!operation.device().is_cpu()) {
+    link_for(operation);
+  }
   run(nullptr, [&](const Session& session) { session.perform(operation); });
 }
 
@@ -176,21 +189,33 @@ void Channel::run(const char* purpose, c10::function_ref<void(const Session&)> t
   execute(number, purpose, task);
 }
 
-CompletionPtr Channel::start(Operation operation) {
+CompletionPtr Channel::start(Operation operation, const char* purpose) {
+  check_origin(origin_);
   operation.output = alias_of(operation.output);
   operation.input = alias_of(operation.input);
-  const Call call{.signature = operation.signature};
+  if (!operation.device().is_cpu()) {
+    const DeviceLink& link = link_for(operation);
+    c10::OptionalStreamGuard guard;
+    if (const auto stream = link.stream()) {
+      follow(*stream, current_stream(link.device()), Safeguard::Input);
+      record_use(operation.input, *stream);
+      record_use(operation.output, *stream);
+      guard.reset_stream(*stream);
+    }
+    return link.communicator_for(operation.signature) != nullptr ? launch(operation, link, purpose)
+                                                                 : stage(operation, link, purpose);
+  }
+  const Call call{.signature = operation.signature, .number = count_call(), .purpose = purpose};
   return enqueue(call, [operation = std::move(operation)](const Session& session) {
     session.perform(operation);
   });
 }
 
 CompletionPtr Channel::start(const char* purpose, std::function<void(const Session&)> task) {
-  return enqueue({.purpose = purpose}, std::move(task));
+  return enqueue({.number = count_call(), .purpose = purpose}, std::move(task));
 }
 
-CompletionPtr Channel::enqueue(Call call, std::function<void(const Session&)> task) {
-  call.number = count_call();
+CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Session&)> task) {
   auto completion = std::make_shared<Completion>(
       fabric_.job, [team = shared_team_, call] { return team->need(call); });
   queue_.push([this, call, task = std::move(task)] { execute(call.number, call.purpose, task); },
@@ -198,92 +223,77 @@ CompletionPtr Channel::enqueue(Call call, std::function<void(const Session&)> ta
   return completion;
 }
 
-Transfer Channel::prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer,
-                          int tag, CompletionPtr& completion) {
-  check_origin(origin_);
-  const bool sending = direction == Transfer::Direction::Send;
-  const char* call = sending ? "send" : "recv";
-  (sending ? check_readable : check_writable)(call, tensor);
-  if (sending || peer != kAnyRank) {
-    check_rank(call, team_, peer);
+const DeviceLink& Channel::link_for(const Operation& operation) {
+  if (link_ == nullptr) {
+    run(nullptr, [&](const Session& session) { link_for(operation, session.call(operation)); });
   }
-  if (peer == team_.rank || team_.size() == 1) {
-    throw UsageError(text(call, " needs another rank than its own, rank ", team_.rank, "."));
-  }
-  if (tag < 0 || tag >= kTagLimit) {
-    throw UsageError(
-        text(call, " got the tag ", tag, ", but tags run from 0 to ", kTagLimit - 1, "."));
-  }
-
-  Transfer transfer{.direction = direction, .peer = peer, .tag = tag};
-  completion = std::make_shared<Completion>(fabric_.job, need_of(transfer));
-  const at::Tensor own = alias_of(tensor);
-  transfer.data = plain(own);
-  if (sending) {
-    ledger_.count_send(team_.members[peer]);
-    transfer.finish = [completion, traffic = traffic_](int other, const std::exception_ptr& error) {
-      ++(*traffic)[other].sent;
-      completion->finish(error, other);
-    };
-    return transfer;
-  }
-  ledger_.count_receive(transfer.peers(team_));
-  transfer.finish = [completion, own, data = transfer.data, traffic = traffic_](
-                        int other, const std::exception_ptr& error) {
-    if (!error) {
-      if (!data.is_same(own)) {
-        // A new alias, since `own` may have been made in inference mode and this thread is not in
-        // it.
-        alias_of(own).copy_(data);
-      }
-      ++(*traffic)[other].received;
-    }
-    completion->finish(error, other);
-  };
-  return transfer;
+  return link_for(operation, {});
 }
 
-std::function<Need()> Channel::need_of(const Transfer& transfer) const {
-  const bool sending = transfer.direction == Transfer::Direction::Send;
-  // The other rank must start one more call than those that have been matched. Zero needs nothing.
-  std::uint64_t count = 0;
-  if (sending && !mailbox_->buffers()) {
-    count = (*traffic_)[transfer.peer].sent + 1;
-  } else if (!sending && transfer.peer != kAnyRank) {
-    count = (*traffic_)[transfer.peer].received + 1;
+const DeviceLink& Channel::link_for(const Operation& operation, const Call& call) {
+  if (link_ == nullptr) {
+    transport_->barrier(call);
+    owned_link_ =
+        std::make_unique<DeviceLink>(team_, operation.device(), fabric_.settings.transport);
+    link_ = owned_link_.get();
   }
-  return [team = shared_team_, transfer, sending, count] {
-    const std::span<const int> peers = transfer.peers(*team);
-    return Need{.call = transfer.name(*team),
-                .channel = team->id,
-                .ranks = {peers.begin(), peers.end()},
-                .counted = sending ? Counted::Receives : Counted::Sends,
-                .count = count};
-  };
+  const DeviceLink& link = *link_;
+  if (link.device() != operation.device()) {
+    throw UsageError(text(name_of(operation.signature.kind), " got a tensor on ",
+                          operation.device(), ", but this rank has used the group with ",
+                          link.device(), ". A group serves the CPU and one device of each rank."));
+  }
+  return link;
+}
+
+CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link,
+                              const char* purpose) {
+  // The check comes first, because the launch may block if the ranks' calls differ.
+  const Operation outline{.signature = operation.signature,
+                          .output_counts = operation.output_counts,
+                          .input_counts = operation.input_counts};
+  const Call call{.signature = operation.signature, .number = count_call(), .purpose = purpose};
+  CompletionPtr completion = enqueue(call, [this, outline](const Session& session) {
+    outline.compare(*transport_, team_, session.call(outline));
+  });
+  try {
+    execute(call.number, call.purpose,
+            [&](const Session&) { operation.perform(*link.communicator(), team_, call); });
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
+  }
+  completion->on_wait([job = fabric_.job, device = link.device(), end = mark(*link.stream())] {
+    job->status().check();
+    follow(current_stream(device), *end, Safeguard::Result);
+  });
+  return completion;
+}
+
+CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link,
+                             const char* purpose) {
+  const auto staged = std::make_shared<StagedOperation>(operation);
+  const Call call{.signature = operation.signature, .number = count_call(), .purpose = purpose};
+  CompletionPtr completion =
+      enqueue(call, [staged, stream = link.stream()](const Session& session) {
+        session.perform(staged->await());
+        if (stream) {
+          const c10::StreamGuard guard(*stream);
+          staged->deliver();
+        }
+      });
+  completion->on_wait([staged] { staged->deliver(); });
+  return completion;
 }
 
 int Channel::run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer,
                           int tag) {
-  CompletionPtr completion;
-  Transfer transfer = prepare(direction, tensor, peer, tag, completion);
-  {
-    Wait wait(job(), team_.timeout, [&] { return completion->need(); });
-    mailbox_->drive(std::move(transfer), [&] { wait.watch(); });
-  }
-  completion->wait();
-  return completion->peer();
+  check_origin(origin_);
+  return courier_->run(direction, tensor, peer, tag);
 }
 
 CompletionPtr Channel::start_transfer(Transfer::Direction direction, const at::Tensor& tensor,
                                       int peer, int tag) {
-  CompletionPtr completion;
-  mailbox_->start(prepare(direction, tensor, peer, tag, completion));
-  if (direction == Transfer::Direction::Send && !completion->done()) {
-    const std::scoped_lock lock(sends_mutex_);
-    std::erase_if(sends_, [](const CompletionPtr& send) { return send->done(); });
-    sends_.push_back(completion);
-  }
-  return completion;
+  check_origin(origin_);
+  return courier_->start(direction, tensor, peer, tag);
 }
 
 }  // namespace isograd

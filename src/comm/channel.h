@@ -5,18 +5,20 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "base/settings.h"
 #include "comm/call_queue.h"
+#include "comm/courier.h"
+#include "comm/device_link.h"
 #include "comm/operation.h"
 #include "job/job.h"
 #include "job/rendezvous.h"
 
 namespace isograd {
 
+class Channel;
 class Host;
 
 /// What all channels of a job share.
@@ -29,15 +31,21 @@ struct Fabric {
 /// Performs collectives as parts of one call on a channel.
 class Session {
  public:
-  Session(Transport& transport, const Team& team, std::uint64_t number, const char* purpose)
-      : transport_(transport), team_(team), number_(number), purpose_(purpose) {}
+  Session(Channel& channel, std::uint64_t number, const char* purpose)
+      : channel_(channel), number_(number), purpose_(purpose) {}
 
-  [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] const Team& team() const;
+  /// Returns when the result can be used on the current stream.
   void perform(const Operation& operation) const;
 
  private:
-  Transport& transport_;
-  const Team& team_;
+  friend class Channel;
+
+  [[nodiscard]] Call call(const Operation& operation) const {
+    return {operation.signature, number_, purpose_};
+  }
+
+  Channel& channel_;
   std::uint64_t number_;
   const char* purpose_;
 };
@@ -64,6 +72,8 @@ class Channel {
   [[nodiscard]] const Team& team() const { return team_; }
   [[nodiscard]] Job& job() const { return *fabric_.job; }
   [[nodiscard]] std::string_view transport_name() const { return transport_->name(); }
+  /// Null until a collective has had tensors on a device.
+  [[nodiscard]] const DeviceLink* device_link() const { return link_.load(); }
   [[nodiscard]] at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
 
   /// Collective. As `Group::split`.
@@ -72,9 +82,12 @@ class Channel {
   std::shared_ptr<Channel> duplicate();
 
   void run(const Operation& operation);
-  CompletionPtr start(Operation operation);
+  /// A call that a device carries is launched here, so that launches keep the program's order.
+  /// Only the channel's first call on a device blocks.
+  CompletionPtr start(Operation operation, const char* purpose = nullptr);
   /// A call made of several collectives. Messages name it `purpose`, which must be a literal. If
-  /// `task` throws, the job fails, since the ranks may then be out of step.
+  /// `task` throws, the job fails, since the ranks may then be out of step. One that is started
+  /// takes only CPU tensors.
   void run(const char* purpose, c10::function_ref<void(const Session&)> task);
   CompletionPtr start(const char* purpose, std::function<void(const Session&)> task);
 
@@ -84,21 +97,20 @@ class Channel {
                                int tag);
 
  private:
-  /// Transfers that have ended.
-  struct Traffic {
-    std::atomic<std::uint64_t> sent{0};
-    std::atomic<std::uint64_t> received{0};
-  };
+  friend class Session;
 
   void connect();
   std::uint64_t count_call();
-  CompletionPtr enqueue(Call call, std::function<void(const Session&)> task);
+  CompletionPtr enqueue(const Call& call, std::function<void(const Session&)> task);
   void execute(std::uint64_t number, const char* purpose,
                c10::function_ref<void(const Session&)> task);
-  /// Returns the transfer, and sets the completion that it will finish.
-  Transfer prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag,
-                   CompletionPtr& completion);
-  [[nodiscard]] std::function<Need()> need_of(const Transfer& transfer) const;
+  /// Makes the link for `operation` if there is none, in a call of its own.
+  const DeviceLink& link_for(const Operation& operation);
+  /// The same, as a part of `call`.
+  const DeviceLink& link_for(const Operation& operation, const Call& call);
+  /// These start a call on the link's stream, which is current: on the device, or through the host.
+  CompletionPtr launch(const Operation& operation, const DeviceLink& link, const char* purpose);
+  CompletionPtr stage(const Operation& operation, const DeviceLink& link, const char* purpose);
   void drain();
 
   const Origin origin_;
@@ -109,12 +121,10 @@ class Channel {
   Ledger ledger_;
   std::unique_ptr<Transport> transport_;
   std::atomic<std::uint64_t> children_{0};
-  /// By the other rank. Shared with transfers.
-  const std::shared_ptr<std::vector<Traffic>> traffic_;
-  std::mutex sends_mutex_;
-  std::vector<CompletionPtr> sends_;
+  std::unique_ptr<const DeviceLink> owned_link_;
+  std::atomic<const DeviceLink*> link_{nullptr};
   // These have threads, which use the members above.
-  std::unique_ptr<Mailbox> mailbox_;
+  std::optional<Courier> courier_;
   CallQueue queue_;
   std::optional<AtExit> at_exit_;
 };

@@ -34,6 +34,10 @@ void Completion::wait() const {
   if (error_) {
     std::rethrow_exception(error_);
   }
+  if (handover_) {
+    const std::scoped_lock lock(mutex_);
+    handover_();
+  }
 }
 
 bool Completion::settle(std::optional<Deadline> deadline) const {

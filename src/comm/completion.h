@@ -27,6 +27,9 @@ class Completion {
   void finish(std::exception_ptr error, int peer = -1);
   /// Runs `callback` on the thread that finishes the call, or here if that has happened.
   void then(std::function<void()> callback);
+  /// Has each `wait` that succeeds run `handover`, one at a time, which makes a device's result
+  /// usable on the waiter's stream. Call it before anything waits.
+  void on_wait(std::function<void()> handover) { handover_ = std::move(handover); }
 
   [[nodiscard]] bool done() const { return done_.load(); }
   /// Blocks until `done`, and throws the call's error.
@@ -50,6 +53,7 @@ class Completion {
   std::exception_ptr error_;
   int peer_ = -1;
   std::vector<std::function<void()>> callbacks_;
+  std::function<void()> handover_;
 };
 
 using CompletionPtr = std::shared_ptr<Completion>;

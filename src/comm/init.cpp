@@ -1,5 +1,8 @@
+#include <ATen/DeviceAccelerator.h>
 #include <isograd/error.h>
 #include <isograd/init.h>
+
+#include <algorithm>
 
 #include "base/text.h"
 #include "comm/channel.h"
@@ -17,6 +20,20 @@ Group init(const InitOptions& options) {
   const Placement placement = find_placement(options.address, options.rank, options.world_size);
   return Internals::group(
       Channel::start_job(placement.rank, placement.size, meeting_point(placement), settings));
+}
+
+at::Device select_device(const Group& group) {
+  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
+  const int count = type ? at::accelerator::deviceCount() : 0;
+  if (count == 0) {
+    return at::kCPU;
+  }
+  const Job& job = Internals::channel(group)->job();
+  const auto local_rank =
+      std::ranges::find(job.neighbours(), job.rank()) - job.neighbours().begin();
+  const auto index = static_cast<c10::DeviceIndex>(local_rank % count);
+  at::accelerator::setDeviceIndex(index);
+  return {*type, index};
 }
 
 }  // namespace isograd

@@ -2,17 +2,22 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 #include <isograd/error.h>
 
 #include <numeric>
 
 #include "base/text.h"
+#include "device/streams.h"
 
 namespace isograd {
 namespace {
 
 Operation operation_on(Kind kind, const at::Tensor& tensor) {
-  return {.signature = {.kind = kind, .dtype = tensor.scalar_type(), .count = tensor.numel()}};
+  return {.signature = {.kind = kind,
+                        .dtype = tensor.scalar_type(),
+                        .device = tensor.device().type(),
+                        .count = tensor.numel()}};
 }
 
 void set_reduction(Operation& operation, ReduceOp op) {
@@ -29,8 +34,16 @@ void set_root(Operation& operation, const Team& team, int root) {
   operation.signature.root = root;
 }
 
+void check_one_device(Kind kind, const at::Tensor& first, const at::Tensor& second) {
+  if (first.device() != second.device()) {
+    throw UsageError(text(name_of(kind), " got one tensor on ", first.device(), " and one on ",
+                          second.device(), "."));
+  }
+}
+
 /// Checks that `whole` holds one `part` per rank.
 void check_parts(Kind kind, const Team& team, const at::Tensor& whole, const at::Tensor& part) {
+  check_one_device(kind, whole, part);
   if (whole.scalar_type() != part.scalar_type() || whole.numel() != part.numel() * team.size()) {
     throw UsageError(
         text(name_of(kind), " of ", describe_elements(part.numel(), part.scalar_type()),
@@ -77,22 +90,20 @@ bool overlap(const at::Tensor& first, const at::Tensor& second) {
   return a < b + second.nbytes() && b < a + first.nbytes();
 }
 
-at::Tensor plain_copy(const at::Tensor& tensor) {
-  return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(alias_of(tensor));
-}
-
 }  // namespace
 
 void check_readable(const char* call, const at::Tensor& tensor) {
   if (!tensor.defined()) {
     throw UsageError(text(call, " got an undefined tensor."));
   }
-  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
-      tensor.is_nested() || !tensor.has_storage()) {
-    throw UsageError(text(call, " takes dense CPU tensors, but got a ", tensor.toString(), " on ",
-                          tensor.device(), "."));
+  const bool lazy = is_lazy(tensor.device());
+  const bool in_memory = (tensor.is_cpu() || has_streams(tensor.device())) && tensor.has_storage();
+  if (!(in_memory || lazy) || tensor.layout() != at::kStrided || tensor.is_quantized() ||
+      tensor.is_nested()) {
+    throw UsageError(text(call, " takes dense tensors with values, but got a ", tensor.toString(),
+                          " on ", tensor.device(), "."));
   }
-  if (tensor.numel() > 0 && tensor.storage().data() == nullptr) {
+  if (!lazy && tensor.numel() > 0 && tensor.storage().data() == nullptr) {
     throw UsageError(text(call, " got a tensor that has no memory."));
   }
 }
@@ -111,28 +122,6 @@ void check_rank(const char* call, const Team& team, int rank) {
     throw UsageError(
         text(call, " got rank ", rank, ", but the group has ranks 0 to ", team.size() - 1, "."));
   }
-}
-
-at::Tensor alias_of(const at::Tensor& tensor) {
-  if (!tensor.defined()) {
-    return {};
-  }
-  auto alias = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
-      tensor.dtype());
-  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                     tensor.storage_offset());
-  alias._set_conj(tensor.is_conj());
-  alias._set_neg(tensor.is_neg());
-  return alias;
-}
-
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
-at::Tensor plain(const at::Tensor& tensor) {
-  return is_plain(tensor) ? tensor : plain_copy(tensor);
 }
 
 Operation Operation::barrier(Kind kind) {
@@ -226,15 +215,38 @@ Operation Operation::all_to_all(const Team& team, const at::Tensor& output, cons
                                 at::IntArrayRef output_splits, at::IntArrayRef input_splits) {
   check_writable("all_to_all", output);
   check_readable("all_to_all", input);
+  check_one_device(Kind::AllToAll, output, input);
   if (output.scalar_type() != input.scalar_type()) {
     throw UsageError(text("all_to_all got an input of ", name_of(input.scalar_type()),
                           " and an output of ", name_of(output.scalar_type()), "."));
   }
-  return {.signature = {.kind = Kind::AllToAll, .dtype = input.scalar_type()},
+  return {.signature = {.kind = Kind::AllToAll,
+                        .dtype = input.scalar_type(),
+                        .device = input.device().type()},
           .output = output,
           .input = input,
           .output_counts = counts_of(team, output, output_splits),
           .input_counts = counts_of(team, input, input_splits)};
+}
+
+c10::Device Operation::device() const {
+  const at::Tensor& tensor = output.defined() ? output : input;
+  return tensor.defined() ? tensor.device() : c10::kCPU;
+}
+
+void Operation::compare(Transport& host, const Team& team, const Call& call) const {
+  host.barrier(call);
+  if (signature.kind != Kind::AllToAll) {
+    return;
+  }
+  const std::vector<std::int64_t> ones(team.size(), 1);
+  const at::Tensor sent = at::empty({team.size()}, at::kLong);
+  Call exchange = call;
+  exchange.signature.dtype = at::kLong;
+  host.all_to_all(exchange, sent, at::tensor(input_counts), ones, ones);
+  for (int rank = 0; rank < team.size(); ++rank) {
+    check_count(team, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
+  }
 }
 
 void Operation::perform(Transport& transport, const Team& team, const Call& call) const {
@@ -243,10 +255,11 @@ void Operation::perform(Transport& transport, const Team& team, const Call& call
     return;
   }
   const Reduction reduction{signature.op, divisor.value_or(team.size())};
-  const at::Tensor out = output.defined() ? plain(output) : at::empty({0}, signature.dtype);
+  const auto nothing = [&] { return at::empty({0}, at::device(device()).dtype(signature.dtype)); };
+  const at::Tensor out = output.defined() ? plain(output) : nothing();
   at::Tensor in;
   if (signature.kind != Kind::AllReduce) {
-    in = input.defined() ? plain(input) : at::empty({0}, signature.dtype);
+    in = input.defined() ? plain(input) : nothing();
     if (overlap(in, out)) {
       in = plain_copy(in);
     }

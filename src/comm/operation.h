@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/transport.h"
+#include "device/tensors.h"
 
 namespace isograd {
 
@@ -36,22 +37,16 @@ struct Operation {
   static Operation all_to_all(const Team& team, const at::Tensor& output, const at::Tensor& input,
                               at::IntArrayRef output_splits, at::IntArrayRef input_splits);
 
-  /// Blocks. Copies strided or overlapping tensors into the form that a transport takes.
+  [[nodiscard]] c10::Device device() const;
+  /// Copies strided or overlapping tensors into the form that a transport takes, and calls it.
   void perform(Transport& transport, const Team& team, const Call& call) const;
+  /// Blocks. Makes on `host` only the checks of `perform`, for a call that a device carries.
+  void compare(Transport& host, const Team& team, const Call& call) const;
 };
 
 /// Throw a `UsageError`, naming `call`, unless a transport can read or write `tensor`.
 void check_readable(const char* call, const at::Tensor& tensor);
 void check_writable(const char* call, const at::Tensor& tensor);
 void check_rank(const char* call, const Team& team, int rank);
-
-/// A tensor of its own on `tensor`'s memory. Writes to it bump no version counter, and dropping it
-/// never needs Python's lock, as dropping a tensor that Python has seen does.
-at::Tensor alias_of(const at::Tensor& tensor);
-
-/// Whether a transport can take `tensor` as it is.
-bool is_plain(const at::Tensor& tensor);
-/// `tensor` if it is plain, and otherwise a plain copy.
-at::Tensor plain(const at::Tensor& tensor);
 
 }  // namespace isograd

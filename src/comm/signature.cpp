@@ -14,6 +14,9 @@ std::string describe_arguments(const Signature& signature, const Signature& othe
     arguments = signature.count < 0 ? name_of(signature.dtype)
                                     : describe_elements(signature.count, signature.dtype);
   }
+  if (signature.dtype != at::ScalarType::Undefined && signature.device != other.device) {
+    arguments += text(" on ", signature.device);
+  }
   if (signature.kind == other.kind && signature.op != other.op) {
     arguments += text(" with the operation ", name_of(signature.op));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
 #include <isograd/group.h>
 
@@ -28,7 +29,7 @@ struct Signature {
   Kind kind = Kind::Barrier;
   ReduceOp op = ReduceOp::Sum;
   at::ScalarType dtype = at::ScalarType::Undefined;
-  std::uint8_t unused = 0;
+  c10::DeviceType device = c10::kCPU;
   std::int32_t root = -1;
   /// Elements per rank, or -1 where ranks may differ.
   std::int64_t count = -1;

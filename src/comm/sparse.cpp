@@ -32,6 +32,10 @@ at::Tensor gather_padded(const Session& session, const at::Tensor& own, std::int
 
 at::Tensor all_reduce_sparse(const Session& session, const at::Tensor& sparse, double divisor) {
   const c10::NoGradGuard no_grad;
+  if (!sparse.is_cpu()) {
+    // The number of entries decides what is sent, so the host has to wait in any case.
+    return all_reduce_sparse(session, sparse.cpu(), divisor).to(sparse.device());
+  }
   const Team& team = session.team();
   const at::ScalarType dtype = sparse.scalar_type();
   const at::Tensor own = sparse.detach().coalesce();

@@ -19,6 +19,9 @@ namespace isograd {
 
 class Job;
 
+/// How long whatever is being closed waits for its pending calls.
+inline constexpr Milliseconds kDrainLimit{30000};
+
 /// The ranks of a channel.
 struct Team {
   Job* job = nullptr;
@@ -42,7 +45,7 @@ using Counts = std::span<const std::int64_t>;
 ///
 /// Calls block and come one at a time. Tensors are contiguous, on the CPU and of the signature's
 /// dtype, and outputs do not overlap inputs. Every call compares signatures before it changes a
-/// tensor, and fails the job if they differ.
+/// tensor, and fails the job if they differ. `make_communicator` says how a device's differs.
 class Transport {
  public:
   virtual ~Transport() = default;

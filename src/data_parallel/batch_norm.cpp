@@ -2,7 +2,6 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/batch_norm.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <isograd/error.h>
 #include <isograd/sync_batch_norm.h>
@@ -10,6 +9,7 @@
 
 #include "base/text.h"
 #include "comm/channel.h"
+#include "device/workers.h"
 
 namespace isograd {
 namespace {
@@ -44,14 +44,18 @@ struct SumOverRanks : autograd::Function<SumOverRanks> {
 void update_running_statistics(const BatchNormState& state, const at::Tensor& mean,
                                const at::Tensor& unbiased_variance) {
   const c10::NoGradGuard no_grad;
-  double weight = state.momentum.value_or(0);
   if (state.num_batches_tracked.defined()) {
     state.num_batches_tracked.add_(1);
-    weight = state.momentum.value_or(1 / state.num_batches_tracked.item<double>());
   }
+  const auto update = [&](const at::Tensor& running, const at::Tensor& value) {
+    const at::Tensor old = running.to(at::kDouble);
+    running.copy_(state.momentum || !state.num_batches_tracked.defined()
+                      ? old.lerp(value, state.momentum.value_or(0))
+                      : old.lerp(value, state.num_batches_tracked.to(at::kDouble).reciprocal()));
+  };
   if (state.running_mean.defined()) {
-    state.running_mean.copy_(state.running_mean.to(at::kDouble).lerp(mean, weight));
-    state.running_var.copy_(state.running_var.to(at::kDouble).lerp(unbiased_variance, weight));
+    update(state.running_mean, mean);
+    update(state.running_var, unbiased_variance);
   }
 }
 
@@ -80,18 +84,18 @@ at::Tensor train_batch_norm(const std::shared_ptr<Channel>& channel, const at::T
   const at::ScalarType math = at::toOpMathType(input.scalar_type());
   const auto spread = [&](const at::Tensor& values) { return values.to(math).view(shape); };
 
-  const at::Tensor values = input.to(math);
-  const at::Tensor totals = SumOverRanks::apply(
-      at::cat({values.sum(others).to(at::kDouble), at::full({1}, own_count, at::kDouble)}),
-      channel);
-  const auto count = totals[channels].item<double>();
+  // On the CPU, so that reading it waits for no device.
+  note_training_thread();
+  const auto count =
+      SumOverRanks::apply(at::full({}, own_count, at::kDouble), channel).item<double>();
   if (count < 2) {
     throw UsageError(
         text("SyncBatchNorm needs at least 2 values per channel to train, but the ranks "
              "have ",
              count, " between them."));
   }
-  const at::Tensor mean = totals.narrow(0, 0, channels) / count;
+  const at::Tensor values = input.to(math);
+  const at::Tensor mean = SumOverRanks::apply(values.sum(others).to(at::kDouble), channel) / count;
   // A second pass, because the mean of the squares would cancel when the mean is large.
   const at::Tensor centred = values - spread(mean);
   const at::Tensor squares =

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "device/autograd.h"
+#include "device/workers.h"
 
 namespace isograd {
 namespace {
@@ -50,7 +51,7 @@ Registry& registry() {
   return *instance;
 }
 
-void abort_all_but(std::uint64_t spared) {
+void abort_all_but(std::uint64_t spared, Clearing clearing = Clearing::Now) {
   std::map<std::uint64_t, std::weak_ptr<BackwardListener>> listeners;
   {
     const std::scoped_lock lock(registry().mutex);
@@ -60,7 +61,7 @@ void abort_all_but(std::uint64_t spared) {
   }
   for (const auto& [id, weak] : listeners) {
     if (const auto listener = weak.lock(); listener && id != spared) {
-      listener->abort_backward();
+      listener->abort_backward(clearing);
     }
   }
 }
@@ -71,7 +72,7 @@ Ticket::~Ticket() {
   const bool failed = !settled && aborts == registry().aborts;
   lock.unlock();
   if (failed) {
-    abort_all_but(kNobody);
+    abort_all_but(kNobody, on_autograd_worker() ? Clearing::AtTheNextPass : Clearing::Now);
   }
 }
 

@@ -6,6 +6,13 @@
 
 namespace isograd {
 
+/// When an aborted step's gradients are cleared.
+enum class Clearing : std::uint8_t {
+  Now,
+  /// For autograd's own thread, when `backward()` may have returned to code that uses them.
+  AtTheNextPass,
+};
+
 /// Something with work to do when a backward pass ends.
 class BackwardListener {
  public:
@@ -13,7 +20,7 @@ class BackwardListener {
   /// The outermost backward pass is about to return. If this throws, it has ended its own step.
   virtual void finish_backward() = 0;
   /// A backward pass threw, or another listener did. Must neither block nor throw.
-  virtual void abort_backward() noexcept = 0;
+  virtual void abort_backward(Clearing clearing) noexcept = 0;
 };
 
 /// A listener's place among those of the process.

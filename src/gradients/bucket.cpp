@@ -1,16 +1,13 @@
 #include "gradients/bucket.h"
 
-#include <ATen/Parallel.h>
-
-#include <cstring>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
 
 #include "comm/channel.h"
+#include "device/streams.h"
 
 namespace isograd {
 namespace {
-
-/// Above this size LibTorch's copy uses several threads, and its overhead no longer matters.
-constexpr std::size_t kParallelCopyBytes = std::size_t{256} << 10;
 
 void release_flat(void* flat) {
   delete static_cast<c10::Storage*>(flat);
@@ -20,10 +17,31 @@ void release_flat(void* flat) {
 
 const at::Tensor& Bucket::flat() {
   if (!flat_.defined()) {
-    flat_ = channel_->allocate(plan_.count, plan_.dtype).zero_();
-    storages_.resize(plan_.slots.size());
+    flat_ = plan_.device.is_cpu()
+                ? channel_->allocate(plan_.count, plan_.dtype).zero_()
+                : at::zeros({plan_.count}, at::device(plan_.device).dtype(plan_.dtype));
+    storages_.resize(is_lazy(plan_.device) ? 0 : plan_.slots.size());
   }
   return flat_;
+}
+
+void Bucket::assemble(const std::vector<at::Tensor>& values) {
+  std::vector<at::Tensor> pieces;
+  std::int64_t end = 0;
+  const auto pad_to = [&](std::int64_t offset) {
+    if (offset > end || pieces.empty()) {
+      pieces.push_back(at::zeros({offset - end}, at::device(plan_.device).dtype(plan_.dtype)));
+    }
+  };
+  for (std::size_t slot = 0; slot < values.size(); ++slot) {
+    if (values[slot].defined()) {
+      pad_to(plan_.slots[slot].offset);
+      pieces.push_back(values[slot].reshape({-1}).to(plan_.dtype));
+      end = plan_.slots[slot].offset + plan_.slots[slot].count;
+    }
+  }
+  pad_to(plan_.count);
+  flat_ = at::cat(pieces);
 }
 
 void* Bucket::address(std::size_t slot) const {
@@ -31,6 +49,10 @@ void* Bucket::address(std::size_t slot) const {
 }
 
 at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
+  if (is_lazy(plan_.device)) {
+    const BucketPlan::Slot& place = plan_.slots[slot];
+    return flat().narrow(0, place.offset, place.count).reshape(parameter.sizes());
+  }
   const c10::Storage& whole = flat().storage();
   c10::Storage& storage = storages_[slot];
   // Calls such as share_memory_ give a storage other memory.
@@ -51,14 +73,14 @@ at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
 
 bool Bucket::holds(std::size_t slot, const at::Tensor& parameter,
                    const at::Tensor& gradient) const {
-  return flat_.defined() && is_view(gradient) &&
+  return !storages_.empty() && is_view(gradient) &&
          gradient.storage().unsafeGetStorageImpl() == storages_[slot].unsafeGetStorageImpl() &&
          (parameter.is_non_overlapping_and_dense() ? gradient.strides() == parameter.strides()
                                                    : gradient.is_contiguous());
 }
 
 bool Bucket::is_referenced(std::size_t slot) const {
-  return flat_.defined() && storages_[slot].use_count() > 1;
+  return !storages_.empty() && storages_[slot].use_count() > 1;
 }
 
 void Bucket::abandon() {
@@ -67,21 +89,8 @@ void Bucket::abandon() {
 }
 
 bool Bucket::is_view(const at::Tensor& gradient) {
-  return gradient.defined() && gradient.has_storage() &&
+  return gradient.defined() && !is_lazy(gradient.device()) && gradient.has_storage() &&
          gradient.storage().data_ptr().get_deleter() == &release_flat;
-}
-
-void copy_values(const at::Tensor& to, const at::Tensor& from) {
-  if (from.layout() != at::kStrided || from._is_zerotensor()) {
-    alias_of(to).zero_().add_(from.detach());
-  } else if (to.strides() == from.strides() && to.is_non_overlapping_and_dense() &&
-             to.dtype() == from.dtype() && to.is_conj() == from.is_conj() &&
-             to.is_neg() == from.is_neg() && to.numel() > 0 &&
-             (to.nbytes() < kParallelCopyBytes || at::get_num_threads() == 1)) {
-    std::memmove(to.data_ptr(), from.const_data_ptr(), to.nbytes());
-  } else {
-    alias_of(to).copy_(alias_of(from));
-  }
 }
 
 }  // namespace isograd

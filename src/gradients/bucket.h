@@ -13,13 +13,16 @@ class Channel;
 /// The memory of one bucket, which is allocated when it is first used.
 ///
 /// Each slot has a storage of its own over the flat tensor, whose use count shows whether user
-/// code still holds a gradient that lives there.
+/// code still holds a gradient that lives there. On a lazy device no gradient does, and a view is
+/// good only until the next write to the bucket.
 class Bucket {
  public:
   Bucket(BucketPlan plan, const Channel& channel) : plan_(std::move(plan)), channel_(&channel) {}
 
   [[nodiscard]] const BucketPlan& plan() const { return plan_; }
   const at::Tensor& flat();
+  /// For a lazy device: replaces the flat tensor with `values`, by slot. Undefined ones are zeros.
+  void assemble(const std::vector<at::Tensor>& values);
   /// A new tensor on the slot, laid out like `parameter`.
   at::Tensor view(std::size_t slot, const at::Tensor& parameter);
   /// Whether `gradient`, which may be undefined, is such a view.
@@ -41,8 +44,5 @@ class Bucket {
   at::Tensor flat_;
   std::vector<c10::Storage> storages_;
 };
-
-/// Copies values of equal sizes and dtype, unseen by autograd. `from` may be sparse.
-void copy_values(const at::Tensor& to, const at::Tensor& from);
 
 }  // namespace isograd

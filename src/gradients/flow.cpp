@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
+#include <span>
 
 #include "comm/sparse.h"
 
@@ -44,21 +45,26 @@ void GradientFlow::set_hook(BucketHook hook) {
   apply_plan();
 }
 
-void GradientFlow::begin_pass() {
+void GradientFlow::begin_pass(Pace pace) {
+  if (clearing_due_) {
+    clear_gradients();
+  }
+  pace_ = pace;
   store_.protect_held_gradients();
   arrivals_ = 0;
   for (State& state : states_) {
     state.arrivals = 0;
   }
-  missing_.resize(early_);
-  for (std::size_t bucket = 0; bucket < early_; ++bucket) {
-    missing_[bucket] = store_.buckets()[bucket].plan().slots.size();
+  missing_.clear();
+  for (const Bucket& bucket : store_.buckets()) {
+    missing_.push_back(bucket.plan().slots.size());
   }
 }
 
 void GradientFlow::open(Ballot opening, Divisor divisor) {
   early_divisor_ = std::make_shared<double>(1);
-  if (early_ > 0) {
+  const auto on_cpu = [](const Bucket& bucket) { return bucket.plan().device.is_cpu(); };
+  if (std::ranges::any_of(std::span(store_.buckets()).first(early_), on_cpu)) {
     channel_.start(kPurpose, [opening = std::move(opening), divisor,
                               result = early_divisor_](const Session& session) {
       opening.count(session);
@@ -68,7 +74,7 @@ void GradientFlow::open(Ballot opening, Divisor divisor) {
 }
 
 bool GradientFlow::has_left(std::size_t parameter) const {
-  return sent_ > 0 && store_.bucket_of(parameter).value_or(sent_) < sent_;
+  return store_.bucket_of(parameter).value_or(sent_.size()) < sent_.size();
 }
 
 void GradientFlow::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
@@ -76,6 +82,9 @@ void GradientFlow::before_gradient(std::size_t parameter, const at::Tensor& grad
   at::Tensor& current = parameters_[parameter].mutable_grad();
   if (gradient.defined() && has_left(parameter) && !state.sent) {
     state.sent = std::exchange(current, at::Tensor());
+  } else if (const auto bucket = store_.bucket_of(parameter); bucket && state.arrivals > 0) {
+    // Another stream may be moving the first contribution into the bucket.
+    store_.acquire(*bucket);
   }
   state.fresh = state.fresh || gradient.defined();
   state.had_gradient = current.defined();
@@ -85,18 +94,20 @@ void GradientFlow::after_gradient(std::size_t parameter) {
   State& state = states_[parameter];
   const bool first = state.arrivals++ == 0;
   if (has_left(parameter)) {
+    store_.note_stream(parameter);
     return;
   }
   if (!state.had_gradient) {
     store_.note_created(parameter);
   }
-  // Now, while it is in cache, and so that the next gradient can reuse its memory.
-  store_.move_in(parameter);
+  store_.note_arrival(parameter);
   if (first) {
     state.position = arrivals_++;
-    if (const auto bucket = store_.bucket_of(parameter); bucket && *bucket < early_) {
-      --missing_[*bucket];
-      send_ready_buckets();
+    if (const auto bucket = store_.bucket_of(parameter); bucket && --missing_[*bucket] == 0) {
+      store_.note_filled(*bucket);
+      if (pace_ == Pace::AsTheyFill) {
+        send_ready_buckets();
+      }
     }
   }
 }
@@ -123,30 +134,41 @@ void GradientFlow::keep(std::size_t parameter) {
 
 void GradientFlow::restore(std::size_t parameter) {
   if (const at::Tensor kept = std::exchange(states_[parameter].kept, {}); kept.defined()) {
+    if (has_streams(kept.device())) {
+      record_use(kept, current_stream(kept.device()));
+    }
     copy_values(store_.slot(parameter), kept);
   }
 }
 
-void GradientFlow::pack_early(Bucket& bucket) {
-  for (const BucketPlan::Slot& slot : bucket.plan().slots) {
-    store_.pack(slot.parameter);
+void GradientFlow::pack_early(std::size_t bucket) {
+  store_.acquire(bucket);
+  store_.pack(bucket, [](std::size_t) { return true; });
+  for (const BucketPlan::Slot& slot : store_.buckets()[bucket].plan().slots) {
     if (!states_[slot.parameter].fresh) {
       keep(slot.parameter);
     }
   }
 }
 
+// The closing exchange runs after this call, and reports its failure.
 void GradientFlow::send(Bucket& bucket) {
-  // The closing exchange runs after this call, and reports its failure.
-  channel_.start(kPurpose, [flat = bucket.flat(), divisor = early_divisor_](
-                               const Session& session) { average(session, flat, *divisor); });
-  ++sent_;
+  if (bucket.plan().device.is_cpu()) {
+    sent_.push_back(channel_.start(
+        kPurpose, [flat = bucket.flat(), divisor = early_divisor_](const Session& session) {
+          average(session, flat, *divisor);
+        }));
+  } else {
+    // A launch cannot wait for the divisor, so `finish_early` corrects for an unusual one.
+    sent_.push_back(
+        channel_.start(Operation::all_reduce(bucket.flat(), ReduceOp::Average), kPurpose));
+  }
 }
 
 void GradientFlow::send_ready_buckets() {
-  while (is_open() && sent_ < early_ && missing_[sent_] == 0) {
-    pack_early(store_.buckets()[sent_]);
-    send(store_.buckets()[sent_]);
+  while (is_open() && sent_.size() < early_ && missing_[sent_.size()] == 0) {
+    pack_early(sent_.size());
+    send(store_.buckets()[sent_.size()]);
   }
 }
 
@@ -156,8 +178,8 @@ void GradientFlow::flush() {
 }
 
 void GradientFlow::flush_blanks() {
-  while (sent_ < early_) {
-    Bucket blank(store_.buckets()[sent_].plan(), channel_);
+  while (sent_.size() < early_) {
+    Bucket blank(store_.buckets()[sent_.size()].plan(), channel_);
     send(blank);
   }
 }
@@ -187,6 +209,7 @@ void GradientFlow::complete(const Ballot& result, double divisor) {
   for (std::size_t parameter = 0; parameter < due.size(); ++parameter) {
     due[parameter] = needs_bucket(result, parameter);
   }
+  store_.acquire_all();
   finish_early(result, divisor, due);
   update_plan(result);
   reduce_deferred(due, divisor);
@@ -195,30 +218,42 @@ void GradientFlow::complete(const Ballot& result, double divisor) {
       reduce_sparse(parameter, divisor);
     }
   }
+  store_.hand_over();
   end_step();
 }
 
 void GradientFlow::finish_early(const Ballot& result, double divisor, std::vector<bool>& due) {
-  for (std::size_t bucket = 0; bucket < sent_; ++bucket) {
-    for (const BucketPlan::Slot& slot : store_.buckets()[bucket].plan().slots) {
-      const std::size_t parameter = slot.parameter;
+  const int ranks = channel_.team().size();
+  for (std::size_t index = 0; index < sent_.size(); ++index) {
+    Bucket& bucket = store_.buckets()[index];
+    sent_[index]->wait();
+    if (!bucket.plan().device.is_cpu() && divisor != ranks) {
+      bucket.flat().mul_(ranks / divisor);
+    }
+    for (const auto& [parameter, offset, count] : bucket.plan().slots) {
       if (result.any(parameter, Mark::Late)) {
-        const at::Tensor late = at::zeros_like(store_.slot(parameter));
-        if (const auto& sent = states_[parameter].sent) {
-          copy_values(late, std::exchange(parameters_[parameter].mutable_grad(), *sent));
-        }
-        channel_.run(kPurpose, [&](const Session& session) { average(session, late, divisor); });
-        store_.slot(parameter).add_(late);
-      }
-      if (due[parameter]) {
-        states_[parameter].kept.reset();
-        store_.unpack(parameter);
-        due[parameter] = false;
-      } else {
-        restore(parameter);
+        add_late(parameter, divisor);
       }
     }
+    store_.unpack(index, [&](std::size_t parameter) { return due[parameter]; });
+    for (const auto& [parameter, offset, count] : bucket.plan().slots) {
+      if (due[parameter]) {
+        states_[parameter].kept.reset();
+      }
+      restore(parameter);
+      due[parameter] = false;
+    }
   }
+}
+
+void GradientFlow::add_late(std::size_t parameter, double divisor) {
+  const at::Tensor late = at::zeros_like(store_.slot(parameter));
+  if (const auto& sent = states_[parameter].sent) {
+    copy_values(late, std::exchange(parameters_[parameter].mutable_grad(), *sent));
+    store_.acquire(*store_.bucket_of(parameter));
+  }
+  channel_.run(kPurpose, [&](const Session& session) { average(session, late, divisor); });
+  store_.slot(parameter).add_(late);
 }
 
 void GradientFlow::update_plan(const Ballot& result) {
@@ -249,7 +284,8 @@ void GradientFlow::update_plan(const Ballot& result) {
     entries_.push_back({.parameter = parameter,
                         .count = parameters_[parameter].numel(),
                         .dtype = parameters_[parameter].scalar_type(),
-                        .regular = options_.overlap && !result.any(parameter, Mark::Irregular)});
+                        .regular = options_.overlap && !result.any(parameter, Mark::Irregular),
+                        .device = parameters_[parameter].device()});
   }
   if (changed || !newcomers.empty()) {
     apply_plan();
@@ -272,14 +308,13 @@ void GradientFlow::reduce_deferred(const std::vector<bool>& due, double divisor)
         std::ranges::none_of(slots, [&](const auto& slot) { return due[slot.parameter]; })) {
       continue;
     }
+    const auto is_due = [&](std::size_t parameter) { return due[parameter]; };
     for (const BucketPlan::Slot& slot : slots) {
-      if (due[slot.parameter]) {
-        store_.pack(slot.parameter);
-      } else {
+      if (!due[slot.parameter]) {
         keep(slot.parameter);
-        store_.slot(slot.parameter).zero_();
       }
     }
+    store_.pack(index, is_due);
     if (hook_) {
       hook_(index, buckets.size(), buckets[index], parameters_);
     } else {
@@ -287,12 +322,9 @@ void GradientFlow::reduce_deferred(const std::vector<bool>& due, double divisor)
         average(session, buckets[index].flat(), divisor);
       });
     }
+    store_.unpack(index, is_due);
     for (const BucketPlan::Slot& slot : slots) {
-      if (due[slot.parameter]) {
-        store_.unpack(slot.parameter);
-      } else {
-        restore(slot.parameter);
-      }
+      restore(slot.parameter);
     }
   }
 }
@@ -308,11 +340,19 @@ void GradientFlow::reduce_sparse(std::size_t parameter, double divisor) {
   });
 }
 
-void GradientFlow::abort() {
+void GradientFlow::clear_gradients() {
   for (at::Tensor& parameter : parameters_) {
     parameter.mutable_grad().reset();
   }
-  for (std::size_t bucket = 0; bucket < sent_; ++bucket) {
+  clearing_due_ = false;
+}
+
+void GradientFlow::abort(Clearing clearing) {
+  clearing_due_ = true;
+  if (clearing == Clearing::Now) {
+    clear_gradients();
+  }
+  for (std::size_t bucket = 0; bucket < sent_.size(); ++bucket) {
     store_.buckets()[bucket].abandon();
   }
   end_step();
@@ -321,7 +361,7 @@ void GradientFlow::abort() {
 void GradientFlow::end_step() {
   std::ranges::fill(states_, State());
   arrivals_ = 0;
-  sent_ = 0;
+  sent_.clear();
   early_divisor_.reset();
 }
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "gradients/backward.h"
 #include "gradients/ballot.h"
 #include "gradients/gradient_store.h"
 #include "gradients/weighting.h"
@@ -35,12 +36,15 @@ class GradientFlow {
     GradientStore::Storage storage = GradientStore::Storage::BucketViews;
   };
 
+  /// When the early buckets of a pass leave.
+  enum class Pace : std::uint8_t { AsTheyFill, AtTheFlush };
+
   GradientFlow(const std::vector<at::Tensor>& parameters, Channel& channel, const Options& options);
 
   /// No bucket is early from here on, so that the hook sees each once, and whole.
   void set_hook(BucketHook hook);
 
-  void begin_pass();
+  void begin_pass(Pace pace);
   /// Lets the early buckets of this pass leave, after a count of `opening` that gives their
   /// divisor.
   void open(Ballot opening, Divisor divisor);
@@ -58,8 +62,8 @@ class GradientFlow {
   void vote(Ballot& ballot) const;
   /// Collective. Leaves the reduced gradients in the parameters.
   void complete(const Ballot& result, double divisor);
-  /// Clears all gradients and ends the step. Buckets may still be in flight.
-  void abort();
+  /// Ends the step, and clears all gradients. Buckets may still be in flight.
+  void abort(Clearing clearing);
 
   [[nodiscard]] bool is_open() const { return early_divisor_ != nullptr; }
   [[nodiscard]] bool has_early_buckets() const { return early_ > 0; }
@@ -81,10 +85,12 @@ class GradientFlow {
   [[nodiscard]] bool has_left(std::size_t parameter) const;
   void send(Bucket& bucket);
   void send_ready_buckets();
-  void pack_early(Bucket& bucket);
+  void pack_early(std::size_t bucket);
+  void clear_gradients();
   void keep(std::size_t parameter);
   void restore(std::size_t parameter);
   void finish_early(const Ballot& result, double divisor, std::vector<bool>& due);
+  void add_late(std::size_t parameter, double divisor);
   void update_plan(const Ballot& result);
   void apply_plan();
   void reduce_deferred(const std::vector<bool>& due, double divisor);
@@ -100,10 +106,13 @@ class GradientFlow {
   std::size_t early_ = 0;
   std::vector<State> states_;
   std::int32_t arrivals_ = 0;
-  /// For each early bucket, how many of its parameters this pass has not reached.
+  /// For each bucket, how many of its parameters this pass has not reached.
   std::vector<std::size_t> missing_;
-  /// How many early buckets have left.
-  std::size_t sent_ = 0;
+  Pace pace_ = Pace::AsTheyFill;
+  /// Of the early buckets that have left.
+  std::vector<CompletionPtr> sent_;
+  /// Whether an abort has left the gradients for the next pass to clear.
+  bool clearing_due_ = false;
   /// Set from `open` on. The channel's thread writes it, and is the only one to read it.
   std::shared_ptr<double> early_divisor_;
 };

@@ -1,19 +1,27 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <optional>
 #include <vector>
 
+#include "device/streams.h"
+#include "device/tensors.h"
 #include "gradients/bucket.h"
 
 namespace isograd {
 
 /// Moves gradients between the parameters' `.grad` and their buckets. Local.
+///
+/// It works on the current stream, which `acquire` puts behind the others that had a part in the
+/// step.
 class GradientStore {
  public:
   enum class Storage : std::uint8_t { BucketViews, Copies };
+  /// Chooses parameters by their index.
+  using Filter = c10::function_ref<bool(std::size_t)>;
 
   /// Starts with no buckets.
   GradientStore(std::vector<at::Tensor> parameters, const Channel& channel, Storage storage);
@@ -27,12 +35,25 @@ class GradientStore {
   void protect_held_gradients();
   /// Says that autograd has just made the parameter's gradient, so nobody relies on its identity.
   void note_created(std::size_t parameter);
-  /// Makes the gradient a view of its bucket, if it has one and that cannot be noticed.
-  void move_in(std::size_t parameter);
-  /// Puts the gradient in its slot, or zeros if there is none. The parameter must have a bucket.
-  void pack(std::size_t parameter);
-  /// Makes the slot's values the gradient.
-  void unpack(std::size_t parameter);
+  /// Says that autograd has added to the gradient, on the current stream.
+  void note_stream(std::size_t parameter);
+  /// The same, for a gradient that may move into its bucket.
+  void note_arrival(std::size_t parameter);
+  /// Says that the pass has reached all of the bucket's parameters.
+  void note_filled(std::size_t bucket);
+
+  /// Makes the bucket and its parameters' gradients safe to use on the current stream.
+  void acquire(std::size_t bucket);
+  /// The same for all buckets and gradients.
+  void acquire_all();
+  /// Says that the current stream, which has acquired all, is the one that the user goes on with.
+  void hand_over();
+
+  /// Puts the chosen gradients in their slots. The other slots get zeros, as do those of parameters
+  /// with no gradient.
+  void pack(std::size_t bucket, Filter chosen);
+  /// Makes the slots' values the chosen gradients.
+  void unpack(std::size_t bucket, Filter chosen);
   /// A tensor on the parameter's slot.
   at::Tensor slot(std::size_t parameter);
   /// Whether the gradient lives in its slot.
@@ -48,10 +69,16 @@ class GradientStore {
         at::Tensor().getIntrusivePtr()};
   };
 
+  /// Makes the gradient a view of its bucket, if it has one and that cannot be noticed.
+  void move_in(std::size_t parameter, CopyBatch& copies);
+  void record_uses(Bucket& bucket);
+
   const Channel& channel_;
   Storage storage_;
   std::vector<Entry> entries_;
   std::vector<Bucket> buckets_;
+  /// Set if a parameter is on an accelerator.
+  std::optional<StreamSet> streams_;
 };
 
 }  // namespace isograd

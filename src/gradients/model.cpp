@@ -21,6 +21,11 @@ Census::Census(const Model& model) {
       throw UsageError(text("The parameter ", names[i],
                             " is computed from other tensors, so it gets no gradient. Detach it."));
     }
+    if (!tensor.is_cpu() && !device_.is_cpu() && tensor.device() != device_) {
+      throw UsageError(text("The parameter ", names[i], " is on ", tensor.device(),
+                            ", and an earlier one on ", device_, ". Give each rank one device."));
+    }
+    device_ = tensor.is_cpu() ? device_ : tensor.device();
     listings_.push_back({tensor.unsafeGetTensorImpl(), tensor.scalar_type(), tensor.device(),
                          c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())});
     if (seen.insert(tensor.unsafeGetTensorImpl()).second) {

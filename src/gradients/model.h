@@ -32,6 +32,8 @@ class Census {
 
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_; }
   [[nodiscard]] const std::string& name(std::size_t parameter) const { return names_[parameter]; }
+  /// The one device besides the CPU that has parameters, or the CPU.
+  [[nodiscard]] c10::Device device() const { return device_; }
   /// Whether `listed`, from `Model::tensors`, are the same tensors with the same types and layouts.
   [[nodiscard]] bool matches(const std::vector<at::Tensor>& listed) const;
 
@@ -47,6 +49,7 @@ class Census {
   std::vector<at::Tensor> parameters_;
   std::vector<std::string> names_;
   std::vector<Listing> listings_;
+  c10::Device device_ = c10::kCPU;
 };
 
 }  // namespace isograd

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
 #include <cstddef>
@@ -16,6 +17,7 @@ struct PlanEntry {
   at::ScalarType dtype = at::kFloat;
   /// Whether every rank can be expected to give it exactly one gradient in a backward pass.
   bool regular = false;
+  c10::Device device = c10::kCPU;
 };
 
 struct BucketPlan {
@@ -29,6 +31,7 @@ struct BucketPlan {
   at::ScalarType dtype = at::kFloat;
   std::int64_t count = 0;
   std::vector<Slot> slots;
+  c10::Device device = c10::kCPU;
   bool operator==(const BucketPlan&) const = default;
 };
 
@@ -39,9 +42,10 @@ struct Plan {
   std::size_t early = 0;
 };
 
-/// `entries` are in the order in which their gradients arrive. A bucket has one dtype, slots that
-/// start on cache lines, and at most `bucket_bytes` unless it has a single slot. Only buckets of
-/// regular entries are early, and not the last of those, which has nothing left to overlap with.
+/// `entries` are in the order in which their gradients arrive. A bucket has one dtype and device,
+/// slots that start on cache lines, and at most `bucket_bytes` unless it has a single slot. Only
+/// buckets of regular entries are early. The last of those has nothing left to overlap with, so it
+/// is early only on a device where others are, whose stream it then follows with no gap.
 Plan make_plan(std::span<const PlanEntry> entries, std::int64_t bucket_bytes);
 
 }  // namespace isograd

@@ -10,6 +10,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "device/workers.h"
 #include "gradients/replicas.h"
 
 namespace isograd {
@@ -60,6 +61,10 @@ bool overlap_pays(const Session& session, const Channel& channel) {
   return session.team().size() > 1 && pays.item<bool>();
 }
 
+bool trainable(const std::vector<at::Tensor>& parameters) {
+  return std::ranges::any_of(parameters, &at::Tensor::requires_grad);
+}
+
 std::string names_of(const Team& team, std::vector<int> ranks) {
   for (int& rank : ranks) {
     rank = team.members[rank];
@@ -72,6 +77,7 @@ std::string names_of(const Team& team, std::vector<int> ranks) {
 std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent parent,
                                          const ReducerOptions& options) {
   auto reducer = std::make_shared<Reducer>(Key(), std::move(model), std::move(parent), options);
+  note_training_thread();
   reducer->self_ = reducer;
   reducer->take_over();
   reducer->enrolment_.emplace(reducer);
@@ -84,10 +90,7 @@ Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
     : model_(std::move(model)),
       options_(checked(options)),
       census_(*model_),
-      parent_(std::move(parent)),
-      flow_options_{.bucket_bytes = options.bucket_bytes,
-                    .storage = options.gradient_as_bucket_view ? GradientStore::Storage::BucketViews
-                                                               : GradientStore::Storage::Copies} {}
+      parent_(std::move(parent)) {}
 
 void Reducer::take_over() {
   std::unordered_set<const c10::TensorImpl*> own;
@@ -142,7 +145,7 @@ void Reducer::connect() {
   channel_->run("the comparison of the models", [&](const Session& session) {
     require_equal(session, {describe(options_)}, kSameModel);
     require_equal(session, lines, kSameModel);
-    flow_options_.overlap = options_.overlap.value_or(overlap_pays(session, *channel_));
+    cpu_overlap_pays_ = overlap_pays(session, *channel_);
   });
   if (options_.share_initial_parameters) {
     broadcast(census_.parameters(), 0);
@@ -160,7 +163,16 @@ const Channel& Reducer::channel() {
 }
 
 void Reducer::start_flow() {
-  flow_.emplace(census_.parameters(), *channel_, flow_options_);
+  using Storage = GradientStore::Storage;
+  const c10::Device device = census_.device();
+  const bool pays = has_streams(device) ? channel_->team().size() > 1 : cpu_overlap_pays_;
+  flow_.emplace(
+      census_.parameters(), *channel_,
+      GradientFlow::Options{
+          .bucket_bytes = options_.bucket_bytes,
+          // A lazy device has computed nothing while backward runs.
+          .overlap = options_.overlap.value_or(pays) && !is_lazy(device),
+          .storage = options_.gradient_as_bucket_view ? Storage::BucketViews : Storage::Copies});
   if (bucket_hook_) {
     flow_->set_hook(bucket_hook_);
   }
@@ -172,6 +184,7 @@ void Reducer::broadcast(const std::vector<at::Tensor>& tensors, int root) {
 }
 
 void Reducer::end_join(bool ran_to_the_end) {
+  const std::scoped_lock lock(mutex_);
   connect();
   const at::Tensor root = at::full({}, ran_to_the_end ? channel_->team().rank : 0, at::kInt);
   channel_->run("the end of join", [&](const Session& session) {
@@ -217,15 +230,14 @@ void Reducer::set_step_wrapper(std::function<void(const std::function<void()>&)>
 
 void Reducer::track(const at::Tensor& output, Forward forward) {
   check_not_retired();
+  note_training_thread();
   when_backward_reaches(output, [weak = self_, forward] {
     const auto self = weak.lock();
     if (!self || !self->enrolment_) {
       return;
     }
+    const std::scoped_lock lock(self->mutex_);
     // A frozen model, such as the discriminator in a generator's step, has nothing to exchange.
-    const auto trainable = [](const std::vector<at::Tensor>& parameters) {
-      return std::ranges::any_of(parameters, &at::Tensor::requires_grad);
-    };
     if (trainable(self->census_.parameters()) || trainable(self->model_->tensors().parameters)) {
       self->enter_pass(forward);
     }
@@ -240,6 +252,25 @@ void Reducer::inspect_model() {
   }
 }
 
+GradientFlow::Pace Reducer::pace() const {
+  // Ranks may fill the buckets of two reducers in different orders, but must launch them in one.
+  // Reducers close from the oldest on, so only the oldest can launch before its turn.
+  const DeviceLink* link = channel_->device_link();
+  if (link != nullptr && link->communicator() != nullptr && flow_->has_early_buckets()) {
+    for (const auto& listener : Enrolment::listeners()) {
+      const auto* older = dynamic_cast<const Reducer*>(listener.get());
+      if (older == this) {
+        break;
+      }
+      if (older != nullptr && has_streams(older->census_.device()) &&
+          trainable(older->census_.parameters())) {
+        return GradientFlow::Pace::AtTheFlush;
+      }
+    }
+  }
+  return GradientFlow::Pace::AsTheyFill;
+}
+
 void Reducer::enter_pass(Forward forward) {
   // Before autograd writes to a bucket, which a forked child shares with its parent.
   check_origin(origin_);
@@ -248,7 +279,7 @@ void Reducer::enter_pass(Forward forward) {
   if (!std::exchange(in_pass_, true)) {
     inspect_model();
     hooks_->refresh();
-    flow_->begin_pass();
+    flow_->begin_pass(pace());
     if (weighting_.begin_pass(census_.parameters())) {
       flow_->include_all();
     }
@@ -259,6 +290,7 @@ void Reducer::enter_pass(Forward forward) {
 }
 
 void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
+  const std::scoped_lock lock(mutex_);
   enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
   if (!model_changed_) {
     flow_->before_gradient(parameter, gradient);
@@ -266,6 +298,7 @@ void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient)
 }
 
 void Reducer::after_gradient(std::size_t parameter) {
+  const std::scoped_lock lock(mutex_);
   if (in_pass_ && !model_changed_) {
     const c10::NoGradGuard no_grad;
     flow_->after_gradient(parameter);
@@ -273,6 +306,7 @@ void Reducer::after_gradient(std::size_t parameter) {
 }
 
 void Reducer::finish_backward() {
+  const std::scoped_lock lock(mutex_);
   if (!std::exchange(in_pass_, false)) {
     return;
   }
@@ -285,7 +319,8 @@ void Reducer::finish_backward() {
   }
 }
 
-void Reducer::abort_backward() noexcept {
+void Reducer::abort_backward(Clearing clearing) noexcept {
+  const std::scoped_lock lock(mutex_);
   if (!flow_) {
     return;
   }
@@ -300,16 +335,17 @@ void Reducer::abort_backward() noexcept {
   } catch (const std::exception& error) {
     give_up(channel_->job(), "to abort a step", error);
   }
-  drop_step();
+  drop_step(clearing);
 }
 
-void Reducer::drop_step() {
-  flow_->abort();
+void Reducer::drop_step(Clearing clearing) {
+  flow_->abort(clearing);
   weighting_.reset();
   in_pass_ = false;
 }
 
 bool Reducer::shadow_step() {
+  const std::scoped_lock lock(mutex_);
   check_not_retired();
   connect();
   running_ = false;
@@ -317,7 +353,7 @@ bool Reducer::shadow_step() {
   while (true) {
     inspect_model();
     flow_->clear_stale();
-    flow_->begin_pass();
+    flow_->begin_pass(pace());
     flow_->open(blank_ballot(0), weighting_.divisor());
     try {
       return close();

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "comm/channel.h"
@@ -70,7 +71,7 @@ class Reducer final : GradientListener, public BackwardListener {
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
   void after_gradient(std::size_t parameter) override;
   void finish_backward() override;
-  void abort_backward() noexcept override;
+  void abort_backward(Clearing clearing) noexcept override;
 
   void take_over();
   void check_not_retired() const;
@@ -78,6 +79,7 @@ class Reducer final : GradientListener, public BackwardListener {
   void broadcast(const std::vector<at::Tensor>& tensors, int root);
   void enter_pass(Forward forward);
   void inspect_model();
+  [[nodiscard]] GradientFlow::Pace pace() const;
   [[nodiscard]] Ballot blank_ballot(std::size_t parameters) const;
   Ballot exchange();
   /// Returns whether any rank was running.
@@ -85,7 +87,7 @@ class Reducer final : GradientListener, public BackwardListener {
   void refuse_bad_step(const Ballot& result) const;
   void adopt_changed_model(const Ballot& result);
   void broadcast_buffers(const Ballot& result);
-  void drop_step();
+  void drop_step(Clearing clearing = Clearing::Now);
 
   /// Not `enable_shared_from_this`, with which pybind11 would ignore the binding's own deleter.
   std::weak_ptr<Reducer> self_;
@@ -96,7 +98,7 @@ class Reducer final : GradientListener, public BackwardListener {
   Parent parent_;
   /// This and `flow_` are set by `connect`.
   std::shared_ptr<Channel> channel_;
-  GradientFlow::Options flow_options_;
+  bool cpu_overlap_pays_ = false;
   std::optional<GradientFlow> flow_;
   std::optional<GradientHooks> hooks_;
   std::optional<Enrolment> enrolment_;
@@ -106,7 +108,8 @@ class Reducer final : GradientListener, public BackwardListener {
   bool sync_ = true;
   bool counts_samples_ = false;
 
-  // The pass in progress.
+  /// For the pass in progress, whose hooks autograd may run on several threads.
+  std::recursive_mutex mutex_;
   bool in_pass_ = false;
   /// Whether this rank still has batches of its own.
   bool running_ = true;

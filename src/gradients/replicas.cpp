@@ -1,12 +1,16 @@
 #include "gradients/replicas.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/flatten_dense_tensors.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/unflatten_dense_tensors.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/hash.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include <cstring>
+#include <map>
 #include <sstream>
 
 #include "base/text.h"
@@ -63,6 +67,40 @@ void broadcast_parcel(const Session& session, std::span<const at::Tensor> tensor
   }
 }
 
+/// The tensors have one dtype and device.
+void broadcast_device_parcel(const Session& session, const std::vector<at::Tensor>& tensors,
+                             int root) {
+  const at::Tensor parcel = at::flatten_dense_tensors(tensors);
+  session.perform(Operation::broadcast(session.team(), parcel, root));
+  if (session.team().rank == root) {
+    return;
+  }
+  const std::vector<at::Tensor> parts = at::unflatten_dense_tensors(parcel, tensors);
+  CopyBatch copies;
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    copies.add(tensors[index], parts[index]);
+  }
+  copies.finish();
+}
+
+/// Tensors that travel together. Those of a device have one dtype.
+struct Parcel {
+  std::vector<at::Tensor> tensors;
+  std::size_t bytes = 0;
+
+  void send(const Session& session, int root) {
+    if (!tensors.empty()) {
+      tensors.front().is_cpu() ? broadcast_parcel(session, tensors, bytes, root)
+                               : broadcast_device_parcel(session, tensors, root);
+    }
+    *this = {};
+  }
+};
+
+std::string describe_place(const at::Tensor& tensor) {
+  return tensor.is_cpu() ? "" : text(" on ", tensor.device().type());
+}
+
 }  // namespace
 
 std::vector<std::string> describe_parameters(const Census& census) {
@@ -70,7 +108,7 @@ std::vector<std::string> describe_parameters(const Census& census) {
   for (const at::Tensor& parameter : census.parameters()) {
     lines.push_back(
         text("the parameter ", census.name(lines.size()), " as ", name_of(parameter.scalar_type()),
-             " ", parameter.sizes(),
+             " ", parameter.sizes(), describe_place(parameter),
              parameter.is_contiguous() ? "" : text(" with strides ", parameter.strides())));
   }
   return lines;
@@ -81,7 +119,7 @@ std::vector<std::string> describe_buffers(const Model& model) {
   std::vector<std::string> lines;
   for (const at::Tensor& buffer : model.tensors().buffers) {
     lines.push_back(text("the buffer ", names[lines.size()], " as ", name_of(buffer.scalar_type()),
-                         " ", buffer.sizes()));
+                         " ", buffer.sizes(), describe_place(buffer)));
   }
   return lines;
 }
@@ -89,7 +127,7 @@ std::vector<std::string> describe_buffers(const Model& model) {
 std::vector<std::string> describe_values(const Census& census) {
   std::vector<std::string> lines;
   for (const at::Tensor& parameter : census.parameters()) {
-    const at::Tensor dense = plain(parameter);
+    const at::Tensor dense = plain(parameter.cpu());
     lines.push_back(text("the parameter ", census.name(lines.size()), " with the checksum ",
                          std::hex, XXH3_64bits(dense.const_data_ptr(), dense.nbytes())));
   }
@@ -125,6 +163,7 @@ std::uint32_t fingerprint(std::span<const at::Tensor> tensors) {
   std::size_t hash = tensors.size();
   for (const at::Tensor& tensor : tensors) {
     hash = c10::hash_combine(hash, static_cast<std::size_t>(tensor.scalar_type()));
+    hash = c10::hash_combine(hash, static_cast<std::size_t>(tensor.device().type()));
     for (const std::int64_t size : tensor.sizes()) {
       hash = c10::hash_combine(hash, size);
     }
@@ -133,31 +172,33 @@ std::uint32_t fingerprint(std::span<const at::Tensor> tensors) {
 }
 
 void broadcast_tensors(const Session& session, std::span<const at::Tensor> tensors, int root) {
-  std::vector<at::Tensor> parcel;
-  std::size_t bytes = 0;
-  const auto send_parcel = [&] {
-    if (!parcel.empty()) {
-      broadcast_parcel(session, parcel, std::exchange(bytes, 0), root);
-      parcel.clear();
-    }
-  };
+  if (session.team().size() == 1) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  std::map<at::ScalarType, Parcel> parcels;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.layout() != at::kStrided || tensor.numel() == 0) {
       continue;
     }
     check_readable("The broadcast of a model's state", tensor);
     at::Tensor distinct = without_expansion(tensor);
-    if (distinct.nbytes() >= kParcelBytes) {
+    // Each call makes a lazy device compile and run a graph.
+    const std::size_t limit = is_lazy(tensor.device()) ? 64 * kParcelBytes : kParcelBytes;
+    if (distinct.nbytes() >= limit) {
       session.perform(Operation::broadcast(session.team(), distinct, root));
       continue;
     }
-    bytes += distinct.nbytes();
-    parcel.push_back(std::move(distinct));
-    if (bytes >= kParcelBytes) {
-      send_parcel();
+    Parcel& parcel = parcels[tensor.is_cpu() ? at::ScalarType::Undefined : tensor.scalar_type()];
+    parcel.bytes += distinct.nbytes();
+    parcel.tensors.push_back(std::move(distinct));
+    if (parcel.bytes >= limit) {
+      parcel.send(session, root);
     }
   }
-  send_parcel();
+  for (auto& [dtype, parcel] : parcels) {
+    parcel.send(session, root);
+  }
 }
 
 }  // namespace isograd

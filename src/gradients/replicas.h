@@ -25,7 +25,7 @@ std::vector<std::string> describe_values(const Census& census);
 void require_equal(const Session& session, const std::vector<std::string>& lines,
                    const char* remedy);
 
-/// A 32-bit hash of the tensors' dtypes and sizes.
+/// A 32-bit hash of the tensors' dtypes, kinds of device and sizes.
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors);
 
 /// Collective. Gives the dense tensors the values that they have on `root`. Autograd does not see

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "device/streams.h"
+
 namespace isograd {
 namespace {
 
@@ -36,13 +38,21 @@ double Divisor::of(const Ballot& ballot) const {
 }
 
 bool Weighting::were_cleared(std::span<const at::Tensor> parameters) const {
-  // One cleared gradient is enough: the optimizer may hold only some of the parameters.
-  return std::ranges::any_of(traces_, [&](const Trace& trace) {
-    const at::Tensor& gradient = parameters[trace.parameter].grad();
-    return !gradient.defined() ||
-           ((gradient._version() != trace.version || witness_ == trace.parameter) &&
-            is_zero(gradient));
-  });
+  const auto gradient_of = [&](const Trace& trace) { return parameters[trace.parameter].grad(); };
+  // One cleared gradient is enough: the optimizer may hold only some of the parameters. The first
+  // test is the one that waits for no device.
+  if (std::ranges::any_of(traces_, [&](const Trace& t) { return !gradient_of(t).defined(); }) ||
+      std::ranges::any_of(traces_, [&](const Trace& t) {
+        return (gradient_of(t)._version() != t.version || witness_ == t.parameter) &&
+               is_zero(gradient_of(t));
+      })) {
+    return true;
+  }
+  // A device has no witness, so between steps all of its gradients are read.
+  return !counted_ && !witness_ && divisor_.carried_samples > 0 && !traces_.empty() &&
+         std::ranges::all_of(traces_, [&](const Trace& t) {
+           return !gradient_of(t).is_cpu() && is_zero(gradient_of(t));
+         });
 }
 
 bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
@@ -65,6 +75,12 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
     } else {
       uncounted_ = uncounted_ || !is_zero(gradient);
     }
+  }
+  // Autograd may add to the scaled gradients on other streams.
+  const auto on_accelerator = [](const at::Tensor& tensor) { return has_streams(tensor.device()); };
+  if (const auto found = std::ranges::find_if(parameters, on_accelerator);
+      found != parameters.end()) {
+    current_stream(found->device()).synchronize();
   }
   carrying_ = factor > 0;
   return carrying_;
@@ -100,7 +116,8 @@ void Weighting::end_pass(std::span<const at::Tensor> parameters, const Ballot* r
   }
   // The last parameters are often the smallest, and the surest to be trained.
   for (auto trace = traces_.rbegin(); counted && !witness_ && trace != traces_.rend(); ++trace) {
-    if (!is_zero(parameters[trace->parameter].grad())) {
+    if (const at::Tensor& gradient = parameters[trace->parameter].grad();
+        gradient.is_cpu() && !is_zero(gradient)) {
       witness_ = trace->parameter;
     }
   }

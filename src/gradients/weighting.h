@@ -59,7 +59,7 @@ class Weighting {
   bool uncounted_ = false;
   bool carrying_ = false;
   std::vector<Trace> traces_;
-  /// A gradient that was not all zero. It shows clearing that bumps no version, as through `.data`.
+  /// A CPU gradient that was not all zero. It shows clearing that bumps no version, as by `.data`.
   std::optional<std::size_t> witness_;
 };
 

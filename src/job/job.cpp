@@ -123,7 +123,7 @@ void Job::report_blocked(Need need) {
   const std::scoped_lock lock(ledgers_mutex_);
   for (const Ledger* ledger : ledgers_) {
     const std::scoped_lock ledger_lock(ledger->mutex_);
-    if (ledger->user_ == std::this_thread::get_id()) {
+    if (ledger->user_ == acting_thread()) {
       blockage.progress[ledger->channel_] = ledger->progress_;
     }
   }
@@ -142,19 +142,19 @@ Ledger::~Ledger() {
 
 std::uint64_t Ledger::count_collective() {
   const std::scoped_lock lock(mutex_);
-  user_ = std::this_thread::get_id();
+  user_ = acting_thread();
   return ++progress_.collectives;
 }
 
 void Ledger::count_send(int receiver) {
   const std::scoped_lock lock(mutex_);
-  user_ = std::this_thread::get_id();
+  user_ = acting_thread();
   ++progress_.sends[receiver];
 }
 
 void Ledger::count_receive(std::span<const int> possible_senders) {
   const std::scoped_lock lock(mutex_);
-  user_ = std::this_thread::get_id();
+  user_ = acting_thread();
   for (const int sender : possible_senders) {
     ++progress_.receives[sender];
   }

@@ -12,6 +12,7 @@
 
 #include "base/deadline.h"
 #include "base/process.h"
+#include "device/workers.h"
 #include "job/monitor.h"
 
 namespace isograd {
@@ -88,7 +89,7 @@ class Ledger {
   const std::string channel_;
   mutable std::mutex mutex_;
   Progress progress_;
-  std::thread::id user_ = std::this_thread::get_id();
+  std::thread::id user_ = acting_thread();
 };
 
 }  // namespace isograd

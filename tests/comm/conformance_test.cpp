@@ -454,8 +454,8 @@ TEST_P(Conformance, BadArgumentsAreRefusedAndLeaveTheGroupUsable) {
     const at::Tensor four = at::ones({4});
     const std::vector<std::pair<const char*, std::function<void()>>> mistakes{
         {"undefined", [&] { world.all_reduce({}); }},
-        {"dense CPU", [&] { world.all_reduce(two.to_sparse()); }},
-        {"dense CPU", [&] { world.all_reduce(two.to(at::kMeta)); }},
+        {"dense tensors", [&] { world.all_reduce(two.to_sparse()); }},
+        {"dense tensors", [&] { world.all_reduce(two.to(at::kMeta)); }},
         {"share memory", [&] { world.all_reduce(two.expand({2, 2})); }},
         {"average of int32", [&] { world.all_reduce(two.to(at::kInt), ReduceOp::Average); }},
         {"got rank 2", [&] { world.broadcast(two, 2); }},

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "support/checkpoint.h"
 #include "support/ranks.h"
 
 namespace isograd::testing {
@@ -27,10 +28,6 @@ struct Net : torch::nn::Module {
 
 /// Values that differ for each rank, step and element.
 at::Tensor batch(int rank, int step, at::IntArrayRef sizes = {3, 4});
-
-/// Runs `function` without a graph now, and again inside a nested backward pass.
-at::Tensor reentrant_checkpoint(const std::function<at::Tensor(const at::Tensor&)>& function,
-                                const at::Tensor& input);
 
 /// A way to run data parallel. Every scenario must hold in each.
 struct Mode {

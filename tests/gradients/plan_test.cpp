@@ -66,5 +66,17 @@ TEST(Plan, SendsAllRegularBucketsButTheLastEarly) {
   EXPECT_EQ(plan.buckets[2].slots, (std::vector<BucketPlan::Slot>{{1, 0, 16}}));
 }
 
+TEST(Plan, KeepsDevicesApartAndSendsADevicesLastBucketEarlyIfItIsNotAlone) {
+  const c10::Device gpu(c10::kCUDA, 0);
+  const std::vector<PlanEntry> entries{
+      {0, 16, at::kFloat, true, gpu}, {1, 16, at::kFloat, true}, {2, 16, at::kFloat, true, gpu}};
+  const Plan plan = make_plan(entries, 1024);
+  ASSERT_EQ(plan.buckets.size(), 2);
+  EXPECT_EQ(plan.buckets[1].device, gpu);
+  EXPECT_EQ(plan.buckets[1].slots.size(), 2);
+  EXPECT_EQ(plan.early, 2);
+  EXPECT_EQ(make_plan(std::span(entries).first(1), 1024).early, 0);
+}
+
 }  // namespace
 }  // namespace isograd

@@ -116,6 +116,9 @@ Backend::WorkPtr Backend::submit(OpType type, Tensors results, const CallOptions
                                  Describe describe) {
   const auto open = channel();
   auto call = describe(open->team());
+  if constexpr (std::is_same_v<decltype(call), Operation>) {
+    check_on_cpu(name_of(call.signature.kind), call.device());
+  }
   ++calls_;
   if (!options.asyncOp && options.timeout <= kNoTimeout) {
     run_on(*open, call);
@@ -339,6 +342,7 @@ Backend::WorkPtr Backend::transfer(OpType type, const Tensors& tensors, int peer
     throw UsageError(text(call, " got the tag ", tag, ", but tags run from 0 to ",
                           kMonitoredBarrierTag - 1, "."));
   }
+  check_on_cpu(call, only(call, tensors).device());
   const auto direction = sending ? Transfer::Direction::Send : Transfer::Direction::Receive;
   return c10::make_intrusive<BackendWork>(
       type, tensors, channel()->start_transfer(direction, only(call, tensors), peer, tag));

@@ -40,7 +40,15 @@ at::Tensor next_slice(const at::Tensor& flat, const at::Tensor& part, std::int64
 
 }  // namespace
 
+void check_on_cpu(const char* call, c10::Device device) {
+  if (!device.is_cpu()) {
+    throw UsageError(text("The isograd backend takes CPU tensors, but ", call, " got one on ",
+                          device, ". isograd.init() gives CUDA tensors a backend of their own."));
+  }
+}
+
 void Plan::add(Operation operation) {
+  check_on_cpu(call_, operation.device());
   operation.output = alias_of(operation.output);
   operation.input = alias_of(operation.input);
   operations_.push_back(std::move(operation));
@@ -142,6 +150,7 @@ at::Tensor Plan::unpacked(at::Tensor flat, at::TensorList parts) {
   std::int64_t offset = 0;
   for (const at::Tensor& part : parts) {
     check_writable(call_, part);
+    check_on_cpu(call_, part.device());
     after_.push_back({alias_of(part), next_slice(flat, part, offset)});
   }
   return flat;
@@ -150,6 +159,7 @@ at::Tensor Plan::unpacked(at::Tensor flat, at::TensorList parts) {
 at::Tensor Plan::flat_like(at::TensorList parts) const {
   std::int64_t count = 0;
   for (const at::Tensor& part : parts) {
+    check_on_cpu(call_, part.device());
     if (part.dtype() != parts[0].dtype()) {
       throw UsageError(text(call_, " needs a list of one dtype, but got ",
                             name_of(parts[0].scalar_type()), " and ", name_of(part.scalar_type()),

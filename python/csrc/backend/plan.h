@@ -6,6 +6,9 @@
 
 namespace isograd::python {
 
+/// Throws a `UsageError` for any other device, on which the backend's futures would order nothing.
+void check_on_cpu(const char* call, c10::Device device);
+
 /// A call of torch.distributed on lists of tensors, as operations on single ones. It holds only
 /// aliases, so any thread may drop it. The methods that add to it throw a `UsageError` for bad
 /// arguments.

@@ -14,19 +14,13 @@
 namespace isograd {
 namespace {
 
+constexpr Milliseconds kGoodbyeLimit{500};
+
 /// Gloo moves bytes, so that it needs to know no dtype. The result keeps `tensor` alive.
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return at::from_blob(
       tensor.data_ptr(), {static_cast<std::int64_t>(tensor.nbytes())},
       [storage = tensor.storage()](void*) {}, at::kByte);
-}
-
-std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {
-  std::vector<std::int64_t> bytes(counts.begin(), counts.end());
-  for (std::int64_t& count : bytes) {
-    count *= static_cast<std::int64_t>(element_bytes);
-  }
-  return bytes;
 }
 
 /// Gloo's calls copy their caller's thread-local state. That may hold Python objects, and Gloo's
@@ -40,7 +34,14 @@ const at::ThreadLocalState& blank_thread_state() {
 class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(std::shared_ptr<GlooGroup> group)
-      : group_(std::move(group)), team_(group_->team()), size_(team_.size()) {}
+      : group_(std::move(group)), team_(group_->team()), size_(team_.size()) {
+    at_exit_.emplace([this] { say_goodbye(); });
+  }
+
+  ~GlooTransport() override {
+    at_exit_.reset();
+    say_goodbye();
+  }
 
   [[nodiscard]] std::string_view name() const override { return "gloo"; }
 
@@ -123,6 +124,19 @@ class GlooTransport final : public Transport {
  private:
   c10d::Backend& backend() { return group_->backend(); }
 
+  /// A call ends here when its last bytes are in a socket, which closing may reset with them
+  /// unsent. So this waits until the other ranks close too, but only for as long as bytes take.
+  void say_goodbye() noexcept {
+    if (size_ == 1 || team_.job->status().failed() || std::exchange(said_goodbye_, true)) {
+      return;
+    }
+    try {
+      const at::ThreadLocalStateGuard blank(blank_thread_state());
+      backend().barrier({.timeout = kGoodbyeLimit})->wait();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing depends on it.
+    }
+  }
+
   template <typename Start>
   void await(const Call& call, Start start, Lookout::Stage stage = Lookout::Stage::Data) {
     auto ended = std::make_shared<std::promise<void>>();
@@ -144,7 +158,7 @@ class GlooTransport final : public Transport {
     try {
       result->value();
     } catch (const std::exception& error) {
-      group_->fail(call.name(), team_.members, error);
+      fail_in_library(team_, "Gloo", call.name(), team_.members, error);
     }
   }
 
@@ -189,6 +203,8 @@ class GlooTransport final : public Transport {
   const std::shared_ptr<GlooGroup> group_;
   const Team& team_;
   const int size_;
+  bool said_goodbye_ = false;
+  std::optional<AtExit> at_exit_;
 };
 
 }  // namespace

@@ -89,7 +89,8 @@ class GlooMailbox final : public Mailbox {
       } catch (const Error&) {
         throw;
       } catch (const std::exception& error) {
-        group_->fail(errand.transfer.name(team_), errand.transfer.peers(team_), error);
+        fail_in_library(team_, "Gloo", errand.transfer.name(team_), errand.transfer.peers(team_),
+                        error);
       }
     } catch (const Error&) {
       return std::current_exception();
@@ -125,7 +126,7 @@ class GlooMailbox final : public Mailbox {
     }
     const auto work = errand.works[index];
     lock.unlock();
-    return work->wait(group_->gloo_timeout());
+    return work->wait(library_timeout(team_));
   }
 
   /// Returns the sender.

@@ -1,0 +1,257 @@
+#include "comm/c10d/communicator.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <future>
+#include <limits>
+
+#include "base/text.h"
+#include "comm/c10d/watchdog.h"
+#include "device/tensors.h"
+#include "job/job.h"
+#include "job/wait.h"
+
+namespace isograd {
+namespace {
+
+/// A device ends a call when its last data is on the way, which an abort would still cut off.
+constexpr Milliseconds kLinger{100};
+
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.numel() == 0 ? at::empty({0}, tensor.options().dtype(at::kByte))
+                             : alias_of(tensor).as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+/// Puts values in a form that NCCL reduces as the host's kernels do, and takes them back.
+class Terms {
+ public:
+  Terms(const at::Tensor& values, Reduction reduction, int ranks) : reduction_(reduction) {
+    data = alias_of(values.is_complex() ? at::view_as_real(alias_of(values)) : values).view({-1});
+    if (data.is_floating_point() && data.element_size() < 4) {
+      data = data.to(at::kFloat);
+    }
+    const bool picks = reduction.op == ReduceOp::Min || reduction.op == ReduceOp::Max;
+    if (picks && data.is_floating_point()) {
+      // NCCL drops a NaN, so each value travels with a flag that wins if it is one.
+      const at::Tensor flags = data.isnan().to(data.dtype());
+      data = at::stack({data, reduction.op == ReduceOp::Max ? flags : flags.neg()}, 1).view({-1});
+      flagged_ = true;
+    }
+    averaged_ = reduction.op == ReduceOp::Average && reduction.divisor == ranks && ranks > 1;
+  }
+
+  [[nodiscard]] c10d::ReduceOp op() const {
+    switch (reduction_.op) {
+      case ReduceOp::Product:
+        return c10d::ReduceOp::PRODUCT;
+      case ReduceOp::Min:
+        return c10d::ReduceOp::MIN;
+      case ReduceOp::Max:
+        return c10d::ReduceOp::MAX;
+      default:
+        return averaged_ ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM;
+    }
+  }
+
+  /// `reduced` is all of the reduced `data`, or a rank's share of it. It may be changed.
+  void write(const at::Tensor& output, at::Tensor reduced) const {
+    if (flagged_) {
+      const at::Tensor pairs = reduced.view({-1, 2});
+      reduced = pairs.select(1, 0).masked_fill(pairs.select(1, 1).ne(0),
+                                               std::numeric_limits<double>::quiet_NaN());
+    }
+    if (reduction_.op == ReduceOp::Average && !averaged_ && reduction_.divisor != 1) {
+      reduced.div_(reduction_.divisor);
+    }
+    if (reduced.const_data_ptr() != output.const_data_ptr()) {
+      const at::Tensor target = alias_of(output);
+      alias_of(output.is_complex() ? at::view_as_real(target) : target).view({-1}).copy_(reduced);
+    }
+  }
+
+  /// Flat. It shares the memory of the values where it can.
+  at::Tensor data;
+
+ private:
+  Reduction reduction_;
+  bool flagged_ = false;
+  bool averaged_ = false;
+};
+
+/// A driver cannot be interrupted, so it works on a thread that is left behind if a rank goes.
+BackendPtr connect(const Team& team, const Driver& driver, c10::Device device) {
+  const StorePtr store = make_group_store(team, "device store");
+  std::packaged_task<BackendPtr()> task([&driver, store, device, rank = team.rank,
+                                         size = team.size(), timeout = library_timeout(team)] {
+    const c10::DeviceGuard guard(device);
+    return driver.connect(store, rank, size, device, timeout);
+  });
+  std::future<BackendPtr> result = task.get_future();
+  std::thread(std::move(task)).detach();
+
+  const std::string call = text("the set-up of ", driver.name());
+  Wait wait(*team.job, team.timeout, [&] { return Need{.call = call, .ranks = team.members}; });
+  Lookout lookout;
+  while (result.wait_for(Wait::kPoll) != std::future_status::ready) {
+    wait.check({});
+    if (const auto missing = lookout.missing(*team.job, team.members, Lookout::Stage::Greeting)) {
+      team.job->fail_without(*missing, call);
+    }
+  }
+  BackendPtr backend;
+  try {
+    backend = result.get();
+  } catch (const std::exception& error) {
+    fail_in_library(team, driver.name(), call, team.members, error);
+  }
+  team.job->exchange("device connected/" + team.id, team.members, "");
+  return backend;
+}
+
+class Communicator final : public Transport {
+ public:
+  Communicator(const Team& team, const Driver& driver, c10::Device device)
+      : team_(team),
+        name_(driver.name()),
+        device_(device),
+        backend_(connect(team, driver, device)) {
+    watchdog_.emplace(team, backend_, Watchdog::Calls::Seen);
+  }
+
+  /// Aborts, because an orderly shutdown would wait for the other ranks.
+  ~Communicator() override {
+    const bool aborted = watchdog_->has_aborted();
+    watchdog_.reset();
+    if (team_.job->status().failed()) {
+      if (!aborted) {
+        backend_->abort();
+      }
+      // Its destructor would join a thread that sleeps for a minute after an error.
+      static_cast<void>(backend_.release());
+      return;
+    }
+    std::this_thread::sleep_for(team_.size() > 1 ? kLinger : Milliseconds(0));
+    backend_->abort();
+  }
+
+  [[nodiscard]] std::string_view name() const override { return name_; }
+
+  at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
+    return at::empty({count}, at::device(device_).dtype(dtype));
+  }
+
+  void barrier(const Call& /*call*/) override {}
+
+  void broadcast(const Call& call, const at::Tensor& data) override {
+    std::vector<at::Tensor> tensors{as_bytes(data)};
+    launch<c10d::BroadcastOptions>(call, [&](auto& options) {
+      options.rootRank = call.signature.root;
+      return backend_->broadcast(tensors, options);
+    });
+  }
+
+  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+    const Terms terms(data, reduction, team_.size());
+    std::vector<at::Tensor> tensors{terms.data};
+    launch<c10d::AllreduceOptions>(call, [&](auto& options) {
+      options.reduceOp = terms.op();
+      return backend_->allreduce(tensors, options);
+    });
+    terms.write(data, terms.data);
+  }
+
+  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+    at::Tensor all = as_bytes(output);
+    at::Tensor own = as_bytes(input);
+    launch<c10d::AllgatherOptions>(
+        call, [&](auto& options) { return backend_->_allgather_base(all, own, options); });
+  }
+
+  /// The shares are equal, unless the call has a root, which gets everything.
+  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                      Counts /*counts*/, Reduction reduction) override {
+    Terms terms(input, reduction, team_.size());
+    if (const int root = call.signature.root; root >= 0) {
+      std::vector<at::Tensor> tensors{terms.data.clone()};
+      launch<c10d::ReduceOptions>(call, [&](auto& options) {
+        options.reduceOp = terms.op();
+        options.rootRank = root;
+        return backend_->reduce(tensors, options);
+      });
+      if (team_.rank == root) {
+        terms.write(output, tensors.front());
+      }
+      return;
+    }
+    at::Tensor share = at::empty({terms.data.numel() / team_.size()}, terms.data.options());
+    launch<c10d::ReduceScatterOptions>(call, [&](auto& options) {
+      options.reduceOp = terms.op();
+      return backend_->_reduce_scatter_base(share, terms.data, options);
+    });
+    terms.write(output, share);
+  }
+
+  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                  Counts output_counts, Counts input_counts) override {
+    at::Tensor received = as_bytes(output);
+    at::Tensor sent = as_bytes(input);
+    auto received_bytes = in_bytes(output_counts, output.element_size());
+    auto sent_bytes = in_bytes(input_counts, input.element_size());
+    launch<c10d::AllToAllOptions>(call, [&](auto& options) {
+      return backend_->alltoall_base(received, sent, received_bytes, sent_bytes, options);
+    });
+  }
+
+ private:
+  template <typename Options, typename Enqueue>
+  void launch(const Call& call, Enqueue enqueue) {
+    if (call.signature.count == 0) {
+      return;
+    }
+    Options options;
+    options.asyncOp = false;
+    try {
+      watchdog_->launch(call, current_stream(device_), [&] { enqueue(options); });
+    } catch (const std::exception& error) {
+      fail_in_library(team_, name_, call.name(), team_.members, error);
+    }
+  }
+
+  const Team& team_;
+  const char* name_;
+  const c10::Device device_;
+  BackendPtr backend_;
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_communicator(const Team& team, const Driver& driver,
+                                             c10::Device device) {
+  return std::make_unique<Communicator>(team, driver, device);
+}
+
+bool communicator_can_do(const Signature& signature) {
+  const ReduceOp op = signature.op;
+  if (signature.kind != Kind::AllReduce && signature.kind != Kind::Reduce &&
+      signature.kind != Kind::ReduceScatter) {
+    return true;
+  }
+  switch (signature.dtype) {
+    case at::kBool:
+    case at::kByte:
+    case at::kChar:
+    case at::kInt:
+    case at::kLong:
+      return op != ReduceOp::BitAnd && op != ReduceOp::BitOr && op != ReduceOp::BitXor;
+    default:
+      return c10::isFloatingType(signature.dtype) ||
+             (c10::isComplexType(signature.dtype) && op != ReduceOp::Product);
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <memory>
+
+#include "comm/c10d/driver.h"
+#include "comm/transport.h"
+
+namespace isograd {
+
+/// Collective. A transport for tensors on `device`, over one of `driver`'s process groups.
+///
+/// Unlike the host's transports, it only puts each call on the current stream, and compares no
+/// signatures. All ranks must launch the calls of all communicators in one order.
+std::unique_ptr<Transport> make_communicator(const Team& team, const Driver& driver,
+                                             c10::Device device);
+
+/// Whether a communicator gives the result that the host's transports do, within rounding.
+bool communicator_can_do(const Signature& signature);
+
+}  // namespace isograd

@@ -1,0 +1,43 @@
+#include "comm/c10d/driver.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
+#include <filesystem>
+
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+std::array<std::atomic<const Driver*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> drivers;
+
+/// The library lies beside this one, and registers its driver as it loads. Returns the problem.
+std::string load_cuda_driver() {
+  Dl_info own{};
+  ::dladdr(&drivers, &own);
+  const auto path = std::filesystem::path(own.dli_fname).replace_filename("libisograd_cuda.so");
+  if (!std::filesystem::exists(path)) {
+    return "isograd was built without NCCL (see ISOGRAD_NCCL)";
+  }
+  return ::dlopen(path.c_str(), RTLD_NOW) == nullptr ? ::dlerror() : "";
+}
+
+}  // namespace
+
+void register_driver(c10::DeviceType type, const Driver& driver) {
+  drivers.at(static_cast<std::size_t>(type)) = &driver;
+}
+
+const Driver* find_driver(c10::DeviceType type, std::string& why_not) {
+  if (type == c10::kCUDA) {
+    static const std::string problem = load_cuda_driver();
+    why_not = problem;
+  } else {
+    why_not = text("isograd has no process group for ", type);
+  }
+  return drivers.at(static_cast<std::size_t>(type));
+}
+
+}  // namespace isograd

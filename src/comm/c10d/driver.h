@@ -1,0 +1,42 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <memory>
+#include <string>
+
+#include "base/deadline.h"
+#include "job/store.h"
+
+namespace c10d {
+class Backend;
+}  // namespace c10d
+
+namespace isograd {
+
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+/// Makes the process groups that carry one kind of accelerator's tensors, as NCCL's carry CUDA's.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  [[nodiscard]] virtual const char* name() const = 0;
+  /// The same text in every process that uses this physical device.
+  [[nodiscard]] virtual std::string identify(c10::Device device) const = 0;
+  /// Collective and blocking. `store` is the group's own, and goes away when all have returned.
+  /// With `asyncOp` off, the group's calls work on the current stream. They may hang on the device
+  /// if a rank is missing, until `abort`.
+  [[nodiscard]] virtual BackendPtr connect(const StorePtr& store, int rank, int size,
+                                           c10::Device device, Milliseconds timeout) const = 0;
+};
+
+/// Thread-safe. `driver` must outlive every group.
+void register_driver(c10::DeviceType type, const Driver& driver);
+
+/// Thread-safe. CUDA's driver is a library of its own, which this loads, so that a program without
+/// CUDA tensors needs none of CUDA. Returns null and sets `why_not` if there is no driver.
+const Driver* find_driver(c10::DeviceType type, std::string& why_not);
+
+}  // namespace isograd

@@ -1,0 +1,77 @@
+#include "comm/c10d/library.h"
+
+#include <sstream>
+#include <thread>
+
+#include "base/text.h"
+#include "job/job.h"
+
+namespace isograd {
+namespace {
+
+constexpr Milliseconds kGraceAfterDeath{500};
+/// A rank that left may have done its part first, so the others get time to finish theirs.
+constexpr Milliseconds kGraceAfterLeaving{5000};
+
+}  // namespace
+
+StorePtr make_group_store(const Team& team, const std::string& purpose) {
+  ServedStore served;
+  if (team.rank == 0) {
+    served = serve_store(team.job->address(), 0, team.timeout);
+  }
+  const auto offers = team.job->exchange(text(purpose, "/", team.id), team.members,
+                                         text(team.job->address(), " ", served.port));
+  std::string address;
+  std::uint16_t port = 0;
+  std::istringstream(offers.front()) >> address >> port;
+  return team.rank == 0 ? served.store : connect_store(address, port, Deadline(team.timeout));
+}
+
+std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {
+  std::vector<std::int64_t> bytes(counts.begin(), counts.end());
+  for (std::int64_t& count : bytes) {
+    count *= static_cast<std::int64_t>(element_bytes);
+  }
+  return bytes;
+}
+
+Milliseconds library_timeout(const Team& team) {
+  return Deadline(team.timeout).remaining() + std::chrono::seconds(30);
+}
+
+void fail_in_library(const Team& team, const char* library, const std::string& call,
+                     std::span<const int> peers, const std::exception& error) {
+  Job& job = *team.job;
+  const Deadline deadline(kNewsDelay);
+  const auto fail_if_any = [&](Presence presence) {
+    job.status().check();
+    for (const int member : peers) {
+      if (job.status().presence(member) == presence) {
+        job.fail_without(member, call);
+      }
+    }
+  };
+  while (!deadline.passed()) {
+    fail_if_any(Presence::Died);
+    fail_if_any(Presence::Left);
+    std::this_thread::sleep_for(Milliseconds(2));
+  }
+  job.fail(Fault::Peer, text(library, " failed on rank ", job.rank(), " in ", call,
+                             ". Another rank may have destroyed the group early: ", error.what()));
+}
+
+std::optional<int> Lookout::missing(const Job& job, std::span<const int> peers, Stage stage) {
+  for (const int peer : peers) {
+    const Presence presence = job.status().presence(peer);
+    if (presence == Presence::Died || (presence == Presence::Left && stage == Stage::Greeting)) {
+      const Milliseconds grace = presence == Presence::Died ? kGraceAfterDeath : kGraceAfterLeaving;
+      if (graces_.try_emplace(peer, grace).first->second.passed()) {
+        return peer;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace isograd

@@ -1,0 +1,45 @@
+#pragma once
+
+// What it takes to use any of LibTorch's process groups within a job.
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "comm/transport.h"
+#include "job/store.h"
+
+namespace isograd {
+
+/// Collective. The first rank serves a store for one process group alone, so no other rank has to
+/// stay for it. `purpose` tells it from the team's other stores.
+StorePtr make_group_store(const Team& team, const std::string& purpose);
+
+/// Longer than the team's, whose errors say more.
+Milliseconds library_timeout(const Team& team);
+
+/// Turns one of `library`'s errors into the job's failure. It names the first of `peers`, the ranks
+/// of the job that the call involves, that has gone.
+[[noreturn]] void fail_in_library(const Team& team, const char* library, const std::string& call,
+                                  std::span<const int> peers, const std::exception& error);
+
+/// The libraries move bytes, so that they need to know no dtype.
+std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes);
+
+/// Watches the peers of one call, because a library misses the end of a rank whose forked children
+/// keep its sockets open.
+class Lookout {
+ public:
+  /// A greeting is a signature or a header: a few bytes, which take no time once all have come.
+  enum class Stage : std::uint8_t { Greeting, Data };
+
+  /// One of `peers`, which are ranks of the job, that went so long ago that the call has failed.
+  std::optional<int> missing(const Job& job, std::span<const int> peers, Stage stage);
+
+ private:
+  std::map<int, Deadline> graces_;
+};
+
+}  // namespace isograd

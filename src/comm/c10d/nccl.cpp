@@ -1,0 +1,92 @@
+// CUDA's driver. It is the only file that needs CUDA's headers, and makes up libisograd_cuda.so.
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include <iomanip>
+#include <mutex>
+#include <sstream>
+
+#include "comm/c10d/driver.h"
+
+namespace isograd {
+namespace {
+
+/// Shared while the communicator is made, and local afterwards. LibTorch keeps polling the store,
+/// and would fill the log once the rank that serves it has left.
+class SetUpStore final : public c10d::HashStore {
+ public:
+  using Bytes = std::vector<std::uint8_t>;
+
+  explicit SetUpStore(StorePtr shared) : shared_(std::move(shared)) {}
+
+  void detach() {
+    const std::scoped_lock lock(mutex_);
+    shared_.reset();
+  }
+  void set(const std::string& key, const Bytes& value) override {
+    const StorePtr store = shared();
+    store ? store->set(key, value) : HashStore::set(key, value);
+  }
+  Bytes get(const std::string& key) override {
+    const StorePtr store = shared();
+    return store ? store->get(key) : HashStore::get(key);
+  }
+  std::vector<Bytes> multiGet(const std::vector<std::string>& keys) override {
+    const StorePtr store = shared();
+    return store ? store->multiGet(keys) : HashStore::multiGet(keys);
+  }
+
+ private:
+  StorePtr shared() {
+    const std::scoped_lock lock(mutex_);
+    return shared_;
+  }
+
+  std::mutex mutex_;
+  StorePtr shared_;
+};
+
+/// LibTorch would end the process on an error. isograd's watchdog raises one that names the rank.
+class NcclGroup final : public c10d::ProcessGroupNCCL {
+ public:
+  NcclGroup(const StorePtr& store, int rank, int size, c10::intrusive_ptr<Options> options)
+      : ProcessGroupNCCL(store, rank, size, std::move(options)) {
+    asyncErrorHandling_ = c10d::NoHandling;
+  }
+};
+
+class NcclDriver final : public Driver {
+ public:
+  NcclDriver() { register_driver(c10::kCUDA, *this); }
+
+  [[nodiscard]] const char* name() const override { return "NCCL"; }
+
+  [[nodiscard]] std::string identify(c10::Device device) const override {
+    std::ostringstream uuid;
+    int position = 0;
+    for (const char byte : at::cuda::getDeviceProperties(device.index())->uuid.bytes) {
+      uuid << (position >= 4 && position <= 10 && position % 2 == 0 ? "-" : "") << std::hex
+           << std::setw(2) << std::setfill('0') << int{static_cast<unsigned char>(byte)};
+      ++position;
+    }
+    return uuid.str();
+  }
+
+  [[nodiscard]] BackendPtr connect(const StorePtr& store, int rank, int size, c10::Device device,
+                                   Milliseconds timeout) const override {
+    const auto set_up = c10::make_intrusive<SetUpStore>(store);
+    auto options = NcclGroup::Options::create();
+    options->timeout = timeout;
+    const auto group = c10::make_intrusive<NcclGroup>(set_up, rank, size, std::move(options));
+    group->eagerConnectSingleDevice(device);
+    set_up->detach();
+    return group;
+  }
+};
+
+const NcclDriver kDriver;
+
+}  // namespace
+}  // namespace isograd

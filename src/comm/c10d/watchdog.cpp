@@ -1,0 +1,88 @@
+#include "comm/c10d/watchdog.h"
+
+#include <isograd/error.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "base/text.h"
+#include "job/job.h"
+#include "job/wait.h"
+
+namespace isograd {
+
+Watchdog::Watchdog(Team team, BackendPtr backend, Calls calls)
+    : team_(std::move(team)), backend_(std::move(backend)), calls_(calls) {
+  thread_ = std::thread([this] { watch(); });
+  at_exit_.emplace([this] { stop(); });
+}
+
+Watchdog::~Watchdog() {
+  at_exit_.reset();
+  stop();
+}
+
+void Watchdog::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_.emplace(kDrainLimit);
+  }
+  changed_.notify_all();
+  if (thread_.joinable()) {
+    thread_.join();
+  }
+}
+
+void Watchdog::launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue) {
+  const auto pending = std::make_shared<Pending>(Pending{call, Deadline(team_.timeout)});
+  std::unique_lock lock(mutex_);
+  pending_.push_back(pending);
+  lock.unlock();
+  enqueue();
+  EventPtr end = mark(stream);
+  lock.lock();
+  pending->end = std::move(end);
+}
+
+void Watchdog::check(std::unique_lock<std::mutex>& lock) {
+  while (!pending_.empty() && pending_.front()->end && pending_.front()->end->query()) {
+    pending_.pop_front();
+  }
+  if (pending_.empty() && calls_ == Calls::Seen) {
+    return;
+  }
+  const bool overdue = !pending_.empty() &&
+                       (pending_.front()->deadline.passed() || (closing_ && closing_->passed()));
+  const std::string call =
+      pending_.empty() ? "the calls on its device" : pending_.front()->call.name();
+  lock.unlock();
+  Job& job = *team_.job;
+  job.status().check();
+  if (const auto missing = lookout_.missing(job, team_.members, Lookout::Stage::Data)) {
+    job.fail_without(*missing, call);
+  }
+  if (overdue) {
+    job.fail(Fault::Timeout, text("The device of rank ", job.rank(), " did not end ", call,
+                                  " in time. If it may take that long, raise ISOGRAD_TIMEOUT."));
+  }
+  lock.lock();
+}
+
+void Watchdog::watch() {
+  Wait::mark_background_thread();
+  try {
+    std::unique_lock lock(mutex_);
+    do {
+      changed_.wait_for(lock, closing_ ? Milliseconds(1) : Wait::kPoll);
+      check(lock);
+    } while (!closing_ || !pending_.empty());
+  } catch (const Error& error) {
+    aborted_ = true;
+    // The thread that waits for the device may read what the calls left before it sees the error.
+    warn(text("rank ", team_.job->rank(), " aborts the ", backend_->getBackendName(),
+              " calls in flight, whose results are undefined. ", error.what()));
+    backend_->abort();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device has failed, which its next use reports, or its runtime has gone at exit.
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "base/process.h"
+#include "comm/c10d/driver.h"
+#include "comm/c10d/library.h"
+#include "device/streams.h"
+
+namespace isograd {
+
+/// Aborts an accelerator's process group whose calls can no longer end. A device that waits for a
+/// dead rank would otherwise hang every thread that waits for the device. Thread-safe.
+class Watchdog {
+ public:
+  /// Whether all of the group's calls are made through `launch`.
+  enum class Calls : std::uint8_t { Seen, Unseen };
+
+  /// `team`'s job must outlive this.
+  Watchdog(Team team, BackendPtr backend, Calls calls);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  /// Gives the device some time to end the calls, because other ranks count on them.
+  ~Watchdog();
+
+  /// Runs `enqueue`, which puts `call` on `stream`, and watches the call until it has ended there.
+  void launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue);
+  [[nodiscard]] bool has_aborted() const { return aborted_; }
+
+ private:
+  struct Pending {
+    Call call;
+    Deadline deadline;
+    /// Null while the host is still inside the launch, where it may be waiting for other ranks.
+    EventPtr end;
+  };
+
+  void watch();
+  /// Throws the job's failure if the pending calls cannot end.
+  void check(std::unique_lock<std::mutex>& lock);
+  void stop();
+
+  const Team team_;
+  const BackendPtr backend_;
+  const Calls calls_;
+  Lookout lookout_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::shared_ptr<Pending>> pending_;
+  std::optional<Deadline> closing_;
+  std::atomic<bool> aborted_{false};
+  std::thread thread_;
+  std::optional<AtExit> at_exit_;
+};
+
+}  // namespace isograd

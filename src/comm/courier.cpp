@@ -1,0 +1,146 @@
+#include "comm/courier.h"
+
+#include <isograd/error.h>
+
+#include "base/text.h"
+#include "job/wait.h"
+
+namespace isograd {
+
+using Direction = Transfer::Direction;
+
+Courier::Courier(std::shared_ptr<Job> job, std::shared_ptr<const Team> team, Ledger& ledger,
+                 std::unique_ptr<Mailbox> mailbox)
+    : job_(std::move(job)),
+      team_(std::move(team)),
+      ledger_(ledger),
+      traffic_(std::make_shared<std::vector<Traffic>>(team_->size())),
+      mailbox_(std::move(mailbox)) {}
+
+void Courier::check(Direction direction, const at::Tensor& tensor, int peer, int tag) const {
+  const bool sending = direction == Direction::Send;
+  const char* call = sending ? "send" : "recv";
+  (sending ? check_readable : check_writable)(call, tensor);
+  if (sending || peer != kAnyRank) {
+    check_rank(call, *team_, peer);
+  }
+  if (peer == team_->rank || team_->size() == 1) {
+    throw UsageError(text(call, " needs another rank than its own, rank ", team_->rank, "."));
+  }
+  if (tag < 0 || tag >= kTagLimit) {
+    throw UsageError(
+        text(call, " got the tag ", tag, ", but tags run from 0 to ", kTagLimit - 1, "."));
+  }
+}
+
+Courier::Order Courier::prepare(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+  check(direction, tensor, peer, tag);
+  Order order{.transfer = {.direction = direction, .peer = peer, .tag = tag}};
+  order.completion = std::make_shared<Completion>(job_, need_of(order.transfer));
+  direction == Direction::Send ? prepare_send(order, tensor) : prepare_receive(order, tensor);
+  return order;
+}
+
+void Courier::prepare_send(Order& order, const at::Tensor& tensor) {
+  order.transfer.data = tensor.is_cpu()
+                            ? plain(alias_of(tensor))
+                            : order.source.emplace(tensor, HostCopy::Start::WithValues).host();
+  ledger_.count_send(team_->members[order.transfer.peer]);
+  order.transfer.finish = [completion = order.completion, traffic = traffic_](
+                              int other, const std::exception_ptr& error) {
+    ++(*traffic)[other].sent;
+    completion->finish(error, other);
+  };
+}
+
+void Courier::prepare_receive(Order& order, const at::Tensor& tensor) {
+  at::Tensor own = alias_of(tensor);
+  if (!tensor.is_cpu()) {
+    HostCopy copy(tensor, HostCopy::Start::Blank);
+    own = copy.host();
+    order.completion->on_wait([copy = std::move(copy)]() mutable { copy.deliver(); });
+  }
+  order.transfer.data = plain(own);
+  ledger_.count_receive(order.transfer.peers(*team_));
+  order.transfer.finish = [completion = order.completion, own, data = order.transfer.data,
+                           traffic = traffic_](int other, const std::exception_ptr& error) {
+    if (!error) {
+      if (!data.is_same(own)) {
+        copy_values(own, data);
+      }
+      ++(*traffic)[other].received;
+    }
+    completion->finish(error, other);
+  };
+}
+
+std::function<Need()> Courier::need_of(const Transfer& transfer) const {
+  const bool sending = transfer.direction == Direction::Send;
+  // The other rank must start one more call than those that have been matched. Zero needs nothing.
+  std::uint64_t count = 0;
+  if (sending && !mailbox_->buffers()) {
+    count = (*traffic_)[transfer.peer].sent + 1;
+  } else if (!sending && transfer.peer != kAnyRank) {
+    count = (*traffic_)[transfer.peer].received + 1;
+  }
+  return [team = team_, transfer, sending, count] {
+    const std::span<const int> peers = transfer.peers(*team);
+    return Need{.call = transfer.name(*team),
+                .channel = team->id,
+                .ranks = {peers.begin(), peers.end()},
+                .counted = sending ? Counted::Receives : Counted::Sends,
+                .count = count};
+  };
+}
+
+int Courier::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+  Order order = prepare(direction, tensor, peer, tag);
+  if (const CompletionPtr earlier = outbox_.last_pending();
+      earlier && direction == Direction::Send) {
+    earlier->settle();
+  }
+  if (order.source) {
+    order.source->await();
+  }
+  {
+    Wait wait(*job_, team_->timeout, [&] { return order.completion->need(); });
+    mailbox_->drive(std::move(order.transfer), [&] { wait.watch(); });
+  }
+  order.completion->wait();
+  return order.completion->peer();
+}
+
+CompletionPtr Courier::start(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+  Order order = prepare(direction, tensor, peer, tag);
+  CompletionPtr completion = order.completion;
+  const bool sending = direction == Direction::Send;
+  if (sending && ((order.source && has_streams(tensor.device())) || outbox_.last_pending())) {
+    const auto post = [this, order = std::move(order)] {
+      try {
+        if (order.source) {
+          order.source->await();
+        }
+      } catch (const std::exception&) {
+        order.transfer.finish(order.transfer.peer, std::current_exception());
+        return;
+      }
+      mailbox_->start(order.transfer);
+    };
+    outbox_.push(post, std::make_shared<Completion>(job_, [] { return Need{.call = "send"}; }));
+  } else {
+    mailbox_->start(std::move(order.transfer));
+  }
+  if (sending && !completion->done()) {
+    const std::scoped_lock lock(sends_mutex_);
+    std::erase_if(sends_, [](const CompletionPtr& send) { return send->done(); });
+    sends_.push_back(completion);
+  }
+  return completion;
+}
+
+std::vector<CompletionPtr> Courier::take_sends() {
+  const std::scoped_lock lock(sends_mutex_);
+  return std::exchange(sends_, {});
+}
+
+}  // namespace isograd

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "comm/call_queue.h"
+#include "comm/staging.h"
+#include "job/job.h"
+
+namespace isograd {
+
+/// A channel's sends and receives. It checks them, and takes tensors of any layout and device to
+/// and from the mailbox, those of a device through the host. Thread-safe.
+class Courier {
+ public:
+  Courier(std::shared_ptr<Job> job, std::shared_ptr<const Team> team, Ledger& ledger,
+          std::unique_ptr<Mailbox> mailbox);
+
+  /// Returns the other rank.
+  int run(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
+  CompletionPtr start(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
+  /// The sends that may not have ended. They are forgotten here.
+  std::vector<CompletionPtr> take_sends();
+
+ private:
+  /// Transfers that have ended.
+  struct Traffic {
+    std::atomic<std::uint64_t> sent{0};
+    std::atomic<std::uint64_t> received{0};
+  };
+  struct Order {
+    Transfer transfer;
+    /// The transfer finishes it.
+    CompletionPtr completion;
+    /// Of a send from a device. The mailbox must wait for it.
+    std::optional<HostCopy> source;
+  };
+
+  void check(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag) const;
+  Order prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
+  void prepare_send(Order& order, const at::Tensor& tensor);
+  void prepare_receive(Order& order, const at::Tensor& tensor);
+  [[nodiscard]] std::function<Need()> need_of(const Transfer& transfer) const;
+
+  const std::shared_ptr<Job> job_;
+  /// Shared with completions, which may outlive the channel.
+  const std::shared_ptr<const Team> team_;
+  Ledger& ledger_;
+  /// By the other rank. Shared with transfers.
+  const std::shared_ptr<std::vector<Traffic>> traffic_;
+  std::mutex sends_mutex_;
+  std::vector<CompletionPtr> sends_;
+  // These have threads, which use the members above.
+  const std::unique_ptr<Mailbox> mailbox_;
+  /// Sends that wait for a device, and those made after them, which may not overtake.
+  CallQueue outbox_;
+};
+
+}  // namespace isograd

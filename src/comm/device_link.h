@@ -1,0 +1,39 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/settings.h"
+#include "comm/transport.h"
+
+namespace isograd {
+
+/// How a channel carries the tensors of one device: on the device itself where it can, and through
+/// the host otherwise. Does not change once it is made.
+class DeviceLink {
+ public:
+  /// Collective. Says so on stderr if an accelerator's tensors must go through the host.
+  DeviceLink(const Team& team, c10::Device device, TransportChoice choice);
+
+  [[nodiscard]] c10::Device device() const { return device_; }
+  /// Where asynchronous calls run. A lazy device has none.
+  [[nodiscard]] std::optional<c10::Stream> stream() const { return stream_; }
+  /// The transport on the device, or null.
+  [[nodiscard]] Transport* communicator() const { return communicator_.get(); }
+  /// The same, and null too if it cannot do the call.
+  [[nodiscard]] Transport* communicator_for(const Signature& signature) const;
+
+ private:
+  c10::Device device_;
+  std::optional<c10::Stream> stream_;
+  std::unique_ptr<Transport> communicator_;
+};
+
+/// Collective. `identity` names this rank's device, such as by its UUID, and is empty if it has
+/// none. Returns "ranks 0 and 1 share the device ..." if some do, and nothing otherwise.
+std::string find_shared_device(const Team& team, const std::string& identity);
+
+}  // namespace isograd

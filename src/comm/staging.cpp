@@ -1,0 +1,81 @@
+#include "comm/staging.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+
+namespace isograd {
+
+HostCopy::HostCopy(const at::Tensor& tensor, Start start)
+    : device_(tensor.device()), tensor_(alias_of(tensor)) {
+  const bool streams = has_streams(device_);
+  // Only with pinned memory does a copy leave the host free.
+  host_ = alias_of(at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(streams)));
+  if (start == Start::WithValues) {
+    const at::AutoDispatchBelowADInplaceOrView unseen;
+    host_.copy_(streams ? plain(tensor_) : tensor_.cpu(), /*non_blocking=*/streams);
+  }
+  if (streams) {
+    last_use_ = mark(current_stream(device_));
+  }
+}
+
+void HostCopy::await() const {
+  if (last_use_) {
+    last_use_->synchronize();
+  }
+}
+
+void HostCopy::deliver() {
+  const at::Tensor tensor = std::exchange(tensor_, {});
+  const at::Tensor host = std::exchange(host_, {});
+  if (!last_use_) {
+    if (tensor.defined()) {
+      copy_values(tensor, host.to(device_));
+    }
+    return;
+  }
+  const c10::Stream stream = current_stream(device_);
+  follow(stream, *last_use_, Safeguard::Result);
+  if (!tensor.defined()) {
+    return;
+  }
+  record_use(tensor, stream);
+  const at::Tensor target =
+      is_plain(tensor) ? alias_of(tensor) : at::empty(tensor.sizes(), tensor.options());
+  target.copy_(host, /*non_blocking=*/true);
+  if (!is_plain(tensor)) {
+    copy_values(tensor, target);
+  }
+  last_use_ = mark(stream);
+}
+
+StagedOperation::StagedOperation(const Operation& operation) : on_host_(operation) {
+  using Start = HostCopy::Start;
+  if (operation.input.defined()) {
+    on_host_.input = input_.emplace(operation.input, Start::WithValues).host();
+  }
+  if (operation.output.defined()) {
+    const bool in_place = operation.signature.kind == Kind::AllReduce;
+    on_host_.output =
+        output_.emplace(operation.output, in_place ? Start::WithValues : Start::Blank).host();
+  }
+}
+
+const Operation& StagedOperation::await() const {
+  if (input_) {
+    input_->await();
+  } else if (on_host_.signature.kind == Kind::AllReduce) {
+    output_->await();
+  }
+  return on_host_;
+}
+
+void StagedOperation::deliver() {
+  input_.reset();
+  on_host_ = {};
+  if (output_) {
+    output_->deliver();
+  }
+}
+
+}  // namespace isograd

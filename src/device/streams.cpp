@@ -1,0 +1,96 @@
+#include "device/streams.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace isograd {
+namespace {
+
+std::atomic<unsigned> omitted{0};
+
+unsigned bit_of(Safeguard safeguard) {
+  return 1U << static_cast<unsigned>(safeguard);
+}
+
+bool applies(Safeguard safeguard) {
+  return (omitted.load(std::memory_order_relaxed) & bit_of(safeguard)) == 0;
+}
+
+}  // namespace
+
+bool has_streams(c10::Device device) {
+  return !device.is_cpu() && at::accelerator::isAccelerator(device.type());
+}
+
+bool is_lazy(c10::Device device) {
+  return device.is_lazy() || device.is_xla();
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+c10::Stream side_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type())
+      .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+}
+
+EventPtr mark(c10::Stream stream) {
+  auto event = std::make_shared<c10::Event>(stream.device_type());
+  event->record(stream);
+  return event;
+}
+
+void follow(c10::Stream stream, const c10::Event& event, Safeguard reason) {
+  if (applies(reason)) {
+    event.block(stream);
+  }
+}
+
+void follow(c10::Stream stream, c10::Stream earlier, Safeguard reason) {
+  if (stream != earlier) {
+    follow(stream, *mark(earlier), reason);
+  }
+}
+
+void record_use(const at::Tensor& tensor, c10::Stream stream) {
+  if (!tensor.defined() || tensor.device() != stream.device() || !applies(Safeguard::Memory)) {
+    return;
+  }
+  if (tensor.is_sparse()) {
+    record_use(tensor._indices(), stream);
+    record_use(tensor._values(), stream);
+  } else if (tensor.has_storage()) {
+    c10::impl::VirtualGuardImpl(stream.device_type())
+        .recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  }
+}
+
+void omit_for_test(Safeguard safeguard) {
+  omitted |= bit_of(safeguard);
+}
+
+void StreamSet::add() {
+  if (const c10::Stream current = current_stream(device_);
+      std::ranges::find(streams_, current) == streams_.end()) {
+    streams_.push_back(current);
+  }
+}
+
+bool StreamSet::join() {
+  add();
+  const c10::Stream current = current_stream(device_);
+  for (const c10::Stream stream : streams_) {
+    follow(current, stream, Safeguard::Gradients);
+  }
+  return streams_.size() > 1;
+}
+
+void StreamSet::narrow() {
+  streams_ = {current_stream(device_)};
+}
+
+}  // namespace isograd

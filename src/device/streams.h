@@ -1,0 +1,71 @@
+#pragma once
+
+// Stream order on any accelerator, with no header of its own.
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace isograd {
+
+/// Whether the device runs kernels on streams, as CUDA does. The functions below need one that
+/// does.
+bool has_streams(c10::Device device);
+/// Whether the device records operations to compile later, as XLA does. Its tensors have no memory
+/// to share, and their views are emulated.
+bool is_lazy(c10::Device device);
+
+c10::Stream current_stream(c10::Device device);
+/// A stream of high priority from LibTorch's pool.
+c10::Stream side_stream(c10::Device device);
+
+using EventPtr = std::shared_ptr<c10::Event>;
+/// An event that ends when the work now on `stream` has.
+EventPtr mark(c10::Stream stream);
+
+/// Why work on one stream is tied to another.
+enum class Safeguard : std::uint8_t {
+  /// Communication follows the work that made its input.
+  Input,
+  /// The caller's work follows the communication whose result it uses.
+  Result,
+  /// A bucket is packed after the work that made its gradients.
+  Gradients,
+  /// Memory is not reused while another stream than its own uses it.
+  Memory,
+};
+
+/// Puts `stream`'s later work behind `event`. The host does not wait.
+void follow(c10::Stream stream, const c10::Event& event, Safeguard reason);
+void follow(c10::Stream stream, c10::Stream earlier, Safeguard reason);
+/// Tells the allocator that `stream` uses `tensor`, which may be undefined, sparse or on the CPU.
+void record_use(const at::Tensor& tensor, c10::Stream stream);
+
+/// Leaves `safeguard` out in this process, so that a test can show that it would notice.
+void omit_for_test(Safeguard safeguard);
+
+/// The streams that have worked on some tensors of one accelerator.
+class StreamSet {
+ public:
+  explicit StreamSet(c10::Device device) : device_(device) {}
+
+  /// Adds the current stream.
+  void add();
+  /// Adds the current stream, and puts it behind the others. Returns whether there are any.
+  bool join();
+  /// Keeps only the current stream, which must have joined the others.
+  void narrow();
+
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] const std::vector<c10::Stream>& streams() const { return streams_; }
+
+ private:
+  c10::Device device_;
+  std::vector<c10::Stream> streams_;
+};
+
+}  // namespace isograd

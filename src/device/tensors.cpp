@@ -1,0 +1,92 @@
+#include "device/tensors.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/empty.h>
+
+#include <cstring>
+
+#include "device/streams.h"
+
+namespace isograd {
+namespace {
+
+/// Above this size LibTorch's copy uses several threads, and its overhead no longer matters.
+constexpr std::size_t kParallelCopyBytes = std::size_t{256} << 10;
+
+bool has_elements_in_memory(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor._is_zerotensor();
+}
+
+/// Whether copying the bytes copies the values.
+bool laid_out_alike(const at::Tensor& to, const at::Tensor& from) {
+  return has_elements_in_memory(from) && to.strides() == from.strides() &&
+         to.is_non_overlapping_and_dense() && to.dtype() == from.dtype() &&
+         to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() && to.numel() > 0;
+}
+
+}  // namespace
+
+at::Tensor alias_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || is_lazy(tensor.device())) {
+    return tensor;
+  }
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
+      tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+at::Tensor plain_copy(const at::Tensor& tensor) {
+  return at::empty(tensor.sizes(), tensor.options()).copy_(alias_of(tensor));
+}
+
+at::Tensor plain(const at::Tensor& tensor) {
+  return is_plain(tensor) ? tensor : plain_copy(tensor);
+}
+
+void copy_values(const at::Tensor& to, const at::Tensor& from) {
+  if (is_lazy(to.device())) {
+    const at::AutoDispatchBelowADInplaceOrView unseen;
+    to.copy_(from);
+  } else if (!has_elements_in_memory(from)) {
+    alias_of(to).zero_().add_(from.detach());
+  } else if (to.is_cpu() && laid_out_alike(to, from) &&
+             (to.nbytes() < kParallelCopyBytes || at::get_num_threads() == 1)) {
+    std::memmove(to.data_ptr(), from.const_data_ptr(), to.nbytes());
+  } else {
+    alias_of(to).copy_(alias_of(from));
+  }
+}
+
+void CopyBatch::add(const at::Tensor& to, const at::Tensor& from) {
+  // One odd pair would send the whole list down LibTorch's slow path.
+  if (!has_streams(to.device()) || !laid_out_alike(to, from)) {
+    copy_values(to, from);
+    return;
+  }
+  if (!to_.empty() && to_.back().dtype() != to.dtype()) {
+    finish();
+  }
+  to_.push_back(alias_of(to));
+  from_.push_back(alias_of(from));
+}
+
+void CopyBatch::finish() {
+  if (!to_.empty()) {
+    at::_foreach_copy_(to_, from_);
+    to_.clear();
+    from_.clear();
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,37 @@
+#pragma once
+
+// Reads and writes tensors on any device, unseen by autograd, on the current stream.
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace isograd {
+
+/// A tensor of its own on `tensor`'s memory. Writes to it bump no version counter, and dropping it
+/// never needs Python's lock, as dropping a tensor that Python has seen does. A lazy tensor has no
+/// memory, and is returned as it is.
+at::Tensor alias_of(const at::Tensor& tensor);
+
+/// Whether the elements lie in row-major order, as they are to be read.
+bool is_plain(const at::Tensor& tensor);
+at::Tensor plain_copy(const at::Tensor& tensor);
+/// `tensor` if it is plain, and otherwise a plain copy.
+at::Tensor plain(const at::Tensor& tensor);
+
+/// Copies between tensors of equal sizes on one device. `from` may be sparse.
+void copy_values(const at::Tensor& to, const at::Tensor& from);
+
+/// Makes many calls of `copy_values` on one device, on an accelerator in a few kernels.
+class CopyBatch {
+ public:
+  /// May copy at once. Keeps both tensors alive until it has.
+  void add(const at::Tensor& to, const at::Tensor& from);
+  void finish();
+
+ private:
+  std::vector<at::Tensor> to_;
+  std::vector<at::Tensor> from_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,66 @@
+#pragma once
+
+// The stream tests are linked twice: with the simulated device's rig, and with CUDA's.
+
+#include <c10/core/Stream.h>
+
+#include <functional>
+#include <ostream>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "device/streams.h"
+#include "support/ranks.h"
+
+namespace isograd::testing {
+
+/// A way for a device's tensors to travel.
+struct Route {
+  enum class Over : std::uint8_t { Device, SharedMemory, Gloo };
+
+  std::string name;
+  int ranks = 1;
+  /// Other than on the device, all ranks share one.
+  Over over = Over::Device;
+
+  friend std::ostream& operator<<(std::ostream& out, const Route& route) {
+    return out << route.name;
+  }
+};
+
+namespace rig {
+
+std::vector<Route> routes();
+/// Why this machine cannot run the route, or nothing if it can.
+std::string obstacle(const Route& route);
+/// For a rank that has just started: makes its device the current one.
+c10::Device set_up(const Route& route, const Group& world);
+/// Holds the stream's later work back until all work that does not wait for it has run.
+void hold(c10::Stream stream);
+
+}  // namespace rig
+
+/// One rank of a test.
+struct Rank {
+  Group world;
+  c10::Device device;
+
+  [[nodiscard]] c10::Stream new_stream() const;
+  void synchronize() const;
+  /// Takes the memory that is free on `stream`, and writes NaN to it.
+  void scribble(c10::Stream stream) const;
+};
+
+class OnEveryRoute : public ::testing::TestWithParam<Route> {
+ protected:
+  void SetUp() override;
+  static void run(const std::function<void(const Rank&)>& body, const std::set<int>& killed = {});
+};
+
+class BetweenRanks : public OnEveryRoute {};
+/// The routes on which the host need not wait for the device.
+class OnTheDevice : public OnEveryRoute {};
+class BetweenDevices : public OnEveryRoute {};
+
+}  // namespace isograd::testing

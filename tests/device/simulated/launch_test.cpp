@@ -1,0 +1,66 @@
+// What only the simulated device can show: which kernels were launched, and in which order.
+
+#include <ATen/ATen.h>
+
+#include "device/simulated/device.h"
+#include "device/trial.h"
+
+namespace isograd::testing {
+namespace {
+
+TEST_P(OnTheDevice, ABucketIsPackedWithOneKernel) {
+  run([](const Rank& rank) {
+    const std::vector<std::string> names{"a", "b", "c", "d", "e", "f"};
+    for (const bool views : {true, false}) {
+      Trial trial(rank, names);
+      trial.wrap({.bucket_bytes = 192, .gradient_as_bucket_view = views, .overlap = true});
+      int kernels = 0;
+      for (int step = 0; step < 3; ++step) {
+        const at::Tensor loss = loss_of(trial.model->layers(names, trial.begin_step()));
+        kernels = -simulated::copy_kernels();
+        loss.backward();
+        kernels += simulated::copy_kernels();
+      }
+      EXPECT_EQ(kernels, views ? 2 : 4);
+    }
+  });
+}
+
+TEST_P(BetweenDevices, BucketsLeaveWhileBackwardRuns) {
+  run([](const Rank& rank) {
+    Trial trial(rank, {"a", "b", "c"});
+    trial.wrap({.bucket_bytes = 64});
+    std::size_t launched = 0;
+    for (int step = 0; step < 2; ++step) {
+      const at::Tensor hidden = trial.model->layers({"a"}, trial.begin_step());
+      hidden.register_hook([&, before = simulated::launches().size()](const at::Tensor&) {
+        launched = simulated::launches().size() - before;
+      });
+      loss_of(trial.model->layers({"b", "c"}, hidden)).backward();
+    }
+    EXPECT_EQ(launched, 2);
+    rank.synchronize();
+  });
+}
+
+TEST_P(BetweenDevices, RanksThatReachTwoModelsInDifferentOrdersLaunchInOne) {
+  run([](const Rank& rank) {
+    Trial older(rank, {"a", "b"});
+    Trial younger(rank, {"a", "b"});
+    older.wrap({.bucket_bytes = 64});
+    younger.wrap({.bucket_bytes = 64});
+    const bool even = rank.world.rank() % 2 == 0;
+    const Matrices& first = *(even ? older : younger).model;
+    const Matrices& second = *(even ? younger : older).model;
+    for (int step = 0; step < 3; ++step) {
+      loss_of(second.layers({"a", "b"}, first.layers({"a", "b"}, older.begin_step()))).backward();
+    }
+    const std::vector<int> launches = simulated::launches();
+    EXPECT_THAT(std::vector(launches.end() - 4, launches.end()),
+                ::testing::ElementsAre(0, 0, 1, 1));
+    rank.synchronize();
+  });
+}
+
+}  // namespace
+}  // namespace isograd::testing

@@ -1,0 +1,145 @@
+"""What the Python wrappers add on a GPU. tests/device has the stream tests."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+import isograd
+from ranks import run_ranks
+from twins import Layers, batch
+
+GPUS = torch.cuda.device_count()
+pytestmark = pytest.mark.skipif(GPUS == 0, reason="this machine has no GPU")
+every_route = pytest.mark.parametrize("route", ["one rank", "one GPU", "nccl"])
+
+
+def run_on(route, function, **options):
+    def run(rank):
+        if route == "one GPU":
+            torch.cuda.set_device(0)
+            torch.cuda.init()
+        elif GPUS == 1:
+            # NCCL then takes the ranks for different hosts, and connects them through loopback.
+            os.environ["NCCL_HOSTID"] = f"rank{rank}"
+        isograd.init()
+        return function(rank)
+
+    size = 1 if route == "one rank" else 2
+    environment = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return run_ranks(size, run, backend=None, environment=environment, deadline=120, **options)
+
+
+def expect_steps(model, reference, loss_of, tolerance=1e-5):
+    """`loss_of(model, rank, step)` takes a batch that is on the CPU."""
+    size = dist.get_world_size()
+    for step in range(3):
+        model.zero_grad()
+        reference.zero_grad()
+        loss_of(model, dist.get_rank(), step).backward()
+        for rank in range(size):
+            (loss_of(reference, rank, step) / size).backward()
+        for own, twin in zip(model.parameters(), reference.parameters(), strict=True):
+            assert own.grad.layout == twin.grad.layout
+            actual, expected = own.grad.cpu().to_dense(), twin.grad.to_dense()
+            torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def wrapped(reference, **options):
+    module = copy.deepcopy(reference).cuda()
+    ids = [torch.cuda.current_device()]
+    return isograd.DistributedDataParallel(module, ids, bucket_cap_mb=100 / 2**20, **options)
+
+
+def squares(model, rank, step):
+    return model(batch(rank, step), route="abc").square().sum()
+
+
+@every_route
+def test_init_picks_the_device_and_its_backend(route, capfd):
+    def run(rank):
+        total = torch.ones(2, device="cuda")
+        dist.all_reduce(total)
+        assert total.tolist() == [dist.get_world_size()] * 2
+        return torch.cuda.current_device(), dist.get_backend_config()
+
+    shared = route == "one GPU"
+    for rank, (device, backends) in enumerate(run_on(route, run)):
+        assert device == (0 if shared else rank % GPUS)
+        assert backends == f"cpu:isograd,cuda:{'gloo' if shared else 'nccl'}"
+    assert ("ranks 0 and 1 share the device" in capfd.readouterr().err) == shared
+
+
+@every_route
+def test_training_equals_one_cpu_process(route):
+    def run(rank):
+        torch.manual_seed(0)
+        reference = Layers()
+        for views in True, False:
+            expect_steps(wrapped(reference, gradient_as_bucket_view=views), reference, squares)
+
+        hooked = wrapped(reference)
+        hooked.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        expect_steps(hooked, reference, squares, tolerance=1e-2)
+
+        sparse = nn.Embedding(5, 3, sparse=True)
+        rows = torch.tensor([[0, 1, 1], [1, 4, 2]])
+        expect_steps(wrapped(sparse), sparse, lambda model, rank, _: model(rows[rank]).sum())
+
+        with pytest.raises(isograd.UsageError, match="device_ids"):
+            isograd.DistributedDataParallel(Layers().cuda(), device_ids=[0, 1])
+
+    run_on(route, run)
+
+
+@pytest.mark.parametrize("route", ["one rank", "nccl"])
+def test_a_steady_step_makes_no_synchronising_call(route):
+    def run(rank):
+        layers = nn.Linear(4, 4), isograd.SyncBatchNorm(4), nn.Linear(4, 4), nn.BatchNorm1d(4)
+        model = wrapped(nn.Sequential(*layers))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scaler = torch.GradScaler()
+        inputs = batch(rank).cuda()
+        for step in range(4):
+            torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = model(inputs).square().sum()
+            model.count_samples(3)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        torch.cuda.set_sync_debug_mode("default")
+        return [tensor.cpu() for tensor in model.state_dict().values()]
+
+    states = run_on(route, run)
+    torch.testing.assert_close(states[-1], states[0], rtol=0, atol=0)
+
+
+def test_a_dead_rank_aborts_torchs_own_communicator():
+    def run(rank):
+        total = torch.ones(2, device="cuda")
+        dist.all_reduce(total)
+        torch.cuda.synchronize()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(total)
+        torch.cuda.synchronize()
+        with pytest.raises(isograd.PeerError, match=r"Rank 1 .*died"):
+            dist.all_reduce(torch.ones(2))
+
+    run_on("nccl", run, may_die=[1])
+
+
+def test_wraps_a_model_on_torchs_own_nccl_group():
+    def run(rank):
+        torch.manual_seed(0)
+        reference = Layers()
+        expect_steps(wrapped(reference), reference, squares)
+
+    run_ranks(1, run, backend="nccl", environment={"NCCL_SOCKET_IFNAME": "lo"})
