@@ -27,8 +27,8 @@ def init(
     """Joins the job, and sets up and returns torch.distributed's default group. Collective.
 
     It works under `isograd run`, torchrun, srun and mpirun; alone, it gives a world of one. isograd
-    carries CPU tensors. If there is a GPU, the rank's own becomes the current device, unless CUDA is
-    already in use, and NCCL carries CUDA tensors, or Gloo if ranks share a GPU.
+    carries CPU tensors. If there is a GPU, the rank's own becomes the current device, unless CUDA
+    is already in use, and NCCL carries CUDA tensors, or Gloo if ranks share a GPU.
 
     Args:
         address: Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. By default the

@@ -232,7 +232,7 @@ def _moved(value: Any, device: torch.device) -> Any:
     items = value.values() if isinstance(value, dict) else value
     if all(isinstance(item, torch.Tensor) and item.device == device for item in items):
         return value
-    return _recursive_to(value, device, False)[0]  # type: ignore[no-untyped-call]
+    return _recursive_to(value, device, False)[0]
 
 
 def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup:

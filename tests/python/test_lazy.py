@@ -64,7 +64,7 @@ def test_training_equals_one_cpu_process(kind, views, hook):
         reference.register_buffer("rank", torch.zeros(2))
         module = copy.deepcopy(reference)
         for tensor in module.state_dict().values():
-            tensor += rank
+            tensor.add_(rank)
         model = isograd.DistributedDataParallel(
             module.to(device), gradient_as_bucket_view=views, bucket_cap_mb=200 / 2**20
         )
