@@ -153,6 +153,7 @@ void GradientStore::pack(std::size_t bucket, Filter chosen) {
   const BucketPlan& plan = buckets_[bucket].plan();
   if (is_lazy(plan.device)) {
     std::vector<at::Tensor> values;
+    values.reserve(plan.slots.size());
     for (const auto& [parameter, offset, count] : plan.slots) {
       values.push_back(chosen(parameter) ? entries_[parameter].parameter.grad() : at::Tensor());
     }

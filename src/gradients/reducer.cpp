@@ -35,7 +35,7 @@ void give_up(Job& job, const char* action, const std::exception& cause) noexcept
   }
 }
 
-const ReducerOptions& checked(const ReducerOptions& options) {
+ReducerOptions checked(const ReducerOptions& options) {
   if (options.bucket_bytes <= 0) {
     throw UsageError(
         text("The bucket size is ", options.bucket_bytes, " bytes, but must be positive."));

@@ -86,11 +86,11 @@ TEST(QuietPipes, TurnTheSignalIntoAnErrorAndPutItBack) {
 TEST(Process, ExitActionsRunOnceLatestFirstAndNotInAChild) {
   std::string order;
   const Origin origin;
-  const AtExit first([&] { order += "1"; });
+  const AtExit first([&] { order += '1'; });
   {
-    const AtExit cancelled([&] { order += "x"; });
+    const AtExit cancelled([&] { order += 'x'; });
   }
-  const AtExit second([&] { order += "2"; });
+  const AtExit second([&] { order += '2'; });
   fork_ranks({}, [&](int) {
     AtExit::run_all();
     EXPECT_EQ(order, "");

@@ -10,26 +10,13 @@
 
 #include "base/cores.h"
 #include "base/text.h"
-#include "comm/transports.h"
+#include "comm/conformance.h"
 
 namespace isograd::testing {
 namespace {
 
 using ::testing::HasSubstr;
 
-class Conformance : public ::testing::TestWithParam<Carrier> {
- protected:
-  static void on_ranks(std::initializer_list<int> sizes,
-                       const std::function<void(const Group&)>& body) {
-    for (const int size : sizes) {
-      SCOPED_TRACE(text(size, " ranks"));
-      run_ranks(GetParam().ranks(size), [&](const Group& world) {
-        EXPECT_EQ(world.transport(), GetParam().transport);
-        body(world);
-      });
-    }
-  }
-};
 INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::Values(kShm, kShmInTinyChunks, kGloo),
                          ::testing::PrintToStringParamName());
 
@@ -421,6 +408,7 @@ TEST_P(Conformance, MessagesKeepTheirOrderWithinATagOnly) {
     const std::vector<std::pair<int, int>> tags_and_counts{{7, large}, {(1 << 30) - 1, 0}, {7, 3},
                                                            {0, large}, {7, large},         {1, 1}};
     std::vector<Work> sends;
+    sends.reserve(tags_and_counts.size());
     for (int i = 0; const auto& [tag, count] : tags_and_counts) {
       sends.push_back(world.send_async(noise((2 * i++) + world.rank(), count), peer, tag));
     }
@@ -444,41 +432,6 @@ TEST_P(Conformance, MessagesKeepTheirOrderWithinATagOnly) {
     }
     std::ranges::for_each(receives, &Work::wait);
     EXPECT_TRUE(same(slots, at::arange(20, at::kInt)));
-  });
-}
-
-TEST_P(Conformance, BadArgumentsAreRefusedAndLeaveTheGroupUsable) {
-  on_ranks({2}, [](const Group& world) {
-    const at::Tensor two = at::ones({2});
-    const at::Tensor three = at::ones({3});
-    const at::Tensor four = at::ones({4});
-    const std::vector<std::pair<const char*, std::function<void()>>> mistakes{
-        {"undefined", [&] { world.all_reduce({}); }},
-        {"dense tensors", [&] { world.all_reduce(two.to_sparse()); }},
-        {"dense tensors", [&] { world.all_reduce(two.to(at::kMeta)); }},
-        {"share memory", [&] { world.all_reduce(two.expand({2, 2})); }},
-        {"average of int32", [&] { world.all_reduce(two.to(at::kInt), ReduceOp::Average); }},
-        {"got rank 2", [&] { world.broadcast(two, 2); }},
-        {"got rank -1", [&] { static_cast<void>(world.reduce_async(two, -1)); }},
-        {"4 float32, but got 3", [&] { world.all_gather(three, two); }},
-        {"but got 4 float64", [&] { world.reduce_scatter(two, four.to(at::kDouble)); }},
-        {"but got 3", [&] { world.gather(three, two, 0); }},
-        {"undefined", [&] { world.scatter(two, {}, 0); }},
-        {"3 rows evenly", [&] { world.all_to_all(three, three); }},
-        {"add up to 4", [&] { world.all_to_all(four, four, {1, 2}, {2, 2}); }},
-        {"add up to 4", [&] { world.all_to_all(four, four, {2, 2}, {5, -1}); }},
-        {"another rank", [&] { world.send(two, 0); }},
-        {"got rank -1", [&] { world.recv(two, -1); }},
-        {"tag -1", [&] { world.send(two, 1, -1); }},
-        {"tag 1073741824", [&] { world.recv(two, 1, 1 << 30); }},
-        {"negative", [&] { static_cast<void>(world.empty({-1})); }}};
-    for (const auto& [words, mistake] : mistakes) {
-      if (world.rank() == 0) {
-        EXPECT_THAT(error_of<UsageError>(mistake), HasSubstr(words));
-      }
-    }
-    world.all_reduce(two);
-    EXPECT_TRUE(same(two, at::full({2}, 2.0)));
   });
 }
 

@@ -64,6 +64,7 @@ class Start : public ::testing::Test {
     }
   }
 
+ public:
   const ScratchFolder folder;
   const fs::path path = folder.path() / "meeting";
   const std::string file = "file://" + path.string();

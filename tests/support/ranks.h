@@ -45,7 +45,7 @@ void run_ranks(const Ranks& ranks, const std::function<void(const Group&)>& body
 
 /// The message of the `Expected` that `action` throws. Any other outcome fails the test.
 template <typename Expected, typename Action>
-std::string error_of(Action action) {
+std::string error_of(const Action& action) {
   try {
     action();
     ADD_FAILURE() << "Nothing was thrown.";
