@@ -50,6 +50,7 @@ add_library(isograd SHARED
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
   data_parallel/sampler.cpp
+  device/storage.cpp
   device/streams.cpp
   device/tensors.cpp
   gradients/backward.cpp

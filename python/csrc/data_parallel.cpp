@@ -32,6 +32,7 @@ auto with_python(Action action) {
 }
 
 void set_before_step(Reducer& reducer, const py::object& callback) {
+  reducer.set_wrapper_launches(!callback.is_none());
   reducer.set_step_wrapper([callback = callback.is_none() ? nullptr : share(callback)](
                                const std::function<void()>& step) {
     if (callback) {

@@ -1,6 +1,7 @@
 """Makes isograd a backend of torch.distributed."""
 
 import sys
+import warnings
 import weakref
 from contextvars import ContextVar
 from datetime import timedelta
@@ -61,13 +62,22 @@ def init(
     return group
 
 
-def _choose_cuda_backend(world: _C.Channel) -> str | None:
-    """Collective, also for a rank with no GPU."""
-    uuid = ""
-    if torch.cuda.device_count() > 0:
+def _select_gpu(world: _C.Channel) -> str:
+    """Returns its UUID, or nothing if there is none that works: the job may need none."""
+    if torch.cuda.device_count() == 0:
+        return ""
+    try:
         if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             world.select_device()
-        uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    except RuntimeError as error:
+        warnings.warn(f"isograd goes on without the GPU: {error}", stacklevel=1)
+        return ""
+
+
+def _choose_cuda_backend(world: _C.Channel) -> str | None:
+    """Collective, also for a rank with no GPU."""
+    uuid = _select_gpu(world)
     shared = world.find_shared_device(uuid)
     if shared and world.rank == 0:
         print(

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "comm/c10d/gloo.h"
 #include "comm/shm/shm.h"
+#include "device/storage.h"
 #include "job/wait.h"
 
 namespace isograd {
@@ -261,9 +262,14 @@ CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link
             [&](const Session&) { operation.perform(*link.communicator(), team_, call); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
   }
-  completion->on_wait([job = fabric_.job, device = link.device(), end = mark(*link.stream())] {
+  // The reducer reuses a gradient's part of a bucket once nothing holds it, whatever is recorded.
+  std::vector<at::Tensor> parts{operation.input, operation.output};
+  std::erase_if(parts, [](const at::Tensor& t) { return !t.defined() || !is_part(t.storage()); });
+  completion->on_wait([job = fabric_.job, device = link.device(), end = mark(*link.stream()),
+                       parts = std::move(parts)]() mutable {
     job->status().check();
     follow(current_stream(device), *end, Safeguard::Result);
+    parts.clear();
   });
   return completion;
 }

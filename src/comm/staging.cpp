@@ -21,7 +21,7 @@ HostCopy::HostCopy(const at::Tensor& tensor, Start start)
 
 void HostCopy::await() const {
   if (last_use_) {
-    last_use_->synchronize();
+    wait_on_host(*last_use_);
   }
 }
 

@@ -1,10 +1,13 @@
 #include "device/streams.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <atomic>
+
+#include "device/storage.h"
 
 namespace isograd {
 namespace {
@@ -39,9 +42,31 @@ c10::Stream side_stream(c10::Device device) {
 }
 
 EventPtr mark(c10::Stream stream) {
-  auto event = std::make_shared<c10::Event>(stream.device_type());
+  EventPtr event(new c10::Event(stream.device_type()), [device = stream.device()](c10::Event* old) {
+    try {
+      const c10::DeviceGuard guard(device);
+      delete old;
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device has gone.
+    }
+  });
   event->record(stream);
   return event;
+}
+
+bool has_ended(const c10::Event& event) {
+  const c10::DeviceGuard guard({event.device_type(), event.device_index()});
+  return event.query();
+}
+
+void wait_on_host(const c10::Event& event) {
+  const c10::DeviceGuard guard({event.device_type(), event.device_index()});
+  event.synchronize();
+}
+
+void finish(c10::Stream stream, Safeguard reason) {
+  if (applies(reason)) {
+    stream.synchronize();
+  }
 }
 
 void follow(c10::Stream stream, const c10::Event& event, Safeguard reason) {
@@ -65,7 +90,7 @@ void record_use(const at::Tensor& tensor, c10::Stream stream) {
     record_use(tensor._values(), stream);
   } else if (tensor.has_storage()) {
     c10::impl::VirtualGuardImpl(stream.device_type())
-        .recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+        .recordDataPtrOnStream(whole_of(tensor.storage()).data_ptr(), stream);
   }
 }
 

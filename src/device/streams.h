@@ -26,6 +26,10 @@ c10::Stream side_stream(c10::Device device);
 using EventPtr = std::shared_ptr<c10::Event>;
 /// An event that ends when the work now on `stream` has.
 EventPtr mark(c10::Stream stream);
+/// These, and dropping an `EventPtr`, are safe on a thread that has chosen no device, where CUDA
+/// would otherwise take memory on device 0.
+bool has_ended(const c10::Event& event);
+void wait_on_host(const c10::Event& event);
 
 /// Why work on one stream is tied to another.
 enum class Safeguard : std::uint8_t {
@@ -42,6 +46,8 @@ enum class Safeguard : std::uint8_t {
 /// Puts `stream`'s later work behind `event`. The host does not wait.
 void follow(c10::Stream stream, const c10::Event& event, Safeguard reason);
 void follow(c10::Stream stream, c10::Stream earlier, Safeguard reason);
+/// Puts all later work on any stream behind that now on `stream`, by blocking.
+void finish(c10::Stream stream, Safeguard reason);
 /// Tells the allocator that `stream` uses `tensor`, which may be undefined, sparse or on the CPU.
 void record_use(const at::Tensor& tensor, c10::Stream stream);
 

@@ -4,16 +4,10 @@
 #include <ATen/ops/zeros.h>
 
 #include "comm/channel.h"
+#include "device/storage.h"
 #include "device/streams.h"
 
 namespace isograd {
-namespace {
-
-void release_flat(void* flat) {
-  delete static_cast<c10::Storage*>(flat);
-}
-
-}  // namespace
 
 const at::Tensor& Bucket::flat() {
   if (!flat_.defined()) {
@@ -57,9 +51,7 @@ at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
   c10::Storage& storage = storages_[slot];
   // Calls such as share_memory_ give a storage other memory.
   if (!storage || storage.data() != address(slot)) {
-    storage = c10::Storage(
-        c10::Storage::use_byte_size_t(), plan_.slots[slot].count * flat_.itemsize(),
-        c10::DataPtr(address(slot), new c10::Storage(whole), &release_flat, flat_.device()));
+    storage = part_of(whole, address(slot), plan_.slots[slot].count * flat_.itemsize());
   }
   auto view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), flat_.key_set(),
                                                        flat_.dtype());
@@ -90,7 +82,7 @@ void Bucket::abandon() {
 
 bool Bucket::is_view(const at::Tensor& gradient) {
   return gradient.defined() && !is_lazy(gradient.device()) && gradient.has_storage() &&
-         gradient.storage().data_ptr().get_deleter() == &release_flat;
+         is_part(gradient.storage());
 }
 
 }  // namespace isograd

@@ -82,9 +82,12 @@ void GradientFlow::before_gradient(std::size_t parameter, const at::Tensor& grad
   at::Tensor& current = parameters_[parameter].mutable_grad();
   if (gradient.defined() && has_left(parameter) && !state.sent) {
     state.sent = std::exchange(current, at::Tensor());
-  } else if (const auto bucket = store_.bucket_of(parameter); bucket && state.arrivals > 0) {
-    // Another stream may be moving the first contribution into the bucket.
+  } else if (const auto bucket = store_.bucket_of(parameter);
+             bucket && state.arrivals > 0 && !has_left(parameter)) {
+    // Another stream may be moving the first contribution in, and another thread may be about to
+    // send the bucket.
     store_.acquire(*bucket);
+    ++missing_[*bucket];
   }
   state.fresh = state.fresh || gradient.defined();
   state.had_gradient = current.defined();
@@ -103,11 +106,13 @@ void GradientFlow::after_gradient(std::size_t parameter) {
   store_.note_arrival(parameter);
   if (first) {
     state.position = arrivals_++;
-    if (const auto bucket = store_.bucket_of(parameter); bucket && --missing_[*bucket] == 0) {
+  }
+  if (const auto bucket = store_.bucket_of(parameter); bucket && --missing_[*bucket] == 0) {
+    if (first) {
       store_.note_filled(*bucket);
-      if (pace_ == Pace::AsTheyFill) {
-        send_ready_buckets();
-      }
+    }
+    if (pace_ == Pace::AsTheyFill) {
+      send_ready_buckets();
     }
   }
 }
@@ -181,6 +186,18 @@ void GradientFlow::flush_blanks() {
   while (sent_.size() < early_) {
     Bucket blank(store_.buckets()[sent_.size()].plan(), channel_);
     send(blank);
+  }
+}
+
+void GradientFlow::flush_anything() {
+  try {
+    flush_blanks();
+  } catch (const c10::OutOfMemoryError&) {
+    // That may be why the pass threw.
+    store_.acquire_all();
+    while (sent_.size() < early_) {
+      send(store_.buckets()[sent_.size()]);
+    }
   }
 }
 

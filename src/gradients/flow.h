@@ -59,6 +59,8 @@ class GradientFlow {
   void flush();
   /// As `flush`, but sends zeros, and neither reads nor writes a gradient then or later.
   void flush_blanks();
+  /// As `flush_blanks`, before an abort. Short of memory, it sends the buckets as they are.
+  void flush_anything();
   void vote(Ballot& ballot) const;
   /// Collective. Leaves the reduced gradients in the parameters.
   void complete(const Ballot& result, double divisor);
@@ -106,7 +108,7 @@ class GradientFlow {
   std::size_t early_ = 0;
   std::vector<State> states_;
   std::int32_t arrivals_ = 0;
-  /// For each bucket, how many of its parameters this pass has not reached.
+  /// For each bucket, how many of its parameters this pass has not reached or is adding to.
   std::vector<std::size_t> missing_;
   Pace pace_ = Pace::AsTheyFill;
   /// Of the early buckets that have left.

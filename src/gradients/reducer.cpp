@@ -153,6 +153,11 @@ void Reducer::connect() {
   if (options_.share_initial_buffers) {
     broadcast(model_->tensors().buffers, 0);
   }
+  if (has_streams(census_.device())) {
+    // The first forward pass may use any stream.
+    finish(current_stream(census_.device()), Safeguard::Result);
+    channel_->job().status().check();
+  }
   start_flow();
   parent_ = nullptr;
 }
@@ -257,6 +262,9 @@ GradientFlow::Pace Reducer::pace() const {
   // Reducers close from the oldest on, so only the oldest can launch before its turn.
   const DeviceLink* link = channel_->device_link();
   if (link != nullptr && link->communicator() != nullptr && flow_->has_early_buckets()) {
+    if (step_opens_with_a_launch_) {
+      return GradientFlow::Pace::AtTheFlush;
+    }
     for (const auto& listener : Enrolment::listeners()) {
       const auto* older = dynamic_cast<const Reducer*>(listener.get());
       if (older == this) {
@@ -328,7 +336,7 @@ void Reducer::abort_backward(Clearing clearing) noexcept {
     if (!flow_->is_open()) {
       flow_->open(blank_ballot(0), weighting_.divisor());
     }
-    flow_->flush_blanks();
+    flow_->flush_anything();
     Ballot ballot = blank_ballot(census_.parameters().size());
     ballot.claim(Claim::Aborted);
     channel_->start(kClosing, [ballot](const Session& session) { ballot.count(session); });

@@ -52,6 +52,8 @@ class Reducer final : GradientListener, public BackwardListener {
   void set_bucket_hook(BucketHook hook);
   /// Wraps the end of each pass that ends a step, which it must run by calling its argument.
   void set_step_wrapper(std::function<void(const std::function<void()>&)> wrapper);
+  /// Says whether that wrapper launches a collective on the device, which buckets must then follow.
+  void set_wrapper_launches(bool launches) { step_opens_with_a_launch_ = launches; }
 
   enum class Forward : std::uint8_t { Synchronised, Local };
   /// Has a pass that reaches `output`, which needs a `grad_fn`, take part even if it reaches no
@@ -105,6 +107,7 @@ class Reducer final : GradientListener, public BackwardListener {
   Weighting weighting_;
   BucketHook bucket_hook_;
   std::function<void(const std::function<void()>&)> step_wrapper_;
+  bool step_opens_with_a_launch_ = false;
   bool sync_ = true;
   bool counts_samples_ = false;
 

@@ -80,7 +80,7 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   const auto on_accelerator = [](const at::Tensor& tensor) { return has_streams(tensor.device()); };
   if (const auto found = std::ranges::find_if(parameters, on_accelerator);
       found != parameters.end()) {
-    current_stream(found->device()).synchronize();
+    finish(current_stream(found->device()), Safeguard::Gradients);
   }
   carrying_ = factor > 0;
   return carrying_;

@@ -206,6 +206,28 @@ TEST_P(BetweenDevices, AccumulationFailsIfTheBucketDoesNotWait) {
   run([](const Rank& rank) { expect_wrong_without(Safeguard::Gradients, accumulation, rank); });
 }
 
+TEST_P(OnEveryRoute, AGradientThatACallUsesOutlastsTheNextStep) {
+  run([](const Rank& rank) {
+    const auto work = [](const Matrices& net, const at::Tensor& batch, int) {
+      loss_of(net.layers({"a"}, batch)).backward();
+    };
+    Trial trial(rank, {"a"});
+    trial.wrap({});
+    trial.expect_step(work);
+    trial.expect_step(work);
+    const at::Tensor expected = (*trial.model)["a"].grad().cpu();
+    const at::Tensor all = at::empty({rank.world.size(), 4, 4}, at::device(rank.device));
+    const at::Tensor batch = at::ones({3, 4}).to(rank.device);
+    rank.world.all_reduce(all.zero_());
+    rig::hold(Internals::channel(rank.world)->device_link()->stream().value());
+    const Work gathering = rank.world.all_gather_async(all, (*trial.model)["a"].grad());
+    trial.model->zero_grad();
+    work(*trial.model, batch, 0);
+    gathering.wait();
+    EXPECT_TRUE(all.cpu()[0].equal(expected));
+  });
+}
+
 TEST_P(OnEveryRoute, AnInputMayBeFreedInFlight) {
   run([](const Rank& rank) { expect_right(input_freed_in_flight, rank); });
 }

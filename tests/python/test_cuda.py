@@ -121,6 +121,22 @@ def test_a_steady_step_makes_no_synchronising_call(route):
     torch.testing.assert_close(states[-1], states[0], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("route", ["one GPU", "nccl"])
+def test_ranks_with_different_numbers_of_batches_join(route):
+    def run(rank):
+        model = wrapped(Layers())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with model.join():
+            for step in range(3 + 2 * rank):
+                optimizer.zero_grad()
+                squares(model, rank, step).backward()
+                optimizer.step()
+        return [tensor.cpu() for tensor in model.parameters()]
+
+    first, second = run_on(route, run)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 def test_a_dead_rank_aborts_torchs_own_communicator():
     def run(rank):
         total = torch.ones(2, device="cuda")

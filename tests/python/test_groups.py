@@ -5,6 +5,7 @@ import weakref
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import isograd
@@ -55,3 +56,17 @@ def test_companion_channel_ends_with_its_group():
 def test_missing_default_group_is_an_error():
     with pytest.raises(isograd.UsageError, match=r"isograd\.init\(\)"):
         channel_of(None)
+
+
+def test_init_goes_on_when_the_gpu_cannot_be_used(monkeypatch):
+    def refuse():
+        raise RuntimeError("The driver is too old.")
+
+    def run(rank):
+        with pytest.warns(UserWarning, match="without the GPU: The driver is too old"):
+            isograd.init()
+        return dist.get_backend()
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "current_device", refuse)
+    assert run_ranks(2, run, backend=None) == ["isograd"] * 2

@@ -124,18 +124,14 @@ class Communicator final : public Transport {
 
   /// Aborts, because an orderly shutdown would wait for the other ranks.
   ~Communicator() override {
-    const bool aborted = watchdog_->has_aborted();
-    watchdog_.reset();
-    if (team_.job->status().failed()) {
-      if (!aborted) {
-        backend_->abort();
-      }
+    watchdog_->stop();
+    const bool failed = team_.job->status().failed();
+    std::this_thread::sleep_for(team_.size() > 1 && !failed ? kLinger : Milliseconds(0));
+    watchdog_->abort();
+    if (failed) {
       // Its destructor would join a thread that sleeps for a minute after an error.
       static_cast<void>(backend_.release());
-      return;
     }
-    std::this_thread::sleep_for(team_.size() > 1 ? kLinger : Milliseconds(0));
-    backend_->abort();
   }
 
   [[nodiscard]] std::string_view name() const override { return name_; }

@@ -57,8 +57,10 @@ void fail_in_library(const Team& team, const char* library, const std::string& c
     fail_if_any(Presence::Left);
     std::this_thread::sleep_for(Milliseconds(2));
   }
-  job.fail(Fault::Peer, text(library, " failed on rank ", job.rank(), " in ", call,
-                             ". Another rank may have destroyed the group early: ", error.what()));
+  job.fail(Fault::Peer,
+           text(library, " failed on rank ", job.rank(), " in ", call,
+                ". The network may have failed, or another rank destroyed the group early: ",
+                error.what()));
 }
 
 std::optional<int> Lookout::missing(const Job& job, std::span<const int> peers, Stage stage) {

@@ -3,6 +3,8 @@
 #include <isograd/error.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include <cstdlib>
+
 #include "base/text.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -11,6 +13,9 @@ namespace isograd {
 
 Watchdog::Watchdog(Team team, BackendPtr backend, Calls calls)
     : team_(std::move(team)), backend_(std::move(backend)), calls_(calls) {
+  // Handlers run latest first, so this one comes before that which shuts the device down.
+  static std::once_flag once;
+  std::call_once(once, [] { static_cast<void>(std::atexit(AtExit::run_all)); });
   thread_ = std::thread([this] { watch(); });
   at_exit_.emplace([this] { stop(); });
 }
@@ -20,15 +25,22 @@ Watchdog::~Watchdog() {
   stop();
 }
 
+void Watchdog::abort() noexcept {
+  try {
+    if (!aborted_.exchange(true)) {
+      backend_->abort();
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device has gone.
+  }
+}
+
 void Watchdog::stop() {
   {
     const std::scoped_lock lock(mutex_);
     closing_.emplace(kDrainLimit);
   }
   changed_.notify_all();
-  if (thread_.joinable()) {
-    thread_.join();
-  }
+  std::call_once(joined_, [this] { thread_.join(); });
 }
 
 void Watchdog::launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue) {
@@ -43,7 +55,7 @@ void Watchdog::launch(const Call& call, c10::Stream stream, c10::function_ref<vo
 }
 
 void Watchdog::check(std::unique_lock<std::mutex>& lock) {
-  while (!pending_.empty() && pending_.front()->end && pending_.front()->end->query()) {
+  while (!pending_.empty() && pending_.front()->end && has_ended(*pending_.front()->end)) {
     pending_.pop_front();
   }
   if (pending_.empty() && calls_ == Calls::Seen) {
@@ -58,6 +70,10 @@ void Watchdog::check(std::unique_lock<std::mutex>& lock) {
   job.status().check();
   if (const auto missing = lookout_.missing(job, team_.members, Lookout::Stage::Data)) {
     job.fail_without(*missing, call);
+  }
+  if (calls_ == Calls::Seen && backend_->getError() != c10d::ErrorType::SUCCESS) {
+    fail_in_library(team_, backend_->getBackendName().c_str(), call, team_.members,
+                    std::runtime_error("see its log on stderr."));
   }
   if (overdue) {
     job.fail(Fault::Timeout, text("The device of rank ", job.rank(), " did not end ", call,
@@ -75,11 +91,10 @@ void Watchdog::watch() {
       check(lock);
     } while (!closing_ || !pending_.empty());
   } catch (const Error& error) {
-    aborted_ = true;
     // The thread that waits for the device may read what the calls left before it sees the error.
     warn(text("rank ", team_.job->rank(), " aborts the ", backend_->getBackendName(),
               " calls in flight, whose results are undefined. ", error.what()));
-    backend_->abort();
+    abort();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The device has failed, which its next use reports, or its runtime has gone at exit.
   }

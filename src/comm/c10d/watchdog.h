@@ -26,12 +26,14 @@ class Watchdog {
   Watchdog(Team team, BackendPtr backend, Calls calls);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
-  /// Gives the device some time to end the calls, because other ranks count on them.
   ~Watchdog();
 
   /// Runs `enqueue`, which puts `call` on `stream`, and watches the call until it has ended there.
   void launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue);
-  [[nodiscard]] bool has_aborted() const { return aborted_; }
+  /// Gives the device some time to end the calls, because other ranks count on them, and stops.
+  void stop();
+  /// Aborts the group, unless that has happened.
+  void abort() noexcept;
 
  private:
   struct Pending {
@@ -44,7 +46,6 @@ class Watchdog {
   void watch();
   /// Throws the job's failure if the pending calls cannot end.
   void check(std::unique_lock<std::mutex>& lock);
-  void stop();
 
   const Team team_;
   const BackendPtr backend_;
@@ -55,6 +56,7 @@ class Watchdog {
   std::deque<std::shared_ptr<Pending>> pending_;
   std::optional<Deadline> closing_;
   std::atomic<bool> aborted_{false};
+  std::once_flag joined_;
   std::thread thread_;
   std::optional<AtExit> at_exit_;
 };

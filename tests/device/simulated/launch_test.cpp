@@ -1,6 +1,7 @@
 // What only the simulated device can show: which kernels were launched, and in which order.
 
 #include <ATen/ATen.h>
+#include <c10/core/StreamGuard.h>
 
 #include "device/simulated/device.h"
 #include "device/trial.h"
@@ -59,6 +60,28 @@ TEST_P(BetweenDevices, RanksThatReachTwoModelsInDifferentOrdersLaunchInOne) {
     EXPECT_THAT(std::vector(launches.end() - 4, launches.end()),
                 ::testing::ElementsAre(0, 0, 1, 1));
     rank.synchronize();
+  });
+}
+
+/// Wraps on a stream that is held, and at once reads a weight on another.
+bool starts_from_rank_zero(const Rank& rank) {
+  Trial trial(rank, {"a"});
+  const c10::Stream construction = rank.new_stream();
+  rig::hold(construction);
+  {
+    const c10::StreamGuard guard(construction);
+    trial.wrap({});
+  }
+  const bool same = (*trial.model)["a"].cpu().equal(Matrices({"a"}, at::kCPU, 0)["a"]);
+  rank.synchronize();
+  return same;
+}
+
+TEST_P(BetweenDevices, AnyStreamSeesTheInitialWeights) {
+  run([](const Rank& rank) {
+    EXPECT_TRUE(starts_from_rank_zero(rank));
+    omit_for_test(Safeguard::Result);
+    EXPECT_EQ(starts_from_rank_zero(rank), rank.world.rank() == 0);
   });
 }
 

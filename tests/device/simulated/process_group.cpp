@@ -42,6 +42,7 @@ class ProcessGroup final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type)
   [[nodiscard]] const std::string getBackendName() const override { return "simulated"; }
+  c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
   void abort() override { *aborted_ = true; }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
