@@ -6,6 +6,9 @@
 #include <ATen/ops/empty.h>
 
 #include <cstring>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "device/streams.h"
 
@@ -24,6 +27,23 @@ bool laid_out_alike(const at::Tensor& to, const at::Tensor& from) {
   return has_elements_in_memory(from) && to.strides() == from.strides() &&
          to.is_non_overlapping_and_dense() && to.dtype() == from.dtype() &&
          to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() && to.numel() > 0;
+}
+
+/// Unlike an ordinary copy, this neither fetches the target's old bytes nor evicts anything.
+void copy_past_the_cache(void* to, const void* from, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  if (reinterpret_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0) {
+    const std::size_t vectors = bytes / sizeof(__m128i);
+    for (std::size_t index = 0; index < vectors; ++index) {
+      _mm_stream_si128(static_cast<__m128i*>(to) + index,
+                       _mm_loadu_si128(static_cast<const __m128i*>(from) + index));
+    }
+    _mm_sfence();
+    done = vectors * sizeof(__m128i);
+  }
+#endif
+  std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes - done);
 }
 
 }  // namespace
@@ -54,7 +74,7 @@ at::Tensor plain(const at::Tensor& tensor) {
   return is_plain(tensor) ? tensor : plain_copy(tensor);
 }
 
-void copy_values(const at::Tensor& to, const at::Tensor& from) {
+void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {
   if (is_lazy(to.device())) {
     const at::AutoDispatchBelowADInplaceOrView unseen;
     to.copy_(from);
@@ -62,16 +82,20 @@ void copy_values(const at::Tensor& to, const at::Tensor& from) {
     alias_of(to).zero_().add_(from.detach());
   } else if (to.is_cpu() && laid_out_alike(to, from) &&
              (to.nbytes() < kParallelCopyBytes || at::get_num_threads() == 1)) {
-    std::memmove(to.data_ptr(), from.const_data_ptr(), to.nbytes());
+    if (read == NextRead::Late) {
+      copy_past_the_cache(to.data_ptr(), from.const_data_ptr(), to.nbytes());
+    } else {
+      std::memmove(to.data_ptr(), from.const_data_ptr(), to.nbytes());
+    }
   } else {
     alias_of(to).copy_(alias_of(from));
   }
 }
 
-void CopyBatch::add(const at::Tensor& to, const at::Tensor& from) {
+void CopyBatch::add(const at::Tensor& to, const at::Tensor& from, NextRead read) {
   // One odd pair would send the whole list down LibTorch's slow path.
   if (!has_streams(to.device()) || !laid_out_alike(to, from)) {
-    copy_values(to, from);
+    copy_values(to, from, read);
     return;
   }
   if (!to_.empty() && to_.back().dtype() != to.dtype()) {

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <vector>
 
 namespace isograd {
@@ -19,14 +20,18 @@ at::Tensor plain_copy(const at::Tensor& tensor);
 /// `tensor` if it is plain, and otherwise a plain copy.
 at::Tensor plain(const at::Tensor& tensor);
 
-/// Copies between tensors of equal sizes on one device. `from` may be sparse.
-void copy_values(const at::Tensor& to, const at::Tensor& from);
+/// Whether a copy will be read while the CPU's caches can still hold it.
+enum class NextRead : std::uint8_t { Soon, Late };
+
+/// Copies between tensors of equal sizes on one device. `from` may be sparse. The two must not
+/// overlap if the next read is late.
+void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read = NextRead::Soon);
 
 /// Makes many calls of `copy_values` on one device, on an accelerator in a few kernels.
 class CopyBatch {
  public:
   /// May copy at once. Keeps both tensors alive until it has.
-  void add(const at::Tensor& to, const at::Tensor& from);
+  void add(const at::Tensor& to, const at::Tensor& from, NextRead read = NextRead::Soon);
   void finish();
 
  private:

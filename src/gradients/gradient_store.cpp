@@ -5,6 +5,12 @@
 #include <algorithm>
 
 namespace isograd {
+namespace {
+
+/// By the time that such a bucket is reduced, backward has pushed most of it out of the caches.
+constexpr std::size_t kUncachedBucketBytes = std::size_t{8} << 20;
+
+}  // namespace
 
 GradientStore::GradientStore(std::vector<at::Tensor> parameters, const Channel& channel,
                              Storage storage)
@@ -78,7 +84,8 @@ void GradientStore::move_in(std::size_t parameter, CopyBatch& copies) {
     gradient.set_data(view);
   } else if (gradient.unsafeGetTensorImpl() == entry.created._unsafe_get_target()) {
     at::Tensor view = slot(parameter);
-    copies.add(view, gradient);
+    const bool large = buckets_[*entry.bucket].flat().nbytes() >= kUncachedBucketBytes;
+    copies.add(view, gradient, large ? NextRead::Late : NextRead::Soon);
     gradient = std::move(view);
     entry.created.reset();
   }
