@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <cstring>
@@ -14,10 +15,10 @@
 namespace isograd {
 namespace {
 
-constexpr Milliseconds kGoodbyeLimit{500};
-
 /// Gloo moves bytes, so that it needs to know no dtype. The result keeps `tensor` alive.
 at::Tensor as_bytes(const at::Tensor& tensor) {
+  // Gloo's thread is never in inference mode, and could not write to a tensor made in it.
+  const c10::InferenceMode ordinary(false);
   return at::from_blob(
       tensor.data_ptr(), {static_cast<std::int64_t>(tensor.nbytes())},
       [storage = tensor.storage()](void*) {}, at::kByte);
@@ -34,14 +35,7 @@ const at::ThreadLocalState& blank_thread_state() {
 class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(std::shared_ptr<GlooGroup> group)
-      : group_(std::move(group)), team_(group_->team()), size_(team_.size()) {
-    at_exit_.emplace([this] { say_goodbye(); });
-  }
-
-  ~GlooTransport() override {
-    at_exit_.reset();
-    say_goodbye();
-  }
+      : group_(std::move(group)), team_(group_->team()), size_(team_.size()) {}
 
   [[nodiscard]] std::string_view name() const override { return "gloo"; }
 
@@ -124,19 +118,6 @@ class GlooTransport final : public Transport {
  private:
   c10d::Backend& backend() { return group_->backend(); }
 
-  /// A call ends here when its last bytes are in a socket, which closing may reset with them
-  /// unsent. So this waits until the other ranks close too, but only for as long as bytes take.
-  void say_goodbye() noexcept {
-    if (size_ == 1 || team_.job->status().failed() || std::exchange(said_goodbye_, true)) {
-      return;
-    }
-    try {
-      const at::ThreadLocalStateGuard blank(blank_thread_state());
-      backend().barrier({.timeout = kGoodbyeLimit})->wait();
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing depends on it.
-    }
-  }
-
   template <typename Start>
   void await(const Call& call, Start start, Lookout::Stage stage = Lookout::Stage::Data) {
     auto ended = std::make_shared<std::promise<void>>();
@@ -203,8 +184,6 @@ class GlooTransport final : public Transport {
   const std::shared_ptr<GlooGroup> group_;
   const Team& team_;
   const int size_;
-  bool said_goodbye_ = false;
-  std::optional<AtExit> at_exit_;
 };
 
 }  // namespace
