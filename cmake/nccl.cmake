@@ -36,6 +36,16 @@ if(_missing)
   return()
 endif()
 
+# Only a toolkit has this header. The 16-bit float types use it to choose between device and host code.
+unset(_folder)
+find_path(_folder nv/target HINTS ${_places} PATH_SUFFIXES include NO_CACHE)
+if(NOT _folder)
+  set(_folder "${PROJECT_BINARY_DIR}/host-only")
+  file(CONFIGURE OUTPUT "${_folder}/nv/target"
+    CONTENT "#define NV_IF_ELSE_TARGET(condition, on_device, ...) { __VA_ARGS__ }\n")
+endif()
+list(APPEND _folders "${_folder}")
+
 list(REMOVE_DUPLICATES _folders)
 add_library(isograd_nccl_headers INTERFACE IMPORTED)
 target_include_directories(isograd_nccl_headers INTERFACE ${_folders})
