@@ -106,7 +106,7 @@ BackendPtr connect(const Team& team, const Driver& driver, c10::Device device) {
   try {
     backend = result.get();
   } catch (const std::exception& error) {
-    fail_in_library(team, driver.name(), call, team.members, error);
+    fail_in_library(team, driver.name(), call, team.members, error, kDeviceNewsDelay);
   }
   team.job->exchange("device connected/" + team.id, team.members, "");
   return backend;
@@ -213,7 +213,7 @@ class Communicator final : public Transport {
     try {
       watchdog_->launch(call, current_stream(device_), [&] { enqueue(options); });
     } catch (const std::exception& error) {
-      fail_in_library(team_, name_, call.name(), team_.members, error);
+      fail_in_library(team_, name_, call.name(), team_.members, error, kDeviceNewsDelay);
     }
   }
 

@@ -41,9 +41,10 @@ Milliseconds library_timeout(const Team& team) {
 }
 
 void fail_in_library(const Team& team, const char* library, const std::string& call,
-                     std::span<const int> peers, const std::exception& error) {
+                     std::span<const int> peers, const std::exception& error,
+                     Milliseconds news_delay) {
   Job& job = *team.job;
-  const Deadline deadline(kNewsDelay);
+  const Deadline deadline(news_delay);
   const auto fail_if_any = [&](Presence presence) {
     job.status().check();
     for (const int member : peers) {

@@ -9,9 +9,14 @@
 #include <vector>
 
 #include "comm/transport.h"
+#include "job/job.h"
 #include "job/store.h"
 
 namespace isograd {
+
+/// A dying process may close a driver's sockets, then spend seconds freeing its device, and only
+/// then close those by which the job learns of its death.
+constexpr Milliseconds kDeviceNewsDelay{15000};
 
 /// Collective. The first rank serves a store for one process group alone, so no other rank has to
 /// stay for it. `purpose` tells it from the team's other stores.
@@ -23,7 +28,8 @@ Milliseconds library_timeout(const Team& team);
 /// Turns one of `library`'s errors into the job's failure. It names the first of `peers`, the ranks
 /// of the job that the call involves, that has gone.
 [[noreturn]] void fail_in_library(const Team& team, const char* library, const std::string& call,
-                                  std::span<const int> peers, const std::exception& error);
+                                  std::span<const int> peers, const std::exception& error,
+                                  Milliseconds news_delay = kNewsDelay);
 
 /// The libraries move bytes, so that they need to know no dtype.
 std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes);

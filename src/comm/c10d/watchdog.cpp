@@ -73,7 +73,7 @@ void Watchdog::check(std::unique_lock<std::mutex>& lock) {
   }
   if (calls_ == Calls::Seen && backend_->getError() != c10d::ErrorType::SUCCESS) {
     fail_in_library(team_, backend_->getBackendName().c_str(), call, team_.members,
-                    std::runtime_error("see its log on stderr."));
+                    std::runtime_error("see its log on stderr."), kDeviceNewsDelay);
   }
   if (overdue) {
     job.fail(Fault::Timeout, text("The device of rank ", job.rank(), " did not end ", call,
