@@ -334,7 +334,7 @@ void GradientFlow::reduce_deferred(const std::vector<bool>& due, double divisor)
     store_.pack(index, is_due);
     if (hook_) {
       hook_(index, buckets.size(), buckets[index], parameters_);
-    } else {
+    } else if (channel_.team().size() > 1 || divisor != 1) {
       channel_.run(kPurpose, [&](const Session& session) {
         average(session, buckets[index].flat(), divisor);
       });
