@@ -29,11 +29,13 @@ def run_ranks(
     environment: Mapping[str, str] | None = None,
     deadline: float = 60,
     may_die: Collection[int] = (),
+    destroy: bool = True,
 ) -> list[Any]:
     """Returns `function(rank)` of each rank, or fails the test with the ranks' tracebacks.
 
     The default process group exists during the call. With no `backend` there is none, and the ranks
     get torchrun's variables instead. The ranks in `may_die` may end early, and then give None.
+    Without `destroy`, the ranks exit with their process groups standing.
     """
     __tracebackhide__ = True
     variables = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -55,7 +57,9 @@ def run_ranks(
         reports = [Path(folder, str(rank)) for rank in range(size)]
         sys.stdout.flush()
         sys.stderr.flush()
-        children = {os.fork() or _be_rank(run, rank, reports[rank]): rank for rank in range(size)}
+        children = {
+            os.fork() or _be_rank(run, rank, reports[rank], destroy): rank for rank in range(size)
+        }
         statuses = _await(children, deadline, may_die)
         outcomes = [pickle.loads(path.read_bytes()) if path.exists() else None for path in reports]
 
@@ -75,11 +79,11 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
-def _be_rank(run: Callable[[int], Any], rank: int, report: Path) -> NoReturn:
+def _be_rank(run: Callable[[int], Any], rank: int, report: Path, destroy: bool) -> NoReturn:
     status = 1
     try:
         report.write_bytes(pickle.dumps({"result": run(rank)}))
-        if dist.is_initialized():
+        if destroy and dist.is_initialized():
             dist.destroy_process_group()
         status = 0
     except BaseException:

@@ -149,7 +149,8 @@ def test_a_dead_rank_aborts_torchs_own_communicator():
         with pytest.raises(isograd.PeerError, match=r"Rank 1 .*died"):
             dist.all_reduce(torch.ones(2))
 
-    run_on("nccl", run, may_die=[1])
+    # Destroying the group would join torch's watchdog, which sleeps for a minute after an error.
+    run_on("nccl", run, may_die=[1], destroy=False)
 
 
 def test_wraps_a_model_on_torchs_own_nccl_group():
