@@ -49,9 +49,7 @@ std::vector<ReducerSettings> reducer_settings(const std::vector<GlooGroup>& grou
   return settings;
 }
 
-Workload with_torch_reducer(const Workload& workload,
-
-                            const ReducerSettings& settings) {
+Workload with_torch_reducer(const Workload& workload, const ReducerSettings& settings) {
   const std::vector<at::Tensor> parameters = workload.model->parameters();
   std::vector<std::size_t> first_bucket(parameters.size());
   std::iota(first_bucket.begin(), first_bucket.end(), 0);

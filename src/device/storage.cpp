@@ -18,7 +18,7 @@ bool is_part(const c10::Storage& storage) {
   return storage && storage.data_ptr().get_deleter() == &release_whole;
 }
 
-const c10::Storage& whole_of(const c10::Storage& storage) {
+c10::Storage whole_of(const c10::Storage& storage) {
   return is_part(storage) ? *static_cast<c10::Storage*>(storage.data_ptr().get_context()) : storage;
 }
 

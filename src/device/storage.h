@@ -10,6 +10,6 @@ namespace isograd {
 c10::Storage part_of(const c10::Storage& whole, void* address, std::size_t bytes);
 bool is_part(const c10::Storage& storage);
 /// The storage that the allocator knows, which is `storage` itself unless it is a part.
-const c10::Storage& whole_of(const c10::Storage& storage);
+c10::Storage whole_of(const c10::Storage& storage);
 
 }  // namespace isograd

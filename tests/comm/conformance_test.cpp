@@ -15,8 +15,6 @@
 namespace isograd::testing {
 namespace {
 
-using ::testing::HasSubstr;
-
 INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::Values(kShm, kShmInTinyChunks, kGloo),
                          ::testing::PrintToStringParamName());
 
