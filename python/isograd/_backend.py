@@ -57,7 +57,10 @@ def init(
         _started.reset(token)
     group = dist.group.WORLD
     assert group is not None
-    if for_cuda == "nccl" and world.size > 1:
+    if for_cuda == "gloo":
+        # Older torch leaves this unset beside a custom backend, and then warns at the end.
+        group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    elif for_cuda == "nccl" and world.size > 1:
         _guards[group] = world.guard(group._get_backend(torch.device("cuda")))
     return group
 

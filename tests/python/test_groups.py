@@ -70,3 +70,14 @@ def test_init_goes_on_when_the_gpu_cannot_be_used(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", refuse)
     assert run_ranks(2, run, backend=None) == ["isograd"] * 2
+
+
+def test_init_falls_back_to_gloo_for_a_shared_gpu(monkeypatch, capfd):
+    def run(rank):
+        isograd.init()
+        dist.barrier()
+        return dist.get_backend_config(), dist.group.WORLD.name()
+
+    monkeypatch.setattr(isograd._backend, "_select_gpu", lambda world: "the-uuid")
+    assert run_ranks(2, run, backend=None) == [("cpu:isograd,cuda:gloo", "gloo")] * 2
+    assert "ranks 0 and 1 share the device the-uuid" in capfd.readouterr().err
