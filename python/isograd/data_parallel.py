@@ -53,6 +53,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         bucket_cap_mb_list: list[int] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -61,6 +62,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         _refuse("param_to_hook_all_reduce", param_to_hook_all_reduce, automatic)
         _refuse("mixed_precision", mixed_precision, "torch.autocast does that")
         _refuse("bucket_cap_mb_list", bucket_cap_mb_list or None, "bucket_cap_mb sets one size")
+        _refuse("lazy_bucket_allocation", lazy_bucket_allocation or None, "buckets outlive a step")
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             raise _C.UsageError("The module has lazy parameters. Run it once before wrapping it.")
 
@@ -124,6 +126,23 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, sync: bool) -> None:
         self._reducer.sync = bool(sync)
+
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        """Always False: gradients are complete when `backward()` returns."""
+        return False
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        if required:
+            raise _C.UsageError(
+                "isograd does not take require_manual_backward_finalization: gradients are "
+                "complete when backward() returns. Leave it and finalize_backward() out."
+            )
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        return False
 
     def count_samples(self, count: int | torch.Tensor) -> None:
         """Says that the coming backward's loss is a sum over `count` items.

@@ -32,7 +32,14 @@ def test_needless_flags_are_accepted_and_others_refused():
         for name in "device_ids", "mixed_precision", "delay_all_reduce_named_params":
             with pytest.raises(isograd.UsageError, match=name):
                 DistributedDataParallel(Layers(), **{name: [0]})
-        with pytest.raises(ValueError, match="lazy"):
+        with pytest.raises(isograd.UsageError, match="lazy_bucket_allocation"):
+            DistributedDataParallel(Layers(), lazy_bucket_allocation=True)
+        model = DistributedDataParallel(Layers(), lazy_bucket_allocation=False)
+        model.require_manual_backward_finalization = False
+        with pytest.raises(isograd.UsageError, match="require_manual_backward_finalization"):
+            model.require_manual_backward_finalization = True
+        assert not model.should_finalize_after_backward
+        with pytest.raises(ValueError, match="lazy parameters"):
             DistributedDataParallel(nn.LazyLinear(2))
         with pytest.raises(isograd.UsageError, match="whole number"):
             DistributedDataParallel(Layers()).count_samples(0.5)
