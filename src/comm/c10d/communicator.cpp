@@ -130,7 +130,7 @@ class Communicator final : public Transport {
     watchdog_->abort();
     if (failed) {
       // Its destructor would join a thread that sleeps for a minute after an error.
-      static_cast<void>(backend_.release());
+      abandon(backend_.release());
     }
   }
 

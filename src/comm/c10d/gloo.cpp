@@ -45,7 +45,7 @@ GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
 GlooGroup::~GlooGroup() {
   if (team_.job->status().failed()) {
     // Gloo cannot cancel a call, and its destructor would wait for one that will never end.
-    static_cast<void>(backend_.release());
+    abandon(backend_.release());
   }
 }
 

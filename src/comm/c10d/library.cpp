@@ -1,5 +1,6 @@
 #include "comm/c10d/library.h"
 
+#include <mutex>
 #include <sstream>
 #include <thread>
 
@@ -26,6 +27,13 @@ StorePtr make_group_store(const Team& team, const std::string& purpose) {
   std::uint16_t port = 0;
   std::istringstream(offers.front()) >> address >> port;
   return team.rank == 0 ? served.store : connect_store(address, port, Deadline(team.timeout));
+}
+
+void abandon(const void* group) {
+  static std::mutex mutex;
+  static auto* const abandoned = new std::vector<const void*>;
+  const std::scoped_lock lock(mutex);
+  abandoned->push_back(group);
 }
 
 std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {

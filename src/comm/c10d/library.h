@@ -31,6 +31,10 @@ Milliseconds library_timeout(const Team& team);
                                   std::span<const int> peers, const std::exception& error,
                                   Milliseconds news_delay = kNewsDelay);
 
+/// Takes a process group that must never be destroyed. It stays reachable, so that a leak checker
+/// does not report it.
+void abandon(const void* group);
+
 /// The libraries move bytes, so that they need to know no dtype.
 std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes);
 
