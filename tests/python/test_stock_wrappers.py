@@ -102,6 +102,9 @@ def test_fully_shard(alone):
     torch.testing.assert_close(run_ranks(SIZE, run), [alone] * SIZE)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="this torch's stages send an int64 and expect a float32"
+)
 def test_pipelining(alone):
     def run(rank):
         layer = make_model()[rank]

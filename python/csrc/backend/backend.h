@@ -26,6 +26,8 @@ class Backend final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type)
   [[nodiscard]] const std::string getBackendName() const override { return "isograd"; }
+  /// Every rank counts from 0, so there is nothing to agree on.
+  void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return calls_; }
   void shutdown() override;
 
