@@ -161,6 +161,10 @@ class Monitor::Protocol {
     if (!failure_.is_null()) {
       links.send(id, encode(failure_));
     }
+    // Without a goodbye, the end of a link that was answered counts as a death.
+    if (leaving_) {
+      links.send(id, encode(departure(rank_, Presence::Left)));
+    }
     links.send(id, encode({{"type", "welcome"}}));
   }
 
