@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/split.h"
+
+namespace isograd {
+
+class Channel;
+
+/// Named values, spelt as Python's optimizers spell them in either language. A value is None, a
+/// bool, int, double, string or tensor, or a list, tuple or dict of values.
+using Fields = std::map<std::string, c10::IValue>;
+
+/// The field of a sharded optimizer's state that holds a 16-bit parameter in 32 bits.
+inline constexpr const char* kMasterWeights = "master_weights";
+
+/// How the library sees a C++ or Python optimizer, plain or sharded.
+class Optimizer {
+ public:
+  struct Group {
+    std::vector<at::Tensor> parameters;
+    Fields settings;
+  };
+
+  virtual ~Optimizer() = default;
+
+  /// The name of the algorithm's class without its namespace, such as "AdamW".
+  [[nodiscard]] virtual std::string kind() const = 0;
+  [[nodiscard]] virtual std::vector<Group> groups() const = 0;
+  /// Overwrites the group's settings that `settings` names and that this optimizer has a use for.
+  virtual void set_settings(std::size_t group, const Fields& settings) = 0;
+
+  /// One for each parameter, in the order of `groups`, and empty if it has no state. The tensors
+  /// are the optimizer's own.
+  ///
+  /// Only a parameter's owners have its state, if it has a split. One owner has it as a plain
+  /// optimizer would. With several, each has its flat range of every tensor of the parameter's
+  /// shape, and a copy of the other fields, whose tensors have no dimensions.
+  [[nodiscard]] virtual std::vector<Fields> states() const = 0;
+  /// Replaces all state with `states`, which have that form and which it may keep. It converts
+  /// dtypes and devices, and drops master weights that it does not use. If it throws, nothing has
+  /// changed.
+  virtual void set_states(std::vector<Fields> states) = 0;
+
+  /// These are empty and null unless the optimizer is sharded. A split numbers the channel's ranks.
+  [[nodiscard]] virtual std::optional<Split> split_of(const at::Tensor& /*parameter*/) const {
+    return std::nullopt;
+  }
+  [[nodiscard]] virtual std::shared_ptr<Channel> channel() const { return nullptr; }
+};
+
+}  // namespace isograd
