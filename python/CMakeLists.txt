@@ -14,6 +14,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/backend/sparse_sum.cpp
   csrc/backend/work.cpp
   csrc/channel.cpp
+  csrc/checkpoint.cpp
   csrc/data_parallel.cpp
   csrc/error.cpp
   csrc/interpreter.cpp

@@ -96,4 +96,5 @@ if(TARGET isograd_nccl_headers)
   endif()
 endif()
 
+add_subdirectory(checkpoint)
 add_subdirectory(cli)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <isograd/checkpoint.h>
 #include <isograd/data_parallel.h>
 #include <isograd/error.h>
 #include <isograd/group.h>

@@ -9,6 +9,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_backend(py::module_& module);
 void bind_channel(py::module_& module);
+void bind_checkpoint(py::module_& module);
 void bind_data_parallel(py::module_& module);
 void bind_error(py::module_& module);
 

@@ -13,4 +13,5 @@ PYBIND11_MODULE(_C, module) {
   python::bind_channel(module);
   python::bind_backend(module);
   python::bind_data_parallel(module);
+  python::bind_checkpoint(module);
 }

@@ -1,8 +1,10 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from typing import Any
 
 from torch import Tensor, device, nn
 from torch._C._distributed_c10d import Backend, GradBucket, Store
+from torch.optim import Optimizer
 
 class Error(RuntimeError): ...
 class UsageError(Error, ValueError): ...
@@ -100,3 +102,25 @@ def train_batch_norm(
 def share_of(
     size: int, rank: int, ranks: int, shuffle: bool, seed: int, epoch: int, /
 ) -> list[int]: ...
+
+def save_checkpoint(
+    path: str,
+    entries: Mapping[str, object],
+    optimizer: Optimizer | None,
+    channel: Channel | None,
+    extra: object,
+    rank_state: object,
+    /,
+) -> None:
+    """`entries` are those of the model's `state_dict`, with its own tensors in them."""
+
+def load_checkpoint(
+    path: str,
+    entries: Mapping[str, object] | None,
+    optimizer: Optimizer | None,
+    channel: Channel | None,
+    /,
+) -> tuple[Any, dict[str, Any]]:
+    """Returns `extra`, and the saved values of the entries that are not tensors."""
+
+def load_rank_states(path: str, /) -> list[Any]: ...

@@ -15,6 +15,7 @@ from isograd import _backend
 from isograd._backend import init
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
 from isograd.batch_norm import SyncBatchNorm
+from isograd.checkpoint import load, load_rank_states, save
 from isograd.data_parallel import DistributedDataParallel
 from isograd.sampler import DistributedSampler
 
@@ -37,4 +38,7 @@ __all__ = [
     "UsageError",
     "cmake_prefix_path",
     "init",
+    "load",
+    "load_rank_states",
+    "save",
 ]

@@ -1,0 +1,3 @@
+"""Checkpoints."""
+
+save = load = load_rank_states = None
