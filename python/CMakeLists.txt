@@ -19,7 +19,11 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/error.cpp
   csrc/interpreter.cpp
   csrc/module.cpp
-  csrc/module_model.cpp)
+  csrc/module_model.cpp
+  csrc/python_optimizer.cpp
+  csrc/sharded_optimizer.cpp
+  csrc/sharded_parameters.cpp
+  csrc/values.cpp)
 isograd_torch_target(isograd_python)
 set_target_properties(isograd_python PROPERTIES
   OUTPUT_NAME _C

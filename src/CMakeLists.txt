@@ -17,7 +17,8 @@ add_library(isograd_plain OBJECT
   job/monitor.cpp
   job/placement.cpp
   job/status.cpp
-  job/wait.cpp)
+  job/wait.cpp
+  sharding/dealer.cpp)
 isograd_target(isograd_plain)
 target_include_directories(isograd_plain PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
@@ -38,6 +39,7 @@ add_library(isograd SHARED
   comm/init.cpp
   comm/kernels.cpp
   comm/operation.cpp
+  comm/portions.cpp
   comm/shm/board.cpp
   comm/shm/collectives.cpp
   comm/shm/host.cpp
@@ -50,6 +52,7 @@ add_library(isograd SHARED
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
   data_parallel/sampler.cpp
+  data_parallel/sharded_parameters.cpp
   device/storage.cpp
   device/streams.cpp
   device/tensors.cpp
@@ -57,15 +60,31 @@ add_library(isograd SHARED
   gradients/ballot.cpp
   gradients/bucket.cpp
   gradients/flow.cpp
+  gradients/flows.cpp
   gradients/gradient_store.cpp
   gradients/hooks.cpp
   gradients/model.cpp
   gradients/plan.cpp
   gradients/reducer.cpp
+  gradients/reducer_setup.cpp
   gradients/replicas.cpp
+  gradients/sharded_flow.cpp
+  gradients/sharded_gradient.cpp
   gradients/weighting.cpp
   job/rendezvous.cpp
-  job/store.cpp)
+  job/store.cpp
+  sharding/engine.cpp
+  sharding/engine_step.cpp
+  sharding/fields.cpp
+  sharding/fused_rule.cpp
+  sharding/gatherer.cpp
+  sharding/gathering.cpp
+  sharding/rule.cpp
+  sharding/sharded_model.cpp
+  sharding/sharded_optimizer.cpp
+  sharding/split_weights.cpp
+  sharding/torch_optimizer.cpp
+  sharding/whole_states.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 add_library(isograd::isograd ALIAS isograd)
 isograd_torch_target(isograd)

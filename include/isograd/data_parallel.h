@@ -2,10 +2,12 @@
 
 #include <isograd/group.h>
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 namespace torch::nn {
 class Module;
@@ -20,6 +22,7 @@ struct Module;
 namespace isograd {
 
 class Reducer;
+class ShardedOptimizer;
 
 struct DataParallelOptions {
   /// Gradients travel in buckets of about this size. The result does not depend on it.
@@ -31,6 +34,9 @@ struct DataParallelOptions {
   /// Whether buckets leave while backward still runs. By default they do on accelerators,
   /// between hosts, and within a host that has a core to spare for each rank.
   std::optional<bool> overlap;
+  /// With a `ShardedOptimizer`: the submodules whose parameters are sharded too. Every rank must
+  /// call them in the same order, through `gathered`.
+  std::vector<std::shared_ptr<torch::nn::Module>> shard_parameters;
 };
 
 /// Averages a model's gradients over a group for as long as this object lives.
@@ -58,20 +64,38 @@ class DataParallel {
     bool previous_;
   };
 
+  /// Who gets the gradients: all ranks of a group, or the owners that sharded optimizers have given
+  /// their parameters. Those optimizers have one group, and any other parameter's gradient is whole.
+  class Recipients {
+   public:
+    // NOLINTBEGIN(google-explicit-constructor)
+    Recipients(const Group& group) : group_(group) {}
+    template <std::same_as<ShardedOptimizer>... More>
+    Recipients(ShardedOptimizer& optimizer, More&... more) : optimizers_{&optimizer, &more...} {}
+    // NOLINTEND(google-explicit-constructor)
+
+   private:
+    friend class DataParallel;
+
+    std::optional<Group> group_;
+    std::vector<ShardedOptimizer*> optimizers_;
+  };
+
   /// Collective. Checks that all ranks have the same model and options, and gives them rank 0's
   /// parameters and buffers.
-  DataParallel(std::shared_ptr<torch::nn::Module> model, const Group& group,
+  DataParallel(const std::shared_ptr<torch::nn::Module>& model, const Recipients& recipients,
                const DataParallelOptions& options = {});
-  DataParallel(const torch::jit::Module& model, const Group& group,
+  DataParallel(const torch::jit::Module& model, const Recipients& recipients,
                const DataParallelOptions& options = {});
   template <typename Contained>
-  DataParallel(const torch::nn::ModuleHolder<Contained>& model, const Group& group,
+  DataParallel(const torch::nn::ModuleHolder<Contained>& model, const Recipients& recipients,
                const DataParallelOptions& options = {})
-      : DataParallel(model.ptr(), group, options) {}
+      : DataParallel(std::shared_ptr<torch::nn::Module>(model.ptr()), recipients, options) {}
 
   DataParallel(DataParallel&&) noexcept = default;
   DataParallel& operator=(DataParallel&&) noexcept = default;
-  /// Local. The model keeps its gradients and becomes an ordinary model again.
+  /// Local. The model keeps its gradients and becomes an ordinary model again, except that sharded
+  /// parameters stay so.
   ~DataParallel() = default;
 
   /// Local. What counts is whether the guard lives when `backward()` is called.
@@ -93,6 +117,9 @@ class DataParallel {
   void join(const std::function<void()>& update);
 
  private:
+  struct Subject;
+
+  DataParallel(Subject subject, const Recipients& recipients, const DataParallelOptions& options);
   [[nodiscard]] const std::shared_ptr<Reducer>& reducer() const;
 
   std::shared_ptr<Reducer> reducer_;

@@ -6,4 +6,6 @@
 #include <isograd/group.h>
 #include <isograd/init.h>
 #include <isograd/sampler.h>
+#include <isograd/sharded_optimizer.h>
+#include <isograd/sharded_parameters.h>
 #include <isograd/sync_batch_norm.h>

@@ -10,6 +10,7 @@
 #include "gradients/reducer.h"
 #include "interpreter.h"
 #include "module_model.h"
+#include "sharding/sharded_model.h"
 #include "shared_object.h"
 
 namespace isograd::python {
@@ -32,18 +33,11 @@ auto with_python(Action action) {
 }
 
 void set_before_step(Reducer& reducer, const py::object& callback) {
-  reducer.set_wrapper_launches(!callback.is_none());
-  reducer.set_step_wrapper([callback = callback.is_none() ? nullptr : share(callback)](
-                               const std::function<void()>& step) {
-    if (callback) {
-      with_python([&] { (*callback)(); });
-    }
-    try {
-      step();
-    } catch (const Error&) {
-      raise_through_autograd();
-    }
-  });
+  if (callback.is_none()) {
+    reducer.set_before_step(nullptr);
+  } else {
+    reducer.set_before_step([callback = share(callback)] { with_python([&] { (*callback)(); }); });
+  }
 }
 
 c10d::GradBucket describe(std::size_t index, std::size_t buckets, Bucket& bucket,
@@ -82,9 +76,19 @@ ReducerPtr make_reducer(const py::object& module, std::set<std::string> ignored,
   auto parent = [find = share(find_channel)] {
     return with_python([&] { return (*find)().cast<std::shared_ptr<Channel>>(); });
   };
-  ReducerPtr reducer = dropped_without_gil(Reducer::create(std::move(model), parent, options));
-  set_before_step(*reducer, py::none());
-  return reducer;
+  return dropped_without_gil(Reducer::create(std::move(model), parent, options));
+}
+
+ReducerPtr make_sharded_reducer(
+    std::vector<std::shared_ptr<Engine>> optimizers,
+    const std::vector<std::pair<py::object, std::vector<std::string>>>& listed,
+    const py::object& module, std::set<std::string> ignored, const ReducerOptions& options) {
+  auto model = model_of(module, std::move(ignored), Repeats::Listed);
+  const auto modules = c10::fmap(
+      listed, [](const auto& entry) { return ListedModule{entry.first.ptr(), entry.second}; });
+  const py::gil_scoped_release no_gil;
+  return dropped_without_gil(
+      shard_model(std::move(model), std::move(optimizers), modules, options));
 }
 
 at::Tensor batch_norm(const std::shared_ptr<Channel>& channel, const at::Tensor& input,
@@ -99,7 +103,11 @@ at::Tensor batch_norm(const std::shared_ptr<Channel>& channel, const at::Tensor&
 
 void bind_data_parallel(py::module_& module) {
   py::class_<ReducerOptions>(module, "ReducerOptions")
-      .def(py::init())
+      .def(py::init([] {
+        ReducerOptions options;
+        options.rethrow = raise_through_autograd;
+        return options;
+      }))
       .def_readwrite("bucket_bytes", &ReducerOptions::bucket_bytes)
       .def_readwrite("broadcast_buffers", &ReducerOptions::broadcast_buffers)
       .def_readwrite("gradient_as_bucket_view", &ReducerOptions::gradient_as_bucket_view)
@@ -109,6 +117,7 @@ void bind_data_parallel(py::module_& module) {
 
   py::class_<Reducer, ReducerPtr>(module, "Reducer")
       .def(py::init(&make_reducer))
+      .def_static("sharded", make_sharded_reducer)
       .def("connect", &Reducer::connect, WithoutGil())
       .def_property("sync", &Reducer::sync, &Reducer::set_sync)
       .def_property_readonly("transport",
@@ -125,6 +134,8 @@ void bind_data_parallel(py::module_& module) {
              self.track(output,
                         self.sync() ? Reducer::Forward::Synchronised : Reducer::Forward::Local);
            })
+      .def("end_step", &Reducer::end_step, WithoutGil())
+      .def("share_buffers", &Reducer::share_buffers, WithoutGil())
       .def("shadow_step", &Reducer::shadow_step, WithoutGil())
       .def("end_join", &Reducer::end_join, WithoutGil());
 

@@ -12,6 +12,8 @@ PYBIND11_MODULE(_C, module) {
   python::bind_error(module);
   python::bind_channel(module);
   python::bind_backend(module);
+  python::bind_sharded_optimizer(module);
+  python::bind_sharded_parameters(module);
   python::bind_data_parallel(module);
   python::bind_checkpoint(module);
 }

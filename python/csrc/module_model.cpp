@@ -31,7 +31,8 @@ class Walk {
  public:
   enum class Names : std::uint8_t { Needed, Skipped };
 
-  Walk(py::handle root, Names wanted) : named_(wanted == Names::Needed) {
+  Walk(py::handle root, Names wanted, Repeats repeats)
+      : named_(wanted == Names::Needed), repeats_(repeats) {
     if (!root.is_none()) {
       descend(root, "");
     }
@@ -87,6 +88,9 @@ class Walk {
         descend(child, named_ ? prefix + key.cast<std::string>() + "." : prefix);
       }
     });
+    if (repeats_ == Repeats::Listed) {
+      seen_.erase(module.ptr());
+    }
   }
   // NOLINTEND(misc-no-recursion)
 
@@ -95,6 +99,7 @@ class Walk {
   }
 
   bool named_;
+  Repeats repeats_;
   py::str parameters_ = interned("_parameters");
   py::str buffers_ = interned("_buffers");
   py::str modules_ = interned("_modules");
@@ -103,8 +108,8 @@ class Walk {
 
 class ModuleModel final : public Model {
  public:
-  ModuleModel(py::handle module, std::set<std::string> ignored)
-      : module_(share(py::weakref(module))), ignored_(std::move(ignored)) {}
+  ModuleModel(py::handle module, std::set<std::string> ignored, Repeats repeats)
+      : module_(share(py::weakref(module))), ignored_(std::move(ignored)), repeats_(repeats) {}
 
   [[nodiscard]] ModelLists<at::Tensor> tensors() const override {
     const py::gil_scoped_acquire gil;
@@ -118,7 +123,7 @@ class ModuleModel final : public Model {
 
  private:
   [[nodiscard]] Walk walk(Walk::Names names) const {
-    Walk result((*module_)(), names);
+    Walk result((*module_)(), names, repeats_);
     if (!ignored_.empty()) {
       result.remove(ignored_);
     }
@@ -127,12 +132,13 @@ class ModuleModel final : public Model {
 
   std::shared_ptr<py::object> module_;
   std::set<std::string> ignored_;
+  Repeats repeats_;
 };
 
 }  // namespace
 
-std::unique_ptr<Model> model_of(py::handle module, std::set<std::string> ignored) {
-  return std::make_unique<ModuleModel>(module, std::move(ignored));
+std::unique_ptr<Model> model_of(py::handle module, std::set<std::string> ignored, Repeats repeats) {
+  return std::make_unique<ModuleModel>(module, std::move(ignored), repeats);
 }
 
 }  // namespace isograd::python

@@ -4,11 +4,17 @@
 
 #include <memory>
 
-#include "sharding/optimizer.h"
+#include "sharding/rule.h"
 
 namespace isograd::python {
 
-/// For a `torch.optim.Optimizer`, plain or sharded. Needs the GIL; the result does not.
+// These need the GIL, and their results do not.
+
+/// For a `torch.optim.Optimizer`, plain or sharded.
 std::shared_ptr<Optimizer> view_of(const py::object& optimizer);
+/// For the groups of a sharded one, which this does not keep alive.
+std::shared_ptr<Optimizer> front_of(const py::object& optimizer);
+/// `inner` has the `optimizer`, and the methods `add_group(parameters)` and `step()`.
+std::unique_ptr<Rule> rule_of(const py::object& inner);
 
 }  // namespace isograd::python

@@ -11,13 +11,15 @@ _isograd_loader.find_torch()
 # The extension needs torch's libraries, wherever they are installed.
 import torch as _torch  # noqa: F401
 
-from isograd import _backend
+from isograd import _backend, fairscale
 from isograd._backend import init
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
 from isograd.batch_norm import SyncBatchNorm
 from isograd.checkpoint import load, load_rank_states, save
 from isograd.data_parallel import DistributedDataParallel
 from isograd.sampler import DistributedSampler
+from isograd.sharded_data_parallel import ShardedDataParallel
+from isograd.sharded_optimizer import ShardedOptimizer
 
 _backend.register()
 
@@ -32,11 +34,14 @@ __all__ = [
     "Error",
     "MismatchError",
     "PeerError",
+    "ShardedDataParallel",
+    "ShardedOptimizer",
     "StepAbortedError",
     "SyncBatchNorm",
     "TimeoutError",
     "UsageError",
     "cmake_prefix_path",
+    "fairscale",
     "init",
     "load",
     "load_rank_states",

@@ -1,10 +1,9 @@
 """torch's DistributedDataParallel, on isograd's reducer."""
 
 import copy
-import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -18,6 +17,7 @@ from torch.utils import _pytree
 
 from isograd import _C
 from isograd._groups import channel_of, group_or_default
+from isograd._outputs import tensors_in
 
 _MEBIBYTE = 1 << 20
 
@@ -94,8 +94,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         options.gradient_as_bucket_view = self.gradient_as_bucket_view
         options.share_initial_parameters = parameters
         options.share_initial_buffers = buffers
+        self._reducer = self._make_reducer(options)
+
+    def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
         find_channel = functools.partial(channel_of, self.process_group)
-        self._reducer = _C.Reducer(self.module, self.parameters_to_ignore, find_channel, options)
+        return _C.Reducer(self.module, self.parameters_to_ignore, find_channel, options)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_ids:
@@ -108,11 +111,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Lets a backward pass through `output` take part even if it reaches no parameter."""
         if self._join_config.throw_on_early_termination:
             Join.notify_join_context(self)
-        tensors = [tensor for tensor in _tensors_in(output) if tensor.requires_grad]
+        tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if any(tensor.is_leaf for tensor in tensors):
             # A hook on a leaf would outlive this step.
             output = _pytree.tree_map_only(torch.Tensor, _off_the_leaf, output)
-            tensors = list(_tensors_in(output))
+            tensors = list(tensors_in(output))
         for tensor in tensors:
             if not tensor.is_leaf:
                 self._reducer.track(tensor)
@@ -272,14 +275,3 @@ def _run_hook(hook: Callable[..., Any], state: object, bucket: GradBucket) -> to
 
 def _off_the_leaf(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad and tensor.is_leaf else tensor
-
-
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _tensors_in(getattr(value, field.name, None))

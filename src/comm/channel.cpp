@@ -35,6 +35,10 @@ const Team& Session::team() const {
   return channel_.team();
 }
 
+PiecewiseTransport* Session::piecewise() const {
+  return channel_.transport_->piecewise();
+}
+
 void Session::perform(const Operation& operation) const {
   Transport& host = *channel_.transport_;
   if (operation.device().is_cpu()) {

@@ -38,13 +38,13 @@ class Session {
   /// Returns when the result can be used on the current stream.
   void perform(const Operation& operation) const;
 
- private:
-  friend class Channel;
-
+  /// For a call that goes to the CPU's transport directly, if it takes pieces.
+  [[nodiscard]] PiecewiseTransport* piecewise() const;
   [[nodiscard]] Call call(const Operation& operation) const {
     return {operation.signature, number_, purpose_};
   }
 
+ private:
   Channel& channel_;
   std::uint64_t number_;
   const char* purpose_;

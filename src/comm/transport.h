@@ -41,6 +41,27 @@ struct Team {
 /// Elements per rank.
 using Counts = std::span<const std::int64_t>;
 
+/// Memory that is read as zeros, and not written to, if it has no address.
+struct Run {
+  std::byte* data = nullptr;
+  std::size_t bytes = 0;
+};
+/// Taken as one sequence of elements.
+using Runs = std::vector<Run>;
+
+/// Collectives on many pieces of memory, which need not be packed first. The contract is that of
+/// `Transport`, and `parts` has each rank's part, with sizes that are the same on all ranks.
+class PiecewiseTransport {
+ public:
+  virtual ~PiecewiseTransport() = default;
+
+  /// `own` has runs of the same sizes as this rank's part.
+  virtual void reduce_parts(const Call& call, const Runs& own, std::span<const Runs> parts,
+                            Reduction reduction) = 0;
+  /// Leaves this rank's part alone.
+  virtual void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own) = 0;
+};
+
 /// Carries a channel's collectives.
 ///
 /// Calls block and come one at a time. Tensors are contiguous, on the CPU and of the signature's
@@ -53,6 +74,9 @@ class Transport {
   [[nodiscard]] virtual std::string_view name() const = 0;
   /// Local and thread-safe. A flat tensor in the memory that `all_reduce` is fastest on.
   virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype) = 0;
+
+  /// Null if tensors must be packed.
+  virtual PiecewiseTransport* piecewise() { return nullptr; }
 
   virtual void barrier(const Call& call) = 0;
   virtual void broadcast(const Call& call, const at::Tensor& data) = 0;

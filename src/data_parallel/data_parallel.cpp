@@ -4,21 +4,16 @@
 
 #include "data_parallel/modules.h"
 #include "gradients/reducer.h"
+#include "sharding/sharded_model.h"
+#include "sharding/torch_optimizer.h"
 
 namespace isograd {
-namespace {
 
-std::shared_ptr<Reducer> connect(std::unique_ptr<Model> model, const Group& group,
-                                 const DataParallelOptions& options) {
-  const ReducerOptions all{options, /*share_initial_parameters=*/true,
-                           /*share_initial_buffers=*/options.broadcast_buffers};
-  auto reducer =
-      Reducer::create(std::move(model), [group] { return Internals::channel(group); }, all);
-  reducer->connect();
-  return reducer;
-}
-
-}  // namespace
+struct DataParallel::Subject {
+  std::unique_ptr<Model> model;
+  /// Null for TorchScript, whose modules cannot be called through `gathered`.
+  const torch::nn::Module* root = nullptr;
+};
 
 DataParallel::NoSync::NoSync(const std::shared_ptr<Reducer>& reducer)
     : reducer_(reducer), previous_(reducer->set_sync(false)) {}
@@ -29,13 +24,36 @@ DataParallel::NoSync::~NoSync() {
   }
 }
 
-DataParallel::DataParallel(std::shared_ptr<torch::nn::Module> model, const Group& group,
-                           const DataParallelOptions& options)
-    : reducer_(connect(model_of(std::move(model)), group, options)) {}
+DataParallel::DataParallel(const std::shared_ptr<torch::nn::Module>& model,
+                           const Recipients& recipients, const DataParallelOptions& options)
+    : DataParallel(Subject{model_of(model), model.get()}, recipients, options) {}
 
-DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
+DataParallel::DataParallel(const torch::jit::Module& model, const Recipients& recipients,
                            const DataParallelOptions& options)
-    : reducer_(connect(model_of(model), group, options)) {}
+    : DataParallel(Subject{model_of(model)}, recipients, options) {}
+
+DataParallel::DataParallel(Subject subject, const Recipients& recipients,
+                           const DataParallelOptions& options) {
+  ReducerOptions all{options, /*share_initial_parameters=*/true,
+                     /*share_initial_buffers=*/options.broadcast_buffers};
+  all.shard_parameters.clear();
+  if (const std::optional<Group>& group = recipients.group_) {
+    if (!options.shard_parameters.empty()) {
+      throw UsageError("shard_parameters needs a ShardedOptimizer. Pass it in place of the group.");
+    }
+    reducer_ = Reducer::create(
+        std::move(subject.model), [group = *group] { return Internals::channel(group); }, all);
+    reducer_->connect();
+    return;
+  }
+  std::vector<std::shared_ptr<Engine>> engines;
+  engines.reserve(recipients.optimizers_.size());
+  for (const ShardedOptimizer* optimizer : recipients.optimizers_) {
+    engines.push_back(ShardingInternals::engine(*optimizer));
+  }
+  reducer_ = shard_model(std::move(subject.model), std::move(engines),
+                         locate(subject.root, options.shard_parameters), all);
+}
 
 const std::shared_ptr<Reducer>& DataParallel::reducer() const {
   if (!reducer_) {

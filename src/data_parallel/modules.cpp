@@ -4,6 +4,8 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 
+#include <map>
+
 namespace isograd {
 namespace {
 
@@ -16,7 +18,7 @@ struct OwnParameters : torch::nn::Module {
 
 class FrontendModel final : public Model {
  public:
-  explicit FrontendModel(std::shared_ptr<torch::nn::Module> root) : root_(std::move(root)) {}
+  explicit FrontendModel(std::shared_ptr<const torch::nn::Module> root) : root_(std::move(root)) {}
 
   [[nodiscard]] ModelLists<at::Tensor> tensors() const override {
     ModelLists<at::Tensor> lists;
@@ -44,7 +46,7 @@ class FrontendModel final : public Model {
     }
   }
 
-  std::shared_ptr<torch::nn::Module> root_;
+  std::shared_ptr<const torch::nn::Module> root_;
 };
 
 class ScriptModel final : public Model {
@@ -87,7 +89,7 @@ class ScriptModel final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> model_of(std::shared_ptr<torch::nn::Module> module) {
+std::unique_ptr<Model> model_of(std::shared_ptr<const torch::nn::Module> module) {
   if (!module) {
     throw UsageError("DataParallel got a null module.");
   }
@@ -96,6 +98,25 @@ std::unique_ptr<Model> model_of(std::shared_ptr<torch::nn::Module> module) {
 
 std::unique_ptr<Model> model_of(const torch::jit::Module& module) {
   return std::make_unique<ScriptModel>(module);
+}
+
+std::vector<ListedModule> locate(const torch::nn::Module* root,
+                                 const std::vector<std::shared_ptr<torch::nn::Module>>& modules) {
+  std::multimap<const torch::nn::Module*, std::string> places;
+  if (root != nullptr && !modules.empty()) {
+    places.emplace(root, "");
+    for (const auto& item : root->named_modules("", /*include_self=*/false)) {
+      places.emplace(item.value().get(), item.key());
+    }
+  }
+  std::vector<ListedModule> listed;
+  for (const auto& module : modules) {
+    listed.push_back({module.get()});
+    for (auto [place, end] = places.equal_range(module.get()); place != end; ++place) {
+      listed.back().paths.push_back(place->second);
+    }
+  }
+  return listed;
 }
 
 }  // namespace isograd

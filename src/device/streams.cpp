@@ -88,9 +88,15 @@ void record_use(const at::Tensor& tensor, c10::Stream stream) {
   if (tensor.is_sparse()) {
     record_use(tensor._indices(), stream);
     record_use(tensor._values(), stream);
-  } else if (tensor.has_storage()) {
+  } else if (tensor.has_storage() && !is_sealed(tensor)) {
     c10::impl::VirtualGuardImpl(stream.device_type())
         .recordDataPtrOnStream(whole_of(tensor.storage()).data_ptr(), stream);
+  }
+}
+
+void use_here(const at::Tensor& tensor) {
+  if (tensor.defined() && has_streams(tensor.device())) {
+    record_use(tensor, current_stream(tensor.device()));
   }
 }
 

@@ -50,6 +50,8 @@ void follow(c10::Stream stream, c10::Stream earlier, Safeguard reason);
 void finish(c10::Stream stream, Safeguard reason);
 /// Tells the allocator that `stream` uses `tensor`, which may be undefined, sparse or on the CPU.
 void record_use(const at::Tensor& tensor, c10::Stream stream);
+/// The same for the current stream of the tensor's device, if it has streams.
+void use_here(const at::Tensor& tensor);
 
 /// Leaves `safeguard` out in this process, so that a test can show that it would notice.
 void omit_for_test(Safeguard safeguard);

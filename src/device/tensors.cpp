@@ -46,19 +46,30 @@ void copy_past_the_cache(void* to, const void* from, std::size_t bytes) {
   std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes - done);
 }
 
+at::Tensor on_storage_of(const at::Tensor& tensor) {
+  return at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
+      tensor.dtype());
+}
+
 }  // namespace
 
 at::Tensor alias_of(const at::Tensor& tensor) {
   if (!tensor.defined() || is_lazy(tensor.device())) {
     return tensor;
   }
-  auto alias = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
-      tensor.dtype());
+  at::Tensor alias = on_storage_of(tensor);
   alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
                                                      tensor.storage_offset());
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+at::Tensor window(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes) {
+  at::Tensor alias = on_storage_of(tensor);
+  alias.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  alias.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset() + begin);
   return alias;
 }
 
@@ -72,6 +83,19 @@ at::Tensor plain_copy(const at::Tensor& tensor) {
 
 at::Tensor plain(const at::Tensor& tensor) {
   return is_plain(tensor) ? tensor : plain_copy(tensor);
+}
+
+at::Tensor plain_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  if (has_elements_in_memory(tensor) && is_plain(tensor) && tensor.scalar_type() == dtype) {
+    return alias_of(tensor);
+  }
+  at::Tensor copy = at::empty(tensor.sizes(), at::device(tensor.device()).dtype(dtype));
+  copy_values(copy, tensor);
+  return copy;
+}
+
+at::ScalarType widened(at::ScalarType dtype) {
+  return c10::isFloatingType(dtype) && c10::elementSize(dtype) < sizeof(float) ? at::kFloat : dtype;
 }
 
 void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {

@@ -14,11 +14,19 @@ namespace isograd {
 /// memory, and is returned as it is.
 at::Tensor alias_of(const at::Tensor& tensor);
 
+/// As `alias_of`, for the elements of a plain tensor from `begin` on, in a shape of `sizes`.
+at::Tensor window(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes);
+
 /// Whether the elements lie in row-major order, as they are to be read.
 bool is_plain(const at::Tensor& tensor);
 at::Tensor plain_copy(const at::Tensor& tensor);
 /// `tensor` if it is plain, and otherwise a plain copy.
 at::Tensor plain(const at::Tensor& tensor);
+/// A plain alias or copy with elements of `dtype`, of a tensor that may be sparse.
+at::Tensor plain_as(const at::Tensor& tensor, at::ScalarType dtype);
+
+/// float32 for the narrower floats, and `dtype` itself for any other.
+at::ScalarType widened(at::ScalarType dtype);
 
 /// Whether a copy will be read while the CPU's caches can still hold it.
 enum class NextRead : std::uint8_t { Soon, Late };

@@ -10,6 +10,7 @@
 #include <set>
 #include <vector>
 
+#include "base/text.h"
 #include "device/autograd.h"
 #include "device/workers.h"
 
@@ -72,7 +73,7 @@ Ticket::~Ticket() {
   const bool failed = !settled && aborts == registry().aborts;
   lock.unlock();
   if (failed) {
-    abort_all_but(kNobody, on_autograd_worker() ? Clearing::AtTheNextPass : Clearing::Now);
+    Enrolment::abort_all();
   }
 }
 
@@ -158,6 +159,11 @@ void end_task(const std::shared_ptr<Ticket>& ticket) {
 
 }  // namespace
 
+std::string describe_abort(const std::vector<int>& ranks) {
+  return text("The backward pass threw on ", rank_list(ranks),
+              ". Gradients are cleared on every rank; start the step again.");
+}
+
 Enrolment::Enrolment(std::weak_ptr<BackwardListener> listener) {
   const std::scoped_lock lock(registry().mutex);
   id_ = ++registry().last_id;
@@ -186,6 +192,10 @@ void Enrolment::follow_current_backward() {
   if (std::exchange(followed_task_, task) != task) {
     follow(id_);
   }
+}
+
+void Enrolment::abort_all() {
+  abort_all_but(kNobody, on_autograd_worker() ? Clearing::AtTheNextPass : Clearing::Now);
 }
 
 void Enrolment::abort_the_others() const {

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <isograd/error.h>
+
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace isograd {
@@ -12,6 +15,26 @@ enum class Clearing : std::uint8_t {
   /// For autograd's own thread, when `backward()` may have returned to code that uses them.
   AtTheNextPass,
 };
+
+/// Throws the exception that is being handled again, in a form that keeps its class on its way to
+/// the caller of `backward()`. Null if it needs none.
+using Rethrow = void (*)();
+
+/// Runs `action`, for code that autograd has called.
+template <typename Action>
+void in_hook(Rethrow rethrow, Action action) {
+  try {
+    action();
+  } catch (const Error&) {
+    if (rethrow != nullptr) {
+      rethrow();
+    }
+    throw;
+  }
+}
+
+/// The message of the `StepAbortedError` for a pass that threw on these ranks of the job.
+std::string describe_abort(const std::vector<int>& ranks);
 
 /// Something with work to do when a backward pass ends.
 class BackwardListener {
@@ -37,6 +60,9 @@ class Enrolment {
 
   /// All that are enrolled, in order.
   static std::vector<std::shared_ptr<BackwardListener>> listeners();
+
+  /// For whoever learns of another rank's failure, and then throws.
+  static void abort_all();
 
   /// For a hook: has the listener told how the running pass ends. Cheap to repeat.
   void follow_current_backward();

@@ -28,7 +28,13 @@ std::uint64_t& Ballot::claim_word(Claim claim, int rank) const {
 }
 
 std::uint64_t& Ballot::mark_word(std::size_t parameter) const {
-  return words_[kTotals + (kClaims * words_per_claim_) + parameter];
+  return words_[kTotals + (kClaims * words_per_claim_) + first_parameter_ + parameter];
+}
+
+Ballot Ballot::from(std::size_t parameter) const {
+  Ballot rest = *this;
+  rest.first_parameter_ += parameter;
+  return rest;
 }
 
 void Ballot::claim(Claim claim) {

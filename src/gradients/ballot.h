@@ -40,6 +40,9 @@ class Ballot {
 
   Ballot(const Team& team, std::size_t parameters);
 
+  /// The same ballot, with `parameter` as its first.
+  [[nodiscard]] Ballot from(std::size_t parameter) const;
+
   void claim(Claim claim);
   void mark(std::size_t parameter, Mark mark);
   void set(Total total, std::int64_t value);
@@ -60,6 +63,7 @@ class Ballot {
   int rank_;
   int size_;
   std::size_t words_per_claim_;
+  std::size_t first_parameter_ = 0;
   /// The totals, one bit per rank for each claim, and a 16-bit counter per parameter and mark.
   at::Tensor tensor_;
   std::uint64_t* words_;

@@ -1,7 +1,7 @@
 #include "gradients/flow.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
@@ -27,6 +27,25 @@ bool needs_bucket(const Ballot& result, std::size_t parameter) {
 }
 
 }  // namespace
+
+void count_ahead(Channel& channel, Ballot opening, Divisor divisor,
+                 std::shared_ptr<double> result) {
+  channel.start(kPurpose, [opening = std::move(opening), divisor,
+                           result = std::move(result)](const Session& session) {
+    opening.count(session);
+    *result = divisor.of(opening);
+  });
+}
+
+void sort_by_arrival(Channel& channel, std::vector<std::size_t>& parameters,
+                     const std::vector<std::int32_t>& positions) {
+  const at::Tensor latest = at::tensor(positions);
+  channel.run(kPurpose, [&](const Session& session) {
+    session.perform(Operation::all_reduce(latest, ReduceOp::Max));
+  });
+  const auto* position = latest.const_data_ptr<std::int32_t>();
+  std::ranges::stable_sort(parameters, {}, [&](std::size_t index) { return position[index]; });
+}
 
 GradientFlow::GradientFlow(const std::vector<at::Tensor>& parameters, Channel& channel,
                            const Options& options)
@@ -65,11 +84,7 @@ void GradientFlow::open(Ballot opening, Divisor divisor) {
   early_divisor_ = std::make_shared<double>(1);
   const auto on_cpu = [](const Bucket& bucket) { return bucket.plan().device.is_cpu(); };
   if (std::ranges::any_of(std::span(store_.buckets()).first(early_), on_cpu)) {
-    channel_.start(kPurpose, [opening = std::move(opening), divisor,
-                              result = early_divisor_](const Session& session) {
-      opening.count(session);
-      *result = divisor.of(opening);
-    });
+    count_ahead(channel_, std::move(opening), divisor, early_divisor_);
   }
 }
 
@@ -139,9 +154,7 @@ void GradientFlow::keep(std::size_t parameter) {
 
 void GradientFlow::restore(std::size_t parameter) {
   if (const at::Tensor kept = std::exchange(states_[parameter].kept, {}); kept.defined()) {
-    if (has_streams(kept.device())) {
-      record_use(kept, current_stream(kept.device()));
-    }
+    use_here(kept);
     copy_values(store_.slot(parameter), kept);
   }
 }
@@ -288,14 +301,9 @@ void GradientFlow::update_plan(const Ballot& result) {
     }
   }
   if (!newcomers.empty()) {
-    // A bucket is full when the last rank has its gradients.
-    const at::Tensor positions = at::zeros({std::ssize(states_)}, at::kInt);
-    auto* position = positions.data_ptr<std::int32_t>();
-    std::ranges::transform(states_, position, &State::position);
-    channel_.run(kPurpose, [&](const Session& session) {
-      session.perform(Operation::all_reduce(positions, ReduceOp::Max));
-    });
-    std::ranges::stable_sort(newcomers, {}, [&](std::size_t index) { return position[index]; });
+    std::vector<std::int32_t> positions(states_.size());
+    std::ranges::transform(states_, positions.begin(), &State::position);
+    sort_by_arrival(channel_, newcomers, positions);
   }
   for (const std::size_t parameter : newcomers) {
     entries_.push_back({.parameter = parameter,

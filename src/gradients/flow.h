@@ -20,6 +20,13 @@ namespace isograd {
 using BucketHook = std::function<void(std::size_t index, std::size_t buckets, Bucket& bucket,
                                       const std::vector<at::Tensor>& parameters)>;
 
+/// Starts a count of `opening`, which sets `result` to the divisor before the channel's next call.
+void count_ahead(Channel& channel, Ballot opening, Divisor divisor, std::shared_ptr<double> result);
+/// Collective. Sorts `parameters` by when the last rank has their gradients. `positions` has this
+/// rank's place in time of every parameter.
+void sort_by_arrival(Channel& channel, std::vector<std::size_t>& parameters,
+                     const std::vector<std::int32_t>& positions);
+
 /// Takes one model's gradients through a step: into their buckets, across the ranks, and back.
 ///
 ///     begin_pass, (before_gradient, after_gradient)...     any number of times

@@ -125,15 +125,19 @@ void GradientHooks::unhook(Entry& entry) {
   }
 }
 
-void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action) {
+void before_node(const at::Tensor& tensor, std::function<void()> action) {
   tensor.grad_fn()->add_pre_hook(
-      pre_hook([action = std::move(action)](const autograd::variable_list&) {
-        // autograd::grad and backward(inputs=...) list the nodes that they need.
-        const auto* needed = autograd::get_current_graph_task_exec_info();
-        if (needed != nullptr && needed->empty()) {
-          action();
-        }
-      }));
+      pre_hook([action = std::move(action)](const autograd::variable_list&) { action(); }));
+}
+
+void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action) {
+  before_node(tensor, [action = std::move(action)] {
+    // autograd::grad and backward(inputs=...) list the nodes that they need.
+    const auto* needed = autograd::get_current_graph_task_exec_info();
+    if (needed != nullptr && needed->empty()) {
+      action();
+    }
+  });
 }
 
 }  // namespace isograd

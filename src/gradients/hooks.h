@@ -48,6 +48,8 @@ class GradientHooks {
   std::vector<Entry> entries_;
 };
 
+/// Calls `action` before each run of the `grad_fn` that `tensor` has now.
+void before_node(const at::Tensor& tensor, std::function<void()> action);
 /// Calls `action` whenever a backward pass that accumulates into every leaf reaches `tensor`, which
 /// must have a `grad_fn`.
 void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action);

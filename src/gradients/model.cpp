@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "comm/operation.h"
+#include "device/storage.h"
 
 namespace isograd {
 
@@ -16,7 +17,9 @@ Census::Census(const Model& model) {
   std::unordered_set<const c10::TensorImpl*> seen;
   for (std::size_t i = 0; i < listed.size(); ++i) {
     const at::Tensor& tensor = listed[i];
-    check_readable(text("Data parallel, for the parameter ", names[i], ",").c_str(), tensor);
+    if (!is_sealed(tensor)) {
+      check_readable(text("Data parallel, for the parameter ", names[i], ",").c_str(), tensor);
+    }
     if (!tensor.is_leaf()) {
       throw UsageError(text("The parameter ", names[i],
                             " is computed from other tensors, so it gets no gradient. Detach it."));

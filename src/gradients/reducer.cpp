@@ -1,13 +1,11 @@
 #include "gradients/reducer.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "base/text.h"
 #include "device/workers.h"
@@ -19,7 +17,6 @@ namespace {
 using Claim = Ballot::Claim;
 
 constexpr const char* kClosing = "the exchange at the end of backward()";
-constexpr const char* kSameModel = "Build the same model, with the same options, on every rank.";
 
 /// Thrown by all ranks at the same point, so that they stay in step.
 class RefusedStep : public std::runtime_error {
@@ -35,158 +32,22 @@ void give_up(Job& job, const char* action, const std::exception& cause) noexcept
   }
 }
 
-ReducerOptions checked(const ReducerOptions& options) {
-  if (options.bucket_bytes <= 0) {
-    throw UsageError(
-        text("The bucket size is ", options.bucket_bytes, " bytes, but must be positive."));
-  }
-  return options;
-}
-
-std::string describe(const ReducerOptions& options) {
-  return text(std::boolalpha, "the options bucket_bytes=", options.bucket_bytes,
-              " broadcast_buffers=", options.broadcast_buffers,
-              " overlap=", options.overlap ? text(std::boolalpha, *options.overlap) : "automatic",
-              options.share_initial_parameters ? "" : " init_sync=false",
-              options.share_initial_buffers ? "" : " and unshared initial buffers");
-}
-
-/// Shared memory moves data with the CPU, so overlap gains nothing without a core to do it on.
-bool overlap_pays(const Session& session, const Channel& channel) {
-  const auto cores_wanted = std::ssize(channel.job().neighbours()) * (at::get_num_threads() + 1);
-  const at::Tensor pays =
-      at::full({}, channel.transport_name() != "shm" || cores_wanted <= channel.job().host_cores(),
-               at::kBool);
-  session.perform(Operation::all_reduce(pays, ReduceOp::Min));
-  return session.team().size() > 1 && pays.item<bool>();
-}
-
 bool trainable(const std::vector<at::Tensor>& parameters) {
   return std::ranges::any_of(parameters, &at::Tensor::requires_grad);
 }
 
-std::string names_of(const Team& team, std::vector<int> ranks) {
+std::vector<int> in_the_job(const Team& team, std::vector<int> ranks) {
   for (int& rank : ranks) {
     rank = team.members[rank];
   }
-  return rank_list(ranks);
+  return ranks;
+}
+
+std::string names_of(const Team& team, const std::vector<int>& ranks) {
+  return rank_list(in_the_job(team, ranks));
 }
 
 }  // namespace
-
-std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent parent,
-                                         const ReducerOptions& options) {
-  auto reducer = std::make_shared<Reducer>(Key(), std::move(model), std::move(parent), options);
-  note_training_thread();
-  reducer->self_ = reducer;
-  reducer->take_over();
-  reducer->enrolment_.emplace(reducer);
-  reducer->hooks_.emplace(reducer->census_.parameters(), static_cast<GradientListener&>(*reducer));
-  return reducer;
-}
-
-Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
-                 const ReducerOptions& options)
-    : model_(std::move(model)),
-      options_(checked(options)),
-      census_(*model_),
-      parent_(std::move(parent)) {}
-
-void Reducer::take_over() {
-  std::unordered_set<const c10::TensorImpl*> own;
-  for (const at::Tensor& parameter : census_.parameters()) {
-    own.insert(parameter.unsafeGetTensorImpl());
-  }
-  const auto is_own = [&](const at::Tensor& tensor) {
-    return own.contains(tensor.unsafeGetTensorImpl());
-  };
-  // Models may share frozen weights, as a generator and its critic may share an embedding.
-  const auto is_contested = [&](const at::Tensor& tensor) {
-    return tensor.requires_grad() && is_own(tensor);
-  };
-  std::vector<std::shared_ptr<Reducer>> replaced;
-  for (const auto& listener : Enrolment::listeners()) {
-    const auto other = std::dynamic_pointer_cast<Reducer>(listener);
-    if (!other) {
-      continue;
-    }
-    const std::vector<at::Tensor>& theirs = other->census_.parameters();
-    if (!theirs.empty() && std::ranges::all_of(theirs, is_own)) {
-      replaced.push_back(other);
-    } else if (const auto shared = std::ranges::find_if(theirs, is_contested);
-               shared != theirs.end()) {
-      throw UsageError(text("Another parallel model already has this parameter, as ",
-                            other->census_.name(shared - theirs.begin()),
-                            ". Destroy that wrapper first, or wrap one module that holds both."));
-    }
-  }
-  for (const auto& other : replaced) {
-    other->hooks_.reset();
-    other->enrolment_.reset();
-  }
-}
-
-void Reducer::check_not_retired() const {
-  if (!enrolment_) {
-    throw UsageError("This model has been wrapped again. Use the newer wrapper.");
-  }
-}
-
-void Reducer::connect() {
-  if (flow_) {
-    return;
-  }
-  channel_ = parent_()->duplicate();
-  weighting_.set_ranks(channel_->team().size());
-  std::vector<std::string> lines = describe_parameters(census_);
-  if (options_.broadcast_buffers || options_.share_initial_buffers) {
-    std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
-  }
-  channel_->run("the comparison of the models", [&](const Session& session) {
-    require_equal(session, {describe(options_)}, kSameModel);
-    require_equal(session, lines, kSameModel);
-    cpu_overlap_pays_ = overlap_pays(session, *channel_);
-  });
-  if (options_.share_initial_parameters) {
-    broadcast(census_.parameters(), 0);
-  }
-  if (options_.share_initial_buffers) {
-    broadcast(model_->tensors().buffers, 0);
-  }
-  if (has_streams(census_.device())) {
-    // The first forward pass may use any stream.
-    finish(current_stream(census_.device()), Safeguard::Result);
-    channel_->job().status().check();
-  }
-  start_flow();
-  parent_ = nullptr;
-}
-
-const Channel& Reducer::channel() {
-  connect();
-  return *channel_;
-}
-
-void Reducer::start_flow() {
-  using Storage = GradientStore::Storage;
-  const c10::Device device = census_.device();
-  const bool pays = has_streams(device) ? channel_->team().size() > 1 : cpu_overlap_pays_;
-  flow_.emplace(
-      census_.parameters(), *channel_,
-      GradientFlow::Options{
-          .bucket_bytes = options_.bucket_bytes,
-          // A lazy device has computed nothing while backward runs.
-          .overlap = options_.overlap.value_or(pays) && !is_lazy(device),
-          .storage = options_.gradient_as_bucket_view ? Storage::BucketViews : Storage::Copies});
-  if (bucket_hook_) {
-    flow_->set_hook(bucket_hook_);
-  }
-}
-
-void Reducer::broadcast(const std::vector<at::Tensor>& tensors, int root) {
-  channel_->run("the broadcast of the model",
-                [&](const Session& session) { broadcast_tensors(session, tensors, root); });
-}
 
 void Reducer::end_join(bool ran_to_the_end) {
   const std::scoped_lock lock(mutex_);
@@ -218,6 +79,9 @@ void Reducer::count_samples(std::int64_t count) {
 }
 
 void Reducer::set_bucket_hook(BucketHook hook) {
+  if (options_.sharding) {
+    throw UsageError("A communication hook cannot be used with sharded gradients.");
+  }
   if (bucket_hook_ || counts_samples_) {
     throw UsageError(bucket_hook_ ? "A communication hook is already registered."
                                   : "A communication hook divides for itself, so it cannot be used "
@@ -227,10 +91,6 @@ void Reducer::set_bucket_hook(BucketHook hook) {
   if (flow_) {
     flow_->set_hook(bucket_hook_);
   }
-}
-
-void Reducer::set_step_wrapper(std::function<void(const std::function<void()>&)> wrapper) {
-  step_wrapper_ = std::move(wrapper);
 }
 
 void Reducer::track(const at::Tensor& output, Forward forward) {
@@ -251,18 +111,40 @@ void Reducer::track(const at::Tensor& output, Forward forward) {
 
 void Reducer::inspect_model() {
   ModelLists<at::Tensor> tensors = model_->tensors();
-  model_changed_ = model_changed_ || !census_.matches(tensors.parameters);
+  if (!census_.matches(tensors.parameters)) {
+    flow_->suspend();
+  } else if (options_.sharding && edition_ != options_.sharding->edition()) {
+    start_flow();
+    flow_->include_all();
+  }
   if (options_.broadcast_buffers) {
     buffers_ = std::move(tensors.buffers);
   }
 }
 
+std::int64_t Reducer::ready_buckets(Pass pass) {
+  const std::scoped_lock lock(mutex_);
+  if (!in_pass_ || !flow_->is_open() || flow_->is_suspended()) {
+    return 0;
+  }
+  return pass == Pass::Ended ? INT64_MAX : static_cast<std::int64_t>(flow_->ready());
+}
+
+void Reducer::send_buckets(std::size_t count) {
+  const std::scoped_lock lock(mutex_);
+  const c10::NoGradGuard no_grad;
+  flow_->send_agreed(count);
+}
+
 GradientFlow::Pace Reducer::pace() const {
+  if (gathers()) {
+    return GradientFlow::Pace::AtTheFlush;
+  }
   // Ranks may fill the buckets of two reducers in different orders, but must launch them in one.
   // Reducers close from the oldest on, so only the oldest can launch before its turn.
   const DeviceLink* link = channel_->device_link();
   if (link != nullptr && link->communicator() != nullptr && flow_->has_early_buckets()) {
-    if (step_opens_with_a_launch_) {
+    if (before_step_) {
       return GradientFlow::Pace::AtTheFlush;
     }
     for (const auto& listener : Enrolment::listeners()) {
@@ -300,31 +182,42 @@ void Reducer::enter_pass(Forward forward) {
 void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
   const std::scoped_lock lock(mutex_);
   enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
-  if (!model_changed_) {
-    flow_->before_gradient(parameter, gradient);
-  }
+  flow_->before_gradient(parameter, gradient);
 }
 
 void Reducer::after_gradient(std::size_t parameter) {
   const std::scoped_lock lock(mutex_);
-  if (in_pass_ && !model_changed_) {
+  if (in_pass_) {
     const c10::NoGradGuard no_grad;
-    flow_->after_gradient(parameter);
+    in_hook(options_.rethrow, [&] { flow_->after_gradient(parameter); });
   }
 }
 
 void Reducer::finish_backward() {
   const std::scoped_lock lock(mutex_);
-  if (!std::exchange(in_pass_, false)) {
-    return;
+  if (in_pass_) {
+    in_hook(options_.rethrow, [this] { end_pass(); });
   }
+}
+
+void Reducer::end_pass() {
+  if (gathers()) {
+    try {
+      options_.sharding->end_pass();
+    } catch (...) {
+      abort_backward(Clearing::Now);
+      throw;
+    }
+  }
+  in_pass_ = false;
   if (!flow_->is_open()) {
     weighting_.end_pass(census_.parameters(), nullptr);
-  } else if (step_wrapper_) {
-    step_wrapper_([this] { close(); });
-  } else {
-    close();
+    return;
   }
+  if (before_step_) {
+    before_step_();
+  }
+  close();
 }
 
 void Reducer::abort_backward(Clearing clearing) noexcept {
@@ -333,6 +226,9 @@ void Reducer::abort_backward(Clearing clearing) noexcept {
     return;
   }
   try {
+    if (gathers()) {
+      options_.sharding->abort_pass();
+    }
     if (!flow_->is_open()) {
       flow_->open(blank_ballot(0), weighting_.divisor());
     }
@@ -352,19 +248,35 @@ void Reducer::drop_step(Clearing clearing) {
   in_pass_ = false;
 }
 
+void Reducer::end_step() {
+  const std::scoped_lock lock(mutex_);
+  check_not_retired();
+  connect();
+  step_without_a_pass();
+}
+
+bool Reducer::step_without_a_pass() {
+  inspect_model();
+  flow_->begin_pass(pace());
+  flow_->open(blank_ballot(0), weighting_.divisor());
+  return close();
+}
+
 bool Reducer::shadow_step() {
   const std::scoped_lock lock(mutex_);
   check_not_retired();
+  if (gathers()) {
+    throw UsageError(
+        "join cannot be used with sharded parameters, because every forward pass needs all ranks. "
+        "Give a rank that has run out an empty batch, and use count_samples.");
+  }
   connect();
   running_ = false;
   const auto resume = c10::make_scope_exit([this] { running_ = true; });
   while (true) {
-    inspect_model();
     flow_->clear_stale();
-    flow_->begin_pass(pace());
-    flow_->open(blank_ballot(0), weighting_.divisor());
     try {
-      return close();
+      return step_without_a_pass();
     } catch (const StepAbortedError&) {
       enrolment_->abort_the_others();
     }
@@ -382,7 +294,7 @@ Ballot Reducer::blank_ballot(std::size_t parameters) const {
 
 Ballot Reducer::exchange() {
   Ballot ballot = blank_ballot(census_.parameters().size());
-  if (model_changed_) {
+  if (flow_->is_suspended()) {
     ballot.claim(Claim::ModelChanged);
   }
   flow_->vote(ballot);
@@ -394,11 +306,7 @@ Ballot Reducer::exchange() {
 bool Reducer::close() {
   const c10::NoGradGuard no_grad;
   try {
-    if (model_changed_) {
-      flow_->flush_blanks();
-    } else {
-      flow_->flush();
-    }
+    flow_->flush();
     Ballot result = exchange();
     refuse_bad_step(result);
     if (result.any(Claim::ModelChanged)) {
@@ -425,9 +333,7 @@ bool Reducer::close() {
 void Reducer::refuse_bad_step(const Ballot& result) const {
   const Team& team = channel_->team();
   if (result.any(Claim::Aborted)) {
-    throw StepAbortedError(text("The backward pass threw on ",
-                                names_of(team, result.ranks(Claim::Aborted)),
-                                ". Gradients are cleared on every rank; start the step again."));
+    throw StepAbortedError(describe_abort(in_the_job(team, result.ranks(Claim::Aborted))));
   }
   if (result.any(Claim::Counted) && result.any(Claim::Uncounted)) {
     throw RefusedStep(
@@ -450,7 +356,6 @@ void Reducer::adopt_changed_model(const Ballot& result) {
   });
   census_ = std::move(census);
   hooks_.emplace(census_.parameters(), static_cast<GradientListener&>(*this));
-  model_changed_ = false;
   start_flow();
   flow_->include_all();
   if (spoilt) {

@@ -10,9 +10,10 @@
 
 #include "comm/channel.h"
 #include "gradients/backward.h"
-#include "gradients/flow.h"
+#include "gradients/flows.h"
 #include "gradients/hooks.h"
 #include "gradients/model.h"
+#include "gradients/sharding.h"
 #include "gradients/weighting.h"
 
 namespace isograd {
@@ -21,6 +22,9 @@ struct ReducerOptions : DataParallelOptions {
   /// Whether the ranks start from rank 0's values.
   bool share_initial_parameters = true;
   bool share_initial_buffers = true;
+  /// Null for a model whose gradients are all whole.
+  std::shared_ptr<Sharding> sharding;
+  Rethrow rethrow = nullptr;
 };
 
 /// Keeps the gradients of a model's replicas equal. It follows the backward passes, decides which
@@ -50,15 +54,19 @@ class Reducer final : GradientListener, public BackwardListener {
   void count_samples(std::int64_t count);
   void set_mean(Mean mean) { weighting_.set_mean(mean); }
   void set_bucket_hook(BucketHook hook);
-  /// Wraps the end of each pass that ends a step, which it must run by calling its argument.
-  void set_step_wrapper(std::function<void(const std::function<void()>&)> wrapper);
-  /// Says whether that wrapper launches a collective on the device, which buckets must then follow.
-  void set_wrapper_launches(bool launches) { step_opens_with_a_launch_ = launches; }
+  /// Runs `action`, if it is not null, at the end of each pass that ends a step. It may launch a
+  /// collective on the device, which buckets then follow.
+  void set_before_step(std::function<void()> action) { before_step_ = std::move(action); }
 
   enum class Forward : std::uint8_t { Synchronised, Local };
   /// Has a pass that reaches `output`, which needs a `grad_fn`, take part even if it reaches no
   /// parameter. A pass that reaches only `Local` outputs ends no step.
   void track(const at::Tensor& output, Forward forward);
+
+  /// Collective. Ends a step whose passes all ran under `no_sync`.
+  void end_step();
+  /// Collective. Gives all ranks the buffers of rank 0.
+  void share_buffers();
 
   /// Collective. Takes part in the other ranks' next step without a backward pass, and gets their
   /// gradients. Returns false instead if no rank has a step left.
@@ -67,7 +75,17 @@ class Reducer final : GradientListener, public BackwardListener {
   /// of one that ran to the end, and clears the gradients of the others.
   void end_join(bool ran_to_the_end);
 
+  enum class Pass : std::uint8_t { Running, Ended };
+  /// As `Flows::ready` and `Flows::send_agreed`, for `Sharding::gathers`.
+  std::int64_t ready_buckets(Pass pass);
+  void send_buckets(std::size_t count);
+
   [[nodiscard]] const Channel& channel();
+  /// Whether communication runs beside the computation. Needs `connect`.
+  [[nodiscard]] bool overlaps() const;
+  [[nodiscard]] Rethrow rethrow() const { return options_.rethrow; }
+  /// The channel of the reducer that has `parameter`, which this connects. Null if none has it.
+  static std::shared_ptr<Channel> channel_of(const at::Tensor& parameter);
 
  private:
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
@@ -76,9 +94,13 @@ class Reducer final : GradientListener, public BackwardListener {
   void abort_backward(Clearing clearing) noexcept override;
 
   void take_over();
+  [[nodiscard]] bool gathers() const { return options_.sharding && options_.sharding->gathers(); }
   void check_not_retired() const;
   void start_flow();
   void broadcast(const std::vector<at::Tensor>& tensors, int root);
+  void end_pass();
+  /// As `close`.
+  bool step_without_a_pass();
   void enter_pass(Forward forward);
   void inspect_model();
   [[nodiscard]] GradientFlow::Pace pace() const;
@@ -101,13 +123,14 @@ class Reducer final : GradientListener, public BackwardListener {
   /// This and `flow_` are set by `connect`.
   std::shared_ptr<Channel> channel_;
   bool cpu_overlap_pays_ = false;
-  std::optional<GradientFlow> flow_;
+  std::optional<Flows> flow_;
+  /// Of the sharding that `flow_` follows.
+  std::uint64_t edition_ = 0;
   std::optional<GradientHooks> hooks_;
   std::optional<Enrolment> enrolment_;
   Weighting weighting_;
   BucketHook bucket_hook_;
-  std::function<void(const std::function<void()>&)> step_wrapper_;
-  bool step_opens_with_a_launch_ = false;
+  std::function<void()> before_step_;
   bool sync_ = true;
   bool counts_samples_ = false;
 
@@ -116,8 +139,6 @@ class Reducer final : GradientListener, public BackwardListener {
   bool in_pass_ = false;
   /// Whether this rank still has batches of its own.
   bool running_ = true;
-  /// Whether the model is no longer that of `census_`. Its gradients then stay out of the buckets.
-  bool model_changed_ = false;
   std::vector<at::Tensor> buffers_;
 };
 

@@ -14,22 +14,13 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "device/storage.h"
 
 namespace isograd {
 namespace {
 
 /// Smaller tensors travel together, in parcels of about this size.
 constexpr std::size_t kParcelBytes = std::size_t{1} << 20;
-
-std::string broadcast_text(const Session& session, const std::string& value) {
-  const at::Tensor length = at::full({}, static_cast<std::int64_t>(value.size()), at::kLong);
-  session.perform(Operation::broadcast(session.team(), length, 0));
-  const at::Tensor bytes = at::empty({length.item<std::int64_t>()}, at::kByte);
-  auto* characters = static_cast<char*>(bytes.data_ptr());
-  value.copy(characters, bytes.nbytes());
-  session.perform(Operation::broadcast(session.team(), bytes, 0));
-  return {characters, characters + bytes.nbytes()};
-}
 
 /// One copy of each element that `tensor` has memory for.
 at::Tensor without_expansion(const at::Tensor& tensor) {
@@ -127,21 +118,39 @@ std::vector<std::string> describe_buffers(const Model& model) {
 std::vector<std::string> describe_values(const Census& census) {
   std::vector<std::string> lines;
   for (const at::Tensor& parameter : census.parameters()) {
-    const at::Tensor dense = plain(parameter.cpu());
+    const at::Tensor dense = is_sealed(parameter) ? at::empty({0}) : plain(parameter.cpu());
     lines.push_back(text("the parameter ", census.name(lines.size()), " with the checksum ",
                          std::hex, XXH3_64bits(dense.const_data_ptr(), dense.nbytes())));
   }
   return lines;
 }
 
+std::string broadcast_text(const Session& session, const std::string& value, int root) {
+  const at::Tensor length = at::full({}, static_cast<std::int64_t>(value.size()), at::kLong);
+  session.perform(Operation::broadcast(session.team(), length, root));
+  const at::Tensor bytes = at::empty({length.item<std::int64_t>()}, at::kByte);
+  auto* characters = static_cast<char*>(bytes.data_ptr());
+  value.copy(characters, bytes.nbytes());
+  session.perform(Operation::broadcast(session.team(), bytes, root));
+  return {characters, characters + bytes.nbytes()};
+}
+
+std::string first_text(const Session& session, const std::string& value) {
+  const Team& team = session.team();
+  const at::Tensor first = at::full({}, value.empty() ? team.size() : team.rank, at::kInt);
+  session.perform(Operation::all_reduce(first, ReduceOp::Min));
+  const int root = first.item<int>();
+  return root < team.size() ? broadcast_text(session, value, root) : "";
+}
+
 void require_equal(const Session& session, const std::vector<std::string>& lines,
-                   const char* remedy) {
+                   const char* remedy, const char* subject) {
   const Team& team = session.team();
   std::string own;
   for (const std::string& line : lines) {
     own += line + '\0';
   }
-  const std::string first = broadcast_text(session, own);
+  const std::string first = broadcast_text(session, own, 0);
   if (first != own) {
     std::istringstream theirs(first);
     std::string expected;
@@ -152,7 +161,7 @@ void require_equal(const Session& session, const std::vector<std::string>& lines
     }
     team.job->fail(
         Fault::Mismatch,
-        text("The model differs between ranks: rank ", team.members[0], " has ",
+        text(subject, " differs between ranks: rank ", team.members[0], " has ",
              theirs ? expected : "nothing more", ", rank ", team.members[team.rank], " has ",
              index < lines.size() ? lines[index] : "nothing more", ". ", remedy));
   }
@@ -178,7 +187,7 @@ void broadcast_tensors(const Session& session, std::span<const at::Tensor> tenso
   const c10::NoGradGuard no_grad;
   std::map<at::ScalarType, Parcel> parcels;
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.layout() != at::kStrided || tensor.numel() == 0) {
+    if (tensor.layout() != at::kStrided || tensor.numel() == 0 || is_sealed(tensor)) {
       continue;
     }
     check_readable("The broadcast of a model's state", tensor);

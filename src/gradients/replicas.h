@@ -20,15 +20,21 @@ std::vector<std::string> describe_buffers(const Model& model);
 /// One line for each parameter, with a checksum of its values.
 std::vector<std::string> describe_values(const Census& census);
 
+/// Collective. Returns the `value` of `root`, which may be any bytes.
+std::string broadcast_text(const Session& session, const std::string& value, int root);
+
+/// Collective. Returns the `value` of the lowest rank whose value is not empty, if there is one.
+std::string first_text(const Session& session, const std::string& value);
+
 /// Collective. Fails the job unless all ranks pass rank 0's lines, with an error that shows the
 /// first line that differs and ends with `remedy`.
 void require_equal(const Session& session, const std::vector<std::string>& lines,
-                   const char* remedy);
+                   const char* remedy, const char* subject = "The model");
 
 /// A 32-bit hash of the tensors' dtypes, kinds of device and sizes.
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors);
 
-/// Collective. Gives the dense tensors the values that they have on `root`. Autograd does not see
+/// Collective. Gives the dense, unsealed tensors the values that they have on `root`. Autograd does not see
 /// the writes, so a graph that saved one of the tensors stays usable.
 void broadcast_tensors(const Session& session, std::span<const at::Tensor> tensors, int root);
 

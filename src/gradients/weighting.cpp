@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "device/streams.h"
+#include "gradients/sharded_gradient.h"
 
 namespace isograd {
 namespace {
@@ -16,8 +17,16 @@ bool is_zero(const at::Tensor& gradient) {
   if (!gradient.defined()) {
     return true;
   }
+  if (const ShardedGradient* sharded = ShardedGradient::of(gradient)) {
+    return sharded->is_clear();
+  }
   const at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
   return values.count_nonzero().item<std::int64_t>() == 0;
+}
+
+std::int64_t version_of(const at::Tensor& gradient) {
+  const ShardedGradient* sharded = ShardedGradient::of(gradient);
+  return sharded != nullptr ? sharded->clearings() : gradient._version();
 }
 
 }  // namespace
@@ -43,7 +52,7 @@ bool Weighting::were_cleared(std::span<const at::Tensor> parameters) const {
   // test is the one that waits for no device.
   if (std::ranges::any_of(traces_, [&](const Trace& t) { return !gradient_of(t).defined(); }) ||
       std::ranges::any_of(traces_, [&](const Trace& t) {
-        return (gradient_of(t)._version() != t.version || witness_ == t.parameter) &&
+        return (version_of(gradient_of(t)) != t.version || witness_ == t.parameter) &&
                is_zero(gradient_of(t));
       })) {
     return true;
@@ -70,10 +79,12 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   const double factor = static_cast<double>(divisor_.carried_samples) / divisor_.ranks;
   for (const Trace& trace : traces_) {
     const at::Tensor& gradient = parameters[trace.parameter].grad();
-    if (factor > 0) {
-      gradient.mul_(factor);
-    } else {
+    if (factor == 0) {
       uncounted_ = uncounted_ || !is_zero(gradient);
+    } else if (ShardedGradient* sharded = ShardedGradient::of(gradient)) {
+      sharded->carry(divisor_.carried_samples);
+    } else {
+      gradient.mul_(factor);
     }
   }
   // Autograd may add to the scaled gradients on other streams.
@@ -111,7 +122,7 @@ void Weighting::end_pass(std::span<const at::Tensor> parameters, const Ballot* r
   witness_.reset();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     if (const at::Tensor& gradient = parameters[index].grad(); gradient.defined()) {
-      traces_.push_back({index, gradient._version()});
+      traces_.push_back({index, version_of(gradient)});
     }
   }
   // The last parameters are often the smallest, and the surest to be trained.

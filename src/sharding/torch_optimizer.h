@@ -1,15 +1,29 @@
 #pragma once
 
+#include <isograd/sharded_optimizer.h>
 #include <torch/optim/optimizer.h>
 
 #include <memory>
 
-#include "sharding/optimizer.h"
+#include "sharding/engine.h"
 
 namespace isograd {
 
 /// `optimizer` must outlive the result. Collective for a `ShardedOptimizer` that has got new
 /// parameters since its last collective call.
 std::shared_ptr<Optimizer> view_of(torch::optim::Optimizer& optimizer);
+
+/// The same, with a `ShardedOptimizer` taken for a plain one with no state.
+std::unique_ptr<Optimizer> plain_view_of(torch::optim::Optimizer& optimizer);
+
+/// For the groups of `front`, which must outlive the result's rules. With no `factory`, the type of
+/// its options must be one of LibTorch's.
+Method method_of(const torch::optim::Optimizer& front, const ShardedOptimizer::Factory& factory);
+
+struct ShardingInternals {
+  static const std::shared_ptr<Engine>& engine(const ShardedOptimizer& optimizer) {
+    return optimizer.engine_;
+  }
+};
 
 }  // namespace isograd

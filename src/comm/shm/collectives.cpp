@@ -10,6 +10,7 @@
 #include <cstring>
 #include <map>
 
+#include "comm/shm/cursor.h"
 #include "comm/shm/shm.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -63,7 +64,7 @@ std::size_t rounds_for(std::size_t bytes, std::size_t length) {
   return std::max<std::size_t>((bytes + length - 1) / length, 1);
 }
 
-class ShmTransport final : public Transport {
+class ShmTransport final : public Transport, PiecewiseTransport {
  public:
   explicit ShmTransport(std::shared_ptr<Board> board)
       : board_(std::move(board)),
@@ -89,6 +90,8 @@ class ShmTransport final : public Transport {
         block->data(), {count}, [heap, block](void*) { heap->free(std::move(*block)); }, dtype);
   }
 
+  PiecewiseTransport* piecewise() override { return this; }
+
   void barrier(const Call& call) override { step(call); }
 
   void broadcast(const Call& call, const at::Tensor& data) override {
@@ -107,14 +110,26 @@ class ShmTransport final : public Transport {
   }
 
   void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
-    const Part whole{0, input.nbytes()};
-    for (std::size_t round = 0; round < rounds_for(whole.bytes, chunk_); ++round) {
-      const Part piece = whole.piece(round, chunk_);
-      copy_bytes(outgoing(), bytes_of(input) + piece.start, piece.bytes);
+    std::vector<Runs> parts;
+    parts.reserve(size_);
+    for (int rank = 0; rank < size_; ++rank) {
+      parts.push_back({{bytes_of(output) + (rank * input.nbytes()), input.nbytes()}});
+    }
+    gather_parts(call, parts, {{bytes_of(input), input.nbytes()}});
+    copy_bytes(parts[rank_].front().data, bytes_of(input), input.nbytes());
+  }
+
+  void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own) override {
+    std::vector<Cursor> outputs(parts.begin(), parts.end());
+    Cursor input(own);
+    for (std::size_t round = rounds_for(longest_of(parts), chunk_); round > 0; --round) {
+      input.copy_to(outgoing(), chunk_);
       step(call);
-      for (int rank = 0; rank < size_; ++rank) {
-        copy_bytes(bytes_of(output) + (rank * whole.bytes) + piece.start, incoming(rank),
-                   piece.bytes);
+      for (int distance = 1; distance < size_; ++distance) {
+        const int rank = (rank_ + distance) % size_;
+        outputs[rank].advance(chunk_, [&](Run piece, std::size_t offset) {
+          copy_bytes(piece.data, incoming(rank) + offset, piece.data == nullptr ? 0 : piece.bytes);
+        });
       }
     }
   }
@@ -140,17 +155,37 @@ class ShmTransport final : public Transport {
 
   void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
-    const std::vector<Part> parts = parts_of(counts, input.element_size());
+    std::vector<Runs> parts;
+    for (const Part part : parts_of(counts, input.element_size())) {
+      parts.push_back({{bytes_of(input) + part.start, part.bytes}});
+    }
+    reduce_parts(call, {{bytes_of(output), parts[rank_].front().bytes}}, parts, reduction);
+  }
+
+  void reduce_parts(const Call& call, const Runs& own, std::span<const Runs> parts,
+                    Reduction reduction) override {
+    std::vector<Cursor> inputs(parts.begin(), parts.end());
+    Cursor output(own);
     const std::size_t length = chunk_ / size_;
-    const std::size_t longest = std::ranges::max(parts, {}, &Part::bytes).bytes;
-    for (std::size_t round = 0; round < rounds_for(longest, length); ++round) {
-      deal(bytes_of(input), parts, round);
+    for (std::size_t round = rounds_for(longest_of(parts), length); round > 0; --round) {
+      for (int rank = 0; rank < size_; ++rank) {
+        if (rank != rank_) {
+          inputs[rank].copy_to(outgoing() + (rank * length), length);
+        }
+      }
       step(call);
-      const Part own = parts[rank_].piece(round, length);
-      reduce(call, reduction, bytes_of(output) + (own.start - parts[rank_].start), own.bytes,
-             [&](int rank) {
-               return rank == rank_ ? bytes_of(input) + own.start : incoming(rank) + rank_ * length;
-             });
+      output.advance(length, [&](Run piece, std::size_t offset) {
+        const std::size_t place = (rank_ * length) + offset;
+        const std::byte* term = inputs[rank_].take(piece.bytes).data;
+        if (term == nullptr) {
+          // No peer reads this rank's own share of its slot.
+          term = static_cast<std::byte*>(std::memset(incoming(rank_) + place, 0, piece.bytes));
+        }
+        if (piece.data != nullptr) {
+          reduce(call, reduction, piece.data, piece.bytes,
+                 [&](int rank) { return rank == rank_ ? term : incoming(rank) + place; });
+        }
+      });
     }
   }
 

@@ -1,0 +1,85 @@
+"""Gathers a listed module's sharded parameters whenever torch is about to use them."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.utils import _pytree
+
+from isograd import _C
+from isograd._outputs import tensors_in
+
+
+def attach(module: nn.Module) -> None:
+    """Local. The hooks stay when the wrapper goes, as the parameters stay sharded."""
+    hooks = vars(module).get("_isograd_hooks")
+    if hooks is None:
+        hooks = vars(module)["_isograd_hooks"] = _Hooks()
+        # Around the user's hooks, which may read the parameters.
+        module.register_forward_pre_hook(hooks.before_forward, prepend=True)
+        module.register_forward_hook(hooks.after_forward, always_call=True)
+        module.register_state_dict_pre_hook(hooks.before_state_dict)
+        module._register_state_dict_hook(lambda *arguments: hooks.after_state_dict(*arguments))
+        module.register_load_state_dict_pre_hook(hooks.before_load)
+        module.register_load_state_dict_post_hook(hooks.after_load)
+    hooks.targets = _C.Targets(list(module.parameters()), module)
+
+
+class _Hooks:
+    targets: _C.Targets
+
+    def __init__(self) -> None:
+        # None stands for a use that gathers nothing, or that failed to.
+        self._uses: list[_C.Gathering | None] = []
+
+    def _begin(self, *, gather: bool = True) -> None:
+        self._uses.append(None)
+        if gather:
+            self._uses[-1] = self.targets.gather()
+
+    def _end(self, outputs: list[torch.Tensor], *, edited: bool = False) -> None:
+        if self._uses and (gathering := self._uses.pop()):
+            gathering.end(outputs, edited)
+
+    @_disable_dynamo
+    def before_forward(self, module: nn.Module, inputs: Any) -> None:
+        self._begin()
+
+    @_disable_dynamo
+    def after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        tensors = list(tensors_in(output))
+        if any(map(_C.has_split_weights, tensors)):
+            output = _pytree.tree_map_only(torch.Tensor, _lasting, output)
+            tensors = list(tensors_in(output))
+        self._end(tensors)
+        return output
+
+    def before_state_dict(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        self._begin(gather=not keep_vars)
+
+    def after_state_dict(
+        self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+    ) -> None:
+        if self._uses[-1] is not None:
+            for name, value in state.items():
+                if name.startswith(prefix) and isinstance(value, torch.Tensor):
+                    state[name] = _lasting(value)
+        self._end([])
+
+    def before_load(self, *arguments: Any) -> None:
+        self._begin()
+
+    def after_load(self, *arguments: Any) -> None:
+        self._end([], edited=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise _C.UsageError(
+            "A module with sharded parameters cannot be copied or pickled. Use isograd.save, or "
+            "take its state_dict on all ranks."
+        )
+
+
+def _lasting(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of sharded parameters would lose its values with them."""
+    return tensor.clone() if _C.has_split_weights(tensor) else tensor

@@ -1,0 +1,97 @@
+"""Data parallel with sharded gradients, and optionally sharded parameters."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from isograd import _C, _listed_modules
+from isograd._materialize import materialize
+from isograd.data_parallel import DistributedDataParallel
+from isograd.sharded_optimizer import ShardedOptimizer
+
+
+class ShardedDataParallel(DistributedDataParallel):
+    """Sends each part of a gradient to the rank that updates it, and frees the rest.
+
+    Construction is collective over the group of `optimizer`, which may be several. `.grad` can then
+    be cleared but not read: use the optimizer's `clip_grad_norm`.
+
+    The parameters of the submodules in `shard_parameters` are sharded too, and gathered while those
+    are called, which all ranks must do in the same order. Tensors on the meta device get memory on
+    `device` a module at a time, and values from `initialize(module)` or its `reset_parameters`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
+        shard_parameters: Iterable[nn.Module] = (),
+        *,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        bucket_cap_mb: float | None = None,
+        device: torch.device | str = "cpu",
+        initialize: Callable[[nn.Module], object] | None = None,
+    ) -> None:
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not optimizers or not all(isinstance(each, ShardedOptimizer) for each in optimizers):
+            raise _C.UsageError(
+                f"ShardedDataParallel needs a ShardedOptimizer or several, but got {optimizer!r}."
+            )
+        listed = _places_of(shard_parameters, module)
+        materialize(module, listed, torch.device(device), initialize, optimizers[0]._own_engine())
+        self._optimizers = optimizers
+        self._listed = listed
+        super().__init__(
+            module,
+            broadcast_buffers=broadcast_buffers,
+            init_sync=init_sync,
+            process_group=optimizers[0].process_group,
+            bucket_cap_mb=bucket_cap_mb,
+        )
+        for each in listed:
+            _listed_modules.attach(each)
+
+    def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
+        engines = [each._own_engine() for each in self._optimizers]
+        listed = list(self._listed.items())
+        return _C.Reducer.sharded(engines, listed, self.module, self.parameters_to_ignore, options)
+
+    @contextlib.contextmanager
+    def gathered(self, module: nn.Module | None = None) -> Iterator[None]:
+        """Collective. Makes the parameters of a submodule, by default all, whole for a while.
+
+        Changes to them are kept, and must be the same on all ranks.
+        """
+        parameters = (self.module if module is None else module).parameters()
+        gathering = _C.Targets(list(parameters), None).gather()
+        try:
+            yield
+        finally:
+            gathering.end([], True)
+
+    def _plain_state(self) -> NoReturn:
+        raise _C.UsageError(
+            "A ShardedDataParallel cannot be copied or pickled. Use isograd.save or its state_dict."
+        )
+
+
+def _places_of(listed: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
+    if isinstance(listed, str) or not isinstance(listed, Iterable):
+        raise _C.UsageError(f"shard_parameters takes a list of submodules, but got {listed!r}.")
+    places: dict[nn.Module, list[str]] = {module: [] for module in listed}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if module in places:
+            places[module].append(path)
+    for module, paths in places.items():
+        if not paths:
+            raise _C.UsageError(f"shard_parameters has {module!r}, which is not in the model.")
+        if type(module).forward is nn.Module.forward:
+            raise _C.UsageError(
+                f"shard_parameters has {paths[0]}, a {type(module).__name__}, which is never "
+                "called. List the modules in it."
+            )
+    return places

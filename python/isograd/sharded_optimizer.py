@@ -1,0 +1,214 @@
+"""An optimizer whose state and work are divided among ranks."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch._compile import _disable_dynamo
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from isograd import _C
+from isograd._groups import channel_of, group_or_default
+
+
+class ShardedOptimizer(Optimizer, Joinable):
+    """Runs `optimizer_class` on this rank's share of the parameters, and shares the result.
+
+    Construction, `add_param_group`, `step` and `clip_grad_norm` are collective, and all ranks must
+    have the same settings. The ranks' gradients must be equal, as a parallel wrapper makes them.
+    Parameters of 16 bits are updated in 32.
+    """
+
+    # GradScaler then leaves the division and the decision to skip to `step`.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        optimizer_class: type[Optimizer],
+        process_group: dist.ProcessGroup | None = None,
+        **defaults: Any,
+    ) -> None:
+        if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
+            raise _C.UsageError(
+                f"ShardedOptimizer needs a class such as torch.optim.AdamW, not {optimizer_class!r}."
+            )
+        name = optimizer_class.__name__
+        closure = inspect.signature(optimizer_class.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            _C.refuse_whole_model_optimizer(name)
+        if defaults.get("differentiable"):
+            raise _C.UsageError("ShardedOptimizer cannot be differentiated. Leave the option out.")
+
+        self.process_group = group_or_default(process_group)
+        self._engine: _C.Engine | None = None
+        self._consolidated: tuple[int, list[dict[str, Any]]] | None = None
+        self._step_arguments: dict[str, Any] = {}
+        # The class checks its arguments, and fills in its defaults.
+        sample = optimizer_class([torch.nn.Parameter(torch.zeros(2, 2))], **defaults)
+        Optimizer.__init__(self, params, sample.defaults)
+        Joinable.__init__(self)
+
+        front = weakref.proxy(self)
+        self._engine = _C.Engine(
+            self,
+            name,
+            optimizer_class is getattr(torch.optim, name, None),
+            lambda groups: _Inner(front, optimizer_class, defaults, groups),
+            channel_of(self.process_group),
+        )
+        # ShardedDataParallel gives such parameters their memory.
+        if not any(parameter.is_meta for parameter in self._parameters()):
+            self._engine.follow_groups()
+
+    def _parameters(self) -> list[torch.Tensor]:
+        """In the order of the state."""
+        return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
+
+    def _own_engine(self) -> _C.Engine:
+        assert self._engine is not None
+        return self._engine
+
+    def _ready_engine(self) -> _C.Engine:
+        """With the groups and settings as they are now."""
+        self._own_engine().follow_groups()
+        return self._own_engine()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Collective."""
+        super().add_param_group(param_group)
+        if self._engine is not None and not any(p.is_meta for p in self._parameters()):
+            try:
+                self._engine.follow_groups()
+            except BaseException:
+                self.param_groups.pop()
+                raise
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """Collective. Every rank has the new weights when it returns, unless they are sharded.
+
+        Other arguments go to the `step` of an optimizer that is not SGD, Adam or AdamW.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update(kwargs)
+        return loss
+
+    @_disable_dynamo
+    def _update(self, arguments: dict[str, Any]) -> None:
+        Join.notify_join_context(self)
+        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self._step_arguments = arguments
+        self._consolidated = None
+        self._own_engine().step(1.0 if scale is None else float(scale), bool(overflow))
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Collective. Scales this optimizer's gradients to a joint norm of at most `max_norm`.
+
+        Returns the norm that they had, which is the same on all ranks.
+        """
+        norm = self._own_engine().gradient_norm(float(norm_type), None)
+        self._own_engine().clip(norm, float(max_norm))
+        return norm
+
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Collective. Gathers the state for `state_dict` on one rank of the group, or None for all."""
+        engine = self._own_engine()
+        states = engine.gather_states(to)
+        receives = to in (None, self.process_group.rank())
+        self._consolidated = (engine.revision, states) if receives else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Local. What the plain optimizer would load, on the CPU.
+
+        With several ranks, it needs a `consolidate_state_dict` since the last step.
+        """
+        engine = self._ready_engine()
+        if self.process_group.size() == 1:
+            self.consolidate_state_dict()
+        if self._consolidated is None or self._consolidated[0] != engine.revision:
+            raise _C.UsageError(
+                "This rank has only a share of the optimizer's state. Use isograd.save, or call "
+                "consolidate_state_dict on all ranks first, for this one and after the last step."
+            )
+        packed = super().state_dict()
+        indices = dict.fromkeys(i for group in packed["param_groups"] for i in group["params"])
+        states = zip(indices, self._consolidated[1], strict=True)
+        packed["state"] = {index: dict(state) for index, state in states if state}
+        for group, settings in zip(packed["param_groups"], engine.settings(), strict=True):
+            group.update({name: value for name, value in settings.items() if name not in group})
+        return packed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Local. Takes the state of a plain or sharded optimizer. Call it on every rank."""
+        groups = state_dict["param_groups"]
+        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise _C.UsageError(
+                f"The state has groups of {sizes[0]} parameters, but the optimizer of {sizes[1]}."
+            )
+        indices = dict.fromkeys(index for group in groups for index in group["params"])
+        self._ready_engine().set_states([state_dict["state"].get(i, {}) for i in indices])
+        groups = [self.defaults | group for group in groups]
+        super().load_state_dict({"state": {}, "param_groups": groups})
+
+    def __getstate__(self) -> NoReturn:
+        raise _C.UsageError(
+            "A ShardedOptimizer cannot be copied or pickled, because no rank has all of its state. "
+            "Use isograd.save, or consolidate_state_dict and state_dict."
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return _ShadowUpdates(self)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._parameters()[0].device
+
+    @property
+    def join_process_group(self) -> dist.ProcessGroup:
+        return self.process_group
+
+
+class _ShadowUpdates(JoinHook):
+    def __init__(self, optimizer: ShardedOptimizer) -> None:
+        self._optimizer = optimizer
+
+    def main_hook(self) -> None:
+        self._optimizer.step()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        Joinable.__init__(self._optimizer)
+
+
+class _Inner:
+    """The user's class, over this rank's ranges. Its groups start as copies of the front's."""
+
+    def __init__(
+        self,
+        front: ShardedOptimizer,
+        optimizer_class: type[Optimizer],
+        defaults: dict[str, Any],
+        groups: Iterable[list[torch.Tensor]],
+    ) -> None:
+        self._front = front
+        copies = [self._group(index, parameters) for index, parameters in enumerate(groups)]
+        self.optimizer = optimizer_class(copies, **defaults)
+
+    def _group(self, index: int, parameters: list[torch.Tensor]) -> dict[str, Any]:
+        group = self._front.param_groups[index] | {"params": parameters}
+        group.pop("param_names", None)
+        return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in group.items()}
+
+    def add_group(self, parameters: list[torch.Tensor]) -> None:
+        self.optimizer.add_param_group(self._group(len(self.optimizer.param_groups), parameters))
+
+    def step(self) -> None:
+        self.optimizer.step(**self._front._step_arguments)

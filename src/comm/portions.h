@@ -1,0 +1,73 @@
+#pragma once
+
+// Collectives between whole tensors and the ranks that own their parts.
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "comm/channel.h"
+#include "comm/split.h"
+
+namespace isograd {
+
+/// Both tensors are plain, and no tensors that Python has seen. An undefined one is read as zeros,
+/// and what would be written to it is dropped.
+struct Portion {
+  Split split;
+  at::Tensor whole;
+  /// This rank's range, in any shape. It may lie in its place in `whole` for a gather.
+  at::Tensor own;
+};
+
+/// What one call carries. All ranks pass the same splits.
+struct Shipment {
+  at::ScalarType dtype = at::kFloat;
+  c10::Device device = c10::kCPU;
+  std::vector<Portion> portions;
+};
+
+/// Sorts portions into shipments of a size that suits a call.
+class Shipments {
+ public:
+  void add(at::ScalarType dtype, c10::Device device, Portion portion);
+  [[nodiscard]] std::vector<Shipment>& all() { return all_; }
+
+ private:
+  std::vector<Shipment> all_;
+  std::vector<std::int64_t> bytes_;
+};
+
+/// Sets each `own` to its range of the sum of the ranks' `whole`, divided by `divisor`.
+void reduce_to_owners(const Session& session, const Shipment& shipment, double divisor);
+/// Fills each `whole` with the ranks' `own`.
+void gather_from_owners(const Session& session, const Shipment& shipment);
+
+class Packing;
+
+/// One of those calls, started. On a device, all ranks must start the same ones.
+class Delivery {
+ public:
+  /// A task that is already on the channel may write `divisor`.
+  static Delivery to_owners(Channel& channel, const char* purpose, Shipment shipment,
+                            std::shared_ptr<const double> divisor);
+  static Delivery from_owners(Channel& channel, const char* purpose, Shipment shipment);
+
+  /// Blocks until `finish` need not, or until the deadline, and returns whether it need not.
+  [[nodiscard]] bool settle(Deadline deadline) const;
+  /// Blocks until the result can be used on the current stream. Call it once.
+  void finish();
+
+ private:
+  Delivery() = default;
+  void start(Channel& channel, const char* purpose);
+
+  std::vector<CompletionPtr> completions_;
+  /// Null on the CPU, where the channel's thread does everything.
+  std::shared_ptr<Packing> packing_;
+  std::shared_ptr<const double> divisor_;
+  int ranks_ = 1;
+};
+
+}  // namespace isograd

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+#include "comm/transport.h"
+
+namespace isograd {
+
+/// Walks through runs, some bytes at a time.
+class Cursor {
+ public:
+  explicit Cursor(const Runs& runs) : run_(runs.begin()), end_(runs.end()) {}
+
+  /// The next piece of at most `limit` bytes that lies in one run. Empty at the end.
+  Run take(std::size_t limit) {
+    while (run_ != end_ && done_ == run_->bytes) {
+      ++run_;
+      done_ = 0;
+    }
+    if (run_ == end_) {
+      return {};
+    }
+    const Run piece{run_->data == nullptr ? nullptr : run_->data + done_,
+                    std::min(limit, run_->bytes - done_)};
+    done_ += piece.bytes;
+    return piece;
+  }
+
+  /// Calls `visit` with each piece of the next `bytes` bytes, and its offset among them.
+  template <typename Visit>
+  void advance(std::size_t bytes, Visit visit) {
+    std::size_t offset = 0;
+    for (Run piece; (piece = take(bytes - offset)).bytes > 0; offset += piece.bytes) {
+      visit(piece, offset);
+    }
+  }
+
+  void copy_to(std::byte* to, std::size_t bytes) {
+    advance(bytes, [&](Run piece, std::size_t offset) {
+      piece.data == nullptr ? std::memset(to + offset, 0, piece.bytes)
+                            : std::memcpy(to + offset, piece.data, piece.bytes);
+    });
+  }
+
+ private:
+  Runs::const_iterator run_;
+  Runs::const_iterator end_;
+  std::size_t done_ = 0;
+};
+
+/// In bytes.
+inline std::size_t longest_of(std::span<const Runs> parts) {
+  std::size_t longest = 0;
+  for (const Runs& runs : parts) {
+    std::size_t bytes = 0;
+    for (const Run& run : runs) {
+      bytes += run.bytes;
+    }
+    longest = std::max(longest, bytes);
+  }
+  return longest;
+}
+
+}  // namespace isograd

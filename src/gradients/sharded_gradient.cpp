@@ -1,0 +1,148 @@
+#include "gradients/sharded_gradient.h"
+
+#include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
+#include <ATen/ops/empty.h>
+#include <isograd/error.h>
+#include <torch/library.h>
+
+#include "device/streams.h"
+
+namespace isograd {
+namespace {
+
+/// LibTorch leaves this key, which comes before autograd's, to other libraries.
+constexpr c10::DispatchKey kPlaceholderKey = c10::DispatchKey::DeferredInit;
+
+constexpr const char* kRefusal =
+    "This gradient is sharded: no rank holds all of it, so it can be cleared but not read or "
+    "changed. Use the ShardedOptimizer's clip_grad_norm to clip or measure gradients.";
+
+at::Tensor& zero(at::Tensor& placeholder) {
+  ShardedGradient* gradient = ShardedGradient::of(placeholder);
+  TORCH_CHECK(gradient != nullptr && gradient->split().count == placeholder.numel(), kRefusal);
+  gradient->clear();
+  return placeholder;
+}
+
+void zero_each(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    tensor.zero_();
+  }
+}
+
+TORCH_LIBRARY_IMPL(aten, DeferredInit, library) {
+  library.impl("zero_", zero);
+  library.impl("_foreach_zero_", zero_each);
+  library.impl("_amp_foreach_non_finite_check_and_unscale_", ShardedGradient::unscale);
+}
+
+// The other operators throw when they reach for the sealed memory.
+TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace
+
+c10::DimVector own_sizes(at::IntArrayRef sizes, const Split& split, int rank) {
+  return split.owners() == 1 && split.is_owner(rank) ? c10::DimVector(sizes)
+                                                     : c10::DimVector{split.range(rank).size};
+}
+
+ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
+  return gradient.defined() && gradient.key_set().has(kPlaceholderKey)
+             ? dynamic_cast<ShardedGradient*>(keeper_of(gradient))
+             : nullptr;
+}
+
+c10::Storage ShardedGradient::create(const at::Tensor& parameter, const Split& split,
+                                     const std::shared_ptr<Channel>& channel) {
+  return sealed_storage(parameter.numel() * c10::elementSize(widened(parameter.scalar_type())),
+                        parameter.device(),
+                        std::make_shared<ShardedGradient>(parameter, split, channel), kRefusal);
+}
+
+at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::Tensor& parameter) {
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(storage),
+      c10::DispatchKeySet({parameter.options().computeDispatchKey(), kPlaceholderKey}),
+      c10::scalarTypeToTypeMeta(widened(parameter.scalar_type())));
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(parameter.sizes());
+  return tensor;
+}
+
+ShardedGradient::ShardedGradient(const at::Tensor& parameter, const Split& split,
+                                 const std::shared_ptr<Channel>& channel)
+    : split_(split),
+      channel_(channel),
+      sizes_(own_sizes(parameter.sizes(), split, channel->team().rank)),
+      options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}
+
+const at::Tensor& ShardedGradient::memory() {
+  if (!own_.defined()) {
+    own_ = alias_of(at::empty(sizes_, options_));
+  }
+  use_here(own_);
+  return own_;
+}
+
+const at::Tensor& ShardedGradient::own() {
+  if (local.defined()) {
+    throw UsageError(
+        "The gradients have not been sent to their owners, because the last backward pass ran "
+        "under no_sync. Run the last pass of each step outside it.");
+  }
+  if (!std::exchange(has_values_, true)) {
+    memory().zero_();
+  }
+  return memory();
+}
+
+at::Tensor ShardedGradient::claim(at::ScalarType dtype) {
+  return has_values_ || options_.dtype() != dtype ? at::Tensor() : memory();
+}
+
+void ShardedGradient::add(const at::Tensor& range) {
+  const bool had_values = std::exchange(has_values_, true);
+  if (range.defined()) {
+    use_here(range);
+    const at::Tensor shaped = window(range, 0, sizes_);
+    had_values ? memory().add_(shaped) : memory().copy_(shaped);
+  }
+}
+
+void ShardedGradient::reweigh(double samples) {
+  if (const auto carried = static_cast<double>(std::exchange(carried_samples_, 0));
+      carried > 0 && has_values_) {
+    memory().mul_(carried / samples);
+  }
+}
+
+void ShardedGradient::clear() {
+  local.reset();
+  has_values_ = false;
+  carried_samples_ = 0;
+  ++clearings_;
+}
+
+void ShardedGradient::unscale(at::TensorList gradients, at::Tensor& found_inf,
+                              const at::Tensor& inverse_scale) {
+  std::shared_ptr<Channel> channel;
+  std::vector<at::Tensor> values;
+  for (const at::Tensor& tensor : gradients) {
+    ShardedGradient* gradient = of(tensor);
+    values.push_back(gradient != nullptr ? gradient->own() : tensor);
+    channel = gradient != nullptr ? gradient->channel_.lock() : channel;
+  }
+  if (!channel) {
+    throw UsageError("These sharded gradients have outlived their parallel model.");
+  }
+  std::erase_if(values, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
+  if (!values.empty()) {
+    at::_amp_foreach_non_finite_check_and_unscale_(values, found_inf, inverse_scale);
+  }
+  channel->run("the search for overflows in the gradients", [&](const Session& session) {
+    session.perform(Operation::all_reduce(found_inf, ReduceOp::Max));
+  });
+}
+
+}  // namespace isograd

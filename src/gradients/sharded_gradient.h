@@ -1,0 +1,75 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "comm/channel.h"
+#include "comm/split.h"
+#include "device/storage.h"
+
+namespace isograd {
+
+/// A gradient whose elements are divided among ranks.
+///
+/// The parameter's `.grad` is a placeholder that keeps it, so whatever resets `.grad` drops it. The
+/// placeholder can be zeroed, and unscaled as loss scalers do. Any other use of its values throws.
+class ShardedGradient final : public Keeper {
+ public:
+  /// Null unless `gradient`, which may be undefined, is a placeholder.
+  static ShardedGradient* of(const at::Tensor& gradient);
+
+  /// The storage of a new gradient of zeros, for `placeholder`.
+  static c10::Storage create(const at::Tensor& parameter, const Split& split,
+                             const std::shared_ptr<Channel>& channel);
+  static at::Tensor placeholder(const c10::Storage& storage, const at::Tensor& parameter);
+
+  ShardedGradient(const at::Tensor& parameter, const Split& split,
+                  const std::shared_ptr<Channel>& channel);
+
+  [[nodiscard]] const Split& split() const { return split_; }
+  /// This rank's range of the reduced gradient, in at least 32 bits: in the parameter's shape if
+  /// it is the only owner, and flat otherwise. Throws a `UsageError` if some of it is still local.
+  const at::Tensor& own();
+
+  /// Where a reduction of `dtype` can write directly, which then needs no `add`. Undefined if the
+  /// gradient has values already, or another dtype.
+  at::Tensor claim(at::ScalarType dtype);
+  /// Adds a reduced range. An undefined one stands for a reduction that has written to `claim`.
+  void add(const at::Tensor& range);
+  /// Says that the values are a mean over `samples`, of a step that goes on.
+  void carry(std::int64_t samples) { carried_samples_ = samples; }
+  /// Turns such values into their part of the mean over `samples`.
+  void reweigh(double samples);
+
+  void clear();
+  [[nodiscard]] bool is_clear() const { return !has_values_ && !local.defined(); }
+  [[nodiscard]] std::int64_t clearings() const { return clearings_; }
+
+  /// Collective. Multiplies the gradients by `inverse_scale`, and sets `found_inf` to 1 on all
+  /// ranks if any has a value that is not finite. Some may be ordinary tensors.
+  static void unscale(at::TensorList gradients, at::Tensor& found_inf,
+                      const at::Tensor& inverse_scale);
+
+  /// What this rank has accumulated and not yet sent: whole, or undefined.
+  at::Tensor local;
+
+ private:
+  const at::Tensor& memory();
+
+  const Split split_;
+  const std::weak_ptr<Channel> channel_;
+  const c10::DimVector sizes_;
+  const at::TensorOptions options_;
+  at::Tensor own_;
+  /// Otherwise the gradient is zero, whatever `own_` holds.
+  bool has_values_ = false;
+  std::int64_t carried_samples_ = 0;
+  std::int64_t clearings_ = 0;
+};
+
+/// The sizes in which `rank` keeps its range of a tensor of `sizes`.
+c10::DimVector own_sizes(at::IntArrayRef sizes, const Split& split, int rank);
+
+}  // namespace isograd

@@ -1,0 +1,42 @@
+#include "sharding/dealer.h"
+
+#include <algorithm>
+
+namespace isograd {
+namespace {
+
+/// Slices then start on cache lines, and vector kernels round as they would on the whole tensor.
+constexpr std::int64_t kAlignment = 64;
+
+}  // namespace
+
+Dealer::Dealer(int ranks, Cut cut) : cut_(cut) {
+  loads_.fill(std::vector<std::int64_t>(ranks));
+}
+
+Split Dealer::deal(std::int64_t count, Use use) {
+  std::vector<std::int64_t>& loads = loads_.at(static_cast<std::size_t>(use));
+  const std::int64_t ranks = std::ssize(loads);
+  Split split{.count = count, .share = std::max<std::int64_t>(count, 1)};
+  if (cut_ == Cut::Slices) {
+    const std::int64_t even = (count + (ranks * kAlignment) - 1) / (ranks * kAlignment);
+    split.share = std::min(split.share, std::max(even * kAlignment, kShortestShare));
+  }
+  // The run of neighbouring ranks that has the least.
+  const int owners = split.owners();
+  std::int64_t surplus = 0;
+  std::int64_t least = 0;
+  for (int first = 1; first + owners <= ranks; ++first) {
+    surplus += loads[first + owners - 1] - loads[first - 1];
+    if (surplus < least) {
+      least = surplus;
+      split.first = first;
+    }
+  }
+  for (int rank = split.first; rank < split.first + owners; ++rank) {
+    loads[rank] += split.range(rank).size;
+  }
+  return split;
+}
+
+}  // namespace isograd

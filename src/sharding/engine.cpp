@@ -1,0 +1,254 @@
+// How the engine follows the user's groups and keeps its state. engine_step.cpp has the update.
+
+#include "sharding/engine.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/hash.h>
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "base/text.h"
+#include "device/streams.h"
+#include "gradients/replicas.h"
+#include "gradients/sharded_gradient.h"
+#include "sharding/fields.h"
+
+namespace isograd {
+namespace {
+
+constexpr const char* kComparison = "the comparison of the optimizers";
+
+Method checked(Method method) {
+  if (!method.elementwise) {
+    refuse_coupling(method);
+  }
+  return method;
+}
+
+bool same_tensors(const std::vector<at::Tensor>& first, const std::vector<at::Tensor>& second) {
+  return std::ranges::equal(first, second, &at::Tensor::is_same);
+}
+
+void check_parameter(const at::Tensor& parameter, const Channel& channel) {
+  if (const SplitWeights* weights = SplitWeights::of(parameter)) {
+    check_same_ranks(*weights, channel);
+    return;
+  }
+  if (is_lazy(parameter.device())) {
+    throw UsageError("ShardedOptimizer cannot divide the parameters of a lazy device.");
+  }
+  check_writable("ShardedOptimizer", parameter);
+}
+
+/// Collective. Runs `action`, and throws on all ranks if it throws on any.
+template <typename Action>
+void all_or_none(Channel& channel, Action action) {
+  std::exception_ptr error;
+  std::string message;
+  try {
+    action();
+  } catch (const std::exception& caught) {
+    error = std::current_exception();
+    message = text("Rank ", channel.job().rank(), " could not make its optimizer: ", caught.what());
+  }
+  channel.run(kComparison, [&](const Session& session) { message = first_text(session, message); });
+  if (error) {
+    std::rethrow_exception(error);
+  }
+  if (!message.empty()) {
+    throw UsageError(message);
+  }
+}
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<Optimizer> front, Method method, Channel& parent)
+    : front_(std::move(front)),
+      method_(checked(std::move(method))),
+      channel_(parent.duplicate()),
+      rank_(channel_->team().rank),
+      dealer_(channel_->team().size(),
+              method_.elementwise ? Dealer::Cut::Slices : Dealer::Cut::WholeTensors) {}
+
+void Engine::follow_groups() {
+  if (!front_) {
+    throw UsageError("The ShardedOptimizer has been destroyed. Keep it as long as it is in use.");
+  }
+  const std::vector<Group> groups = front_->groups();
+  for (std::size_t group = 0; group < followed_.size(); ++group) {
+    if (group >= groups.size() || !same_tensors(groups[group].parameters, followed_[group].given)) {
+      throw UsageError(text("The parameters of the ShardedOptimizer's group ", group,
+                            " have been changed. Use add_param_group, or make a new optimizer."));
+    }
+    follow_settings(group, groups[group].settings);
+  }
+  if (groups.size() > followed_.size()) {
+    add_groups(groups);
+  }
+}
+
+void Engine::follow_settings(std::size_t group, const Fields& settings) {
+  Followed& followed = followed_[group];
+  // Only the changes, because the rule may keep something of its own in its settings.
+  Fields changes;
+  for (const auto& [name, value] : settings) {
+    const auto old = followed.settings.find(name);
+    if (old == followed.settings.end() || old->second != value) {
+      changes.emplace(name, value);
+    }
+  }
+  if (changes.empty() && settings.size() == followed.settings.size()) {
+    return;
+  }
+  rule_->set_settings(group, changes);
+  followed.settings = settings;
+  followed.hash = 0;
+  for (const auto& [name, value] : settings) {
+    followed.hash = c10::get_hash(followed.hash, name, describe(value));
+  }
+}
+
+void Engine::add_groups(const std::vector<Group>& groups) {
+  const std::size_t first = followed_.size();
+  std::vector<Followed> added;
+  std::vector<std::string> lines{method_.kind};
+  ska::flat_hash_map<const c10::TensorImpl*, std::size_t> homes;
+  for (std::size_t group = first; group < groups.size(); ++group) {
+    Followed& followed = added.emplace_back(Followed{.given = groups[group].parameters});
+    for (const at::Tensor& parameter : followed.given) {
+      check_parameter(parameter, *channel_);
+      const auto [home, is_new] = homes.emplace(parameter.unsafeGetTensorImpl(), group);
+      if (home->second != group || indices_.count(home->first) != 0) {
+        throw UsageError(text("A parameter of group ", group, " is in an earlier group too."));
+      }
+      // A module lists a tied parameter once for each of its names.
+      if (is_new) {
+        lines.push_back(text("parameter ", followed.parameters.size(), " of group ", group, " as ",
+                             name_of(parameter.scalar_type()), " ", parameter.sizes(), " on ",
+                             parameter.device().type(), parameter.requires_grad() ? "" : ", frozen"));
+        followed.parameters.push_back(parameter);
+      }
+    }
+    std::ranges::move(describe_settings(group, groups[group].settings), std::back_inserter(lines));
+  }
+  channel_->run(kComparison, [&](const Session& session) {
+    require_equal(session, lines, kSameOptimizer, "The optimizer");
+  });
+
+  const c10::NoGradGuard no_grad;
+  Dealer dealer = dealer_;
+  std::vector<Entry> entries;
+  std::vector<std::vector<at::Tensor>> slices(added.size());
+  for (std::size_t group = 0; group < added.size(); ++group) {
+    for (const at::Tensor& parameter : added[group].parameters) {
+      const Split split = dealer.deal(
+          parameter.numel(), parameter.requires_grad() ? Dealer::Use::Trainable : Dealer::Use::Frozen);
+      Entry& entry =
+          entries.emplace_back(Entry{parameter, split, own_sizes(parameter.sizes(), split, rank_)});
+      open(entry);
+      if (entry.slice.defined()) {
+        slices[group].push_back(entry.slice);
+      }
+    }
+  }
+  all_or_none(*channel_, [&] {
+    if (first == 0) {
+      rule_ = method_.make(slices);
+    } else {
+      std::ranges::for_each(slices, [&](const auto& group) { rule_->add_group(group); });
+    }
+  });
+
+  dealer_ = dealer;
+  for (Entry& entry : entries) {
+    indices_.emplace(entry.parameter.unsafeGetTensorImpl(), entries_.size());
+    entries_.push_back(std::move(entry));
+  }
+  for (Followed& followed : added) {
+    followed_.push_back(std::move(followed));
+    follow_settings(followed_.size() - 1, groups[followed_.size() - 1].settings);
+  }
+  ++revision_;
+}
+
+std::vector<std::string> Engine::describe_settings(std::size_t group, const Fields& settings) {
+  std::vector<std::string> lines;
+  for (const auto& [name, value] : settings) {
+    lines.push_back(text(name, "=", describe(value), " in group ", group));
+  }
+  return lines;
+}
+
+std::vector<Optimizer::Group> Engine::groups() const {
+  std::vector<Group> groups = rule_ ? rule_->groups() : std::vector<Group>();
+  groups.resize(followed_.size());
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    groups[group].parameters = followed_[group].parameters;
+  }
+  return groups;
+}
+
+void Engine::set_settings(std::size_t group, const Fields& settings) {
+  front_->set_settings(group, settings);
+  rule_->set_settings(group, settings);
+}
+
+std::vector<Fields> Engine::states() const {
+  std::vector<Fields> own = rule_ ? rule_->states() : std::vector<Fields>();
+  std::vector<Fields> states(entries_.size());
+  auto next = own.begin();
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
+    if (entry.slice.defined()) {
+      states[index] = std::move(*next++);
+    }
+    // Before the first update they are the weights themselves, or older than those.
+    if (entry.master.defined() && entry.updated) {
+      states[index][kMasterWeights] = entry.master;
+    }
+  }
+  return states;
+}
+
+void Engine::set_states(std::vector<Fields> states) {
+  const c10::NoGradGuard no_grad;
+  std::vector<Fields> own;
+  std::vector<at::Tensor> masters(entries_.size());
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    Entry& entry = entries_[index];
+    if (!entry.slice.defined()) {
+      continue;
+    }
+    const auto master = states[index].extract(kMasterWeights);
+    if (master || !states[index].empty()) {
+      widen(entry, entry.slice);
+    }
+    if (master && entry.master.defined()) {
+      masters[index] = buffer_of(master.mapped(), kMasterWeights, entry.master);
+    }
+    own.push_back(std::move(states[index]));
+  }
+  if (rule_) {
+    rule_->set_states(std::move(own));
+  }
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    Entry& entry = entries_[index];
+    entry.updated = masters[index].defined();
+    if (entry.updated) {
+      entry.master.copy_(masters[index]);
+    } else if (entry.master.defined()) {
+      // Equal to no weight, so that the next step starts from the weights.
+      entry.master.fill_(std::numeric_limits<float>::quiet_NaN());
+    }
+  }
+  ++revision_;
+}
+
+std::optional<Split> Engine::split_of(const at::Tensor& parameter) const {
+  const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+  return found != indices_.end() ? std::optional(entries_[found->second].split) : std::nullopt;
+}
+
+}  // namespace isograd

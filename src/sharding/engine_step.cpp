@@ -1,0 +1,272 @@
+// How the engine clips gradients and updates weights.
+
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "base/text.h"
+#include "device/streams.h"
+#include "gradients/replicas.h"
+#include "gradients/sharded_gradient.h"
+#include "sharding/engine.h"
+#include "sharding/fields.h"
+
+namespace isograd {
+namespace {
+
+constexpr const char* kStep = "the sharded optimizer's step()";
+
+/// Points `slice` at `values`, unless it is there already.
+void aim(at::Tensor& slice, const at::Tensor& values) {
+  if (!slice.defined()) {
+    slice = values.variable_data();
+    slice.set_requires_grad(values.is_floating_point() || values.is_complex());
+  } else if (slice.const_data_ptr() != values.const_data_ptr() || slice.dtype() != values.dtype()) {
+    slice.set_data(values);
+  }
+}
+
+}  // namespace
+
+void Engine::widen(Entry& entry, const at::Tensor& own) {
+  if (const at::ScalarType dtype = widened(own.scalar_type());
+      dtype != own.scalar_type() && !entry.master.defined()) {
+    entry.master = plain_as(own, dtype);
+    aim(entry.slice, entry.master);
+  }
+}
+
+Engine::Weights Engine::open(Entry& entry) const {
+  Weights weights;
+  if (SplitWeights* split = SplitWeights::of(entry.parameter)) {
+    if (split->split() != entry.split) {
+      split->resplit(entry.split);
+    }
+    weights.own = window(split->own_to_write(), 0, entry.sizes);
+  } else {
+    weights.whole = plain_as(entry.parameter, entry.parameter.scalar_type());
+    weights.own = window(weights.whole, entry.split.range(rank_).begin, entry.sizes);
+  }
+  if (!entry.split.is_owner(rank_)) {
+    return weights;
+  }
+  const at::Tensor& own = weights.own;
+  if (entry.master.defined() && widened(own.scalar_type()) != own.scalar_type()) {
+    // Where the weights are no longer the rounded master, something has loaded or edited them.
+    const at::Tensor master = entry.master.to(own.device());
+    entry.master = at::where(master.to(own.dtype()) == own, master, own.to(master.dtype()));
+  } else {
+    entry.master.reset();
+  }
+  if (entry.parameter.requires_grad() || entry.parameter.grad().defined()) {
+    widen(entry, own);
+  }
+  aim(entry.slice, entry.master.defined() ? entry.master : own);
+  return weights;
+}
+
+at::Tensor Engine::own_gradient(const Entry& entry) const {
+  const at::Tensor& gradient = entry.parameter.grad();
+  const at::ScalarType dtype = widened(entry.parameter.scalar_type());
+  if (ShardedGradient* sharded = ShardedGradient::of(gradient)) {
+    if (sharded->split() != entry.split) {
+      throw UsageError(
+          "A gradient has been sharded for another optimizer. Give the parallel model this one.");
+    }
+    return sharded->own().scalar_type() == dtype ? sharded->own() : sharded->own().to(dtype);
+  }
+  if (!entry.split.is_owner(rank_)) {
+    return {};
+  }
+  if (gradient.is_sparse() && !method_.elementwise) {
+    return gradient.detach().to(dtype);
+  }
+  return plain_as(window(plain_as(gradient, gradient.scalar_type()),
+                         entry.split.range(rank_).begin, entry.sizes),
+                  dtype);
+}
+
+std::vector<std::string> Engine::describe_step(const LossScale& loss_scale) const {
+  std::vector<std::string> lines{text("the loss scale ", describe(loss_scale.scale))};
+  for (std::size_t group = 0; group < followed_.size(); ++group) {
+    const Followed& followed = followed_[group];
+    std::ranges::move(describe_settings(group, followed.settings), std::back_inserter(lines));
+    for (std::size_t index = 0; index < followed.parameters.size(); ++index) {
+      lines.push_back(text(followed.parameters[index].grad().defined() ? "a" : "no",
+                           " gradient for parameter ", index, " of group ", group));
+    }
+  }
+  return lines;
+}
+
+bool Engine::agree_on_step(const Session& session, const LossScale& loss_scale) const {
+  std::size_t hash = c10::get_hash(loss_scale.scale);
+  for (const Followed& followed : followed_) {
+    hash = c10::hash_combine(hash, followed.hash);
+  }
+  for (const Entry& entry : entries_) {
+    hash = c10::hash_combine(hash, entry.parameter.grad().defined() ? 1 : 0);
+  }
+  const auto own = static_cast<std::int64_t>(hash);
+  const at::Tensor votes = at::tensor({own, ~own, std::int64_t{loss_scale.overflow ? 1 : 0}});
+  session.perform(Operation::all_reduce(votes, ReduceOp::Max));
+  const auto* result = votes.const_data_ptr<std::int64_t>();
+  if (result[0] != ~result[1]) {
+    require_equal(session, describe_step(loss_scale), kSameOptimizer, "The optimizer");
+  }
+  return result[2] != 0;
+}
+
+void Engine::look_for_unequal_gradients(const Session& session) const {
+  double sum = 0;
+  for (const Entry& entry : entries_) {
+    if (const at::Tensor& gradient = entry.parameter.grad();
+        gradient.defined() && !is_sealed(gradient) && !gradient.is_sparse()) {
+      sum += at::linalg_vector_norm(gradient.to(widened(gradient.scalar_type()))).item<double>();
+    }
+  }
+  const at::Tensor extremes = at::tensor({sum, -sum});
+  session.perform(Operation::all_reduce(extremes, ReduceOp::Max));
+  const auto* result = extremes.const_data_ptr<double>();
+  if (rank_ == 0 && result[0] + result[1] > 1e-3 * result[0]) {
+    warn(
+        "The ranks of a ShardedOptimizer have different gradients, and each will use only its own. "
+        "Wrap the model for data parallel, which averages them.");
+  }
+}
+
+void Engine::step(const LossScale& loss_scale) {
+  follow_groups();
+  const c10::NoGradGuard no_grad;
+  bool overflow = false;
+  channel_->run(kStep, [&](const Session& session) {
+    overflow = agree_on_step(session, loss_scale);
+    if (!overflow && !std::exchange(has_stepped_, true)) {
+      look_for_unequal_gradients(session);
+    }
+  });
+  if (overflow) {
+    return;
+  }
+
+  std::vector<std::pair<Entry*, Weights>> updates;
+  const auto drop_gradients = c10::make_scope_exit([&] {
+    for (const auto& [entry, weights] : updates) {
+      if (entry->slice.defined()) {
+        entry->slice.mutable_grad().reset();
+      }
+    }
+  });
+  Shipments shipments;
+  for (Entry& entry : entries_) {
+    if (!entry.parameter.grad().defined()) {
+      continue;
+    }
+    at::Tensor gradient = own_gradient(entry);
+    const Weights& weights = updates.emplace_back(&entry, open(entry)).second;
+    if (entry.slice.defined()) {
+      entry.slice.mutable_grad() =
+          loss_scale.scale == 1 ? std::move(gradient) : gradient / loss_scale.scale;
+    }
+    if (weights.whole.defined()) {
+      shipments.add(weights.own.scalar_type(), weights.own.device(),
+                    {entry.split, weights.whole, weights.own});
+    }
+  }
+  ++revision_;
+  // A failure from here on leaves some weights updated, so it is one of the job.
+  channel_->run(kStep, [&](const Session& session) {
+    rule_->step();
+    for (const auto& [entry, weights] : updates) {
+      entry->updated = true;
+      // An optimizer may also give its parameter other memory.
+      if (entry->slice.defined() && entry->slice.const_data_ptr() != weights.own.const_data_ptr()) {
+        copy_values(weights.own, entry->slice);
+        entry->master = entry->master.defined() ? alias_of(entry->slice) : at::Tensor();
+      }
+    }
+    for (const Shipment& shipment : shipments.all()) {
+      if (session.team().size() > 1) {
+        gather_from_owners(session, shipment);
+      }
+    }
+  });
+  for (const auto& [entry, weights] : updates) {
+    if (weights.whole.defined() && !is_plain(entry->parameter)) {
+      copy_values(entry->parameter, weights.whole);
+    }
+    entry->parameter.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+at::Tensor Engine::gradient_norm(double norm_type,
+                                 const std::optional<std::vector<at::Tensor>>& counted) {
+  if (!(norm_type > 0)) {
+    throw UsageError(text("clip_grad_norm needs a positive norm_type, but got ", norm_type, "."));
+  }
+  follow_groups();
+  const c10::NoGradGuard no_grad;
+  std::unordered_set<const c10::TensorImpl*> chosen;
+  for (const at::Tensor& parameter : counted.value_or(std::vector<at::Tensor>())) {
+    chosen.insert(parameter.unsafeGetTensorImpl());
+  }
+  c10::Device device = c10::kCPU;
+  at::ScalarType dtype = at::kFloat;
+  std::vector<at::Tensor> norms;
+  for (const Entry& entry : entries_) {
+    const at::Tensor& parameter = entry.parameter;
+    device = parameter.is_cpu() ? device : parameter.device();
+    dtype = at::promote_types(dtype, c10::toRealValueType(widened(parameter.scalar_type())));
+    if (!parameter.grad().defined() ||
+        (counted && !chosen.contains(parameter.unsafeGetTensorImpl()))) {
+      continue;
+    }
+    if (const at::Tensor own = own_gradient(entry); own.defined() && own.numel() > 0) {
+      norms.push_back(
+          at::linalg_vector_norm(own.is_sparse() ? own.coalesce().values() : own, norm_type));
+    }
+  }
+
+  const auto options = at::device(device).dtype(dtype);
+  for (at::Tensor& norm : norms) {
+    norm = norm.to(options);
+  }
+  norms.push_back(at::zeros({}, options));
+  // In 64 bits, where the power of a finite norm is finite.
+  at::Tensor total = at::linalg_vector_norm(at::stack(norms).to(at::kDouble), norm_type);
+  const bool largest = std::isinf(norm_type);
+  total = largest ? total : total.pow(norm_type);
+  channel_->run("clip_grad_norm", [&](const Session& session) {
+    session.perform(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum));
+  });
+  return (largest ? total : total.pow(1 / norm_type)).to(dtype);
+}
+
+void Engine::clip(const at::Tensor& norm, double max_norm) {
+  if (!(max_norm >= 0)) {
+    throw UsageError(text("clip_grad_norm needs a max_norm of 0 or more, but got ", max_norm, "."));
+  }
+  if (std::isinf(max_norm)) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  const at::Tensor factor = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
+  for (const Entry& entry : entries_) {
+    if (const at::Tensor& gradient = entry.parameter.grad(); gradient.defined()) {
+      ShardedGradient* sharded = ShardedGradient::of(gradient);
+      (sharded != nullptr ? sharded->own() : gradient).mul_(factor.to(gradient.device()));
+    }
+  }
+}
+
+}  // namespace isograd

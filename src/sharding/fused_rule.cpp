@@ -1,0 +1,197 @@
+#include "sharding/fused_rule.h"
+
+#include <ATen/ops/_fused_adam.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+#include <isograd/error.h>
+
+#include <array>
+#include <map>
+#include <tuple>
+
+#include "base/text.h"
+#include "device/tensors.h"
+#include "sharding/fields.h"
+
+namespace isograd {
+namespace {
+
+constexpr std::size_t kMostBuffers = 3;
+
+struct State {
+  at::Tensor parameter;
+  /// For SGD, 1 once it has momentum.
+  std::int64_t steps = 0;
+  std::array<at::Tensor, kMostBuffers> buffers;
+};
+
+/// The arguments of one kernel.
+struct Batch {
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> gradients;
+  std::array<std::vector<at::Tensor>, kMostBuffers> buffers;
+};
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(alias_of(tensor)) : tensor;
+}
+
+bool flag(const Fields& settings, const char* name) {
+  return settings.contains(name) && number_of(settings.at(name), name) != 0;
+}
+
+double number(const Fields& settings, const char* name) {
+  return number_of(settings.contains(name) ? settings.at(name) : c10::IValue(), name);
+}
+
+class FusedRule final : public Rule {
+ public:
+  explicit FusedRule(std::string kind) : kind_(std::move(kind)), is_sgd_(kind_ == "SGD") {}
+
+  [[nodiscard]] std::string kind() const override { return kind_; }
+
+  void add_group(std::vector<at::Tensor> parameters) override {
+    std::vector<State>& states = states_.emplace_back();
+    for (const at::Tensor& parameter : parameters) {
+      states.push_back({parameter});
+    }
+    groups_.push_back({std::move(parameters)});
+  }
+
+  [[nodiscard]] std::vector<Group> groups() const override { return groups_; }
+
+  void set_settings(std::size_t group, const Fields& settings) override {
+    for (const auto& [name, value] : settings) {
+      groups_[group].settings[name] = value;
+    }
+  }
+
+  [[nodiscard]] std::vector<Fields> states() const override {
+    std::vector<Fields> all;
+    for (const std::vector<State>& states : states_) {
+      for (const State& state : states) {
+        Fields& fields = all.emplace_back();
+        for (std::size_t index = 0; index < kMostBuffers; ++index) {
+          if (state.buffers.at(index).defined()) {
+            fields[buffer_name(index)] = state.buffers.at(index);
+          }
+        }
+        if (!is_sgd_ && !fields.empty()) {
+          fields["step"] = step_field(state.steps);
+        }
+      }
+    }
+    return all;
+  }
+
+  void set_states(std::vector<Fields> all) override {
+    std::vector<std::vector<State>> restored = states_;
+    auto fields = all.begin();
+    for (std::vector<State>& states : restored) {
+      for (State& state : states) {
+        state = restore(state.parameter, *fields++);
+      }
+    }
+    states_ = std::move(restored);
+  }
+
+  void step() override {
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      const Fields& settings = groups_[group].settings;
+      const std::size_t buffers = is_sgd_ ? (number(settings, "momentum") != 0 ? 1 : 0)
+                                          : (flag(settings, "amsgrad") ? 3 : 2);
+      std::map<std::tuple<std::int64_t, at::ScalarType, c10::DeviceType>, Batch> batches;
+      for (State& state : states_[group]) {
+        const at::Tensor& parameter = state.parameter;
+        if (!parameter.grad().defined() || parameter.numel() == 0) {
+          continue;
+        }
+        Batch& batch = batches[{state.steps, parameter.scalar_type(), parameter.device().type()}];
+        state.steps = is_sgd_ ? std::max<std::int64_t>(state.steps, buffers) : state.steps + 1;
+        batch.parameters.push_back(as_real(parameter));
+        batch.gradients.push_back(as_real(parameter.grad()));
+        for (std::size_t index = 0; index < buffers; ++index) {
+          at::Tensor& buffer = state.buffers.at(index);
+          // The kernels trust their arguments, and the model may have been converted since.
+          buffer = buffer.defined() ? fitted(buffer, parameter)
+                                    : at::zeros(parameter.sizes(), parameter.options());
+          batch.buffers.at(index).push_back(as_real(buffer));
+        }
+      }
+      for (const auto& [key, batch] : batches) {
+        is_sgd_ ? run_sgd(batch, settings, std::get<0>(key))
+                : run_adam(batch, settings, std::get<0>(key));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] const char* buffer_name(std::size_t index) const {
+    static constexpr std::array kAdam{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+    return is_sgd_ ? (index == 0 ? "momentum_buffer" : "") : kAdam.at(index);
+  }
+
+  [[nodiscard]] State restore(const at::Tensor& parameter, const Fields& fields) const {
+    State state{parameter};
+    for (std::size_t index = 0; index < kMostBuffers; ++index) {
+      const auto found = fields.find(buffer_name(index));
+      if (found != fields.end() && !found->second.isNone()) {
+        state.buffers.at(index) = buffer_of(found->second, found->first, parameter);
+      } else if (!is_sgd_ && !fields.empty() && index < 2) {
+        throw UsageError(text("The state has no ", buffer_name(index), ", which ", kind_,
+                              " needs. Is it from another optimizer?"));
+      }
+    }
+    if (state.buffers[0].defined()) {
+      state.steps = is_sgd_ ? 1 : static_cast<std::int64_t>(number(fields, "step"));
+    }
+    return state;
+  }
+
+  static void run_sgd(const Batch& batch, const Fields& settings, std::int64_t steps_before) {
+    at::_fused_sgd_(batch.parameters, batch.gradients, batch.buffers[0],
+                    number(settings, "weight_decay"), number(settings, "momentum"),
+                    number(settings, "lr"), number(settings, "dampening"),
+                    flag(settings, "nesterov"), flag(settings, "maximize"),
+                    /*is_first_step=*/steps_before == 0 && !batch.buffers[0].empty());
+  }
+
+  void run_adam(const Batch& batch, const Fields& settings, std::int64_t steps_before) const {
+    const std::vector<at::Tensor> steps(
+        batch.parameters.size(),
+        at::full({}, steps_before + 1, at::device(batch.parameters[0].device()).dtype(at::kFloat)));
+    const auto [beta1, beta2] = pair_of(settings.at("betas"), "betas");
+    const auto run = [&](auto kernel) {
+      kernel(batch.parameters, batch.gradients, batch.buffers[0], batch.buffers[1],
+             batch.buffers[2], steps, number(settings, "lr"), beta1, beta2,
+             number(settings, "weight_decay"), number(settings, "eps"), flag(settings, "amsgrad"),
+             flag(settings, "maximize"));
+    };
+    if (kind_ == "AdamW" || flag(settings, "decoupled_weight_decay")) {
+      run([](const auto&... arguments) { at::_fused_adamw_(arguments...); });
+    } else {
+      run([](const auto&... arguments) { at::_fused_adam_(arguments...); });
+    }
+  }
+
+  const std::string kind_;
+  const bool is_sgd_;
+  std::vector<Group> groups_;
+  std::vector<std::vector<State>> states_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> make_fused_rule(const std::string& kind,
+                                      const std::vector<std::vector<at::Tensor>>& groups) {
+  auto rule = std::make_unique<FusedRule>(kind);
+  for (const std::vector<at::Tensor>& parameters : groups) {
+    rule->add_group(parameters);
+  }
+  return rule;
+}
+
+}  // namespace isograd

@@ -1,0 +1,331 @@
+#include "sharding/gatherer.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <isograd/error.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/text.h"
+#include "device/streams.h"
+
+namespace isograd {
+namespace {
+
+namespace autograd = torch::autograd;
+
+constexpr const char* kMeeting = "the call of a module with sharded parameters";
+constexpr const char* kGathering = "the gathering of sharded parameters";
+
+bool in_backward() {
+  return autograd::get_current_graph_task_id() != -1;
+}
+
+}  // namespace
+
+std::shared_ptr<Gatherer> Gatherer::create(const std::vector<Module>& modules, Channel& parent,
+                                           const std::shared_ptr<Reducer>& reducer) {
+  auto gatherer = std::make_shared<Gatherer>(parent.duplicate(), reducer);
+  for (const Module& module : modules) {
+    const std::size_t index = gatherer->units_.size();
+    Unit& unit = gatherer->units_.emplace_back(Unit{module.identity, module.name});
+    for (const at::Tensor& parameter : module.parameters) {
+      SplitWeights::Deed& deed = *SplitWeights::deed_of(parameter);
+      deed.weights->own_to_write();
+      deed.weights->on_write([weak = std::weak_ptr(gatherer), index] {
+        if (const auto self = weak.lock()) {
+          self->prepare_write(index);
+        }
+      });
+      deed.gatherer = gatherer;
+      deed.unit = index;
+      unit.weights.push_back(deed.weights);
+    }
+  }
+  return gatherer;
+}
+
+Gatherer::Gatherer(std::shared_ptr<Channel> channel, const std::shared_ptr<Reducer>& reducer)
+    : channel_(std::move(channel)),
+      reducer_(reducer),
+      prefetches_(reducer->overlaps()),
+      rethrow_(reducer->rethrow()) {}
+
+Gatherer::Visit Gatherer::enter(std::size_t unit) {
+  const std::scoped_lock lock(mutex_);
+  // Checkpoints call modules again during backward, on the ranks whose graphs have them.
+  const Visit visit{unit, in_backward() ? visits_ : ++visits_, at::sequence_number::peek()};
+  hold(in_backward() ? Need::Backward : Need::Forward, visit);
+  return visit;
+}
+
+void Gatherer::leave(const Visit& visit, std::span<const at::Tensor> outputs,
+                     SplitWeights::Changes changes) {
+  const std::scoped_lock lock(mutex_);
+  const auto watch = [&](const at::Tensor& tensor) {
+    if (const auto& node = tensor.grad_fn(); node && node->sequence_nr() >= visit.first_node) {
+      before_node(tensor, [self = shared_from_this(), visit, number = node->sequence_nr()] {
+        in_hook(self->rethrow_, [&] { self->reach(visit, number); });
+      });
+    }
+  };
+  for (const at::Tensor& output : outputs) {
+    if (output.defined()) {
+      watch(output);
+      // A later in-place change takes a view's own node out of the graph.
+      if (output.is_view()) {
+        watch(at::Tensor(output._base()));
+      }
+    }
+  }
+  units_[visit.unit].edited |= changes == SplitWeights::Changes::Expected;
+  let_go(visit.unit);
+}
+
+void Gatherer::hold(Need need, const Visit& visit) {
+  const c10::NoGradGuard no_grad;
+  Unit& unit = units_[visit.unit];
+  if (prefetch_ && prefetch_->unit == visit.unit) {
+    if (const std::vector<at::Tensor> rooms = end_prefetch(); !rooms.empty() && !unit.gathered) {
+      install(unit, rooms);
+    }
+  }
+  ++unit.holds;
+  try {
+    negotiate({.need = static_cast<std::int64_t>(need),
+               .unit = static_cast<std::int64_t>(visit.unit),
+               .visit = visit.number,
+               .lacks_weights = unit.gathered ? 0 : 1});
+  } catch (...) {
+    let_go(visit.unit);
+    if (heard_abort_) {
+      Enrolment::abort_all();
+    }
+    throw;
+  }
+  if (unit.stream && *unit.stream != current_stream(unit.stream->device())) {
+    follow(current_stream(unit.stream->device()), *unit.stream, Safeguard::Result);
+    for (const auto& weights : unit.weights) {
+      weights->use_here();
+    }
+  }
+}
+
+void Gatherer::let_go(std::size_t unit) {
+  Unit& held = units_[unit];
+  if (--held.holds > 0 || !std::exchange(held.gathered, false)) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  using Changes = SplitWeights::Changes;
+  const Changes changes =
+      std::exchange(held.edited, false) ? Changes::Expected : Changes::IfAutogradSawAny;
+  if (prefetch_ && prefetch_->unit == unit) {
+    end_prefetch();  // It reads the ranges, which may change here.
+  }
+  for (const auto& weights : held.weights) {
+    weights->release(changes);
+  }
+}
+
+template <typename Predicate>
+void Gatherer::end_holds(Predicate ends) {
+  const std::scoped_lock lock(mutex_);
+  for (const BackwardHold& each : std::exchange(backward_holds_, {})) {
+    ends(each) ? let_go(each.visit.unit) : backward_holds_.push_back(each);
+  }
+}
+
+void Gatherer::reach(const Visit& visit, std::uint64_t node) {
+  const std::scoped_lock lock(mutex_);
+  const int task = autograd::get_current_graph_task_id();
+  if (std::ranges::any_of(backward_holds_, [&](const BackwardHold& other) {
+        return other.task == task && other.visit.unit == visit.unit &&
+               other.visit.first_node == visit.first_node;
+      })) {
+    return;
+  }
+  if (std::exchange(followed_task_, task) != task) {
+    // Autograd drops the callback unrun if the task throws.
+    const std::shared_ptr<void> end(nullptr, [self = shared_from_this(), task](void*) {
+      self->end_holds([&](const BackwardHold& each) { return each.task == task && !each.lasting; });
+    });
+    autograd::Engine::get_default_engine().queue_callback([end = end]() mutable { end.reset(); });
+  }
+  // Autograd runs a task's nodes from the newest to the oldest, so it is done with later visits.
+  const auto is_passed = [&](const BackwardHold& each) {
+    return each.task == task && each.visit.first_node > node && !each.lasting;
+  };
+  end_holds(
+      [&](const BackwardHold& each) { return is_passed(each) && each.visit.unit != visit.unit; });
+  const bool lasting = c10::GradMode::is_enabled();
+  hold(Need::Backward, visit);
+  end_holds(is_passed);
+  backward_holds_.push_back({visit, task, lasting});
+}
+
+void Gatherer::end_pass() {
+  const std::scoped_lock lock(mutex_);
+  end_holds([](const BackwardHold&) { return true; });
+  negotiate({.need = static_cast<std::int64_t>(Need::Nothing)});
+  end_prefetch();
+}
+
+void Gatherer::abort_pass() {
+  const std::scoped_lock lock(mutex_);
+  last_.reset();
+  end_holds([](const BackwardHold&) { return true; });
+  if (std::exchange(heard_abort_, false)) {
+    return;
+  }
+  channel_->start(kMeeting, [](const Session& session) {
+    const Request own{.need = static_cast<std::int64_t>(Need::Aborted)};
+    exchange(session, own);
+  });
+}
+
+std::vector<Gatherer::Request> Gatherer::exchange(const Session& session, const Request& own) {
+  const Team& team = session.team();
+  const at::Tensor sent = at::empty({sizeof(Request)}, at::kByte);
+  const at::Tensor received = at::empty({team.size() * sent.numel()}, at::kByte);
+  std::memcpy(sent.data_ptr(), &own, sizeof own);
+  session.perform(Operation::all_gather(team, received, sent));
+  const auto* requests = static_cast<const Request*>(received.data_ptr());
+  return {requests, requests + team.size()};
+}
+
+void Gatherer::negotiate(Request own) {
+  const std::shared_ptr<Reducer> reducer = own.is(Need::Forward) ? nullptr : reducer_.lock();
+  while (true) {
+    own.ready_buckets = !reducer                ? 0
+                        : own.is(Need::Nothing) ? reducer->ready_buckets(Reducer::Pass::Ended)
+                                                : reducer->ready_buckets(Reducer::Pass::Running);
+    std::vector<Request> requests;
+    channel_->run(kMeeting, [&](const Session& session) { requests = exchange(session, own); });
+    const Request& chosen = choose(requests);
+    if (chosen.is(Need::Aborted)) {
+      heard_abort_ = true;
+      throw StepAbortedError(describe_abort({channel_->team().members[&chosen - requests.data()]}));
+    }
+    if (const auto ready = std::ranges::min(requests, {}, &Request::ready_buckets).ready_buckets) {
+      reducer->send_buckets(ready);
+    }
+    if (std::ranges::any_of(requests, [&](const Request& other) {
+          return other.same_as(chosen) && other.lacks_weights != 0;
+        })) {
+      std::vector<at::Tensor> rooms;
+      gather(units_[chosen.unit], own.same_as(chosen) && own.lacks_weights != 0 ? &rooms : nullptr);
+    }
+    look_ahead(requests);
+    if (own.same_as(chosen)) {
+      return;
+    }
+  }
+}
+
+const Gatherer::Request& Gatherer::choose(const std::vector<Request>& requests) const {
+  const Request& first = *std::ranges::max_element(requests, {}, [](const Request& request) {
+    return std::tuple(request.is(Need::Aborted), request.is(Need::Backward),
+                      request.is(Need::Backward) ? request.visit : 0);
+  });
+  const auto odd =
+      std::ranges::find_if(requests, [&](const Request& other) { return !other.same_as(first); });
+  if (odd != requests.end() && !first.is(Need::Aborted) && !first.is(Need::Backward)) {
+    const Team& team = channel_->team();
+    team.job->fail(
+        Fault::Mismatch,
+        text("The order of the modules with sharded parameters differs between ranks: rank ",
+             team.members[0], " ", describe(first), ", rank ", team.members[odd - requests.begin()],
+             " ", describe(*odd),
+             ". Call the listed modules in the same order on every rank, and keep routing that "
+             "depends on the rank inside one of them."));
+  }
+  return first;
+}
+
+std::string Gatherer::describe(const Request& request) const {
+  return request.is(Need::Nothing) ? "has ended its backward pass"
+                                   : text("calls ", units_[request.unit].name);
+}
+
+void Gatherer::look_ahead(const std::vector<Request>& requests) {
+  const Request& now = requests.front();
+  const bool agreed = !now.is(Need::Nothing) &&
+                      std::ranges::all_of(requests, [&](const auto& r) { return r.same_as(now); });
+  if (last_) {
+    units_[last_->unit].next.at(last_->need) =
+        agreed && now.unit != last_->unit ? std::optional<std::size_t>(now.unit) : std::nullopt;
+  }
+  last_ = agreed ? std::optional(now) : std::nullopt;
+  const std::optional<std::size_t> next = agreed ? units_[now.unit].next.at(now.need) : std::nullopt;
+  if (!prefetches_ || !next) {
+    return;
+  }
+  end_prefetch();
+  Prefetch prefetch{*next};
+  Shipments shipments = ship(units_[*next], units_[*next].gathered ? nullptr : &prefetch.rooms);
+  for (Shipment& shipment : shipments.all()) {
+    prefetch.deliveries.push_back(
+        Delivery::from_owners(*channel_, kGathering, std::move(shipment)));
+  }
+  prefetch_ = std::move(prefetch);
+}
+
+Shipments Gatherer::ship(const Unit& unit, std::vector<at::Tensor>* rooms) {
+  Shipments shipments;
+  for (const auto& weights : unit.weights) {
+    weights->ship(shipments,
+                  rooms != nullptr ? rooms->emplace_back(weights->make_room()) : at::Tensor());
+  }
+  return shipments;
+}
+
+void Gatherer::gather(Unit& unit, std::vector<at::Tensor>* rooms) {
+  Shipments shipments = ship(unit, rooms);
+  channel_->run(kGathering, [&](const Session& session) {
+    for (const Shipment& shipment : shipments.all()) {
+      gather_from_owners(session, shipment);
+    }
+  });
+  if (rooms != nullptr) {
+    install(unit, *rooms);
+  }
+}
+
+void Gatherer::install(Unit& unit, const std::vector<at::Tensor>& rooms) {
+  for (std::size_t index = 0; index < rooms.size(); ++index) {
+    unit.weights[index]->install(rooms[index]);
+    if (has_streams(rooms[index].device())) {
+      unit.stream = current_stream(rooms[index].device());
+    }
+  }
+  unit.gathered = true;
+}
+
+std::vector<at::Tensor> Gatherer::end_prefetch() {
+  std::optional<Prefetch> prefetch = std::exchange(prefetch_, std::nullopt);
+  if (!prefetch) {
+    return {};
+  }
+  for (Delivery& delivery : prefetch->deliveries) {
+    delivery.finish();
+  }
+  return std::move(prefetch->rooms);
+}
+
+void Gatherer::prepare_write(std::size_t unit) {
+  const std::scoped_lock lock(mutex_);
+  end_prefetch();
+  end_holds([](const BackwardHold& each) { return each.lasting; });
+  if (units_[unit].holds > 0) {
+    throw UsageError(text("The parameters of ", units_[unit].name,
+                          " are gathered, so they cannot be updated or loaded now. Leave "
+                          "`gathered` first."));
+  }
+}
+
+}  // namespace isograd

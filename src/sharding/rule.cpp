@@ -1,0 +1,80 @@
+#include "sharding/rule.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randn.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <isograd/error.h>
+
+#include <set>
+
+#include "base/text.h"
+#include "sharding/fused_rule.h"
+
+namespace isograd {
+namespace {
+
+/// Some optimizers adapt a shared step size only after a few steps.
+constexpr int kTrialSteps = 8;
+
+/// The first tensor, after steps in which the second one's gradients are scaled by `factor`.
+at::Tensor try_out(const Method& method, double factor) {
+  // The optimizer may draw random numbers: the same in each trial, and none of the program's.
+  at::Generator shared = at::detail::getDefaultCPUGenerator();
+  const auto restore = c10::make_scope_exit([&, state = shared.get_state()] {
+    shared.set_state(state);
+  });
+  const at::Generator own = at::detail::createCPUGenerator(0);
+  const auto noise = [&] { return at::randn({4, 4}, own, at::kFloat); };
+  const std::vector<at::Tensor> tensors{noise().requires_grad_(), noise().requires_grad_()};
+  const std::unique_ptr<Rule> rule = method.make({tensors});
+  // A schedule may start from zero.
+  if (const Fields settings = rule->groups().front().settings;
+      settings.contains("lr") && settings.at("lr").isDouble() &&
+      settings.at("lr").toDouble() == 0) {
+    rule->set_settings(0, {{"lr", 1e-3}});
+  }
+  const c10::NoGradGuard no_grad;
+  for (int step = 0; step < kTrialSteps; ++step) {
+    tensors[0].mutable_grad() = tensors[0] + noise();
+    tensors[1].mutable_grad() = (tensors[1] + noise()) * (step % 2 == 0 ? factor : 1);
+    rule->step();
+  }
+  return tensors[0];
+}
+
+}  // namespace
+
+Method standard_method(std::string kind, decltype(Method::make) make) {
+  static const std::set<std::string> elementwise{"ASGD",   "Adadelta", "Adagrad", "Adamax",
+                                                 "NAdam",  "RAdam",    "RMSprop", "Rprop"};
+  if (kind == "LBFGS") {
+    refuse_whole_model_optimizer(kind);
+  }
+  if (kind == "SGD" || kind == "Adam" || kind == "AdamW") {
+    return {kind, [kind](const auto& groups) { return make_fused_rule(kind, groups); }, true};
+  }
+  const bool known = elementwise.contains(kind);
+  return {std::move(kind), std::move(make), known};
+}
+
+void refuse_coupling(const Method& method) {
+  bool coupled = false;
+  try {
+    const at::Tensor first = try_out(method, 1);
+    coupled = first.equal(try_out(method, 1)) && !first.equal(try_out(method, 1000));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it wants other tensors.
+  }
+  if (coupled) {
+    refuse_whole_model_optimizer(method.kind);
+  }
+}
+
+void refuse_whole_model_optimizer(const std::string& kind) {
+  throw UsageError(text(kind,
+                        " needs all parameters at once, so it cannot be sharded. Use it as it is, "
+                        "with plain data parallel, or turn off what couples them, such as its own "
+                        "clipping, and call clip_grad_norm."));
+}
+
+}  // namespace isograd

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "sharding/optimizer.h"
+
+namespace isograd {
+
+/// An ordinary optimizer, over one rank's ranges. Its groups stand for those of the user's
+/// optimizer with the same indices, and may be empty.
+class Rule : public Optimizer {
+ public:
+  virtual void add_group(std::vector<at::Tensor> parameters) = 0;
+  /// Updates the parameters that have a gradient.
+  virtual void step() = 0;
+};
+
+/// How a sharded optimizer makes its rule.
+struct Method {
+  std::string kind;
+  std::function<std::unique_ptr<Rule>(const std::vector<std::vector<at::Tensor>>& groups)> make;
+
+  /// Whether an element's update is known to depend on no other element.
+  bool elementwise = false;
+};
+
+/// The method for LibTorch's or torch's own class named `kind`, which runs on fused kernels where
+/// there are some and comes from `make` otherwise.
+Method standard_method(std::string kind, decltype(Method::make) make);
+
+/// Throws a `UsageError` if a trial on two small tensors shows that one's update depends on the
+/// other's gradient.
+void refuse_coupling(const Method& method);
+[[noreturn]] void refuse_whole_model_optimizer(const std::string& kind);
+
+}  // namespace isograd

@@ -1,0 +1,214 @@
+#include "sharding/sharded_model.h"
+
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "device/streams.h"
+#include "gradients/replicas.h"
+#include "sharding/dealer.h"
+
+namespace isograd {
+namespace {
+
+constexpr const char* kComparison = "the comparison of the models";
+
+class ShardedModel final : public Sharding {
+ public:
+  explicit ShardedModel(std::vector<std::shared_ptr<Engine>> optimizers)
+      : optimizers_(std::move(optimizers)) {}
+
+  [[nodiscard]] std::optional<Split> split_of(const at::Tensor& parameter) const override {
+    for (const auto& optimizer : optimizers_) {
+      if (const auto split = optimizer->split_of(parameter)) {
+        return split;
+      }
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::uint64_t edition() const override {
+    std::uint64_t parameters = 0;
+    for (const auto& optimizer : optimizers_) {
+      parameters += optimizer->size();
+    }
+    return parameters;
+  }
+
+  [[nodiscard]] bool gathers() const override { return gatherer != nullptr; }
+  void end_pass() override { gatherer->end_pass(); }
+  void abort_pass() override { gatherer->abort_pass(); }
+
+  std::shared_ptr<Gatherer> gatherer;
+
+ private:
+  std::vector<std::shared_ptr<Engine>> optimizers_;
+};
+
+struct Unit {
+  Gatherer::Module module;
+  std::vector<std::string> names;
+};
+
+std::string name_of(const ListedModule& module) {
+  return module.paths.front().empty() ? "the whole model" : "the module " + module.paths.front();
+}
+
+/// Leaves out the listed modules that have no parameter of their own.
+std::vector<Unit> units_of(const Model& model, const std::vector<ListedModule>& listed) {
+  std::map<std::string, std::size_t> by_path;
+  std::vector<Unit> units;
+  for (const ListedModule& module : listed) {
+    if (module.paths.empty()) {
+      throw UsageError(text("Entry ", units.size(),
+                            " of shard_parameters is not a module of the model. List submodules."));
+    }
+    for (const std::string& path : module.paths) {
+      by_path.emplace(path, units.size());
+    }
+    units.push_back({{module.identity, name_of(module)}});
+  }
+  const auto nearest = [&](std::string path) {
+    do {
+      const std::size_t dot = path.rfind('.');
+      path.resize(dot == std::string::npos ? 0 : dot);
+    } while (!path.empty() && !by_path.contains(path));
+    return by_path.contains(path) ? by_path[path] : units.size();
+  };
+
+  const std::vector<at::Tensor> tensors = model.tensors().parameters;
+  const std::vector<std::string> names = model.names().parameters;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> homes;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const std::size_t unit = nearest(names[index]);
+    std::size_t& home = homes.emplace(tensors[index].unsafeGetTensorImpl(), unit).first->second;
+    home = home == unit ? unit : units.size();
+  }
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const auto home = homes.extract(tensors[index].unsafeGetTensorImpl());
+    if (home && home.mapped() < units.size()) {
+      units[home.mapped()].module.parameters.push_back(tensors[index]);
+      units[home.mapped()].names.push_back(names[index]);
+    } else if (home && SplitWeights::of(tensors[index]) != nullptr) {
+      throw UsageError(text("The parameter ", names[index],
+                            " is sharded already, so shard_parameters must list one module that "
+                            "holds all of its uses."));
+    }
+  }
+  std::erase_if(units, [](const Unit& unit) { return unit.names.empty(); });
+  return units;
+}
+
+void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers, const Census& census) {
+  if (optimizers.empty()) {
+    throw UsageError("A sharded model needs at least one ShardedOptimizer.");
+  }
+  std::vector<bool> trains(optimizers.size());
+  for (std::size_t parameter = 0; parameter < census.parameters().size(); ++parameter) {
+    int owners = 0;
+    for (std::size_t index = 0; index < optimizers.size(); ++index) {
+      if (optimizers[index]->split_of(census.parameters()[parameter])) {
+        trains[index] = true;
+        ++owners;
+      }
+    }
+    if (owners > 1) {
+      throw UsageError(text("The parameter ", census.name(parameter),
+                            " is in several of the optimizers. Give it to one."));
+    }
+  }
+  for (std::size_t index = 0; index < optimizers.size(); ++index) {
+    if (optimizers[index]->channel()->team().members !=
+        optimizers.front()->channel()->team().members) {
+      throw UsageError("The optimizers of one model must have the same group.");
+    }
+    if (!trains[index] && optimizers[index]->size() > 0) {
+      throw UsageError("The ShardedOptimizer has none of this model's parameters.");
+    }
+  }
+}
+
+void split_weights(const at::Tensor& parameter, const std::string& name, const Split& split,
+                   const std::shared_ptr<Channel>& channel) {
+  if (is_lazy(parameter.device())) {
+    throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
+  }
+  SplitWeights::create(parameter, name, split, channel);
+}
+
+/// The first forward pass may use any stream.
+void finish_on(c10::Device device) {
+  if (has_streams(device)) {
+    finish(current_stream(device), Safeguard::Result);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
+                                     std::vector<std::shared_ptr<Engine>> optimizers,
+                                     const std::vector<ListedModule>& listed,
+                                     ReducerOptions options) {
+  for (const auto& optimizer : optimizers) {
+    optimizer->follow_groups();
+  }
+  const Census census(*model);
+  check_optimizers(optimizers, census);
+  const std::vector<Unit> units = units_of(*model, listed);
+  const std::shared_ptr<Channel> channel = optimizers.front()->channel();
+  const auto sharding = std::make_shared<ShardedModel>(std::move(optimizers));
+  options.sharding = sharding;
+  auto reducer = Reducer::create(std::move(model), [channel] { return channel; }, options);
+  reducer->connect();
+
+  std::vector<std::string> lines;
+  for (const Unit& unit : units) {
+    lines.push_back(text(unit.module.name, " in shard_parameters"));
+  }
+  channel->run(kComparison, [&](const Session& session) {
+    require_equal(session, lines, "List the same modules, in the same order, on every rank.");
+  });
+  Dealer dealer(channel->team().size(), Dealer::Cut::Slices);
+  std::vector<Gatherer::Module> modules;
+  for (const auto& [module, names] : units) {
+    for (std::size_t index = 0; index < names.size(); ++index) {
+      const at::Tensor& parameter = module.parameters[index];
+      if (const SplitWeights* weights = SplitWeights::of(parameter)) {
+        check_same_ranks(*weights, *channel);
+        continue;
+      }
+      const std::optional<Split> split = sharding->split_of(parameter);
+      split_weights(parameter, names[index], split ? *split : dealer.deal(parameter.numel()),
+                    channel);
+    }
+    modules.push_back(module);
+  }
+  if (!modules.empty()) {
+    sharding->gatherer = Gatherer::create(modules, *channel, reducer);
+    finish_on(census.device());
+  }
+  return reducer;
+}
+
+void shard_weights(const Model& part, const std::string& path,
+                   const std::shared_ptr<Channel>& channel) {
+  const Census census(part);
+  channel->run(kComparison, [&](const Session& session) {
+    require_equal(session, describe_parameters(census), "Build the same model on every rank.");
+    broadcast_tensors(session, census.parameters(), 0);
+  });
+  Dealer dealer(channel->team().size(), Dealer::Cut::Slices);
+  for (std::size_t index = 0; index < census.parameters().size(); ++index) {
+    if (const at::Tensor& parameter = census.parameters()[index];
+        SplitWeights::of(parameter) == nullptr) {
+      split_weights(parameter, text(path, path.empty() ? "" : ".", census.name(index)),
+                    dealer.deal(parameter.numel()), channel);
+    }
+  }
+  finish_on(census.device());
+}
+
+}  // namespace isograd

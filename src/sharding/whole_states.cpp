@@ -1,0 +1,108 @@
+#include "sharding/whole_states.h"
+
+#include <ATen/ops/empty.h>
+#include <isograd/error.h>
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include "base/text.h"
+#include "gradients/replicas.h"
+
+namespace isograd {
+namespace {
+
+bool is_range(const c10::IValue& value, const Split& split) {
+  return split.owners() > 1 && value.isTensor() && value.toTensor().dim() > 0;
+}
+
+std::vector<at::Tensor> parameters_of(const Engine& engine) {
+  std::vector<at::Tensor> parameters;
+  for (const Optimizer::Group& group : engine.groups()) {
+    parameters.insert(parameters.end(), group.parameters.begin(), group.parameters.end());
+  }
+  return parameters;
+}
+
+/// A tuple of (index, name, value) tuples, in LibTorch's own format.
+std::string encode(const std::vector<Fields>& states) {
+  std::vector<c10::IValue> items;
+  for (std::size_t index = 0; index < states.size(); ++index) {
+    for (const auto& [name, value] : states[index]) {
+      items.emplace_back(c10::ivalue::Tuple::create(
+          static_cast<std::int64_t>(index), name,
+          value.isTensor() ? c10::IValue(value.toTensor().detach().cpu()) : value));
+    }
+  }
+  const std::vector<char> bytes = torch::jit::pickle_save(c10::ivalue::Tuple::create(items));
+  return {bytes.begin(), bytes.end()};
+}
+
+}  // namespace
+
+std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) {
+  const Team& team = engine.channel()->team();
+  check_rank("consolidate_state_dict", team, recipient.value_or(0));
+  engine.follow_groups();
+  const std::vector<at::Tensor> parameters = parameters_of(engine);
+  const std::string own = encode(engine.states());
+  const bool receives = recipient.value_or(team.rank) == team.rank;
+  std::vector<Fields> states(receives ? parameters.size() : 0);
+
+  const auto take = [&](const std::string& bytes, int rank) {
+    const c10::IValue items = torch::jit::pickle_load({bytes.begin(), bytes.end()});
+    for (const c10::IValue& item : items.toTupleRef().elements()) {
+      const auto& parts = item.toTupleRef().elements();
+      const at::Tensor& parameter = parameters.at(parts[0].toInt());
+      const Split split = engine.split_of(parameter).value();
+      c10::IValue& field = states[parts[0].toInt()][parts[1].toStringRef()];
+      if (!is_range(parts[2], split)) {
+        field = parts[2];
+        continue;
+      }
+      const at::Tensor& range = parts[2].toTensor();
+      if (field.isNone()) {
+        field = at::empty(parameter.sizes(), range.options());
+      }
+      const auto [begin, size] = split.range(rank);
+      window(field.toTensor(), begin, {size}).copy_(range);
+    }
+  };
+  engine.channel()->run("consolidate_state_dict", [&](const Session& session) {
+    for (int rank = 0; rank < team.size(); ++rank) {
+      const std::string bytes = broadcast_text(session, rank == team.rank ? own : "", rank);
+      if (receives) {
+        take(bytes, rank);
+      }
+    }
+  });
+  return states;
+}
+
+void set_whole_states(Engine& engine, std::vector<Fields> states) {
+  const std::vector<at::Tensor> parameters = parameters_of(engine);
+  if (states.size() != parameters.size()) {
+    throw UsageError(text("The state is that of ", states.size(),
+                          " parameters, but the optimizer has ", parameters.size(), "."));
+  }
+  const int rank = engine.channel()->team().rank;
+  for (std::size_t index = 0; index < states.size(); ++index) {
+    const Split split = engine.split_of(parameters[index]).value();
+    for (auto& [name, value] : states[index]) {
+      if (is_range(value, split) && value.toTensor().sizes() != parameters[index].sizes()) {
+        throw UsageError(text("The ", name, " of parameter ", index, " has the sizes ",
+                              value.toTensor().sizes(), ", but the parameter has ",
+                              parameters[index].sizes(), "."));
+      }
+      if (value.isTensor() && split.is_owner(rank)) {
+        const at::Tensor whole = value.toTensor().detach();
+        const auto [begin, size] = split.range(rank);
+        value = (is_range(value, split) ? whole.reshape({-1}).narrow(0, begin, size) : whole).clone();
+      }
+    }
+    if (!split.is_owner(rank)) {
+      states[index].clear();
+    }
+  }
+  engine.set_states(std::move(states));
+}
+
+}  // namespace isograd

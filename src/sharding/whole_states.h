@@ -1,0 +1,18 @@
+#pragma once
+
+// A sharded optimizer's state, as a plain one would have it.
+
+#include <optional>
+#include <vector>
+
+#include "sharding/engine.h"
+
+namespace isograd {
+
+/// Collective. Copies on the CPU for `recipient`, or for all ranks if there is none. The other
+/// ranks get nothing.
+std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient);
+/// Local. Keeps copies of this rank's part.
+void set_whole_states(Engine& engine, std::vector<Fields> states);
+
+}  // namespace isograd
