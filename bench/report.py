@@ -1,10 +1,10 @@
 """Turns a suite's measurements into Markdown."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from measurements import Measurements, Series, Spread
-from suites import Ratio, Suite, Target
+from suites import MEMORY_LEVELS, MEMORY_RANKS, MEMORY_SLACK, Ratio, Suite, Target
 
 
 def report(suite: Suite, results: Measurements) -> str:
@@ -23,6 +23,19 @@ def report(suite: Suite, results: Measurements) -> str:
         verdicts = [_verdict(target, suite, results) for target in targets]
         parts.append(_table(["Ratio", "Where", "Target", "Measured", "Verdict"], verdicts))
     return "\n\n".join(parts)
+
+
+def memory_report(bytes_with: Callable[[str], float]) -> str:
+    """A section on what `bytes_with(sharder)` measures."""
+    rows = []
+    for level, (sharder, peer, peers_sharder, ideal) in enumerate(MEMORY_LEVELS, 1):
+        own, theirs = bytes_with(sharder), bytes_with(peers_sharder)
+        verdict = "met" if own <= MEMORY_SLACK * ideal else "**missed**"
+        figures = [f"{ideal:.2f}", f"{own:.2f}", f"{own / ideal:.2f}"]
+        rows.append([str(level), *figures, verdict, f"{theirs:.2f} with {peer}"])
+    headings = ["Level", "Ideal", "isograd", "÷ ideal", f"At most {MEMORY_SLACK}", "Peer"]
+    title = f"Peak bytes per parameter and rank, on {MEMORY_RANKS} ranks:"
+    return f"## Memory\n\n{title}\n\n{_table(headings, rows)}"
 
 
 def _times(suite: Suite, results: Measurements) -> str:

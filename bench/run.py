@@ -7,12 +7,12 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from measurements import Measurements, parse
-from report import report
-from suites import GPU_SUITE, SUITES, WORKLOADS
+from measurements import parse
+from report import memory_report, report
+from suites import GPU_SUITES, MEMORY_RANKS, SUITES, WORKLOADS
 
 _RANKS = 2
 _ROUNDS = 15
@@ -26,6 +26,8 @@ _ENVIRONMENT = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+_FOR_TIMING = {
     # Otherwise malloc returns large blocks to the kernel, and whoever allocates in each call (Open
     # MPI, Gloo, a plain backward) also pays for faulting them in again.
     "MALLOC_MMAP_MAX_": "0",
@@ -33,9 +35,13 @@ _ENVIRONMENT = {
 }
 
 
-def measure(
-    launcher: Sequence[str], program: str, built: Path, arguments: Sequence[str]
-) -> Measurements:
+def lines_of(
+    launcher: Sequence[str],
+    program: str,
+    built: Path,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+) -> list[str]:
     """Runs a script, or a program in the folder `built`, on all ranks, and exits if it fails."""
     if program.endswith(".py"):
         command = [sys.executable, str(Path(__file__).parent / "python" / program)]
@@ -47,7 +53,7 @@ def measure(
         sys.exit(f"{launcher[0]} was not found. The CPU suites need Open MPI.")
     job = subprocess.run(
         [*launcher, *command, *arguments],
-        env=_ENVIRONMENT | dict(os.environ),
+        env={**_ENVIRONMENT, **environment, **os.environ},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         text=True,
@@ -56,7 +62,7 @@ def measure(
     if job.returncode != 0:
         sys.exit(f"{program} failed with status {job.returncode}.")
     # `isograd run` labels each line with its rank.
-    return parse(line.removeprefix("[0] ") for line in job.stdout.splitlines())
+    return [line.removeprefix("[0] ") for line in job.stdout.splitlines()]
 
 
 def _cpu_model() -> str:
@@ -68,7 +74,7 @@ def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder of the built programs")
     parser.add_argument(
-        "--suite", nargs="+", action="extend", choices=list(SUITES), help="run only these suites"
+        "--suite", nargs="+", action="extend", choices=[*SUITES, "memory"], help="run only these"
     )
     parser.add_argument(
         "--workload", nargs="+", action="extend", choices=WORKLOADS, help="run only these workloads"
@@ -85,13 +91,14 @@ def _parse_options() -> argparse.Namespace:
 def main() -> None:
     options = _parse_options()
     rounds = _QUICK_ROUNDS if options.quick else _ROUNDS
+    own_launcher = [str(options.bin.resolve() / "isograd"), "run", "-n"]
     if options.gpu_ranks:
-        launcher = [str(options.bin.resolve() / "isograd"), "run", "-n", str(options.gpu_ranks)]
-        suites = {"gpu-step": GPU_SUITE}
+        launcher = [*own_launcher, str(options.gpu_ranks)]
+        suites = GPU_SUITES
         print(f"# Benchmarks\n\nRanks: {options.gpu_ranks}, on a host with {_cpu_model()}.")
     else:
         launcher = _MPIRUN
-        suites = {name: SUITES[name] for name in options.suite or SUITES}
+        suites = {name: SUITES[name] for name in options.suite or SUITES if name in SUITES}
         print(f"# Benchmarks\n\n{_RANKS} ranks, each with one thread and core of {_cpu_model()}.")
     for name, suite in suites.items():
         chosen = [case for case in suite.cases if case in (options.workload or ())]
@@ -99,8 +106,16 @@ def main() -> None:
             continue
         print(f"Measuring {name}...", file=sys.stderr)
         arguments = [str(rounds), str(suite.turn_milliseconds), *(chosen or suite.cases)]
-        results = measure(launcher, suite.program, options.bin, arguments)
+        results = parse(lines_of(launcher, suite.program, options.bin, arguments, _FOR_TIMING))
         print(f"\n{report(suite, results)}", flush=True)
+
+    def bytes_with(sharder: str) -> float:
+        print(f"Measuring memory with {sharder}...", file=sys.stderr)
+        launcher = [*own_launcher, str(MEMORY_RANKS)]
+        return float(lines_of(launcher, "memory.py", options.bin, [sharder], {})[-1])
+
+    if "memory" in options.suite if options.suite else not (options.workload or options.gpu_ranks):
+        print(f"\n{memory_report(bytes_with)}", flush=True)
 
 
 if __name__ == "__main__":

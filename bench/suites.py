@@ -60,6 +60,9 @@ _GLOO_TARGETS = [
     Target(_OVER_GLOO, "at least", 2.5, [str(64 * _MIB)]),
 ]
 _STEP_TARGET = Target(_STEP_COST, "at most", 1.15, WORKLOADS)
+_SHARDED_COSTS = [Ratio("level 1", "alone"), Ratio("level 2", "alone")]
+_SHARDED_TARGET = Target(Ratio("level 2", "alone"), "at most", 1, WORKLOADS)
+_OVER_FSDP2 = Ratio("FSDP2", "level 3")
 
 SUITES = {
     "all-reduce": Suite(
@@ -102,11 +105,52 @@ SUITES = {
         ratios=[_STEP_COST, Ratio("torch DDP", "alone"), _OVER_TORCH],
         targets=[_STEP_TARGET, Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True)],
     ),
+    "sharded-step": Suite(
+        title="Sharded training step",
+        program="bench_sharded_step",
+        turn_milliseconds=150,
+        case_heading="Workload",
+        cases={workload: workload for workload in WORKLOADS},
+        ratios=_SHARDED_COSTS,
+        targets=[_SHARDED_TARGET],
+    ),
+    "python-sharded-step": Suite(
+        title="Sharded training step in Python",
+        program="sharded_step.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={workload: workload for workload in WORKLOADS},
+        ratios=[
+            *_SHARDED_COSTS,
+            *(Ratio(name, "alone") for name in ("ZeRO", "FairScale", "level 3")),
+            _OVER_FSDP2,
+        ],
+        targets=[_SHARDED_TARGET, Target(_OVER_FSDP2, "at least", 2, WORKLOADS)],
+    ),
 }
 
-GPU_SUITE = replace(
-    SUITES["python-step"],
-    title="Training step on GPUs",
-    program="gpu_step.py",
-    targets=[Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True)],
+GPU_SUITES = {
+    "gpu-step": replace(
+        SUITES["python-step"],
+        title="Training step on GPUs",
+        program="gpu_step.py",
+        targets=[Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True)],
+    ),
+    "gpu-sharded-step": replace(
+        SUITES["python-sharded-step"],
+        title="Sharded training step on GPUs",
+        program="gpu_sharded_step.py",
+        ratios=[Ratio("ZeRO", "level 1"), Ratio("ZeRO", "level 2"), _OVER_FSDP2],
+        targets=[],
+    ),
+}
+
+MEMORY_RANKS = 4
+MEMORY_SLACK = 1.25
+#: For each level: its sharder, its peer's name and sharder, and the ideal bytes per parameter. At
+#: level 3 that includes two of the model's 16 modules.
+MEMORY_LEVELS = (
+    ("level_1", "ZeRO", "zero", 8 + 8 / MEMORY_RANKS),
+    ("level_2", "FairScale", "fairscale", 4 + 12 / MEMORY_RANKS),
+    ("level_3", "FSDP2", "fsdp2", 16 / MEMORY_RANKS + 4 * 2 / 16),
 )

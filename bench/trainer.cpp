@@ -26,7 +26,7 @@ void Trainer::step() {
   const torch::NoGradGuard no_grad;
   steps_.add_(1);
   at::_fused_adamw_(parameters_, gradients(), averages_, squares_, /*max_exp_avg_sqs=*/{},
-                    steps_by_parameter_, /*lr=*/1e-5, /*beta1=*/0.9, /*beta2=*/0.999,
+                    steps_by_parameter_, kLearningRate, /*beta1=*/0.9, /*beta2=*/0.999,
                     /*weight_decay=*/0.01, /*eps=*/1e-8, /*amsgrad=*/false, /*maximize=*/false);
 }
 

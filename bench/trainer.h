@@ -9,6 +9,8 @@
 
 namespace bench {
 
+inline constexpr double kLearningRate = 1e-5;
+
 /// Trains a workload with LibTorch's fused AdamW kernel. `torch::optim::AdamW` is several times
 /// slower, which would hide the cost of communication.
 class Trainer {

@@ -22,6 +22,7 @@ from tools.host import ROOT, Command, DevError, run, say
 _ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
 # What examples/python imports. Its tests and mypy need these.
 _EXAMPLE_REQUIREMENTS = ("accelerate==1.16.0", "lightning==2.6.6", "transformers==5.27.1")
+_PEER_REQUIREMENTS = ("fairscale==0.4.13",)
 _TEST_REQUIREMENTS = ("pytest>=8", *_EXAMPLE_REQUIREMENTS)
 
 
@@ -83,6 +84,7 @@ def _lint(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     build = _set_up(options, (*packages.BUILD, *packages.MPI, packages.PYTHON_HEADERS))
+    add_packages(build.torch, _PEER_REQUIREMENTS)
     build.make(["isograd_cli", "bench/all", "python/all"], [BENCHMARKS, PYTHON])
     script = ROOT / "bench/run.py"
     _become(["python", script, "--bin", build.folder / "bin", *options.passed_on], build)

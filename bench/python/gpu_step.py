@@ -1,6 +1,7 @@
 """Times a training step on GPUs, over NCCL or, where ranks share a GPU, through the host."""
 
 import gc
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from rounds import record_setup, start
 from step import measure
 
 
-def main() -> None:
+def run_on_gpus(measure_one: Callable[..., None]) -> None:
     plan = start()
     device = torch.device("cuda", torch.cuda.current_device())
     if "cuda:nccl" in dist.get_backend_config():
@@ -20,12 +21,12 @@ def main() -> None:
     else:
         peer = "Gloo, as the ranks share the GPU"
         groups = gloo_groups()
-    record_setup({"GPU": torch.cuda.get_device_name(), "torch DDP over": peer})
+    record_setup({"GPU": torch.cuda.get_device_name(), "peers over": peer})
     for workload in plan.cases:
-        measure(workload, groups, plan, device)
+        measure_one(workload, groups, plan, device)
         gc.collect()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    run_on_gpus(measure)

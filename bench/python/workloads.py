@@ -78,3 +78,15 @@ def make_workload(name: str, rank: int) -> Workload:
             x, y = (torch.randint(_WORDS, (2, _TOKENS), generator=data) for _ in range(2))
             return Workload(_Gpt(), x, y.flatten(), nn.functional.cross_entropy)
     raise ValueError(f"There is no workload named {name}.")
+
+
+def in_blocks(model: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
+    """The same layers, with the modules whose parameters are sharded one at a time."""
+    if isinstance(model, _Gpt):
+        return model, [*model.layers[:-1], model]
+    layers = list(model.children())
+    length = 20 if len(layers) > 20 else 2
+    blocks: list[nn.Module] = [
+        nn.Sequential(*layers[start : start + length]) for start in range(0, len(layers), length)
+    ]
+    return nn.Sequential(*blocks), blocks

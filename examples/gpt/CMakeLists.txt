@@ -8,8 +8,8 @@ set_source_files_properties(text.cpp PROPERTIES
 
 add_library(gpt_torch OBJECT batches.cpp comparison.cpp model.cpp)
 isograd_torch_target(gpt_torch)
-target_link_libraries(gpt_torch PUBLIC isograd::torch)
+target_link_libraries(gpt_torch PUBLIC isograd::isograd)
 
-add_executable(gpt main.cpp)
+add_executable(gpt main.cpp trainer.cpp)
 isograd_torch_target(gpt)
 target_link_libraries(gpt PRIVATE gpt_plain gpt_torch isograd::isograd)

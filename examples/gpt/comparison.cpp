@@ -1,6 +1,7 @@
 #include "comparison.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace gpt {
@@ -35,6 +36,16 @@ Comparison compare_gradients(const torch::nn::Module& actual, const torch::nn::M
     result.verdict = Comparison::Verdict::Different;
   }
   return result;
+}
+
+Comparison compare_norms(double norm, const std::vector<torch::Tensor>& expected) {
+  double squares = 0;
+  for (const torch::Tensor& parameter : expected) {
+    squares += parameter.grad().to(torch::kDouble).square().sum().item<double>();
+  }
+  const double difference = std::abs(norm - std::sqrt(squares));
+  using enum Comparison::Verdict;
+  return {difference <= kRounding * norm ? WithinRounding : Different, difference, "the norm"};
 }
 
 std::ostream& operator<<(std::ostream& stream, const Comparison& comparison) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <ostream>
 #include <string>
+#include <vector>
 
 namespace gpt {
 
@@ -20,6 +21,8 @@ struct Comparison {
 
 /// Every parameter of both models must have a float32 gradient. NaN is never within rounding.
 Comparison compare_gradients(const torch::nn::Module& actual, const torch::nn::Module& expected);
+/// Compares `norm` with the joint norm of the parameters' gradients.
+Comparison compare_norms(double norm, const std::vector<torch::Tensor>& expected);
 
 std::ostream& operator<<(std::ostream& stream, const Comparison& comparison);
 

@@ -7,7 +7,9 @@
 #include <cmath>
 #include <cstdlib>
 #include <exception>
+#include <filesystem>
 #include <iostream>
+#include <limits>
 #include <numbers>
 #include <optional>
 #include <stdexcept>
@@ -21,6 +23,7 @@
 #include "printable.h"
 #include "progress.h"
 #include "text.h"
+#include "trainer.h"
 
 namespace gpt {
 namespace {
@@ -55,22 +58,36 @@ torch::Tensor loss_of(Sequential& model, const Batches& batches, int step, int r
   return summed_loss(model->forward(batch.inputs), batch.targets) * scale;
 }
 
-void train(Sequential& model, const Batches& batches, const Options& options,
+/// Returns how many steps are done.
+int resume(Trainer& trainer, const Options& options, const isograd::Group& world) {
+  if (!options.checkpoint || !std::filesystem::exists(*options.checkpoint)) {
+    return 0;
+  }
+  const int done = trainer.load(*options.checkpoint);
+  if (world.rank() == 0) {
+    std::cout << "Resuming after step " << done << '\n';
+  }
+  return done;
+}
+
+void train(Sequential& model, Trainer& trainer, const Batches& batches, const Options& options,
            const isograd::Group& world) {
-  const std::vector<torch::Tensor> parameters = unique_parameters(model).values();
-  torch::optim::AdamW optimizer(parameters, torch::optim::AdamWOptions().betas({0.9, 0.95}));
+  const int done = resume(trainer, options, world);
   std::optional<Progress> progress;
   if (world.rank() == 0) {
-    progress.emplace(options.steps, batches.tokens_per_step());
+    progress.emplace(done, options.steps, batches.tokens_per_step());
   }
 
-  for (int step = 0; step < options.steps; ++step) {
-    optimizer.zero_grad();
+  for (int step = done; step < options.steps; ++step) {
+    model->zero_grad();
     const torch::Tensor loss = loss_of(model, batches, step, world.rank(), world.size());
     loss.backward();  // The gradients are averaged when this returns.
-    torch::nn::utils::clip_grad_norm_(parameters, 1.0);
-    optimizer.param_groups().front().options().set_lr(learning_rate(options, step));
-    optimizer.step();
+    trainer.clip_gradients(1.0);
+    trainer.update(learning_rate(options, step));
+    if (options.checkpoint &&
+        ((step + 1) % options.checkpoint_every == 0 || step + 1 == options.steps)) {
+      trainer.save(*options.checkpoint, step + 1);
+    }
 
     const torch::Tensor mean_loss = loss.detach();
     world.all_reduce(mean_loss, isograd::ReduceOp::Average);
@@ -80,23 +97,27 @@ void train(Sequential& model, const Batches& batches, const Options& options,
   }
 }
 
-/// Returns a plain copy of `model` with the gradients that one process gets by accumulating every
-/// rank's share of `step`, in rank order, and dividing once.
-Sequential recompute_alone(const Sequential& model, const Batches& batches, const Options& options,
-                           int step, int ranks) {
+/// Collective.
+Sequential plain_copy(const Sequential& model, const Options& options) {
   Sequential copy = make_model(options);
   const auto weights = unique_parameters(model);
-  const auto parameters = unique_parameters(copy);
-  for (const auto& parameter : parameters) {
-    parameter->detach().copy_(weights[parameter.key()].detach());
-  }
+  isograd::gathered(*model, [&] {
+    for (const auto& parameter : unique_parameters(copy)) {
+      parameter->detach().copy_(weights[parameter.key()].detach());
+    }
+  });
+  return copy;
+}
+
+/// Gives `copy` the gradients that one process gets by accumulating every rank's share of `step`,
+/// in rank order, and dividing once.
+void recompute_alone(Sequential& copy, const Batches& batches, int step, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) {
     loss_of(copy, batches, step, rank, ranks).backward();
   }
-  for (const auto& parameter : parameters) {
+  for (const auto& parameter : unique_parameters(copy)) {
     parameter->grad().div_(ranks);
   }
-  return copy;
 }
 
 std::string counted(int count, const char* noun) {
@@ -126,25 +147,30 @@ int run(const Options& options) {
 
   torch::manual_seed(options.seed);
   Sequential model = make_model(options);
-  const isograd::DataParallel parallel(model, world);
+  Trainer trainer(model, options.shard, world);
   if (world.rank() == 0) {
     introduce(model, batches, world);
   }
-  train(model, batches, options, world);
+  train(model, trainer, batches, options, world);
 
   // One more backward on all ranks, which rank 0 then repeats on its own.
   const int step = options.steps;
   model->zero_grad();
   loss_of(model, batches, step, world.rank(), world.size()).backward();
+  const double norm = trainer.clip_gradients(std::numeric_limits<double>::infinity());
+  Sequential copy = plain_copy(model, options);
   if (world.rank() != 0) {
     return EXIT_SUCCESS;
   }
   if (options.sample > 0) {
-    std::cout << "\nA sample:\n\n" << printable(generate(model, options)) << "\n\n";
+    std::cout << "\nA sample:\n\n" << printable(generate(copy, options)) << "\n\n";
   }
-  const Comparison comparison =
-      compare_gradients(*model, *recompute_alone(model, batches, options, step, world.size()));
-  std::cout << "Gradients of " << counted(world.size(), "rank")
+  recompute_alone(copy, batches, step, world.size());
+  // No rank can read sharded gradients, but all know their norm.
+  const bool whole = options.shard < 2;
+  const Comparison comparison = whole ? compare_gradients(*model, *copy)
+                                      : compare_norms(norm, unique_parameters(copy).values());
+  std::cout << (whole ? "Gradients of " : "Gradient norm of ") << counted(world.size(), "rank")
             << " against one process: " << comparison << '\n';
   return comparison.verdict == Comparison::Verdict::Different ? EXIT_FAILURE : EXIT_SUCCESS;
 }

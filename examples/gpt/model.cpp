@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include <isograd/sharded_parameters.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <unordered_set>
@@ -64,8 +66,11 @@ class Block : public nn::Module {
                                                    nn::GELU(), nn::Linear(4 * width, width)))) {}
 
   torch::Tensor forward(const torch::Tensor& input) {
-    const torch::Tensor x = input + attend_->forward(input);
-    return x + mlp_->forward(x);
+    // This only calls the function unless the block's weights are sharded.
+    return isograd::gathered(*this, [&] {
+      const torch::Tensor x = input + attend_->forward(input);
+      return x + mlp_->forward(x);
+    });
   }
 
  private:
@@ -97,6 +102,11 @@ nn::Sequential make_model(const Options& options) {
   }
   model->push_back("head", Head(bytes));
   return model;
+}
+
+std::vector<std::shared_ptr<nn::Module>> blocks_of(const nn::Sequential& model) {
+  const std::vector<std::shared_ptr<nn::Module>> children = model->children();
+  return {children.begin() + 1, children.end() - 1};
 }
 
 torch::OrderedDict<std::string, torch::Tensor> unique_parameters(const nn::Sequential& model) {

@@ -2,7 +2,9 @@
 
 #include <torch/torch.h>
 
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "options.h"
 
@@ -11,6 +13,8 @@ namespace gpt {
 /// A freshly initialised GPT: an embedding, `options.layers` blocks, and a head that shares the
 /// embedding's weight. It maps [sequences, positions] bytes to [sequences, positions, 256] logits.
 torch::nn::Sequential make_model(const Options& options);
+
+std::vector<std::shared_ptr<torch::nn::Module>> blocks_of(const torch::nn::Sequential& model);
 
 /// As `named_parameters()`, but the tied weight appears only under its first name. An optimizer
 /// that was given it twice would update it twice.

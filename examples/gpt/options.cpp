@@ -26,6 +26,17 @@ std::variant<Options, int> parse_options(int argc, char** argv) {
   app.add_option("--learning-rate", options.learning_rate, "AdamW's peak learning rate")
       ->check(CLI::Range(0.0, 1.0).description(""));
   app.add_option("--seed", options.seed, "Selects the initial weights, the batches and the sample");
+  app.add_option("--shard", options.shard,
+                 "Shard the optimizer's state (1), the gradients too (2, if no level is given), or "
+                 "the weights too (3)")
+      ->type_name("LEVEL")
+      ->expected(0, 1)
+      ->default_str("2")
+      ->check(CLI::Range(0, 3).description(""));
+  app.add_option("--checkpoint", options.checkpoint,
+                 "Save to this folder, and resume from it if it exists")
+      ->type_name("FOLDER");
+  add_count("--checkpoint-every", options.checkpoint_every, 1, "Steps between checkpoints");
 
   try {
     app.parse(argc, argv);

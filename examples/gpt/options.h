@@ -19,6 +19,9 @@ struct Options {
   double learning_rate = 4e-3;
   int sample = 400;
   std::uint32_t seed = 0;
+  int shard = 0;
+  std::optional<std::string> checkpoint;
+  int checkpoint_every = 50;
 };
 
 /// Returns the options or, after printing the help or a complaint, the status to exit with.

@@ -36,8 +36,11 @@ std::string bar(double fraction, int width) {
 
 }  // namespace
 
-Progress::Progress(int steps, std::int64_t tokens_per_step)
-    : steps_(steps), tokens_per_step_(tokens_per_step), terminal_(output_is_terminal()) {}
+Progress::Progress(int done, int steps, std::int64_t tokens_per_step)
+    : steps_(steps),
+      tokens_per_step_(tokens_per_step),
+      terminal_(output_is_terminal()),
+      first_step_(done) {}
 
 Progress::~Progress() {
   if (terminal_) {
@@ -72,7 +75,8 @@ void Progress::show() const {
   stream << std::fixed << "step " << std::setw(static_cast<int>(total.size())) << step_ << '/'
          << total << "  loss " << std::setw(6) << std::setprecision(3)
          << loss_sum_ / (step_ - shown_step_) << std::setw(9) << std::setprecision(0)
-         << static_cast<double>(step_ * tokens_per_step_) / elapsed.count() << " tokens/s";
+         << static_cast<double>((step_ - first_step_) * tokens_per_step_) / elapsed.count()
+         << " tokens/s";
   const std::string status = stream.str();
 
   if (terminal_) {

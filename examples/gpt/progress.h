@@ -9,8 +9,8 @@ namespace gpt {
 /// the first step and for each tenth of the run.
 class Progress {
  public:
-  /// Starts the clock.
-  Progress(int steps, std::int64_t tokens_per_step);
+  /// Starts the clock, with `done` of the steps behind it.
+  Progress(int done, int steps, std::int64_t tokens_per_step);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   /// Ends the bar's line, also when an error cuts training short.
@@ -30,8 +30,9 @@ class Progress {
   bool terminal_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point shown_at_;
-  int step_ = 0;
-  int shown_step_ = 0;
+  int first_step_;
+  int step_ = first_step_;
+  int shown_step_ = first_step_;
   double loss_sum_ = 0;
 };
 

@@ -65,7 +65,8 @@ class DataParallel {
   };
 
   /// Who gets the gradients: all ranks of a group, or the owners that sharded optimizers have given
-  /// their parameters. Those optimizers have one group, and any other parameter's gradient is whole.
+  /// their parameters. Those optimizers have one group, and any other parameter's gradient is
+  /// whole.
   class Recipients {
    public:
     // NOLINTBEGIN(google-explicit-constructor)

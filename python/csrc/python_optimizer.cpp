@@ -6,8 +6,8 @@
 #include <set>
 #include <string_view>
 
-#include "shared_object.h"
 #include "sharding/engine.h"
+#include "shared_object.h"
 #include "values.h"
 
 namespace isograd::python {

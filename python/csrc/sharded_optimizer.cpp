@@ -1,8 +1,8 @@
 #include "bindings.h"
 #include "interpreter.h"
 #include "python_optimizer.h"
-#include "shared_object.h"
 #include "sharding/whole_states.h"
+#include "shared_object.h"
 #include "values.h"
 
 namespace isograd::python {
@@ -42,8 +42,7 @@ void bind_sharded_optimizer(py::module_& module) {
       .def(py::init(&make_engine))
       .def("follow_groups", &Engine::follow_groups, WithoutGil())
       .def(
-          "step",
-          [](Engine& self, double scale, bool overflow) { self.step({scale, overflow}); },
+          "step", [](Engine& self, double scale, bool overflow) { self.step({scale, overflow}); },
           WithoutGil())
       .def("gradient_norm", &Engine::gradient_norm, WithoutGil())
       .def("clip", &Engine::clip, WithoutGil())

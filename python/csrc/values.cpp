@@ -33,8 +33,9 @@ c10::IValue convert(py::handle object, int depth) {
   if (PyLong_Check(raw)) {
     int overflow = 0;
     const std::int64_t value = PyLong_AsLongLongAndOverflow(raw, &overflow);
-    return overflow == 0 ? c10::IValue(value)
-                         : c10::ivalue::Tuple::create(kLongInt, py::str(object).cast<std::string>());
+    return overflow == 0
+               ? c10::IValue(value)
+               : c10::ivalue::Tuple::create(kLongInt, py::str(object).cast<std::string>());
   }
   if (PyFloat_Check(raw)) {
     return PyFloat_AsDouble(raw);

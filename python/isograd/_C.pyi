@@ -151,7 +151,6 @@ def train_batch_norm(
 def share_of(
     size: int, rank: int, ranks: int, shuffle: bool, seed: int, epoch: int, /
 ) -> list[int]: ...
-
 def save_checkpoint(
     path: str,
     entries: Mapping[str, object],

@@ -60,8 +60,9 @@ class Packing {
       sheet.rows = way == Way::ToOwners ? at::zeros({rows, sheet.width}, options)
                                         : at::empty({rows, sheet.width}, options);
       sheet.own_row = sheet.root ? sheet.rows : at::empty({sheet.width}, options);
-      pair_up(sheet, way == Way::ToOwners ? &Portion::whole : &Portion::own,
-              [&](const at::Tensor& packed, const at::Tensor& given) { copies.add(packed, given); });
+      pair_up(
+          sheet, way == Way::ToOwners ? &Portion::whole : &Portion::own,
+          [&](const at::Tensor& packed, const at::Tensor& given) { copies.add(packed, given); });
     }
     copies.finish();
     for (Portion& portion : shipment_.portions) {

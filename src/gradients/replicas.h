@@ -34,8 +34,8 @@ void require_equal(const Session& session, const std::vector<std::string>& lines
 /// A 32-bit hash of the tensors' dtypes, kinds of device and sizes.
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors);
 
-/// Collective. Gives the dense, unsealed tensors the values that they have on `root`. Autograd does not see
-/// the writes, so a graph that saved one of the tensors stays usable.
+/// Collective. Gives the dense, unsealed tensors the values that they have on `root`. Autograd does
+/// not see the writes, so a graph that saved one of the tensors stays usable.
 void broadcast_tensors(const Session& session, std::span<const at::Tensor> tensors, int root);
 
 }  // namespace isograd

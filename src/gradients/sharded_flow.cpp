@@ -186,8 +186,9 @@ Shipment ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
     }
     landing.emplace_back(slot.parameter, at::Tensor());
     if (!portion.own.defined()) {
-      portion.own = landing.back().second = at::empty({portion.split.range(channel_->team().rank).size},
-                                                      at::device(bucket.device).dtype(bucket.dtype));
+      portion.own = landing.back().second =
+          at::empty({portion.split.range(channel_->team().rank).size},
+                    at::device(bucket.device).dtype(bucket.dtype));
     }
     shipment.portions.push_back(std::move(portion));
   }

@@ -127,7 +127,8 @@ void Engine::add_groups(const std::vector<Group>& groups) {
       if (is_new) {
         lines.push_back(text("parameter ", followed.parameters.size(), " of group ", group, " as ",
                              name_of(parameter.scalar_type()), " ", parameter.sizes(), " on ",
-                             parameter.device().type(), parameter.requires_grad() ? "" : ", frozen"));
+                             parameter.device().type(),
+                             parameter.requires_grad() ? "" : ", frozen"));
         followed.parameters.push_back(parameter);
       }
     }
@@ -143,8 +144,9 @@ void Engine::add_groups(const std::vector<Group>& groups) {
   std::vector<std::vector<at::Tensor>> slices(added.size());
   for (std::size_t group = 0; group < added.size(); ++group) {
     for (const at::Tensor& parameter : added[group].parameters) {
-      const Split split = dealer.deal(
-          parameter.numel(), parameter.requires_grad() ? Dealer::Use::Trainable : Dealer::Use::Frozen);
+      const Split split =
+          dealer.deal(parameter.numel(),
+                      parameter.requires_grad() ? Dealer::Use::Trainable : Dealer::Use::Frozen);
       Entry& entry =
           entries.emplace_back(Entry{parameter, split, own_sizes(parameter.sizes(), split, rank_)});
       open(entry);

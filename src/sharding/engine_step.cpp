@@ -91,8 +91,8 @@ at::Tensor Engine::own_gradient(const Entry& entry) const {
   if (gradient.is_sparse() && !method_.elementwise) {
     return gradient.detach().to(dtype);
   }
-  return plain_as(window(plain_as(gradient, gradient.scalar_type()),
-                         entry.split.range(rank_).begin, entry.sizes),
+  return plain_as(window(plain_as(gradient, gradient.scalar_type()), entry.split.range(rank_).begin,
+                         entry.sizes),
                   dtype);
 }
 

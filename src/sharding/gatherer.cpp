@@ -261,7 +261,8 @@ void Gatherer::look_ahead(const std::vector<Request>& requests) {
         agreed && now.unit != last_->unit ? std::optional<std::size_t>(now.unit) : std::nullopt;
   }
   last_ = agreed ? std::optional(now) : std::nullopt;
-  const std::optional<std::size_t> next = agreed ? units_[now.unit].next.at(now.need) : std::nullopt;
+  const std::optional<std::size_t> next =
+      agreed ? units_[now.unit].next.at(now.need) : std::nullopt;
   if (!prefetches_ || !next) {
     return;
   }

@@ -45,6 +45,7 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
                                           const std::shared_ptr<Reducer>& reducer);
   Gatherer(std::shared_ptr<Channel> channel, const std::shared_ptr<Reducer>& reducer);
 
+  [[nodiscard]] const Channel& channel() const { return *channel_; }
   [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
 
   /// Collective. Makes the unit's weights usable on the current stream, until `leave`.

@@ -21,17 +21,16 @@ constexpr int kTrialSteps = 8;
 at::Tensor try_out(const Method& method, double factor) {
   // The optimizer may draw random numbers: the same in each trial, and none of the program's.
   at::Generator shared = at::detail::getDefaultCPUGenerator();
-  const auto restore = c10::make_scope_exit([&, state = shared.get_state()] {
-    shared.set_state(state);
-  });
+  const auto restore =
+      c10::make_scope_exit([&, state = shared.get_state()] { shared.set_state(state); });
   const at::Generator own = at::detail::createCPUGenerator(0);
   const auto noise = [&] { return at::randn({4, 4}, own, at::kFloat); };
   const std::vector<at::Tensor> tensors{noise().requires_grad_(), noise().requires_grad_()};
   const std::unique_ptr<Rule> rule = method.make({tensors});
   // A schedule may start from zero.
-  if (const Fields settings = rule->groups().front().settings;
-      settings.contains("lr") && settings.at("lr").isDouble() &&
-      settings.at("lr").toDouble() == 0) {
+  if (const Fields settings = rule->groups().front().settings; settings.contains("lr") &&
+                                                               settings.at("lr").isDouble() &&
+                                                               settings.at("lr").toDouble() == 0) {
     rule->set_settings(0, {{"lr", 1e-3}});
   }
   const c10::NoGradGuard no_grad;
@@ -46,8 +45,8 @@ at::Tensor try_out(const Method& method, double factor) {
 }  // namespace
 
 Method standard_method(std::string kind, decltype(Method::make) make) {
-  static const std::set<std::string> elementwise{"ASGD",   "Adadelta", "Adagrad", "Adamax",
-                                                 "NAdam",  "RAdam",    "RMSprop", "Rprop"};
+  static const std::set<std::string> elementwise{"ASGD",  "Adadelta", "Adagrad", "Adamax",
+                                                 "NAdam", "RAdam",    "RMSprop", "Rprop"};
   if (kind == "LBFGS") {
     refuse_whole_model_optimizer(kind);
   }

@@ -102,7 +102,8 @@ std::vector<Unit> units_of(const Model& model, const std::vector<ListedModule>& 
   return units;
 }
 
-void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers, const Census& census) {
+void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers,
+                      const Census& census) {
   if (optimizers.empty()) {
     throw UsageError("A sharded model needs at least one ShardedOptimizer.");
   }

@@ -162,7 +162,8 @@ class View : public Interface {
     optim::OptimizerOptions& options = optimizer_.param_groups().at(group).options();
     const bool known = if_known(options, [&]<typename Algorithm>(Algorithm algorithm) {
       for (const char* name : {"maximize", "decoupled_weight_decay"}) {
-        const bool implied = name[0] == 'd' && std::is_same_v<typename Algorithm::Type, optim::AdamW>;
+        const bool implied =
+            name[0] == 'd' && std::is_same_v<typename Algorithm::Type, optim::AdamW>;
         if (!implied && settings.contains(name) && number_of(settings.at(name), name) != 0) {
           throw UsageError(text("LibTorch's ", algorithm.kind, " has no option ", name, "."));
         }

@@ -95,7 +95,8 @@ void set_whole_states(Engine& engine, std::vector<Fields> states) {
       if (value.isTensor() && split.is_owner(rank)) {
         const at::Tensor whole = value.toTensor().detach();
         const auto [begin, size] = split.range(rank);
-        value = (is_range(value, split) ? whole.reshape({-1}).narrow(0, begin, size) : whole).clone();
+        value =
+            (is_range(value, split) ? whole.reshape({-1}).narrow(0, begin, size) : whole).clone();
       }
     }
     if (!split.is_owner(rank)) {

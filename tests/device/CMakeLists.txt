@@ -1,6 +1,7 @@
 isograd_test(tensors tensors_test.cpp)
 
-add_library(device_tests OBJECT group_test.cpp races_test.cpp rig.cpp training_test.cpp trial.cpp)
+add_library(device_tests OBJECT group_test.cpp races_test.cpp rig.cpp sharding_test.cpp training_test.cpp
+  trial.cpp)
 isograd_torch_target(device_tests)
 target_link_libraries(device_tests PUBLIC isograd_test_support)
 

@@ -9,11 +9,15 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <ostream>
+#include <regex>
 #include <sstream>
 #include <string>
 #include <system_error>
 #include <vector>
+
+#include "support/ranks.h"
 
 namespace {
 
@@ -118,6 +122,49 @@ INSTANTIATE_TEST_SUITE_P(
                              3}),
     testing::PrintToStringParamName());
 
+/// The loss on each line of progress, by step.
+std::map<int, double> curve(const std::string& output) {
+  static const std::regex line(R"(step +(\d+)/\d+ +loss +([\d.]+))");
+  std::map<int, double> losses;
+  for (std::sregex_iterator match(output.begin(), output.end(), line), end; match != end; ++match) {
+    losses[std::stoi((*match)[1])] = std::stod((*match)[2]);
+  }
+  return losses;
+}
+
+TEST(GptCheckpoints, AKilledRunGoesOnAlongItsCurveOnOtherRanksAndLevels) {
+  const isograd::testing::ScratchFolder folder;
+  const std::string gpt = " gpt --steps 200 --batch 6 --width 48 --context 16 --sample 0 ";
+  const std::map<int, double> expected = curve(shell("isograd run -n 1" + gpt).output);
+  ASSERT_EQ(expected.size(), 11);
+
+  const std::string saving =
+      gpt + "--checkpoint-every 20 --checkpoint '" + (folder.path() / "checkpoint").string() + "' ";
+  const std::string log = "'" + (folder.path() / "log").string() + "'";
+  const auto killed_after = [&](const std::string& command, const std::string& step) {
+    return shell("{ " + command + " >" + log + " 2>&1 & while kill -0 $! && ! grep -qs '" + step +
+                 "/200' " + log + "; do sleep 0.01; done; kill -9 $!; wait $!; cat " + log + "; }");
+  };
+  const std::string first = killed_after("isograd run -n 2" + saving + "--shard", " 20").output;
+  std::filesystem::remove(folder.path() / "log");
+  const std::string second = killed_after("isograd run -n 3" + saving + "--shard 3", "100").output;
+  const auto [status, third] = shell("isograd run -n 4" + saving + "--shard 1");
+  SCOPED_TRACE(first + second + third);
+  ASSERT_EQ(status, 0);
+  EXPECT_THAT(second, HasSubstr("Resuming after step"));
+  EXPECT_THAT(third, HasSubstr("Resuming after step"));
+  EXPECT_TRUE(curve(third).contains(200));
+  for (const auto& [step, loss] : curve(first + second + third)) {
+    EXPECT_NEAR(loss, expected.at(step), 0.005) << "step " << step;
+  }
+}
+
+TEST(GptSharding, TheGradientNormIsThatOfOneProcess) {
+  const auto [status, output] = shell("isograd run -n 3 gpt --steps 5 --shard 3 --sample 10");
+  EXPECT_EQ(status, 0);
+  EXPECT_THAT(output, HasSubstr("norm of 3 ranks against one process: equal within rounding"));
+}
+
 void expect_refusal(const std::string& command, const std::string& reason) {
   const auto [status, output] = shell(command);
   EXPECT_GT(status, 0) << command;
@@ -137,6 +184,7 @@ TEST(GptInput, UnusableTextIsRefusedWithTheReason) {
 
 TEST(GptInput, ImpossibleOptionsAreRefused) {
   expect_refusal("gpt --steps 0", "--steps");
+  expect_refusal("gpt --shard 4", "--shard");
   expect_refusal("gpt --width 30 --heads 4", "must be a multiple of --heads");
   expect_refusal("isograd run -n 2 gpt --batch 1", "cannot be shared among 2 ranks");
 }

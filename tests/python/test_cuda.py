@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import isograd
 from ranks import run_ranks
+from sharded import ShardedTwins, Stack, every_level, rows
 from twins import Layers, batch
 
 GPUS = torch.cuda.device_count()
@@ -160,3 +161,27 @@ def test_wraps_a_model_on_torchs_own_nccl_group():
         expect_steps(wrapped(reference), reference, squares)
 
     run_ranks(1, run, backend="nccl", environment={"NCCL_SOCKET_IFNAME": "lo"})
+
+
+@every_route
+@every_level
+def test_each_level_of_sharding_trains_under_the_loss_scaler(route, level):
+    def run(rank):
+        twins = ShardedTwins(level, lambda: Stack().cuda())
+        scaler = torch.amp.GradScaler(init_scale=4)
+
+        def work(model, other):
+            loss = model(rows(other).cuda()).square().sum()
+            (scaler.scale(loss) if model is twins.model else loss).backward()
+
+        for _ in range(3):
+            twins.backward(work)
+            scaler.unscale_(twins.optimizer)
+            expected = nn.utils.clip_grad_norm_(twins.reference.parameters(), 1)
+            torch.testing.assert_close(twins.optimizer.clip_grad_norm(1), expected)
+            scaler.step(twins.optimizer)
+            scaler.update()
+            twins.plain.step()
+            twins.compare()
+
+    run_on(route, run)

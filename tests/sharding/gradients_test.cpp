@@ -143,10 +143,11 @@ TEST_P(AtEveryLevel, ParametersMayBeFrozenAndUnfrozen) {
 TEST_P(AtEveryLevel, ALayerMayBeAddedAfterWrapping) {
   run(3, {"a", "b"}, [](Twins& twins) {
     twins.step({"a", "b"});
-    for (const auto& [net, optimizer] : {std::pair(twins.reference, twins.plain.get()),
-                                         {twins.model, &twins.optimizer}}) {
+    for (const auto& [net, optimizer] :
+         {std::pair(twins.reference, twins.plain.get()), {twins.model, &twins.optimizer}}) {
       torch::manual_seed(5);
-      optimizer->add_param_group(net->register_module("c", torch::nn::Linear(kWidth, kWidth))->parameters());
+      optimizer->add_param_group(
+          net->register_module("c", torch::nn::Linear(kWidth, kWidth))->parameters());
     }
     for (int step = 0; step < 3; ++step) {
       twins.step({"a", "b", "c"});
@@ -156,7 +157,9 @@ TEST_P(AtEveryLevel, ALayerMayBeAddedAfterWrapping) {
 
 TEST_P(WithShardedGradients, EveryWayOfClearingClears) {
   run(3, {"a", "b"}, [](Twins& twins) {
-    const auto work = [](Stack& net, int rank) { loss_of(net.layers({"a", "b"}, rows(rank, 0))).backward(); };
+    const auto work = [](Stack& net, int rank) {
+      loss_of(net.layers({"a", "b"}, rows(rank, 0))).backward();
+    };
     for (const bool to_none : {true, false}) {
       for (const bool by_the_module : {true, false}) {
         // One part has been sent, and one has not.
@@ -254,7 +257,9 @@ TEST(ShardedGradients, TwoModelsMayBeReachedInEitherOrder) {
     const auto factory = [] { return std::make_shared<Stack>(Names{"a", "b"}); };
     Twins first(world, level, factory);
     Twins second(world, level, factory);
-    const auto loss = [](Stack& net, int rank) { return loss_of(net.layers({"a", "b"}, rows(rank, 0))); };
+    const auto loss = [](Stack& net, int rank) {
+      return loss_of(net.layers({"a", "b"}, rows(rank, 0)));
+    };
     const at::Tensor earlier = loss(*(world.rank() == 0 ? first : second).model, world.rank());
     (earlier + loss(*(world.rank() == 0 ? second : first).model, world.rank())).backward();
     for (Twins* twins : {&first, &second}) {
@@ -266,7 +271,8 @@ TEST(ShardedGradients, TwoModelsMayBeReachedInEitherOrder) {
 
 TEST(ShardedGradients, ARankThatHasRunOutJoinsTheOthersSteps) {
   run_ranks({3}, [](const Group& world) {
-    Twins twins(world, {"", 2, "auto", {.bucket_bytes = 1000}}, [] { return std::make_shared<Stack>(Names{"a", "b"}); });
+    Twins twins(world, {"", 2, "auto", {.bucket_bytes = 1000}},
+                [] { return std::make_shared<Stack>(Names{"a", "b"}); });
     const auto work = [&](Stack& net, int rank) {
       if (twins.steps <= rank) {
         loss_of(net.layers({"a", "b"}, rows(rank, twins.steps))).backward();

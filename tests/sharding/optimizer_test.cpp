@@ -41,7 +41,8 @@ class Lars final : public optim::Optimizer {
 
 Twins::Training lars(bool coupled = false) {
   return {std::make_shared<optim::SGDOptions>(0.1),
-          [=](const Twins::Groups& groups) { return std::make_unique<Lars>(groups, coupled); }, true};
+          [=](const Twins::Groups& groups) { return std::make_unique<Lars>(groups, coupled); },
+          true};
 }
 
 Twins::Training adamw() {
@@ -54,10 +55,14 @@ TEST_P(AtEveryLevel, EachOptimizerFollowsItsPlainForm) {
          {Twins::momentum(), adamw(), lars(), Twins::with<optim::SGD>(optim::SGDOptions(0.1)),
           Twins::with<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9).nesterov(true)),
           Twins::with<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9).dampening(0.5)),
-          Twins::with<optim::Adam>(optim::AdamOptions(0.05).weight_decay(0.1).amsgrad(true).eps(1e-3)),
-          Twins::with<optim::RMSprop>(optim::RMSpropOptions(0.01).momentum(0.5).centered(true).eps(1e-3)),
-          Twins::with<optim::Adagrad>(optim::AdagradOptions(0.05).initial_accumulator_value(0.1))}) {
-      Twins twins(world, GetParam(), [] { return std::make_shared<Stack>(Stack({"a", "b"})); }, training);
+          Twins::with<optim::Adam>(
+              optim::AdamOptions(0.05).weight_decay(0.1).amsgrad(true).eps(1e-3)),
+          Twins::with<optim::RMSprop>(
+              optim::RMSpropOptions(0.01).momentum(0.5).centered(true).eps(1e-3)),
+          Twins::with<optim::Adagrad>(
+              optim::AdagradOptions(0.05).initial_accumulator_value(0.1))}) {
+      Twins twins(
+          world, GetParam(), [] { return std::make_shared<Stack>(Stack({"a", "b"})); }, training);
       for (int step = 0; step < 4; ++step) {
         twins.step({"a", "b"});
       }
@@ -85,26 +90,36 @@ TEST_P(AtEveryLevel, SixteenRanksMayOutnumberTensorsAndElements) {
 }
 
 TEST_P(AtEveryLevel, AParameterWithNoGradientKeepsItsWeightsAndState) {
-  run(2, {"a", "head"}, [](Twins& twins) {
-    twins.step({"a", "head"});
-    twins.step({"a"});
-    twins.step({"a"});
-    // Its next update shows whether its count of steps stood still.
-    twins.step({"a", "head"});
-  }, adamw());
+  run(
+      2, {"a", "head"},
+      [](Twins& twins) {
+        twins.step({"a", "head"});
+        twins.step({"a"});
+        twins.step({"a"});
+        // Its next update shows whether its count of steps stood still.
+        twins.step({"a", "head"});
+      },
+      adamw());
 }
 
 TEST_P(AtEveryLevel, ZeroedGradientsStillDecayTheirWeights) {
-  run(3, {"a", "head"}, [](Twins& twins) {
-    twins.step({"a", "head"});
-    twins.optimizer.zero_grad(/*set_to_none=*/false);
-    loss_of(twins.model->layers({"a"}, rows(twins.world.rank(), 1))).backward();
-    twins.run_reference([](Stack& net, int rank) {
-      (loss_of(net.layers({"a"}, rows(rank, 1))) + (0 * loss_of(net.layers({"head"}, rows(0, 0))))).backward();
-    }, 3);
-    twins.compare_gradients();
-    twins.update();
-  }, adamw());
+  run(
+      3, {"a", "head"},
+      [](Twins& twins) {
+        twins.step({"a", "head"});
+        twins.optimizer.zero_grad(/*set_to_none=*/false);
+        loss_of(twins.model->layers({"a"}, rows(twins.world.rank(), 1))).backward();
+        twins.run_reference(
+            [](Stack& net, int rank) {
+              (loss_of(net.layers({"a"}, rows(rank, 1))) +
+               (0 * loss_of(net.layers({"head"}, rows(0, 0)))))
+                  .backward();
+            },
+            3);
+        twins.compare_gradients();
+        twins.update();
+      },
+      adamw());
 }
 
 TEST_P(AtEveryLevel, FollowsGroupsSchedulersAndClosures) {
@@ -114,26 +129,29 @@ TEST_P(AtEveryLevel, FollowsGroupsSchedulersAndClosures) {
       groups.emplace_back(net.child("b").parameters(), std::make_unique<optim::SGDOptions>(0.2));
       return groups;
     };
-    run(3, {"a", "b", "c"}, [](Twins& twins) {
-      optim::StepLR own(twins.optimizer, 1, 0.5);
-      optim::StepLR other(*twins.plain, 1, 0.5);
-      for (int step = 0; step < 5; ++step) {
-        if (step == 2) {
-          twins.optimizer.add_param_group(twins.model->child("c").parameters());
-          twins.plain->add_param_group(twins.reference->child("c").parameters());
-        }
-        twins.step({"a", "b", "c"});
-        own.step();
-        other.step();
-      }
-      const at::Tensor loss = twins.optimizer.step([&] {
-        twins.optimizer.zero_grad();
-        at::Tensor value = loss_of(twins.model->layers({"a"}, rows(0, 0)));
-        value.backward();
-        return value;
-      });
-      EXPECT_TRUE(loss.allclose(loss_of(twins.reference->layers({"a"}, rows(0, 0)))));
-    }, training);
+    run(
+        3, {"a", "b", "c"},
+        [](Twins& twins) {
+          optim::StepLR own(twins.optimizer, 1, 0.5);
+          optim::StepLR other(*twins.plain, 1, 0.5);
+          for (int step = 0; step < 5; ++step) {
+            if (step == 2) {
+              twins.optimizer.add_param_group(twins.model->child("c").parameters());
+              twins.plain->add_param_group(twins.reference->child("c").parameters());
+            }
+            twins.step({"a", "b", "c"});
+            own.step();
+            other.step();
+          }
+          const at::Tensor loss = twins.optimizer.step([&] {
+            twins.optimizer.zero_grad();
+            at::Tensor value = loss_of(twins.model->layers({"a"}, rows(0, 0)));
+            value.backward();
+            return value;
+          });
+          EXPECT_TRUE(loss.allclose(loss_of(twins.reference->layers({"a"}, rows(0, 0)))));
+        },
+        training);
   }
 }
 
@@ -143,11 +161,14 @@ TEST_P(AtEveryLevel, ClipsByTheNormOfAllRanks) {
     training.groups = [](Stack& net) {
       return Twins::Groups{net.child("a").parameters(), std::vector{net["scalar"]}};
     };
-    Twins twins(world, GetParam(), [] {
-      auto net = std::make_shared<Stack>(Stack({"a"}));
-      net->register_parameter("scalar", at::full({}, 1.5));
-      return net;
-    }, training);
+    Twins twins(
+        world, GetParam(),
+        [] {
+          auto net = std::make_shared<Stack>(Stack({"a"}));
+          net->register_parameter("scalar", at::full({}, 1.5));
+          return net;
+        },
+        training);
     for (const double order : {2.0, 1.0, std::numeric_limits<double>::infinity()}) {
       const auto work = [](Stack& net, int rank) {
         loss_of(net.layers({"a"}, rows(rank, 0)) * net["scalar"]).backward();
@@ -155,9 +176,11 @@ TEST_P(AtEveryLevel, ClipsByTheNormOfAllRanks) {
       twins.model->zero_grad();
       work(*twins.model, world.rank());
       twins.run_reference(work, world.size());
-      const double expected = torch::nn::utils::clip_grad_norm_(twins.reference->parameters(), 0.5, order);
+      const double expected =
+          torch::nn::utils::clip_grad_norm_(twins.reference->parameters(), 0.5, order);
       ASSERT_GT(expected, 1);
-      EXPECT_NEAR(twins.optimizer.clip_grad_norm(0.5, order).item<double>(), expected, expected * 1e-5);
+      EXPECT_NEAR(twins.optimizer.clip_grad_norm(0.5, order).item<double>(), expected,
+                  expected * 1e-5);
       twins.exact = false;
       twins.compare_gradients();
       twins.update();
@@ -170,7 +193,8 @@ TEST_P(AtEveryLevel, KeepsStridesDtypesAndTies) {
     Twins twins(world, GetParam(), [] {
       auto net = std::make_shared<Stack>(Stack({"a"}));
       const auto odd = net->register_module("odd", std::make_shared<torch::nn::Module>());
-      odd->register_parameter("filter", at::randn({40, 30, 3, 3}).contiguous(at::MemoryFormat::ChannelsLast));
+      odd->register_parameter("filter",
+                              at::randn({40, 30, 3, 3}).contiguous(at::MemoryFormat::ChannelsLast));
       odd->register_parameter("point", at::randn({8, 30, 1, 1}).to(at::MemoryFormat::ChannelsLast));
       odd->register_parameter("turned", at::randn({90, kWidth}).t());
       odd->register_parameter("complex", at::randn({9000}, at::kComplexFloat));
@@ -180,6 +204,7 @@ TEST_P(AtEveryLevel, KeepsStridesDtypesAndTies) {
       odd->register_parameter("tied", (*net)["a.bias"]);
       return net;
     });
+    twins.exact = false;  // LibTorch divides a complex number by a real one as by a complex one.
     for (int step = 0; step < 3; ++step) {
       twins.step([&](Stack& net, int rank) {
         const at::Tensor hidden = net.layers({"a"}, rows(rank, step)).sum();
@@ -198,15 +223,20 @@ TEST_P(AtEveryLevel, KeepsStridesDtypesAndTies) {
 TEST_P(AtEveryLevel, SmallUpdatesOfNarrowWeightsAddUp) {
   run(3, [](const Group& world) {
     for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
-      Twins twins(world, GetParam(), [&] {
-        auto net = std::make_shared<Stack>(Stack({"a"}));
-        net->to(dtype);
-        (*net)["a.weight"].detach().fill_(1);
-        return net;
-      }, Twins::with<optim::SGD>(optim::SGDOptions(1.0 / 8192)));
+      Twins twins(
+          world, GetParam(),
+          [&] {
+            auto net = std::make_shared<Stack>(Stack({"a"}));
+            net->to(dtype);
+            (*net)["a.weight"].detach().fill_(1);
+            return net;
+          },
+          Twins::with<optim::SGD>(optim::SGDOptions(1.0 / 8192)));
       const auto step = [&] {
         twins.optimizer.zero_grad();
-        gathered(twins.model->child("a"), [&] { return (*twins.model)["a.weight"].sum(); }).backward();
+        gathered(twins.model->child("a"), [&] {
+          return (*twins.model)["a.weight"].sum();
+        }).backward();
         twins.optimizer.step();
         return gathered(*twins.model, [&] { return (*twins.model)["a.weight"].detach(); });
       };
@@ -252,7 +282,8 @@ TEST(ShardedOptimizer, NamesASettingThatDiffers) {
         weight.sum().backward();
         optimizer.step();
       });
-      EXPECT_THAT(message, AllOf(HasSubstr("rank 0 has lr=0.5 in group 0"), HasSubstr("rank 2 has lr=0.25")));
+      EXPECT_THAT(message, AllOf(HasSubstr("rank 0 has lr=0.5 in group 0"),
+                                 HasSubstr("rank 2 has lr=0.25")));
       EXPECT_TRUE(weight.eq(0).all().item<bool>());
     });
   }
@@ -273,18 +304,23 @@ TEST(ShardedOptimizer, NamesAGradientThatOneRankLacks) {
 TEST(ShardedOptimizer, RefusesWhatItCannotDo) {
   run_ranks({2}, [](const Group& world) {
     const std::vector parameters{at::zeros({5}).requires_grad_()};
-    EXPECT_THAT(error_of<UsageError>([&] { ShardedOptimizer(parameters, optim::LBFGSOptions(), world); }),
-                HasSubstr("LBFGS needs all parameters at once"));
+    EXPECT_THAT(
+        error_of<UsageError>([&] { ShardedOptimizer(parameters, optim::LBFGSOptions(), world); }),
+        HasSubstr("LBFGS needs all parameters at once"));
     EXPECT_THAT(error_of<UsageError>([&] {
                   ShardedOptimizer(parameters, optim::SGDOptions(0.1), world, lars(true).plain);
-                }), HasSubstr("Lars needs all parameters at once"));
-    EXPECT_THAT(error_of<c10::Error>([&] { ShardedOptimizer(parameters, optim::AdamOptions(-1), world); }),
-                HasSubstr("learning rate"));
+                }),
+                HasSubstr("Lars needs all parameters at once"));
+    EXPECT_THAT(
+        error_of<c10::Error>([&] { ShardedOptimizer(parameters, optim::AdamOptions(-1), world); }),
+        HasSubstr("learning rate"));
 
     ShardedOptimizer optimizer(parameters, optim::AdamOptions(), world);
     std::ostringstream file;
-    EXPECT_THAT(error_of<UsageError>([&] { torch::save(optimizer, file); }), HasSubstr("isograd::save"));
-    EXPECT_THAT(error_of<UsageError>([&] { optimizer.clip_grad_norm(1, 0); }), HasSubstr("norm_type"));
+    EXPECT_THAT(error_of<UsageError>([&] { torch::save(optimizer, file); }),
+                HasSubstr("isograd::save"));
+    EXPECT_THAT(error_of<UsageError>([&] { optimizer.clip_grad_norm(1, 0); }),
+                HasSubstr("norm_type"));
     optimizer.add_param_group(parameters);
     EXPECT_THAT(error_of<UsageError>([&] { optimizer.step(); }), HasSubstr("earlier group"));
   });

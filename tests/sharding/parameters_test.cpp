@@ -39,7 +39,8 @@ TEST_P(WithShardedParameters, OnlyTheModuleInUseIsGathered) {
       seen.push_back(gathered_children(net));
       hidden.sum().backward();
       seen.push_back(gathered_children(net));
-      EXPECT_THAT(seen, ElementsAre(Names{"a"}, Names{"b"}, Names{"c"}, Names{}, Names{"c"}, Names{"b"}, Names{"a"}, Names{}));
+      EXPECT_THAT(seen, ElementsAre(Names{"a"}, Names{"b"}, Names{"c"}, Names{}, Names{"c"},
+                                    Names{"b"}, Names{"a"}, Names{}));
     }
   });
 }
@@ -51,9 +52,10 @@ TEST_P(WithShardedParameters, UsingAReleasedWeightIsAnError) {
     gathered(*twins.model, [&] { view = weight.detach().t()[3]; });
     for (const std::function<void()>& use : std::vector<std::function<void()>>{
              [&] { (void)weight.sum(); }, [&] { (void)view.clone(); }, [&] { view.fill_(1); },
-             [&] { (void)twins.model->compute("a", rows(0, 0)); }, [&] { twins.model->to(at::kDouble); },
-             [&] { (void)c10::str(weight); }}) {
-      EXPECT_THAT(error_of<c10::Error>(use), AllOf(HasSubstr("a.weight"), HasSubstr("released")));
+             [&] { (void)twins.model->compute("a", rows(0, 0)); },
+             [&] { twins.model->to(at::kDouble); }, [&] { (void)c10::str(weight); }}) {
+      EXPECT_THAT(error_of<c10::Error>(use),
+                  AllOf(HasSubstr("The parameter a."), HasSubstr("released")));
     }
     twins.step({"a"});
   });
@@ -72,12 +74,18 @@ TEST_P(WithShardedParameters, AnotherOrderNamesTheModules) {
 TEST_P(WithShardedParameters, TheOrderMayChangeOnAllRanks) {
   run(3, {"a", "b", "c"}, [](Twins& twins) {
     twins.exact = false;
-    for (const Names& names : {Names{"a", "b", "c"}, {"a", "b", "c"}, {"a", "c", "b"}, {"c"}, {"b", "b", "a", "b"}, {"a", "b", "c"}}) {
+    for (const Names& names : {Names{"a", "b", "c"},
+                               {"a", "b", "c"},
+                               {"a", "c", "b"},
+                               {"c"},
+                               {"b", "b", "a", "b"},
+                               {"a", "b", "c"}}) {
       twins.step(names);
       // An evaluation leaves a prefetch behind, which the next update must not outdate.
       const torch::NoGradGuard no_grad;
       for (int batch = 0; batch < 2; ++batch) {
-        EXPECT_TRUE(twins.model->layers(names, rows(0, 0)).equal(twins.reference->layers(names, rows(0, 0))));
+        EXPECT_TRUE(twins.model->layers(names, rows(0, 0))
+                        .equal(twins.reference->layers(names, rows(0, 0))));
       }
       twins.update();
     }
@@ -89,7 +97,8 @@ TEST_P(WithShardedParameters, ResultsMayBeViewsOfWeightsOrChangedInPlace) {
     for (int step = 0; step < 2; ++step) {
       twins.step([&](Stack& net, int rank) {
         const auto [table, nothing] = gathered(net.child("a"), [&] {
-          return std::tuple(std::vector{net["a.weight"].narrow(0, 0, 3)}, std::optional<at::Tensor>());
+          return std::tuple(std::vector{net["a.weight"].narrow(0, 0, 3)},
+                            std::optional<at::Tensor>());
         });
         const at::Tensor hidden = gathered(net.child("b"), [&] {
           return (table[0] + rows(rank, step)).mm(net["b.weight"]).view({3, 1, kWidth});
@@ -105,8 +114,9 @@ TEST_P(WithShardedParameters, AGradientPenaltyGoesThroughTheWeightsTwice) {
     for (int step = 0; step < 2; ++step) {
       twins.step([&](Stack& net, int rank) {
         const at::Tensor input = rows(rank, step).requires_grad_();
-        const at::Tensor slope = torch::autograd::grad({net.layers({"a", "b"}, input).sum()}, {input}, {},
-                                                       /*retain_graph=*/true, /*create_graph=*/true)[0];
+        const at::Tensor slope =
+            torch::autograd::grad({net.layers({"a", "b"}, input).sum()}, {input}, {},
+                                  /*retain_graph=*/true, /*create_graph=*/true)[0];
         loss_of(slope).backward();
       });
       EXPECT_TRUE(gathered_children(*twins.model).empty());
@@ -120,7 +130,8 @@ TEST_P(WithShardedParameters, AnUpdateOfGatheredWeightsIsRefused) {
     gathered(*twins.model, [&] {
       EXPECT_THAT(error_of<UsageError>([&] { twins.optimizer.step(); }), HasSubstr("gathered"));
     });
-    EXPECT_THAT(error_of<UsageError>([&] { twins.parallel.join([] {}); }), HasSubstr("count_samples"));
+    EXPECT_THAT(error_of<UsageError>([&] { twins.parallel.join([] {}); }),
+                HasSubstr("count_samples"));
     twins.step({"a"});
   });
 }
@@ -131,7 +142,8 @@ TEST_P(WithShardedParameters, AModelCanBeShardedAsItIsBuilt) {
     Twins twins(world, GetParam(), [&] {
       auto net = std::make_shared<Stack>();
       for (const char* name : {"a", "b", "c"}) {
-        const torch::nn::Linear layer = net->register_module(name, torch::nn::Linear(kWidth, kWidth));
+        const torch::nn::Linear layer =
+            net->register_module(name, torch::nn::Linear(kWidth, kWidth));
         if (sharding) {
           shard_parameters(*layer, world);
           EXPECT_TRUE(gathered_children(*net).empty());
@@ -164,16 +176,22 @@ TEST(ShardedParameters, OutliveTheirWrapperAndOptimizer) {
 TEST(ShardedParameters, NeedAnOptimizerAndModulesOfTheModel) {
   run_ranks({2}, [](const Group& world) {
     const auto net = std::make_shared<Stack>(Names{"a", "b"});
-    EXPECT_THAT(error_of<UsageError>([&] { DataParallel(net, world, {.shard_parameters = net->children()}); }),
+    EXPECT_THAT(error_of<UsageError>(
+                    [&] { DataParallel(net, world, {.shard_parameters = net->children()}); }),
                 HasSubstr("needs a ShardedOptimizer"));
     ShardedOptimizer optimizer(net->parameters(), torch::optim::SGDOptions(1), world);
-    EXPECT_THAT(error_of<UsageError>([&] { DataParallel(net, optimizer, {.shard_parameters = {std::make_shared<Stack>()}}); }),
+    EXPECT_THAT(error_of<UsageError>([&] {
+                  DataParallel(net, optimizer, {.shard_parameters = {std::make_shared<Stack>()}});
+                }),
                 HasSubstr("not a module of the model"));
-    EXPECT_THAT(error_of<UsageError>([&] { DataParallel(std::make_shared<Stack>(Names{"a"}), optimizer); }),
-                HasSubstr("none of this model's parameters"));
+    EXPECT_THAT(
+        error_of<UsageError>([&] { DataParallel(std::make_shared<Stack>(Names{"a"}), optimizer); }),
+        HasSubstr("none of this model's parameters"));
     EXPECT_THAT(error_of<MismatchError>([&] {
-                  DataParallel(net, optimizer, {.shard_parameters = {net->children()[world.rank()]}});
-                }), HasSubstr("rank 1 has the module b in shard_parameters"));
+                  DataParallel(net, optimizer,
+                               {.shard_parameters = {net->children()[world.rank()]}});
+                }),
+                HasSubstr("rank 1 has the module b in shard_parameters"));
   });
 }
 

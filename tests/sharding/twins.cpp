@@ -18,7 +18,8 @@ std::shared_ptr<Stack> seeded(const ShardedTwins::Factory& factory, int seed) {
 /// LibTorch's own optimizers would update a tied parameter twice.
 std::vector<at::Tensor> distinct(std::vector<at::Tensor> parameters) {
   std::set<const c10::TensorImpl*> seen;
-  std::erase_if(parameters, [&](const auto& p) { return !seen.insert(p.unsafeGetTensorImpl()).second; });
+  std::erase_if(parameters,
+                [&](const auto& p) { return !seen.insert(p.unsafeGetTensorImpl()).second; });
   return parameters;
 }
 
@@ -33,12 +34,13 @@ DataParallel wrap(const std::shared_ptr<Stack>& model, ShardedOptimizer& optimiz
 }
 
 // A bucket of 1,000 bytes holds one matrix, or two biases.
-const std::vector<Level> kLevels{{"State", 1},
-                                 {"Gradients", 2},
-                                 {"EarlyGradients", 2, "auto", {.bucket_bytes = 1000, .overlap = false}},
-                                 {"GradientsOnGloo", 2, "gloo", {.bucket_bytes = 1000}},
-                                 {"Parameters", 3, "auto", {.bucket_bytes = 1000, .overlap = false}},
-                                 {"ParametersOnGloo", 3, "gloo", {.bucket_bytes = 1000}}};
+const std::vector<Level> kLevels{
+    {"State", 1},
+    {"Gradients", 2},
+    {"EarlyGradients", 2, "auto", {.bucket_bytes = 1000, .overlap = false}},
+    {"GradientsOnGloo", 2, "gloo", {.bucket_bytes = 1000}},
+    {"Parameters", 3, "auto", {.bucket_bytes = 1000, .overlap = false}},
+    {"ParametersOnGloo", 3, "gloo", {.bucket_bytes = 1000}}};
 
 }  // namespace
 
@@ -151,7 +153,8 @@ void AtEveryLevel::run(int ranks, const std::vector<std::string>& layers,
                        const std::function<void(ShardedTwins&)>& body,
                        const ShardedTwins::Training& training) {
   run(ranks, [&](const Group& world) {
-    ShardedTwins twins(world, GetParam(), [&] { return std::make_shared<Stack>(layers); }, training);
+    ShardedTwins twins(
+        world, GetParam(), [&] { return std::make_shared<Stack>(layers); }, training);
     body(twins);
   });
 }

@@ -70,7 +70,8 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::size_t results = 0;
   for (std::size_t index = 0; index < arguments.size(); ++index) {
     c10::IValue& argument = arguments[index];
-    if (const auto* alias = schema.arguments()[index].alias_info(); alias && alias->isWrite()) {
+    if (const auto* alias = schema.arguments()[index].alias_info();
+        alias && alias->isWrite() && !schema.returns().empty()) {
       stack->push_back(argument);
       ++results;
     }

@@ -1,0 +1,73 @@
+"""Prints the bytes per parameter that training takes with the sharder named on the command line.
+
+That is the mean over the ranks of each one's highest proportional set size, less its size before
+the model existed. It is read after each layer's forward, gradient and update.
+"""
+
+import gc
+import os
+import re
+import sys
+from pathlib import Path
+
+import sharders
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import isograd
+
+_LAYERS = 16
+_WIDTH = 2048
+_ROWS = 16
+_STEPS = 4
+
+
+def _set_size() -> int:
+    found = re.search(r"^Pss: +(\d+) kB", Path("/proc/self/smaps_rollup").read_text(), re.MULTILINE)
+    assert found is not None
+    return 1024 * int(found[1])
+
+
+def _highest_size(sharder: sharders.Sharder, group: dist.ProcessGroup, width: int) -> int:
+    sizes = []
+
+    def sample(*unused: object) -> None:
+        sizes.append(_set_size())
+
+    def after_layer(layer: nn.Module, inputs: object, output: torch.Tensor) -> None:
+        sample()
+        output.register_hook(sample)  # type: ignore[no-untyped-call]
+
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(_LAYERS)))
+    for layer in model:
+        layer.register_forward_hook(after_layer)
+    sharded = sharder(model, list(model), group)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(sample)  # type: ignore[no-untyped-call]
+    for _ in range(_STEPS):
+        sharders.step(sharded, lambda model: model(torch.randn(_ROWS, width)).square().mean())
+        sample()
+    return max(sizes)
+
+
+def main() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    isograd.init()
+    group = dist.new_group(backend="gloo")
+    assert isinstance(group, dist.ProcessGroup)
+    sharder = getattr(sharders, sys.argv[1])
+    _highest_size(sharder, group, 128)  # Loads the code that training runs.
+    gc.collect()
+    dist.barrier()
+    before = _set_size()
+    dist.barrier()
+    growth = torch.tensor(float(_highest_size(sharder, group, _WIDTH) - before))
+    dist.all_reduce(growth, dist.ReduceOp.AVG)
+    if dist.get_rank() == 0:
+        print(growth.item() / (_LAYERS * (_WIDTH + 1) * _WIDTH))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Times a training step at each level of sharding. Each case is the name of a workload."""
+
+import gc
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import sharders
+import torch
+import torch.distributed as dist
+from gloo_groups import gloo_groups
+from rounds import Contender, Plan, compete, race, start
+from torch import nn
+from workloads import in_blocks, make_workload
+
+import isograd
+
+_DUEL_ROUNDS = 3
+
+#: Each peer's settings, by the words that the report shows.
+PEERS: Mapping[str, Mapping[str, sharders.Sharder]] = {
+    "ZeRO": {"bucket views": sharders.zero, "": partial(sharders.zero, views=False)},
+    "FairScale": {"": sharders.fairscale, "buckets": partial(sharders.fairscale, buffer=2**23)},
+    "FSDP2": {"": sharders.fsdp2},
+}
+
+
+class _Case:
+    """Makes the contenders of one workload, each with a model of its own."""
+
+    def __init__(self, workload: str, device: torch.device) -> None:
+        self._workload = workload
+        self._device = device
+
+        def unsharded(model: nn.Module, *unused: object) -> sharders.Sharded:
+            optimizer = torch.optim.AdamW(model.parameters(), **sharders.ADAMW)
+            return isograd.DistributedDataParallel(model), optimizer
+
+        self._expected_drop = self._try(unsharded, None)[1]
+
+    def _try(
+        self, sharder: sharders.Sharder, group: dist.ProcessGroup | None
+    ) -> tuple[Callable[[], None], float]:
+        """A step, and how much three of them lower this rank's loss."""
+        work = make_workload(self._workload, dist.get_rank()).to(self._device)
+        model, blocks = in_blocks(work.model)
+
+        def loss_of(model: nn.Module) -> torch.Tensor:
+            return work.loss(model(work.inputs), work.targets)
+
+        before = loss_of(model).item()
+        sharded = sharder(model, blocks, group)
+        step = partial(sharders.step, sharded, loss_of)
+        for _ in range(3):
+            step()
+        loss = loss_of(sharded[0])
+        torch.autograd.backward(loss)
+        return step, before - loss.item()
+
+    def enter(
+        self, name: str, settings: str, sharder: sharders.Sharder, group: dist.ProcessGroup | None
+    ) -> Contender:
+        step, drop = self._try(sharder, group)
+        if name != "alone" and not abs(drop / self._expected_drop - 1) < 0.05:
+            raise RuntimeError(f"{name} lowered the loss by {drop}, not {self._expected_drop}.")
+        return Contender(name, settings or "default", step)
+
+
+def _best_of(
+    case: _Case, peer: str, groups: Mapping[str, dist.ProcessGroup], plan: Plan
+) -> Contender:
+    best = None
+    for threads, group in groups.items():
+        for settings, sharder in PEERS[peer].items():
+            words = ", ".join(word for word in (threads, settings) if word not in ("", "default"))
+            challenger = case.enter(peer, words, sharder, group)
+            if best is not None:
+                old, new = race([best, challenger], _DUEL_ROUNDS, plan.turn_seconds)
+                if statistics.median(n / o for n, o in zip(new, old, strict=True)) >= 1:
+                    challenger = best
+            best = challenger
+            gc.collect()
+    assert best is not None
+    return best
+
+
+def measure(
+    workload: str,
+    groups: Mapping[str, dist.ProcessGroup],
+    plan: Plan,
+    device: torch.device,
+    peers: tuple[str, ...] = tuple(PEERS),
+) -> None:
+    """Collective. `groups` are for the peers, by the name of their threads' policy."""
+    case = _Case(workload, device)
+    ours = {
+        "alone": sharders.alone,
+        "level 1": sharders.level_1,
+        "level 2": sharders.level_2,
+        "level 3": sharders.level_3,
+    }
+    contenders = [case.enter(name, "", sharder, None) for name, sharder in ours.items()]
+    compete(workload, contenders + [_best_of(case, peer, groups, plan) for peer in peers], plan)
+
+
+def main() -> None:
+    plan = start()
+    groups = gloo_groups()
+    for workload in plan.cases:
+        measure(workload, groups, plan, torch.device("cpu"))
+        gc.collect()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""The ways to shard a model that the benchmarks compare, all with fused AdamW."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim import AdamW, Optimizer
+
+import isograd
+
+ADAMW: dict[str, Any] = {"lr": 1e-5, "fused": True}
+
+Sharded = tuple[nn.Module, Optimizer]
+#: Takes a model, the modules whose parameters may be sharded, and a group for the peers.
+Sharder = Callable[..., Sharded]
+
+
+def alone(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+    return model, AdamW(model.parameters(), **ADAMW)
+
+
+def level_1(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+    optimizer = isograd.ShardedOptimizer(model.parameters(), AdamW, **ADAMW)
+    return isograd.DistributedDataParallel(model), optimizer
+
+
+def level_2(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+    return level_3(model, (), group)
+
+
+def level_3(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+    optimizer = isograd.ShardedOptimizer(model.parameters(), AdamW, **ADAMW)
+    return isograd.ShardedDataParallel(model, optimizer, blocks), optimizer
+
+
+def zero(
+    model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup, views: bool = True
+) -> Sharded:
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), AdamW, group, parameters_as_bucket_view=views, **ADAMW
+    )
+    parallel = nn.parallel.DistributedDataParallel(
+        model, process_group=group, gradient_as_bucket_view=True
+    )
+    return parallel, optimizer
+
+
+def fairscale(
+    model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup, buffer: int = 0
+) -> Sharded:
+    oss = importlib.import_module("fairscale.optim").OSS
+    wrapper = importlib.import_module("fairscale.nn.data_parallel").ShardedDataParallel
+    optimizer = oss(model.parameters(), AdamW, group, **ADAMW)
+    parallel = wrapper(
+        model, optimizer, group, reduce_buffer_size=buffer, auto_refresh_trainable=False
+    )
+    # Its buckets need their gradients zeroed, not dropped.
+    if buffer:
+        optimizer.zero_grad = parallel.zero_grad
+    return parallel, optimizer
+
+
+def fsdp2(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+    mesh = DeviceMesh.from_group(group, next(model.parameters()).device.type)
+    for block in dict.fromkeys([*blocks, model]):
+        fully_shard(block, mesh=mesh)
+    return model, AdamW(model.parameters(), **ADAMW)
+
+
+def step(sharded: Sharded, loss_of: Callable[[nn.Module], torch.Tensor]) -> None:
+    model, optimizer = sharded
+    optimizer.zero_grad()
+    torch.autograd.backward(loss_of(model))
+    optimizer.step()
