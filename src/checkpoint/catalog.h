@@ -1,0 +1,54 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/json.h"
+#include "comm/split.h"
+
+namespace isograd::checkpoint {
+
+/// No tensor, file or checkpoint is larger, so sums of a few sizes cannot overflow.
+inline constexpr std::int64_t kMostBytes = std::int64_t{1} << 60;
+
+struct Dtype {
+  at::ScalarType type;
+  std::string_view name;
+  /// Its name in safetensors, or empty if it has none.
+  std::string_view tag;
+};
+
+/// Null for a type that checkpoints cannot hold.
+const Dtype* dtype_of(at::ScalarType type);
+
+/// A tensor of a checkpoint. Each owner's part has its range of the elements.
+struct Stored {
+  const Dtype* dtype = nullptr;
+  std::vector<std::int64_t> shape;
+  Split split;
+
+  [[nodiscard]] std::int64_t item_bytes() const {
+    return static_cast<std::int64_t>(c10::elementSize(dtype->type));
+  }
+  [[nodiscard]] std::int64_t bytes() const { return split.count * item_bytes(); }
+  /// "[2, 3] float32".
+  [[nodiscard]] std::string describe() const;
+  bool operator==(const Stored&) const = default;
+};
+
+/// By key, which is also the tensor's name in the parts.
+using Catalog = std::map<std::string, Stored>;
+
+/// Gives `rank` all of `count` elements.
+Split whole_on(int rank, std::int64_t count);
+
+Json print_catalog(const Catalog& catalog);
+/// Throws `Malformed` unless `parts` parts with `bytes` bytes in all could hold the tensors.
+Catalog parse_catalog(const Json& json, int parts, std::int64_t bytes);
+
+}  // namespace isograd::checkpoint

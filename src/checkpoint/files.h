@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/descriptor.h"
+
+namespace isograd::checkpoint {
+
+using Path = std::filesystem::path;
+
+/// An open regular file. A failure is an `Error` that names it.
+class File {
+ public:
+  static File open(const Path& path);
+  /// The file must not exist.
+  static File create(const Path& path);
+
+  [[nodiscard]] const Path& path() const { return path_; }
+  [[nodiscard]] std::int64_t size() const;
+  void read(std::int64_t offset, std::span<char> bytes) const;
+  [[nodiscard]] std::string read(std::int64_t offset, std::int64_t size) const;
+  void write(std::int64_t offset, std::string_view bytes) const;
+  /// Returns when the contents would survive a loss of power. The name needs `sync_folder`.
+  void sync() const;
+
+ private:
+  File(Path path, Descriptor descriptor);
+
+  Path path_;
+  Descriptor descriptor_;
+};
+
+/// Throws an `Error` that says why the contents of `file` cannot be right.
+[[noreturn]] void throw_damaged(const Path& file, std::string_view cause);
+
+/// Whether anything has this name, even a dangling link.
+bool is_taken(const Path& path);
+/// "." for a bare name.
+Path parent_of(const Path& path);
+void sync_folder(const Path& folder);
+/// Makes `folder` and its missing parents, durably.
+void make_folders(const Path& folder);
+/// Atomic, and durable after `sync_folder`.
+void move_over(const Path& from, const Path& to);
+
+}  // namespace isograd::checkpoint

@@ -1,0 +1,208 @@
+#include "checkpoint/folder.h"
+
+#include <isograd/error.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "base/text.h"
+#include "checkpoint/manifest.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPartsPrefix = "parts-";
+constexpr std::string_view kPartPrefix = "rank-";
+constexpr std::string_view kPartSuffix = ".safetensors";
+constexpr std::size_t kRankDigits = 5;
+
+Path hidden_folder(const Path& path) {
+  return parent_of(path) / ("." + path.filename().string() + ".isograd-partial");
+}
+
+Path parts_folder(const Path& folder, const std::string& id) {
+  return folder / text(kPartsPrefix, id);
+}
+
+/// Leaves out what it cannot read, since cleaning up must not fail a save.
+std::vector<Path> contents_of(const Path& folder) {
+  std::vector<Path> contents;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
+       entry.increment(error)) {
+    contents.push_back(entry->path());
+  }
+  return contents;
+}
+
+bool is_parts_folder(const Path& path) {
+  const std::string name = path.filename();
+  return name.starts_with(kPartsPrefix) && is_id(name.substr(kPartsPrefix.size()));
+}
+
+bool is_part_file(const Path& path) {
+  const std::string stem = path.stem();
+  return path.extension() == kPartSuffix && stem.starts_with(kPartPrefix) &&
+         stem.find_first_not_of("0123456789", kPartPrefix.size()) == std::string::npos;
+}
+
+/// Removes only what a save puts there, and follows no link.
+void remove_parts(const Path& parts) {
+  std::error_code ignored;
+  if (fs::is_symlink(parts, ignored)) {
+    return;
+  }
+  for (const Path& file : contents_of(parts)) {
+    if (is_part_file(file) || file == manifest_file(parts)) {
+      ::unlink(file.c_str());
+    }
+  }
+  ::rmdir(parts.c_str());
+}
+
+void remove_parts_except(const Path& folder, const std::string& id) {
+  for (const Path& entry : contents_of(folder)) {
+    if (is_parts_folder(entry) && entry != parts_folder(folder, id)) {
+      remove_parts(entry);
+    }
+  }
+}
+
+/// Other files may lie beside a checkpoint, but a folder that has only others is not meant for one.
+void check_replaceable(const Path& path) {
+  const auto refuse = [&](const std::string& reason) {
+    throw UsageError(text("Will not save to ", path, ": ", reason,
+                          ". Choose another path, or remove what is there."));
+  };
+  std::error_code ignored;
+  if (!fs::is_directory(path, ignored)) {
+    refuse("it is not a folder");
+  }
+  const std::vector<Path> contents = contents_of(path);
+  if (is_taken(manifest_file(path))) {
+    if (!Manifest::is_familiar(manifest_file(path))) {
+      refuse("its manifest.json is not that of a checkpoint which this release reads");
+    }
+    return;
+  }
+  for (const Path& entry : contents) {
+    // The last is on every freshly formatted volume.
+    if (!is_parts_folder(entry) && entry.filename() != Lock::kFileName &&
+        entry.filename() != "lost+found") {
+      refuse(text("it holds ", entry.filename(), " and no checkpoint"));
+    }
+  }
+}
+
+}  // namespace
+
+Path checked_path(const Path& path) {
+  if (path.empty() || path.native().find('\0') != std::string::npos) {
+    throw UsageError("The path of a checkpoint must not be empty or contain a null character.");
+  }
+  return path.has_filename() ? path : path.parent_path();
+}
+
+Path manifest_file(const Path& folder) {
+  return folder / "manifest.json";
+}
+
+Path part_file(const Path& folder, const std::string& id, int rank) {
+  std::string number = std::to_string(rank);
+  number.insert(0, kRankDigits - std::min(number.size(), kRankDigits), '0');
+  return parts_folder(folder, id) / text(kPartPrefix, number, kPartSuffix);
+}
+
+Draft::Draft(Path path, const Deadline& deadline) : path_(std::move(path)), id_(random_token()) {
+  claim(deadline);
+  try {
+    remove_leftovers();
+    make_folders(parts_folder(folder_, id_));
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+Draft::~Draft() {
+  if (!published_) {
+    discard();
+  }
+}
+
+void Draft::claim(const Deadline& deadline) {
+  while (!lock_) {
+    if (is_taken(path_)) {
+      check_replaceable(path_);
+      folder_ = path_;
+    } else {
+      folder_ = hidden_folder(path_);
+      make_folders(folder_);
+    }
+    lock_ = Lock::to_write(folder_, deadline);
+    if (lock_ && folder_ != path_ && is_taken(path_)) {
+      // Another process has finished the first save meanwhile.
+      discard();
+      lock_.reset();
+    }
+  }
+}
+
+void Draft::remove_leftovers() const {
+  const Path manifest = manifest_file(folder_);
+  std::string current;
+  if (folder_ == path_ && is_taken(manifest)) {
+    try {
+      current = Manifest::parse(Manifest::read(manifest), manifest).id;
+    } catch (const Error&) {
+      // Any of the parts may be this manifest's, so they stay until there is a better checkpoint.
+      return;
+    }
+    // Its save may have been killed before it flushed the rename.
+    sync_folder(folder_);
+  }
+  remove_parts_except(folder_, current);
+}
+
+void Draft::discard() const {
+  remove_parts(parts_folder(folder_, id_));
+  if (folder_ != path_) {
+    remove_parts_except(folder_, id_);
+    ::unlink(manifest_file(folder_).c_str());
+    ::unlink((folder_ / Lock::kFileName).c_str());
+    ::rmdir(folder_.c_str());
+  }
+}
+
+Path Draft::find(const Path& path, const std::string& id) {
+  for (const Path& folder : {hidden_folder(path), path}) {
+    if (is_taken(parts_folder(folder, id))) {
+      return folder;
+    }
+  }
+  throw UsageError(text("This rank does not see the folder that the first rank made for ", path,
+                        ". All ranks must give the same path, on a file system that they share."));
+}
+
+void Draft::publish(std::string_view manifest) {
+  const Path parts = parts_folder(folder_, id_);
+  const File file = File::create(manifest_file(parts));
+  file.write(0, manifest);
+  file.sync();
+  sync_folder(parts);
+
+  move_over(file.path(), manifest_file(folder_));
+  published_ = folder_ == path_;
+  sync_folder(folder_);
+  if (!published_) {
+    move_over(folder_, path_);
+    published_ = true;
+    sync_folder(parent_of(path_));
+  }
+  remove_parts_except(path_, id_);
+}
+
+}  // namespace isograd::checkpoint

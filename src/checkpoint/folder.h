@@ -1,0 +1,60 @@
+#pragma once
+
+// The files of a checkpoint, and how a new one takes the place of the last.
+//
+//   manifest.json
+//   parts-ID/rank-00000.safetensors
+//
+// Each save writes its parts under a new ID, and then renames its manifest over the old one. The
+// first save to a path does all that in a hidden folder beside it, and then renames the folder. So
+// the path is missing or holds a whole checkpoint at every moment.
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/deadline.h"
+#include "checkpoint/files.h"
+#include "checkpoint/lock.h"
+
+namespace isograd::checkpoint {
+
+/// Without trailing separators. Throws a `UsageError` for an empty path.
+Path checked_path(const Path& path);
+
+Path manifest_file(const Path& folder);
+Path part_file(const Path& folder, const std::string& id, int rank);
+
+/// A save in progress, as the one rank that publishes it sees it.
+class Draft {
+ public:
+  /// Locks `path`, removes what failed saves have left, and makes the folder for the parts. Throws
+  /// a `UsageError` if `path` holds something other than a checkpoint.
+  Draft(Path path, const Deadline& deadline);
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  /// Removes the parts unless they were published.
+  ~Draft();
+
+  /// For any rank: the folder in which another's draft of `path` expects its parts. Throws a
+  /// `UsageError` if this host does not see it.
+  static Path find(const Path& path, const std::string& id);
+
+  [[nodiscard]] const std::string& id() const { return id_; }
+  /// All parts must be durable. Returns when the checkpoint is, and the last one is gone.
+  void publish(std::string_view manifest);
+
+ private:
+  void claim(const Deadline& deadline);
+  void remove_leftovers() const;
+  void discard() const;
+
+  const Path path_;
+  const std::string id_;
+  /// `path_`, or the hidden folder.
+  Path folder_;
+  std::optional<Lock> lock_;
+  bool published_ = false;
+};
+
+}  // namespace isograd::checkpoint

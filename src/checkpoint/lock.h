@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "base/deadline.h"
+#include "base/descriptor.h"
+#include "checkpoint/files.h"
+
+namespace isograd::checkpoint {
+
+/// Keeps a save away from the other saves and loads of its folder. It ends with its process, and
+/// does nothing on a file system that has no locks. Waiting past the deadline is an `Error`.
+class Lock {
+ public:
+  static constexpr const char* kFileName = ".isograd-lock";
+
+  /// Shared. Writes nothing, and so does nothing in a folder that lacks the file.
+  static Lock to_read(const Path& folder, const Deadline& deadline);
+  /// Empty if the folder has been moved or removed meanwhile.
+  static std::optional<Lock> to_write(const Path& folder, const Deadline& deadline);
+
+  Lock(Lock&&) noexcept = default;
+  Lock& operator=(Lock&&) noexcept = default;
+  ~Lock();
+
+ private:
+  explicit Lock(Descriptor file) : file_(std::move(file)) {}
+
+  Descriptor file_;
+};
+
+}  // namespace isograd::checkpoint

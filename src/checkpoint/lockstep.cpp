@@ -1,0 +1,147 @@
+#include "checkpoint/lockstep.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+#include <isograd/error.h>
+
+#include <numeric>
+
+#include "base/text.h"
+#include "checkpoint/elements.h"
+#include "comm/channel.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+enum Outcome : std::int64_t { Done, Misused, Failed };
+
+/// What the ranks tell each other about a step.
+enum Column : std::int64_t { PurposeColumn, OutcomeColumn, SizeColumn, Columns };
+
+const char* name_of(Lockstep::Purpose purpose) {
+  return purpose == Lockstep::Purpose::Save ? "save" : "load";
+}
+
+/// With the result of `work`, or the message of its error.
+std::pair<Outcome, std::string> attempt(c10::function_ref<std::string()> work) {
+  try {
+    return {Done, work()};
+  } catch (const UsageError& error) {
+    return {Misused, error.what()};
+  } catch (const c10::Error& error) {
+    return {Failed, error.what_without_backtrace()};
+  } catch (const std::exception& error) {
+    return {Failed, error.what()};
+  }
+}
+
+void perform(Channel& channel, Lockstep::Purpose purpose, const Operation& operation) {
+  channel.run(name_of(purpose), [&](const Session& session) { session.perform(operation); });
+}
+
+}  // namespace
+
+Lockstep::Lockstep(std::shared_ptr<Channel> channel, Purpose purpose)
+    : channel_(std::move(channel)), purpose_(purpose) {}
+
+int Lockstep::rank() const {
+  return channel_ ? channel_->team().rank : 0;
+}
+
+int Lockstep::size() const {
+  return channel_ ? channel_->team().size() : 1;
+}
+
+Deadline Lockstep::deadline() const {
+  return channel_ ? Deadline(channel_->team().timeout / 2) : local_deadline();
+}
+
+Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
+  if (size() == 1) {
+    return {work()};
+  }
+  const Team& team = channel_->team();
+  auto [outcome, own] = attempt(work);
+  const std::vector<std::int64_t> row{static_cast<std::int64_t>(purpose_), outcome,
+                                      std::ssize(own)};
+  const at::Tensor table = at::empty({size(), Columns}, at::kLong);
+  perform(*channel_, purpose_, Operation::all_gather(team, table, at::tensor(row)));
+
+  const auto rows = table.accessor<std::int64_t, 2>();
+  Results results{std::move(own)};
+  std::vector<int> failed;
+  int first_failed = 0;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rows[rank][PurposeColumn] != rows[0][PurposeColumn]) {
+      throw UsageError(text("Of ranks ", team.members[0], " and ", team.members[rank],
+                            ", one called save and the other load. Every rank must make the same "
+                            "calls in the same order."));
+    }
+    results.sizes.push_back(rows[rank][SizeColumn]);
+    if (rows[rank][OutcomeColumn] != Done) {
+      first_failed = failed.empty() ? rank : first_failed;
+      failed.push_back(team.members[rank]);
+    }
+  }
+  if (failed.empty()) {
+    return results;
+  }
+  const std::string message = text(name_of(purpose_), " failed on ", rank_list(failed),
+                                   failed.size() > 1 ? text(". On rank ", failed[0]) : "", ": ",
+                                   broadcast(results, first_failed));
+  if (rows[first_failed][OutcomeColumn] == Misused) {
+    throw UsageError(message);
+  }
+  throw Error(message);
+}
+
+std::string Lockstep::broadcast(const Results& results, int root) const {
+  if (size() == 1 || results.sizes[root] == 0) {
+    return rank() == root ? results.own : "";
+  }
+  const at::Tensor bytes =
+      rank() == root ? tensor_of(results.own) : at::empty({results.sizes[root]}, at::kByte);
+  perform(*channel_, purpose_, Operation::broadcast(channel_->team(), bytes, root));
+  return std::string(bytes_of(bytes));
+}
+
+void Lockstep::on_all(c10::function_ref<void()> work) const {
+  step([&] {
+    work();
+    return std::string();
+  });
+}
+
+std::vector<std::string> Lockstep::gather(c10::function_ref<std::string()> work) const {
+  Results results = step(work);
+  if (size() == 1) {
+    return {std::move(results.own)};
+  }
+  std::vector<std::int64_t> sent(size());
+  sent[0] = std::ssize(results.own);
+  const std::vector<std::int64_t> received =
+      rank() == 0 ? results.sizes : std::vector<std::int64_t>(size());
+  const at::Tensor bytes = at::empty({std::reduce(received.begin(), received.end())}, at::kByte);
+  perform(*channel_, purpose_,
+          Operation::all_to_all(channel_->team(), bytes, tensor_of(results.own), received, sent));
+
+  std::vector<std::string> all;
+  if (rank() == 0) {
+    std::string_view rest = bytes_of(bytes);
+    for (const std::int64_t size : received) {
+      all.emplace_back(rest.substr(0, size));
+      rest.remove_prefix(size);
+    }
+  }
+  return all;
+}
+
+std::string Lockstep::share(c10::function_ref<std::string()> work) const {
+  return broadcast(step([&] { return rank() == 0 ? work() : std::string(); }), 0);
+}
+
+Deadline local_deadline() {
+  return Deadline(Settings::from_environment().timeout);
+}
+
+}  // namespace isograd::checkpoint

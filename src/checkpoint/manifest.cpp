@@ -1,0 +1,149 @@
+#include "checkpoint/manifest.h"
+
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "base/text.h"
+#include "checkpoint/values.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+constexpr std::int64_t kLargestManifest = std::int64_t{64} << 20;
+constexpr std::int64_t kVersion = 1;
+constexpr std::string_view kFormat = "isograd-checkpoint";
+/// Every manifest of this version starts with this, and goes on with its checksum's digits.
+constexpr std::string_view kOpening = R"({"format":"isograd-checkpoint","version":1,"checksum":")";
+
+/// Sets the digits of the checksum to zero, which is how it covers them.
+std::string take_checksum(std::string& source) {
+  std::string digits = source.substr(kOpening.size(), kChecksumDigits);
+  source.replace(kOpening.size(), kChecksumDigits, kChecksumDigits, '0');
+  return digits;
+}
+
+Json print_optimizer(const SavedOptimizer& optimizer) {
+  Json groups = Json::array();
+  for (const SavedOptimizer::Group& group : optimizer.groups) {
+    groups.push_back({{"parameters", group.parameters}, {"settings", group.settings}});
+  }
+  return {{"kind", optimizer.kind}, {"groups", groups}, {"states", optimizer.states}};
+}
+
+Record parse_record(const Json& json, std::string_view what, const Catalog& tensors) {
+  const Record& record = object_in(json, what);
+  for (const auto& [name, value] : record) {
+    check_encoded(value, tensors);
+  }
+  return record;
+}
+
+SavedOptimizer parse_optimizer(const Json& json, const Catalog& tensors) {
+  SavedOptimizer optimizer{.kind = json.at("kind").get<std::string>()};
+  for (const Json& group : array_in(json.at("groups"), "the list of groups")) {
+    optimizer.groups.push_back({group.at("parameters").get<std::vector<std::string>>(),
+                                parse_record(group.at("settings"), "a group's settings", tensors)});
+  }
+  for (const auto& [name, state] : object_in(json.at("states"), "the optimizer's state")) {
+    optimizer.states[name] = parse_record(state, "the state of " + name, tensors);
+  }
+  return optimizer;
+}
+
+void check_kind(const Json& json, const Path& file) {
+  if (!json.contains("format") || json.at("format") != kFormat) {
+    throw UsageError(text(file, " is not the manifest of an isograd checkpoint."));
+  }
+  const std::int64_t version =
+      integer_in(json.at("version"), "its version", 1, std::numeric_limits<int>::max());
+  if (version > kVersion) {
+    throw UsageError(text(file, " has version ", version, " of the format, but this release reads ",
+                          "versions up to ", kVersion, ". Update isograd."));
+  }
+}
+
+Manifest parse_contents(const Json& json) {
+  Manifest manifest{.id = json.at("id").get<std::string>()};
+  if (!is_id(manifest.id)) {
+    throw Malformed("its id is not 32 hexadecimal digits");
+  }
+  std::int64_t bytes = 0;
+  for (const Json& part : array_in(json.at("parts"), "the list of parts")) {
+    manifest.parts.push_back({integer_in(part.at("bytes"), "a part's size", 0, kMostBytes - bytes),
+                              part.at("checksum").get<std::string>()});
+    bytes += manifest.parts.back().bytes;
+  }
+  if (manifest.parts.empty()) {
+    throw Malformed("it lists no parts");
+  }
+  manifest.tensors =
+      parse_catalog(json.at("tensors"), static_cast<int>(manifest.parts.size()), bytes);
+  if (json.contains("model")) {
+    manifest.model = parse_record(json.at("model"), "the model", manifest.tensors);
+  }
+  if (json.contains("optimizer")) {
+    manifest.optimizer = parse_optimizer(json.at("optimizer"), manifest.tensors);
+  }
+  manifest.extra = json.at("extra");
+  check_encoded(manifest.extra, manifest.tensors);
+  return manifest;
+}
+
+}  // namespace
+
+std::string Manifest::print() const {
+  Json json = {
+      {"id", id}, {"parts", Json::array()}, {"tensors", print_catalog(tensors)}, {"extra", extra}};
+  for (const Seal& part : parts) {
+    json["parts"].push_back({{"bytes", part.bytes}, {"checksum", part.checksum}});
+  }
+  if (model) {
+    json["model"] = *model;
+  }
+  if (optimizer) {
+    json["optimizer"] = print_optimizer(*optimizer);
+  }
+  std::string source =
+      text(kOpening, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
+  if (std::ssize(source) > kLargestManifest) {
+    throw UsageError(text("The manifest would have ", source.size(), " bytes, but may have ",
+                          kLargestManifest, ". Put the bulk of extra in tensors."));
+  }
+  return source.replace(kOpening.size(), kChecksumDigits, checksum_of(source));
+}
+
+std::string Manifest::read(const Path& file) {
+  const File opened = File::open(file);
+  const std::int64_t size = opened.size();
+  if (size > kLargestManifest) {
+    throw_damaged(file, text("it has ", size, " bytes, but may have ", kLargestManifest));
+  }
+  return opened.read(0, size);
+}
+
+Manifest Manifest::parse(std::string source, const Path& file) {
+  return reading(file, [&] {
+    const Json json = parse_json(source);
+    check_kind(json, file);
+    if (!source.starts_with(kOpening)) {
+      throw Malformed("it has been edited or reformatted");
+    }
+    if (const std::string checksum = take_checksum(source); checksum != checksum_of(source)) {
+      throw Malformed("its checksum is wrong");
+    }
+    return parse_contents(json);
+  });
+}
+
+bool Manifest::is_familiar(const Path& file) {
+  const File opened = File::open(file);
+  return opened.read(0, std::min<std::int64_t>(opened.size(), kOpening.size())) == kOpening;
+}
+
+bool is_id(std::string_view id) {
+  return id.size() == 32 && id.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+}  // namespace isograd::checkpoint

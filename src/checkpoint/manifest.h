@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/files.h"
+#include "checkpoint/json.h"
+#include "checkpoint/part.h"
+
+namespace isograd::checkpoint {
+
+/// Encoded values by name.
+using Record = Json::object_t;
+
+struct SavedOptimizer {
+  struct Group {
+    std::vector<std::string> parameters;
+    Record settings;
+  };
+
+  std::string kind;
+  std::vector<Group> groups;
+  /// By the name of the parameter, for those that have any.
+  std::map<std::string, Record> states;
+};
+
+/// All of a checkpoint but the tensors' elements and the ranks' own states. docs/checkpoints.md
+/// specifies the format.
+struct Manifest {
+  /// Names the folder of the parts. Nothing else in a manifest becomes a path.
+  std::string id;
+  std::vector<Seal> parts;
+  Catalog tensors;
+  std::optional<Record> model;
+  std::optional<SavedOptimizer> optimizer;
+  Json extra;
+
+  /// Throws a `UsageError` if `read` would refuse the result for its size.
+  [[nodiscard]] std::string print() const;
+
+  static std::string read(const Path& file);
+  /// Checks all that can be checked without the parts. Errors name `file`.
+  static Manifest parse(std::string source, const Path& file);
+  /// Whether `file`, which may be damaged, starts as a manifest that this release wrote or reads.
+  static bool is_familiar(const Path& file);
+};
+
+/// Whether `id` has the form that `random_token` gives.
+bool is_id(std::string_view id);
+
+}  // namespace isograd::checkpoint

@@ -1,0 +1,64 @@
+#pragma once
+
+// A part is one rank's safetensors file. Its metadata has a checksum for each block of each tensor,
+// and the manifest has one for its header, so a reader can verify any range by itself.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/files.h"
+#include "checkpoint/safetensors.h"
+
+namespace isograd::checkpoint {
+
+/// What the manifest knows of a part.
+struct Seal {
+  std::int64_t bytes = 0;
+  std::string checksum;
+};
+
+/// What one rank has of a stored tensor.
+struct Piece {
+  Stored stored;
+  at::Tensor tensor;
+  /// Which of the stored elements is the first of `tensor`.
+  std::int64_t origin = 0;
+};
+using Pieces = std::map<std::string, Piece>;
+
+/// Writes `rank`'s range of each piece to a new file, durably and one block at a time.
+Seal write_part(const Path& path, int rank, const Pieces& pieces);
+
+/// Takes consecutive elements, flat and on the CPU, with the index of the first in the stored
+/// tensor. They are valid during the call.
+using Sink = std::function<void(std::int64_t index, const at::Tensor& elements)>;
+
+/// Opens the file, and checks only its size.
+File open_part(const Path& path, const Seal& seal);
+
+class Part {
+ public:
+  /// Reads and verifies the header.
+  Part(const Path& path, int rank, const Seal& seal);
+
+  [[nodiscard]] const Path& path() const { return file_.path(); }
+  /// Zero if the part has nothing under `key`.
+  [[nodiscard]] std::int64_t bytes_under(const std::string& key) const;
+  /// Verifies the elements in `range` that this part has, and passes them to `sink`, if there is
+  /// one. The part's rank must be an owner.
+  void read(const std::string& key, const Stored& stored, Split::Range range,
+            const Sink& sink) const;
+
+ private:
+  File file_;
+  int rank_;
+  Header header_;
+  std::int64_t header_bytes_ = 0;
+};
+
+}  // namespace isograd::checkpoint

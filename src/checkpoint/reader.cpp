@@ -1,0 +1,87 @@
+#include "checkpoint/reader.h"
+
+#include <ATen/ops/empty.h>
+#include <isograd/error.h>
+
+#include <optional>
+
+#include "base/text.h"
+#include "checkpoint/elements.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/values.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+std::string read_manifest(const Path& folder) {
+  if (!is_taken(manifest_file(folder))) {
+    throw UsageError(
+        text("There is no checkpoint at ", folder, ": it ",
+             is_taken(folder) ? "is not a folder with a manifest.json" : "does not exist",
+             ". Give the path that was given to save."));
+  }
+  return Manifest::read(manifest_file(folder));
+}
+
+bool overlap(Split::Range one, Split::Range other) {
+  return one.begin < other.begin + other.size && other.begin < one.begin + one.size;
+}
+
+}  // namespace
+
+Published::Published(const Path& folder, const Deadline& deadline)
+    : lock(Lock::to_read(folder, deadline)),
+      source(read_manifest(folder)),
+      manifest(Manifest::parse(source, manifest_file(folder))) {
+  for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
+    open_part(part_file(folder, manifest.id, rank), manifest.parts[rank]);
+  }
+}
+
+Reader::Reader(Path folder, const Manifest& manifest)
+    : folder_(std::move(folder)), manifest_(manifest) {}
+
+void Reader::request(const std::string& key, Split::Range range, Sink sink) {
+  if (range.size > 0) {
+    requests_.push_back({manifest_.tensors.find(key), range, std::move(sink)});
+  }
+}
+
+void Reader::request(const std::string& key, std::int64_t begin, const at::Tensor& target) {
+  request(key, {begin, target.numel()}, [=](std::int64_t index, const at::Tensor& elements) {
+    copy_in(target, index - begin, elements);
+  });
+}
+
+at::Tensor Reader::tensor(const std::string& key) {
+  at::Tensor& tensor = tensors_[key];
+  if (!tensor.defined()) {
+    const Stored& stored = manifest_.tensors.at(key);
+    tensor = at::empty(stored.shape, stored.dtype->type);
+    request(key, 0, tensor);
+  }
+  return tensor;
+}
+
+c10::IValue Reader::value(const Json& encoded) {
+  return decode(encoded, [&](const std::string& key) { return tensor(key); });
+}
+
+void Reader::run() {
+  const std::vector<Request> requests = std::exchange(requests_, {});
+  for (int rank = 0; rank < std::ssize(manifest_.parts); ++rank) {
+    std::optional<Part> part;
+    for (const Request& request : requests) {
+      const auto& [key, stored] = *request.tensor;
+      if (!overlap(stored.split.range(rank), request.range)) {
+        continue;
+      }
+      if (!part) {
+        part.emplace(part_file(folder_, manifest_.id, rank), rank, manifest_.parts[rank]);
+      }
+      part->read(key, stored, request.range, request.sink);
+    }
+  }
+}
+
+}  // namespace isograd::checkpoint

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/files.h"
+#include "checkpoint/lock.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/part.h"
+
+namespace isograd::checkpoint {
+
+/// A checkpoint that no save replaces while this lives. All of its parts are there, in full length.
+struct Published {
+  Published(const Path& folder, const Deadline& deadline);
+
+  Lock lock;
+  /// The manifest as it is in its file.
+  std::string source;
+  Manifest manifest;
+};
+
+/// Collects wishes for ranges of stored tensors, and then serves them with one part open at a time.
+class Reader {
+ public:
+  /// `manifest` must outlive this.
+  Reader(Path folder, const Manifest& manifest);
+
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+
+  /// With no `sink`, the range is only verified.
+  void request(const std::string& key, Split::Range range, Sink sink);
+  /// Has `target` filled with as many elements as it has, from `begin` on.
+  void request(const std::string& key, std::int64_t begin, const at::Tensor& target);
+  /// A tensor on the CPU that will be filled.
+  at::Tensor tensor(const std::string& key);
+  /// Decodes a value of the manifest, whose tensors will be filled.
+  c10::IValue value(const Json& encoded);
+
+  /// Serves the wishes made since the last call.
+  void run();
+
+ private:
+  struct Request {
+    Catalog::const_iterator tensor;
+    Split::Range range;
+    Sink sink;
+  };
+
+  const Path folder_;
+  const Manifest& manifest_;
+  std::vector<Request> requests_;
+  /// A manifest that refers to one tensor many times must not take more memory than its parts.
+  std::map<std::string, at::Tensor> tensors_;
+};
+
+}  // namespace isograd::checkpoint
