@@ -1,7 +1,100 @@
+#include <isograd/checkpoint.h>
+#include <torch/csrc/autograd/python_variable.h>
+
 #include "bindings.h"
+#include "checkpoint/load.h"
+#include "checkpoint/save.h"
+#include "comm/channel.h"
+#include "interpreter.h"
+#include "python_optimizer.h"
+#include "values.h"
 
 namespace isograd::python {
+namespace {
 
-void bind_checkpoint(py::module_& /*module*/) {}
+using checkpoint::Entry;
+using checkpoint::Subject;
+
+bool is_extra_state(const std::string& name) {
+  return name == "_extra_state" || name.ends_with("._extra_state");
+}
+
+/// The other ranks must hear of a value that this one cannot convert.
+c10::IValue value_for(Subject& subject, py::handle object, const std::string& name) {
+  try {
+    return to_value(object, name);
+  } catch (const std::exception&) {
+    subject.failure = std::current_exception();
+    return {};
+  }
+}
+
+Subject subject_of(const std::optional<py::dict>& entries, const py::object& optimizer,
+                   std::shared_ptr<Channel> channel) {
+  Subject subject{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
+                  .given_channel = std::move(channel)};
+  if (!entries) {
+    return subject;
+  }
+  const py::object parameter = py::module_::import("torch.nn").attr("Parameter");
+  subject.model.emplace();
+  for (const auto& [key, object] : *entries) {
+    const auto name = key.cast<std::string>();
+    if (is_extra_state(name)) {
+      subject.model->push_back({name, Entry::Role::Value});
+    } else {
+      const auto role =
+          py::isinstance(object, parameter) ? Entry::Role::Parameter : Entry::Role::Buffer;
+      subject.model->push_back({name, role, object.cast<at::Tensor>()});
+    }
+  }
+  return subject;
+}
+
+void save_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
+                     const py::object& optimizer, std::shared_ptr<Channel> channel,
+                     const py::object& extra, const py::object& rank_state) {
+  Subject subject = subject_of(entries, optimizer, std::move(channel));
+  if (entries) {
+    for (Entry& entry : *subject.model) {
+      if (entry.role == Entry::Role::Value) {
+        entry.value = value_for(subject, (*entries)[py::str(entry.name)], entry.name);
+      }
+    }
+  }
+  const c10::IValue shared = value_for(subject, extra, "extra");
+  const c10::IValue own = value_for(subject, rank_state, "rank_state");
+  without_gil([&] { checkpoint::save(path, subject, shared, own); });
+}
+
+py::tuple load_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
+                          const py::object& optimizer, std::shared_ptr<Channel> channel) {
+  const Subject subject = subject_of(entries, optimizer, std::move(channel));
+  checkpoint::Loaded loaded;
+  without_gil([&] { loaded = checkpoint::load(path, subject); });
+  const py::dict values;
+  for (const auto& [name, value] : loaded.values) {
+    values[py::str(name)] = to_python(value);
+  }
+  return py::make_tuple(to_python(loaded.extra), values);
+}
+
+py::list rank_states(const std::string& path) {
+  std::vector<c10::IValue> states;
+  without_gil([&] { states = load_rank_states(path); });
+  py::list list;
+  for (const c10::IValue& state : states) {
+    list.append(to_python(state));
+  }
+  return list;
+}
+
+}  // namespace
+
+void bind_checkpoint(py::module_& module) {
+  module.def("save_checkpoint", save_checkpoint);
+  module.def("load_checkpoint", load_checkpoint);
+  module.def("load_rank_states", rank_states);
+}
 
 }  // namespace isograd::python

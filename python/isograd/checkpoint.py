@@ -1,3 +1,155 @@
-"""Checkpoints."""
+"""Checkpoints that load at any number of ranks and any level of sharding."""
 
-save = load = load_rank_states = None
+import os
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._compile import _disable_dynamo
+
+from isograd import _C
+from isograd._groups import channel_of
+from isograd.data_parallel import DistributedDataParallel
+
+_EXTRA_STATE = "_extra_state"
+
+
+@_disable_dynamo
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    extra: object = None,
+    rank_state: object = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Makes the folder `path` a checkpoint, or replaces the one that it is, atomically and durably.
+
+    Collective over `process_group`, by default that of the sharded optimizer or of the model's
+    wrapper. With none of those it is local. If any rank fails, all get an error that is not fatal,
+    and the last checkpoint stays.
+
+    `extra` is saved from rank 0, and `rank_state` from every rank. Each may be None, a bool, int,
+    float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
+    """
+    entries = None if model is None else _State(model).entries
+    channel = _channel(model, process_group)
+    _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), channel, extra, rank_state)
+
+
+@_disable_dynamo
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> Any:
+    """Restores the model and the optimizer that are given, and returns `extra`.
+
+    Collective, as `save` is. If the checkpoint is damaged or does not fit, all ranks get an error
+    that is not fatal, and nothing has changed. The tensors in `extra` are on the CPU.
+    """
+    state = None if model is None else _State(model)
+    extra, extra_states = _C.load_checkpoint(
+        os.fspath(path),
+        state and state.entries,
+        _checked(optimizer),
+        _channel(model, process_group),
+    )
+    if state is not None:
+        for name, module in state.extra_state_owners.items():
+            module.set_extra_state(extra_states[name])
+    return extra
+
+
+def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
+    """Local. The `rank_state` of each rank that saved the checkpoint."""
+    return _C.load_rank_states(os.fspath(path))
+
+
+class _State:
+    """A model's `state_dict` with its own tensors in it, named as without wrappers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise _C.UsageError(f"The model must be a Module, but is a {type(model).__name__}.")
+        self.entries: dict[str, object] = {}
+        self.extra_state_owners: dict[str, nn.Module] = {}
+        model = _unwrapped(model)
+        own = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+        for key, value in model.state_dict(keep_vars=True).items():
+            name, owner = _locate(model, key)
+            leaf = name.rpartition(".")[2]
+            if leaf == _EXTRA_STATE and owner is not None and _takes_extra_state(owner):
+                self.extra_state_owners[name] = owner
+            elif leaf == _EXTRA_STATE or id(value) not in own:
+                value = _tensor_behind(value, getattr(owner, leaf, None), name)
+            self.entries[name] = value
+
+
+def _tensor_behind(value: object, attribute: object, name: str) -> torch.Tensor:
+    """Loading writes in place, so an entry must share its memory with the module."""
+    if (
+        isinstance(value, torch.Tensor)
+        and isinstance(attribute, torch.Tensor)
+        and value.dtype == attribute.dtype
+        and value.is_set_to(attribute)
+    ):
+        return attribute
+    raise _C.UsageError(
+        f"'{name}' in the model's state_dict could not be restored: it is neither a parameter, a "
+        "buffer, nor extra state with a set_extra_state. Remove the hook or override that makes "
+        "it, or save the state_dict as extra."
+    )
+
+
+def _takes_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    """The child that `module` only wraps."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    names = ("_orig_mod", "_checkpoint_wrapped_module")
+    return next((name for name in names if name in module._modules), None)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while name := _wrapped_name(module):
+        module = getattr(module, name)
+    return module
+
+
+def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
+    """The name of a `state_dict` entry without the wrappers on its way, and its module."""
+    *steps, leaf = key.split(".")
+    kept = []
+    module: nn.Module | None = root
+    for step in steps:
+        if module is None or step != _wrapped_name(module):
+            kept.append(step)
+        child = getattr(module, step, None)
+        module = child if isinstance(child, nn.Module) else None
+    return ".".join([*kept, leaf]), None if module is None else _unwrapped(module)
+
+
+def _channel(model: nn.Module | None, group: dist.ProcessGroup | None) -> _C.Channel | None:
+    """None leaves the choice to the library, which knows its own wrappers and optimizers."""
+    if group is None and model is not None:
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                return None
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                return channel_of(module.process_group)
+    return None if group is None else channel_of(group)
+
+
+def _checked(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise _C.UsageError(
+            f"The optimizer must be a torch.optim.Optimizer, but is a {type(optimizer).__name__}."
+        )
+    return optimizer

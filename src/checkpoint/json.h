@@ -32,6 +32,9 @@ auto reading(const Path& file, const Action& action) {
   }
 }
 
+/// Of a manifest, and of a rank's state.
+inline constexpr std::int64_t kLargestJson = std::int64_t{64} << 20;
+
 /// Refuses deep nesting, so that the result can be walked and copied recursively.
 Json parse_json(std::string_view source);
 

@@ -11,7 +11,6 @@
 namespace isograd::checkpoint {
 namespace {
 
-constexpr std::int64_t kLargestManifest = std::int64_t{64} << 20;
 constexpr std::int64_t kVersion = 1;
 constexpr std::string_view kFormat = "isograd-checkpoint";
 /// Every manifest of this version starts with this, and goes on with its checksum's digits.
@@ -107,9 +106,9 @@ std::string Manifest::print() const {
   }
   std::string source =
       text(kOpening, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
-  if (std::ssize(source) > kLargestManifest) {
+  if (std::ssize(source) > kLargestJson) {
     throw UsageError(text("The manifest would have ", source.size(), " bytes, but may have ",
-                          kLargestManifest, ". Put the bulk of extra in tensors."));
+                          kLargestJson, ". Put the bulk of extra in tensors."));
   }
   return source.replace(kOpening.size(), kChecksumDigits, checksum_of(source));
 }
@@ -117,8 +116,8 @@ std::string Manifest::print() const {
 std::string Manifest::read(const Path& file) {
   const File opened = File::open(file);
   const std::int64_t size = opened.size();
-  if (size > kLargestManifest) {
-    throw_damaged(file, text("it has ", size, " bytes, but may have ", kLargestManifest));
+  if (size > kLargestJson) {
+    throw_damaged(file, text("it has ", size, " bytes, but may have ", kLargestJson));
   }
   return opened.read(0, size);
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/part.h"
 
 #include <ATen/ops/empty.h>
+#include <isograd/error.h>
 
 #include <algorithm>
 
@@ -64,6 +65,18 @@ std::string write_piece(const File& file, std::int64_t offset, const Piece& piec
 }
 
 }  // namespace
+
+Piece whole_piece(const at::Tensor& tensor, int rank, const std::string& key) {
+  check_storable(tensor, key);
+  return {{dtype_of(tensor.scalar_type()), tensor.sizes().vec(), whole_on(rank, tensor.numel())},
+          tensor};
+}
+
+void add_piece(Pieces& pieces, const std::string& key, Piece piece) {
+  if (!pieces.emplace(key, std::move(piece)).second) {
+    throw UsageError(text("Two tensors would be saved as ", key, ". Rename one."));
+  }
+}
 
 Seal write_part(const Path& path, int rank, const Pieces& pieces) {
   Header header;

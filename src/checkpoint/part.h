@@ -31,6 +31,11 @@ struct Piece {
 };
 using Pieces = std::map<std::string, Piece>;
 
+/// Gives `rank` all of `tensor`. Throws a `UsageError`, naming `key`, if it cannot be stored.
+Piece whole_piece(const at::Tensor& tensor, int rank, const std::string& key);
+/// Throws a `UsageError` if the key is taken.
+void add_piece(Pieces& pieces, const std::string& key, Piece piece);
+
 /// Writes `rank`'s range of each piece to a new file, durably and one block at a time.
 Seal write_part(const Path& path, int rank, const Pieces& pieces);
 

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/text.h"
+#include "checkpoint/export.h"
 #include "cli/program.h"
 #include "cli/run.h"
 
@@ -64,6 +65,14 @@ int dispatch(std::span<char*> arguments) {
       ->capture_default_str()
       ->check(in_range("a number", 0.0, kLongestGrace));
 
+  std::string checkpoint;
+  std::string file;
+  CLI::App& exporter =
+      *app.add_subcommand("export", "Write a checkpoint's model as one safetensors file");
+  exporter.add_option("CHECKPOINT", checkpoint, "The folder that was saved")->required();
+  exporter.add_option("FILE", file, "The file to write")->required();
+  app.require_subcommand(0, 1);
+
   const std::size_t own = own_argument_count(run, arguments);
   try {
     app.parse(static_cast<int>(own), arguments.data());
@@ -72,6 +81,10 @@ int dispatch(std::span<char*> arguments) {
   } catch (const CLI::ParseError& error) {
     std::cerr << "isograd: " << error.what() << ". See --help.\n";
     return kUsageStatus;
+  }
+  if (exporter.parsed()) {
+    isograd::checkpoint::export_model(checkpoint, file);
+    return 0;
   }
   if (!run.parsed()) {
     std::cerr << app.help();

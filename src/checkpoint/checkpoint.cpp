@@ -1,0 +1,73 @@
+#include <isograd/checkpoint.h>
+#include <isograd/error.h>
+
+#include "checkpoint/load.h"
+#include "checkpoint/rank_state.h"
+#include "checkpoint/save.h"
+#include "comm/channel.h"
+#include "data_parallel/modules.h"
+#include "sharding/torch_optimizer.h"
+
+namespace isograd {
+
+struct CheckpointInternals {
+  static const Model* model(const ModelHandle& handle) { return handle.model_.get(); }
+};
+
+namespace {
+
+using checkpoint::Entry;
+
+std::vector<Entry> entries_of(const Model& model) {
+  const ModelLists<at::Tensor> tensors = model.tensors();
+  const ModelLists<std::string> names = model.names();
+  std::vector<Entry> entries;
+  entries.reserve(names.parameters.size() + names.buffers.size());
+  for (std::size_t index = 0; index < names.parameters.size(); ++index) {
+    entries.push_back({names.parameters[index], Entry::Role::Parameter, tensors.parameters[index]});
+  }
+  for (std::size_t index = 0; index < names.buffers.size(); ++index) {
+    entries.push_back({names.buffers[index], Entry::Role::Buffer, tensors.buffers[index]});
+  }
+  return entries;
+}
+
+template <typename Options>
+checkpoint::Subject subject_of(const Options& options) {
+  checkpoint::Subject subject;
+  if (const Model* model = CheckpointInternals::model(options.model)) {
+    subject.model = entries_of(*model);
+  }
+  if (options.optimizer != nullptr) {
+    subject.optimizer = view_of(*options.optimizer);
+  }
+  if (options.group) {
+    subject.given_channel = Internals::channel(*options.group);
+  }
+  return subject;
+}
+
+}  // namespace
+
+ModelHandle::ModelHandle(std::shared_ptr<torch::nn::Module> module) {
+  if (!module) {
+    throw UsageError("A checkpoint got a null module. Leave `model` out to do without one.");
+  }
+  model_ = model_of(std::move(module));
+}
+
+ModelHandle::ModelHandle(const torch::jit::Module& module) : model_(model_of(module)) {}
+
+void save(const std::filesystem::path& path, const SaveOptions& options) {
+  checkpoint::save(path, subject_of(options), options.extra, options.rank_state);
+}
+
+c10::IValue load(const std::filesystem::path& path, const LoadOptions& options) {
+  return checkpoint::load(path, subject_of(options)).extra;
+}
+
+std::vector<c10::IValue> load_rank_states(const std::filesystem::path& path) {
+  return checkpoint::read_rank_states(path);
+}
+
+}  // namespace isograd

@@ -1,0 +1,212 @@
+#include "checkpoint/inventory.h"
+
+#include <ATen/ops/empty.h>
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "checkpoint/elements.h"
+#include "checkpoint/values.h"
+#include "sharding/split_weights.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+constexpr std::int64_t kSampleSize = 16;
+/// A smaller piece would cost a reader more than it saves the writers.
+constexpr std::int64_t kLeastPieceBytes = std::int64_t{1} << 20;
+
+/// `range` is `rank`'s part of a tensor with the shape of `parameter`.
+Piece range_piece(const at::Tensor& range, const at::Tensor& parameter, const Split& split,
+                  int rank, const std::string& key) {
+  check_storable(range, key);
+  const Split::Range own = split.range(rank);
+  if (range.numel() != own.size) {
+    throw UsageError(text(key, " has ", range.numel(), " elements, but this rank owns ", own.size,
+                          " of the parameter's."));
+  }
+  return {{dtype_of(range.scalar_type()), parameter.sizes().vec(), split}, range, own.begin};
+}
+
+/// The first of the `width` consecutive ranks that have the least to write.
+int idlest(const std::vector<std::int64_t>& loads, int width) {
+  std::int64_t load = std::reduce(loads.begin(), loads.begin() + width);
+  std::pair best{load, 0};
+  for (int first = 1; first + width <= std::ssize(loads); ++first) {
+    load += loads[first + width - 1] - loads[first - 1];
+    best = std::min(best, {load, first});
+  }
+  return best.second;
+}
+
+}  // namespace
+
+Inventory::Inventory(const Subject& subject, const c10::IValue& extra, int rank) : rank_(rank) {
+  subject.check();
+  if (subject.model) {
+    manifest_.model = add_model(*subject.model);
+  }
+  if (subject.optimizer) {
+    manifest_.optimizer = add_optimizer(subject);
+  }
+  manifest_.extra = add_value(extra, "extra");
+}
+
+void Inventory::add(const std::string& key, Piece piece) {
+  if (rank_ == 0 || rank_ == piece.stored.split.first) {
+    manifest_.tensors[key] = piece.stored;
+  }
+  add_piece(pieces_, key, std::move(piece));
+}
+
+void Inventory::add_replicated(const std::string& key, const at::Tensor& tensor) {
+  add(key, whole_piece(tensor, 0, key));
+  replicated_.insert(key);
+}
+
+Json Inventory::add_value(const c10::IValue& value, const std::string& place) {
+  return encode(value, place, [&](const std::string& key, const at::Tensor& tensor) {
+    Piece piece = whole_piece(tensor, 0, key);
+    if (rank_ == 0) {
+      add(key, std::move(piece));
+    }
+  });
+}
+
+Record Inventory::add_model(const std::vector<Entry>& entries) {
+  Record record;
+  std::unordered_map<const c10::TensorImpl*, std::string> first_names;
+  for (const Entry& entry : entries) {
+    const std::string place = place_in("model", entry.name);
+    if (entry.role == Entry::Role::Value) {
+      record[entry.name] = add_value(entry.value, place);
+      continue;
+    }
+    const auto [first, is_new] = first_names.emplace(entry.value.unsafeToTensorImpl(), entry.name);
+    if (!is_new) {
+      record[entry.name] = record.at(first->second);
+    } else if (entry.role == Entry::Role::Buffer) {
+      // Buffers may differ between ranks, so they cannot share the writing.
+      record[entry.name] = add_value(entry.value, place);
+    } else {
+      const auto store = [&](const std::string& key, const at::Tensor& tensor) {
+        if (const SplitWeights* weights = SplitWeights::of(tensor)) {
+          add(key, range_piece(weights->own(), tensor, weights->split(), rank_, key));
+        } else {
+          add_replicated(key, tensor);
+          replicated_parameters_.push_back(tensor);
+        }
+      };
+      record[entry.name] = encode(entry.value, place, store);
+    }
+  }
+  return record;
+}
+
+Record Inventory::add_state(const Fields& state, const std::string& name,
+                            const at::Tensor& parameter, const std::optional<Split>& split) {
+  const auto store = [&](const std::string& key, const at::Tensor& tensor) {
+    if (!split) {
+      add_replicated(key, tensor);
+    } else if (split->owners() > 1 && tensor.dim() > 0) {
+      add(key, range_piece(tensor, parameter, *split, rank_, key));
+    } else {
+      add(key, whole_piece(tensor, split->first, key));
+    }
+  };
+  Record record;
+  for (const auto& [field, value] : state) {
+    record[field] = encode(value, place_in(place_in("optimizer", name), field), store);
+  }
+  return record;
+}
+
+SavedOptimizer Inventory::add_optimizer(const Subject& subject) {
+  const Optimizer& optimizer = *subject.optimizer;
+  const std::vector<Optimizer::Group> groups = optimizer.groups();
+  const std::vector<std::vector<std::string>> names = subject.names_in(groups);
+  const std::vector<Fields> states = optimizer.states();
+
+  SavedOptimizer saved{.kind = optimizer.kind()};
+  auto state = states.begin();
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    saved.groups.push_back({.parameters = names[group]});
+    for (const auto& [setting, value] : groups[group].settings) {
+      saved.groups.back().settings[setting] =
+          add_value(value, place_in(text("param_groups[", group, "]"), setting));
+    }
+    for (std::size_t index = 0; index < names[group].size(); ++index, ++state) {
+      const at::Tensor& parameter = groups[group].parameters[index];
+      const std::optional<Split> split = optimizer.split_of(parameter);
+      Record record = add_state(*state, names[group][index], parameter, split);
+      if (!record.empty() && rank_ == (split ? split->first : 0)) {
+        saved.states[names[group][index]] = std::move(record);
+      }
+    }
+  }
+  return saved;
+}
+
+std::string Inventory::sample() const {
+  std::string bytes;
+  for (const at::Tensor& parameter : replicated_parameters_) {
+    if (parameter.numel() > 0) {
+      const at::Tensor first =
+          at::empty({std::min(parameter.numel(), kSampleSize)}, parameter.scalar_type());
+      copy_out(parameter, 0, first);
+      bytes += bytes_of(first);
+    }
+  }
+  return checksum_of(bytes);
+}
+
+Pieces Inventory::pieces_for(const Catalog& agreed) const {
+  const auto refuse = [](const std::string& key, const std::string& here,
+                         const std::string& elsewhere) {
+    throw UsageError(text(key, " is ", here, " on this rank, but ", elsewhere,
+                          " on another. All ranks must save the same model and optimizer."));
+  };
+  Pieces pieces;
+  for (auto [key, piece] : pieces_) {
+    const auto found = agreed.find(key);
+    if (found == agreed.end()) {
+      refuse(key, piece.stored.describe(), "missing");
+    }
+    const Stored& stored = found->second;
+    if (stored.dtype != piece.stored.dtype || stored.shape != piece.stored.shape) {
+      refuse(key, piece.stored.describe(), stored.describe());
+    }
+    if (!replicated_.contains(key) && stored.split != piece.stored.split) {
+      refuse(key, "sharded in one way", "in another");
+    }
+    if (stored.split.is_owner(rank_)) {
+      piece.stored = stored;
+      pieces.emplace(key, std::move(piece));
+    }
+  }
+  for (const auto& [key, stored] : agreed) {
+    if (stored.split.is_owner(rank_) && !pieces.contains(key)) {
+      refuse(key, "missing", stored.describe());
+    }
+  }
+  return pieces;
+}
+
+void deal(Catalog& catalog, const std::set<std::string>& keys, int ranks) {
+  std::vector<std::int64_t> loads(ranks);
+  for (const std::string& key : keys) {
+    Stored& stored = catalog.at(key);
+    Split& split = stored.split;
+    const auto pieces = std::clamp<std::int64_t>(stored.bytes() / kLeastPieceBytes, 1, ranks);
+    split.share = std::max<std::int64_t>((split.count + pieces - 1) / pieces, 1);
+    split.first = idlest(loads, split.owners());
+    for (int rank = split.first; split.is_owner(rank); ++rank) {
+      loads[rank] += split.range(rank).size * stored.item_bytes();
+    }
+  }
+}
+
+}  // namespace isograd::checkpoint

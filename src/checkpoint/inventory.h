@@ -1,0 +1,50 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <set>
+#include <string>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/part.h"
+#include "checkpoint/subject.h"
+
+namespace isograd::checkpoint {
+
+/// What one rank can write of a checkpoint. It refers to the tensors, and copies none.
+class Inventory {
+ public:
+  /// Local. Throws a `UsageError` for anything that a checkpoint cannot hold.
+  Inventory(const Subject& subject, const c10::IValue& extra, int rank);
+
+  /// What this rank speaks for: the sharded states of which it is the first owner, and on rank 0
+  /// all else. It has no id and no parts.
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  /// The keys of the tensors that any rank could write. Until they are dealt, rank 0 owns them.
+  [[nodiscard]] const std::set<std::string>& replicated() const { return replicated_; }
+  /// A checksum of the first few elements of each replicated parameter.
+  [[nodiscard]] std::string sample() const;
+
+  /// What `agreed` asks of this rank. Throws a `UsageError` if this rank has other tensors.
+  [[nodiscard]] Pieces pieces_for(const Catalog& agreed) const;
+
+ private:
+  void add(const std::string& key, Piece piece);
+  void add_replicated(const std::string& key, const at::Tensor& tensor);
+  Json add_value(const c10::IValue& value, const std::string& place);
+  Record add_model(const std::vector<Entry>& entries);
+  Record add_state(const Fields& state, const std::string& name, const at::Tensor& parameter,
+                   const std::optional<Split>& split);
+  SavedOptimizer add_optimizer(const Subject& subject);
+
+  int rank_;
+  Manifest manifest_;
+  Pieces pieces_;
+  std::set<std::string> replicated_;
+  std::vector<at::Tensor> replicated_parameters_;
+};
+
+/// Has `ranks` ranks write about equally much of the tensors under `keys`, in few pieces.
+void deal(Catalog& catalog, const std::set<std::string>& keys, int ranks);
+
+}  // namespace isograd::checkpoint

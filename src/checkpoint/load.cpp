@@ -1,0 +1,313 @@
+#include "checkpoint/load.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "base/text.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/lockstep.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/values.h"
+#include "comm/signature.h"
+#include "sharding/split_weights.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+/// How a checkpoint differs from what is to receive it, as a clause.
+class Misfit : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A tensor of the model, or this rank's range of it.
+struct Target {
+  std::string key;
+  at::Tensor entry;
+  at::Tensor memory;
+  std::int64_t begin = 0;
+};
+
+/// All of an optimizer that a checkpoint restores.
+struct Snapshot {
+  std::vector<Fields> settings;
+  std::vector<Fields> states;
+
+  static Snapshot of(const Optimizer& optimizer) {
+    Snapshot snapshot{.states = optimizer.states()};
+    for (Optimizer::Group& group : optimizer.groups()) {
+      snapshot.settings.push_back(std::move(group.settings));
+    }
+    // The one field that `set_states` overwrites in place.
+    for (Fields& state : snapshot.states) {
+      if (const auto master = state.find(kMasterWeights); master != state.end()) {
+        master->second = master->second.toTensor().to(at::kCPU, false, /*copy=*/true);
+      }
+    }
+    return snapshot;
+  }
+
+  void apply_to(Optimizer& optimizer) && {
+    for (std::size_t group = 0; group < settings.size(); ++group) {
+      optimizer.set_settings(group, settings[group]);
+    }
+    optimizer.set_states(std::move(states));
+  }
+};
+
+std::string some_of(const std::set<std::string>& names) {
+  return text("'", *names.begin(), "'",
+              names.size() > 1 ? text(" and ", names.size() - 1, " more") : "");
+}
+
+void check_same_names(const std::set<std::string>& saved, const std::set<std::string>& own,
+                      const std::string& owner) {
+  std::set<std::string> only_saved;
+  std::set<std::string> only_own;
+  std::ranges::set_difference(saved, own, std::inserter(only_saved, only_saved.end()));
+  std::ranges::set_difference(own, saved, std::inserter(only_own, only_own.end()));
+  std::string clause;
+  if (!only_own.empty()) {
+    clause = text(owner, " has ", some_of(only_own), ", which the saved one lacks");
+  }
+  if (!only_saved.empty()) {
+    clause += text(clause.empty() ? owner : ", and", " lacks ", some_of(only_saved),
+                   ", which the saved one has");
+  }
+  if (!clause.empty()) {
+    throw Misfit(clause);
+  }
+}
+
+bool converts(at::ScalarType from, at::ScalarType to) {
+  return from == to || (at::isFloatingType(from) && at::isFloatingType(to)) ||
+         (at::isComplexType(from) && at::isComplexType(to));
+}
+
+Target target_for(const Entry& entry, const Manifest& manifest, int rank) {
+  const at::Tensor& tensor = entry.value.toTensor();
+  const std::string* key = key_in(manifest.model->at(entry.name));
+  const Stored* stored = key != nullptr ? &manifest.tensors.at(*key) : nullptr;
+  if (stored == nullptr || tensor.sizes() != stored->shape ||
+      !converts(stored->dtype->type, tensor.scalar_type())) {
+    throw Misfit(text("'", entry.name, "' is ", tensor.sizes(), " ", name_of(tensor.scalar_type()),
+                      " in the model, but was saved as ",
+                      stored != nullptr ? stored->describe() : "something other than a tensor"));
+  }
+  if (SplitWeights* weights = SplitWeights::of(tensor)) {
+    return {*key, tensor, weights->own_to_write(), weights->split().range(rank).begin};
+  }
+  if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    throw Misfit(text("the elements of the model's '", entry.name, "' share their memory"));
+  }
+  return {*key, tensor, tensor};
+}
+
+/// Also asks `reader` for `values`.
+std::vector<Target> fit_model(const std::vector<Entry>& entries, int rank, Reader& reader,
+                              Fields& values) {
+  const Manifest& manifest = reader.manifest();
+  if (!manifest.model) {
+    throw Misfit("it was saved without a model");
+  }
+  std::set<std::string> saved;
+  std::set<std::string> own;
+  for (const auto& [name, value] : *manifest.model) {
+    saved.insert(name);
+  }
+  for (const Entry& entry : entries) {
+    own.insert(entry.name);
+  }
+  check_same_names(saved, own, "the model");
+
+  std::vector<Target> targets;
+  std::unordered_map<const c10::TensorImpl*, std::string> first_names;
+  for (const Entry& entry : entries) {
+    const Json& encoded = manifest.model->at(entry.name);
+    if (entry.role == Entry::Role::Value) {
+      values[entry.name] = reader.value(encoded);
+      continue;
+    }
+    const auto [first, is_new] = first_names.emplace(entry.value.unsafeToTensorImpl(), entry.name);
+    if (is_new) {
+      targets.push_back(target_for(entry, manifest, rank));
+    } else if (encoded != manifest.model->at(first->second)) {
+      throw Misfit(text("the model ties '", entry.name, "' to '", first->second,
+                        "', but they were saved as two tensors"));
+    }
+  }
+  return targets;
+}
+
+/// In the form that `Optimizer::set_states` takes.
+Fields request_state(const Record& saved, const at::Tensor& parameter,
+                     const std::optional<Split>& split, int rank, Reader& reader) {
+  const bool in_ranges = split && split->owners() > 1;
+  const auto fetch = [&](const std::string& key) {
+    const Stored& stored = reader.manifest().tensors.at(key);
+    const bool like_parameter = parameter.sizes() == stored.shape;
+    if (in_ranges && !like_parameter && !stored.shape.empty()) {
+      throw Misfit(text(key, " is ", stored.describe(), ", which cannot be divided as its ",
+                        parameter.sizes(), " parameter is"));
+    }
+    if (!like_parameter) {
+      return reader.tensor(key);
+    }
+    const Split::Range range = in_ranges ? split->range(rank) : Split::Range{0, parameter.numel()};
+    // Fused kernels need the state in the parameter's layout.
+    at::Tensor tensor =
+        in_ranges ? at::empty({range.size}, stored.dtype->type)
+        : parameter.is_non_overlapping_and_dense()
+            ? at::empty_strided(stored.shape, parameter.strides(), stored.dtype->type)
+            : at::empty(stored.shape, stored.dtype->type);
+    reader.request(key, range.begin, tensor);
+    return tensor;
+  };
+  Fields state;
+  if (!split || split->is_owner(rank)) {
+    for (const auto& [field, encoded] : saved) {
+      state[field] = decode(encoded, fetch);
+    }
+  }
+  return state;
+}
+
+/// The model must fit.
+Snapshot fit_optimizer(const Subject& subject, int rank, Reader& reader) {
+  if (!reader.manifest().optimizer) {
+    throw Misfit("it was saved without an optimizer");
+  }
+  const SavedOptimizer& saved = *reader.manifest().optimizer;
+  const Optimizer& optimizer = *subject.optimizer;
+  const std::vector<Optimizer::Group> groups = optimizer.groups();
+  if (saved.kind != optimizer.kind()) {
+    throw Misfit(
+        text("the optimizer is ", optimizer.kind(), ", but the saved one is ", saved.kind));
+  }
+  if (saved.groups.size() != groups.size()) {
+    throw Misfit(text("the number of parameter groups is ", groups.size(), ", but was saved as ",
+                      saved.groups.size()));
+  }
+  const std::vector<std::vector<std::string>> names = subject.names_in(groups);
+  std::unordered_map<std::string, const c10::TensorImpl*> tensors;
+  for (const Entry& entry : *subject.model) {
+    tensors[entry.name] = entry.value.isTensor() ? entry.value.unsafeToTensorImpl() : nullptr;
+  }
+
+  Snapshot snapshot;
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    // A tied parameter may have been saved under another of its names.
+    std::unordered_map<const c10::TensorImpl*, std::string> saved_names;
+    for (const std::string& name : saved.groups[group].parameters) {
+      saved_names.emplace(tensors[name], name);
+    }
+    std::vector<std::string> own;
+    for (const std::string& name : names[group]) {
+      own.push_back(saved_names.emplace(tensors[name], name).first->second);
+    }
+    const std::vector<std::string>& members = saved.groups[group].parameters;
+    check_same_names({members.begin(), members.end()}, {own.begin(), own.end()},
+                     text("the optimizer's group ", group));
+
+    Fields& settings = snapshot.settings.emplace_back();
+    for (const auto& [setting, encoded] : saved.groups[group].settings) {
+      settings[setting] = reader.value(encoded);
+    }
+    for (std::size_t index = 0; index < own.size(); ++index) {
+      const at::Tensor& parameter = groups[group].parameters[index];
+      const auto state = saved.states.find(own[index]);
+      snapshot.states.push_back(
+          request_state(state != saved.states.end() ? state->second : Record(), parameter,
+                        optimizer.split_of(parameter), rank, reader));
+    }
+  }
+  return snapshot;
+}
+
+/// An optimizer may refuse its state on some ranks only. The others then take theirs back.
+void restore_optimizer(const Lockstep& ranks, Optimizer* optimizer, Snapshot snapshot,
+                       const Path& folder) {
+  std::optional<Snapshot> before;
+  try {
+    ranks.on_all([&] {
+      if (optimizer == nullptr) {
+        return;
+      }
+      before = Snapshot::of(*optimizer);
+      try {
+        std::move(snapshot).apply_to(*optimizer);
+      } catch (const std::exception& error) {
+        throw UsageError(
+            text(manifest_file(folder), " does not fit the optimizer: ", error.what()));
+      }
+    });
+  } catch (...) {
+    if (before) {
+      std::move(*before).apply_to(*optimizer);
+    }
+    throw;
+  }
+}
+
+void overwrite(const std::vector<Target>& targets, Reader& reader) {
+  for (const Target& target : targets) {
+    reader.request(target.key, target.begin, target.memory);
+    if (!target.entry.is_inference()) {
+      target.entry.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+  try {
+    reader.run();
+  } catch (const Error& error) {
+    throw Error(text(error.what(), " It was whole a moment ago, so the model is partly loaded."));
+  }
+}
+
+}  // namespace
+
+Loaded load(const Path& path, const Subject& subject) {
+  const Lockstep ranks(subject.channel(), Lockstep::Purpose::Load);
+  // Rank 0 holds the lock for all, and gives them its manifest.
+  std::optional<Published> published;
+  const std::string source =
+      ranks.share([&] { return published.emplace(checked_path(path), ranks.deadline()).source; });
+
+  Manifest manifest;
+  Reader reader(path, manifest);
+  Loaded loaded;
+  std::vector<Target> targets;
+  Snapshot snapshot;
+  ranks.on_all([&] {
+    subject.check();
+    manifest = Manifest::parse(source, manifest_file(path));
+    try {
+      if (subject.model) {
+        targets = fit_model(*subject.model, ranks.rank(), reader, loaded.values);
+      }
+      if (subject.optimizer) {
+        snapshot = fit_optimizer(subject, ranks.rank(), reader);
+      }
+    } catch (const Misfit& misfit) {
+      throw UsageError(text(manifest_file(path), " does not fit: ", misfit.what(),
+                            ". Give load what was given to save."));
+    }
+    loaded.extra = reader.value(manifest.extra);
+    // The weights are read twice, so that checking them first takes no memory.
+    for (const Target& target : targets) {
+      reader.request(target.key, {target.begin, target.memory.numel()}, nullptr);
+    }
+    reader.run();
+  });
+
+  restore_optimizer(ranks, subject.optimizer.get(), std::move(snapshot), path);
+  ranks.on_all([&] { overwrite(targets, reader); });
+  return loaded;
+}
+
+}  // namespace isograd::checkpoint

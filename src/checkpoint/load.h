@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include "checkpoint/files.h"
+#include "checkpoint/subject.h"
+
+namespace isograd::checkpoint {
+
+struct Loaded {
+  c10::IValue extra;
+  /// For the model's entries whose role is `Value`.
+  Fields values;
+};
+
+/// As `isograd::load`.
+Loaded load(const Path& path, const Subject& subject);
+
+}  // namespace isograd::checkpoint

@@ -1,0 +1,20 @@
+#pragma once
+
+// A rank's own state lies in its part, so that the manifest does not grow with it.
+
+#include <ATen/core/ivalue.h>
+
+#include <vector>
+
+#include "checkpoint/files.h"
+#include "checkpoint/part.h"
+
+namespace isograd::checkpoint {
+
+/// Throws a `UsageError` for what a checkpoint cannot hold.
+Pieces pieces_of_rank_state(const c10::IValue& state, int rank);
+
+/// As `isograd::load_rank_states`.
+std::vector<c10::IValue> read_rank_states(const Path& path);
+
+}  // namespace isograd::checkpoint

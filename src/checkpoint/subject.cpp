@@ -1,0 +1,108 @@
+#include "checkpoint/subject.h"
+
+#include <isograd/error.h>
+
+#include <unordered_map>
+
+#include "base/text.h"
+#include "checkpoint/elements.h"
+#include "comm/channel.h"
+#include "gradients/reducer.h"
+#include "sharding/split_weights.h"
+
+namespace isograd::checkpoint {
+namespace {
+
+const SplitWeights* weights_of(const Entry& entry) {
+  return entry.role == Entry::Role::Parameter ? SplitWeights::of(entry.value.toTensor()) : nullptr;
+}
+
+void check_same_ranks(const Team& used, const Team& sharded, const std::string& what) {
+  // Process groups of other backends have a job each, so only their numbering can be compared.
+  if (used.job == sharded.job ? used.members != sharded.members
+                              : used.rank != sharded.rank || used.size() != sharded.size()) {
+    throw UsageError(text("The checkpoint's group has ", rank_list(used.members), ", but ", what,
+                          " is sharded over ", rank_list(sharded.members),
+                          ". They must be the same ranks in the same order."));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Channel> Subject::channel() const {
+  if (given_channel) {
+    return given_channel;
+  }
+  if (optimizer && optimizer->channel()) {
+    return optimizer->channel();
+  }
+  if (!model) {
+    return nullptr;
+  }
+  for (const Entry& entry : *model) {
+    if (const SplitWeights* weights = weights_of(entry)) {
+      return weights->channel();
+    }
+  }
+  for (const Entry& entry : *model) {
+    if (entry.role == Entry::Role::Parameter) {
+      if (auto wrappers = Reducer::channel_of(entry.value.toTensor())) {
+        return wrappers;
+      }
+    }
+  }
+  return nullptr;
+}
+
+void Subject::check() const {
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+  if (!model) {
+    if (optimizer) {
+      throw UsageError(
+          "An optimizer's state is kept by the names of its parameters. Give the model "
+          "too.");
+    }
+    return;
+  }
+  const std::shared_ptr<Channel> used = channel();
+  if (optimizer && optimizer->channel()) {
+    check_same_ranks(used->team(), optimizer->channel()->team(), "the optimizer");
+  }
+  for (const Entry& entry : *model) {
+    const std::string place = text("The model's '", entry.name, "'");
+    if (const SplitWeights* weights = weights_of(entry)) {
+      check_same_ranks(used->team(), weights->channel()->team(), text("'", entry.name, "'"));
+      check_storable(weights->own(), place);
+    } else if (entry.role != Entry::Role::Value) {
+      check_storable(entry.value.toTensor(), place);
+    }
+  }
+}
+
+std::vector<std::vector<std::string>> Subject::names_in(
+    const std::vector<Optimizer::Group>& groups) const {
+  std::unordered_map<const c10::TensorImpl*, const Entry*> entries;
+  for (const Entry& entry : *model) {
+    if (entry.role != Entry::Role::Value) {
+      entries.emplace(entry.value.unsafeToTensorImpl(), &entry);
+    }
+  }
+  std::vector<std::vector<std::string>> names;
+  for (const Optimizer::Group& group : groups) {
+    names.emplace_back();
+    for (const at::Tensor& parameter : group.parameters) {
+      const auto found = entries.find(parameter.unsafeGetTensorImpl());
+      if (found == entries.end()) {
+        throw UsageError(text("Parameter ", names.back().size(), " of the optimizer's group ",
+                              names.size() - 1, ", of shape ", parameter.sizes(),
+                              ", is not in the model. Give a module that holds all of them."));
+      }
+      names.back().push_back(found->second->name);
+    }
+  }
+  return names;
+}
+
+}  // namespace isograd::checkpoint
