@@ -15,12 +15,16 @@ namespace {
 
 constexpr Milliseconds kPollInterval{5};
 
+void check_deadline(const Deadline& deadline, const Path& folder) {
+  if (deadline.passed()) {
+    throw Error(text("Another process has been saving or loading ", folder, " for ",
+                     deadline.seconds(), " s. End it, or use another path."));
+  }
+}
+
 void acquire(const Descriptor& file, int mode, const Path& folder, const Deadline& deadline) {
   while (::flock(file.get(), mode | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
-    if (deadline.passed()) {
-      throw Error(text("Another process has been saving or loading ", folder, " for ",
-                       deadline.seconds(), " s. End it, or use another path."));
-    }
+    check_deadline(deadline, folder);
     std::this_thread::sleep_for(kPollInterval);
   }
 }
@@ -54,10 +58,11 @@ std::optional<Lock> Lock::to_write(const Path& folder, const Deadline& deadline)
   }
   acquire(file, LOCK_EX, folder, deadline);
   Lock lock(std::move(file));
-  if (!is_still_at(lock.file_, path)) {
-    return std::nullopt;
+  if (is_still_at(lock.file_, path)) {
+    return lock;
   }
-  return lock;
+  check_deadline(deadline, folder);
+  return std::nullopt;
 }
 
 Lock::~Lock() {
