@@ -25,6 +25,8 @@ TEST(CheckpointFixture, LoadsWhatPythonSavedInVersion1) {
     EXPECT_EQ(state.step(), 1);
   }
   EXPECT_EQ(model->named_buffers()["seen"].item<std::int64_t>(), 7);
+  const at::Tensor table = at::arange(4100).view({41, 100}).remainder(251).to(at::kByte);
+  EXPECT_TRUE(model->named_buffers()["table.weight"].equal(table));
   const auto& options =
       dynamic_cast<torch::optim::AdamOptions&>(optimizer.param_groups()[0].options());
   EXPECT_EQ(options.lr(), 0.125);

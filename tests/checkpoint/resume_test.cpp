@@ -87,7 +87,7 @@ TEST(Checkpoint, LoadsTheDeepestValueThatItSaves) {
   save(folder.path(), {.extra = nested(32)});
   EXPECT_THAT(error_of<UsageError>([&] { save(folder.path(), {.extra = nested(33)}); }),
               HasSubstr("nested more than 32 deep"));
-  EXPECT_EQ(load(folder.path()), nested(32));
+  EXPECT_EQ(c10::str(load(folder.path())), c10::str(nested(32)));
 }
 
 }  // namespace

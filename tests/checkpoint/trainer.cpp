@@ -78,6 +78,7 @@ std::shared_ptr<torch::nn::Module> fixture_model() {
   const auto head = child("head");
   head->register_parameter("weight", tied);
   head->register_parameter("bias", at::full({13}, -1.0F));
+  child("table")->register_buffer("weight", at::zeros({41, 100}, at::kByte));
   model->register_buffer("seen", at::full({}, -1, at::kLong));
   return model;
 }

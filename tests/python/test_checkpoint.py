@@ -38,6 +38,8 @@ def test_loads_version_1():
     model = nn.ModuleDict({"embed": nn.Embedding(13, 5), "head": nn.Linear(5, 13)})
     model.head.weight = model.embed.weight
     model.register_buffer("seen", torch.tensor(0))
+    model.table = nn.Module()
+    model.table.register_buffer("weight", torch.zeros(41, 100, dtype=torch.uint8))
     optimizer = torch.optim.Adam(model.parameters())
     extra = isograd.load(FIXTURES / "version-1", model, optimizer)
 
@@ -47,6 +49,7 @@ def test_loads_version_1():
         assert_same(parameter.data, values)
         assert_same(optimizer.state[parameter], state)
     assert model.seen == 7
+    assert_same(model.table.weight, torch.arange(4100).view(41, 100).remainder(251).byte())
     assert optimizer.param_groups[0]["lr"] == 0.125
     assert optimizer.param_groups[0]["betas"] == (0.5, 0.75)
     assert_same(extra.pop("mask"), torch.tensor([[True], [False]]))

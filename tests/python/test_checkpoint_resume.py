@@ -92,7 +92,7 @@ def test_resumes_on_any_number_of_ranks_at_any_level(tmp_path, level):
     check_resuming(tmp_path, level, [2, 3, 1], [None, *LEVELS])
 
 
-@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.Adafactor])
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.Adamax, torch.optim.Adafactor])
 def test_resumes_other_optimizers(tmp_path, kind):
     check_resuming(tmp_path, 2, [3, 2], [None, 1, 3], kind=kind)
 
