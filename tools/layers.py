@@ -14,7 +14,8 @@ _ROWS = (
     ("gradients",),
     ("sharding",),
     ("data_parallel", "pipeline", "rpc"),
-    ("dist_autograd", "checkpoint", "verify", "cli"),
+    ("dist_autograd", "checkpoint", "verify"),
+    ("cli",),
 )
 _ROW_OF = {layer: index for index, row in enumerate(_ROWS) for layer in row}
 _PUBLIC_HEADERS_ONLY = ("include", "examples", "bench")
