@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._compile import _disable_dynamo
 
 from isograd import _C
 from isograd._groups import channel_of
@@ -16,7 +15,6 @@ from isograd.data_parallel import DistributedDataParallel
 _EXTRA_STATE = "_extra_state"
 
 
-@_disable_dynamo
 def save(
     path: str | os.PathLike[str],
     model: nn.Module | None = None,
@@ -39,7 +37,6 @@ def save(
     _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), channel, extra, rank_state)
 
 
-@_disable_dynamo
 def load(
     path: str | os.PathLike[str],
     model: nn.Module | None = None,
@@ -52,12 +49,9 @@ def load(
     that is not fatal, and nothing has changed. The tensors in `extra` are on the CPU.
     """
     state = None if model is None else _State(model)
-    extra, extra_states = _C.load_checkpoint(
-        os.fspath(path),
-        state and state.entries,
-        _checked(optimizer),
-        _channel(model, process_group),
-    )
+    entries = None if state is None else state.entries
+    channel = _channel(model, process_group)
+    extra, extra_states = _C.load_checkpoint(os.fspath(path), entries, _checked(optimizer), channel)
     if state is not None:
         for name, module in state.extra_state_owners.items():
             module.set_extra_state(extra_states[name])
@@ -82,11 +76,13 @@ class _State:
         for key, value in model.state_dict(keep_vars=True).items():
             name, owner = _locate(model, key)
             leaf = name.rpartition(".")[2]
+            self.entries[name] = value
+            if nn.parameter.is_lazy(value):
+                raise _C.UsageError(f"The model's '{name}' is lazy. Run the model once first.")
             if leaf == _EXTRA_STATE and owner is not None and _takes_extra_state(owner):
                 self.extra_state_owners[name] = owner
             elif leaf == _EXTRA_STATE or id(value) not in own:
-                value = _tensor_behind(value, getattr(owner, leaf, None), name)
-            self.entries[name] = value
+                self.entries[name] = _tensor_behind(value, getattr(owner, leaf, None), name)
 
 
 def _tensor_behind(value: object, attribute: object, name: str) -> torch.Tensor:

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/catalog.h"
+#include "device/streams.h"
 #include "device/tensors.h"
 
 namespace isograd::checkpoint {
@@ -65,16 +66,20 @@ void check_storable(const at::Tensor& tensor, const std::string& place) {
   }
 }
 
+// A lazy device cannot copy between its own tensors and the CPU's, only make new ones.
+
 void copy_out(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat) {
   const c10::NoGradGuard no_grad;
-  for_each_box(alias_of(tensor), begin, flat,
-               [](const at::Tensor& box, const at::Tensor& part) { part.copy_(box); });
+  for_each_box(alias_of(tensor), begin, flat, [](const at::Tensor& box, const at::Tensor& part) {
+    part.copy_(is_lazy(box.device()) ? box.cpu() : box);
+  });
 }
 
 void copy_in(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat) {
   const c10::NoGradGuard no_grad;
-  for_each_box(alias_of(tensor), begin, flat,
-               [](const at::Tensor& box, const at::Tensor& part) { box.copy_(part); });
+  for_each_box(alias_of(tensor), begin, flat, [](const at::Tensor& box, const at::Tensor& part) {
+    box.copy_(is_lazy(box.device()) ? part.to(box.device()) : part);
+  });
 }
 
 std::string_view bytes_of(const at::Tensor& tensor) {
