@@ -60,8 +60,7 @@ struct Dissected {
 };
 
 /// A copy of the fixture, which a test changes with checksums that are right again.
-class CheckpointDamage : public ::testing::Test {
- protected:
+struct CheckpointDamage : ::testing::Test {
   CheckpointDamage() { fs::copy(fixture(), path, fs::copy_options::recursive); }
 
   [[nodiscard]] fs::path part(const fs::path& folder, int rank) const {
@@ -182,7 +181,7 @@ void collect_nodes(Json& json, std::vector<Json*>& nodes) {
 }
 
 void mutate(Json& json, std::mt19937_64& random) {
-  static const Json kOddities = Json::parse(
+  static const Json oddities = Json::parse(
       R"([null, true, 0, 1, -1, 3, 0.5, 2147483648, 1152921504606846976, 9223372036854775807,
           -9223372036854775808, 18446744073709551615, "", "../x", "complex128", "bool", "int64",
           "U8", [], [0], [4294967296, 4294967296], {}, {"float": "nan"}, {"dict": [[[], 1]]}])");
@@ -197,7 +196,7 @@ void mutate(Json& json, std::mt19937_64& random) {
   } else if (choice == 1) {
     node = *nodes[random() % nodes.size()];
   } else {
-    node = kOddities[random() % kOddities.size()];
+    node = oddities[random() % oddities.size()];
   }
 }
 

@@ -36,8 +36,7 @@ std::size_t entries_of_one_checkpoint(int ranks) {
   return 4 + ranks;
 }
 
-class CheckpointDurability : public ::testing::TestWithParam<int> {
- protected:
+struct CheckpointDurability : ::testing::TestWithParam<int> {
   const ScratchFolder scratch;
   const fs::path path = scratch.path() / "checkpoint";
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -12,6 +11,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._lazy import ts_backend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import isograd
@@ -34,14 +34,14 @@ def export(*paths):
     )
 
 
-def test_loads_version_1():
+def check_fixture(path):
     model = nn.ModuleDict({"embed": nn.Embedding(13, 5), "head": nn.Linear(5, 13)})
     model.head.weight = model.embed.weight
     model.register_buffer("seen", torch.tensor(0))
     model.table = nn.Module()
     model.table.register_buffer("weight", torch.zeros(41, 100, dtype=torch.uint8))
     optimizer = torch.optim.Adam(model.parameters())
-    extra = isograd.load(FIXTURES / "version-1", model, optimizer)
+    extra = isograd.load(path, model, optimizer)
 
     for parameter in model.parameters():
         values = torch.arange(float(parameter.numel())).view_as(parameter)
@@ -55,11 +55,20 @@ def test_loads_version_1():
     assert_same(extra.pop("mask"), torch.tensor([[True], [False]]))
     assert extra == {"step": 1, "best": math.inf, 3: ("é", None, True), "losses": [0.5, 2.0]}
     states = [[rank, torch.full((2,), rank)] for rank in range(3)]
-    assert_same(isograd.load_rank_states(FIXTURES / "version-1"), states)
+    assert_same(isograd.load_rank_states(path), states)
+
+
+def test_loads_version_1():
+    check_fixture(FIXTURES / "version-1")
+
+
+def test_loads_what_cpp_saves(tmp_path):
+    subprocess.run(["isograd", "run", "-n", "3", "resave_fixture", tmp_path], check=True)
+    check_fixture(tmp_path)
 
 
 def test_values_keep_their_types_and_order(tmp_path):
-    numbers = [1, 1.0, True, -0.0, 0.1, 5e-324, 1e308, math.nan, -math.inf, -(2**63), 2**63 - 1]
+    numbers = [1, 1.0, True, -0.0, 0.1, 5e-324, 1e308, math.nan, -math.inf, -(2**63), 2**127]
     extra = {"z": numbers, 1: (), "1": [[], {}, (None,)], "tensor": '\0"\\é😀', "a": {"tuple": [2]}}
     isograd.save(tmp_path, extra=extra, rank_state=extra)
     assert repr(isograd.load(tmp_path)) == repr(extra)
@@ -202,6 +211,17 @@ def test_hooks_may_return_views_but_not_copies(tmp_path):
             call(tmp_path, hooked(torch.clone))
 
 
+def test_a_model_may_be_on_another_device(tmp_path):
+    def run(rank):
+        ts_backend.init()
+        isograd.save(tmp_path, large(0).to("lazy"))
+        model = large(1).to("lazy")
+        isograd.load(tmp_path, model)
+        assert_same(model.large.cpu(), large(0).large)
+
+    run_ranks(1, run)
+
+
 def test_autograd_notices_a_load(tmp_path):
     model = nn.Linear(2, 2)
     isograd.save(tmp_path, model)
@@ -233,6 +253,7 @@ def test_a_misfit_is_named_and_changes_nothing(tmp_path):
     refused("'b' is [2] int64", make(b=nn.Parameter(torch.arange(2), requires_grad=False)))
     refused("ties 'b' to 'a'", make(a=model.a, b=model.a))
     refused("meta device", make(b=torch.empty(2, device="meta")))
+    refused("'b' is lazy", make(b=nn.UninitializedParameter()))
     refused("is SGD, but the saved one is Adam", model, torch.optim.SGD(model.parameters()))
     refused("groups is 1, but was saved as 2", model, adam(model, "ab"))
     refused("group 0 has 'b', which the saved one lacks", model, adam(model, "b", "a"))
@@ -257,7 +278,7 @@ def test_one_ranks_mistake_reaches_all_and_the_job_goes_on(tmp_path):
         refused(r"rank 2: model\['weight'\] is \[1, 2\]", isograd.save, model=nn.Linear(1 + odd, 1))
         refused("rank 0: There is no checkpoint", isograd.load)
         refused("one called save and the other load", isograd.load if odd else isograd.save)
-        assert not os.listdir(tmp_path)
+        assert not any(tmp_path.iterdir())
 
         isograd.save(tmp_path / "checkpoint", nn.Linear(1, 1), process_group=dist.group.WORLD)
         model = nn.Linear(1 + odd, 1)
