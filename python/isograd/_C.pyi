@@ -153,7 +153,7 @@ def share_of(
 ) -> list[int]: ...
 def save_checkpoint(
     path: str,
-    entries: Mapping[str, object],
+    entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
     channel: Channel | None,
     extra: object,
