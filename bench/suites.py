@@ -127,6 +127,18 @@ SUITES = {
         ],
         targets=[_SHARDED_TARGET, Target(_OVER_FSDP2, "at least", 2, WORKLOADS)],
     ),
+    "pipeline": Suite(
+        title="Forward and backward in 2 stages and 8 micro-batches",
+        program="pipeline_step.py",
+        turn_milliseconds=200,
+        case_heading="Workload",
+        cases={workload: workload for workload in ("deep", "gpt")},
+        ratios=[Ratio("isograd", "ideal"), Ratio("torch", "isograd")],
+        targets=[
+            Target(Ratio("torch", "isograd"), "at least", 1, ["deep", "gpt"], each=True),
+            Target(Ratio("isograd", "ideal"), "at most", 1.1, ["gpt"]),
+        ],
+    ),
 }
 
 GPU_SUITES = {

@@ -20,6 +20,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/interpreter.cpp
   csrc/module.cpp
   csrc/module_model.cpp
+  csrc/pipeline.cpp
   csrc/python_optimizer.cpp
   csrc/sharded_optimizer.cpp
   csrc/sharded_parameters.cpp

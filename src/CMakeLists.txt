@@ -18,6 +18,7 @@ add_library(isograd_plain OBJECT
   job/placement.cpp
   job/status.cpp
   job/wait.cpp
+  pipeline/schedule.cpp
   sharding/dealer.cpp)
 isograd_target(isograd_plain)
 target_include_directories(isograd_plain PRIVATE . ${PROJECT_SOURCE_DIR}/include)
@@ -73,12 +74,21 @@ add_library(isograd SHARED
   gradients/weighting.cpp
   job/rendezvous.cpp
   job/store.cpp
+  pipeline/chain.cpp
+  pipeline/executor.cpp
+  pipeline/holdings.cpp
+  pipeline/layout.cpp
+  pipeline/pipeline.cpp
+  pipeline/post.cpp
+  pipeline/runner.cpp
+  sharding/clipping.cpp
   sharding/engine.cpp
   sharding/engine_step.cpp
   sharding/fields.cpp
   sharding/fused_rule.cpp
   sharding/gatherer.cpp
   sharding/gathering.cpp
+  sharding/partial_model.cpp
   sharding/rule.cpp
   sharding/sharded_model.cpp
   sharding/sharded_optimizer.cpp

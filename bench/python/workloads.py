@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -90,3 +91,27 @@ def in_blocks(model: nn.Module) -> tuple[nn.Module, list[nn.Module]]:
         nn.Sequential(*layers[start : start + length]) for start in range(0, len(layers), length)
     ]
     return nn.Sequential(*blocks), blocks
+
+
+class _GptStage(nn.Module):
+    """Both stages have the embedding."""
+
+    def __init__(self, model: _Gpt, layers: slice) -> None:
+        super().__init__()
+        self.words = model.words
+        self.positions = None if layers.start else model.positions
+        self.layers = model.layers[layers]
+
+    def forward(self, x: torch.Tensor) -> Any:
+        if self.positions is None:
+            return nn.functional.linear(self.layers(x), self.words)
+        return self.layers(nn.functional.embedding(x, self.words) + self.positions)
+
+
+def in_two_stages(model: nn.Module) -> nn.Sequential:
+    """The same layers as two modules, of about equal work."""
+    if isinstance(model, _Gpt):
+        return nn.Sequential(_GptStage(model, slice(0, 4)), _GptStage(model, slice(4, None)))
+    layers = list(model.children())
+    half = len(layers) // 2
+    return nn.Sequential(nn.Sequential(*layers[:half]), nn.Sequential(*layers[half:]))

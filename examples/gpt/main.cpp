@@ -50,14 +50,6 @@ double learning_rate(const Options& options, int step) {
   return options.learning_rate * std::min(1.0, 10 * done) * decay;
 }
 
-/// The loss of one rank's share, scaled so that the average over the ranks is the mean over the
-/// global batch even when the shares are unequal.
-torch::Tensor loss_of(Sequential& model, const Batches& batches, int step, int rank, int ranks) {
-  const Batch batch = batches.share(step, rank, ranks);
-  const double scale = ranks / static_cast<double>(batches.tokens_per_step());
-  return summed_loss(model->forward(batch.inputs), batch.targets) * scale;
-}
-
 /// Returns how many steps are done.
 int resume(Trainer& trainer, const Options& options, const isograd::Group& world) {
   if (!options.checkpoint || !std::filesystem::exists(*options.checkpoint)) {
@@ -70,7 +62,7 @@ int resume(Trainer& trainer, const Options& options, const isograd::Group& world
   return done;
 }
 
-void train(Sequential& model, Trainer& trainer, const Batches& batches, const Options& options,
+void train(Trainer& trainer, const Batches& batches, const Options& options,
            const isograd::Group& world) {
   const int done = resume(trainer, options, world);
   std::optional<Progress> progress;
@@ -79,34 +71,17 @@ void train(Sequential& model, Trainer& trainer, const Batches& batches, const Op
   }
 
   for (int step = done; step < options.steps; ++step) {
-    model->zero_grad();
-    const torch::Tensor loss = loss_of(model, batches, step, world.rank(), world.size());
-    loss.backward();  // The gradients are averaged when this returns.
+    const double loss = trainer.compute_gradients(batches, step);
     trainer.clip_gradients(1.0);
     trainer.update(learning_rate(options, step));
     if (options.checkpoint &&
         ((step + 1) % options.checkpoint_every == 0 || step + 1 == options.steps)) {
       trainer.save(*options.checkpoint, step + 1);
     }
-
-    const torch::Tensor mean_loss = loss.detach();
-    world.all_reduce(mean_loss, isograd::ReduceOp::Average);
     if (progress) {
-      progress->advance(mean_loss.item<double>());
+      progress->advance(loss);
     }
   }
-}
-
-/// Collective.
-Sequential plain_copy(const Sequential& model, const Options& options) {
-  Sequential copy = make_model(options);
-  const auto weights = unique_parameters(model);
-  isograd::gathered(*model, [&] {
-    for (const auto& parameter : unique_parameters(copy)) {
-      parameter->detach().copy_(weights[parameter.key()].detach());
-    }
-  });
-  return copy;
 }
 
 /// Gives `copy` the gradients that one process gets by accumulating every rank's share of `step`,
@@ -147,18 +122,18 @@ int run(const Options& options) {
 
   torch::manual_seed(options.seed);
   Sequential model = make_model(options);
-  Trainer trainer(model, options.shard, world);
+  Trainer trainer(model, options, world);
   if (world.rank() == 0) {
     introduce(model, batches, world);
   }
-  train(model, trainer, batches, options, world);
+  train(trainer, batches, options, world);
 
   // One more backward on all ranks, which rank 0 then repeats on its own.
   const int step = options.steps;
-  model->zero_grad();
-  loss_of(model, batches, step, world.rank(), world.size()).backward();
+  trainer.compute_gradients(batches, step);
   const double norm = trainer.clip_gradients(std::numeric_limits<double>::infinity());
-  Sequential copy = plain_copy(model, options);
+  Sequential copy = make_model(options);
+  trainer.copy_weights_to(copy);
   if (world.rank() != 0) {
     return EXIT_SUCCESS;
   }
@@ -166,8 +141,8 @@ int run(const Options& options) {
     std::cout << "\nA sample:\n\n" << printable(generate(copy, options)) << "\n\n";
   }
   recompute_alone(copy, batches, step, world.size());
-  // No rank can read sharded gradients, but all know their norm.
-  const bool whole = options.shard < 2;
+  // With sharded gradients or stages no rank has all gradients, but all know their norm.
+  const bool whole = options.shard < 2 && options.stages == 1;
   const Comparison comparison = whole ? compare_gradients(*model, *copy)
                                       : compare_norms(norm, unique_parameters(copy).values());
   std::cout << (whole ? "Gradients of " : "Gradient norm of ") << counted(world.size(), "rank")

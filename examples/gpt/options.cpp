@@ -33,6 +33,7 @@ std::variant<Options, int> parse_options(int argc, char** argv) {
       ->expected(0, 1)
       ->default_str("2")
       ->check(CLI::Range(0, 3).description(""));
+  add_count("--stages", options.stages, 1, "Pipeline stages, of which the ranks form replicas");
   app.add_option("--checkpoint", options.checkpoint,
                  "Save to this folder, and resume from it if it exists")
       ->type_name("FOLDER");
@@ -43,6 +44,9 @@ std::variant<Options, int> parse_options(int argc, char** argv) {
     if (options.width % options.heads != 0) {
       throw CLI::ValidationError("--width " + std::to_string(options.width) +
                                  " must be a multiple of --heads " + std::to_string(options.heads));
+    }
+    if (options.stages > 1 && options.shard > 1) {
+      throw CLI::ValidationError("--stages goes with --shard 1 at most");
     }
   } catch (const CLI::ParseError& error) {
     return app.exit(error);

@@ -20,6 +20,7 @@ struct Options {
   int sample = 400;
   std::uint32_t seed = 0;
   int shard = 0;
+  int stages = 1;
   std::optional<std::string> checkpoint;
   int checkpoint_every = 50;
 };

@@ -8,14 +8,24 @@
 #include <string>
 #include <vector>
 
+#include "batches.h"
+#include "options.h"
+
 namespace gpt {
 
-/// AdamW and data parallel for a model, at any level of sharding. Every call is collective.
+/// The loss of one rank's share, scaled so that the average over the ranks is the mean over the
+/// global batch even when the shares are unequal.
+torch::Tensor loss_of(torch::nn::Sequential& model, const Batches& batches, int step, int rank,
+                      int ranks);
+
+/// Spreads a model and its AdamW over the ranks as `--shard` and `--stages` say. Every call is
+/// collective.
 class Trainer {
  public:
-  /// `level` is that of `--shard`.
-  Trainer(const torch::nn::Sequential& model, int level, const isograd::Group& world);
+  Trainer(const torch::nn::Sequential& model, const Options& options, const isograd::Group& world);
 
+  /// Gives the parameters the gradient of the mean loss over `step`'s batch, and returns that loss.
+  double compute_gradients(const Batches& batches, int step);
   /// Returns the norm that the gradients had.
   double clip_gradients(double max_norm);
   void update(double learning_rate);
@@ -23,14 +33,22 @@ class Trainer {
   void save(const std::string& path, int steps_done);
   /// Returns the steps done.
   int load(const std::string& path);
+  /// Gives a plain model all of the weights.
+  void copy_weights_to(const torch::nn::Sequential& copy);
 
  private:
+  [[nodiscard]] isograd::ModelHandle saved_model() const;
+
   torch::nn::Sequential model_;
-  std::vector<torch::Tensor> parameters_;
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
-  /// The same optimizer, or null at level 0.
-  isograd::ShardedOptimizer* sharded_ = nullptr;
+  isograd::Group world_;
+  /// There is one of these two.
+  std::optional<isograd::Pipeline> pipeline_;
   std::optional<isograd::DataParallel> parallel_;
+  /// Those that this rank updates.
+  torch::OrderedDict<std::string, torch::Tensor> parameters_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+  /// The same optimizer, if it is sharded.
+  isograd::ShardedOptimizer* sharded_ = nullptr;
 };
 
 }  // namespace gpt

@@ -13,6 +13,7 @@ import math
 import random
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -93,21 +94,23 @@ def batch_of(step: int, passages: list[Passage], size: int) -> list[Passage]:
     return random.Random(step).choices(passages, k=size)
 
 
-def summed_loss(model: torch.nn.Module, passages: list[Passage]) -> tuple[torch.Tensor, int]:
-    """The loss summed over the predicted tokens, and their number."""
+def padded(passages: list[Passage]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inputs and the targets."""
     tokens = pad_sequence([torch.tensor(p) for p in passages], True, _PADDING)
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    logits = model(inputs.clamp(min=0), attention_mask=inputs != _PADDING, use_cache=False).logits
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+def summed_loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The loss summed over the predicted tokens, and their number."""
     loss = F.cross_entropy(
         logits.flatten(0, 1), targets.flatten(), ignore_index=_PADDING, reduction="sum"
     )
     return loss, int((targets != _PADDING).sum())
 
 
-def finetune(options: argparse.Namespace) -> None:
-    world = isograd.init()
-    if options.batch < world.size():
-        raise InputError(f"--batch is {options.batch}, too few for {world.size()} ranks.")
+def prepare(
+    options: argparse.Namespace,
+) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase, list[Passage]]:
     text = read_text(options.text)
     module, tokenizer = load(options.model)
     if options.length > (limit := getattr(module.config, "max_position_embeddings", math.inf)):
@@ -118,7 +121,14 @@ def finetune(options: argparse.Namespace) -> None:
             options.save.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f'Cannot save to "{options.save}": {error.strerror}.') from error
+    return module, tokenizer, passages
 
+
+def finetune(options: argparse.Namespace) -> None:
+    world = isograd.init()
+    if options.batch < world.size():
+        raise InputError(f"--batch is {options.batch}, too few for {world.size()} ranks.")
+    module, tokenizer, passages = prepare(options)
     # Turns dropout off. Its masks would depend on how the batch is split.
     module.train(False)
     model = isograd.DistributedDataParallel(module)
@@ -127,7 +137,9 @@ def finetune(options: argparse.Namespace) -> None:
     for step in range(1, options.steps + 1):
         share = batch_of(step, passages, options.batch)[world.rank() :: world.size()]
         optimizer.zero_grad()
-        loss, tokens = summed_loss(model, share)
+        inputs, targets = padded(share)
+        output = model(inputs.clamp(min=0), attention_mask=inputs != _PADDING, use_cache=False)
+        loss, tokens = summed_loss(output.logits, targets)
         # Ranks hold different numbers of tokens, so the mean of their means would be wrong.
         model.count_samples(tokens)
         torch.autograd.backward(loss)
@@ -144,9 +156,13 @@ def finetune(options: argparse.Namespace) -> None:
         tokenizer.save_pretrained(options.save)
 
 
-def main(arguments: list[str]) -> None:
+def main(
+    arguments: list[str],
+    train: Callable[[argparse.Namespace], None] = finetune,
+    description: str | None = __doc__,
+) -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="paragraphs of plain text")
@@ -163,7 +179,7 @@ def main(arguments: list[str]) -> None:
 
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
-        finetune(options)
+        train(options)
     except (InputError, isograd.Error) as error:
         sys.exit(f"finetune: {error}")
 

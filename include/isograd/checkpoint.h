@@ -24,15 +24,18 @@ class Optimizer;
 
 namespace isograd {
 
+class Executor;
 class Model;
+class Pipeline;
 
-/// A module holder, a `shared_ptr` to a module, a `torch::jit::Module`, or no model.
+/// A module holder, a `shared_ptr` to a module, a `torch::jit::Module`, a `Pipeline`, or no model.
 class ModelHandle {
  public:
   ModelHandle() = default;
   // NOLINTBEGIN(google-explicit-constructor)
   ModelHandle(std::shared_ptr<torch::nn::Module> module);
   ModelHandle(const torch::jit::Module& module);
+  ModelHandle(const Pipeline& pipeline);
   template <typename Derived>
   ModelHandle(const std::shared_ptr<Derived>& module)
       : ModelHandle(std::shared_ptr<torch::nn::Module>(module)) {}
@@ -44,6 +47,7 @@ class ModelHandle {
   friend struct CheckpointInternals;
 
   std::shared_ptr<const Model> model_;
+  std::shared_ptr<const Executor> pipeline_;
 };
 
 struct SaveOptions {
@@ -55,8 +59,8 @@ struct SaveOptions {
   c10::IValue extra = {};
   /// A value too. Each rank's is saved.
   c10::IValue rank_state = {};
-  /// By default that of the sharded optimizer, of the sharded parameters or of the model's
-  /// `DataParallel`. With none of those the call is local.
+  /// By default that of the pipeline, of the sharded optimizer, of the sharded parameters or of the
+  /// model's `DataParallel`. With none of those the call is local.
   std::optional<Group> group = {};
 };
 

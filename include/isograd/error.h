@@ -22,20 +22,20 @@ class MismatchError : public Error {
   using Error::Error;
 };
 
-/// A rank that was needed has died or left. Fatal.
+/// A rank that was needed has died or left. Fatal, unless it ended a remote call.
 class PeerError : public Error {
  public:
   using Error::Error;
 };
 
-/// A wait reached its deadline. Fatal.
+/// A wait reached its deadline. Fatal, unless it was for a remote call.
 class TimeoutError : public Error {
  public:
   using Error::Error;
 };
 
-/// The backward pass threw on another rank. The gradients are cleared on every rank, and the step
-/// can be tried again.
+/// The backward pass threw on another rank, or a stage of a pipeline did. No rank keeps a gradient
+/// of that step, and it can be tried again.
 class StepAbortedError : public Error {
  public:
   using Error::Error;

@@ -5,6 +5,7 @@
 #include <isograd/error.h>
 #include <isograd/group.h>
 #include <isograd/init.h>
+#include <isograd/pipeline.h>
 #include <isograd/sampler.h>
 #include <isograd/sharded_optimizer.h>
 #include <isograd/sharded_parameters.h>

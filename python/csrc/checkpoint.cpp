@@ -6,6 +6,7 @@
 #include "checkpoint/save.h"
 #include "comm/channel.h"
 #include "interpreter.h"
+#include "pipeline/executor.h"
 #include "python_optimizer.h"
 #include "values.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 using checkpoint::Entry;
 using checkpoint::Subject;
+/// The group that was given and the pipeline, either of which may be null.
+using Ranks = std::pair<std::shared_ptr<Channel>, std::shared_ptr<Executor>>;
 
 bool is_extra_state(const std::string& name) {
   return name == "_extra_state" || name.ends_with("._extra_state");
@@ -30,9 +33,10 @@ c10::IValue value_for(Subject& subject, py::handle object, const std::string& na
 }
 
 Subject subject_of(const std::optional<py::dict>& entries, const py::object& optimizer,
-                   std::shared_ptr<Channel> channel) {
+                   const Ranks& ranks) {
   Subject subject{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
-                  .given_channel = std::move(channel)};
+                  .given_channel = ranks.first,
+                  .pipeline = ranks.second};
   if (!entries) {
     return subject;
   }
@@ -52,9 +56,9 @@ Subject subject_of(const std::optional<py::dict>& entries, const py::object& opt
 }
 
 void save_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                     const py::object& optimizer, std::shared_ptr<Channel> channel,
-                     const py::object& extra, const py::object& rank_state) {
-  Subject subject = subject_of(entries, optimizer, std::move(channel));
+                     const py::object& optimizer, const Ranks& ranks, const py::object& extra,
+                     const py::object& rank_state) {
+  Subject subject = subject_of(entries, optimizer, ranks);
   if (entries) {
     for (Entry& entry : *subject.model) {
       if (entry.role == Entry::Role::Value) {
@@ -68,8 +72,8 @@ void save_checkpoint(const std::string& path, const std::optional<py::dict>& ent
 }
 
 py::tuple load_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                          const py::object& optimizer, std::shared_ptr<Channel> channel) {
-  const Subject subject = subject_of(entries, optimizer, std::move(channel));
+                          const py::object& optimizer, const Ranks& ranks) {
+  const Subject subject = subject_of(entries, optimizer, ranks);
   checkpoint::Loaded loaded;
   without_gil([&] { loaded = checkpoint::load(path, subject); });
   const py::dict values;

@@ -61,7 +61,7 @@ void bind_error(py::module_& module) {
   define<PeerError>(module, "PeerError", base, "A rank that was needed has died or left. Fatal.");
   define<TimeoutError>(module, "TimeoutError", base, "A wait reached its deadline.");
   define<StepAbortedError>(module, "StepAbortedError", base,
-                           "The backward pass threw on another rank. The step can be tried again.");
+                           "A backward pass or a stage threw elsewhere. The step can be tried again.");
 
   // Global, so that it also serves the calls that torch.distributed makes into the backend.
   py::register_exception_translator([](std::exception_ptr thrown) {

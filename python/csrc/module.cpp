@@ -15,5 +15,6 @@ PYBIND11_MODULE(_C, module) {
   python::bind_sharded_optimizer(module);
   python::bind_sharded_parameters(module);
   python::bind_data_parallel(module);
+  python::bind_pipeline(module);
   python::bind_checkpoint(module);
 }

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from torch import Tensor, device, nn
 from torch._C._distributed_c10d import Backend, GradBucket, Store
@@ -138,6 +138,71 @@ class Targets:
     def __init__(self, parameters: Sequence[Tensor], listed: nn.Module | None, /) -> None: ...
     def gather(self) -> Gathering: ...
 
+class PipelineOptions:
+    def __init__(
+        self,
+        stages: int | None,
+        microbatches: int | None,
+        schedule: int,
+        chunks: int | None,
+        shared: int,
+        reduction: int,
+        recompute: bool,
+        device: device | None,
+        bucket_bytes: int,
+        /,
+    ) -> None: ...
+
+class LayerTensors:
+    """See src/pipeline/chain.h. `borrowed` is None unless a factory has made the layer."""
+
+    def __init__(
+        self,
+        parameters: Sequence[tuple[str, Tensor]],
+        buffers: Sequence[tuple[str, Tensor]],
+        borrowed: Sequence[Tensor] | None,
+        /,
+    ) -> None: ...
+
+class Layout:
+    stages: int
+    replicas: int
+    stage: int
+    replica: int
+    parts: int
+
+    def __init__(self, channel: Channel, options: PipelineOptions, /) -> None: ...
+    def assign(
+        self, layers: Sequence[LayerTensors | None], balance: Sequence[int], /
+    ) -> list[int]: ...
+
+_Tensors: TypeAlias = list[Tensor | None]
+_Compute: TypeAlias = Callable[[int, _Tensors], _Tensors]
+_Loss: TypeAlias = Callable[[_Tensors, _Tensors], tuple[Tensor, int | None]]
+
+class Executor:
+    """See src/pipeline/executor.h."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        build: Callable[[], list[LayerTensors | None]],
+        parts: Sequence[int],
+        options: PipelineOptions,
+        /,
+    ) -> None: ...
+    def holdings(self) -> list[tuple[Tensor, list[str], bool, bool]]:
+        """Each with its names, whether it is a buffer, and whether this rank updates it."""
+
+    def forward_backward(
+        self, inputs: _Tensors, targets: _Tensors, compute: _Compute, loss: _Loss, scale: float, /
+    ) -> float: ...
+    def evaluate(
+        self, inputs: _Tensors, targets: _Tensors, compute: _Compute, loss: _Loss, /
+    ) -> float: ...
+    def forward(self, inputs: _Tensors, compute: _Compute, /) -> _Tensors: ...
+    def clip_grad_norm(self, max_norm: float, norm_type: float, /) -> Tensor: ...
+
 def train_batch_norm(
     channel: Channel,
     input: Tensor,
@@ -155,7 +220,7 @@ def save_checkpoint(
     path: str,
     entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
-    channel: Channel | None,
+    ranks: tuple[Channel | None, Executor | None],
     extra: object,
     rank_state: object,
     /,
@@ -166,7 +231,7 @@ def load_checkpoint(
     path: str,
     entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
-    channel: Channel | None,
+    ranks: tuple[Channel | None, Executor | None],
     /,
 ) -> tuple[Any, dict[str, Any]]:
     """Returns `extra`, and the saved values of the entries that are not tensors."""

@@ -17,6 +17,7 @@ from isograd._C import Error, MismatchError, PeerError, StepAbortedError, Timeou
 from isograd.batch_norm import SyncBatchNorm
 from isograd.checkpoint import load, load_rank_states, save
 from isograd.data_parallel import DistributedDataParallel
+from isograd.pipeline import Pipeline
 from isograd.sampler import DistributedSampler
 from isograd.sharded_data_parallel import ShardedDataParallel
 from isograd.sharded_optimizer import ShardedOptimizer
@@ -34,6 +35,7 @@ __all__ = [
     "Error",
     "MismatchError",
     "PeerError",
+    "Pipeline",
     "ShardedDataParallel",
     "ShardedOptimizer",
     "StepAbortedError",

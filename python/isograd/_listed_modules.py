@@ -11,7 +11,7 @@ from isograd import _C
 from isograd._outputs import tensors_in
 
 
-def attach(module: nn.Module) -> None:
+def attach(module: Any) -> None:
     """Local. The hooks stay when the wrapper goes, as the parameters stay sharded."""
     hooks = vars(module).get("_isograd_hooks")
     if hooks is None:

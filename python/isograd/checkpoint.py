@@ -11,6 +11,7 @@ from torch import nn
 from isograd import _C
 from isograd._groups import channel_of
 from isograd.data_parallel import DistributedDataParallel
+from isograd.pipeline import Pipeline
 
 _EXTRA_STATE = "_extra_state"
 
@@ -33,8 +34,8 @@ def save(
     float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
     """
     entries = None if model is None else _State(model).entries
-    channel = _channel(model, process_group)
-    _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), channel, extra, rank_state)
+    ranks = _channel(model, process_group), _executor(model)
+    _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks, extra, rank_state)
 
 
 def load(
@@ -50,8 +51,8 @@ def load(
     """
     state = None if model is None else _State(model)
     entries = None if state is None else state.entries
-    channel = _channel(model, process_group)
-    extra, extra_states = _C.load_checkpoint(os.fspath(path), entries, _checked(optimizer), channel)
+    ranks = _channel(model, process_group), _executor(model)
+    extra, extra_states = _C.load_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks)
     if state is not None:
         for name, module in state.extra_state_owners.items():
             module.set_extra_state(extra_states[name])
@@ -124,6 +125,10 @@ def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
     *steps, leaf = key.split(".")
     kept = []
     module: nn.Module | None = root
+    if isinstance(root, Pipeline):
+        path, module = root._piece_of(key)
+        kept = path.split(".") if module is not None else []
+        steps = steps[len(kept) :]
     for step in steps:
         if module is None or step != _wrapped_name(module):
             kept.append(step)
@@ -141,6 +146,10 @@ def _channel(model: nn.Module | None, group: dist.ProcessGroup | None) -> _C.Cha
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 return channel_of(module.process_group)
     return None if group is None else channel_of(group)
+
+
+def _executor(model: nn.Module | None) -> _C.Executor | None:
+    return model._executor if isinstance(model, Pipeline) else None
 
 
 def _checked(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:

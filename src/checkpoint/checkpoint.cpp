@@ -6,12 +6,16 @@
 #include "checkpoint/save.h"
 #include "comm/channel.h"
 #include "data_parallel/modules.h"
+#include "pipeline/internals.h"
 #include "sharding/torch_optimizer.h"
 
 namespace isograd {
 
 struct CheckpointInternals {
   static const Model* model(const ModelHandle& handle) { return handle.model_.get(); }
+  static const std::shared_ptr<const Executor>& pipeline(const ModelHandle& handle) {
+    return handle.pipeline_;
+  }
 };
 
 namespace {
@@ -32,11 +36,27 @@ std::vector<Entry> entries_of(const Model& model) {
   return entries;
 }
 
+std::vector<Entry> entries_of(const Holdings& holdings) {
+  std::vector<Entry> entries;
+  for (const Holding& holding : holdings.all()) {
+    for (const std::string& name :
+         holdings.is_own(holding) ? holding.names : std::vector<std::string>()) {
+      entries.push_back(
+          {name, holding.is_buffer ? Entry::Role::Buffer : Entry::Role::Parameter, holding.tensor});
+    }
+  }
+  return entries;
+}
+
 template <typename Options>
 checkpoint::Subject subject_of(const Options& options) {
   checkpoint::Subject subject;
   if (const Model* model = CheckpointInternals::model(options.model)) {
     subject.model = entries_of(*model);
+  }
+  subject.pipeline = CheckpointInternals::pipeline(options.model);
+  if (subject.pipeline) {
+    subject.model = entries_of(subject.pipeline->holdings());
   }
   if (options.optimizer != nullptr) {
     subject.optimizer = view_of(*options.optimizer);
@@ -57,6 +77,9 @@ ModelHandle::ModelHandle(std::shared_ptr<torch::nn::Module> module) {
 }
 
 ModelHandle::ModelHandle(const torch::jit::Module& module) : model_(model_of(module)) {}
+
+ModelHandle::ModelHandle(const Pipeline& pipeline)
+    : pipeline_(PipelineInternals::executor(pipeline)) {}
 
 void save(const std::filesystem::path& path, const SaveOptions& options) {
   checkpoint::save(path, subject_of(options), options.extra, options.rank_state);

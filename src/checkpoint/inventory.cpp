@@ -46,51 +46,57 @@ int idlest(const std::vector<std::int64_t>& loads, int width) {
 
 Inventory::Inventory(const Subject& subject, const c10::IValue& extra, int rank) : rank_(rank) {
   subject.check();
+  holders_ = subject.holders();
   if (subject.model) {
-    manifest_.model = add_model(*subject.model);
+    manifest_.model = add_model(subject);
   }
   if (subject.optimizer) {
     manifest_.optimizer = add_optimizer(subject);
   }
-  manifest_.extra = add_value(extra, "extra");
+  manifest_.extra = add_value(extra, "extra", 0);
 }
 
 void Inventory::add(const std::string& key, Piece piece) {
-  if (rank_ == 0 || rank_ == piece.stored.split.first) {
+  if (rank_ == holders_.first || rank_ == piece.stored.split.first) {
     manifest_.tensors[key] = piece.stored;
   }
   add_piece(pieces_, key, std::move(piece));
 }
 
 void Inventory::add_replicated(const std::string& key, const at::Tensor& tensor) {
-  add(key, whole_piece(tensor, 0, key));
+  add(key, whole_piece(tensor, holders_.first, key));
   replicated_.insert(key);
 }
 
-Json Inventory::add_value(const c10::IValue& value, const std::string& place) {
+Json Inventory::add_value(const c10::IValue& value, const std::string& place, int writer) {
   return encode(value, place, [&](const std::string& key, const at::Tensor& tensor) {
-    Piece piece = whole_piece(tensor, 0, key);
-    if (rank_ == 0) {
+    Piece piece = whole_piece(tensor, writer, key);
+    if (rank_ == writer) {
       add(key, std::move(piece));
     }
   });
 }
 
-Record Inventory::add_model(const std::vector<Entry>& entries) {
+Record Inventory::add_model(const Subject& subject) {
+  const auto shared = subject.shared_names();
   Record record;
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
-  for (const Entry& entry : entries) {
-    const std::string place = place_in("model", entry.name);
+  for (const Entry& entry : *subject.model) {
+    std::string place = place_in("model", entry.name);
     if (entry.role == Entry::Role::Value) {
-      record[entry.name] = add_value(entry.value, place);
+      record[entry.name] = add_value(entry.value, place, holders_.first);
       continue;
     }
     const auto [first, is_new] = first_names.emplace(entry.value.unsafeToTensorImpl(), entry.name);
+    const auto name = shared.find(first->first);
+    place = name != shared.end() ? place_in("model", name->second.first) : place;
     if (!is_new) {
       record[entry.name] = record.at(first->second);
+    } else if (name != shared.end() && !name->second.second) {
+      record[entry.name] = encode(entry.value, place, [](const std::string&, const at::Tensor&) {});
     } else if (entry.role == Entry::Role::Buffer) {
       // Buffers may differ between ranks, so they cannot share the writing.
-      record[entry.name] = add_value(entry.value, place);
+      record[entry.name] = add_value(entry.value, place, holders_.first);
     } else {
       const auto store = [&](const std::string& key, const at::Tensor& tensor) {
         if (const SplitWeights* weights = SplitWeights::of(tensor)) {
@@ -129,20 +135,29 @@ SavedOptimizer Inventory::add_optimizer(const Subject& subject) {
   const std::vector<Optimizer::Group> groups = optimizer.groups();
   const std::vector<std::vector<std::string>> names = subject.names_in(groups);
   const std::vector<Fields> states = optimizer.states();
+  const auto shared = subject.shared_names();
 
   SavedOptimizer saved{.kind = optimizer.kind()};
   auto state = states.begin();
   for (std::size_t group = 0; group < groups.size(); ++group) {
-    saved.groups.push_back({.parameters = names[group]});
+    saved.groups.emplace_back();
     for (const auto& [setting, value] : groups[group].settings) {
       saved.groups.back().settings[setting] =
-          add_value(value, place_in(text("param_groups[", group, "]"), setting));
+          add_value(value, place_in(text("param_groups[", group, "]"), setting), 0);
     }
     for (std::size_t index = 0; index < names[group].size(); ++index, ++state) {
       const at::Tensor& parameter = groups[group].parameters[index];
-      const std::optional<Split> split = optimizer.split_of(parameter);
+      if (const auto name = shared.find(parameter.unsafeGetTensorImpl());
+          name != shared.end() && !name->second.second) {
+        continue;
+      }
+      saved.groups.back().parameters.push_back(names[group][index]);
+      std::optional<Split> split = optimizer.split_of(parameter);
+      if (split) {
+        split->first += holders_.first;
+      }
       Record record = add_state(*state, names[group][index], parameter, split);
-      if (!record.empty() && rank_ == (split ? split->first : 0)) {
+      if (!record.empty() && rank_ == (split ? split->first : holders_.first)) {
         saved.states[names[group][index]] = std::move(record);
       }
     }
@@ -195,7 +210,8 @@ Pieces Inventory::pieces_for(const Catalog& agreed) const {
   return pieces;
 }
 
-void deal(Catalog& catalog, const std::set<std::string>& keys, int ranks) {
+void deal(Catalog& catalog, const std::set<std::string>& keys, Holders holders) {
+  const int ranks = holders.count;
   std::vector<std::int64_t> loads(ranks);
   for (const std::string& key : keys) {
     Stored& stored = catalog.at(key);
@@ -206,6 +222,7 @@ void deal(Catalog& catalog, const std::set<std::string>& keys, int ranks) {
     for (int rank = split.first; split.is_owner(rank); ++rank) {
       loads[rank] += split.range(rank).size * stored.item_bytes();
     }
+    split.first += holders.first;
   }
 }
 

@@ -17,10 +17,11 @@ class Inventory {
   /// Local. Throws a `UsageError` for anything that a checkpoint cannot hold.
   Inventory(const Subject& subject, const c10::IValue& extra, int rank);
 
-  /// What this rank speaks for: the sharded states of which it is the first owner, and on rank 0
-  /// all else. It has no id and no parts.
+  /// What this rank speaks for: the sharded states of which it is the first owner, and on the first
+  /// of its holders all else. It has no id and no parts.
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-  /// The keys of the tensors that any rank could write. Until they are dealt, rank 0 owns them.
+  /// The keys of the tensors that any rank could write. Until they are dealt, the first holder owns
+  /// them.
   [[nodiscard]] const std::set<std::string>& replicated() const { return replicated_; }
   /// A checksum of the first few elements of each replicated parameter.
   [[nodiscard]] std::string sample() const;
@@ -31,20 +32,21 @@ class Inventory {
  private:
   void add(const std::string& key, Piece piece);
   void add_replicated(const std::string& key, const at::Tensor& tensor);
-  Json add_value(const c10::IValue& value, const std::string& place);
-  Record add_model(const std::vector<Entry>& entries);
+  Json add_value(const c10::IValue& value, const std::string& place, int writer);
+  Record add_model(const Subject& subject);
   Record add_state(const Fields& state, const std::string& name, const at::Tensor& parameter,
                    const std::optional<Split>& split);
   SavedOptimizer add_optimizer(const Subject& subject);
 
   int rank_;
+  Holders holders_;
   Manifest manifest_;
   Pieces pieces_;
   std::set<std::string> replicated_;
   std::vector<at::Tensor> replicated_parameters_;
 };
 
-/// Has `ranks` ranks write about equally much of the tensors under `keys`, in few pieces.
-void deal(Catalog& catalog, const std::set<std::string>& keys, int ranks);
+/// Has `holders` write about equally much of the tensors under `keys`, in few pieces.
+void deal(Catalog& catalog, const std::set<std::string>& keys, Holders holders);
 
 }  // namespace isograd::checkpoint

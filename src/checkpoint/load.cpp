@@ -109,20 +109,36 @@ Target target_for(const Entry& entry, const Manifest& manifest, int rank) {
   return {*key, tensor, tensor};
 }
 
-/// Also asks `reader` for `values`.
-std::vector<Target> fit_model(const std::vector<Entry>& entries, int rank, Reader& reader,
-                              Fields& values) {
+/// Collective. The names of all stages on rank 0, and none on the others.
+std::set<std::string> names_of_all_stages(const Lockstep& ranks, const Subject& subject) {
+  std::set<std::string> names;
+  for (const std::string& report : ranks.gather([&] {
+         return Json(c10::fmap(*subject.model, [](const Entry& entry) { return entry.name; }))
+             .dump();
+       })) {
+    names.merge(parse_json(report).get<std::set<std::string>>());
+  }
+  return names;
+}
+
+/// Also asks `reader` for `values`. `elsewhere` has the names that the model has on other ranks,
+/// and is empty if this rank does not know them all.
+std::vector<Target> fit_model(const std::vector<Entry>& entries,
+                              const std::optional<std::set<std::string>>& elsewhere, int rank,
+                              Reader& reader, Fields& values) {
   const Manifest& manifest = reader.manifest();
   if (!manifest.model) {
     throw Misfit("it was saved without a model");
   }
   std::set<std::string> saved;
-  std::set<std::string> own;
-  for (const auto& [name, value] : *manifest.model) {
-    saved.insert(name);
-  }
+  std::set<std::string> own = elsewhere.value_or(saved);
   for (const Entry& entry : entries) {
     own.insert(entry.name);
+  }
+  for (const auto& [name, value] : *manifest.model) {
+    if (elsewhere || own.contains(name)) {
+      saved.insert(name);
+    }
   }
   check_same_names(saved, own, "the model");
 
@@ -204,14 +220,16 @@ Snapshot fit_optimizer(const Subject& subject, int rank, Reader& reader) {
   for (std::size_t group = 0; group < groups.size(); ++group) {
     // A tied parameter may have been saved under another of its names.
     std::unordered_map<const c10::TensorImpl*, std::string> saved_names;
-    for (const std::string& name : saved.groups[group].parameters) {
+    std::vector<std::string> members = saved.groups[group].parameters;
+    std::erase_if(members,
+                  [&](const auto& name) { return subject.pipeline && !tensors.contains(name); });
+    for (const std::string& name : members) {
       saved_names.emplace(tensors[name], name);
     }
     std::vector<std::string> own;
     for (const std::string& name : names[group]) {
       own.push_back(saved_names.emplace(tensors[name], name).first->second);
     }
-    const std::vector<std::string>& members = saved.groups[group].parameters;
     check_same_names({members.begin(), members.end()}, {own.begin(), own.end()},
                      text("the optimizer's group ", group));
 
@@ -278,6 +296,12 @@ Loaded load(const Path& path, const Subject& subject) {
   const std::string source =
       ranks.share([&] { return published.emplace(checked_path(path), ranks.deadline()).source; });
 
+  std::optional<std::set<std::string>> elsewhere =
+      subject.pipeline ? names_of_all_stages(ranks, subject) : std::set<std::string>();
+  if (subject.pipeline && ranks.rank() != 0) {
+    elsewhere.reset();
+  }
+
   Manifest manifest;
   Reader reader(path, manifest);
   Loaded loaded;
@@ -288,10 +312,10 @@ Loaded load(const Path& path, const Subject& subject) {
     manifest = Manifest::parse(source, manifest_file(path));
     try {
       if (subject.model) {
-        targets = fit_model(*subject.model, ranks.rank(), reader, loaded.values);
+        targets = fit_model(*subject.model, elsewhere, ranks.rank(), reader, loaded.values);
       }
       if (subject.optimizer) {
-        snapshot = fit_optimizer(subject, ranks.rank(), reader);
+        snapshot = fit_optimizer(subject, ranks.rank() - subject.holders().first, reader);
       }
     } catch (const Misfit& misfit) {
       throw UsageError(text(manifest_file(path), " does not fit: ", misfit.what(),

@@ -11,23 +11,57 @@
 namespace isograd::checkpoint {
 namespace {
 
-/// What a rank adds to rank 0's manifest.
-std::string print_report(const Inventory& inventory) {
+/// What a rank adds to rank 0's manifest. The first holder of a part of the model speaks for it.
+std::string print_report(const Inventory& inventory, bool is_first_holder) {
   const Manifest& own = inventory.manifest();
-  return Json{{"sample", inventory.sample()},
+  Json report{{"sample", inventory.sample()},
               {"tensors", print_catalog(own.tensors)},
-              {"states", own.optimizer ? Json(own.optimizer->states) : Json::object()}}
-      .dump();
+              {"states", own.optimizer ? Json(own.optimizer->states) : Json::object()}};
+  if (is_first_holder) {
+    report["replicated"] = inventory.replicated();
+    report["model"] = own.model.value_or(Record());
+    report["kind"] = own.optimizer ? own.optimizer->kind : "";
+    for (const auto& group : own.optimizer ? own.optimizer->groups : SavedOptimizer().groups) {
+      report["members"].push_back(group.parameters);
+      report["settings"].push_back(group.settings);
+    }
+  }
+  return report.dump();
 }
 
-Manifest merge(const Inventory& inventory, const std::vector<std::string>& reports) {
-  const int ranks = static_cast<int>(reports.size());
+/// Adds a later stage's names to those of the first, whose report is `first`.
+void add_stage(Manifest& manifest, const Json& first, const Json& report) {
+  const auto field = [](const Json& json, const char* name) { return json.value(name, Json()); };
+  for (const char* name : {"kind", "settings"}) {
+    if (field(report, name) != field(first, name)) {
+      throw UsageError(text("The optimizer's ", name, " is ", field(first, name),
+                            " on the first stage, but ", field(report, name),
+                            " on another. Give every stage the same groups, even "
+                            "if some are empty."));
+    }
+  }
+  manifest.model->merge(report.at("model").get<Record>());
+  for (std::size_t group = 0; group < field(report, "members").size(); ++group) {
+    for (const Json& name : report.at("members").at(group)) {
+      manifest.optimizer->groups.at(group).parameters.push_back(name.get<std::string>());
+    }
+  }
+}
+
+/// Each part of the model has `replicas` holders.
+Manifest merge(const Inventory& inventory, const std::vector<std::string>& texts, int replicas) {
+  const int ranks = static_cast<int>(texts.size());
+  const std::vector<Json> reports =
+      c10::fmap(texts, [](const auto& each) { return parse_json(each); });
   Manifest manifest = inventory.manifest();
-  const Json sample = parse_json(reports[0]).at("sample");
   bool replicas_agree = true;
   for (int rank = 1; rank < ranks; ++rank) {
-    const Json report = parse_json(reports[rank]);
-    replicas_agree = replicas_agree && report.at("sample") == sample;
+    const Json& report = reports[rank];
+    replicas_agree =
+        replicas_agree && report.at("sample") == reports[rank - (rank % replicas)].at("sample");
+    if (rank % replicas == 0) {
+      add_stage(manifest, reports[0], report);
+    }
     manifest.tensors.merge(parse_catalog(report.at("tensors"), ranks, kMostBytes));
     for (const auto& [name, state] : report.at("states").items()) {
       if (!manifest.optimizer) {
@@ -36,9 +70,11 @@ Manifest merge(const Inventory& inventory, const std::vector<std::string>& repor
       manifest.optimizer->states[name] = state.get<Record>();
     }
   }
-  if (replicas_agree) {
-    deal(manifest.tensors, inventory.replicated(), ranks);
-  } else {
+  for (int first = 0; replicas_agree && first < ranks; first += replicas) {
+    deal(manifest.tensors, reports[first].at("replicated").get<std::set<std::string>>(),
+         {first, replicas});
+  }
+  if (!replicas_agree) {
     warn(
         "The ranks have different parameters, so save takes those of the first. A rank's own "
         "belong in rank_state.");
@@ -58,14 +94,14 @@ void save(const Path& path, const Subject& subject, const c10::IValue& extra,
     folder = checked_path(path);
     inventory.emplace(subject, extra, ranks.rank());
     pieces = pieces_of_rank_state(rank_state, ranks.rank());
-    return print_report(*inventory);
+    return print_report(*inventory, ranks.rank() == subject.holders().first);
   });
 
   // Only rank 0 has these.
   Manifest manifest;
   std::optional<Draft> draft;
   const std::string plan = ranks.share([&] {
-    manifest = merge(*inventory, reports);
+    manifest = merge(*inventory, reports, subject.holders().count);
     manifest.id = draft.emplace(folder, ranks.deadline()).id();
     return Json{{"id", manifest.id}, {"tensors", print_catalog(manifest.tensors)}}.dump();
   });

@@ -8,6 +8,7 @@
 #include "checkpoint/elements.h"
 #include "comm/channel.h"
 #include "gradients/reducer.h"
+#include "pipeline/executor.h"
 #include "sharding/split_weights.h"
 
 namespace isograd::checkpoint {
@@ -33,6 +34,9 @@ std::shared_ptr<Channel> Subject::channel() const {
   if (given_channel) {
     return given_channel;
   }
+  if (pipeline) {
+    return pipeline->layout().world;
+  }
   if (optimizer && optimizer->channel()) {
     return optimizer->channel();
   }
@@ -54,6 +58,24 @@ std::shared_ptr<Channel> Subject::channel() const {
   return nullptr;
 }
 
+Holders Subject::holders() const {
+  if (pipeline) {
+    const Layout& layout = pipeline->layout();
+    return {layout.stage * layout.replicas, layout.replicas};
+  }
+  const std::shared_ptr<Channel> used = channel();
+  return {0, used ? used->team().size() : 1};
+}
+
+std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> Subject::shared_names()
+    const {
+  std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> names;
+  for (const Holding& holding : pipeline ? pipeline->holdings().all() : std::vector<Holding>()) {
+    names[holding.tensor.unsafeGetTensorImpl()] = {holding.names.front(), holding.is_first_user};
+  }
+  return names;
+}
+
 void Subject::check() const {
   if (failure) {
     std::rethrow_exception(failure);
@@ -67,8 +89,12 @@ void Subject::check() const {
     return;
   }
   const std::shared_ptr<Channel> used = channel();
+  if (pipeline) {
+    check_same_ranks(used->team(), pipeline->layout().world->team(), "the pipeline");
+  }
   if (optimizer && optimizer->channel()) {
-    check_same_ranks(used->team(), optimizer->channel()->team(), "the optimizer");
+    check_same_ranks((pipeline ? pipeline->replicas() : used)->team(), optimizer->channel()->team(),
+                     "the optimizer");
   }
   for (const Entry& entry : *model) {
     const std::string place = text("The model's '", entry.name, "'");
@@ -83,10 +109,13 @@ void Subject::check() const {
 
 std::vector<std::vector<std::string>> Subject::names_in(
     const std::vector<Optimizer::Group>& groups) const {
-  std::unordered_map<const c10::TensorImpl*, const Entry*> entries;
+  std::unordered_map<const c10::TensorImpl*, std::string> entries;
+  for (const auto& [tensor, shared] : shared_names()) {
+    entries.emplace(tensor, shared.first);
+  }
   for (const Entry& entry : *model) {
     if (entry.role != Entry::Role::Value) {
-      entries.emplace(entry.value.unsafeToTensorImpl(), &entry);
+      entries.emplace(entry.value.unsafeToTensorImpl(), entry.name);
     }
   }
   std::vector<std::vector<std::string>> names;
@@ -99,7 +128,7 @@ std::vector<std::vector<std::string>> Subject::names_in(
                               names.size() - 1, ", of shape ", parameter.sizes(),
                               ", is not in the model. Give a module that holds all of them."));
       }
-      names.back().push_back(found->second->name);
+      names.back().push_back(found->second);
     }
   }
   return names;

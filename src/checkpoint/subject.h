@@ -7,9 +7,15 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "sharding/optimizer.h"
+
+namespace isograd {
+class Executor;
+}
 
 namespace isograd::checkpoint {
 
@@ -23,16 +29,30 @@ struct Entry {
   c10::IValue value;
 };
 
+/// The consecutive ranks that have the same part of a model: all, or the replicas of a stage. The
+/// splits of an optimizer count from the first of them.
+struct Holders {
+  int first = 0;
+  int count = 1;
+};
+
 /// What one rank saves or loads, in either language.
 struct Subject {
   std::optional<std::vector<Entry>> model;
   std::shared_ptr<Optimizer> optimizer;
   std::shared_ptr<Channel> given_channel;
+  /// Set if the model is this rank's stage of it.
+  std::shared_ptr<const Executor> pipeline;
   /// What went wrong in taking the arguments. It waits for `check`, so that all ranks hear of it.
   std::exception_ptr failure;
 
   /// The channel of the ranks that take part, or null if this one is alone.
   [[nodiscard]] std::shared_ptr<Channel> channel() const;
+  [[nodiscard]] Holders holders() const;
+  /// The name under which all stages store each tensor of a pipeline, and whether this one writes
+  /// it.
+  [[nodiscard]] std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>>
+  shared_names() const;
   /// Local. Throws `failure`, or a `UsageError` for what no checkpoint could hold or fill.
   void check() const;
   /// For each of the optimizer's groups, the first name of each parameter. Throws a `UsageError`

@@ -210,6 +210,9 @@ void Reducer::end_pass() {
     }
   }
   in_pass_ = false;
+  if (options_.is_driven) {
+    return;
+  }
   if (!flow_->is_open()) {
     weighting_.end_pass(census_.parameters(), nullptr);
     return;
@@ -222,7 +225,8 @@ void Reducer::end_pass() {
 
 void Reducer::abort_backward(Clearing clearing) noexcept {
   const std::scoped_lock lock(mutex_);
-  if (!flow_) {
+  if (!flow_ || options_.is_driven) {
+    in_pass_ = false;
     return;
   }
   try {
@@ -252,7 +256,7 @@ void Reducer::end_step() {
   const std::scoped_lock lock(mutex_);
   check_not_retired();
   connect();
-  step_without_a_pass();
+  flow_->is_open() ? close() : step_without_a_pass();
 }
 
 bool Reducer::step_without_a_pass() {

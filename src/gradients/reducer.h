@@ -25,6 +25,9 @@ struct ReducerOptions : DataParallelOptions {
   /// Null for a model whose gradients are all whole.
   std::shared_ptr<Sharding> sharding;
   Rethrow rethrow = nullptr;
+  /// Whether only `end_step` ends a step, even one with a pass that threw. The last pass, which is
+  /// the one outside `no_sync`, then only starts buckets.
+  bool is_driven = false;
 };
 
 /// Keeps the gradients of a model's replicas equal. It follows the backward passes, decides which
@@ -63,7 +66,7 @@ class Reducer final : GradientListener, public BackwardListener {
   /// parameter. A pass that reaches only `Local` outputs ends no step.
   void track(const at::Tensor& output, Forward forward);
 
-  /// Collective. Ends a step whose passes all ran under `no_sync`.
+  /// Collective. Ends a step that is driven, or whose passes all ran under `no_sync`.
   void end_step();
   /// Collective. Gives all ranks the buffers of rank 0.
   void share_buffers();

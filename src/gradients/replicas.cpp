@@ -6,6 +6,7 @@
 #include <ATen/ops/unflatten_dense_tensors.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/hash.h>
+#include <isograd/error.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -118,9 +119,8 @@ std::vector<std::string> describe_buffers(const Model& model) {
 std::vector<std::string> describe_values(const Census& census) {
   std::vector<std::string> lines;
   for (const at::Tensor& parameter : census.parameters()) {
-    const at::Tensor dense = is_sealed(parameter) ? at::empty({0}) : plain(parameter.cpu());
     lines.push_back(text("the parameter ", census.name(lines.size()), " with the checksum ",
-                         std::hex, XXH3_64bits(dense.const_data_ptr(), dense.nbytes())));
+                         std::hex, is_sealed(parameter) ? 0 : checksum(parameter)));
   }
   return lines;
 }
@@ -141,6 +141,25 @@ std::string first_text(const Session& session, const std::string& value) {
   session.perform(Operation::all_reduce(first, ReduceOp::Min));
   const int root = first.item<int>();
   return root < team.size() ? broadcast_text(session, value, root) : "";
+}
+
+void all_or_none(Channel& channel, const char* what, c10::function_ref<void()> action) {
+  std::exception_ptr error;
+  std::string message;
+  try {
+    action();
+  } catch (const std::exception& caught) {
+    error = std::current_exception();
+    message = text("Rank ", channel.job().rank(), " could not ", what, ": ", caught.what());
+  }
+  channel.run("a constructor",
+              [&](const Session& session) { message = first_text(session, message); });
+  if (error) {
+    std::rethrow_exception(error);
+  }
+  if (!message.empty()) {
+    throw UsageError(message);
+  }
 }
 
 void require_equal(const Session& session, const std::vector<std::string>& lines,
@@ -166,6 +185,11 @@ void require_equal(const Session& session, const std::vector<std::string>& lines
              index < lines.size() ? lines[index] : "nothing more", ". ", remedy));
   }
   session.perform(Operation::barrier());
+}
+
+std::uint64_t checksum(const at::Tensor& tensor) {
+  const at::Tensor dense = plain(tensor.cpu());
+  return XXH3_64bits(dense.const_data_ptr(), dense.nbytes());
 }
 
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors) {

@@ -40,6 +40,9 @@ double Divisor::of(const Ballot& ballot) const {
     // A sum over no samples is zero already.
     return static_cast<double>(std::max<std::int64_t>(samples(ballot), 1));
   }
+  if (mean == Mean::None) {
+    return 1;
+  }
   if (mean == Mean::OverAllRanks || !ballot.any(Claim::Running)) {
     return ranks;
   }

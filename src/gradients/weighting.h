@@ -12,7 +12,7 @@
 namespace isograd {
 
 /// What a sum of gradients is divided by when samples are not counted.
-enum class Mean : std::uint8_t { OverContributingRanks, OverAllRanks };
+enum class Mean : std::uint8_t { OverContributingRanks, OverAllRanks, None };
 
 /// Works out a step's divisor from a counted ballot. A value, so another thread can use it.
 struct Divisor {

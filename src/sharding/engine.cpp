@@ -42,26 +42,6 @@ void check_parameter(const at::Tensor& parameter, const Channel& channel) {
   check_writable("ShardedOptimizer", parameter);
 }
 
-/// Collective. Runs `action`, and throws on all ranks if it throws on any.
-template <typename Action>
-void all_or_none(Channel& channel, Action action) {
-  std::exception_ptr error;
-  std::string message;
-  try {
-    action();
-  } catch (const std::exception& caught) {
-    error = std::current_exception();
-    message = text("Rank ", channel.job().rank(), " could not make its optimizer: ", caught.what());
-  }
-  channel.run(kComparison, [&](const Session& session) { message = first_text(session, message); });
-  if (error) {
-    std::rethrow_exception(error);
-  }
-  if (!message.empty()) {
-    throw UsageError(message);
-  }
-}
-
 }  // namespace
 
 Engine::Engine(std::shared_ptr<Optimizer> front, Method method, Channel& parent)
@@ -155,7 +135,7 @@ void Engine::add_groups(const std::vector<Group>& groups) {
       }
     }
   }
-  all_or_none(*channel_, [&] {
+  all_or_none(*channel_, "make its optimizer", [&] {
     if (first == 0) {
       rule_ = method_.make(slices);
     } else {

@@ -1,25 +1,24 @@
 // How the engine clips gradients and updates weights.
 
 #include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <isograd/error.h>
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "device/streams.h"
 #include "gradients/replicas.h"
 #include "gradients/sharded_gradient.h"
+#include "sharding/clipping.h"
 #include "sharding/engine.h"
 #include "sharding/fields.h"
+#include "sharding/partial_model.h"
 
 namespace isograd {
 namespace {
@@ -211,62 +210,37 @@ void Engine::step(const LossScale& loss_scale) {
 
 at::Tensor Engine::gradient_norm(double norm_type,
                                  const std::optional<std::vector<at::Tensor>>& counted) {
-  if (!(norm_type > 0)) {
-    throw UsageError(text("clip_grad_norm needs a positive norm_type, but got ", norm_type, "."));
-  }
+  JointNorm norm(norm_type);
   follow_groups();
   const c10::NoGradGuard no_grad;
   std::unordered_set<const c10::TensorImpl*> chosen;
   for (const at::Tensor& parameter : counted.value_or(std::vector<at::Tensor>())) {
     chosen.insert(parameter.unsafeGetTensorImpl());
   }
-  c10::Device device = c10::kCPU;
-  at::ScalarType dtype = at::kFloat;
-  std::vector<at::Tensor> norms;
   for (const Entry& entry : entries_) {
     const at::Tensor& parameter = entry.parameter;
-    device = parameter.is_cpu() ? device : parameter.device();
-    dtype = at::promote_types(dtype, c10::toRealValueType(widened(parameter.scalar_type())));
-    if (!parameter.grad().defined() ||
-        (counted && !chosen.contains(parameter.unsafeGetTensorImpl()))) {
-      continue;
+    if (PartialModel::has(parameter)) {
+      throw UsageError(
+          "This optimizer has only one stage of a pipeline, so its norm is not the model's. Use "
+          "the "
+          "pipeline's clip_grad_norm.");
     }
-    if (const at::Tensor own = own_gradient(entry); own.defined() && own.numel() > 0) {
-      norms.push_back(
-          at::linalg_vector_norm(own.is_sparse() ? own.coalesce().values() : own, norm_type));
-    }
+    const bool counts = parameter.grad().defined() &&
+                        (!counted || chosen.contains(parameter.unsafeGetTensorImpl()));
+    norm.add(parameter, counts ? own_gradient(entry) : at::Tensor());
   }
-
-  const auto options = at::device(device).dtype(dtype);
-  for (at::Tensor& norm : norms) {
-    norm = norm.to(options);
-  }
-  norms.push_back(at::zeros({}, options));
-  // In 64 bits, where the power of a finite norm is finite.
-  at::Tensor total = at::linalg_vector_norm(at::stack(norms).to(at::kDouble), norm_type);
-  const bool largest = std::isinf(norm_type);
-  total = largest ? total : total.pow(norm_type);
-  channel_->run("clip_grad_norm", [&](const Session& session) {
-    session.perform(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum));
-  });
-  return (largest ? total : total.pow(1 / norm_type)).to(dtype);
+  return norm.total(*channel_, JointNorm::Meeting::OnTheDevice);
 }
 
 void Engine::clip(const at::Tensor& norm, double max_norm) {
-  if (!(max_norm >= 0)) {
-    throw UsageError(text("clip_grad_norm needs a max_norm of 0 or more, but got ", max_norm, "."));
-  }
-  if (std::isinf(max_norm)) {
-    return;
-  }
-  const c10::NoGradGuard no_grad;
-  const at::Tensor factor = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
+  std::vector<at::Tensor> gradients;
   for (const Entry& entry : entries_) {
     if (const at::Tensor& gradient = entry.parameter.grad(); gradient.defined()) {
       ShardedGradient* sharded = ShardedGradient::of(gradient);
-      (sharded != nullptr ? sharded->own() : gradient).mul_(factor.to(gradient.device()));
+      gradients.push_back(sharded != nullptr ? sharded->own() : gradient);
     }
   }
+  clip_gradients(gradients, norm, max_norm);
 }
 
 }  // namespace isograd

@@ -1,6 +1,6 @@
 isograd_test(tensors tensors_test.cpp)
 
-add_library(device_tests OBJECT group_test.cpp races_test.cpp rig.cpp sharding_test.cpp training_test.cpp
+add_library(device_tests OBJECT group_test.cpp pipeline_test.cpp races_test.cpp rig.cpp sharding_test.cpp training_test.cpp
   trial.cpp)
 isograd_torch_target(device_tests)
 target_link_libraries(device_tests PUBLIC isograd_test_support)
@@ -9,10 +9,10 @@ target_link_libraries(device_tests PUBLIC isograd_test_support)
 isograd_test(simulated PREFIX Simulated.
   simulated/kernels.cpp simulated/launch_test.cpp simulated/process_group.cpp simulated/rig.cpp
   simulated/runtime.cpp simulated/scheduler.cpp)
-target_link_libraries(test_simulated PRIVATE device_tests)
+target_link_libraries(test_simulated PRIVATE device_tests pipeline_twins)
 
 if(TARGET isograd_cuda)
   isograd_test(cuda PREFIX Cuda. cuda_rig.cpp)
-  target_link_libraries(test_cuda PRIVATE device_tests isograd::torch_cuda)
+  target_link_libraries(test_cuda PRIVATE device_tests pipeline_twins isograd::torch_cuda)
   add_dependencies(test_cuda isograd_cuda)
 endif()

@@ -148,7 +148,7 @@ TEST(GptCheckpoints, AKilledRunGoesOnAlongItsCurveOnOtherRanksAndLevels) {
   const std::string first = killed_after("isograd run -n 2" + saving + "--shard", " 20").output;
   std::filesystem::remove(folder.path() / "log");
   const std::string second = killed_after("isograd run -n 3" + saving + "--shard 3", "100").output;
-  const auto [status, third] = shell("isograd run -n 4" + saving + "--shard 1");
+  const auto [status, third] = shell("isograd run -n 4" + saving + "--shard 1 --stages 2");
   SCOPED_TRACE(first + second + third);
   ASSERT_EQ(status, 0);
   EXPECT_THAT(second, HasSubstr("Resuming after step"));
@@ -159,10 +159,12 @@ TEST(GptCheckpoints, AKilledRunGoesOnAlongItsCurveOnOtherRanksAndLevels) {
   }
 }
 
-TEST(GptSharding, TheGradientNormIsThatOfOneProcess) {
-  const auto [status, output] = shell("isograd run -n 3 gpt --steps 5 --shard 3 --sample 10");
-  EXPECT_EQ(status, 0);
-  EXPECT_THAT(output, HasSubstr("norm of 3 ranks against one process: equal within rounding"));
+TEST(GptShardsAndStages, TheGradientNormIsThatOfOneProcess) {
+  for (const std::string option : {"--shard 3", "--stages 3"}) {
+    const auto [status, output] = shell("isograd run -n 3 gpt --steps 5 --sample 10 " + option);
+    EXPECT_EQ(status, 0);
+    EXPECT_THAT(output, HasSubstr("norm of 3 ranks against one process: equal within rounding"));
+  }
 }
 
 void expect_refusal(const std::string& command, const std::string& reason) {

@@ -1,4 +1,4 @@
-"""examples/python/finetune.py, on a tiny model that needs no download."""
+"""finetune.py and pipeline_gpt2.py, on a tiny model that needs no download."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import finetune
+import pipeline_gpt2
 import pytest
 import tokenizers
 import torch
@@ -84,19 +85,23 @@ def plain_losses(folder, batches):
 
 
 @pytest.mark.parametrize(
-    "launcher",
+    ("launcher", "script"),
     [
-        "{python}",
-        "isograd run -n 3 {python}",
-        "{python} -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 "
-        "--master-port={port}",
+        ("{python}", finetune),
+        ("isograd run -n 3 {python}", finetune),
+        (
+            "{python} -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 "
+            "--master-port={port}",
+            finetune,
+        ),
+        ("isograd run -n 4 {python}", pipeline_gpt2),
     ],
-    ids=["alone", "isograd-run", "torchrun"],
+    ids=["alone", "isograd-run", "torchrun", "pipeline"],
 )
-def test_losses_follow_a_single_process(launcher, folder, batches, plain_losses, tmp_path):
+def test_losses_follow_a_single_process(launcher, script, folder, batches, plain_losses, tmp_path):
     command = [word.format(python=sys.executable, port=free_port()) for word in launcher.split()]
     done = subprocess.run(
-        [*command, finetune.__file__, *arguments(folder, f"--save={tmp_path}")],
+        [*command, script.__file__, *arguments(folder, f"--save={tmp_path}")],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,

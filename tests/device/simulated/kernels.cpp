@@ -114,7 +114,7 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 
 at::Tensor unowned(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) {
-    return tensor;
+    return tensor.requires_grad() ? tensor.variable_data() : tensor;
   }
   at::Tensor alias =
       at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.scalar_type());

@@ -1,0 +1,124 @@
+#include "bindings.h"
+#include "gradients/replicas.h"
+#include "interpreter.h"
+#include "pipeline/chain.h"
+#include "pipeline/executor.h"
+
+namespace isograd::python {
+namespace {
+
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+using Layers = std::vector<std::optional<LayerTensors>>;
+/// None stands for an undefined tensor.
+using Given = std::vector<std::optional<at::Tensor>>;
+
+Tensors taken(const Given& tensors) {
+  return c10::fmap(tensors, [](const auto& tensor) { return tensor.value_or(at::Tensor()); });
+}
+
+LayerTensors make_layer(const Named& parameters, const Named& buffers,
+                        const std::optional<Tensors>& borrowed) {
+  const auto tensor = [](const auto& item) { return item.second; };
+  const auto name = [](const auto& item) { return item.first; };
+  return {{c10::fmap(parameters, tensor), c10::fmap(buffers, tensor)},
+          {c10::fmap(parameters, name), c10::fmap(buffers, name)},
+          borrowed.has_value(),
+          borrowed.value_or(Tensors())};
+}
+
+/// `compute` and `loss` must outlive the result, which may be used without the GIL.
+Workload workload_of(const Given& inputs, const Given& targets, py::handle compute,
+                     py::handle loss) {
+  Workload workload{taken(inputs), taken(targets), [compute](int part, const Tensors& tensors) {
+                      const py::gil_scoped_acquire gil;
+                      return taken(compute(part, tensors).cast<Given>());
+                    }};
+  if (!loss.is_none()) {
+    workload.loss = [loss](const Tensors& outputs, const Tensors& expected) {
+      const py::gil_scoped_acquire gil;
+      const auto [value, count] =
+          loss(outputs, expected).cast<std::pair<at::Tensor, std::optional<std::int64_t>>>();
+      return PipelineLoss(value, count);
+    };
+  }
+  return workload;
+}
+
+void bind_options(py::module_& module) {
+  py::class_<PipelineOptions>(module, "PipelineOptions")
+      .def(py::init([](std::optional<int> stages, std::optional<int> microbatches, int schedule,
+                       std::optional<int> chunks, int shared, int reduction, bool recompute,
+                       std::optional<c10::Device> device, std::int64_t bucket_bytes) {
+        return PipelineOptions{.stages = stages,
+                               .microbatches = microbatches,
+                               .schedule = static_cast<Schedule>(schedule),
+                               .chunks = chunks,
+                               .shared = static_cast<Shared>(shared),
+                               .reduction = static_cast<Reduce>(reduction),
+                               .recompute = recompute,
+                               .device = device,
+                               .bucket_bytes = bucket_bytes};
+      }));
+  py::class_<LayerTensors>(module, "LayerTensors").def(py::init(&make_layer));
+  py::class_<Layout>(module, "Layout")
+      .def(py::init<std::shared_ptr<Channel>, const PipelineOptions&>())
+      .def_readonly("stages", &Layout::stages)
+      .def_readonly("replicas", &Layout::replicas)
+      .def_readonly("stage", &Layout::stage)
+      .def_readonly("replica", &Layout::replica)
+      .def_property_readonly("parts", &Layout::parts)
+      .def("assign", [](const Layout& self, const Layers& layers, const std::vector<int>& balance) {
+        return self.assign(weigh(layers), balance);
+      });
+}
+
+std::shared_ptr<Executor> make_executor(const Layout& layout, const py::function& build,
+                                        const std::vector<int>& assigned,
+                                        const PipelineOptions& options) {
+  std::vector<Holding> holdings;
+  const py::gil_scoped_release no_gil;
+  all_or_none(*layout.world, "build its layers", [&] {
+    const py::gil_scoped_acquire gil;
+    holdings = holdings_of(build().cast<Layers>(), assigned, layout);
+  });
+  return dropped_without_gil(
+      std::make_shared<Executor>(layout, std::move(holdings), assigned, options));
+}
+
+}  // namespace
+
+void bind_pipeline(py::module_& module) {
+  bind_options(module);
+  py::class_<Executor, std::shared_ptr<Executor>>(module, "Executor")
+      .def(py::init(&make_executor))
+      .def("holdings",
+           [](const Executor& self) {
+             return c10::fmap(self.holdings().all(), [&](const Holding& each) {
+               return std::tuple(each.tensor, each.names, each.is_buffer,
+                                 self.holdings().is_own(each));
+             });
+           })
+      .def("forward_backward",
+           [](Executor& self, const Given& inputs, const Given& targets, py::handle compute,
+              py::handle loss, double loss_scale) {
+             const Workload workload = workload_of(inputs, targets, compute, loss);
+             const py::gil_scoped_release no_gil;
+             return self.forward_backward(workload, loss_scale);
+           })
+      .def("evaluate",
+           [](Executor& self, const Given& inputs, const Given& targets, py::handle compute,
+              py::handle loss) {
+             const Workload workload = workload_of(inputs, targets, compute, loss);
+             const py::gil_scoped_release no_gil;
+             return self.evaluate(workload);
+           })
+      .def("forward",
+           [](Executor& self, const Given& inputs, py::handle compute) {
+             const Workload workload = workload_of(inputs, {}, compute, py::none());
+             const py::gil_scoped_release no_gil;
+             return self.forward(workload);
+           })
+      .def("clip_grad_norm", &Executor::clip_grad_norm, WithoutGil());
+}
+
+}  // namespace isograd::python

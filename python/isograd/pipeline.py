@@ -1,0 +1,297 @@
+"""Pipeline parallelism, as stages times replicas."""
+
+import functools
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils import _pytree
+
+from isograd import _C, _splitting
+from isograd._groups import channel_of, group_or_default
+
+Tensors = list[torch.Tensor | None]
+
+# In the order of C++'s enumerations.
+_CHOICES = {
+    "schedule": ("1f1b", "gpipe", "interleaved"),
+    "shared": ("replicate", "transmit"),
+    "reduction": ("mean", "sum"),
+}
+
+
+class Pipeline(nn.Module):
+    """Trains a model on a process group's ranks, each of which runs one stage of one replica.
+
+    `model` is a `Sequential`, a list of modules and functions that make one, or a module that
+    torch.fx can trace. `loss_fn(output, targets)` gives a micro-batch's loss, or that and the number
+    of items behind it. Construction and calls are collective over the whole group, and every rank of
+    a replica passes that replica's batch, whose tensors are split along dimension 0.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[nn.Module | _splitting.Factory],
+        loss_fn: Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, int | torch.Tensor]],
+        stages: int | None = None,
+        microbatches: int | None = None,
+        *,
+        schedule: str = "1f1b",
+        chunks: int | None = None,
+        balance: Sequence[int] | None = None,
+        split_at: Sequence[str] | str | None = None,
+        shared: str = "replicate",
+        reduction: str = "mean",
+        recompute: bool = False,
+        device: torch.device | str | None = None,
+        bucket_cap_mb: float = 25,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__()
+        device = None if device is None else torch.empty(0, device=device).device
+        options = _C.PipelineOptions(
+            stages,
+            microbatches,
+            _choice("schedule", schedule),
+            chunks,
+            _choice("shared", shared),
+            _choice("reduction", reduction),
+            recompute,
+            device,
+            int(bucket_cap_mb * 2**20),
+        )
+        self.process_group = group_or_default(process_group)
+        layout = _C.Layout(channel_of(self.process_group), options)
+        self.stage, self.stages = layout.stage, layout.stages
+        self.replica, self.replicas = layout.replica, layout.replicas
+        self._last_part = layout.parts - 1
+        self._loss_fn = functools.partial(loss_fn)  # Not a child, even if it is a module.
+
+        cuts = [split_at] if isinstance(split_at, str) else list(split_at or ())
+        split = _splitting.split(model, layout, list(balance or ()), cuts)
+        self._pieces = [each for each in split.pieces if each.part % self.stages == self.stage]
+        self._transient = split.transient
+        self._is_traced = bool(split.graphs)
+        self._parts = nn.ModuleDict()
+
+        def build() -> list[_C.LayerTensors | None]:
+            _splitting.build(self._pieces)
+            for part in range(self.stage, layout.parts, self.stages):
+                layers: list[Any] = [each.owner for each in self._pieces if each.part == part]
+                own = split.graphs[part] if self._is_traced else nn.Sequential(*layers)
+                self._parts[str(part)] = own
+            if device is not None:
+                _move(self._pieces, device)
+            return [piece.tensors() for piece in split.pieces]
+
+        self._executor = _C.Executor(layout, build, [each.part for each in split.pieces], options)
+        self.data_group = _data_group(self.process_group, layout)
+
+    def forward_backward(
+        self, inputs: Any, targets: Any, loss_scale: float | torch.Tensor = 1.0
+    ) -> torch.Tensor:
+        """Adds to `.grad` the gradient of the mean loss over all replicas, and returns that loss.
+
+        The gradient is multiplied by `loss_scale`. If any is not finite, those of all stages are NaN.
+        If a stage raises, all ranks get a `StepAbortedError`, and the gradients are as they were.
+        """
+        call = _Call(self, inputs, targets)
+        return torch.tensor(self._executor.forward_backward(*call.arguments, float(loss_scale)))
+
+    def evaluate(self, inputs: Any, targets: Any) -> torch.Tensor:
+        """The mean loss over all replicas, with no backward."""
+        return torch.tensor(self._executor.evaluate(*_Call(self, inputs, targets).arguments))
+
+    def forward(self, inputs: Any) -> Any:
+        """The model's output for this replica's batch on the last stage, and None on the others."""
+        call = _Call(self, inputs, None)
+        outputs = self._executor.forward(call.inputs.tensors, call.compute)
+        return None if call.output is None else call.output.filled(outputs)
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """As `ShardedOptimizer.clip_grad_norm`, over all stages. A shared weight counts once."""
+        norm = self._executor.clip_grad_norm(float(max_norm), float(norm_type))
+        return norm.to(torch.get_default_dtype())
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Those that this rank updates, named as in the unsplit model."""
+        return self._named(prefix, remove_duplicate, buffers=False)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._named(prefix, remove_duplicate, buffers=True)
+
+    def _named(self, prefix: str, once: bool, *, buffers: bool) -> Iterator[tuple[str, Any]]:
+        for tensor, names, is_buffer, is_own in self._executor.holdings():
+            if is_own and is_buffer == buffers:
+                for name in names[:1] if once else names:
+                    yield f"{prefix}.{name}" if prefix else name, tensor
+
+    def state_dict(  # type: ignore[override]
+        self, *, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Local. This rank's entries of the unsplit model's."""
+        state: dict[str, Any] = OrderedDict()
+        for piece in self._pieces:
+            if isinstance(piece.owner, nn.Module):
+                state |= piece.owner.state_dict(prefix=f"{piece.path}.", keep_vars=True)
+            elif piece.path not in self._transient:
+                state[piece.path] = piece.owner
+        for tensor, names, _, is_own in self._executor.holdings():
+            if not is_own:
+                state = {name: value for name, value in state.items() if name not in names}
+            elif any(name in state for name in names):
+                state |= dict.fromkeys(names, tensor)
+        return {
+            prefix + name: v.detach() if isinstance(v, torch.Tensor) and not keep_vars else v
+            for name, v in state.items()
+        }
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """Local. Takes this rank's entries of the unsplit model's state, and ignores the others."""
+        own = self.state_dict()
+        missing = [name for name in own if name not in state_dict]
+        misfits = [
+            name
+            for name, value in own.items()
+            if isinstance(value, torch.Tensor) and state_dict.get(name, value).shape != value.shape
+        ]
+        if assign or misfits or (strict and missing):
+            raise _C.UsageError(
+                "A pipeline loads its tensors in place, so it takes no assign."
+                if assign
+                else f"The state lacks {missing}, and has other shapes for {misfits}."
+            )
+        for name in own.keys() & state_dict.keys():
+            path, layer = self._piece_of(name)
+            inner, _, leaf = name[len(path) + 1 :].rpartition(".")
+            if leaf == "_extra_state" and layer is not None:
+                layer.get_submodule(inner).set_extra_state(state_dict[name])
+            else:
+                own[name].copy_(state_dict[name].detach())
+        return _IncompatibleKeys(missing, [])
+
+    def _piece_of(self, name: str) -> tuple[str, nn.Module | None]:
+        """This rank's layer that has an entry of the unsplit model's state, after its path."""
+        for piece in self._pieces:
+            if isinstance(piece.owner, nn.Module) and name.startswith(f"{piece.path}."):
+                return piece.path, piece.owner
+        return "", None
+
+    def _apply(self, fn: Any, recurse: bool = True) -> NoReturn:
+        raise _C.UsageError(
+            "A Pipeline cannot be moved or converted. Convert the model first, and pass a device."
+        )
+
+    def __getstate__(self) -> NoReturn:
+        raise _C.UsageError("A Pipeline cannot be copied or pickled. Use isograd.save.")
+
+
+class _Tree:
+    """Any nest of containers, as its tensors and the rest."""
+
+    def __init__(self, value: Any) -> None:
+        # torch's containers would turn a shape into a tuple.
+        leaves, self._spec = _pytree.tree_flatten(value, lambda each: isinstance(each, torch.Size))
+        self.tensors: Tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+        self._others = {i: v for i, v in enumerate(leaves) if not isinstance(v, torch.Tensor)}
+
+    def filled(self, tensors: Sequence[torch.Tensor | None]) -> Any:
+        leaves: list[Any] = list(tensors)
+        for index, value in self._others.items():
+            leaves.insert(index, value)
+        return _pytree.tree_unflatten(leaves, self._spec)
+
+
+class _Slot:
+    """Stands for a tensor in what is pickled."""
+
+
+def _pack(value: Any) -> Tensors:
+    """One tensor travels as it is. Anything else also has a tensor of the rest, and a None."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    tree = _Tree(value)
+    rest = pickle.dumps(tree.filled([_Slot] * len(tree.tensors)))  # type: ignore[list-item]
+    return [*tree.tensors, torch.frombuffer(bytearray(rest), dtype=torch.uint8), None]
+
+
+def _unpack(tensors: Tensors) -> Any:
+    if len(tensors) == 1:
+        return tensors[0]
+    *values, rest, _ = tensors
+    assert rest is not None
+    found = iter(values)
+    return _pytree.tree_map(
+        lambda leaf: next(found) if leaf is _Slot else leaf,
+        pickle.loads(bytes(rest.tolist())),
+        is_leaf=lambda each: isinstance(each, torch.Size),
+    )
+
+
+class _Call:
+    """Gives the executor tensors, and the model the containers that they came in."""
+
+    def __init__(self, pipeline: Pipeline, inputs: Any, targets: Any) -> None:
+        self._pipeline = pipeline
+        self.inputs = _Tree(inputs)
+        self._targets = _Tree(targets)
+        self.output: _Tree | None = None
+        self.arguments = (self.inputs.tensors, self._targets.tensors, self.compute, self._loss)
+
+    def compute(self, part: int, tensors: Tensors) -> Tensors:
+        pipeline = self._pipeline
+        value = self.inputs.filled(tensors) if part == 0 else _unpack(tensors)
+        module = pipeline._parts[str(part)]
+        if pipeline._is_traced and isinstance(value, tuple):
+            value = module(*value)
+        elif pipeline._is_traced and isinstance(value, Mapping):
+            value = module(**value)
+        else:
+            value = module(value)
+        if part < pipeline._last_part:
+            return _pack(value)
+        self.output = _Tree(value)
+        tensors, self.output.tensors = self.output.tensors, []
+        return tensors
+
+    def _loss(self, outputs: Tensors, targets: Tensors) -> tuple[torch.Tensor, int | None]:
+        assert self.output is not None
+        loss = self._pipeline._loss_fn(self.output.filled(outputs), self._targets.filled(targets))
+        value, count = loss if isinstance(loss, tuple) else (loss, None)
+        if not isinstance(value, torch.Tensor):
+            raise _C.UsageError(f"loss_fn must give a tensor, or that and a count, not {loss!r}.")
+        return value, None if count is None else int(count)
+
+
+def _choice(name: str, value: str) -> int:
+    if value not in _CHOICES[name]:
+        raise _C.UsageError(f"Pipeline got {name}={value!r}, but takes one of {_CHOICES[name]}.")
+    return _CHOICES[name].index(value)
+
+
+def _move(pieces: Iterable[_splitting.Piece], device: torch.device) -> None:
+    """In place, where `Module.to` would give a shared buffer a copy for each of its modules."""
+    for piece in pieces:
+        for tensor in piece.own_tensors():
+            tensor.data = tensor.data.to(device)
+        if isinstance(piece.owner, nn.Module):
+            piece.owner.to(device)
+
+
+def _data_group(group: dist.ProcessGroup, layout: _C.Layout) -> dist.ProcessGroup:
+    ranks = dist.get_process_group_ranks(group)
+    own = ranks[layout.stage * layout.replicas :][: layout.replicas]
+    made = dist.new_group(own, use_local_synchronization=True)
+    assert isinstance(made, dist.ProcessGroup)
+    return made

@@ -1,0 +1,69 @@
+#include "pipeline/layout.h"
+
+#include <isograd/error.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/text.h"
+#include "pipeline/schedule.h"
+
+namespace isograd {
+namespace {
+
+constexpr int kDefaultChunks = 2;
+constexpr int kLargestCount = 1 << 15;
+
+int checked(const char* name, int value) {
+  if (value < 1 || value > kLargestCount) {
+    throw UsageError(
+        text("Pipeline got ", name, "=", value, ", but needs 1 to ", kLargestCount, "."));
+  }
+  return value;
+}
+
+}  // namespace
+
+Layout::Layout(std::shared_ptr<Channel> channel, const PipelineOptions& options)
+    : world(std::move(channel)),
+      stages(checked("stages", options.stages.value_or(world->team().size()))),
+      chunks(checked("chunks", options.chunks.value_or(options.schedule == Schedule::Interleaved
+                                                           ? kDefaultChunks
+                                                           : 1))) {
+  checked("microbatches", options.microbatches.value_or(1));
+  const Team& team = world->team();
+  if (team.size() % stages != 0) {
+    throw UsageError(text("A pipeline of ", stages, " stages needs a multiple of ", stages,
+                          " ranks, but the group has ", team.size(), "."));
+  }
+  if (chunks > 1 && options.schedule != Schedule::Interleaved) {
+    throw UsageError("Only the interleaved schedule takes several chunks.");
+  }
+  replicas = team.size() / stages;
+  stage = team.rank / replicas;
+  replica = team.rank % replicas;
+}
+
+std::vector<int> Layout::assign(std::span<const std::int64_t> weights,
+                                std::vector<int> balance) const {
+  if (std::ssize(weights) < parts()) {
+    throw UsageError(text("The pipeline has ", parts(), " parts, but the model has only ",
+                          weights.size(), " layers."));
+  }
+  if (balance.empty()) {
+    balance = balance_by_weight(weights, parts());
+  }
+  if (std::ssize(balance) != parts() || std::ranges::min(balance) < 1 ||
+      std::reduce(balance.begin(), balance.end(), std::int64_t{0}) != std::ssize(weights)) {
+    throw UsageError(text("balance is ", at::ArrayRef(balance), ", but must be ", parts(),
+                          " positive numbers that add up to the model's ", weights.size(),
+                          " layers."));
+  }
+  std::vector<int> assigned;
+  for (int part = 0; part < parts(); ++part) {
+    assigned.insert(assigned.end(), balance[part], part);
+  }
+  return assigned;
+}
+
+}  // namespace isograd

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <isograd/pipeline.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "comm/channel.h"
+
+namespace isograd {
+
+/// Which rank runs which parts of a model. The replicas of a stage are neighbours, because they
+/// exchange the most.
+struct Layout {
+  /// Local. Throws a `UsageError` for options that are wrong or do not fit the ranks.
+  Layout(std::shared_ptr<Channel> channel, const PipelineOptions& options);
+
+  [[nodiscard]] int parts() const { return stages * chunks; }
+  [[nodiscard]] int stage_of(int part) const { return part % stages; }
+  /// The rank that runs `part` for this replica.
+  [[nodiscard]] int rank_of(int part) const { return (stage_of(part) * replicas) + replica; }
+
+  /// The part of each layer: by `balance` if it is not empty, and otherwise by `weights`.
+  [[nodiscard]] std::vector<int> assign(std::span<const std::int64_t> weights,
+                                        std::vector<int> balance) const;
+
+  std::shared_ptr<Channel> world;
+  int stages;
+  int chunks;
+  int replicas = 1;
+  int stage = 0;
+  int replica = 0;
+};
+
+}  // namespace isograd

@@ -1,0 +1,228 @@
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <isograd/error.h>
+#include <isograd/pipeline.h>
+#include <torch/nn/modules/container/sequential.h>
+
+#include <map>
+#include <tuple>
+
+#include "base/text.h"
+#include "gradients/replicas.h"
+#include "pipeline/chain.h"
+#include "pipeline/internals.h"
+
+namespace isograd {
+namespace {
+
+using torch::nn::AnyModule;
+using torch::nn::AnyValue;
+using Pair = std::tuple<at::Tensor, at::Tensor>;
+using Triple = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+using Quadruple = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+/// A layer's result as tensors, and whether it was a vector.
+std::pair<Tensors, bool> unwrap(AnyValue& value) {
+  const auto listed = [](const auto&... tensors) { return std::pair(Tensors{tensors...}, false); };
+  if (const auto* tensor = value.try_get<at::Tensor>()) {
+    return listed(*tensor);
+  }
+  if (const auto* tensors = value.try_get<Tensors>()) {
+    return {*tensors, true};
+  }
+  if (const auto* pair = value.try_get<Pair>()) {
+    return std::apply(listed, *pair);
+  }
+  if (const auto* triple = value.try_get<Triple>()) {
+    return std::apply(listed, *triple);
+  }
+  if (const auto* quadruple = value.try_get<Quadruple>()) {
+    return std::apply(listed, *quadruple);
+  }
+  throw UsageError(text("A stage ends with a ", c10::demangle(value.type_info().name()),
+                        ". Return a tensor, a vector of tensors, or a tuple of two to four."));
+}
+
+AnyValue wrap(const Tensors& t, bool as_vector) {
+  return as_vector       ? AnyValue(Tensors(t))
+         : t.size() == 1 ? AnyValue(at::Tensor(t[0]))
+         : t.size() == 2 ? AnyValue(Pair(t[0], t[1]))
+         : t.size() == 3 ? AnyValue(Triple(t[0], t[1], t[2]))
+                         : AnyValue(Quadruple(t[0], t[1], t[2], t[3]));
+}
+
+LayerTensors tensors_of(const AnyModule& layer, const std::string& name) {
+  const auto parameters = layer.ptr()->named_parameters();
+  const auto buffers = layer.ptr()->named_buffers();
+  const auto prefixed = [&](const std::string& key) { return text(name, ".", key); };
+  return {{parameters.values(), buffers.values()},
+          {c10::fmap(parameters.keys(), prefixed), c10::fmap(buffers.keys(), prefixed)}};
+}
+
+/// Parameters that outlive a module which has been made and dropped were not made for it.
+std::vector<at::Tensor> borrowed_by(const Pipeline::Layer& layer) {
+  at::Generator generator = at::globalContext().defaultGenerator(c10::kCPU);
+  const at::Tensor state = generator.get_state();
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen;
+  for (const at::Tensor& parameter : PipelineInternals::build(layer).ptr()->parameters()) {
+    seen.emplace_back(parameter.getIntrusivePtr());
+  }
+  generator.set_state(state);
+  std::vector<at::Tensor> borrowed;
+  for (const auto& parameter : seen) {
+    if (auto alive = parameter.lock(); alive.defined()) {
+      borrowed.emplace_back(std::move(alive));
+    }
+  }
+  return borrowed;
+}
+
+at::Tensor as_loss(double value) {
+  return at::full({}, value, at::kDouble);
+}
+
+}  // namespace
+
+struct Pipeline::State {
+  State(const std::vector<Layer>& layers, const std::vector<std::string>& names,
+        LossFunction function, const Group& group, const PipelineOptions& options)
+      : loss(std::move(function)) {
+    const Layout layout(Internals::channel(group), options);
+    std::vector<std::optional<LayerTensors>> tensors(layers.size());
+    for (std::size_t index = 0; index < layers.size(); ++index) {
+      if (const AnyModule& module = PipelineInternals::module(layers[index]); !module.is_empty()) {
+        tensors[index] = tensors_of(module, names[index]);
+      }
+    }
+    const std::vector<int> assigned = layout.assign(weigh(tensors), options.balance);
+    std::vector<Holding> holdings;
+    all_or_none(*layout.world, "build its layers", [&] {
+      for (std::size_t index = 0; index < layers.size(); ++index) {
+        if (layout.stage_of(assigned[index]) != layout.stage) {
+          continue;
+        }
+        AnyModule module = PipelineInternals::module(layers[index]);
+        if (module.is_empty()) {
+          std::vector<at::Tensor> borrowed = borrowed_by(layers[index]);
+          module = PipelineInternals::build(layers[index]);
+          tensors[index] = tensors_of(module, names[index]);
+          tensors[index]->is_local = true;
+          tensors[index]->borrowed = std::move(borrowed);
+        }
+        if (options.device) {
+          module.ptr()->to(*options.device);
+        }
+        parts[assigned[index]].push_back(std::move(module));
+      }
+      holdings = holdings_of(tensors, assigned, layout);
+    });
+    executor = std::make_shared<Executor>(layout, std::move(holdings), assigned, options);
+  }
+
+  /// Between parts, a last tensor says whether the others are a vector: it is undefined if not.
+  Tensors compute(int part, Tensors inputs) {
+    bool as_vector = inputs.size() != 1;
+    if (part > 0) {
+      as_vector = inputs.back().defined();
+      inputs.pop_back();
+    }
+    AnyValue value = wrap(inputs, as_vector);
+    for (AnyModule& layer : parts.at(part)) {
+      value = layer.any_forward(std::move(value));
+    }
+    auto [outputs, is_vector] = unwrap(value);
+    if (part + 1 < executor->layout().parts()) {
+      outputs.push_back(is_vector ? at::empty({0}) : at::Tensor());
+    }
+    return outputs;
+  }
+
+  Workload workload(const Tensors& inputs, const Tensors* targets) {
+    return {inputs, targets != nullptr ? *targets : Tensors(),
+            [this](int part, const Tensors& given) { return compute(part, given); },
+            targets != nullptr ? loss.function_ : nullptr};
+  }
+
+  LossFunction loss;
+  std::map<int, std::vector<AnyModule>> parts;
+  std::shared_ptr<Executor> executor;
+};
+
+std::shared_ptr<Executor> PipelineInternals::executor(const Pipeline& pipeline) {
+  return pipeline.state_->executor;
+}
+
+Pipeline::Pipeline(const torch::nn::Sequential& model, LossFunction loss, const Group& group,
+                   const PipelineOptions& options)
+    : state_(std::make_shared<State>(std::vector<Layer>(model->begin(), model->end()),
+                                     model->named_children().keys(), std::move(loss), group,
+                                     options)) {}
+
+Pipeline::Pipeline(const std::vector<Layer>& layers, LossFunction loss, const Group& group,
+                   const PipelineOptions& options) {
+  std::vector<std::string> names;
+  while (names.size() < layers.size()) {
+    names.push_back(std::to_string(names.size()));
+  }
+  state_ = std::make_shared<State>(layers, names, std::move(loss), group, options);
+}
+
+int Pipeline::stage() const {
+  return state_->executor->layout().stage;
+}
+
+int Pipeline::replica() const {
+  return state_->executor->layout().replica;
+}
+
+int Pipeline::replicas() const {
+  return state_->executor->layout().replicas;
+}
+
+Group Pipeline::data_group() const {
+  return Internals::group(state_->executor->replicas());
+}
+
+torch::OrderedDict<std::string, at::Tensor> Pipeline::named_parameters() const {
+  const Holdings& holdings = state_->executor->holdings();
+  torch::OrderedDict<std::string, at::Tensor> parameters;
+  for (const Holding& holding : holdings.all()) {
+    if (!holding.is_buffer && holdings.is_own(holding)) {
+      parameters.insert(holding.names.front(), holding.tensor);
+    }
+  }
+  return parameters;
+}
+
+Tensors Pipeline::parameters() const {
+  return named_parameters().values();
+}
+
+void Pipeline::train(bool on) {
+  for (const auto& [part, layers] : state_->parts) {
+    for (const AnyModule& layer : layers) {
+      layer.ptr()->train(on);
+    }
+  }
+}
+
+at::Tensor Pipeline::forward_backward(const Batch& inputs, const Batch& targets,
+                                      double loss_scale) {
+  return as_loss(
+      state_->executor->forward_backward(state_->workload(inputs, &targets), loss_scale));
+}
+
+at::Tensor Pipeline::evaluate(const Batch& inputs, const Batch& targets) {
+  return as_loss(state_->executor->evaluate(state_->workload(inputs, &targets)));
+}
+
+Tensors Pipeline::forward(const Batch& inputs) {
+  return state_->executor->forward(state_->workload(inputs, nullptr));
+}
+
+at::Tensor Pipeline::clip_grad_norm(double max_norm, double norm_type) {
+  return state_->executor->clip_grad_norm(max_norm, norm_type);
+}
+
+}  // namespace isograd

@@ -1,0 +1,129 @@
+// A message starts with words that describe it: their own number, then for each tensor its dtype
+// (or -1 if it is undefined), flags, number of dimensions and sizes.
+
+#include "pipeline/post.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+
+#include <span>
+
+namespace isograd {
+namespace {
+
+using Direction = Transfer::Direction;
+
+/// The first transfer has this many words, and a second one any others.
+constexpr std::int64_t kFirstWords = 32;
+constexpr std::int64_t kMissing = -1;
+constexpr std::int64_t kOnDevice = 1;
+constexpr std::int64_t kRequiresGradient = 2;
+
+std::vector<std::int64_t> describe(const Message& message) {
+  if (!message) {
+    return {kMissing};
+  }
+  std::vector<std::int64_t> words{0};
+  for (const at::Tensor& tensor : *message) {
+    words.push_back(tensor.defined() ? static_cast<std::int64_t>(tensor.scalar_type()) : kMissing);
+    if (tensor.defined()) {
+      words.push_back((tensor.is_cpu() ? 0 : kOnDevice) |
+                      (tensor.requires_grad() ? kRequiresGradient : 0));
+      words.push_back(tensor.dim());
+      words.insert(words.end(), tensor.sizes().begin(), tensor.sizes().end());
+    }
+  }
+  words.front() = std::ssize(words);
+  return words;
+}
+
+at::Tensor new_leaf(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.detach().clone().set_requires_grad(tensor.requires_grad())
+                          : tensor;
+}
+
+}  // namespace
+
+void Post::check(const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined()) {
+      check_readable("The next stage", tensor);
+    }
+  }
+}
+
+void Post::start(const at::Tensor& tensor, int to, int tag) {
+  if (tensor.defined() && tensor.numel() > 0) {
+    sends_.push_back(channel_->start_transfer(Direction::Send, alias_of(tensor), to, tag));
+  }
+}
+
+void Post::send(const Message& message, int to, int tag) {
+  if (to == channel_->team().rank) {
+    own_[tag].push_back(message ? Message(c10::fmap(*message, &new_leaf)) : message);
+    return;
+  }
+  while (!sends_.empty() && sends_.front()->done()) {
+    sends_.front()->wait();
+    sends_.pop_front();
+  }
+  std::vector<std::int64_t> words = describe(message);
+  words.resize(std::max<std::size_t>(words.size(), kFirstWords));
+  const at::Tensor description = at::tensor(words);
+  start(window(description, 0, {kFirstWords}), to, tag);
+  start(window(description, kFirstWords, {description.numel() - kFirstWords}), to, tag);
+  for (const at::Tensor& tensor : message.value_or(std::vector<at::Tensor>())) {
+    start(tensor, to, tag);
+  }
+}
+
+Message Post::receive(int from, int tag) {
+  if (from == channel_->team().rank) {
+    Message message = std::move(own_.at(tag).front());
+    own_.at(tag).pop_front();
+    return message;
+  }
+  const auto take = [&](at::IntArrayRef sizes, at::TensorOptions options) {
+    at::Tensor tensor = at::empty(sizes, options);
+    if (tensor.numel() > 0) {
+      channel_->run_transfer(Direction::Receive, tensor, from, tag);
+    }
+    return tensor;
+  };
+  std::vector<std::int64_t> words;
+  const auto take_words = [&](std::int64_t count) {
+    const at::Tensor part = take({count}, at::kLong);
+    std::copy_n(part.const_data_ptr<std::int64_t>(), count, std::back_inserter(words));
+  };
+  take_words(kFirstWords);
+  const std::int64_t length = words.front();
+  if (length == kMissing) {
+    return std::nullopt;
+  }
+  take_words(std::max<std::int64_t>(length - kFirstWords, 0));
+
+  std::vector<at::Tensor> tensors;
+  for (std::int64_t next = 1; next < length;) {
+    const std::int64_t dtype = words[next++];
+    if (dtype == kMissing) {
+      tensors.emplace_back();
+      continue;
+    }
+    const std::int64_t flags = words[next++];
+    const std::int64_t dimensions = words[next++];
+    tensors.push_back(take(at::IntArrayRef(words).slice(next, dimensions),
+                           at::dtype(static_cast<at::ScalarType>(dtype))
+                               .device((flags & kOnDevice) != 0 ? device_ : c10::kCPU)));
+    tensors.back().set_requires_grad((flags & kRequiresGradient) != 0);
+    next += dimensions;
+  }
+  return tensors;
+}
+
+void Post::flush() {
+  for (const CompletionPtr& send : std::exchange(sends_, {})) {
+    send->wait();
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "comm/channel.h"
+
+namespace isograd {
+
+/// Tensors of any sizes and dtypes, some perhaps undefined. Empty in place of what a stage could
+/// not compute.
+using Message = std::optional<std::vector<at::Tensor>>;
+
+/// Carries messages between stages. Those with one tag arrive in order.
+class Post {
+ public:
+  /// A tensor that was not on the sender's CPU arrives on `device`.
+  Post(std::shared_ptr<Channel> channel, c10::Device device)
+      : channel_(std::move(channel)), device_(device) {}
+
+  /// Throws a `UsageError` unless `send` can take the tensors.
+  static void check(const std::vector<at::Tensor>& tensors);
+  /// Never blocks. The tensors must stay as they are until they have arrived.
+  void send(const Message& message, int to, int tag);
+  /// Each tensor is a new leaf, which requires a gradient if the one that was sent does.
+  Message receive(int from, int tag);
+  /// Blocks until all that was sent has left.
+  void flush();
+
+ private:
+  void start(const at::Tensor& tensor, int to, int tag);
+
+  const std::shared_ptr<Channel> channel_;
+  const c10::Device device_;
+  std::deque<CompletionPtr> sends_;
+  /// By tag, what this rank has sent to itself. Parts may be neighbours on one stage.
+  std::map<int, std::deque<Message>> own_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "pipeline/holdings.h"
+#include "pipeline/post.h"
+#include "pipeline/schedule.h"
+
+namespace isograd {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// What a pipeline computes in one call, for one replica.
+struct Workload {
+  Tensors inputs;
+  Tensors targets;
+  /// Runs one of this rank's parts. The first gets a micro-batch of `inputs`.
+  std::function<Tensors(int part, const Tensors&)> compute;
+  /// Null for a call that wants the last part's outputs.
+  std::function<PipelineLoss(const Tensors& outputs, const Tensors& targets)> loss;
+};
+
+/// One rank's way through its actions. After an exception it computes nothing more, but still sends
+/// and receives each message, so that all stages reach the end.
+class Runner {
+ public:
+  struct Settings {
+    std::int64_t rows = 0;
+    int microbatches = 0;
+    /// What the gradient of a summed loss is multiplied by. Empty for no backward.
+    std::optional<double> weight;
+    Reduce reduction = Reduce::Mean;
+    bool recompute = false;
+    c10::Device device = c10::kCPU;
+  };
+  struct Outcome {
+    /// These are for the last stage. The loss is summed over `count` items.
+    double loss = 0;
+    double count = 0;
+    std::vector<Tensors> outputs;
+    /// Says what has been thrown, and where.
+    std::string failure;
+  };
+
+  Runner(const Layout& layout, Post& post, Holdings& holdings, const Workload& workload,
+         const Settings& settings)
+      : layout_(layout),
+        post_(post),
+        holdings_(holdings),
+        workload_(workload),
+        settings_(settings) {}
+
+  Outcome perform(const std::vector<Action>& actions) &&;
+
+ private:
+  /// What a forward leaves for its backward.
+  struct Record {
+    /// Those that came from the part before are leaves.
+    Tensors inputs;
+    /// For the last part, the loss alone. Empty if they are to be computed again.
+    Tensors outputs;
+    double loss_weight = 0;
+    /// The random generators' states before the forward.
+    Tensors random;
+  };
+
+  void forward(const Action& action, bool backward_is_next);
+  void backward(const Action& action);
+  /// Returns what the loss is multiplied by to give a sum, and its count.
+  std::pair<double, double> compute(const Action& action, Record& record, bool keep_inputs);
+  void differentiate(const Action& action, Record& record, const Tensors& gradients);
+  [[nodiscard]] Tensors microbatch_of(const Tensors& batch, int microbatch) const;
+  [[nodiscard]] std::pair<std::int64_t, std::int64_t> rows_of(int microbatch) const;
+  template <typename Step>
+  void attempt(const Action& action, Step step);
+  [[nodiscard]] bool is_last(int part) const { return part == layout_.parts() - 1; }
+
+  const Layout& layout_;
+  Post& post_;
+  Holdings& holdings_;
+  const Workload& workload_;
+  const Settings settings_;
+  /// By part and micro-batch.
+  std::map<std::pair<int, int>, Record> records_;
+  /// Each with its factor. They are read at the end, so that the host waits for the device once.
+  std::vector<std::pair<at::Tensor, double>> losses_;
+  bool stopped_ = false;
+  Outcome outcome_;
+};
+
+}  // namespace isograd

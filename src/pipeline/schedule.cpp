@@ -1,0 +1,78 @@
+#include "pipeline/schedule.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+namespace isograd {
+namespace {
+
+/// Micro-batches go through each chunk in rounds of one per stage. Those that would fill the last
+/// round are planned and then dropped, which takes waits away and adds none.
+std::vector<Action> alternate(ScheduleShape shape, int stage, int lead) {
+  const int stages = shape.stages;
+  const int total = (shape.microbatches + stages - 1) / stages * stages * shape.chunks;
+  std::vector<Action> actions;
+  const auto add = [&](Action::Kind kind, int index) {
+    const int turn = index / stages % shape.chunks;
+    const int chunk = kind == Action::Kind::Forward ? turn : shape.chunks - 1 - turn;
+    const int microbatch = (index / (stages * shape.chunks) * stages) + (index % stages);
+    if (microbatch < shape.microbatches) {
+      actions.push_back({kind, (chunk * stages) + stage, microbatch});
+    }
+  };
+  lead = std::min(lead, total);
+  for (int index = 0; index < total + lead; ++index) {
+    if (index < total) {
+      add(Action::Kind::Forward, index);
+    }
+    if (index >= lead) {
+      add(Action::Kind::Backward, index - lead);
+    }
+  }
+  return actions;
+}
+
+}  // namespace
+
+std::vector<Action> forward_only(ScheduleShape shape, int stage) {
+  std::vector<Action> actions = gpipe(shape, stage);
+  actions.resize(actions.size() / 2);
+  return actions;
+}
+
+std::vector<Action> gpipe(ScheduleShape shape, int stage) {
+  return alternate(shape, stage, std::numeric_limits<int>::max());
+}
+
+std::vector<Action> one_forward_one_backward(ScheduleShape shape, int stage) {
+  const int later = shape.stages - 1 - stage;
+  return alternate(shape, stage,
+                   shape.chunks == 1 ? later : (2 * later) + ((shape.chunks - 1) * shape.stages));
+}
+
+std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int parts) {
+  const int layers = static_cast<int>(weights.size());
+  // Each run takes what fits, but leaves a layer for each later one. Empty if some are left over.
+  const auto fill = [&](std::int64_t limit) {
+    std::vector<int> lengths;
+    int next = 0;
+    for (int later = parts - 1; later >= 0; --later) {
+      const int first = next;
+      for (std::int64_t sum = 0; next < layers - later && (sum += weights[next]) <= limit;) {
+        ++next;
+      }
+      lengths.push_back(next - first);
+    }
+    return next == layers ? lengths : std::vector<int>();
+  };
+  std::int64_t low = std::ranges::max(weights);
+  std::int64_t high = std::reduce(weights.begin(), weights.end());
+  while (low < high) {
+    const std::int64_t middle = std::midpoint(low, high);
+    fill(middle).empty() ? low = middle + 1 : high = middle;
+  }
+  return fill(low);
+}
+
+}  // namespace isograd

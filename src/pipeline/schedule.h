@@ -1,0 +1,44 @@
+#pragma once
+
+// When each stage runs what. With 3 stages and 4 micro-batches, 1F1B gives
+//
+//   stage 0   F0 F1 F2       B0 F3 B1    B2    B3
+//   stage 1      F0 F1    B0 F2 B1 F3 B2    B3
+//   stage 2         F0 B0 F1 B1 F2 B2 F3 B3
+//
+// The model is a chain of parts, of which part `p` runs on stage `p % stages`.
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace isograd {
+
+struct Action {
+  enum class Kind : std::uint8_t { Forward, Backward };
+
+  Kind kind = Kind::Forward;
+  int part = 0;
+  int microbatch = 0;
+  bool operator==(const Action&) const = default;
+};
+
+struct ScheduleShape {
+  int stages = 1;
+  /// Parts per stage.
+  int chunks = 1;
+  int microbatches = 0;
+};
+
+/// One stage's actions. Each part takes the micro-batches in order, in both directions. The stages
+/// cannot deadlock if a send never waits.
+std::vector<Action> forward_only(ScheduleShape shape, int stage);
+std::vector<Action> gpipe(ScheduleShape shape, int stage);
+/// With several chunks, this is the interleaved schedule.
+std::vector<Action> one_forward_one_backward(ScheduleShape shape, int stage);
+
+/// The numbers of layers in `parts` consecutive runs, none empty, such that the heaviest is as
+/// light as it can be. Needs as many layers as parts.
+std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int parts);
+
+}  // namespace isograd

@@ -1,0 +1,114 @@
+#include "pipeline/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <random>
+
+namespace isograd {
+namespace {
+
+using Kind = Action::Kind;
+using Planner = std::vector<Action> (*)(ScheduleShape, int);
+
+/// Runs the stages for as long as any can go on, and returns how many actions that took.
+int play(const std::vector<std::vector<Action>>& stages, int parts) {
+  std::map<std::pair<Kind, int>, int> done;
+  std::vector<std::size_t> next(stages.size());
+  int count = 0;
+  for (int before = -1; std::exchange(before, count) != count;) {
+    for (std::size_t stage = 0; stage < stages.size(); ++stage) {
+      for (; next[stage] < stages[stage].size(); ++next[stage], ++count) {
+        const auto [kind, part, microbatch] = stages[stage][next[stage]];
+        const int source = kind == Kind::Forward ? part - 1 : part + 1;
+        const bool arrived = source < 0 || source == parts || done[{kind, source}] > microbatch;
+        const bool in_order = done[{kind, part}] == microbatch &&
+                              (kind == Kind::Forward || done[{Kind::Forward, part}] > microbatch);
+        if (!arrived || !in_order || part % stages.size() != stage || part >= parts) {
+          break;
+        }
+        ++done[{kind, part}];
+      }
+    }
+  }
+  return count;
+}
+
+std::vector<std::vector<Action>> plan(Planner planner, ScheduleShape shape) {
+  std::vector<std::vector<Action>> stages;
+  while (std::ssize(stages) < shape.stages) {
+    stages.push_back(planner(shape, static_cast<int>(stages.size())));
+  }
+  return stages;
+}
+
+int most_in_flight(const std::vector<Action>& actions) {
+  int now = 0;
+  int most = 0;
+  for (const Action& action : actions) {
+    most = std::max(most, now += action.kind == Kind::Forward ? 1 : -1);
+  }
+  return most;
+}
+
+TEST(Schedules, AreCompleteAndFreeOfDeadlock) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  for (int trial = 0; trial < 2000; ++trial) {
+    const ScheduleShape shape{1 + below(9), 1 + below(4), below(30)};
+    const int parts = shape.stages * shape.chunks;
+    for (const Planner planner : {gpipe, one_forward_one_backward, forward_only}) {
+      const auto stages = plan(planner, shape);
+      const int each = shape.chunks * shape.microbatches * (planner == forward_only ? 1 : 2);
+      ASSERT_EQ(play(stages, parts), each * shape.stages) << trial;
+      ASSERT_TRUE(
+          std::ranges::all_of(stages, [&](const auto& s) { return std::ssize(s) == each; }));
+    }
+  }
+}
+
+TEST(Schedules, TheTestNoticesADeadlock) {
+  auto stages = plan(one_forward_one_backward, {2, 1, 3});
+  std::swap(stages[0][1], stages[0][2]);
+  stages[1] = gpipe({2, 1, 3}, 1);
+  EXPECT_LT(play(stages, 2), 12);
+}
+
+TEST(Schedules, OneForwardOneBackwardKeepsNoMoreThanTheStagesAfterIt) {
+  for (const int microbatches : {8, 100}) {
+    for (int stage = 0; stage < 4; ++stage) {
+      EXPECT_EQ(most_in_flight(one_forward_one_backward({4, 1, microbatches}, stage)), 4 - stage);
+      EXPECT_EQ(most_in_flight(one_forward_one_backward({4, 2, microbatches}, stage)),
+                11 - (2 * stage));
+      EXPECT_EQ(most_in_flight(gpipe({4, 1, microbatches}, stage)), microbatches);
+    }
+  }
+}
+
+TEST(Balance, MakesTheHeaviestPartAsLightAsItCanBe) {
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
+  for (int trial = 0; trial < 500; ++trial) {
+    std::vector<std::int64_t> weights(3 + (random() % 8));
+    std::ranges::generate(weights, [&] { return random() % 3 == 0 ? 1 : random() % 1000; });
+    const auto heaviest = [&](std::ptrdiff_t first, std::ptrdiff_t second) {
+      const auto at = weights.begin();
+      return std::max({std::reduce(at, at + first), std::reduce(at + first, at + second),
+                       std::reduce(at + second, weights.end())});
+    };
+    std::int64_t best = INT64_MAX;
+    for (int first = 1; first < std::ssize(weights); ++first) {
+      for (int second = first + 1; second < std::ssize(weights); ++second) {
+        best = std::min(best, heaviest(first, second));
+      }
+    }
+    const std::vector<int> balance = balance_by_weight(weights, 3);
+    ASSERT_GT(std::ranges::min(balance), 0);
+    ASSERT_EQ(std::reduce(balance.begin(), balance.end()), std::ssize(weights));
+    EXPECT_EQ(heaviest(balance[0], balance[0] + balance[1]), best);
+  }
+}
+
+}  // namespace
+}  // namespace isograd
