@@ -8,8 +8,8 @@ from functools import partial
 import sharders
 import torch
 import torch.distributed as dist
-from gloo_groups import gloo_groups
-from rounds import Contender, Plan, compete, race, start
+from rounds import Contender, Plan, compete, race
+from step import run_on_cpus
 from torch import nn
 from workloads import in_blocks, make_workload
 
@@ -103,14 +103,5 @@ def measure(
     compete(workload, contenders + [_best_of(case, peer, groups, plan) for peer in peers], plan)
 
 
-def main() -> None:
-    plan = start()
-    groups = gloo_groups()
-    for workload in plan.cases:
-        measure(workload, groups, plan, torch.device("cpu"))
-        gc.collect()
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main()
+    run_on_cpus(measure)

@@ -116,14 +116,14 @@ def measure(
     compete(workload, [case.alone, ours, *_best_of_torch(case, plan)], plan)
 
 
-def main() -> None:
+def run_on_cpus(measure_one: Callable[..., None]) -> None:
     plan = start()
     groups = gloo_groups()
     for workload in plan.cases:
-        measure(workload, groups, plan, torch.device("cpu"))
+        measure_one(workload, groups, plan, torch.device("cpu"))
         gc.collect()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    run_on_cpus(measure)

@@ -20,7 +20,7 @@ def attach(module: Any) -> None:
         module.register_forward_pre_hook(hooks.before_forward, prepend=True)
         module.register_forward_hook(hooks.after_forward, always_call=True)
         module.register_state_dict_pre_hook(hooks.before_state_dict)
-        module._register_state_dict_hook(lambda *arguments: hooks.after_state_dict(*arguments))
+        module._register_state_dict_hook(hooks.after_state_dict)
         module.register_load_state_dict_pre_hook(hooks.before_load)
         module.register_load_state_dict_post_hook(hooks.after_load)
     hooks.targets = _C.Targets(list(module.parameters()), module)

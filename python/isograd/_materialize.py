@@ -1,4 +1,4 @@
-"""Gives a model on the meta device its values, sharding each listed module as soon as it has them."""
+"""Gives a model on the meta device its values, and shards each listed module once it has them."""
 
 import itertools
 from collections import defaultdict

@@ -29,9 +29,9 @@ class Pipeline(nn.Module):
     """Trains a model on a process group's ranks, each of which runs one stage of one replica.
 
     `model` is a `Sequential`, a list of modules and functions that make one, or a module that
-    torch.fx can trace. `loss_fn(output, targets)` gives a micro-batch's loss, or that and the number
-    of items behind it. Construction and calls are collective over the whole group, and every rank of
-    a replica passes that replica's batch, whose tensors are split along dimension 0.
+    torch.fx can trace. `loss_fn(output, targets)` gives a micro-batch's loss, or that and the
+    number of items behind it. Construction and calls are collective over the whole group, and every
+    rank of a replica passes that replica's batch, whose tensors are split along dimension 0.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Pipeline(nn.Module):
     ) -> torch.Tensor:
         """Adds to `.grad` the gradient of the mean loss over all replicas, and returns that loss.
 
-        The gradient is multiplied by `loss_scale`. If any is not finite, those of all stages are NaN.
+        The gradient is multiplied by `loss_scale`. If any is not finite, all stages' are NaN.
         If a stage raises, all ranks get a `StepAbortedError`, and the gradients are as they were.
         """
         call = _Call(self, inputs, targets)

@@ -36,7 +36,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     ) -> None:
         if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
             raise _C.UsageError(
-                f"ShardedOptimizer needs a class such as torch.optim.AdamW, not {optimizer_class!r}."
+                f"ShardedOptimizer needs a class like torch.optim.AdamW, not {optimizer_class!r}."
             )
         name = optimizer_class.__name__
         closure = inspect.signature(optimizer_class.step).parameters.get("closure")
@@ -119,7 +119,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         return norm
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
-        """Collective. Gathers the state for `state_dict` on one rank of the group, or None for all."""
+        """Collective. Gathers the state for `state_dict` on rank `to`, or with None on all."""
         engine = self._own_engine()
         states = engine.gather_states(to)
         receives = to in (None, self.process_group.rank())

@@ -1,5 +1,6 @@
 // How the engine clips gradients and updates weights.
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
@@ -222,8 +223,7 @@ at::Tensor Engine::gradient_norm(double norm_type,
     if (PartialModel::has(parameter)) {
       throw UsageError(
           "This optimizer has only one stage of a pipeline, so its norm is not the model's. Use "
-          "the "
-          "pipeline's clip_grad_norm.");
+          "the pipeline's clip_grad_norm.");
     }
     const bool counts = parameter.grad().defined() &&
                         (!counted || chosen.contains(parameter.unsafeGetTensorImpl()));

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
 
+#include <algorithm>
+
 #include "device/rig.h"
 #include "pipeline/twins.h"
 
@@ -42,15 +44,19 @@ TEST_P(OnEveryRoute, APipelineIsRightWithHeldStreams) {
 }
 
 TEST_P(BetweenDevices, ThreeStagesOfTwoReplicasAreRightWithHeldStreams) {
-  const Route route{"", 2 * GetParam().ranks, Route::Over::Device};
+  const int stages = std::min(GetParam().ranks, 3);
+  const Route route{"", 2 * stages, Route::Over::Device};
   if (const std::string obstacle = rig::obstacle(route); !obstacle.empty()) {
     GTEST_SKIP() << obstacle;
   }
   run_ranks({route.ranks}, [&](const Group& world) {
     const Rank rank{world, rig::set_up(route, world)};
-    for (const Shared shared : {Shared::Replicate, Shared::Transmit}) {
-      EXPECT_TRUE(
-          train(rank, {.stages = GetParam().ranks, .shared = shared}, shared == Shared::Replicate));
+    for (const Schedule schedule :
+         {Schedule::OneForwardOneBackward, Schedule::GPipe, Schedule::Interleaved}) {
+      for (const Shared shared : {Shared::Replicate, Shared::Transmit}) {
+        EXPECT_TRUE(train(rank, {.stages = stages, .schedule = schedule, .shared = shared},
+                          shared == Shared::Replicate));
+      }
     }
   });
 }

@@ -102,7 +102,7 @@ def test_stock_code_cannot_read_or_scale_a_sharded_gradient(level):
             lambda: nn.utils.clip_grad_norm_(parameters, 1, foreach=True),
             lambda: nn.utils.clip_grad_value_(parameters, 1),
             lambda: gradient.data.div_(2),
-            lambda: gradient.numpy(),
+            gradient.numpy,
             lambda: repr(gradient),
             lambda: torch.save(gradient, io.BytesIO()),
             lambda: optim.Adam(parameters).step(),
