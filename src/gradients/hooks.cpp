@@ -24,6 +24,20 @@ class PreHook final : public OurHook {
   Action action_;
 };
 
+struct WhenReached final : OurHook {
+  explicit WhenReached(std::function<void()> action) : action(std::move(action)) {}
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    // autograd::grad and backward(inputs=...) list the nodes that they need.
+    const auto* needed = autograd::get_current_graph_task_exec_info();
+    if (needed != nullptr && needed->empty()) {
+      action();
+    }
+    return gradients;
+  }
+
+  const std::function<void()> action;
+};
+
 class AfterGradient final : public autograd::FunctionPostHook {
  public:
   AfterGradient(GradientListener& listener, std::size_t index)
@@ -131,13 +145,17 @@ void before_node(const at::Tensor& tensor, std::function<void()> action) {
 }
 
 void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action) {
-  before_node(tensor, [action = std::move(action)] {
-    // autograd::grad and backward(inputs=...) list the nodes that they need.
-    const auto* needed = autograd::get_current_graph_task_exec_info();
-    if (needed != nullptr && needed->empty()) {
-      action();
+  tensor.grad_fn()->add_pre_hook(std::make_unique<WhenReached>(std::move(action)));
+}
+
+std::vector<std::function<void()>> actions_at(autograd::Node& node) {
+  std::vector<std::function<void()>> actions;
+  for (const auto& hook : node.pre_hooks()) {
+    if (const auto* ours = dynamic_cast<const WhenReached*>(hook.get())) {
+      actions.push_back(ours->action);
     }
-  });
+  }
+  return actions;
 }
 
 }  // namespace isograd

@@ -53,5 +53,7 @@ void before_node(const at::Tensor& tensor, std::function<void()> action);
 /// Calls `action` whenever a backward pass that accumulates into every leaf reaches `tensor`, which
 /// must have a `grad_fn`.
 void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action);
+/// The actions of `when_backward_reaches` at `node`, for a pass that accumulates afterwards.
+std::vector<std::function<void()>> actions_at(torch::autograd::Node& node);
 
 }  // namespace isograd

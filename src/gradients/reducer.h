@@ -84,6 +84,8 @@ class Reducer final : GradientListener, public BackwardListener {
   void send_buckets(std::size_t count);
 
   [[nodiscard]] const Channel& channel();
+  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return census_.parameters(); }
+  [[nodiscard]] bool is_sharded() const { return options_.sharding != nullptr; }
   /// Whether communication runs beside the computation. Needs `connect`.
   [[nodiscard]] bool overlaps() const;
   [[nodiscard]] Rethrow rethrow() const { return options_.rethrow; }
