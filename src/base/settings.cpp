@@ -62,6 +62,7 @@ Settings Settings::from_environment() {
   if (const auto value = variable("ISOGRAD_CHUNK_BYTES")) {
     settings.chunk_bytes = parse_integer(*value, "ISOGRAD_CHUNK_BYTES", 64, 1 << 30);
   }
+  settings.secret = variable("ISOGRAD_SECRET").value_or("");
   return settings;
 }
 

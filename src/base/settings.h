@@ -27,6 +27,8 @@ struct Settings {
   Milliseconds timeout = std::chrono::minutes(30);
   /// ISOGRAD_CHUNK_BYTES: how much passes through shared memory at a time.
   std::size_t chunk_bytes = std::size_t{256} << 10;
+  /// ISOGRAD_SECRET: what the workers of a job prove to each other that they know. May be empty.
+  std::string secret;
 
   /// Throws a `UsageError` that names a malformed variable.
   static Settings from_environment();
