@@ -63,6 +63,7 @@ _STEP_TARGET = Target(_STEP_COST, "at most", 1.15, WORKLOADS)
 _SHARDED_COSTS = [Ratio("level 1", "alone"), Ratio("level 2", "alone")]
 _SHARDED_TARGET = Target(Ratio("level 2", "alone"), "at most", 1, WORKLOADS)
 _OVER_FSDP2 = Ratio("FSDP2", "level 3")
+_OVER_TORCH_RPC = Ratio("torch", "isograd")
 
 SUITES = {
     "all-reduce": Suite(
@@ -137,6 +138,18 @@ SUITES = {
         targets=[
             Target(Ratio("torch", "isograd"), "at least", 1, ["deep", "gpt"], each=True),
             Target(Ratio("isograd", "ideal"), "at most", 1.1, ["gpt"]),
+        ],
+    ),
+    "rpc": Suite(
+        title="Remote calls from Python",
+        program="remote_calls.py",
+        turn_milliseconds=150,
+        case_heading="Call",
+        cases={"small": "Small round trip", "large": "16 MiB both ways", "backward": "Backward"},
+        ratios=[_OVER_TORCH_RPC],
+        targets=[
+            Target(_OVER_TORCH_RPC, "at least", 2, ["small"]),
+            Target(_OVER_TORCH_RPC, "at least", 1, ["large", "backward"], each=True),
         ],
     ),
 }

@@ -1,6 +1,8 @@
 # Dependencies come from the system where it has them, and from a pinned release otherwise.
 include(FetchContent)
 find_package(Threads REQUIRED)
+# The exception: cryptography should get the system's updates.
+find_package(OpenSSL 1.1 REQUIRED COMPONENTS Crypto)
 
 # Defines the target isograd_<name> for a header-only library. `folder` is where its repository
 # keeps `header`.

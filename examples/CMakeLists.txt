@@ -1,5 +1,7 @@
-add_executable(quickstart quickstart.cpp)
-isograd_torch_target(quickstart)
-target_link_libraries(quickstart PRIVATE isograd::isograd)
+foreach(example quickstart parameter_server)
+  add_executable(${example} ${example}.cpp)
+  isograd_torch_target(${example})
+  target_link_libraries(${example} PRIVATE isograd::isograd)
+endforeach()
 
 add_subdirectory(gpt)

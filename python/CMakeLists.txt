@@ -16,12 +16,15 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/channel.cpp
   csrc/checkpoint.cpp
   csrc/data_parallel.cpp
+  csrc/dist_autograd.cpp
   csrc/error.cpp
   csrc/interpreter.cpp
   csrc/module.cpp
   csrc/module_model.cpp
   csrc/pipeline.cpp
   csrc/python_optimizer.cpp
+  csrc/rpc.cpp
+  csrc/rpc_values.cpp
   csrc/sharded_optimizer.cpp
   csrc/sharded_parameters.cpp
   csrc/values.cpp)

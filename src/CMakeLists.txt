@@ -6,6 +6,7 @@ add_library(isograd_plain OBJECT
   base/process.cpp
   base/settings.cpp
   base/text.cpp
+  base/unix_socket.cpp
   comm/call_queue.cpp
   comm/completion.cpp
   comm/shm/file_exchange.cpp
@@ -125,5 +126,7 @@ if(TARGET isograd_nccl_headers)
   endif()
 endif()
 
+add_subdirectory(rpc)
+add_subdirectory(dist_autograd)
 add_subdirectory(checkpoint)
 add_subdirectory(cli)

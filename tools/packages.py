@@ -23,6 +23,7 @@ BUILD = (
     "nlohmann-json3-dev",
     "libcli11-dev",
     "libxxhash-dev",
+    "libssl-dev",
 )
 GTEST = ("libgtest-dev", "libgmock-dev")
 MPI = ("libopenmpi-dev", "openmpi-bin")
@@ -36,6 +37,7 @@ _HEADERS = {
     "nlohmann-json3-dev": "nlohmann/json.hpp",
     "libcli11-dev": "CLI/CLI.hpp",
     "libxxhash-dev": "xxhash.h",
+    "libssl-dev": "openssl/hmac.h",
     "libgtest-dev": "gtest/gtest.h",
     "libgmock-dev": "gmock/gmock.h",
 }

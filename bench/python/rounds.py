@@ -97,9 +97,11 @@ def compete(case: str, contenders: Sequence[Contender], plan: Plan) -> None:
     """Collective. Races the contenders, and prints a line for each."""
     times = race(contenders, plan.rounds, plan.turn_seconds)
     for each, seconds in zip(contenders, times, strict=True):
-        _print(
-            {"case": case, "contender": each.name, "settings": each.settings, "seconds": seconds}
-        )
+        record_times(case, each.name, each.settings, seconds)
+
+
+def record_times(case: str, name: str, settings: str, seconds: Sequence[float]) -> None:
+    _print({"case": case, "contender": name, "settings": settings, "seconds": seconds})
 
 
 def _wait_for_gpu() -> None:

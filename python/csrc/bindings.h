@@ -11,8 +11,10 @@ void bind_backend(py::module_& module);
 void bind_channel(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_data_parallel(py::module_& module);
+void bind_dist_autograd(py::module_& module);
 void bind_error(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_rpc(py::module_& module);
 void bind_sharded_optimizer(py::module_& module);
 void bind_sharded_parameters(py::module_& module);
 

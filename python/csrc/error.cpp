@@ -1,6 +1,7 @@
 #include "error.h"
 
 #include <isograd/error.h>
+#include <isograd/rpc.h>
 #include <torch/csrc/Exceptions.h>
 
 #include <string>
@@ -58,10 +59,12 @@ void bind_error(py::module_& module) {
       "A bad argument, setting or address. Nothing was sent, and the job can go on.");
   define<MismatchError>(module, "MismatchError", base,
                         "Ranks disagree about a call or about the model. Fatal.");
-  define<PeerError>(module, "PeerError", base, "A rank that was needed has died or left. Fatal.");
+  define<PeerError>(module, "PeerError", base, "A rank that was needed has died or left.");
   define<TimeoutError>(module, "TimeoutError", base, "A wait reached its deadline.");
   define<StepAbortedError>(module, "StepAbortedError", base,
                            "A backward pass or a stage threw elsewhere. The step can be tried again.");
+  define<rpc::RemoteError>(module, "RemoteError", base,
+                           "A function raised on another worker, with a type that is unknown here.");
 
   // Global, so that it also serves the calls that torch.distributed makes into the backend.
   py::register_exception_translator([](std::exception_ptr thrown) {

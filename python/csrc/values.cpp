@@ -15,11 +15,11 @@ constexpr int kDeepest = 100;
 
 // NOLINTBEGIN(misc-no-recursion)
 /// Throws a `UsageError` whose text goes on from the place of `object`.
-c10::IValue convert(py::handle object, int depth) {
+c10::IValue convert(py::handle object, int depth, OtherToValue other) {
   PyObject* const raw = object.ptr();
   const auto item = [&](py::handle value, const auto& key) {
     try {
-      return convert(value, depth + 1);
+      return convert(value, depth + 1, other);
     } catch (const UsageError& error) {
       throw UsageError(text("[", key(), "]", error.what()));
     }
@@ -70,7 +70,10 @@ c10::IValue convert(py::handle object, int depth) {
   }
   // NumPy's scalars, which schedulers pick up from their formulas.
   if (py::hasattr(object, "item") && py::getattr(object, "shape", py::none()).equal(py::tuple())) {
-    return convert(object.attr("item")(), depth + 1);
+    return convert(object.attr("item")(), depth + 1, other);
+  }
+  if (std::optional<c10::IValue> value = other != nullptr ? other(object) : std::nullopt) {
+    return std::move(*value);
   }
   throw UsageError(text(" is a ", Py_TYPE(raw)->tp_name,
                         ". Use None, bools, numbers, strings, tensors, lists, tuples and dicts."));
@@ -78,19 +81,22 @@ c10::IValue convert(py::handle object, int depth) {
 
 }  // namespace
 
-c10::IValue to_value(py::handle object, const std::string& name) {
+c10::IValue to_value(py::handle object, const std::string& name, OtherToValue other) {
   try {
-    return convert(object, 0);
+    return convert(object, 0, other);
   } catch (const UsageError& error) {
     throw UsageError(name + error.what());
   }
 }
 
-py::object to_python(const c10::IValue& value) {
+py::object to_python(const c10::IValue& value, CapsuleToPython capsule) {
+  if (value.isCapsule() && capsule != nullptr) {
+    return capsule(value);
+  }
   if (value.isGenericDict()) {
     py::dict items;
     for (const auto& item : value.toGenericDict()) {
-      items[to_python(item.key())] = to_python(item.value());
+      items[to_python(item.key())] = to_python(item.value(), capsule);
     }
     return items;
   }
@@ -98,7 +104,7 @@ py::object to_python(const c10::IValue& value) {
     py::list items;
     for (const c10::IValue& item :
          value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef()) {
-      items.append(to_python(item));
+      items.append(to_python(item, capsule));
     }
     if (value.isList()) {
       return items;

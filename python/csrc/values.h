@@ -3,16 +3,21 @@
 #include <ATen/core/ivalue.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <optional>
 #include <string>
 
 #include "sharding/optimizer.h"
 
 namespace isograd::python {
 
+/// For a caller that knows more kinds of value.
+using OtherToValue = std::optional<c10::IValue> (*)(py::handle object);
+using CapsuleToPython = py::object (*)(const c10::IValue& value);
+
 /// Takes None, bools, ints, floats, strings and tensors, and lists, tuples and mappings of those.
 /// Anything else is a `UsageError` that gives its place, starting from `name`. All need the GIL.
-c10::IValue to_value(py::handle object, const std::string& name);
-py::object to_python(const c10::IValue& value);
+c10::IValue to_value(py::handle object, const std::string& name, OtherToValue other = nullptr);
+py::object to_python(const c10::IValue& value, CapsuleToPython capsule = nullptr);
 
 Fields to_fields(py::handle mapping, const std::string& name);
 py::dict to_dict(const Fields& fields);

@@ -11,12 +11,13 @@ _isograd_loader.find_torch()
 # The extension needs torch's libraries, wherever they are installed.
 import torch as _torch  # noqa: F401
 
-from isograd import _backend, fairscale
+from isograd import _backend, dist_autograd, fairscale, rpc
 from isograd._backend import init
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
 from isograd.batch_norm import SyncBatchNorm
 from isograd.checkpoint import load, load_rank_states, save
 from isograd.data_parallel import DistributedDataParallel
+from isograd.distributed_optimizer import DistributedOptimizer
 from isograd.pipeline import Pipeline
 from isograd.sampler import DistributedSampler
 from isograd.sharded_data_parallel import ShardedDataParallel
@@ -31,6 +32,7 @@ cmake_prefix_path = str(_pathlib.Path(__file__).parent / "lib/cmake")
 
 __all__ = [
     "DistributedDataParallel",
+    "DistributedOptimizer",
     "DistributedSampler",
     "Error",
     "MismatchError",
@@ -43,9 +45,11 @@ __all__ = [
     "TimeoutError",
     "UsageError",
     "cmake_prefix_path",
+    "dist_autograd",
     "fairscale",
     "init",
     "load",
     "load_rank_states",
+    "rpc",
     "save",
 ]

@@ -10,6 +10,7 @@
 #include "base/cores.h"
 #include "base/descriptor.h"
 #include "base/network.h"
+#include "base/text.h"
 #include "cli/process_tree.h"
 #include "cli/program.h"
 #include "cli/relay.h"
@@ -42,7 +43,7 @@ void fill_standard_streams() {
 }
 
 /// The variables are those of torchrun, whose agent also serves the store.
-Environment rank_environment(int rank, int ranks, std::uint16_t port) {
+Environment rank_environment(int rank, int ranks, std::uint16_t port, const std::string& secret) {
   Environment variables = current_environment();
   variables["RANK"] = variables["LOCAL_RANK"] = std::to_string(rank);
   variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = std::to_string(ranks);
@@ -50,6 +51,7 @@ Environment rank_environment(int rank, int ranks, std::uint16_t port) {
   variables["MASTER_PORT"] = std::to_string(port);
   variables["TORCHELASTIC_USE_AGENT_STORE"] = "True";
   variables["TORCHELASTIC_RESTART_COUNT"] = "0";
+  variables.try_emplace("ISOGRAD_SECRET", secret);
   variables.try_emplace("PYTHONUNBUFFERED", "1");
   // These libraries would otherwise listen on the host's outer address.
   variables.try_emplace("GLOO_SOCKET_IFNAME", "lo");
@@ -63,6 +65,7 @@ Outcome launch(const RunOptions& options) {
   fill_standard_streams();
   const Descriptor null = open_null(O_CLOEXEC);
   const ServedStore served = serve_store(kLoopback, 0, kStoreTimeout);
+  const std::string secret = random_token();
   const SignalQueue signals;
   Relay relay;
   const ProcessTree tree;
@@ -70,7 +73,7 @@ Outcome launch(const RunOptions& options) {
   std::vector<pid_t> pids;
   for (int rank = 0; rank < options.ranks; ++rank) {
     const RankOutput output = relay.connect(rank);
-    pids.push_back(spawn(program, rank_environment(rank, options.ranks, served.port),
+    pids.push_back(spawn(program, rank_environment(rank, options.ranks, served.port, secret),
                          {.in = rank == 0 ? STDIN_FILENO : null.get(),
                           .out = output.out.get(),
                           .err = output.err ? output.err.get() : output.out.get()}));

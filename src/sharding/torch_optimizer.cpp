@@ -24,22 +24,27 @@ struct Known {
   const char* kind;
 };
 
-/// Calls `visit` with the optimizer of LibTorch's that takes these options, if there is one.
-template <typename Visit>
-bool if_known(const optim::OptimizerOptions& options, Visit visit) {
-  const auto try_one = [&]<typename Candidate>(Candidate candidate) {
-    const bool matches = typeid(options) == typeid(typename Candidate::Options);
-    if (matches) {
-      visit(candidate);
-    }
-    return matches;
-  };
+/// Calls `try_one` with each of LibTorch's optimizers, until it returns true.
+template <typename Try>
+bool any_known(Try try_one) {
   return try_one(Known<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>{"AdamW"}) ||
          try_one(Known<optim::Adam, optim::AdamOptions, optim::AdamParamState>{"Adam"}) ||
          try_one(Known<optim::SGD, optim::SGDOptions, optim::SGDParamState>{"SGD"}) ||
          try_one(
              Known<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>{"RMSprop"}) ||
          try_one(Known<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>{"Adagrad"});
+}
+
+/// Calls `visit` with the optimizer of LibTorch's that takes these options, if there is one.
+template <typename Visit>
+bool if_known(const optim::OptimizerOptions& options, Visit visit) {
+  return any_known([&]<typename Candidate>(Candidate candidate) {
+    const bool matches = typeid(options) == typeid(typename Candidate::Options);
+    if (matches) {
+      visit(candidate);
+    }
+    return matches;
+  });
 }
 
 /// Calls `visit` with the name of each member of some options or state, and a reference to it.
@@ -372,6 +377,33 @@ Method method_of(const optim::Optimizer& front, const ShardedOptimizer::Factory&
         "ShardedOptimizer does not know which optimizer takes these options. Give it a factory.");
   }
   return method;
+}
+
+OptimizerRecipe recipe_of(const optim::OptimizerOptions& options) {
+  OptimizerRecipe recipe;
+  if (!if_known(options, [&]<typename Algorithm>(Algorithm algorithm) {
+        recipe = {algorithm.kind,
+                  fields_of(static_cast<const typename Algorithm::Options&>(options))};
+      })) {
+    throw UsageError("The options must be those of SGD, Adam, AdamW, RMSprop or Adagrad.");
+  }
+  return recipe;
+}
+
+std::unique_ptr<optim::Optimizer> make_optimizer(const OptimizerRecipe& recipe,
+                                                 const std::vector<at::Tensor>& parameters) {
+  std::unique_ptr<optim::Optimizer> optimizer;
+  if (!any_known([&]<typename Algorithm>(Algorithm algorithm) {
+        if (recipe.kind == algorithm.kind) {
+          typename Algorithm::Options options(0);
+          assign(options, recipe.settings);
+          optimizer = std::make_unique<typename Algorithm::Type>(distinct(parameters), options);
+        }
+        return optimizer != nullptr;
+      })) {
+    throw UsageError(text("LibTorch has no optimizer named ", recipe.kind, "."));
+  }
+  return optimizer;
 }
 
 }  // namespace isograd

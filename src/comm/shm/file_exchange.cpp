@@ -2,31 +2,19 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
-#include <array>
-#include <cerrno>
-#include <cstring>
 #include <sstream>
 #include <string>
 #include <thread>
 
 #include "base/text.h"
+#include "base/unix_socket.h"
 #include "job/job.h"
 
 namespace isograd {
 namespace {
 
 constexpr timeval kSocketTimeout{.tv_sec = 30, .tv_usec = 0};
-
-template <typename Action>
-auto retrying(Action action) {
-  auto result = action();
-  while (result < 0 && errno == EINTR) {
-    result = action();
-  }
-  return result;
-}
 
 /// An address in the abstract namespace, which leaves no file behind.
 struct Address {
@@ -38,21 +26,6 @@ struct Address {
   sockaddr_un storage{.sun_family = AF_UNIX};
 };
 
-/// One byte, with room for a descriptor.
-struct Parcel {
-  Parcel() {
-    header.msg_iov = &data;
-    header.msg_iovlen = 1;
-    header.msg_control = control.data();
-    header.msg_controllen = control.size();
-  }
-
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr header{};
-};
-
 Descriptor make_socket() {
   return Descriptor(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
 }
@@ -60,10 +33,7 @@ Descriptor make_socket() {
 /// Bounds the waits on `socket`, and says whether its peer runs as this user.
 bool prepare(const Descriptor& socket) {
   ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &kSocketTimeout, sizeof kSocketTimeout);
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
-         peer.uid == ::geteuid();
+  return peer_is_this_user(socket.get());
 }
 
 /// Hands `file` to processes of this user that know the secret, for as long as it lives.
@@ -95,13 +65,7 @@ class Server {
       if (prepare(client) &&
           retrying([&] { return ::recv(client.get(), secret.data(), secret.size(), 0); }) > 0 &&
           secret == secret_) {
-        Parcel parcel;
-        cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
-        rights->cmsg_len = CMSG_LEN(sizeof file_);
-        rights->cmsg_level = SOL_SOCKET;
-        rights->cmsg_type = SCM_RIGHTS;
-        std::memcpy(CMSG_DATA(rights), &file_, sizeof file_);
-        retrying([&] { return ::sendmsg(client.get(), &parcel.header, MSG_NOSIGNAL); });
+        send_descriptor(client.get(), file_);
       }
     }
   }
@@ -119,19 +83,12 @@ Descriptor fetch(const std::string& invitation) {
   std::istringstream(invitation) >> name >> secret;
   const Address address(name);
   const Descriptor socket = make_socket();
-  Parcel parcel;
   if (retrying([&] { return ::connect(socket.get(), address.get(), sizeof address.storage); }) !=
           0 ||
-      !prepare(socket) || ::send(socket.get(), secret.data(), secret.size(), MSG_NOSIGNAL) < 0 ||
-      retrying([&] { return ::recvmsg(socket.get(), &parcel.header, MSG_CMSG_CLOEXEC); }) <= 0) {
+      !prepare(socket) || ::send(socket.get(), secret.data(), secret.size(), MSG_NOSIGNAL) < 0) {
     return {};
   }
-  const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
-  int file = -1;
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-    std::memcpy(&file, CMSG_DATA(rights), sizeof file);
-  }
-  return Descriptor(file);
+  return receive_descriptor(socket.get()).value_or(Descriptor());
 }
 
 }  // namespace

@@ -1,0 +1,28 @@
+"""Calls between named workers, with the interface of torch.distributed.rpc."""
+
+from isograd._C import RemoteError
+from isograd.rpc import functions
+from isograd.rpc._calls import WorkerInfo, get_worker_info, rpc_async, rpc_sync
+from isograd.rpc._lifetime import BackendType, TensorPipeRpcBackendOptions, init_rpc, shutdown
+from isograd.rpc._rref import RRef, remote
+
+__all__ = [
+    "BackendType",
+    "RRef",
+    "RemoteError",
+    "TensorPipeRpcBackendOptions",
+    "WorkerInfo",
+    "functions",
+    "get_worker_info",
+    "init_rpc",
+    "is_available",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+]
+
+
+def is_available() -> bool:
+    """Always true: RPC is part of every build."""
+    return True

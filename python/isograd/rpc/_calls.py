@@ -1,0 +1,96 @@
+"""Workers, and calls to them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from torch.futures import Future
+
+from isograd import _C
+from isograd.rpc._pickling import unwrap
+
+#: As a timeout, it stands for the `rpc_timeout` of `init_rpc`.
+UNSET = -1.0
+
+_FOREVER = timedelta(days=36500)
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    name: str
+    #: The worker's rank.
+    id: int
+
+
+Worker = str | int | WorkerInfo
+Function = Callable[..., Any] | str
+
+
+def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
+    """Of this worker by default."""
+    return WorkerInfo(*_C.worker_info(worker_name or ""))
+
+
+def duration(seconds: float) -> timedelta:
+    """Zero is no limit."""
+    if not seconds >= 0:
+        raise _C.UsageError(f"A timeout is {seconds}, but must be a number of seconds, or 0.")
+    if seconds == 0 or seconds > _FOREVER.total_seconds():
+        return _FOREVER
+    return timedelta(milliseconds=math.ceil(seconds * 1000))
+
+
+def call_timeout(seconds: float) -> timedelta | None:
+    return None if seconds == UNSET else duration(seconds)
+
+
+def request(
+    to: Worker,
+    func: Function,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    timeout: float,
+) -> tuple[int, Function, tuple[Any, ...], Mapping[str, Any], timedelta | None]:
+    """The arguments of the extension's calls."""
+    if isinstance(func, str):
+        if kwargs:
+            raise _C.UsageError(f"The C++ function {func!r} takes no keyword arguments.")
+    elif not callable(func):
+        raise TypeError(f"func must be callable, or a C++ function's name, but is {func!r}.")
+    if args is not None and not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, but is a {type(args).__name__}. Write args=(x,).")
+    rank = _C.worker_id(to) if isinstance(to, str) else to if isinstance(to, int) else to.id
+    return rank, func, tuple(args or ()), kwargs or {}, call_timeout(timeout)
+
+
+def rpc_sync(
+    to: Worker,
+    func: Function,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET,
+) -> Any:
+    """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
+
+    Args:
+        to: The worker's name, rank or `WorkerInfo`.
+        func: A callable that can be pickled, or the name of a function that a C++ worker has
+            registered.
+        timeout: In seconds, or 0 for none. By default the `rpc_timeout` of `init_rpc`.
+    """
+    return unwrap(_C.rpc_sync(*request(to, func, args, kwargs, timeout)))
+
+
+def rpc_async(
+    to: Worker,
+    func: Function,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET,
+) -> Future[Any]:
+    """As `rpc_sync`, but returns once the arguments have been read, so they may then be changed."""
+    future: Future[Any] = Future()
+    _C.rpc_async(*request(to, func, args, kwargs, timeout), future)
+    return future

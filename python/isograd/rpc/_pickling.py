@@ -1,0 +1,146 @@
+"""Pickles calls and their outcomes, and runs the calls that arrive. The extension calls these."""
+
+import contextlib
+import io
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.futures import Future
+
+from isograd import _C
+
+Attachment = torch.Tensor | _C.Reference
+
+_loading = threading.local()
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves tensors and references beside the pickle, where the library sees them."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.attachments: list[Attachment] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, HasReference):
+            return self._attach(obj._reference, _attachment)
+        if not isinstance(obj, torch.Tensor):
+            return NotImplemented
+        if type(obj) in (torch.Tensor, nn.Parameter) and can_travel(obj):
+            return self._attach(obj, _parameter if type(obj) is nn.Parameter else _attachment)
+        if obj.requires_grad and torch.is_grad_enabled() and _C.is_recording():
+            raise _C.UsageError(
+                f"A gradient cannot travel back to a {type(obj).__name__} of layout {obj.layout}. "
+                "Send a dense or sparse COO torch.Tensor, or detach it."
+            )
+        return NotImplemented
+
+    def _attach(self, attachment: Attachment, restore: Callable[[int], Any]) -> Any:
+        self.attachments.append(attachment)
+        return restore, (len(self.attachments) - 1,)
+
+
+class HasReference:
+    """The base of `RRef`."""
+
+    _reference: _C.Reference
+
+
+def can_travel(tensor: torch.Tensor) -> bool:
+    unusual = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return tensor.layout in (torch.strided, torch.sparse_coo) and not unusual
+
+
+def _attachment(index: int) -> Any:
+    return _loading.attachments[index]
+
+
+def _parameter(index: int) -> torch.Tensor:
+    """One that was recorded stays a plain tensor, whose gradient goes back to the sender's."""
+    tensor: torch.Tensor = _attachment(index)
+    return nn.Parameter(tensor, tensor.requires_grad) if tensor.is_leaf else tensor
+
+
+def dump(value: Any) -> tuple[bytes, list[Attachment]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return file.getvalue(), pickler.attachments
+
+
+def dump_outcome(outcome: Any) -> tuple[bytes, list[Attachment]]:
+    try:
+        return dump(outcome)
+    except Exception as error:
+        return dump(Raised(error))
+
+
+def load(data: bytes, attachments: list[Any]) -> Any:
+    outer = getattr(_loading, "attachments", None)
+    _loading.attachments = attachments
+    try:
+        return pickle.loads(data)
+    finally:
+        _loading.attachments = outer
+
+
+class Raised:
+    """The outcome of a function that raised. It keeps no frame alive."""
+
+    def __init__(self, error: BaseException) -> None:
+        name, _ = _C.worker_info("")
+        summary = traceback.format_exception_only(error)[-1].strip()
+        details = "".join(traceback.format_exception(error)).rstrip()
+        self._message = f'On worker "{name}", {summary}\n\n{details}'
+        self._type = b""
+        # Such as SystemExit must not end the caller too.
+        if isinstance(error, Exception):
+            with contextlib.suppress(pickle.PicklingError, AttributeError):
+                self._type = pickle.dumps(type(error))
+
+    def exception(self) -> Exception:
+        """Of the same type if that is known here, and can be made from a message."""
+        with contextlib.suppress(Exception):
+            error: Exception = pickle.loads(self._type)(self._message)
+            if self._message in error.args:
+                return error
+        return _C.RemoteError(self._message)
+
+
+def unwrap(outcome: Any) -> Any:
+    if type(outcome) is Raised:
+        raise outcome.exception()
+    return outcome
+
+
+def serve(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The outcome of a call, or a promise of it."""
+    try:
+        result = function(*args, **kwargs)
+        return _promise(result) if hasattr(function, "_wrapped_async_rpc_function") else result
+    except BaseException as error:
+        return Raised(error)
+
+
+def _promise(future: Any) -> _C.Promise:
+    if not isinstance(future, torch._C.Future):
+        raise TypeError(
+            f"A function with async_execution must return a Future, not {type(future).__name__}."
+        )
+    promise = _C.Promise()
+    future.add_done_callback(lambda done: promise.keep(serve(done.value, (), {})))
+    return promise
+
+
+def complete(future: Future[Any], read: Callable[[], Any]) -> None:
+    try:
+        result = unwrap(read())
+    except Exception as error:
+        future.set_exception(error.with_traceback(None))  # type: ignore[arg-type]
+    else:
+        future.set_result(result)

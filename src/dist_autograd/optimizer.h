@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace isograd::dist_autograd {
+
+/// Throws a `UsageError` unless this worker has the context.
+void check_context(std::int64_t context_id);
+
+/// Runs `step` with the context's gradients as the `.grad` of `parameters`, which have none if the
+/// context has not reached this worker. Steps take turns.
+void step_with_gradients(std::int64_t context_id, std::vector<at::Tensor> parameters,
+                         c10::function_ref<void()> step);
+
+}  // namespace isograd::dist_autograd

@@ -1,0 +1,201 @@
+#include "dist_autograd/pass.h"
+
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "base/text.h"
+
+namespace isograd::dist_autograd {
+
+namespace autograd = torch::autograd;
+
+/// Gives the gradients of one message, or of none as the pass's last node. Its last edge, and its
+/// input, serve only to order it.
+struct Pass::Gate final : autograd::Node {
+  /// The lowest sequence number lets all work that is ready go first.
+  Gate(Pass& pass, std::int64_t sent_at, autograd::edge_list edges, const at::Tensor& token)
+      : Node(0, std::move(edges)), pass(pass), sent_at(sent_at) {
+    add_input_metadata(token);
+  }
+
+  [[nodiscard]] std::string name() const override { return "isograd::AwaitGradients"; }
+
+  autograd::variable_list apply(autograd::variable_list&& /*token*/) override {
+    autograd::variable_list gradients = pass.await_gradients(sent_at);
+    gradients.resize(num_outputs());
+    for (std::size_t index = 0; index < gradients.size(); ++index) {
+      if (const autograd::Edge& edge = next_edge(index);
+          edge.is_valid() && gradients[index].defined()) {
+        gradients[index] =
+            gradients[index].to(edge.function->input_metadata(edge.input_nr).device());
+      }
+    }
+    return gradients;
+  }
+
+  Pass& pass;
+  const std::int64_t sent_at;
+};
+
+std::shared_ptr<Record> Pass::record() const {
+  std::shared_ptr<Record> record = record_.lock();
+  if (!record) {
+    throw UsageError("The context was released during its backward pass.");
+  }
+  return record;
+}
+
+std::vector<Source> Pass::explore_roots(const std::vector<at::Tensor>& roots) {
+  for (const at::Tensor& root : roots) {
+    if (!root.defined() || !root.requires_grad() || root.numel() != 1 || root.is_complex()) {
+      throw UsageError(text("Root ", roots_.size(),
+                            " of the backward pass must be a real scalar that requires grad."));
+    }
+    roots_.push_back(autograd::impl::gradient_edge(root));
+    seeds_.push_back(at::ones_like(root));
+  }
+  return walk(roots_);
+}
+
+std::vector<Source> Pass::explore(const std::vector<Source>& sent) {
+  autograd::edge_list starts;
+  std::map<std::int64_t, autograd::edge_list> messages;
+  for (const auto& [worker, time, place] : sent) {
+    autograd::edge_list& all = messages[time];
+    if (all.empty()) {
+      all = record()->departure(time);
+    }
+    departures_[time].resize(all.size());
+    starts.push_back(departures_[time].at(place) = all.at(place));
+  }
+  return walk(std::move(starts));
+}
+
+std::vector<Source> Pass::walk(autograd::edge_list edges) {
+  std::vector<Source> found;
+  while (!edges.empty()) {
+    const autograd::Edge edge = std::move(edges.back());
+    edges.pop_back();
+    if (!edge.is_valid()) {
+      continue;
+    }
+    if (const auto* arrival = dynamic_cast<const Arrival*>(edge.function.get())) {
+      if (arrival->record.lock() != record()) {
+        throw UsageError(text("The backward pass has reached a tensor that came from ",
+                              agent_.label(arrival->sender),
+                              " in another context. Detach a tensor that outlives its context."));
+      }
+      arrivals_.emplace(arrival->time, edge.function);
+      if (const Source source{arrival->sender, arrival->sent_at, edge.input_nr};
+          reached_.insert(source).second) {
+        found.push_back(source);
+      }
+    }
+    if (visited_.insert(edge.function.get()).second) {
+      accumulation_.reach(edge.function);
+      edges.insert(edges.end(), edge.function->next_edges().begin(),
+                   edge.function->next_edges().end());
+    }
+  }
+  return found;
+}
+
+std::vector<at::Tensor> Pass::differentiate(bool retain_graph) {
+  const auto unlink = c10::make_scope_exit([this] {
+    for (const auto& [time, arrival] : arrivals_) {
+      static_cast<Arrival&>(*arrival).pass.reset();
+      arrival->next_edges().clear();
+    }
+  });
+  // From the earliest time on, each arrival and each gate leads to the gate before it. Autograd
+  // runs a node only if it leads to something that is asked for, so the end is asked for.
+  const at::Tensor token = at::zeros({});
+  const autograd::Edge end(make_node<Gate>(*this, 0, autograd::edge_list(), token), 0);
+  std::map<std::int64_t, autograd::Edge> gates{{0, end}};
+  for (auto [time, edges] : departures_) {
+    edges.push_back(gates.rbegin()->second);
+    gates.emplace(time, autograd::Edge(make_node<Gate>(*this, time, std::move(edges), token), 0));
+  }
+  for (const auto& [time, arrival] : arrivals_) {
+    static_cast<Arrival&>(*arrival).pass = weak_from_this();
+    arrival->next_edges() = {std::prev(gates.lower_bound(time))->second};
+  }
+  autograd::edge_list roots = roots_;
+  roots.insert(roots.end(), {gates.rbegin()->second, end});
+  std::vector<at::Tensor> seeds = seeds_;
+  seeds.insert(seeds.end(), {token, token});
+  autograd::edge_list wanted = accumulation_.leaves();
+  wanted.push_back(end);
+
+  std::vector<at::Tensor> gradients = autograd::Engine::get_default_engine().execute(
+      roots, seeds, retain_graph, /*create_graph=*/false, /*accumulate_grad=*/false, wanted);
+  gradients.pop_back();
+  return gradients;
+}
+
+void Pass::run(bool retain_graph) {
+  rpc::Pool::step_aside();
+  const rpc::TraceScope untraced(nullptr);
+  std::vector<at::Tensor> gradients;
+  try {
+    check();
+    gradients = differentiate(retain_graph);
+  } catch (...) {
+    accumulation_.abandon();
+    throw;
+  }
+  accumulation_.add(*record(), std::move(gradients));
+}
+
+void Pass::send_back(const Arrival& arrival, const std::vector<at::Tensor>& gradients) {
+  std::vector<at::Tensor> on_host;
+  on_host.reserve(gradients.size());
+  for (const at::Tensor& gradient : gradients) {
+    on_host.push_back(gradient.defined() ? gradient.detach().cpu() : gradient);
+  }
+  agent_.notify(
+      arrival.sender, kGradients,
+      rpc::detail::Convert::to_values(record()->id(), id_, arrival.sent_at, std::move(on_host)));
+}
+
+void Pass::deliver(std::int64_t sent_at, std::vector<at::Tensor> gradients) {
+  const std::scoped_lock lock(mutex_);
+  delivered_.emplace(sent_at, std::move(gradients));
+  changed_.notify_all();
+}
+
+std::vector<at::Tensor> Pass::await_gradients(std::int64_t sent_at) {
+  const Deadline deadline(agent_.timeout());
+  std::unique_lock lock(mutex_);
+  if (!changed_.wait_for(lock, deadline.remaining(),
+                         [&] { return error_ || delivered_.contains(sent_at); })) {
+    throw TimeoutError(text("After ", deadline.seconds(), " s, ", agent_.label(agent_.self()),
+                            " had not got the gradients that its backward pass needs. Raise "
+                            "rpc_timeout if the pass is that slow."));
+  }
+  if (error_) {
+    std::rethrow_exception(error_);
+  }
+  return std::move(delivered_.extract(sent_at).mapped());
+}
+
+bool Pass::abort(std::exception_ptr error) {
+  const std::scoped_lock lock(mutex_);
+  if (error_) {
+    return false;
+  }
+  error_ = std::move(error);
+  changed_.notify_all();
+  return true;
+}
+
+void Pass::check() {
+  const std::scoped_lock lock(mutex_);
+  if (error_) {
+    std::rethrow_exception(error_);
+  }
+}
+
+}  // namespace isograd::dist_autograd

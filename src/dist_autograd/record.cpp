@@ -1,0 +1,138 @@
+#include "dist_autograd/record.h"
+
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include "base/text.h"
+#include "dist_autograd/pass.h"
+
+namespace isograd::dist_autograd {
+namespace {
+
+namespace autograd = torch::autograd;
+
+/// A time later than `after`, and than all that this process has had.
+std::int64_t next_time(std::int64_t after = 0) {
+  static std::atomic<std::int64_t> clock{0};
+  std::int64_t now = clock;
+  while (!clock.compare_exchange_weak(now, std::max(now, after) + 1)) {
+  }
+  return std::max(now, after) + 1;
+}
+
+}  // namespace
+
+autograd::variable_list Arrival::apply(autograd::variable_list&& gradients) {
+  const std::shared_ptr<Pass> running = pass.lock();
+  if (!running) {
+    throw UsageError(
+        "backward() has reached a tensor that came from another worker, whose gradient would be "
+        "lost. Use dist_autograd's backward, or detach that tensor.");
+  }
+  running->send_back(*this, gradients);
+  return autograd::variable_list(num_outputs());
+}
+
+rpc::Tag Record::sent(rpc::Kind kind, int to, const std::vector<at::Tensor>& tensors) {
+  autograd::edge_list edges;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.requires_grad()) {
+      edges.push_back(autograd::impl::gradient_edge(tensor));
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  if (closed_) {
+    return {};
+  }
+  if (kind == rpc::Kind::Request) {
+    ++requests_[to];
+  }
+  const std::int64_t time = next_time();
+  if (!edges.empty()) {
+    departures_.emplace(time, std::move(edges));
+  }
+  return {id_, time};
+}
+
+void Record::received(int from, const rpc::Tag& tag, const std::vector<at::Tensor>& tensors) {
+  const std::int64_t time = next_time(tag.time);
+  NodePtr arrival;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.requires_grad()) {
+      arrival = arrival ? arrival : make_node<Arrival>(weak_from_this(), from, tag.time, time);
+      tensor.set_requires_grad(false);
+      autograd::set_history(tensor, arrival);
+    }
+  }
+}
+
+autograd::edge_list Record::departure(std::int64_t time) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = departures_.find(time);
+  if (found == departures_.end()) {
+    throw UsageError(text("Context ", id_, " has been released on this worker."));
+  }
+  return found->second;
+}
+
+std::shared_ptr<Pass> Record::join_pass(rpc::Agent& agent, std::uint64_t id) {
+  std::shared_ptr<Pass> earlier;
+  const std::scoped_lock lock(mutex_);
+  if (pass_ && pass_->id() == id) {
+    return pass_;
+  }
+  // The news that a worker's earlier pass has failed may come after its next one.
+  if (pass_ && (pass_->leader() == agent.self() || pass_->leader() != rpc::maker_of(id))) {
+    throw UsageError(text("Context ", id_,
+                          " has a backward pass under way. Give each of those that run at once a "
+                          "context of its own."));
+  }
+  earlier = std::exchange(pass_, std::make_shared<Pass>(agent, weak_from_this(), id));
+  if (earlier) {
+    earlier->abort(std::make_exception_ptr(StepAbortedError("A later backward pass has begun.")));
+  }
+  return pass_;
+}
+
+std::shared_ptr<Pass> Record::pass(std::optional<std::uint64_t> id) {
+  const std::scoped_lock lock(mutex_);
+  return pass_ && id.value_or(pass_->id()) == pass_->id() ? pass_ : nullptr;
+}
+
+void Record::end_pass(std::uint64_t id) {
+  std::shared_ptr<Pass> ended;
+  const std::scoped_lock lock(mutex_);
+  if (pass_ && pass_->id() == id) {
+    ended.swap(pass_);
+  }
+}
+
+Gradients Record::gradients() {
+  const std::scoped_lock lock(mutex_);
+  return gradients_.copy();
+}
+
+void Record::set_gradients(const Gradients& gradients) {
+  Gradients replaced = gradients;
+  const std::scoped_lock lock(mutex_);
+  if (!closed_) {
+    std::swap(gradients_, replaced);
+  }
+}
+
+std::map<int, std::int64_t> Record::close() {
+  Gradients gradients;
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  std::swap(gradients, gradients_);
+  const auto departures = std::exchange(departures_, {});
+  const auto pass = std::exchange(pass_, nullptr);
+  auto requests = std::exchange(requests_, {});
+  lock.unlock();
+  if (pass) {
+    pass->abort(std::make_exception_ptr(
+        UsageError(text("Context ", id_, " was released during its backward pass."))));
+  }
+  return requests;
+}
+
+}  // namespace isograd::dist_autograd

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <isograd/rpc.h>
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/process.h"
+#include "comm/channel.h"
+#include "rpc/calls.h"
+#include "rpc/functions.h"
+#include "rpc/pool.h"
+#include "rpc/quiet.h"
+#include "rpc/references.h"
+#include "rpc/service.h"
+#include "rpc/switchboard.h"
+
+namespace isograd::rpc {
+
+/// A number that no worker has given out before. It is positive, also as a signed one.
+std::uint64_t unique_id(int worker);
+int maker_of(std::uint64_t id);
+
+struct Request {
+  int to = 0;
+  std::string function;
+  std::optional<Milliseconds> timeout;
+  /// What messages call it, if not `function`.
+  std::string title;
+};
+
+/// One worker, from `init_rpc` to `shutdown`: it makes calls and serves them. Thread-safe.
+class Agent : public std::enable_shared_from_this<Agent> {
+ public:
+  /// Local. `switchboard` must have been introduced. Throws a `UsageError` for a bad device map.
+  Agent(std::shared_ptr<Channel> channel, std::vector<std::string> names,
+        std::unique_ptr<Switchboard> switchboard, const Options& options);
+
+  /// Adds one of the library's own functions, whose first parameter is the caller. Before `serve`.
+  template <typename Function>
+  void define(const std::string& name, Function function) {
+    own_functions_.emplace(name, detail::untyped(std::function(std::move(function))));
+  }
+  void add_service(std::unique_ptr<Service> service) { service_ = std::move(service); }
+  void serve();
+  /// As `Quiet::await`.
+  void await_quiet(Milliseconds timeout) { quiet_.await(timeout); }
+  /// As an abrupt `shutdown`. Once, for one that has served.
+  void stop();
+
+  [[nodiscard]] int self() const { return self_; }
+  [[nodiscard]] int size() const { return static_cast<int>(names_.size()); }
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+  /// As in `worker "server" (rank 1)`.
+  [[nodiscard]] std::string label(int worker) const;
+  [[nodiscard]] bool is_lost(int worker) { return calls_.is_lost(worker); }
+  [[nodiscard]] Milliseconds timeout() const { return timeout_; }
+  [[nodiscard]] Deadline deadline(std::optional<Milliseconds> timeout) const;
+  [[nodiscard]] References& references() { return references_; }
+  [[nodiscard]] Service& service() { return *service_; }
+  [[nodiscard]] bool is_idle();
+  [[nodiscard]] std::uint64_t activity() const { return calls_.activity(); }
+
+  /// As `rpc_sync`, `rpc_async` and `remote`.
+  c10::IValue call(const Request& request, const Values& arguments);
+  FuturePtr start(const Request& request, const Values& arguments, std::uint64_t keeper = 0);
+  ReferencePtr create(const Request& request, const Values& arguments);
+  /// Calls one of the library's own functions, with no answer and no trace.
+  void notify(int to, const std::string& function, const Values& arguments);
+  /// Runs `chore`, which must not throw, on a thread that no user's function can hold up.
+  void post(std::function<void()> chore) { chores_.post(1, std::move(chore)); }
+
+ private:
+  /// What is kept of a request while its function runs.
+  struct Errand {
+    int caller = 0;
+    Header header;
+    TracePtr trace;
+    /// Null unless the result stays here.
+    ReferencePtr keeper;
+  };
+
+  void send_request(const Request& request, const Values& arguments, std::uint64_t keeper,
+                    const TracePtr& trace, Calls::Settle settle);
+  void send(int to, Header header, Letter& letter, const TracePtr& trace);
+  Values read_values(int from, MessageReader& reader, const TracePtr& trace,
+                     const DeviceMap& devices);
+  c10::IValue read_answer(int from, Frame& frame, const TracePtr& trace);
+
+  void on_frame(int from, Frame frame);
+  void on_loss(int worker, const std::string& cause);
+  void on_tick();
+  void run(int caller, Frame& frame);
+  void finish(const Errand& errand, const c10::IValue& result, std::exception_ptr error);
+
+  std::shared_ptr<Channel> channel_;
+  const int self_;
+  const std::vector<std::string> names_;
+  const Milliseconds timeout_;
+  /// By worker: for the arguments that go to it, and for the results that come from it.
+  std::vector<DeviceMap> devices_there_;
+  std::vector<DeviceMap> devices_back_;
+  std::map<std::string, Body, std::less<>> own_functions_;
+  const std::unique_ptr<Switchboard> switchboard_;
+  Calls calls_;
+  References references_{*this};
+  Quiet quiet_{*this};
+  std::unique_ptr<Service> service_;
+  /// For users' functions, and for all else that must not run on the switchboard's thread.
+  Pool functions_;
+  Pool chores_;
+};
+
+}  // namespace isograd::rpc

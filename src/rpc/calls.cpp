@@ -1,0 +1,123 @@
+#include "rpc/calls.h"
+
+#include <isograd/error.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "job/wait.h"
+
+namespace isograd::rpc {
+
+Calls::Calls(std::vector<std::string> labels) : callees_(labels.size()) {
+  for (std::size_t worker = 0; worker < labels.size(); ++worker) {
+    callees_[worker].label = std::move(labels[worker]);
+  }
+}
+
+std::exception_ptr Calls::loss_of(const Call& call) const {
+  const Callee& callee = callees_[call.to];
+  return std::make_exception_ptr(
+      PeerError(text("No answer to ", call.what, ": ", callee.label, " ", callee.loss, ".")));
+}
+
+std::exception_ptr Calls::lateness_of(const Call& call) const {
+  return std::make_exception_ptr(TimeoutError(
+      text("No answer to ", call.what, " from ", callees_[call.to].label, " within ",
+           call.deadline.seconds(), " s. It may still run there. Give the call more time.")));
+}
+
+void Calls::await_room(const Call& call, const std::function<std::size_t()>& backlog) {
+  std::unique_lock lock(mutex_);
+  const Callee& callee = callees_[call.to];
+  // Calls that have timed out are no longer pending, but may still be in the backlog.
+  while (callee.pending.size() >= kCountLimit ||
+         std::max<std::uint64_t>(callee.bytes, backlog()) >= kByteLimit) {
+    if (call.deadline.passed()) {
+      throw TimeoutError(text("For ", call.deadline.seconds(), " s, ", callee.label,
+                              " had no room for ", call.what, ": ", callee.pending.size(),
+                              " earlier calls of this worker are still unanswered."));
+    }
+    room_.wait_for(lock, Wait::kPoll);
+  }
+}
+
+std::uint64_t Calls::open(Call call) {
+  std::unique_lock lock(mutex_);
+  ++activity_;
+  Callee& callee = callees_[call.to];
+  if (!callee.loss.empty()) {
+    ++activity_;
+    lock.unlock();
+    call.settle(nullptr, loss_of(call));
+    return 0;
+  }
+  callee.bytes += call.bytes;
+  callee.pending.emplace(++last_id_, std::move(call));
+  return last_id_;
+}
+
+Calls::Call Calls::take(Callee& callee, std::uint64_t id) {
+  ++activity_;
+  Call call = std::move(callee.pending.extract(id).mapped());
+  callee.bytes -= call.bytes;
+  room_.notify_all();
+  return call;
+}
+
+bool Calls::answer(int from, std::uint64_t id, const std::shared_ptr<Frame>& frame) {
+  std::unique_lock lock(mutex_);
+  if (!callees_[from].pending.contains(id)) {
+    return false;
+  }
+  const Call call = take(callees_[from], id);
+  lock.unlock();
+  call.settle(frame, nullptr);
+  return true;
+}
+
+void Calls::expire() {
+  std::vector<Call> late;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (Callee& callee : callees_) {
+      for (auto next = callee.pending.begin(); next != callee.pending.end();) {
+        if (const auto& [id, call] = *next++; call.deadline.passed()) {
+          late.push_back(take(callee, id));
+        }
+      }
+    }
+  }
+  for (const Call& call : late) {
+    call.settle(nullptr, lateness_of(call));
+  }
+}
+
+void Calls::lose(int worker, const std::string& cause) {
+  std::vector<Call> ended;
+  {
+    const std::scoped_lock lock(mutex_);
+    Callee& callee = callees_[worker];
+    if (callee.loss.empty()) {
+      callee.loss = cause;
+    }
+    while (!callee.pending.empty()) {
+      ended.push_back(take(callee, callee.pending.begin()->first));
+    }
+  }
+  for (const Call& call : ended) {
+    call.settle(nullptr, loss_of(call));
+  }
+}
+
+bool Calls::is_lost(int worker) {
+  const std::scoped_lock lock(mutex_);
+  return !callees_[worker].loss.empty();
+}
+
+bool Calls::is_empty() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(callees_, [](const Callee& each) { return each.pending.empty(); });
+}
+
+}  // namespace isograd::rpc

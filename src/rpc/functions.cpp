@@ -1,0 +1,62 @@
+#include "rpc/functions.h"
+
+#include <isograd/rpc.h>
+
+#include <map>
+#include <mutex>
+
+#include "base/text.h"
+
+namespace isograd::rpc {
+namespace {
+
+struct Function {
+  std::size_t arity = 0;
+  Body body;
+};
+
+struct Registry {
+  std::mutex mutex;
+  /// Entries stay for good.
+  std::map<std::string, Function, std::less<>> functions;
+};
+
+/// Never destroyed: functions may run while the process exits.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+const Function& find(std::string_view name) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().functions.find(name);
+  if (found == registry().functions.end()) {
+    throw UsageError(text("No function is registered as \"", name,
+                          "\". Register it on this worker before init_rpc."));
+  }
+  return found->second;
+}
+
+}  // namespace
+
+void detail::define(const std::string& name, std::size_t arity, Body body) {
+  const std::scoped_lock lock(registry().mutex);
+  if (name.empty() || name.starts_with("isograd.")) {
+    throw UsageError(text("A function cannot be registered as \"", name,
+                          "\": a name must not be empty, or begin with \"isograd.\"."));
+  }
+  if (!registry().functions.try_emplace(name, arity, std::move(body)).second) {
+    throw UsageError(text("A function is already registered as \"", name, "\"."));
+  }
+}
+
+c10::IValue run_function(std::string_view name, Values arguments) {
+  const Function& function = find(name);
+  if (arguments.size() != function.arity) {
+    throw UsageError(text("The function \"", name, "\" takes ", function.arity,
+                          " arguments, but got ", arguments.size(), "."));
+  }
+  return function.body(std::move(arguments));
+}
+
+}  // namespace isograd::rpc

@@ -1,0 +1,250 @@
+#include "rpc/references.h"
+
+#include <future>
+
+#include "base/text.h"
+#include "comm/completion.h"
+#include "rpc/agent.h"
+
+namespace isograd::rpc {
+namespace {
+
+constexpr const char* kBorrow = "isograd.borrow";
+constexpr const char* kRepay = "isograd.repay";
+constexpr const char* kFetch = "isograd.to_here";
+
+using Repayments = std::vector<std::pair<std::uint64_t, std::int64_t>>;
+
+}  // namespace
+
+detail::Reference::~Reference() {
+  if (const auto agent = origin_.is_this_process() ? agent_.lock() : nullptr) {
+    agent->references().forget(*this);
+  }
+}
+
+std::shared_ptr<Agent> detail::Reference::agent() const {
+  check_origin(origin_);
+  std::shared_ptr<Agent> agent = agent_.lock();
+  if (!agent) {
+    throw UsageError("This RRef is from before shutdown, which has freed its value.");
+  }
+  return agent;
+}
+
+bool detail::Reference::is_confirmed() const {
+  return value_ || (creation_ ? creation_->hasValue() : debt_ > 0);
+}
+
+References::References(Agent& agent) : agent_(agent) {
+  agent.define(kBorrow, [this](int from, std::uint64_t id) { lend(from, {owned(id)}); });
+  agent.define(kRepay, [this](int from, const Repayments& repayments) {
+    for (const auto& [id, count] : repayments) {
+      change_loan(from, id, -count, nullptr);
+    }
+  });
+  agent.define(kFetch, [this](int /*from*/, std::uint64_t id) {
+    const ReferencePtr reference = owned(id);
+    // Nothing else holds it if this call has overtaken the one that makes the value.
+    reference->value()->addCallback([reference](c10::ivalue::Future& /*unused*/) {});
+    return c10::IValue(reference->value());
+  });
+}
+
+ReferencePtr References::find_or_add(const ReferenceName& name) {
+  const std::scoped_lock lock(mutex_);
+  std::weak_ptr<Reference>& entry = known_[name.id];
+  ReferencePtr reference = entry.lock();
+  if (!reference) {
+    entry = reference =
+        std::make_shared<Reference>(agent_.weak_from_this(), name,
+                                    name.owner == agent_.self() ? detail::make_future() : FuturePtr());
+  }
+  return reference;
+}
+
+ReferencePtr References::owned(std::uint64_t id) {
+  ReferencePtr reference = find_or_add({agent_.self(), id});
+  if (!reference->value()) {
+    refuse_malformed("it takes this worker for the owner of another's reference");
+  }
+  check_creator(*reference);
+  return reference;
+}
+
+void References::check_creator(Reference& reference) {
+  const int creator = maker_of(reference.name().id);
+  if (reference.value() && !reference.is_begun_ && agent_.is_lost(creator) &&
+      !reference.is_begun_.exchange(true)) {
+    reference.value()->setError(std::make_exception_ptr(
+        PeerError(text("This RRef has no value: ", agent_.label(creator), ", which made it, has gone."))));
+  }
+}
+
+ReferencePtr References::own(c10::IValue value) {
+  ReferencePtr reference = find_or_add({agent_.self(), unique_id(agent_.self())});
+  reference->is_begun_ = true;
+  reference->value()->markCompleted(std::move(value));
+  return reference;
+}
+
+ReferencePtr References::create(int owner, const std::function<FuturePtr(std::uint64_t)>& make) {
+  ReferencePtr reference = find_or_add({owner, unique_id(agent_.self())});
+  reference->creation_ = make(reference->name().id);
+  reference->debt_ += owner == agent_.self() ? 0 : 1;
+  return reference;
+}
+
+ReferencePtr References::keep(int creator, std::uint64_t id) {
+  ReferencePtr reference = owned(id);
+  if (creator != agent_.self()) {
+    lend(creator, {reference});
+  }
+  return reference->is_begun_.exchange(true) ? nullptr : reference;
+}
+
+void References::change_loan(int borrower, std::uint64_t id, std::int64_t change,
+                             ReferencePtr reference) {
+  Loan ended;
+  const std::scoped_lock lock(mutex_);
+  if (stopped_ || agent_.is_lost(borrower)) {
+    return;
+  }
+  Loan& loan = loans_[borrower][id];
+  if (reference) {
+    loan.reference.swap(reference);
+  }
+  if ((loan.count += change) == 0) {
+    ended = std::move(loan);
+    loans_[borrower].erase(id);
+  }
+}
+
+void References::lend(int to, const std::vector<ReferencePtr>& references) {
+  for (const ReferencePtr& reference : references) {
+    change_loan(to, reference->name().id, 1, reference);
+  }
+}
+
+std::vector<ReferencePtr> References::borrow(int from, const std::vector<ReferenceName>& names) {
+  std::vector<ReferencePtr> references;
+  for (const ReferenceName& name : names) {
+    if (name.owner < 0 || name.owner >= agent_.size() || maker_of(name.id) >= agent_.size()) {
+      refuse_malformed("a reference names no worker");
+    }
+    const bool is_mine = name.owner == agent_.self();
+    const ReferencePtr& reference =
+        references.emplace_back(is_mine ? owned(name.id) : find_or_add(name));
+    if (is_mine || from == agent_.self() || (from != name.owner && reference->debt_ > 0)) {
+      repay(from, name.id, 1);
+    } else if (from == name.owner) {
+      ++reference->debt_;
+    } else {
+      const TraceScope untraced(nullptr);
+      agent_
+          .start({.to = reference->owner(), .function = kBorrow, .timeout = kNoTimeout},
+                 detail::Convert::to_values(name.id))
+          ->addCallback([this, from, reference](c10::ivalue::Future& /*unused*/) {
+            ++reference->debt_;
+            repay(from, reference->name().id, 1);
+          });
+    }
+  }
+  return references;
+}
+
+void References::repay(int lender, std::uint64_t id, std::int64_t count) {
+  std::unique_lock lock(mutex_);
+  const bool is_first = repayments_.empty();
+  repayments_[lender].emplace_back(id, count);
+  lock.unlock();
+  if (is_first) {
+    agent_.post([this] { send_repayments(); });
+  }
+}
+
+void References::send_repayments() {
+  std::unique_lock lock(mutex_);
+  auto due = std::exchange(repayments_, {});
+  lock.unlock();
+  for (auto& [lender, repayments] : due) {
+    agent_.notify(lender, kRepay, detail::Convert::to_values(std::move(repayments)));
+  }
+}
+
+void References::forget(const Reference& reference) {
+  {
+    const std::scoped_lock lock(mutex_);
+    // The id may have come again since the last handle went.
+    if (const auto entry = known_.find(reference.name().id);
+        entry != known_.end() && entry->second.expired()) {
+      known_.erase(entry);
+    }
+  }
+  if (reference.debt_ > 0) {
+    repay(reference.owner(), reference.name().id, reference.debt_);
+  }
+}
+
+c10::IValue References::fetch(const ReferencePtr& reference, std::optional<Milliseconds> timeout) {
+  if (reference->creation() && reference->creation()->hasError()) {
+    std::rethrow_exception(reference->creation()->exception_ptr());
+  }
+  const FuturePtr& value = reference->value();
+  if (!value) {
+    return agent_.call({.to = reference->owner(), .function = kFetch, .timeout = timeout},
+                       detail::Convert::to_values(reference->name().id));
+  }
+  if (!value->completed()) {
+    Pool::step_aside();
+    const auto made = std::make_shared<std::promise<void>>();
+    value->addCallback([made](c10::ivalue::Future& /*unused*/) { made->set_value(); });
+    const Deadline deadline = agent_.deadline(timeout);
+    if (made->get_future().wait_for(deadline.remaining()) == std::future_status::timeout) {
+      throw TimeoutError(text("The value of an RRef was not made within ", deadline.seconds(),
+                              " s. Give to_here more time."));
+    }
+  }
+  return detail::await(*value);
+}
+
+std::vector<ReferencePtr> References::all() {
+  std::vector<ReferencePtr> references;
+  const std::scoped_lock lock(mutex_);
+  references.reserve(known_.size());
+  for (const auto& [id, entry] : known_) {
+    if (ReferencePtr reference = entry.lock()) {
+      references.push_back(std::move(reference));
+    }
+  }
+  return references;
+}
+
+void References::lose(int worker) {
+  for (const ReferencePtr& reference : all()) {
+    check_creator(*reference);
+  }
+  std::unique_lock lock(mutex_);
+  const auto forgiven = loans_.extract(worker);
+  lock.unlock();
+}
+
+void References::stop() {
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  const auto forgiven = std::exchange(loans_, {});
+  lock.unlock();
+  for (const ReferencePtr& reference : all()) {
+    if (reference->value()) {
+      reference->value()->setErrorIfNeeded(std::make_exception_ptr(
+          UsageError("This RRef's value was not made before shutdown.")));
+    }
+  }
+}
+
+std::size_t References::count() {
+  const std::scoped_lock lock(mutex_);
+  return known_.size();
+}
+
+}  // namespace isograd::rpc

@@ -1,0 +1,263 @@
+#include "rpc/start.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <sstream>
+
+#include "base/text.h"
+#include "rpc/proof.h"
+
+namespace isograd::rpc {
+namespace {
+
+/// Of frames, messages and the library's own functions.
+constexpr int kProtocol = 1;
+constexpr std::size_t kLongestName = 127;
+constexpr std::size_t kShortestSecret = 16;
+
+struct Slot {
+  const Origin origin;
+  std::mutex mutex;
+  /// From the start of `init_rpc` to the end of `shutdown`.
+  std::atomic<bool> is_taken{false};
+  bool is_stopping = false;
+  std::shared_ptr<Agent> agent;
+  std::unique_ptr<AtExit> at_exit;
+};
+
+/// Never destroyed. A forked child leaves its parent's behind, and may start an agent of its own.
+Slot& slot() {
+  static std::atomic<Slot*> instance{new Slot};
+  if (Slot* old = instance; !old->origin.is_this_process()) {
+    instance.compare_exchange_strong(old, new Slot);
+  }
+  return *instance;
+}
+
+auto& service_maker() {
+  static std::function<std::unique_ptr<Service>(Agent&)> make;
+  return make;
+}
+
+/// What a worker tells the others about itself.
+struct Card {
+  int protocol = kProtocol;
+  std::string name;
+  Address address;
+  std::string token = random_token();
+  /// Of the secret, if it has one.
+  std::string proof;
+
+  [[nodiscard]] std::string encode() const {
+    return text(protocol, " ", std::quoted(name), " ", address.host_identity, " ",
+                address.socket_name, " ", address.ip, " ", address.port, " ", token, " ", proof);
+  }
+  static Card decode(const std::string& encoded) {
+    Card card;
+    std::istringstream(encoded) >> card.protocol >> std::quoted(card.name) >>
+        card.address.host_identity >> card.address.socket_name >> card.address.ip >>
+        card.address.port >> card.token >> card.proof;
+    return card;
+  }
+  [[nodiscard]] std::string proof_of(const std::string& secret) const {
+    std::string digits;
+    if (!secret.empty()) {
+      for (const unsigned byte : prove(secret, "card " + token)) {
+        digits += text(std::hex, std::setfill('0'), std::setw(2), byte);
+      }
+    }
+    return digits;
+  }
+};
+
+/// Runs `step`, and gives all workers its result. If it throws on one, it throws on all.
+std::vector<std::string> share(const Team& team, const char* key,
+                               const std::function<std::string()>& step) {
+  std::string outcome;
+  try {
+    outcome = "+" + step();
+  } catch (const std::exception& error) {
+    outcome = text("-", error.what());
+  }
+  std::vector<std::string> outcomes =
+      team.job->exchange(text("rpc ", key, "/", team.id), team.members, outcome);
+  for (int rank = 0; rank < team.size(); ++rank) {
+    const bool failed = outcomes[rank].starts_with('-');
+    outcomes[rank].erase(0, 1);
+    if (failed) {
+      throw UsageError(text("init_rpc failed on rank ", rank, ": ", outcomes[rank]));
+    }
+  }
+  return outcomes;
+}
+
+void check_arguments(const std::string& name, const Options& options) {
+  const auto is_allowed = [](unsigned char letter) {
+    return (letter < 128 && std::isalnum(letter) != 0) || letter == '_' || letter == ':' ||
+           letter == '-';
+  };
+  if (name.empty() || name.size() > kLongestName || !std::ranges::all_of(name, is_allowed)) {
+    throw UsageError(text("A worker's name must be 1 to ", kLongestName,
+                          " letters, digits, underscores, colons or dashes."));
+  }
+  if (options.num_worker_threads < 1 || options.rpc_timeout <= Milliseconds::zero()) {
+    throw UsageError(text("num_worker_threads is ", options.num_worker_threads,
+                          " and rpc_timeout is ", options.rpc_timeout.count(),
+                          " ms, but both must be positive."));
+  }
+}
+
+void check_secret(const std::string& secret, bool spans_hosts) {
+  if (secret.size() < kShortestSecret && (spans_hosts || !secret.empty())) {
+    throw UsageError(text(
+        secret.empty() ? "The workers are on several hosts, but ISOGRAD_SECRET is not set."
+                       : "ISOGRAD_SECRET is too short.",
+        " A call runs code, so give all workers the same random text of at least ", kShortestSecret,
+        " characters, such as that of `openssl rand -hex 32`."));
+  }
+}
+
+/// All workers come to the same verdict: if any two secrets differ, each differs from some other.
+void compare(const std::vector<Card>& cards, int self, const std::string& secret) {
+  std::map<std::string, int> ranks;
+  for (int rank = 0; rank < std::ssize(cards); ++rank) {
+    const Card& card = cards[rank];
+    if (card.protocol != kProtocol) {
+      throw UsageError(text("Rank ", rank, " speaks version ", card.protocol, " of RPC, and rank ",
+                            self, " version ", kProtocol, ". Use one release of isograd."));
+    }
+    if (const auto [first, is_new] = ranks.emplace(card.name, rank); !is_new) {
+      throw UsageError(text("The worker name \"", card.name, "\" is not unique: ranks ",
+                            first->second, " and ", rank, " both have it."));
+    }
+    if (card.proof != card.proof_of(secret)) {
+      throw UsageError(text("ISOGRAD_SECRET differs between ranks ", self, " and ", rank,
+                            ". Give all workers the same one."));
+    }
+  }
+}
+
+void stop_agent(const ShutdownOptions& options) {
+  Slot& state = slot();
+  std::unique_lock lock(state.mutex);
+  if (!state.agent || std::exchange(state.is_stopping, true)) {
+    return;
+  }
+  std::shared_ptr<Agent> agent = state.agent;
+  lock.unlock();
+  const auto stop = c10::make_scope_exit([&] {
+    agent->stop();
+    lock.lock();
+    state.agent.reset();
+    state.is_taken = state.is_stopping = false;
+    lock.unlock();
+  });
+  if (options.graceful) {
+    agent->await_quiet(options.timeout);
+  }
+}
+
+void publish(const std::shared_ptr<Agent>& agent) {
+  // Made anew, so that it runs before that of the agent's job. Destroyed with no lock held.
+  auto at_exit = std::make_unique<AtExit>([] { stop_agent({.graceful = false}); });
+  const std::scoped_lock lock(slot().mutex);
+  slot().agent = agent;
+  slot().at_exit.swap(at_exit);
+  agent->serve();
+}
+
+}  // namespace
+
+void register_service(std::function<std::unique_ptr<Service>(Agent&)> make) {
+  service_maker() = std::move(make);
+}
+
+std::shared_ptr<Agent> current_agent() {
+  const std::scoped_lock lock(slot().mutex);
+  if (!slot().agent) {
+    throw UsageError("RPC is not running in this process. Call init_rpc first.");
+  }
+  return slot().agent;
+}
+
+void check_not_started() {
+  if (slot().is_taken) {
+    throw UsageError("RPC is already initialized in this process. Call shutdown first.");
+  }
+}
+
+void start_agent(const std::string& name, const std::shared_ptr<Channel>& channel,
+                 const Options& options, const StartTest& test) {
+  {
+    const std::scoped_lock lock(slot().mutex);
+    check_not_started();
+    slot().is_taken = true;
+  }
+  auto give_back = c10::make_scope_exit([] { slot().is_taken = false; });
+  const auto begin = [&](Phase phase) {
+    if (test.before) {
+      test.before(phase);
+    }
+  };
+  const Team& team = channel->team();
+  const std::string& secret = channel->fabric().settings.secret;
+
+  std::unique_ptr<Switchboard> switchboard;
+  const auto introduce = [&] {
+    begin(Phase::Listen);
+    check_arguments(name, options);
+    const bool spans_hosts = !std::ranges::all_of(team.members, [&](int rank) {
+      return std::ranges::binary_search(team.job->neighbours(), rank);
+    });
+    check_secret(secret, spans_hosts);
+    switchboard = std::make_unique<Switchboard>(spans_hosts ? std::optional(team.job->address())
+                                                            : std::nullopt);
+    Card card{.name = name, .address = switchboard->address()};
+    card.proof = card.proof_of(secret);
+    begin(Phase::Introduce);
+    return card.encode();
+  };
+  const std::vector<Card> cards = c10::fmap(share(team, "cards", introduce), &Card::decode);
+  compare(cards, team.rank, secret);
+  // The token keeps apart the jobs that have one secret, or none.
+  switchboard->introduce(team.rank, c10::fmap(cards, [](const Card& card) { return card.address; }),
+                         cards.front().token + secret);
+
+  std::shared_ptr<Agent> agent;
+  const auto make_services = [&] {
+    agent = std::make_shared<Agent>(channel,
+                                    c10::fmap(cards, [](const Card& card) { return card.name; }),
+                                    std::move(switchboard), options);
+    if (test.serves_early) {
+      publish(agent);
+    }
+    begin(Phase::MakeServices);
+    agent->add_service(service_maker()(*agent));
+    begin(Phase::Agree);
+    return std::string();
+  };
+  if (test.serves_early) {
+    make_services();
+  } else {
+    share(team, "ready", make_services);
+    begin(Phase::Serve);
+    publish(agent);
+  }
+  give_back.release();
+}
+
+void init_rpc(const std::string& name, const Group& group, const Options& options) {
+  start_agent(name, Internals::channel(group), options);
+}
+
+void shutdown(const ShutdownOptions& options) {
+  current_agent();
+  if (Pool::depth()) {
+    throw UsageError("shutdown would wait for the remote call or the callback that has called it.");
+  }
+  stop_agent(options);
+}
+
+}  // namespace isograd::rpc

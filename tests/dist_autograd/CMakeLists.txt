@@ -1,0 +1,2 @@
+isograd_test(dist_autograd backward_test.cpp training_test.cpp)
+target_link_libraries(test_dist_autograd PRIVATE rpc_workers)
