@@ -50,7 +50,11 @@ _SYSTEMS = [
     _System("isograd", isograd.rpc, isograd.dist_autograd),
     *(
         _System("torch", torch.distributed.rpc, torch.distributed.autograd, options)
-        for options in ({}, {"_transports": ["uv"]}, {"_transports": ["uv"], "num_worker_threads": 2})
+        for options in (
+            {},
+            {"_transports": ["uv"]},
+            {"_transports": ["uv"], "num_worker_threads": 2},
+        )
     ),
 ]
 

@@ -61,10 +61,12 @@ void bind_error(py::module_& module) {
                         "Ranks disagree about a call or about the model. Fatal.");
   define<PeerError>(module, "PeerError", base, "A rank that was needed has died or left.");
   define<TimeoutError>(module, "TimeoutError", base, "A wait reached its deadline.");
-  define<StepAbortedError>(module, "StepAbortedError", base,
-                           "A backward pass or a stage threw elsewhere. The step can be tried again.");
-  define<rpc::RemoteError>(module, "RemoteError", base,
-                           "A function raised on another worker, with a type that is unknown here.");
+  define<StepAbortedError>(
+      module, "StepAbortedError", base,
+      "A backward pass or a stage threw elsewhere. The step can be tried again.");
+  define<rpc::RemoteError>(
+      module, "RemoteError", base,
+      "A function raised on another worker, with a type that is unknown here.");
 
   // Global, so that it also serves the calls that torch.distributed makes into the backend.
   py::register_exception_translator([](std::exception_ptr thrown) {

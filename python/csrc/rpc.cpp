@@ -96,9 +96,8 @@ void start(int to, py::handle function, const py::tuple& args, py::handle kwargs
       error.discard_as_unraisable("the future of a remote call");
     }
   };
-  on_agent([&](rpc::Agent& agent) {
-    agent.start(call.request, call.arguments)->addCallback(complete);
-  });
+  on_agent(
+      [&](rpc::Agent& agent) { agent.start(call.request, call.arguments)->addCallback(complete); });
 }
 
 ReferenceHandle create(int to, py::handle function, const py::tuple& args, py::handle kwargs,

@@ -27,7 +27,9 @@ class DistributedOptimizer:
         shares: dict[rpc.WorkerInfo, list[rpc.RRef[Any]]] = {}
         for parameter in params_rref:
             if not isinstance(parameter, rpc.RRef):
-                raise TypeError(f"A parameter is a {type(parameter).__name__}. Pass RRef(parameter).")
+                raise TypeError(
+                    f"A parameter is a {type(parameter).__name__}. Pass RRef(parameter)."
+                )
             shares.setdefault(parameter.owner(), []).append(parameter)
         if not shares:
             raise _C.UsageError("DistributedOptimizer got no parameters.")

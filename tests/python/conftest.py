@@ -1,5 +1,9 @@
-"""Prepares the process from which `ranks.run_ranks` forks."""
+"""Prepares the process from which `ranks.run_ranks` forks, and the shared fixtures."""
 
+import os
+import subprocess
+
+import pytest
 import torch
 
 # The first optimizer would import it in every rank, which takes seconds.
@@ -7,3 +11,23 @@ import torch._dynamo
 
 # A forked child cannot use an OpenMP pool that its parent has started.
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, 10.0.0.1 and 10.0.0.2, joined to each other and to nothing else."""
+    names = [f"isograd-{os.getpid()}-{host}" for host in (1, 2)]
+    steps = [f"ip netns add {name}" for name in names]
+    steps.append(f"ip -n {names[0]} link add wire type veth peer name wire netns {names[1]}")
+    for host, name in enumerate(names, 1):
+        steps.append(f"ip -n {name} address add 10.0.0.{host}/24 dev wire")
+        steps += [f"ip -n {name} link set {device} up" for device in ("wire", "lo")]
+    try:
+        if subprocess.run(
+            " && ".join(steps), shell=True, capture_output=True, check=False
+        ).returncode:
+            pytest.skip("This needs iproute2 and the right to make network namespaces.")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True, check=False)

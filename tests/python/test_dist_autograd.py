@@ -165,7 +165,9 @@ def test_the_optimizer_equals_one_process():
     run_caller(3, check)
 
 
-@pytest.mark.parametrize("wrap", [isograd.DistributedDataParallel, nn.parallel.DistributedDataParallel])
+@pytest.mark.parametrize(
+    "wrap", [isograd.DistributedDataParallel, nn.parallel.DistributedDataParallel]
+)
 def test_a_data_parallel_model_is_averaged_inside_a_context(wrap):
     def check(rank):
         model = layer(0)
@@ -199,7 +201,9 @@ def test_sharded_gradients_are_refused_inside_a_context():
 
 
 EXAMPLES = pytest.mark.parametrize(
-    "example", [["parameter_server"], [sys.executable, parameter_server.__file__]], ids=["C++", "Python"]
+    "example",
+    [["parameter_server"], [sys.executable, parameter_server.__file__]],
+    ids=["C++", "Python"],
 )
 
 
@@ -214,24 +218,6 @@ def test_the_example_equals_one_process(example):
         ["isograd", "run", "-n", "3", *example], stdout=subprocess.PIPE, timeout=200, check=True
     )
     assert_equal_to_one_process(job.stdout.decode())
-
-
-@pytest.fixture
-def hosts():
-    """Two network namespaces, 10.0.0.1 and 10.0.0.2, joined to each other and to nothing else."""
-    names = [f"isograd-{os.getpid()}-{host}" for host in (1, 2)]
-    steps = [f"ip netns add {name}" for name in names]
-    steps.append(f"ip -n {names[0]} link add wire type veth peer name wire netns {names[1]}")
-    for host, name in enumerate(names, 1):
-        steps.append(f"ip -n {name} address add 10.0.0.{host}/24 dev wire")
-        steps += [f"ip -n {name} link set {device} up" for device in ("wire", "lo")]
-    try:
-        if subprocess.run(" && ".join(steps), shell=True, capture_output=True, check=False).returncode:
-            pytest.skip("This needs iproute2 and the right to make network namespaces.")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True, check=False)
 
 
 def run_on(hosts, command, **variables):

@@ -11,7 +11,9 @@ def run_workers(size, function, *, options=None, **settings):
     __tracebackhide__ = True
 
     def work(rank):
-        rpc.init_rpc(f"w{rank}", rpc_backend_options=rpc.TensorPipeRpcBackendOptions(**options or {}))
+        rpc.init_rpc(
+            f"w{rank}", rpc_backend_options=rpc.TensorPipeRpcBackendOptions(**options or {})
+        )
         result = function(rank)
         rpc.shutdown()
         return result

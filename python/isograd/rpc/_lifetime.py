@@ -65,7 +65,9 @@ class TensorPipeRpcBackendOptions:
 
 def _device(device: _Device) -> torch.device:
     named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    return torch.device("cpu") if named.type == "cpu" else torch.device(named.type, named.index or 0)
+    return (
+        torch.device("cpu") if named.type == "cpu" else torch.device(named.type, named.index or 0)
+    )
 
 
 def init_rpc(
