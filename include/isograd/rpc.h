@@ -140,9 +140,9 @@ class Future {
   /// The future of what `callback` returns, given this one when it is done.
   template <typename Callback>
   auto then(Callback callback) const {
-    using Next = Future<std::invoke_result_t<Callback&, const Future&>>;
+    using Next = Future<std::invoke_result_t<const Callback&, const Future&>>;
     return detail::Convert::adopt<Next>(future_->then(
-        [callback = std::move(callback)](c10::ivalue::Future& done) mutable {
+        [callback = std::move(callback)](c10::ivalue::Future& done) {
           const auto self = detail::Convert::adopt<Future>(detail::FuturePtr::reclaim_copy(&done));
           return detail::result_of(callback, self);
         },
