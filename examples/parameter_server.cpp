@@ -1,5 +1,5 @@
-// Trains a sparse embedding table on a parameter server, with dense layers that the trainers keep in
-// step, and checks the result against one process. Rank 0 is the server:
+// Trains a sparse embedding table on a parameter server, with dense layers that the trainers keep
+// in step, and checks the result against one process. Rank 0 is the server:
 //
 //   isograd run -n 3 parameter_server
 
@@ -74,7 +74,10 @@ double difference_from_one_process(const std::vector<torch::Tensor>& trained, in
     optimizer.step();
   }
   using torch::nn::utils::parameters_to_vector;
-  return (parameters_to_vector(trained) - parameters_to_vector(parameters)).abs().max().item<double>();
+  return (parameters_to_vector(trained) - parameters_to_vector(parameters))
+      .abs()
+      .max()
+      .item<double>();
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/dist_autograd.cpp
   csrc/error.cpp
   csrc/interpreter.cpp
+  csrc/interrupt.cpp
   csrc/module.cpp
   csrc/module_model.cpp
   csrc/pipeline.cpp

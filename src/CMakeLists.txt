@@ -2,6 +2,7 @@
 add_library(isograd_plain OBJECT
   base/cores.cpp
   base/descriptor.cpp
+  base/interrupt.cpp
   base/network.cpp
   base/process.cpp
   base/settings.cpp
@@ -15,8 +16,13 @@ add_library(isograd_plain OBJECT
   job/deadlock.cpp
   job/job.cpp
   job/links.cpp
+  job/messages.cpp
   job/monitor.cpp
   job/placement.cpp
+  job/protocol.cpp
+  job/protocol_exchange.cpp
+  job/protocol_watch.cpp
+  job/pulse.cpp
   job/status.cpp
   job/wait.cpp
   pipeline/schedule.cpp
@@ -40,6 +46,7 @@ add_library(isograd SHARED
   comm/group.cpp
   comm/init.cpp
   comm/kernels.cpp
+  comm/layered.cpp
   comm/operation.cpp
   comm/portions.cpp
   comm/shm/board.cpp
@@ -49,6 +56,7 @@ add_library(isograd SHARED
   comm/signature.cpp
   comm/sparse.cpp
   comm/staging.cpp
+  comm/suspects.cpp
   comm/transport.cpp
   data_parallel/batch_norm.cpp
   data_parallel/data_parallel.cpp
@@ -61,6 +69,8 @@ add_library(isograd SHARED
   gradients/backward.cpp
   gradients/ballot.cpp
   gradients/bucket.cpp
+  gradients/drift.cpp
+  gradients/finite.cpp
   gradients/flow.cpp
   gradients/flows.cpp
   gradients/gradient_store.cpp

@@ -37,6 +37,11 @@ struct DataParallelOptions {
   /// With a `ShardedOptimizer`: the submodules whose parameters are sharded too. Every rank must
   /// call them in the same order, through `gathered`.
   std::vector<std::shared_ptr<torch::nn::Module>> shard_parameters;
+  /// Whether weights that come to differ between ranks are a `MismatchError`, within 100 steps.
+  /// Turn it off for a method that lets them differ on purpose.
+  bool check_drift = true;
+  /// Whether the first gradient that is not finite gets a warning, which names its rank.
+  bool check_finite = true;
 };
 
 /// Averages a model's gradients over a group for as long as this object lives.

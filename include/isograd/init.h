@@ -17,6 +17,9 @@ struct InitOptions {
   /// The longest wait for other ranks, at start-up and in any call. By default `ISOGRAD_TIMEOUT`
   /// seconds, or 30 minutes.
   std::optional<std::chrono::milliseconds> timeout;
+  /// Whether sums keep rank order between hosts and on GPUs too, so that they equal one process's
+  /// bit for bit. It is slower there. The same on all ranks; `ISOGRAD_EXACT=1` also turns it on.
+  bool exact = false;
 };
 
 /// Joins the job and returns the group of all its ranks. Collective and blocking. With no launcher

@@ -51,6 +51,8 @@ struct PipelineOptions {
   /// As in `DataParallelOptions`.
   std::int64_t bucket_bytes = std::int64_t{25} << 20;
   std::optional<bool> overlap;
+  bool check_drift = true;
+  bool check_finite = true;
 };
 
 /// A micro-batch's loss, and the number of items behind it if that is not its number of rows.

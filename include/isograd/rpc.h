@@ -197,8 +197,8 @@ class RRef {
 /// Lets other workers call `function` as `name`, for the life of the process. Register before
 /// `init_rpc`, since calls can come as soon as that returns on any worker.
 ///
-/// These travel as arguments and results: bools, integers, floats, strings, tensors and `RRef`s, and
-/// `std::optional`, `vector`, `map`, `pair` and `tuple` of those.
+/// These travel as arguments and results: bools, integers, floats, strings, tensors and `RRef`s,
+/// and `std::optional`, `vector`, `map`, `pair` and `tuple` of those.
 template <typename Function>
 void register_function(const std::string& name, Function function) {
   detail::define(name, std::function(std::move(function)));

@@ -57,7 +57,8 @@ T* unbox(const c10::IValue& value) {
 
 /// These throw a `UsageError` for a value of another kind than the one that is wanted.
 [[noreturn]] void refuse(const c10::IValue& value, const std::string& wanted);
-c10::ArrayRef<c10::IValue> items_of(const c10::IValue& value, std::optional<std::size_t> count = {});
+c10::ArrayRef<c10::IValue> items_of(const c10::IValue& value,
+                                    std::optional<std::size_t> count = {});
 
 template <typename T, template <typename...> typename Template>
 inline constexpr bool kIsA = false;

@@ -35,8 +35,10 @@ Milliseconds checked(Milliseconds timeout) {
 }
 
 ChannelPtr start_from_launcher(std::string address, std::optional<int> rank,
-                               std::optional<int> size, std::optional<Milliseconds> timeout) {
-  return dropped_without_gil(Internals::channel(init({std::move(address), rank, size, timeout})));
+                               std::optional<int> size, std::optional<Milliseconds> timeout,
+                               bool exact) {
+  return dropped_without_gil(
+      Internals::channel(init({std::move(address), rank, size, timeout, exact})));
 }
 
 ChannelPtr start_on_store(const StorePtr& store, int rank, int size,

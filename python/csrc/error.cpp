@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "bindings.h"
+#include "interrupt.h"
 
 namespace isograd::python {
 namespace {
@@ -32,6 +33,9 @@ py::handle define(py::module_& module, const std::string& name, py::handle bases
 }
 
 void set_python_error(const Error& error) {
+  if (restore_interrupt()) {
+    return;
+  }
   const auto& classes = python_classes();
   PyErr_SetString(classes.at(classes.contains(typeid(error)) ? typeid(error) : typeid(Error)),
                   error.what());
@@ -52,6 +56,7 @@ void raise_through_autograd() {
 }
 
 void bind_error(py::module_& module) {
+  heed_interrupts();
   const py::handle base = define<Error>(module, "Error", PyExc_RuntimeError,
                                         "The base of every error that isograd raises.");
   define<UsageError>(

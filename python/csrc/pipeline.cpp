@@ -48,7 +48,8 @@ void bind_options(py::module_& module) {
   py::class_<PipelineOptions>(module, "PipelineOptions")
       .def(py::init([](std::optional<int> stages, std::optional<int> microbatches, int schedule,
                        std::optional<int> chunks, int shared, int reduction, bool recompute,
-                       std::optional<c10::Device> device, std::int64_t bucket_bytes) {
+                       std::optional<c10::Device> device, std::int64_t bucket_bytes,
+                       bool check_drift, bool check_finite) {
         return PipelineOptions{.stages = stages,
                                .microbatches = microbatches,
                                .schedule = static_cast<Schedule>(schedule),
@@ -57,7 +58,9 @@ void bind_options(py::module_& module) {
                                .reduction = static_cast<Reduce>(reduction),
                                .recompute = recompute,
                                .device = device,
-                               .bucket_bytes = bucket_bytes};
+                               .bucket_bytes = bucket_bytes,
+                               .check_drift = check_drift,
+                               .check_finite = check_finite};
       }));
   py::class_<LayerTensors>(module, "LayerTensors").def(py::init(&make_layer));
   py::class_<Layout>(module, "Layout")

@@ -19,7 +19,7 @@ class Channel:
 
     @staticmethod
     def from_launcher(
-        address: str, rank: int | None, size: int | None, timeout: timedelta | None, /
+        address: str, rank: int | None, size: int | None, timeout: timedelta | None, exact: bool, /
     ) -> Channel:
         """Starts a job, as C++'s `init` does."""
 
@@ -62,6 +62,8 @@ class ReducerOptions:
     broadcast_buffers: bool
     gradient_as_bucket_view: bool
     overlap: bool | None
+    check_drift: bool
+    check_finite: bool
     share_initial_parameters: bool
     share_initial_buffers: bool
 
@@ -150,6 +152,8 @@ class PipelineOptions:
         recompute: bool,
         device: device | None,
         bucket_bytes: int,
+        check_drift: bool,
+        check_finite: bool,
         /,
     ) -> None: ...
 

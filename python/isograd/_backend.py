@@ -24,6 +24,7 @@ def init(
     rank: int | None = None,
     world_size: int | None = None,
     timeout: timedelta | None = None,
+    exact: bool = False,
 ) -> dist.ProcessGroup:
     """Joins the job, and sets up and returns torch.distributed's default group. Collective.
 
@@ -36,13 +37,14 @@ def init(
             launcher decides.
         rank, world_size: This process's place. Give both or neither.
         timeout: The longest wait for others. By default ISOGRAD_TIMEOUT seconds, or 30 minutes.
+        exact: Whether isograd's sums keep rank order between hosts and on GPUs too. It is slower.
     """
     if dist.is_initialized():
         raise _C.UsageError(
             "The default process group already exists. Call init() once, or call "
             "torch.distributed.destroy_process_group() first."
         )
-    world = _C.Channel.from_launcher(address, rank, world_size, timeout)
+    world = _C.Channel.from_launcher(address, rank, world_size, timeout, exact)
     for_cuda = _choose_cuda_backend(world)
     token = _started.set(world)
     try:

@@ -54,6 +54,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
         lazy_bucket_allocation: bool = False,
+        *,
+        check_drift: bool = True,
+        check_finite: bool = True,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -71,6 +74,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * _MEBIBYTE)
         self.gradient_as_bucket_view = gradient_as_bucket_view
+        self._checks = check_drift, check_finite
         initial_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
         self.forward_sync_buffers = initial_buffers and forward_sync_buffers is not False
         self.device = _device_of(module, device_ids, output_device)
@@ -92,6 +96,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         options.bucket_bytes = self.bucket_bytes_cap
         options.broadcast_buffers = self.forward_sync_buffers
         options.gradient_as_bucket_view = self.gradient_as_bucket_view
+        options.check_drift, options.check_finite = self._checks
         options.share_initial_parameters = parameters
         options.share_initial_buffers = buffers
         self._reducer = self._make_reducer(options)

@@ -51,6 +51,8 @@ class Pipeline(nn.Module):
         device: torch.device | str | None = None,
         bucket_cap_mb: float = 25,
         process_group: dist.ProcessGroup | None = None,
+        check_drift: bool = True,
+        check_finite: bool = True,
     ) -> None:
         super().__init__()
         device = None if device is None else torch.empty(0, device=device).device
@@ -64,6 +66,8 @@ class Pipeline(nn.Module):
             recompute,
             device,
             int(bucket_cap_mb * 2**20),
+            check_drift,
+            check_finite,
         )
         self.process_group = group_or_default(process_group)
         layout = _C.Layout(channel_of(self.process_group), options)

@@ -35,6 +35,8 @@ class ShardedDataParallel(DistributedDataParallel):
         bucket_cap_mb: float | None = None,
         device: torch.device | str = "cpu",
         initialize: Callable[[nn.Module], object] | None = None,
+        check_drift: bool = True,
+        check_finite: bool = True,
     ) -> None:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not optimizers or not all(isinstance(each, ShardedOptimizer) for each in optimizers):
@@ -51,6 +53,8 @@ class ShardedDataParallel(DistributedDataParallel):
             init_sync=init_sync,
             process_group=optimizers[0].process_group,
             bucket_cap_mb=bucket_cap_mb,
+            check_drift=check_drift,
+            check_finite=check_finite,
         )
         for each in listed:
             _listed_modules.attach(each)

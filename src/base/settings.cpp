@@ -18,6 +18,18 @@ std::optional<Number> parse(std::string_view value) {
   return result.ec == std::errc() && result.ptr == end ? std::optional(number) : std::nullopt;
 }
 
+std::optional<Milliseconds> duration_in(const char* name) {
+  const auto value = variable(name);
+  if (!value) {
+    return std::nullopt;
+  }
+  const double seconds = parse<double>(*value).value_or(0);
+  if (!(seconds > 0 && seconds < 1e9)) {
+    throw UsageError(text(name, " is \"", *value, "\", but must be a positive number of seconds."));
+  }
+  return std::chrono::ceil<Milliseconds>(std::chrono::duration<double>(seconds));
+}
+
 }  // namespace
 
 std::optional<std::string> variable(const char* name) {
@@ -51,14 +63,10 @@ Settings Settings::from_environment() {
           text("ISOGRAD_TRANSPORT is \"", *value, R"(", but must be "auto" or "gloo".)"));
     }
   }
-  if (const auto value = variable("ISOGRAD_TIMEOUT")) {
-    const double seconds = parse<double>(*value).value_or(0);
-    if (!(seconds > 0 && seconds < 1e9)) {
-      throw UsageError(
-          text("ISOGRAD_TIMEOUT is \"", *value, "\", but must be a positive number of seconds."));
-    }
-    settings.timeout = std::chrono::ceil<Milliseconds>(std::chrono::duration<double>(seconds));
-  }
+  settings.timeout = duration_in("ISOGRAD_TIMEOUT").value_or(settings.timeout);
+  settings.peer_timeout = duration_in("ISOGRAD_PEER_TIMEOUT").value_or(settings.peer_timeout);
+  settings.exact =
+      parse_integer(variable("ISOGRAD_EXACT").value_or("0"), "ISOGRAD_EXACT", 0, 1) == 1;
   if (const auto value = variable("ISOGRAD_CHUNK_BYTES")) {
     settings.chunk_bytes = parse_integer(*value, "ISOGRAD_CHUNK_BYTES", 64, 1 << 30);
   }

@@ -25,6 +25,10 @@ struct Settings {
   TransportChoice transport = TransportChoice::Automatic;
   /// ISOGRAD_TIMEOUT, in seconds.
   Milliseconds timeout = std::chrono::minutes(30);
+  /// ISOGRAD_PEER_TIMEOUT, in seconds: how long a rank may be frozen or cut off.
+  Milliseconds peer_timeout = std::chrono::seconds(60);
+  /// ISOGRAD_EXACT, 0 or 1: whether sums keep rank order on every transport.
+  bool exact = false;
   /// ISOGRAD_CHUNK_BYTES: how much passes through shared memory at a time.
   std::size_t chunk_bytes = std::size_t{256} << 10;
   /// ISOGRAD_SECRET: what the workers of a job prove to each other that they know. May be empty.

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 
 namespace isograd::checkpoint {
@@ -25,6 +26,7 @@ void check_deadline(const Deadline& deadline, const Path& folder) {
 void acquire(const Descriptor& file, int mode, const Path& folder, const Deadline& deadline) {
   while (::flock(file.get(), mode | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
     check_deadline(deadline, folder);
+    check_interrupt();
     std::this_thread::sleep_for(kPollInterval);
   }
 }

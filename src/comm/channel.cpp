@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "comm/c10d/gloo.h"
+#include "comm/layered.h"
 #include "comm/shm/shm.h"
 #include "device/storage.h"
 #include "job/wait.h"
@@ -20,6 +21,8 @@ namespace {
 void check_settings(Job& job, const Settings& settings) {
   const std::string own =
       text("ISOGRAD_TRANSPORT=", settings.transport == TransportChoice::Gloo ? "gloo" : "auto",
+           ", ISOGRAD_EXACT=", settings.exact,
+           ", ISOGRAD_PEER_TIMEOUT=", Deadline(settings.peer_timeout).seconds(),
            " and ISOGRAD_CHUNK_BYTES=", settings.chunk_bytes);
   const auto all = job.exchange("settings", job.everyone(), own);
   const auto odd = std::ranges::find_if(all, [&](const auto& other) { return other != all[0]; });
@@ -59,8 +62,7 @@ void Session::perform(const Operation& operation) const {
 std::shared_ptr<Channel> Channel::start_job(int rank, int size, const MeetingPoint& point,
                                             const Settings& settings) {
   auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
-  Fabric fabric{settings,
-                make_process_local<Job>(rank, size, std::move(monitor), settings.timeout)};
+  Fabric fabric{settings, make_process_local<Job>(rank, size, std::move(monitor), settings)};
   check_settings(*fabric.job, settings);
   fabric.host = std::make_shared<Host>(*fabric.job);
   return open(fabric, "world", fabric.job->everyone(), settings.timeout);
@@ -106,7 +108,13 @@ void Channel::connect() {
     courier_.emplace(fabric_.job, shared_team_, ledger_, make_shm_mailbox(board));
   } else {
     const auto gloo = std::make_shared<GlooGroup>(team_);
-    transport_ = make_gloo_transport(gloo);
+    const bool exact = fabric_.settings.exact;
+    transport_ = may_share && !exact ? make_layered_transport(shared_team_, gloo, fabric_.host,
+                                                              fabric_.settings.chunk_bytes)
+                                     : nullptr;
+    if (!transport_) {
+      transport_ = make_gloo_transport(gloo, {.keeps_rank_order = exact});
+    }
     courier_.emplace(fabric_.job, shared_team_, ledger_, make_gloo_mailbox(gloo));
   }
 }
@@ -165,9 +173,9 @@ std::shared_ptr<Channel> Channel::duplicate() {
   return open(fabric_, text(team_.id, "/", ++children_), team_.members, team_.timeout);
 }
 
-std::uint64_t Channel::count_call() {
+std::uint64_t Channel::count_call(const char* purpose, Kind kind) {
   check_origin(origin_);
-  return ledger_.count_collective();
+  return ledger_.count_collective(purpose != nullptr ? purpose : name_of(kind));
 }
 
 void Channel::execute(std::uint64_t number, const char* purpose,
@@ -185,11 +193,13 @@ void Channel::run(const Operation& operation) {
   if (!operation.device().is_cpu()) {
     link_for(operation);
   }
-  run(nullptr, [&](const Session& session) { session.perform(operation); });
+  const std::uint64_t number = count_call(nullptr, operation.signature.kind);
+  const CallQueue::Turn turn(queue_);
+  execute(number, nullptr, [&](const Session& session) { session.perform(operation); });
 }
 
 void Channel::run(const char* purpose, c10::function_ref<void(const Session&)> task) {
-  const std::uint64_t number = count_call();
+  const std::uint64_t number = count_call(purpose, Kind::Split);
   const CallQueue::Turn turn(queue_);
   execute(number, purpose, task);
 }
@@ -210,14 +220,16 @@ CompletionPtr Channel::start(Operation operation, const char* purpose) {
     return link.communicator_for(operation.signature) != nullptr ? launch(operation, link, purpose)
                                                                  : stage(operation, link, purpose);
   }
-  const Call call{.signature = operation.signature, .number = count_call(), .purpose = purpose};
+  const Call call{.signature = operation.signature,
+                  .number = count_call(purpose, operation.signature.kind),
+                  .purpose = purpose};
   return enqueue(call, [operation = std::move(operation)](const Session& session) {
     session.perform(operation);
   });
 }
 
 CompletionPtr Channel::start(const char* purpose, std::function<void(const Session&)> task) {
-  return enqueue({.number = count_call(), .purpose = purpose}, std::move(task));
+  return enqueue({.number = count_call(purpose, Kind::Split), .purpose = purpose}, std::move(task));
 }
 
 CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Session&)> task) {
@@ -238,8 +250,10 @@ const DeviceLink& Channel::link_for(const Operation& operation) {
 const DeviceLink& Channel::link_for(const Operation& operation, const Call& call) {
   if (link_ == nullptr) {
     transport_->barrier(call);
-    owned_link_ =
-        std::make_unique<DeviceLink>(team_, operation.device(), fabric_.settings.transport);
+    // A device's library has an order of its own.
+    owned_link_ = std::make_unique<DeviceLink>(
+        team_, operation.device(),
+        fabric_.settings.exact ? TransportChoice::Gloo : fabric_.settings.transport);
     link_ = owned_link_.get();
   }
   const DeviceLink& link = *link_;
@@ -257,7 +271,9 @@ CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link
   const Operation outline{.signature = operation.signature,
                           .output_counts = operation.output_counts,
                           .input_counts = operation.input_counts};
-  const Call call{.signature = operation.signature, .number = count_call(), .purpose = purpose};
+  const Call call{.signature = operation.signature,
+                  .number = count_call(purpose, operation.signature.kind),
+                  .purpose = purpose};
   CompletionPtr completion = enqueue(call, [this, outline](const Session& session) {
     outline.compare(*transport_, team_, session.call(outline));
   });
@@ -281,7 +297,9 @@ CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link
 CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link,
                              const char* purpose) {
   const auto staged = std::make_shared<StagedOperation>(operation);
-  const Call call{.signature = operation.signature, .number = count_call(), .purpose = purpose};
+  const Call call{.signature = operation.signature,
+                  .number = count_call(purpose, operation.signature.kind),
+                  .purpose = purpose};
   CompletionPtr completion =
       enqueue(call, [staged, stream = link.stream()](const Session& session) {
         session.perform(staged->await());

@@ -74,6 +74,8 @@ class Channel {
   [[nodiscard]] std::string_view transport_name() const { return transport_->name(); }
   /// Null until a collective has had tensors on a device.
   [[nodiscard]] const DeviceLink* device_link() const { return link_.load(); }
+  /// Null unless the transport can find them at little cost.
+  [[nodiscard]] Suspects* suspects() const { return transport_->suspects(); }
   [[nodiscard]] at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
 
   /// Collective. As `Group::split`.
@@ -100,7 +102,8 @@ class Channel {
   friend class Session;
 
   void connect();
-  std::uint64_t count_call();
+  /// The call goes by `purpose`, or by `kind` if that is null.
+  std::uint64_t count_call(const char* purpose, Kind kind);
   CompletionPtr enqueue(const Call& call, std::function<void(const Session&)> task);
   void execute(std::uint64_t number, const char* purpose,
                c10::function_ref<void(const Session&)> task);

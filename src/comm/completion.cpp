@@ -48,11 +48,13 @@ bool Completion::settle(std::optional<Deadline> deadline) const {
   Wait wait(*job_, Milliseconds::max(), need_);
   std::unique_lock lock(mutex_);
   while (!finished_.wait_for(lock, Wait::kPoll, [&] { return done(); })) {
-    if (!deadline) {
-      wait.watch();  // A caller that may give up is part of no deadlock.
-    } else if (deadline->passed()) {
+    if (deadline && deadline->passed()) {
       return false;
     }
+    lock.unlock();
+    // A caller that may give up is part of no deadlock.
+    deadline ? wait.heed_interrupt() : wait.watch();
+    lock.lock();
   }
   return true;
 }

@@ -13,6 +13,7 @@ namespace isograd {
 Group init(const InitOptions& options) {
   Settings settings = Settings::from_environment();
   settings.timeout = options.timeout.value_or(settings.timeout);
+  settings.exact = settings.exact || options.exact;
   if (settings.timeout <= Milliseconds::zero()) {
     throw UsageError(
         text("init got a timeout of ", settings.timeout.count(), " ms, but it must be positive."));

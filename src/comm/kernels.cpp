@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <type_traits>
 
@@ -159,6 +160,34 @@ void fold_complex(Task task, at::ScalarType dtype) {
   }
 }
 
+/// A float is not finite if all bits of its exponent are set.
+template <typename Bits>
+ISOGRAD_INLINE bool lack_exponent(const std::byte* values, std::size_t count, Bits exponent) {
+  Bits largest = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    Bits bits;
+    std::memcpy(&bits, values + (i * sizeof bits), sizeof bits);
+    largest = std::max<Bits>(largest, bits & exponent);
+  }
+  return largest != exponent;
+}
+
+ISOGRAD_FOR_EACH_CPU bool are_finite_reals(const std::byte* values, std::size_t count,
+                                           at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return lack_exponent<std::uint32_t>(values, count, 0xffU << 23);
+    case at::kDouble:
+      return lack_exponent<std::uint64_t>(values, count, std::uint64_t{0x7ff} << 52);
+    case at::kHalf:
+      return lack_exponent<std::uint16_t>(values, count, 0x1fU << 10);
+    case at::kBFloat16:
+      return lack_exponent<std::uint16_t>(values, count, 0xffU << 7);
+    default:
+      return true;
+  }
+}
+
 bool is_arithmetic(ReduceOp op) {
   return op == ReduceOp::Sum || op == ReduceOp::Average || op == ReduceOp::Product;
 }
@@ -181,6 +210,11 @@ bool can_reduce(at::ScalarType dtype, ReduceOp op) {
     default:
       return c10::isIntegralType(dtype, /*includeBool=*/true) && op != ReduceOp::Average;
   }
+}
+
+bool are_finite(const std::byte* values, std::size_t count, at::ScalarType dtype) {
+  return are_finite_reals(values, c10::isComplexType(dtype) ? 2 * count : count,
+                          c10::toRealValueType(dtype));
 }
 
 void reduce_terms(std::span<const std::byte* const> terms, std::byte* out, std::size_t count,

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +19,7 @@
 namespace isograd {
 
 class Job;
+class Suspects;
 
 /// How long whatever is being closed waits for its pending calls.
 inline constexpr Milliseconds kDrainLimit{30000};
@@ -31,10 +33,13 @@ struct Team {
   std::vector<int> members;
   int rank = 0;
   Milliseconds timeout{};
+  /// Null unless these are the ranks of one layer of a channel, whose calls are that one's.
+  std::shared_ptr<const Team> whole;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   [[nodiscard]] Need need(const Call& call) const {
-    return {.call = call.name(), .channel = id, .ranks = members, .count = call.number};
+    const Team& team = whole ? *whole : *this;
+    return {.call = call.name(), .channel = team.id, .ranks = team.members, .count = call.number};
   }
 };
 
@@ -77,6 +82,7 @@ class Transport {
 
   /// Null if tensors must be packed.
   virtual PiecewiseTransport* piecewise() { return nullptr; }
+  virtual Suspects* suspects() { return nullptr; }
 
   virtual void barrier(const Call& call) = 0;
   virtual void broadcast(const Call& call, const at::Tensor& data) = 0;

@@ -17,7 +17,7 @@ constexpr const char* kExplore = "isograd.explore";
 constexpr const char* kRun = "isograd.backward";
 constexpr const char* kAbort = "isograd.abort";
 
-class Leader {
+class Leader : public std::enable_shared_from_this<Leader> {
  public:
   Leader(rpc::Agent& agent, std::int64_t context, std::shared_ptr<Pass> pass)
       : agent_(agent), context_(context), pass_(std::move(pass)) {}
@@ -61,9 +61,9 @@ class Leader {
                          .start({.to = worker, .function = kRun, .title = "backward"},
                                 Convert::to_values(context_, pass_->id(), retain_graph))
                          ->then(
-                             [this](c10::ivalue::Future& run) {
+                             [self = shared_from_this()](c10::ivalue::Future& run) {
                                if (run.hasError()) {
-                                 fail(run.exception_ptr());
+                                 self->fail(run.exception_ptr());
                                }
                                return c10::IValue();
                              },
@@ -138,21 +138,21 @@ void backward(std::int64_t context_id, const std::vector<at::Tensor>& roots,
   const rpc::TraceScope scope(record);
   const c10::AutoGradMode grad_mode(true);
 
-  Leader leader(*agent, context_id, pass);
+  const auto leader = std::make_shared<Leader>(*agent, context_id, pass);
   std::vector<rpc::FuturePtr> runs;
   try {
-    leader.explore(pass->explore_roots(roots));
-    runs = leader.start_the_others(options.retain_graph);
+    leader->explore(pass->explore_roots(roots));
+    runs = leader->start_the_others(options.retain_graph);
   } catch (...) {
-    leader.fail(std::current_exception());
+    leader->fail(std::current_exception());
   }
   try {
     pass->run(options.retain_graph);
   } catch (...) {
-    leader.fail(std::current_exception());
+    leader->fail(std::current_exception());
   }
   for (const rpc::FuturePtr& run : runs) {
-    run->wait();
+    rpc::detail::await(*run);
   }
   pass->check();
 }

@@ -76,8 +76,8 @@ std::map<std::int64_t, Contexts::Entry> Contexts::snapshot() {
 void Contexts::lose(int worker) {
   for (const auto& [id, entry] : snapshot()) {
     if (const auto pass = entry.record->pass(); pass && pass->leader() == worker) {
-      pass->abort(std::make_exception_ptr(
-          PeerError(text("The backward pass of ", agent_.label(worker), " has lost that worker."))));
+      pass->abort(std::make_exception_ptr(PeerError(
+          text("The backward pass of ", agent_.label(worker), " has lost that worker."))));
       entry.record->end_pass(pass->id());
     }
     if (entry.balances.contains(worker) || rpc::maker_of(id) == worker) {

@@ -5,7 +5,9 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "base/interrupt.h"
 #include "base/text.h"
+#include "job/wait.h"
 
 namespace isograd::dist_autograd {
 
@@ -169,11 +171,16 @@ void Pass::deliver(std::int64_t sent_at, std::vector<at::Tensor> gradients) {
 std::vector<at::Tensor> Pass::await_gradients(std::int64_t sent_at) {
   const Deadline deadline(agent_.timeout());
   std::unique_lock lock(mutex_);
-  if (!changed_.wait_for(lock, deadline.remaining(),
-                         [&] { return error_ || delivered_.contains(sent_at); })) {
-    throw TimeoutError(text("After ", deadline.seconds(), " s, ", agent_.label(agent_.self()),
-                            " had not got the gradients that its backward pass needs. Raise "
-                            "rpc_timeout if the pass is that slow."));
+  while (!changed_.wait_for(lock, Wait::kPoll,
+                            [&] { return error_ || delivered_.contains(sent_at); })) {
+    if (deadline.passed()) {
+      throw TimeoutError(text("After ", deadline.seconds(), " s, ", agent_.label(agent_.self()),
+                              " had not got the gradients that its backward pass needs. Raise "
+                              "rpc_timeout if the pass is that slow."));
+    }
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
   }
   if (error_) {
     std::rethrow_exception(error_);

@@ -27,7 +27,8 @@ inline constexpr const char* kGradients = "isograd.gradients";
 ///
 /// The workers first explore the graph, so that each knows which of its messages will get
 /// gradients. Each then makes one ordinary pass, in which a **gate** waits for each such message's.
-/// Extra edges put a gate behind all arrivals of a later time, so no ring of workers can be waiting.
+/// Extra edges put a gate behind all arrivals of a later time, so no ring of workers can be
+/// waiting.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
   Pass(rpc::Agent& agent, std::weak_ptr<Record> record, std::uint64_t id)

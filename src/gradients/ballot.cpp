@@ -5,7 +5,7 @@
 namespace isograd {
 namespace {
 
-constexpr std::size_t kTotals = 3;
+constexpr std::size_t kTotals = 6;
 constexpr std::size_t kClaims = 6;
 
 unsigned shift_of(Ballot::Mark mark) {

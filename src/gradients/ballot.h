@@ -36,7 +36,15 @@ class Ballot {
     /// The last pass did not add to it exactly once.
     Irregular,
   };
-  enum class Total : std::uint8_t { Samples, Carried, BufferFingerprint };
+  enum class Total : std::uint8_t {
+    Samples,
+    Carried,
+    BufferFingerprint,
+    /// How many ranks have a checksum of some weights, its sum, and the sum of its squares.
+    Checksums,
+    ChecksumSum,
+    ChecksumSquares,
+  };
 
   Ballot(const Team& team, std::size_t parameters);
 

@@ -182,6 +182,9 @@ void Reducer::enter_pass(Forward forward) {
 void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
   const std::scoped_lock lock(mutex_);
   enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
+  if (finite_) {
+    finite_->see(parameter, gradient, /*skips_the_channel=*/static_cast<bool>(bucket_hook_));
+  }
   flow_->before_gradient(parameter, gradient);
 }
 
@@ -302,6 +305,9 @@ Ballot Reducer::exchange() {
     ballot.claim(Claim::ModelChanged);
   }
   flow_->vote(ballot);
+  if (drift_ && running_ && !flow_->is_suspended()) {
+    drift_->vote(ballot);
+  }
   ballot.set(Ballot::Total::BufferFingerprint, fingerprint(buffers_));
   channel_->run(kClosing, [&](const Session& session) { ballot.count(session); });
   return ballot;
@@ -318,6 +324,12 @@ bool Reducer::close() {
       result = exchange();
     }
     flow_->complete(result, weighting_.divisor().of(result));
+    if (finite_) {
+      finite_->end_step();
+    }
+    if (drift_) {
+      drift_->end_step(result, running_);
+    }
     weighting_.end_pass(census_.parameters(), &result);
     broadcast_buffers(result);
     return result.any(Claim::Running);

@@ -10,6 +10,8 @@
 
 #include "comm/channel.h"
 #include "gradients/backward.h"
+#include "gradients/drift.h"
+#include "gradients/finite.h"
 #include "gradients/flows.h"
 #include "gradients/hooks.h"
 #include "gradients/model.h"
@@ -134,6 +136,9 @@ class Reducer final : GradientListener, public BackwardListener {
   std::optional<GradientHooks> hooks_;
   std::optional<Enrolment> enrolment_;
   Weighting weighting_;
+  /// Set by `connect`, unless the check is off or there is one rank.
+  std::optional<DriftCheck> drift_;
+  std::optional<FiniteCheck> finite_;
   BucketHook bucket_hook_;
   std::function<void()> before_step_;
   bool sync_ = true;

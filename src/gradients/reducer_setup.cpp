@@ -29,6 +29,7 @@ std::string describe(const ReducerOptions& options) {
   return text(std::boolalpha, "the options bucket_bytes=", options.bucket_bytes,
               " broadcast_buffers=", options.broadcast_buffers,
               " overlap=", options.overlap ? text(std::boolalpha, *options.overlap) : "automatic",
+              " check_drift=", options.check_drift, " check_finite=", options.check_finite,
               options.sharding ? " with sharded gradients" : "",
               options.share_initial_parameters ? "" : " init_sync=false",
               options.share_initial_buffers ? "" : " and unshared initial buffers");
@@ -129,6 +130,12 @@ void Reducer::connect() {
     // The first forward pass may use any stream.
     finish(current_stream(census_.device()), Safeguard::Result);
     channel_->job().status().check();
+  }
+  if (options_.check_drift && channel_->team().size() > 1) {
+    drift_.emplace(*channel_, census_);
+  }
+  if (options_.check_finite && channel_->team().size() > 1) {
+    finite_.emplace(*channel_, census_);
   }
   start_flow();
   parent_ = nullptr;

@@ -10,15 +10,7 @@ namespace {
 
 bool holds_up(const Blockage& other, int waiter, const Need& need) {
   const auto progress = other.progress.find(need.channel);
-  if (progress == other.progress.end()) {
-    return false;
-  }
-  if (need.counted == Counted::Collectives) {
-    return progress->second.collectives < need.count;
-  }
-  const auto& calls =
-      need.counted == Counted::Sends ? progress->second.sends : progress->second.receives;
-  return (calls.contains(waiter) ? calls.at(waiter) : 0) < need.count;
+  return progress != other.progress.end() && is_behind(progress->second, waiter, need);
 }
 
 std::string describe(const std::map<int, Blockage>& blocked, std::vector<int> cycle) {
@@ -34,6 +26,14 @@ std::string describe(const std::map<int, Blockage>& blocked, std::vector<int> cy
 }
 
 }  // namespace
+
+bool is_behind(const Progress& progress, int waiter, const Need& need) {
+  if (need.counted == Counted::Collectives) {
+    return progress.collectives < need.count;
+  }
+  const auto& calls = need.counted == Counted::Sends ? progress.sends : progress.receives;
+  return (calls.contains(waiter) ? calls.at(waiter) : 0) < need.count;
+}
 
 std::optional<std::string> find_deadlock(const std::map<int, Blockage>& blocked, int start) {
   std::vector<int> path{start};

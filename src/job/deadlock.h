@@ -30,6 +30,9 @@ struct Need {
   std::uint64_t count = 0;
 };
 
+/// Whether a rank with `progress` on the need's channel has yet to do what `waiter` needs of it.
+bool is_behind(const Progress& progress, int waiter, const Need& need);
+
 /// A snapshot of a blocked thread.
 struct Blockage {
   Need need;

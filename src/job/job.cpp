@@ -13,13 +13,27 @@
 
 namespace isograd {
 
-Job::Job(int rank, int size, std::unique_ptr<Monitor> monitor, Milliseconds timeout)
-    : rank_(rank), timeout_(timeout), monitor_(std::move(monitor)), hosts_(size), at_exit_([this] {
-        if (monitor_) {
-          monitor_->leave();
-        }
-      }) {
+namespace {
+
+/// How long values may take to come through other members.
+constexpr Milliseconds kRelayLimit{10000};
+
+}  // namespace
+
+Job::Job(int rank, int size, std::unique_ptr<Monitor> monitor, const Settings& settings)
+    : rank_(rank),
+      timeout_(settings.timeout),
+      peer_timeout_(settings.peer_timeout),
+      monitor_(std::move(monitor)),
+      hosts_(size),
+      at_exit_([this] { leave(); }) {
   introduce();
+}
+
+void Job::leave() {
+  if (monitor_) {
+    monitor_->leave();
+  }
 }
 
 void Job::introduce() {
@@ -46,7 +60,8 @@ void Job::introduce() {
   host_cores_ = static_cast<int>(cpus.size());
   host_cores_ = std::min(host_cores_, core_quota().value_or(host_cores_));
   if (monitor_) {
-    monitor_->set_roster(std::move(endpoints));
+    monitor_->begin({std::move(endpoints), hosts_, peer_timeout_,
+                     std::bind_front(&Job::last_call_if_behind, this)});
   }
 }
 
@@ -71,13 +86,19 @@ std::vector<std::string> Job::exchange(const std::string& key, const std::vector
     return values.wait_for(limit) == std::future_status::ready;
   };
   const std::string call = "the set-up of a group";
-  Wait wait(*this, timeout_, [&] { return Need{.call = call, .ranks = members}; });
+  Wait wait(*this, timeout_, [&] { return Need{.call = call, .channel = key, .ranks = members}; });
+  std::optional<Deadline> relay;
   while (!ready(Wait::kPoll)) {
     // The hub sends the values before the news that a member went after receiving them.
     const auto gone = std::ranges::find_if(
         members, [&](int rank) { return status().presence(rank) != Presence::Here; });
     if (gone != members.end() && !ready({})) {
-      fail_without(*gone, call);
+      const bool is_relayed =
+          members.size() > Monitor::kFanOut && !is_dead(status().presence(*gone));
+      relay = relay.value_or(Deadline(is_relayed ? kRelayLimit : Milliseconds::zero()));
+      if (relay->passed()) {
+        fail_without(*gone, call);
+      }
     }
     wait.check({});
   }
@@ -103,19 +124,52 @@ void Job::fail_without(int rank, const std::string& call) {
   const auto who = [&](int other) {
     return text("Rank ", other, hosts_[other].empty() ? "" : " on ", hosts_[other]);
   };
-  const char* remedy = ". Look at its output, and for the kernel's out-of-memory killer.";
-  if (status().presence(rank) == Presence::Died) {
-    fail(Fault::Peer, text(who(rank), " died while rank ", rank_, " needed it for ", call, remedy));
+  const auto fate = [&](int other) {
+    return status().presence(other) == Presence::Died
+               ? std::pair(who(other) + " died",
+                           ". Look at its output, and for the kernel's out-of-memory killer.")
+               : std::pair(text(who(other), " was frozen or cut off for ",
+                                Deadline(peer_timeout_).seconds(), " s"),
+                           ". Check its host and the network, or raise ISOGRAD_PEER_TIMEOUT.");
+  };
+  if (is_dead(status().presence(rank))) {
+    const auto [event, remedy] = fate(rank);
+    fail(Fault::Peer, text(event, " while rank ", rank_, " needed it for ", call, remedy));
   }
   // A death is the likelier cause, and a dead hub may have kept the news of it from this rank.
   for (int other = 0; other < size(); ++other) {
-    if (status().presence(other) == Presence::Died) {
-      fail(Fault::Peer, text(who(other), " died", remedy, " Rank ", rank, " left while rank ",
-                             rank_, " needed it for ", call, "."));
+    if (is_dead(status().presence(other))) {
+      const auto [event, remedy] = fate(other);
+      fail(Fault::Peer, text(event, remedy, " Rank ", rank, " left while rank ", rank_,
+                             " needed it for ", call, "."));
     }
   }
   fail(Fault::Peer, text(who(rank), " left while rank ", rank_, " needed it for ", call,
                          ". Look at its output: it failed, or made fewer calls than the others."));
+}
+
+void Job::announce(std::string key, std::string warning) {
+  monitor_ ? monitor_->announce(std::move(key), std::move(warning)) : warn(warning);
+}
+
+std::optional<LastCall> Job::last_call_if_behind(const Need& need, int waiter) {
+  const char* name = "init";
+  Clock::time_point time;
+  const std::scoped_lock lock(ledgers_mutex_);
+  for (const Ledger* ledger : ledgers_) {
+    const std::scoped_lock ledger_lock(ledger->mutex_);
+    if (ledger->channel_ == need.channel && !is_behind(ledger->progress_, waiter, need)) {
+      return std::nullopt;
+    }
+    if (ledger->last_time_ > time) {
+      name = ledger->last_name_;
+      time = ledger->last_time_;
+    }
+  }
+  const auto age = std::chrono::round<std::chrono::seconds>(Clock::now() - time);
+  return LastCall{
+      text("its last call was ", name, ledgers_.empty() ? "" : text(", ", age.count(), " s ago")),
+      static_cast<std::uint64_t>(time.time_since_epoch().count())};
 }
 
 void Job::report_blocked(Need need) {
@@ -140,21 +194,27 @@ Ledger::~Ledger() {
   job_.ledgers_.erase(this);
 }
 
-std::uint64_t Ledger::count_collective() {
-  const std::scoped_lock lock(mutex_);
+void Ledger::note(const char* name) {
   user_ = acting_thread();
+  last_name_ = name;
+  last_time_ = Clock::now();
+}
+
+std::uint64_t Ledger::count_collective(const char* name) {
+  const std::scoped_lock lock(mutex_);
+  note(name);
   return ++progress_.collectives;
 }
 
 void Ledger::count_send(int receiver) {
   const std::scoped_lock lock(mutex_);
-  user_ = acting_thread();
+  note("send");
   ++progress_.sends[receiver];
 }
 
 void Ledger::count_receive(std::span<const int> possible_senders) {
   const std::scoped_lock lock(mutex_);
-  user_ = acting_thread();
+  note("recv");
   for (const int sender : possible_senders) {
     ++progress_.receives[sender];
   }

@@ -12,6 +12,7 @@
 
 #include "base/deadline.h"
 #include "base/process.h"
+#include "base/settings.h"
 #include "device/workers.h"
 #include "job/monitor.h"
 
@@ -26,7 +27,10 @@ inline constexpr Milliseconds kNewsDelay{1000};
 class Job {
  public:
   /// Collective. `monitor` comes from `rendezvous`, and is null in a world of one.
-  Job(int rank, int size, std::unique_ptr<Monitor> monitor, Milliseconds timeout);
+  Job(int rank, int size, std::unique_ptr<Monitor> monitor, const Settings& settings);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job() { leave(); }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(hosts_.size()); }
@@ -48,16 +52,21 @@ class Job {
   [[noreturn]] void fail(Fault fault, std::string message);
   /// As `fail`, for a call that cannot end because `rank` has left the job or the group.
   [[noreturn]] void fail_without(int rank, const std::string& call);
+  /// As `Monitor::announce`.
+  void announce(std::string key, std::string warning);
 
  private:
   friend class Ledger;
   friend class Wait;
 
   void introduce();
+  void leave();
+  std::optional<LastCall> last_call_if_behind(const Need& need, int waiter);
   void report_blocked(Need need);
 
   const int rank_;
   const Milliseconds timeout_;
+  const Milliseconds peer_timeout_;
   std::unique_ptr<Monitor> monitor_;
   Status solo_{1};
   std::vector<std::string> hosts_;
@@ -68,7 +77,8 @@ class Job {
   AtExit at_exit_;
 };
 
-/// Counts the calls that this rank starts on one channel, for deadlock detection. Thread-safe.
+/// Counts the calls that this rank starts on one channel, to find deadlocks and late ranks.
+/// Thread-safe.
 class Ledger {
  public:
   Ledger(Job& job, std::string channel);
@@ -76,8 +86,8 @@ class Ledger {
   Ledger& operator=(const Ledger&) = delete;
   ~Ledger();
 
-  /// Returns the call's number, from 1.
-  std::uint64_t count_collective();
+  /// Returns the call's number, from 1. `name` must be a literal.
+  std::uint64_t count_collective(const char* name);
   /// These take ranks of the job.
   void count_send(int receiver);
   void count_receive(std::span<const int> possible_senders);
@@ -85,11 +95,16 @@ class Ledger {
  private:
   friend class Job;
 
+  /// Needs the lock.
+  void note(const char* name);
+
   Job& job_;
   const std::string channel_;
   mutable std::mutex mutex_;
   Progress progress_;
   std::thread::id user_ = acting_thread();
+  const char* last_name_ = "the set-up of a group";
+  Clock::time_point last_time_ = Clock::now();
 };
 
 }  // namespace isograd

@@ -9,6 +9,7 @@
 #include <asio/read.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/write.hpp>
+#include <atomic>
 #include <deque>
 #include <future>
 #include <map>
@@ -61,6 +62,7 @@ class Links::Engine {
   }
 
   [[nodiscard]] std::uint16_t port() const { return port_; }
+  [[nodiscard]] std::uint64_t traffic() const { return traffic_; }
 
   void stop() {
     if (thread_.joinable()) {
@@ -101,6 +103,7 @@ class Links::Engine {
     if (!link) {
       return;
     }
+    traffic_ += message.size();
     const std::uint32_t length = htonl(static_cast<std::uint32_t>(message.size()));
     link->outgoing.push_back(std::string(reinterpret_cast<const char*>(&length), sizeof length) +
                              message);
@@ -196,6 +199,7 @@ class Links::Engine {
     asio::async_read(link->socket, asio::buffer(link->incoming),
                      [this, link](std::error_code error, std::size_t) {
                        if (usable(link, error)) {
+                         traffic_ += link->incoming.size();
                          handlers_.message(link->id, link->incoming);
                          read_length(link);
                        }
@@ -240,6 +244,7 @@ class Links::Engine {
   std::uint16_t port_ = 0;
   std::map<LinkId, LinkPtr> links_;
   LinkId last_id_ = 0;
+  std::atomic<std::uint64_t> traffic_{0};
   std::vector<std::shared_ptr<std::promise<void>>> flushes_;
   std::thread thread_;
 };
@@ -254,6 +259,10 @@ Links::~Links() {
 
 std::uint16_t Links::port() const {
   return engine_->port();
+}
+
+std::uint64_t Links::traffic() const {
+  return engine_->traffic();
 }
 
 void Links::post(std::function<void()> action, Milliseconds delay) {

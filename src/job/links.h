@@ -30,6 +30,8 @@ class Links {
   ~Links();
 
   [[nodiscard]] std::uint16_t port() const;
+  /// The bytes of all messages, sent and received.
+  [[nodiscard]] std::uint64_t traffic() const;
   void post(std::function<void()> action, Milliseconds delay = {});
   /// Waits until the actions posted so far have run and all messages have left, or for `limit`.
   /// Not for the links' thread.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -18,12 +19,34 @@ struct Endpoint {
   std::uint16_t port = 0;
 };
 
+/// What a rank that keeps others waiting last did.
+struct LastCall {
+  /// As in "its last call was all_reduce, 62 s ago".
+  std::string description;
+  /// Changes with each call.
+  std::uint64_t serial = 0;
+};
+
+/// What a monitor needs once start-up has ended.
+struct Roster {
+  /// By rank. With them, the next rank takes over when the hub goes.
+  std::vector<Endpoint> endpoints;
+  std::vector<std::string> hosts;
+  Milliseconds peer_timeout{};
+  /// Empty if this rank has done what `waiter` needs. Runs on the monitor's thread.
+  std::function<std::optional<LastCall>(const Need&, int waiter)> last_call_if_behind;
+};
+
 /// A rank's end of the job's control plane. Thread-safe.
 ///
 /// Each rank has a link to the hub, which is the lowest rank that has not gone. The hub passes on
-/// failures and departures, completes exchanges and looks for deadlocks.
+/// failures and departures, completes exchanges, and looks for deadlocks and for late or silent
+/// ranks.
 class Monitor {
  public:
+  /// The values of an exchange with more members than this come through other members.
+  static constexpr std::size_t kFanOut = 8;
+
   /// Listens on `address`. Only peers that know `token` are heard.
   Monitor(int rank, int size, std::string token, const std::string& address);
   Monitor(const Monitor&) = delete;
@@ -37,8 +60,8 @@ class Monitor {
   std::future<bool> attach(const Endpoint& hub);
   /// For rank 0 at start-up: the ranks that have not attached.
   std::vector<int> unattached();
-  /// Ends start-up. With these endpoints, by rank, the next rank takes over when the hub goes.
-  void set_roster(std::vector<Endpoint> endpoints);
+  /// Ends start-up.
+  void begin(Roster roster);
 
   /// Yields every member's value, in the order of `members`, once all have given one for `key`.
   std::future<std::vector<std::string>> exchange(std::string key, std::vector<int> members,
@@ -47,6 +70,12 @@ class Monitor {
   void fail(const Failure& failure);
   /// Says what this rank is blocked in, or that it no longer is.
   void report(std::optional<Blockage> blockage);
+  /// Has all ranks print who is keeping a call waiting.
+  void report_overdue(Need need, double seconds);
+  /// Has each rank print one of the warnings that any rank announces under `key`.
+  void announce(std::string key, std::string warning);
+  /// The bytes that it has sent and received.
+  [[nodiscard]] std::uint64_t traffic() const;
   /// Tells the others that this rank goes of its own accord, and stops. Idempotent.
   void leave();
 

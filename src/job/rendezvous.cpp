@@ -7,6 +7,7 @@
 #include <sstream>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "base/network.h"
 #include "base/text.h"
 
@@ -106,6 +107,7 @@ std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store
     if (monitor->status().failed()) {
       break;
     }
+    check_interrupt();
     std::this_thread::sleep_for(kPoll);
   }
   return monitor;
@@ -145,6 +147,7 @@ Card read_card(const MeetingPoint& point, const Deadline& deadline) {
         store->set(card.remote_key(), "1");
       }
     }
+    check_interrupt();
     std::this_thread::sleep_for(kPoll);
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not come to ", point.name,
@@ -162,6 +165,7 @@ bool await_verdict(Monitor& monitor, int size, const Deadline& deadline) {
       return true;
     }
     monitor.status().check();
+    check_interrupt();
     if (monitor.status().presence(0) == Presence::Died) {
       throw PeerError("Rank 0 died during start-up. Look at its output.");
     }
@@ -183,6 +187,7 @@ std::unique_ptr<Monitor> visit(int rank, int size, const MeetingPoint& point,
         await_verdict(*monitor, size, deadline)) {
       return monitor;
     }
+    check_interrupt();
     std::this_thread::sleep_for(kRetry);
     if (deadline.passed()) {
       throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not let rank ", rank,

@@ -15,7 +15,17 @@ struct Failure {
   std::string message;
 };
 
-enum class Presence : std::uint8_t { Here, Left, Died };
+enum class Presence : std::uint8_t {
+  Here,
+  Left,
+  Died,
+  /// Frozen or cut off for so long that it counts as dead.
+  Silent,
+};
+
+inline bool is_dead(Presence presence) {
+  return presence == Presence::Died || presence == Presence::Silent;
+}
 
 /// What a rank knows of its job's health: the first failure, and who has gone. Thread-safe.
 class Status {

@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "base/network.h"
 #include "base/quiet_pipes.h"
 #include "base/text.h"
@@ -91,6 +92,7 @@ StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadli
           "After ", deadline.seconds(), " s, nothing listened at ", host, " port ", port,
           ". Check that rank 0 runs and that this address is open, or raise ISOGRAD_TIMEOUT."));
     }
+    check_interrupt();
     std::this_thread::sleep_for(pause);
   }
   c10d::TCPStoreOptions options;

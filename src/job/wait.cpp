@@ -1,5 +1,8 @@
 #include "job/wait.h"
 
+#include <isograd/error.h>
+
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "job/job.h"
 
@@ -7,13 +10,19 @@ namespace isograd {
 namespace {
 
 constexpr Milliseconds kReportAfter{250};
+/// Or half of a shorter time-out.
+constexpr Milliseconds kOverdueAfter{60000};
 
 thread_local bool background = false;
 
 }  // namespace
 
 Wait::Wait(Job& job, Milliseconds timeout, std::function<Need()> need)
-    : job_(job), need_(std::move(need)), deadline_(timeout), report_at_(kReportAfter) {}
+    : job_(job),
+      need_(std::move(need)),
+      deadline_(timeout),
+      report_at_(kReportAfter),
+      overdue_at_(std::min(kOverdueAfter, timeout / 2)) {}
 
 Wait::~Wait() {
   if (reported_) {
@@ -33,9 +42,24 @@ void Wait::check(std::span<const int> late) {
 }
 
 void Wait::watch() {
-  if (!reported_ && !background && job_.monitor_ && report_at_.passed()) {
-    reported_ = true;
+  if (!job_.monitor_ || !report_at_.passed()) {
+    return;
+  }
+  if (!background && !std::exchange(reported_, true)) {
     job_.report_blocked(need_());
+  }
+  if (overdue_at_.passed() && !std::exchange(is_overdue_, true)) {
+    job_.monitor_->report_overdue(need_(), overdue_at_.seconds());
+  }
+  heed_interrupt();
+}
+
+void Wait::heed_interrupt() {
+  if (report_at_.passed() && is_interrupted()) {
+    try {
+      job_.fail(Fault::Peer, text("Rank ", job_.rank(), " was interrupted in ", need_().call, "."));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
+    }
   }
 }
 

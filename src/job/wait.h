@@ -25,8 +25,11 @@ class Wait {
   /// Throws the job's failure, and fails the job at the deadline. `late` are the ranks of the job
   /// that are still awaited, if they are known.
   void check(std::span<const int> late);
-  /// The part of `check` that never throws: it lets a long wait take part in deadlock detection.
+  /// The part of `check` that never throws. It lets a long wait take part in deadlock detection,
+  /// and has the late ranks named. No lock may be held.
   void watch();
+  /// The part of `watch` that fails the job if the user has interrupted this thread.
+  void heed_interrupt();
 
   /// Declares that the calling thread works for others, so its waits do not block the program.
   static void mark_background_thread();
@@ -37,7 +40,9 @@ class Wait {
   std::function<Need()> need_;
   Deadline deadline_;
   Deadline report_at_;
+  Deadline overdue_at_;
   bool reported_ = false;
+  bool is_overdue_ = false;
 };
 
 }  // namespace isograd

@@ -112,6 +112,8 @@ void Holdings::form_league(const std::set<int>& parts, const std::vector<std::si
     ReducerOptions driven;
     driven.bucket_bytes = options.bucket_bytes;
     driven.overlap = options.overlap;
+    driven.check_drift = options.check_drift;
+    driven.check_finite = options.check_finite;
     driven.is_driven = true;
     league.reducer = Reducer::create(
         std::move(model), [parent = league.stages ? league.stages : replicas] { return parent; },

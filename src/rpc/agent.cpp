@@ -6,6 +6,7 @@
 #include <future>
 
 #include "base/text.h"
+#include "rpc/waits.h"
 
 namespace isograd::rpc {
 namespace {
@@ -158,7 +159,8 @@ void Agent::send_request(const Request& request, const Values& arguments, std::u
     calls_.await_room(call, [&] { return switchboard_->backlog_bytes(request.to); });
   }
   if (const std::uint64_t id = calls_.open(std::move(call)); id != 0) {
-    send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .keeper = keeper}, letter, trace);
+    send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .keeper = keeper}, letter,
+         trace);
   }
 }
 
@@ -169,7 +171,9 @@ c10::IValue Agent::call(const Request& request, const Values& arguments) {
                [answer](std::shared_ptr<Frame> frame, const std::exception_ptr& error) {
                  error ? answer->set_exception(error) : answer->set_value(std::move(frame));
                });
-  return read_answer(request.to, *answer->get_future().get(), trace);
+  auto frame = answer->get_future();
+  await_interruptibly(frame);
+  return read_answer(request.to, *frame.get(), trace);
 }
 
 FuturePtr Agent::start(const Request& request, const Values& arguments, std::uint64_t keeper) {
@@ -190,8 +194,8 @@ FuturePtr Agent::start(const Request& request, const Values& arguments, std::uin
   send_request(request, arguments, keeper, trace,
                [this, next = Calls::Settle(settle)](std::shared_ptr<Frame> frame,
                                                     std::exception_ptr error) mutable {
-                 chores_.post(1, std::bind_front(std::exchange(next, nullptr),
-                                                        std::move(frame), std::move(error)));
+                 chores_.post(1, std::bind_front(std::exchange(next, nullptr), std::move(frame),
+                                                 std::move(error)));
                });
   return future;
 }
@@ -231,9 +235,9 @@ void Agent::on_frame(int from, Frame frame) {
   const Header& header = reader.header();
   if (header.kind == Kind::Request || header.kind == Kind::Notice) {
     const bool is_own = own_functions_.contains(reader.function());
-    (is_own ? chores_ : functions_).post(is_own ? header.depth + 1 : header.depth, [this, from, shared] {
-      run(from, *shared);
-    });
+    (is_own ? chores_ : functions_)
+        .post(is_own ? header.depth + 1 : header.depth,
+              [this, from, shared] { run(from, *shared); });
   } else if (!calls_.answer(from, header.call, shared)) {
     // The call has timed out, but the references in its answer were lent.
     post([this, from, shared] {
@@ -257,10 +261,13 @@ void Agent::on_loss(int worker, const std::string& cause) {
 
 void Agent::on_tick() {
   calls_.expire();
-  // This finds the workers that went without ever having a connection to this one.
+  // This finds the workers that are silent, or that never had a connection to this one.
   for (int worker = 0; worker < size(); ++worker) {
-    if (channel_->job().status().presence(channel_->team().members[worker]) != Presence::Here) {
-      switchboard_->give_up(worker, "has died or shut down");
+    const Presence presence = channel_->job().status().presence(channel_->team().members[worker]);
+    if (presence != Presence::Here) {
+      switchboard_->give_up(worker, presence == Presence::Silent
+                                        ? "was frozen or cut off for ISOGRAD_PEER_TIMEOUT"
+                                        : "has died or shut down");
     }
   }
 }

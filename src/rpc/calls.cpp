@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "job/wait.h"
 
@@ -39,6 +40,9 @@ void Calls::await_room(const Call& call, const std::function<std::size_t()>& bac
                               " earlier calls of this worker are still unanswered."));
     }
     room_.wait_for(lock, Wait::kPoll);
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
   }
 }
 

@@ -38,7 +38,8 @@ class Calls {
   /// `labels` are how messages name each worker.
   explicit Calls(std::vector<std::string> labels);
 
-  /// Blocks while the callee is at a limit. `backlog` gives the bytes that have yet to leave for it.
+  /// Blocks while the callee is at a limit. `backlog` gives the bytes that have yet to leave for
+  /// it.
   void await_room(const Call& call, const std::function<std::size_t()>& backlog);
   /// Returns the call's number, or zero if it has been settled with an error already.
   std::uint64_t open(Call call);

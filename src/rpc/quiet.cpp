@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "rpc/agent.h"
 
@@ -59,10 +60,12 @@ void Quiet::await(Milliseconds timeout) {
   };
   std::optional<std::uint64_t> expected;
   while (true) {
-    for (Milliseconds pause{1}; !agent_.is_idle(); pause = std::min(2 * pause, Switchboard::kTick)) {
+    for (Milliseconds pause{1}; !agent_.is_idle();
+         pause = std::min(2 * pause, Switchboard::kTick)) {
       if (deadline.passed()) {
         give_up("this worker still had calls to run or to wait for");
       }
+      check_interrupt();
       std::this_thread::sleep_for(pause);
     }
     const std::uint64_t activity = agent_.activity();

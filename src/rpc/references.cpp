@@ -1,10 +1,9 @@
 #include "rpc/references.h"
 
-#include <future>
-
 #include "base/text.h"
 #include "comm/completion.h"
 #include "rpc/agent.h"
+#include "rpc/waits.h"
 
 namespace isograd::rpc {
 namespace {
@@ -56,9 +55,9 @@ ReferencePtr References::find_or_add(const ReferenceName& name) {
   std::weak_ptr<Reference>& entry = known_[name.id];
   ReferencePtr reference = entry.lock();
   if (!reference) {
-    entry = reference =
-        std::make_shared<Reference>(agent_.weak_from_this(), name,
-                                    name.owner == agent_.self() ? detail::make_future() : FuturePtr());
+    entry = reference = std::make_shared<Reference>(
+        agent_.weak_from_this(), name,
+        name.owner == agent_.self() ? detail::make_future() : FuturePtr());
   }
   return reference;
 }
@@ -76,8 +75,8 @@ void References::check_creator(Reference& reference) {
   const int creator = maker_of(reference.name().id);
   if (reference.value() && !reference.is_begun_ && agent_.is_lost(creator) &&
       !reference.is_begun_.exchange(true)) {
-    reference.value()->setError(std::make_exception_ptr(
-        PeerError(text("This RRef has no value: ", agent_.label(creator), ", which made it, has gone."))));
+    reference.value()->setError(std::make_exception_ptr(PeerError(
+        text("This RRef has no value: ", agent_.label(creator), ", which made it, has gone."))));
   }
 }
 
@@ -195,15 +194,9 @@ c10::IValue References::fetch(const ReferencePtr& reference, std::optional<Milli
     return agent_.call({.to = reference->owner(), .function = kFetch, .timeout = timeout},
                        detail::Convert::to_values(reference->name().id));
   }
-  if (!value->completed()) {
-    Pool::step_aside();
-    const auto made = std::make_shared<std::promise<void>>();
-    value->addCallback([made](c10::ivalue::Future& /*unused*/) { made->set_value(); });
-    const Deadline deadline = agent_.deadline(timeout);
-    if (made->get_future().wait_for(deadline.remaining()) == std::future_status::timeout) {
-      throw TimeoutError(text("The value of an RRef was not made within ", deadline.seconds(),
-                              " s. Give to_here more time."));
-    }
+  if (const Deadline deadline = agent_.deadline(timeout); !await_until(*value, deadline)) {
+    throw TimeoutError(text("The value of an RRef was not made within ", deadline.seconds(),
+                            " s. Give to_here more time."));
   }
   return detail::await(*value);
 }
@@ -236,8 +229,8 @@ void References::stop() {
   lock.unlock();
   for (const ReferencePtr& reference : all()) {
     if (reference->value()) {
-      reference->value()->setErrorIfNeeded(std::make_exception_ptr(
-          UsageError("This RRef's value was not made before shutdown.")));
+      reference->value()->setErrorIfNeeded(
+          std::make_exception_ptr(UsageError("This RRef's value was not made before shutdown.")));
     }
   }
 }

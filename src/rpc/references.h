@@ -53,10 +53,10 @@ class detail::Reference {
 
 /// Keeps each value alive for as long as some worker refers to it. Thread-safe.
 ///
-/// Whoever sends a reference keeps it, as a **loan**, until the receiver repays. A holder repays the
-/// owner when it lets go. It repays anyone else once it has a loan from the owner, so that no holder
-/// depends on another for longer than a message. Loans are signed counts, and so it does not matter
-/// in which order a worker hears of them.
+/// Whoever sends a reference keeps it, as a **loan**, until the receiver repays. A holder repays
+/// the owner when it lets go. It repays anyone else once it has a loan from the owner, so that no
+/// holder depends on another for longer than a message. Loans are signed counts, and so it does not
+/// matter in which order a worker hears of them.
 class References {
  public:
   explicit References(Agent& agent);

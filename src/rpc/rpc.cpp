@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "rpc/start.h"
+#include "rpc/waits.h"
 
 namespace isograd::rpc {
 
@@ -67,9 +68,7 @@ FuturePtr make_future() {
 }
 
 c10::IValue await(c10::ivalue::Future& future) {
-  if (!future.completed()) {
-    Pool::step_aside();
-  }
+  await_until(future, Deadline(kNoTimeout));
   future.waitAndThrow();
   return future.value();
 }

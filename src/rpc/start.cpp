@@ -111,11 +111,11 @@ void check_arguments(const std::string& name, const Options& options) {
 
 void check_secret(const std::string& secret, bool spans_hosts) {
   if (secret.size() < kShortestSecret && (spans_hosts || !secret.empty())) {
-    throw UsageError(text(
-        secret.empty() ? "The workers are on several hosts, but ISOGRAD_SECRET is not set."
-                       : "ISOGRAD_SECRET is too short.",
-        " A call runs code, so give all workers the same random text of at least ", kShortestSecret,
-        " characters, such as that of `openssl rand -hex 32`."));
+    throw UsageError(
+        text(secret.empty() ? "The workers are on several hosts, but ISOGRAD_SECRET is not set."
+                            : "ISOGRAD_SECRET is too short.",
+             " A call runs code, so give all workers the same random text of at least ",
+             kShortestSecret, " characters, such as that of `openssl rand -hex 32`."));
   }
 }
 

@@ -21,8 +21,8 @@ using DeviceMap = std::unordered_map<at::Device, at::Device>;
 void put_tensor(std::string& bytes, std::vector<at::Tensor>& blobs, const at::Tensor& tensor,
                 const DeviceMap& devices);
 
-/// A new leaf, on the memory of the first of `blobs`, which it removes. One for a device has arrived
-/// there on return.
+/// A new leaf, on the memory of the first of `blobs`, which it removes. One for a device has
+/// arrived there on return.
 at::Tensor take_tensor(ByteReader& reader, std::span<Blob>& blobs, const DeviceMap& devices);
 
 }  // namespace isograd::rpc

@@ -19,7 +19,8 @@ std::string describe(const c10::IValue& value) {
     return text(value);
   }
   if (value.isList() || value.isTuple()) {
-    return text("a list of ", value.isList() ? value.toListRef().size() : value.toTupleRef().size());
+    return text("a list of ",
+                value.isList() ? value.toListRef().size() : value.toTupleRef().size());
   }
   return value.isString()                        ? "a string"
          : value.isTensor()                      ? "a tensor"

@@ -164,7 +164,8 @@ TEST(DistributedBackward, FollowsReferencesAndAccumulates) {
     const at::Tensor loss = rpc_sync<at::Tensor>(2, "use", weighed).sum();
     backward(context.id(), {loss}, {.retain_graph = true});
     backward(context.id(), {loss, rpc_sync<at::Tensor>(1, "add", x, y).sum()});
-    EXPECT_TRUE(same(gradient_in(context.id(), x), 2 * weights()[1] * (x * weights()[1]).exp() + 1));
+    EXPECT_TRUE(
+        same(gradient_in(context.id(), x), 2 * weights()[1] * (x * weights()[1]).exp() + 1));
     EXPECT_TRUE(gradient_in(context.id(), y).is_contiguous());
     EXPECT_TRUE(same(gradient_in(context.id(), y), at::ones_like(y)));
     EXPECT_THAT(error_of<rpc::RemoteError>([&] { backward(context.id(), {loss}); }),
@@ -199,7 +200,8 @@ TEST(DistributedBackward, NamesAWorkerThatDiesAndFreesTheOthers) {
       const Context context;
       const auto y = rpc_sync<at::Tensor>(1, "weigh", leaf(1), false);
       const at::Tensor loss = rpc_sync<at::Tensor>(2, "deadly", y).sum();
-      EXPECT_THAT(error_of<PeerError>([&] { backward(context.id(), {loss}); }), HasSubstr("\"w2\""));
+      EXPECT_THAT(error_of<PeerError>([&] { backward(context.id(), {loss}); }),
+                  HasSubstr("\"w2\""));
     }
     EXPECT_TRUE(become_empty({0, 1}));
   });

@@ -51,7 +51,8 @@ at::Tensor rows_of(int step, int trainer = 0) {
 struct RemoteModel {
   RemoteModel() {
     for (const char* name : {"table.weight", "dense.weight", "dense.bias", "spare.weight"}) {
-      parameters.push_back(rpc_sync<Parameters::value_type>(name[0] == 't' ? 1 : 2, "parameter", name));
+      parameters.push_back(
+          rpc_sync<Parameters::value_type>(name[0] == 't' ? 1 : 2, "parameter", name));
     }
   }
   static void train(int step, const DistributedOptimizer& optimizer) {
@@ -81,7 +82,8 @@ TEST(DistributedOptimizer, EqualsOneProcess) {
       EXPECT_TRUE(model.parameters[index].to_here().equal(reference.parameters()[index])) << index;
     }
     EXPECT_THAT(error_of<UsageError>([&] { optimizer.step(5); }), HasSubstr("no autograd context"));
-    error_of<UsageError>([&] { DistributedOptimizer(model.parameters, torch::optim::LBFGSOptions()); });
+    error_of<UsageError>(
+        [&] { DistributedOptimizer(model.parameters, torch::optim::LBFGSOptions()); });
     EXPECT_THAT(error_of<rpc::RemoteError>(
                     [&] { DistributedOptimizer(model.parameters, torch::optim::SGDOptions(-1)); }),
                 HasSubstr("Invalid learning rate"));
@@ -91,7 +93,8 @@ TEST(DistributedOptimizer, EqualsOneProcess) {
 TEST(DistributedOptimizer, LeavesNothingAfterTenThousandSteps) {
   run_caller({{3}, {}, prepare}, [] {
     {
-      const DistributedOptimizer optimizer(RemoteModel().parameters, torch::optim::SGDOptions(1e-3));
+      const DistributedOptimizer optimizer(RemoteModel().parameters,
+                                           torch::optim::SGDOptions(1e-3));
       std::vector<std::int64_t> heaps;
       for (int step = 0; step < 10'000; ++step) {
         RemoteModel::train(step, optimizer);

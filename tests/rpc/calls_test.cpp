@@ -31,7 +31,8 @@ TEST(Calls, ReachWorkersByNameRankAndInfo) {
       const Greeting expected{"hi " + name_of(rank), 3};
       EXPECT_EQ(rpc_sync<Greeting>(rank, "greet", "hi ", 2), expected);
       EXPECT_EQ(rpc_async<Greeting>(name_of(rank), "greet", "hi ", 2).wait(), expected);
-      EXPECT_EQ(rpc_sync<Greeting>(rpc::get_worker_info(name_of(rank)), "greet", "hi ", 2), expected);
+      EXPECT_EQ(rpc_sync<Greeting>(rpc::get_worker_info(name_of(rank)), "greet", "hi ", 2),
+                expected);
     }
   });
 }
@@ -68,7 +69,8 @@ TEST(Calls, ReportErrorsWithTheirTypeTextAndWorker) {
     const auto remote_error = [](const char* function, auto... arguments) {
       return error_of<rpc::RemoteError>([&] { rpc_sync(1, function, arguments...); });
     };
-    EXPECT_THAT(remote_error("relay"), AllOf(HasSubstr("\"w1\""), HasSubstr("\"w2\", std::out_of")));
+    EXPECT_THAT(remote_error("relay"),
+                AllOf(HasSubstr("\"w1\""), HasSubstr("\"w2\", std::out_of")));
     EXPECT_THAT(remote_error("nothing"), HasSubstr("No function is registered as \"nothing\""));
     EXPECT_THAT(remote_error("scale", 1), HasSubstr("takes 2 arguments, but got 1"));
     EXPECT_THAT(remote_error("scale", "x", 1), HasSubstr("needs a tensor, but got a string"));

@@ -141,7 +141,8 @@ TEST(Message, IsRefusedIfNestedTooDeeply) {
     openings += opening;
   }
   frame.head.insert(start, openings);
-  EXPECT_THAT(error_of<Error>([&] { values_of(std::move(frame)); }), HasSubstr("nested too deeply"));
+  EXPECT_THAT(error_of<Error>([&] { values_of(std::move(frame)); }),
+              HasSubstr("nested too deeply"));
 }
 
 TEST(Message, SurvivesRandomDamage) {

@@ -11,10 +11,10 @@ int main() {
     return isograd::dist_autograd::get_gradients(context).at(weight);
   });
   rpc::register_function("sum", [](const rpc::RRef<at::Tensor>& x) { return x.to_here().sum(); });
-  rpc::register_function(
-      "describe", [](const std::map<std::string, std::vector<double>>& lists, std::optional<int> n) {
-        return std::tuple(lists.begin()->first, lists.begin()->second.at(n.value_or(0)), !n);
-      });
+  rpc::register_function("describe", [](const std::map<std::string, std::vector<double>>& lists,
+                                        std::optional<int> n) {
+    return std::tuple(lists.begin()->first, lists.begin()->second.at(n.value_or(0)), !n);
+  });
   rpc::init_rpc("cpp", isograd::init());
   rpc::shutdown();
 }

@@ -66,7 +66,8 @@ void prepare() {
   });
   rpc::register_function("read", [](const Ref& ref) { return ref.local_value()->number; });
   rpc::register_function("put", [](Item item) { shelf.put(std::move(item)); });
-  rpc::register_function("pick", [](int choice, bool remove) { return shelf.pick(choice, remove); });
+  rpc::register_function("pick",
+                         [](int choice, bool remove) { return shelf.pick(choice, remove); });
   rpc::register_function("clear", [] { shelf.clear(); });
   rpc::register_function("alive", [] { return alive.load(); });
   rpc::register_function("own_late", [] {

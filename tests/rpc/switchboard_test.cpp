@@ -114,8 +114,13 @@ TEST_P(Connection, KeepsFramesWholeAndInOrderEvenIfTheReceiverIsLate) {
   sender.serve();
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<std::string> expected;
-  const std::vector<std::size_t> sizes{0,          1,          kSharedBlobBytes - 1, kSharedBlobBytes,
-                                       kSlotBytes, kSlotBytes + 1, (3 * kSlots * kSlotBytes) + 5};
+  const std::vector<std::size_t> sizes{0,
+                                       1,
+                                       kSharedBlobBytes - 1,
+                                       kSharedBlobBytes,
+                                       kSlotBytes,
+                                       kSlotBytes + 1,
+                                       (3 * kSlots * kSlotBytes) + 5};
   for (int index = 0; index < 24; ++index) {
     if (index == 8) {
       EXPECT_GT(sender.board.backlog_bytes(1), 0U);
@@ -177,7 +182,8 @@ INSTANTIATE_TEST_SUITE_P(Rpc, Connection, ::testing::Bool(),
 TEST(Dialler, SendsNothingToAListenerThatLacksTheKey) {
   const Listener listener = listen_on(kLoopback, 0);
   End sender;
-  sender.board.introduce(0, {sender.board.address(), {"another host", "", kLoopback, listener.port}},
+  sender.board.introduce(0,
+                         {sender.board.address(), {"another host", "", kLoopback, listener.port}},
                          "the secret itself");
   sender.serve();
   sender.board.send(1, {"payload"});

@@ -56,7 +56,8 @@ bool eventually(const std::function<bool()>& condition) {
 
 bool become_empty(const std::vector<int>& workers) {
   return eventually([&] {
-    return std::ranges::all_of(workers, [](int to) { return rpc::rpc_sync<int>(to, "census") == 0; });
+    return std::ranges::all_of(workers,
+                               [](int to) { return rpc::rpc_sync<int>(to, "census") == 0; });
   });
 }
 

@@ -1,6 +1,7 @@
 """Workers, and calls to them."""
 
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,6 +23,16 @@ class WorkerInfo:
     name: str
     #: The worker's rank.
     id: int
+
+
+class _Answer(Future[Any]):
+    def wait(self) -> Any:
+        # Unlike torch's own wait, this one ends at Ctrl-C.
+        if not self.done() and threading.current_thread() is threading.main_thread():
+            arrived = threading.Event()
+            self.add_done_callback(lambda _: arrived.set())
+            arrived.wait()
+        return super().wait()
 
 
 Worker = str | int | WorkerInfo
@@ -91,6 +102,6 @@ def rpc_async(
     timeout: float = UNSET,
 ) -> Future[Any]:
     """As `rpc_sync`, but returns once the arguments have been read, so they may then be changed."""
-    future: Future[Any] = Future()
+    future = _Answer()
     _C.rpc_async(*request(to, func, args, kwargs, timeout), future)
     return future

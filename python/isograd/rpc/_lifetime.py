@@ -106,7 +106,7 @@ def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Channel:
         size = _number(os.environ, "WORLD_SIZE") if size is None else size
         if size is None:
             raise _C.UsageError("init_rpc needs a world_size: workers cannot join later.")
-    return _C.Channel.from_launcher("" if address == "env://" else address, rank, size, None)
+    return _C.Channel.from_launcher("" if address == "env://" else address, rank, size, None, False)
 
 
 def _number(settings: Mapping[str, str], name: str) -> int | None:

@@ -29,7 +29,15 @@ class GlooGroup {
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 
-std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group);
+struct GlooOptions {
+  /// Whether even the sums that Gloo could make are made by isograd's kernels.
+  bool keeps_rank_order = false;
+  /// Whether `barrier` alone compares signatures, because the caller has done so before any other.
+  bool trusts_the_caller = false;
+};
+
+std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group,
+                                               GlooOptions options);
 std::unique_ptr<Mailbox> make_gloo_mailbox(std::shared_ptr<GlooGroup> group);
 
 }  // namespace isograd

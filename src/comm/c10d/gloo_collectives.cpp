@@ -34,8 +34,8 @@ const at::ThreadLocalState& blank_thread_state() {
 
 class GlooTransport final : public Transport {
  public:
-  explicit GlooTransport(std::shared_ptr<GlooGroup> group)
-      : group_(std::move(group)), team_(group_->team()), size_(team_.size()) {}
+  GlooTransport(std::shared_ptr<GlooGroup> group, GlooOptions options)
+      : group_(std::move(group)), options_(options), team_(group_->team()), size_(team_.size()) {}
 
   [[nodiscard]] std::string_view name() const override { return "gloo"; }
 
@@ -54,7 +54,7 @@ class GlooTransport final : public Transport {
   }
 
   void broadcast(const Call& call, const at::Tensor& data) override {
-    barrier(call);
+    greet(call);
     if (data.numel() > 0) {
       std::vector<at::Tensor> tensors{as_bytes(data)};
       await(call, [&] { return backend().broadcast(tensors, {.rootRank = call.signature.root}); });
@@ -62,18 +62,19 @@ class GlooTransport final : public Transport {
   }
 
   void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
-    barrier(call);
+    greet(call);
     gather_bytes(call, output, input);
   }
 
   void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
-    barrier(call);
+    greet(call);
     if (data.numel() == 0) {
       return;
     }
     const at::ScalarType dtype = data.scalar_type();
     const bool is_sum = reduction.op == ReduceOp::Sum || reduction.op == ReduceOp::Average;
-    if (is_sum && (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong)) {
+    const bool is_wide_float = dtype == at::kFloat || dtype == at::kDouble;
+    if (is_sum && (dtype == at::kLong || (is_wide_float && !options_.keeps_rank_order))) {
       std::vector<at::Tensor> tensors{as_bytes(data).view(dtype)};
       await(call, [&] { return backend().allreduce(tensors); });
       if (reduction.op == ReduceOp::Average) {
@@ -98,13 +99,13 @@ class GlooTransport final : public Transport {
 
   void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
-    barrier(call);
+    greet(call);
     reduce_shares(call, output, input, counts, reduction);
   }
 
   void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
                   Counts output_counts, Counts input_counts) override {
-    barrier(call);
+    greet(call);
     const std::vector<std::int64_t> ones(size_, 1);
     const at::Tensor sent = at::empty({size_}, at::kLong);
     deal(call, sent, at::tensor(at::IntArrayRef(input_counts.data(), input_counts.size())), ones,
@@ -117,6 +118,12 @@ class GlooTransport final : public Transport {
 
  private:
   c10d::Backend& backend() { return group_->backend(); }
+
+  void greet(const Call& call) {
+    if (!options_.trusts_the_caller) {
+      barrier(call);
+    }
+  }
 
   template <typename Start>
   void await(const Call& call, Start start, Lookout::Stage stage = Lookout::Stage::Data) {
@@ -132,7 +139,8 @@ class GlooTransport final : public Transport {
     Lookout lookout;
     while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
       wait.check({});
-      if (const auto missing = lookout.missing(*team_.job, team_.members, stage)) {
+      if (const auto missing =
+              lookout.missing(*team_.job, (team_.whole ? *team_.whole : team_).members, stage)) {
         team_.job->fail_without(*missing, call.name());
       }
     }
@@ -182,14 +190,16 @@ class GlooTransport final : public Transport {
   }
 
   const std::shared_ptr<GlooGroup> group_;
+  const GlooOptions options_;
   const Team& team_;
   const int size_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group) {
-  return std::make_unique<GlooTransport>(std::move(group));
+std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group,
+                                               GlooOptions options) {
+  return std::make_unique<GlooTransport>(std::move(group), options);
 }
 
 }  // namespace isograd

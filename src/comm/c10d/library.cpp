@@ -63,6 +63,7 @@ void fail_in_library(const Team& team, const char* library, const std::string& c
   };
   while (!deadline.passed()) {
     fail_if_any(Presence::Died);
+    fail_if_any(Presence::Silent);
     fail_if_any(Presence::Left);
     std::this_thread::sleep_for(Milliseconds(2));
   }
@@ -75,8 +76,8 @@ void fail_in_library(const Team& team, const char* library, const std::string& c
 std::optional<int> Lookout::missing(const Job& job, std::span<const int> peers, Stage stage) {
   for (const int peer : peers) {
     const Presence presence = job.status().presence(peer);
-    if (presence == Presence::Died || (presence == Presence::Left && stage == Stage::Greeting)) {
-      const Milliseconds grace = presence == Presence::Died ? kGraceAfterDeath : kGraceAfterLeaving;
+    if (is_dead(presence) || (presence == Presence::Left && stage == Stage::Greeting)) {
+      const Milliseconds grace = is_dead(presence) ? kGraceAfterDeath : kGraceAfterLeaving;
       if (graces_.try_emplace(peer, grace).first->second.passed()) {
         return peer;
       }

@@ -12,6 +12,7 @@
 
 #include "comm/shm/cursor.h"
 #include "comm/shm/shm.h"
+#include "comm/suspects.h"
 #include "job/job.h"
 #include "job/wait.h"
 
@@ -91,6 +92,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   PiecewiseTransport* piecewise() override { return this; }
+  Suspects* suspects() override { return &suspects_; }
 
   void barrier(const Call& call) override { step(call); }
 
@@ -282,7 +284,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       terms_[rank] = term_of(rank);
     }
     const at::ScalarType dtype = call.signature.dtype;
-    reduce_terms(terms_, out, bytes / c10::elementSize(dtype), dtype, reduction);
+    suspects_.reduce(terms_, out, bytes / c10::elementSize(dtype), dtype, reduction);
   }
 
   /// Stages one round of each other rank's part, in that rank's share of the slot.
@@ -388,6 +390,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   std::vector<Signature> signatures_;
   std::vector<const std::byte*> terms_;
   std::vector<View> views_;
+  Suspects suspects_;
 };
 
 }  // namespace

@@ -1,0 +1,257 @@
+// The first rank of each host is its **leader**. A collective brings the host's data to it, runs
+// among the leaders, and hands the result round the host, so each byte crosses to a host once.
+
+#include "comm/layered.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <numeric>
+
+#include "base/text.h"
+#include "comm/shm/shm.h"
+#include "device/tensors.h"
+#include "job/job.h"
+
+namespace isograd {
+namespace {
+
+/// The channel's ranks on each host, in order.
+using Hosts = std::vector<std::vector<int>>;
+
+struct Seat {
+  int host = 0;
+  int place = 0;
+};
+
+std::vector<Seat> seats_of(const Hosts& hosts, int size) {
+  std::vector<Seat> seats(size);
+  for (int host = 0; host < std::ssize(hosts); ++host) {
+    for (int place = 0; place < std::ssize(hosts[host]); ++place) {
+      seats[hosts[host][place]] = {host, place};
+    }
+  }
+  return seats;
+}
+
+/// For a stage of a call whose signatures have been compared.
+Call stage(Call call, at::ScalarType dtype, int root = 0) {
+  call.signature.dtype = dtype;
+  call.signature.root = root;
+  return call;
+}
+
+/// Only the last stage divides.
+Reduction partial(Reduction reduction) {
+  return {reduction.op == ReduceOp::Average ? ReduceOp::Sum : reduction.op};
+}
+
+class LayeredTransport final : public Transport {
+ public:
+  LayeredTransport(const Team& team, Hosts hosts, std::unique_ptr<Transport> within,
+                   std::unique_ptr<Transport> between, std::unique_ptr<Transport> flat)
+      : hosts_(std::move(hosts)),
+        seats_(seats_of(hosts_, team.size())),
+        own_(seats_[team.rank]),
+        within_(std::move(within)),
+        between_(std::move(between)),
+        flat_(std::move(flat)) {}
+
+  [[nodiscard]] std::string_view name() const override { return "shm+gloo"; }
+
+  at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
+    return within_->allocate(count, dtype);
+  }
+
+  void barrier(const Call& call) override {
+    within_->barrier(call);
+    if (between_) {
+      between_->barrier(call);
+    }
+    within_->barrier(call);
+  }
+
+  void broadcast(const Call& call, const at::Tensor& data) override {
+    barrier(call);
+    const Seat root = seats_[call.signature.root];
+    if (root.host == own_.host) {
+      within_->broadcast(stage(call, data.scalar_type(), root.place), data);
+    }
+    if (between_) {
+      between_->broadcast(stage(call, data.scalar_type(), root.host), data);
+    }
+    if (root.host != own_.host) {
+      hand_round(call, data);
+    }
+  }
+
+  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+    barrier(call);
+    const at::Tensor wide = plain_as(data, widened(data.scalar_type()));
+    const Call sum = stage(call, wide.scalar_type());
+    within_->all_reduce(sum, wide, partial(reduction));
+    if (between_) {
+      between_->all_reduce(sum, wide, reduction);
+      if (wide.dtype() != data.dtype()) {
+        copy_values(data, wide);
+      }
+    }
+    hand_round(call, data);
+  }
+
+  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                      Counts counts, Reduction reduction) override {
+    barrier(call);
+    const at::Tensor terms = plain_as(input, widened(input.scalar_type()));
+    const Call sum = stage(call, terms.scalar_type());
+    const at::Tensor sums = at::empty({between_ ? terms.numel() : 0}, terms.scalar_type());
+    std::vector<std::int64_t> starts(counts.size());
+    std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), std::int64_t{0});
+
+    // The leader gets the host's sums, with the parts of each host's ranks side by side.
+    std::vector<Runs> parts(hosts_[own_.host].size());
+    Runs own;
+    std::vector<std::int64_t> host_counts(hosts_.size());
+    std::int64_t placed = 0;
+    std::int64_t own_start = 0;
+    for (int host = 0; host < std::ssize(hosts_); ++host) {
+      for (const int rank : hosts_[host]) {
+        if (rank == hosts_[own_.host][own_.place]) {
+          own_start = host_counts[host];
+        }
+        if (counts[rank] > 0) {
+          parts.front().push_back(run_of(terms, starts[rank], counts[rank]));
+          if (between_) {
+            own.push_back(run_of(sums, placed, counts[rank]));
+          }
+        }
+        placed += counts[rank];
+        host_counts[host] += counts[rank];
+      }
+    }
+    within_->piecewise()->reduce_parts(sum, own, parts, partial(reduction));
+
+    const at::Tensor block = at::empty({host_counts[own_.host]}, terms.scalar_type());
+    if (between_) {
+      between_->reduce_scatter(sum, block, sums, host_counts, reduction);
+    }
+    hand_round(call, block);
+    if (counts[hosts_[own_.host][own_.place]] > 0) {
+      copy_values(output, window(block, own_start, output.sizes()));
+    }
+  }
+
+  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+    barrier(call);
+    const std::int64_t count = input.numel();
+    if (count == 0) {
+      return;
+    }
+    // Gloo gathers blocks of one size, so each host fills one that fits the fullest.
+    const std::int64_t places = std::ssize(std::ranges::max(hosts_, {}, &std::vector<int>::size));
+    const auto slot_of = [&](int rank) {
+      return (seats_[rank].host * places) + seats_[rank].place;
+    };
+    bool is_in_order = std::ssize(seats_) == std::ssize(hosts_) * places;
+    for (int rank = 0; rank < std::ssize(seats_); ++rank) {
+      is_in_order = is_in_order && slot_of(rank) == rank;
+    }
+    const at::Tensor block = at::zeros({places * count}, input.scalar_type());
+    within_->all_gather(call, block, input);
+    const at::Tensor all =
+        is_in_order ? output : at::empty({std::ssize(hosts_) * block.numel()}, input.scalar_type());
+    if (between_) {
+      between_->all_gather(call, all, block);
+    }
+    hand_round(call, all);
+    for (int rank = 0; rank < std::ssize(seats_) && !is_in_order; ++rank) {
+      copy_values(window(output, rank * count, {count}),
+                  window(all, slot_of(rank) * count, {count}));
+    }
+  }
+
+  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+                  Counts output_counts, Counts input_counts) override {
+    barrier(call);
+    flat_->all_to_all(call, output, input, output_counts, input_counts);
+  }
+
+ private:
+  static Run run_of(const at::Tensor& tensor, std::int64_t start, std::int64_t count) {
+    return {static_cast<std::byte*>(tensor.data_ptr()) + (start * tensor.itemsize()),
+            count * tensor.itemsize()};
+  }
+
+  /// Gives the host's other ranks the leader's values.
+  void hand_round(const Call& call, const at::Tensor& data) {
+    if (hosts_[own_.host].size() > 1) {
+      within_->broadcast(stage(call, data.scalar_type()), data);
+    }
+  }
+
+  const Hosts hosts_;
+  const std::vector<Seat> seats_;
+  const Seat own_;
+  const std::unique_ptr<Transport> within_;
+  /// Null except on a leader.
+  const std::unique_ptr<Transport> between_;
+  const std::unique_ptr<Transport> flat_;
+};
+
+Hosts find_hosts(const Team& team) {
+  const auto names =
+      team.job->exchange("hosts/" + team.id, team.members, text(team.job->neighbours().front()));
+  std::map<std::string, std::size_t> indices;
+  Hosts hosts;
+  for (int rank = 0; rank < team.size(); ++rank) {
+    const std::size_t host = indices.try_emplace(names[rank], hosts.size()).first->second;
+    hosts.resize(indices.size());
+    hosts[host].push_back(rank);
+  }
+  return hosts;
+}
+
+/// `ranks` are the channel's, and this one is among them.
+Team layer_of(const std::shared_ptr<const Team>& team, const std::string& name,
+              const std::vector<int>& ranks) {
+  return {.job = team->job,
+          .id = text(team->id, " ", name),
+          .members = c10::fmap(ranks, [&](int rank) { return team->members[rank]; }),
+          .rank = static_cast<int>(std::ranges::find(ranks, team->rank) - ranks.begin()),
+          .timeout = team->timeout,
+          .whole = team};
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const Team>& team,
+                                                  std::shared_ptr<GlooGroup> gloo,
+                                                  const std::shared_ptr<Host>& host,
+                                                  std::size_t chunk_bytes) {
+  Hosts hosts = find_hosts(*team);
+  if (hosts.size() == 1 || hosts.size() == team->members.size()) {
+    return nullptr;
+  }
+  const Seat own = seats_of(hosts, team->size())[team->rank];
+  const auto board =
+      Board::connect(layer_of(team, text("host ", own.host), hosts[own.host]), host, chunk_bytes);
+  const auto verdicts = team->job->exchange("layers/" + team->id, team->members, board ? "" : "no");
+  if (!std::ranges::all_of(verdicts, &std::string::empty)) {
+    return nullptr;
+  }
+  const GlooOptions options{.trusts_the_caller = true};
+  std::unique_ptr<Transport> between;
+  if (own.place == 0) {
+    const auto leaders = c10::fmap(hosts, [](const std::vector<int>& ranks) { return ranks[0]; });
+    between = make_gloo_transport(std::make_shared<GlooGroup>(layer_of(team, "leaders", leaders)),
+                                  options);
+  }
+  return std::make_unique<LayeredTransport>(*team, std::move(hosts), make_shm_transport(board),
+                                            std::move(between),
+                                            make_gloo_transport(std::move(gloo), options));
+}
+
+}  // namespace isograd

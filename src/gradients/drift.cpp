@@ -1,0 +1,156 @@
+#include "gradients/drift.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/text.h"
+#include "device/storage.h"
+#include "gradients/replicas.h"
+
+namespace isograd {
+namespace {
+
+using Total = Ballot::Total;
+
+/// The squares of 65,535 such checksums add up to less than 2^63.
+constexpr int kChecksumBits = 23;
+
+/// Sharded weights have one copy, and reading a lazy device's would cut its graph.
+bool is_checked(const at::Tensor& parameter) {
+  return !is_lazy(parameter.device()) && parameter.has_storage() &&
+         !parameter.key_set().has(c10::DispatchKey::Python) && keeper_of(parameter) == nullptr &&
+         parameter.is_non_overlapping_and_dense();
+}
+
+/// The `index`th window, as flat pieces of the parameters' memory.
+std::vector<at::Tensor> pieces_of(const std::vector<at::Tensor>& parameters, std::int64_t index) {
+  std::int64_t total = 0;
+  for (const at::Tensor& parameter : parameters) {
+    total += parameter.numel();
+  }
+  std::int64_t begin = total * index / DriftCheck::kWindows;
+  std::int64_t end = total * (index + 1) / DriftCheck::kWindows;
+  std::vector<at::Tensor> pieces;
+  for (const at::Tensor& parameter : parameters) {
+    const std::int64_t first = std::max<std::int64_t>(begin, 0);
+    const std::int64_t count = std::min(end, parameter.numel()) - first;
+    if (count > 0 && is_checked(parameter)) {
+      pieces.push_back(window(parameter, first, {count}));
+    }
+    begin -= parameter.numel();
+    end -= parameter.numel();
+  }
+  return pieces;
+}
+
+/// A sum of integers is the same in any order, on any device.
+at::Tensor sum_of_bits(const at::Tensor& piece) {
+  const std::size_t bytes = piece.itemsize();
+  return piece.view(bytes >= 4 ? at::kInt : bytes == 2 ? at::kShort : at::kByte).sum();
+}
+
+}  // namespace
+
+void DriftCheck::vote(Ballot& ballot) {
+  if (standing_ == Standing::Exempt) {
+    return;
+  }
+  std::uint64_t hash = 0;
+  at::Tensor on_device;
+  for (const at::Tensor& piece : pieces_of(census_.parameters(), step_ % kWindows)) {
+    if (piece.is_cpu()) {
+      hash = c10::hash_combine(hash, checksum(piece));
+    } else {
+      on_device = on_device.defined() ? on_device + sum_of_bits(piece) : sum_of_bits(piece);
+    }
+  }
+  if (on_device.defined() && (pending_.empty() || pending_.back().first != step_)) {
+    pending_.emplace_back(step_, HostCopy(on_device, HostCopy::Start::WithValues));
+  }
+  const std::int64_t due = step_ - static_cast<std::int64_t>(kDeviceDelay);
+  while (!pending_.empty() && pending_.front().first < due) {
+    pending_.pop_front();
+  }
+  if (!pending_.empty() && pending_.front().first == due) {
+    pending_.front().second.await();
+    hash = c10::hash_combine(hash, checksum(pending_.front().second.host()));
+  }
+  const auto value = static_cast<std::int64_t>(hash % (std::uint64_t{1} << kChecksumBits));
+  ballot.set(Total::Checksums, 1);
+  ballot.set(Total::ChecksumSum, value);
+  ballot.set(Total::ChecksumSquares, value * value);
+}
+
+void DriftCheck::end_step(const Ballot& result, bool is_running) {
+  ++step_;
+  if (!is_running && standing_ == Standing::Sound && result.any(Ballot::Claim::Running)) {
+    standing_ = Standing::HasJoined;
+  }
+  // Their variance is zero only if all are equal, and every rank comes to the same verdict.
+  const __int128 sum = result.total(Total::ChecksumSum);
+  if (sum * sum !=
+      __int128{result.total(Total::Checksums)} * result.total(Total::ChecksumSquares)) {
+    find_the_difference(is_running);
+  }
+}
+
+void DriftCheck::find_the_difference(bool is_running) {
+  const Team& team = channel_.team();
+  std::vector<std::int64_t> own{
+      static_cast<std::int64_t>(is_running ? standing_ : Standing::Exempt)};
+  for (const at::Tensor& parameter : census_.parameters()) {
+    own.push_back(is_checked(parameter) ? static_cast<std::int64_t>(checksum(parameter)) : 0);
+  }
+  const at::Tensor all = at::empty({team.size(), std::ssize(own)}, at::kLong);
+  channel_.run("the comparison of the models", [&](const Session& session) {
+    session.perform(Operation::all_gather(team, all, at::tensor(own)));
+  });
+
+  const auto table = all.accessor<std::int64_t, 2>();
+  // The ranks that have the commonest value of a parameter, and the others.
+  const auto sides = [&](std::size_t parameter, Standing worst) {
+    std::map<std::int64_t, std::vector<int>> holders;
+    std::vector<int> odd;
+    for (int rank = 0; rank < team.size(); ++rank) {
+      if (static_cast<Standing>(table[rank][0]) <= worst) {
+        holders[table[rank][parameter + 1]].push_back(odd.emplace_back(team.members[rank]));
+      }
+    }
+    std::vector<int> common;
+    for (const auto& [value, ranks] : holders) {
+      if (ranks.size() > common.size() || (ranks.size() == common.size() && ranks < common)) {
+        common = ranks;
+      }
+    }
+    std::erase_if(odd, [&](int rank) { return std::ranges::count(common, rank) > 0; });
+    return std::pair(common, odd);
+  };
+  for (const Standing worst : {Standing::Sound, Standing::HasJoined}) {
+    for (std::size_t parameter = 0; parameter < census_.parameters().size(); ++parameter) {
+      const auto [common, odd] = sides(parameter, worst);
+      if (odd.empty()) {
+        continue;
+      }
+      const std::string finding =
+          text("The parameter ", census_.name(parameter), " has drifted on ", rank_list(odd),
+               ": it differs from that of ", rank_list(common));
+      if (worst == Standing::Sound) {
+        channel_.job().fail(Fault::Mismatch,
+                            finding +
+                                ". Look for another learning rate, or an edit on one rank. If "
+                                "the weights may differ on purpose, turn check_drift off.");
+      }
+      warn(finding +
+           ". A rank that joins misses updates of its optimizer's state; give it empty "
+           "batches and use count_samples instead. It is no longer checked.");
+      standing_ = standing_ == Standing::HasJoined && is_running ? Standing::Exempt : standing_;
+      return;
+    }
+  }
+}
+
+}  // namespace isograd

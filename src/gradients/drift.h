@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+
+#include "comm/channel.h"
+#include "comm/staging.h"
+#include "gradients/ballot.h"
+#include "gradients/model.h"
+
+namespace isograd {
+
+/// Notices weights that differ between ranks. Each step's ballot has a checksum of the next window
+/// of the model, so a step reads little and sends nothing more.
+class DriftCheck {
+ public:
+  static constexpr std::int64_t kWindows = 64;
+  /// A device's checksum is read this many steps later, when it is sure to have arrived.
+  static constexpr std::size_t kDeviceDelay = 8;
+
+  /// Both must outlive it.
+  DriftCheck(Channel& channel, const Census& census) : channel_(channel), census_(census) {}
+
+  /// Local. For a rank that has not joined.
+  void vote(Ballot& ballot);
+  /// Collective if the checksums differ, and then fails the job. A difference only on ranks that
+  /// have once joined gets a warning, since their optimizers have missed steps.
+  void end_step(const Ballot& result, bool is_running);
+
+ private:
+  enum class Standing : std::uint8_t { Sound, HasJoined, Exempt };
+
+  void find_the_difference(bool is_running);
+
+  Channel& channel_;
+  const Census& census_;
+  std::int64_t step_ = 0;
+  Standing standing_ = Standing::Sound;
+  /// The device's checksums that are on their way, by step.
+  std::deque<std::pair<std::int64_t, HostCopy>> pending_;
+};
+
+}  // namespace isograd

@@ -1,0 +1,67 @@
+#include "gradients/finite.h"
+
+#include "base/text.h"
+#include "comm/suspects.h"
+#include "gradients/sharded_gradient.h"
+
+namespace isograd {
+namespace {
+
+/// Waits for a device.
+bool is_finite(const at::Tensor& gradient) {
+  const at::Tensor values = (gradient.is_sparse() ? gradient._values() : gradient).detach().cpu();
+  if (values.layout() != at::kStrided || values.key_set().has(c10::DispatchKey::Python) ||
+      values._is_zerotensor()) {
+    return true;
+  }
+  const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : plain_copy(values);
+  return are_finite(static_cast<const std::byte*>(dense.const_data_ptr()), dense.numel(),
+                    dense.scalar_type());
+}
+
+}  // namespace
+
+FiniteCheck::FiniteCheck(Channel& channel, const Census& census)
+    : channel_(channel), census_(census) {
+  if (Suspects* suspects = channel_.suspects()) {
+    suspects->set_watching(true);
+  }
+}
+
+void FiniteCheck::see(std::size_t parameter, const at::Tensor& gradient, bool skips_the_channel) {
+  if (!has_warned_ && gradient.defined() && gradient.is_cpu() &&
+      (channel_.suspects() == nullptr || skips_the_channel || gradient.is_sparse()) &&
+      !is_finite(gradient)) {
+    warn({channel_.team().rank}, parameter);
+  }
+}
+
+void FiniteCheck::end_step() {
+  Suspects* suspects = channel_.suspects();
+  const std::vector<int> ranks = suspects != nullptr ? suspects->take() : std::vector<int>();
+  // The sum may have been that of an aborted step, which has left no gradient.
+  for (std::size_t index = 0; !ranks.empty() && !has_warned_ && index < census_.parameters().size();
+       ++index) {
+    const at::Tensor& gradient = census_.parameters()[index].grad();
+    ShardedGradient* sharded = ShardedGradient::of(gradient);
+    if (gradient.defined() && !is_finite(sharded != nullptr ? sharded->own() : gradient)) {
+      warn(ranks, index);
+    }
+  }
+}
+
+void FiniteCheck::warn(const std::vector<int>& ranks, std::size_t parameter) {
+  has_warned_ = true;
+  if (Suspects* suspects = channel_.suspects()) {
+    suspects->set_watching(false);
+  }
+  const Team& team = channel_.team();
+  channel_.job().announce(
+      "not finite " + team.id,
+      text("The gradient of ", census_.name(parameter), " is not finite on ",
+           rank_list(c10::fmap(ranks, [&](int rank) { return team.members[rank]; })),
+           ", and so the average will not be. Look at that batch, unless a loss scaler is seeking "
+           "its scale. This is said once."));
+}
+
+}  // namespace isograd

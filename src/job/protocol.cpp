@@ -1,0 +1,265 @@
+#include "job/protocol.h"
+
+#include "base/text.h"
+
+namespace isograd {
+namespace {
+
+/// At the end of a job all ranks go at about the same time. They need no new hub, and few messages
+/// to say who has gone.
+constexpr Milliseconds kElectionDelay{50};
+constexpr Milliseconds kGoodbyeDelay{20};
+
+Json departures(const std::vector<int>& ranks, Presence how) {
+  return {{"type", "gone"}, {"ranks", pack_ranks(ranks)}, {"how", how}};
+}
+
+}  // namespace
+
+Monitor::Protocol::Protocol(int rank, int size, std::string token, const std::string& address)
+    : status(size),
+      address(address),
+      rank_(rank),
+      size_(size),
+      token_(std::move(token)),
+      links(address, {.message = [this](LinkId id, const std::string& raw) { receive(id, raw); },
+                      .lost = [this](LinkId id) { lose(id); }}) {}
+
+void Monitor::Protocol::attach(const Endpoint& hub, std::shared_ptr<std::promise<bool>> admitted) {
+  admitted_ = std::move(admitted);
+  dial(0, hub);
+}
+
+std::vector<int> Monitor::Protocol::unattached() const {
+  std::vector<int> ranks;
+  for (int rank = 1; rank < size_; ++rank) {
+    if (!link_of_.contains(rank)) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+void Monitor::Protocol::begin(Roster roster) {
+  roster_ = std::move(roster);
+  pulse_.emplace(roster_.peer_timeout);
+  greeted_.clear();
+  elect();
+  beat();
+}
+
+void Monitor::Protocol::spread(const Failure& failure) {
+  failure_ = {{"type", "failure"}, {"fault", failure.fault}, {"message", failure.message}};
+  // This process may be about to end, so it cannot wait to replace a hub that has gone.
+  elect();
+  send_to_all(failure_);
+}
+
+void Monitor::Protocol::say_goodbye() {
+  leaving_ = true;
+  pass_on_departures();
+  send_to_all(departures({rank_}, Presence::Left));
+}
+
+void Monitor::Protocol::dial(int rank, const Endpoint& endpoint) {
+  const LinkId id = links.dial(endpoint.address, endpoint.port);
+  rank_of_[id] = rank;
+  link_of_[rank] = id;
+  unanswered_.insert(id);
+  links.send(id, encode({{"token", token_},
+                         {"rank", rank_},
+                         {"size", size_},
+                         {"address", address},
+                         {"port", links.port()}}));
+}
+
+// NOLINTBEGIN(misc-no-recursion): the hub hands its own messages to itself.
+void Monitor::Protocol::send(int rank, const Json& message) {
+  if (rank == rank_) {
+    handle(rank, message);
+  } else if (const auto link = link_of_.find(rank); link != link_of_.end()) {
+    links.send(link->second, encode(message));
+  }
+}
+
+void Monitor::Protocol::send_to_all(const Json& message) {
+  const std::string raw = encode(message);
+  for (const auto& [id, rank] : rank_of_) {
+    links.send(id, raw);
+  }
+}
+
+void Monitor::Protocol::receive(LinkId id, const std::string& raw) {
+  try {
+    const Json message = Json::parse(raw);
+    if (const auto known = rank_of_.find(id); known != rank_of_.end()) {
+      unanswered_.erase(id);
+      handle(known->second, message);
+    } else {
+      greet(id, message);
+    }
+  } catch (const Json::exception&) {
+    links.close(id);
+    lose(id);
+  }
+}
+
+void Monitor::Protocol::greet(LinkId id, const Json& hello) {
+  if (hello.at("token") != token_) {
+    links.close(id);
+    return;
+  }
+  links.trust(id);
+  const int rank = hello.at("rank");
+  const int size = hello.at("size");
+  if (size != size_ || rank < 0 || rank >= size_) {
+    fail({Fault::Mismatch,
+          text("The world size differs between ranks: rank ", rank_, " has ", size_, ", rank ",
+               rank, " has ", size, ". Start every rank with the same one.")});
+  } else if (!pulse_ && rank_ == 0 && (rank == 0 || link_of_.contains(rank))) {
+    fail({Fault::Mismatch, text("Two processes claim rank ", rank,
+                                ". Give each its own rank, and each job its own address.")});
+  } else {
+    greeted_[rank] = {hello.at("address"), hello.at("port")};
+    rank_of_[id] = rank;
+    link_of_.emplace(rank, id);
+  }
+  if (!failure_.is_null()) {
+    links.send(id, encode(failure_));
+  }
+  // Without a goodbye, the end of a link that was answered counts as a death.
+  if (leaving_) {
+    links.send(id, encode(departures({rank_}, Presence::Left)));
+  }
+  links.send(id, encode({{"type", "welcome"}}));
+}
+
+void Monitor::Protocol::handle(int sender, const Json& message) {
+  // A rank that was given up and has woken may take the others for lost in turn.
+  if (status.presence(sender) == Presence::Silent) {
+    return;
+  }
+  if (pulse_) {
+    pulse_->hear(sender);
+  }
+  const std::string type = message.at("type");
+  if (type == "welcome") {
+    answer_attach(true);
+  } else if (type == "failure") {
+    fail({message.at("fault"), message.at("message")});
+  } else if (type == "gone") {
+    for (const int rank : unpack_ranks(message.at("ranks"), size_)) {
+      depart(rank, message.at("how"));
+    }
+  } else if (type == "offer" && !leaving_) {
+    // A hub that is leaving might answer only some members. They all ask the next one instead.
+    collect(sender, message);
+  } else if (type == "values") {
+    relay(message);
+  } else if (type == "blocked") {
+    note_blocked(sender, message);
+  } else if (type == "overdue") {
+    inquire(sender, message);
+  } else if (type == "question") {
+    answer(message);
+  } else if (type == "behind") {
+    if (const auto inquiry = inquiries_.find(message.at("key")); inquiry != inquiries_.end()) {
+      inquiry->second.answers[sender] = message;
+    }
+  } else if (type == "warning") {
+    announce(message.at("key"), message.at("text"));
+  }
+}
+
+void Monitor::Protocol::fail(const Failure& failure) {
+  if (status.record(failure)) {
+    spread(failure);
+  }
+}
+
+void Monitor::Protocol::answer_attach(bool admitted) {
+  if (admitted_) {
+    std::exchange(admitted_, nullptr)->set_value(admitted);
+  }
+}
+
+void Monitor::Protocol::lose(LinkId id) {
+  if (auto link = rank_of_.extract(id)) {
+    // A rank that cannot be dialled may have said its goodbye to an earlier hub.
+    depart(link.mapped(), unanswered_.erase(id) > 0 ? Presence::Left : Presence::Died);
+    answer_attach(false);
+  }
+}
+
+void Monitor::Protocol::depart(int rank, Presence how) {
+  if (rank == rank_ && how == Presence::Silent) {
+    status.record({Fault::Peer, text("The other ranks have given up on ", describe({rank}),
+                                     ", which is this one: it was frozen or cut off for longer "
+                                     "than ISOGRAD_PEER_TIMEOUT.")});
+  }
+  if (rank == rank_ || !status.record_departure(rank, how)) {
+    return;
+  }
+  blocked_.erase(rank);
+  if (hub_ == rank_) {
+    if (news_.insert(rank); news_.size() == 1) {
+      links.post([this] { pass_on_departures(); }, kGoodbyeDelay);
+    }
+    if (how != Presence::Left) {
+      pass_on_departures();
+    }
+  } else if (hub_ == rank) {
+    if (how == Presence::Silent) {
+      send(rank, departures({rank}, how));
+    }
+    links.post([this] { elect(); }, failure_.is_null() ? kElectionDelay : Milliseconds(0));
+  }
+}
+
+void Monitor::Protocol::pass_on_departures() {
+  std::map<Presence, std::vector<int>> ranks;
+  for (const int rank : std::exchange(news_, {})) {
+    ranks[status.presence(rank)].push_back(rank);
+  }
+  for (const auto& [how, gone] : ranks) {
+    send_to_all(departures(gone, how));
+  }
+}
+
+void Monitor::Protocol::elect() {
+  if (!pulse_ || status.presence(hub_) == Presence::Here) {
+    return;
+  }
+  while (status.presence(hub_) != Presence::Here) {
+    ++hub_;
+  }
+  // The new hub dials everyone, or it would not notice a rank that died in the meantime.
+  for (int rank = hub_; rank < (hub_ == rank_ ? size_ : hub_ + 1); ++rank) {
+    if (rank != rank_ && status.presence(rank) == Presence::Here && !link_of_.contains(rank)) {
+      dial(rank, roster_.endpoints[rank]);
+    }
+  }
+  // The old hub may have gone before it had passed these on to everyone.
+  for (int rank = 0; hub_ == rank_ && rank < size_; ++rank) {
+    if (status.presence(rank) != Presence::Here) {
+      news_.insert(rank);
+    }
+  }
+  pass_on_departures();
+  // And it may have taken these with it.
+  if (!failure_.is_null()) {
+    send_to_all(failure_);
+  }
+  std::vector<Json> pending(1, report_);
+  for (const auto& [key, offer] : offers_) {
+    pending.push_back(offer.message);
+  }
+  for (const Json& message : pending) {
+    if (!message.is_null()) {
+      send(hub_, message);
+    }
+  }
+}
+// NOLINTEND(misc-no-recursion)
+
+}  // namespace isograd

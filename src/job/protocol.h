@@ -1,0 +1,110 @@
+#pragma once
+
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "job/links.h"
+#include "job/messages.h"
+#include "job/monitor.h"
+#include "job/pulse.h"
+
+namespace isograd {
+
+/// A monitor's state and handlers, which belong to the links' thread. `status` is shared.
+class Monitor::Protocol {
+ public:
+  using Values = std::vector<std::string>;
+
+  Protocol(int rank, int size, std::string token, const std::string& address);
+
+  // protocol.cpp: who is there.
+  void attach(const Endpoint& hub, std::shared_ptr<std::promise<bool>> admitted);
+  [[nodiscard]] std::vector<int> unattached() const;
+  void begin(Roster roster);
+  void spread(const Failure& failure);
+  void say_goodbye();
+
+  // protocol_exchange.cpp: values for all members.
+  void exchange(const std::string& key, const std::vector<int>& members, const std::string& value,
+                std::shared_ptr<std::promise<Values>> result);
+
+  // protocol_watch.cpp: ranks that are blocked, late or silent.
+  void report(const std::optional<Blockage>& blockage);
+  void report_overdue(const Need& need, double seconds);
+  void announce(const std::string& key, const std::string& warning);
+
+  Status status;
+  const std::string address;
+  std::once_flag left;
+
+ private:
+  struct Offer {
+    Json message;
+    std::shared_ptr<std::promise<Values>> result;
+  };
+  /// The hub's search for the ranks that a call waits for.
+  struct Inquiry {
+    Json question;
+    std::map<int, Json> answers;
+  };
+
+  void dial(int rank, const Endpoint& endpoint);
+  void send(int rank, const Json& message);
+  void send_to_all(const Json& message);
+  void receive(LinkId id, const std::string& raw);
+  void greet(LinkId id, const Json& hello);
+  void handle(int sender, const Json& message);
+  void fail(const Failure& failure);
+  void answer_attach(bool admitted);
+  void lose(LinkId id);
+  void depart(int rank, Presence how);
+  void pass_on_departures();
+  void elect();
+
+  void collect(int sender, const Json& offer);
+  void relay(Json message);
+
+  void beat();
+  void note_blocked(int sender, const Json& message);
+  void inquire(int waiter, const Json& message);
+  void answer(const Json& question);
+  void conclude(const std::string& key);
+  [[nodiscard]] std::string describe(const std::vector<int>& ranks) const;
+
+  const int rank_;
+  const int size_;
+  const std::string token_;
+  int hub_ = 0;
+  bool leaving_ = false;
+  /// Both are empty until `begin`.
+  Roster roster_;
+  std::optional<Pulse> pulse_;
+  /// Until then, where the ranks that have attached listen.
+  std::map<int, Endpoint> greeted_;
+  /// Two ranks that dial each other at once have two links, and send on the first.
+  std::map<LinkId, int> rank_of_;
+  std::map<int, LinkId> link_of_;
+  std::set<LinkId> unanswered_;
+  std::shared_ptr<std::promise<bool>> admitted_;
+  std::map<std::string, Offer> offers_;
+  std::set<std::string> announced_;
+  Json failure_;
+  Json report_;
+
+  // The hub's part.
+  /// By key and by place among the members: the rank and its value.
+  std::map<std::string, std::map<int, std::pair<int, std::string>>> collected_;
+  std::map<int, Blockage> blocked_;
+  std::map<std::string, Inquiry> inquiries_;
+  /// The departures that have yet to be passed on.
+  std::set<int> news_;
+
+ public:
+  /// Last, because its thread uses the rest.
+  Links links;
+};
+
+}  // namespace isograd

@@ -1,0 +1,41 @@
+#pragma once
+
+// Waits that the user can interrupt, which then throw an `Error`.
+
+#include <ATen/core/ivalue.h>
+
+#include <future>
+
+#include "base/deadline.h"
+#include "base/interrupt.h"
+#include "job/wait.h"
+#include "rpc/pool.h"
+
+namespace isograd::rpc {
+
+/// Returns whether the result is there.
+template <typename T>
+bool await_interruptibly(const std::future<T>& result,
+                         const Deadline& deadline = Deadline(Milliseconds::max())) {
+  while (result.wait_for(std::min(Wait::kPoll, deadline.remaining())) !=
+         std::future_status::ready) {
+    if (deadline.passed()) {
+      return false;
+    }
+    check_interrupt();
+  }
+  return true;
+}
+
+/// The same for a future that a task may need another task to complete.
+inline bool await_until(c10::ivalue::Future& future, const Deadline& deadline) {
+  if (future.completed()) {
+    return true;
+  }
+  Pool::step_aside();
+  const auto done = std::make_shared<std::promise<void>>();
+  future.addCallback([done](c10::ivalue::Future& /*unused*/) { done->set_value(); });
+  return await_interruptibly(done->get_future(), deadline);
+}
+
+}  // namespace isograd::rpc
