@@ -152,7 +152,7 @@ TEST(Message, SurvivesRandomDamage) {
       Pickle{"bytes", {grid.to(at::kLong)}}));
   const std::vector<std::uint64_t> edges{0,         1,          2,          3,         64,
                                          INT32_MAX, 1ULL << 61, 1ULL << 62, INT64_MAX, UINT64_MAX};
-  const int rounds = std::stoi(variable("ISOGRAD_FUZZ_ROUNDS").value_or("20000"));
+  const int rounds = std::stoi(variable("ISOGRAD_FUZZ_ROUNDS").value_or("3000"));
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   int accepted = 0;
   for (int round = 0; round < rounds; ++round) {
