@@ -6,10 +6,8 @@
 #include <ATen/ops/empty.h>
 
 #include <cstring>
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
+#include "device/bytes.h"
 #include "device/streams.h"
 
 namespace isograd {
@@ -27,23 +25,6 @@ bool laid_out_alike(const at::Tensor& to, const at::Tensor& from) {
   return has_elements_in_memory(from) && to.strides() == from.strides() &&
          to.is_non_overlapping_and_dense() && to.dtype() == from.dtype() &&
          to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() && to.numel() > 0;
-}
-
-/// Unlike an ordinary copy, this neither fetches the target's old bytes nor evicts anything.
-void copy_past_the_cache(void* to, const void* from, std::size_t bytes) {
-  std::size_t done = 0;
-#ifdef __SSE2__
-  if (reinterpret_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0) {
-    const std::size_t vectors = bytes / sizeof(__m128i);
-    for (std::size_t index = 0; index < vectors; ++index) {
-      _mm_stream_si128(static_cast<__m128i*>(to) + index,
-                       _mm_loadu_si128(static_cast<const __m128i*>(from) + index));
-    }
-    _mm_sfence();
-    done = vectors * sizeof(__m128i);
-  }
-#endif
-  std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes - done);
 }
 
 at::Tensor on_storage_of(const at::Tensor& tensor) {

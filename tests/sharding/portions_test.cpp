@@ -23,7 +23,10 @@ void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
   Shipment shipment;
   std::vector<at::Tensor> means;
   for (int tensor = 0; tensor < 12; ++tensor) {
-    const auto count = static_cast<std::int64_t>(random() % (1U << (random() % 17)));
+    // Shared memory stages a long range in another way.
+    const std::int64_t count = seed == 0 && tensor == 5
+                                   ? 270'001 * world.size()
+                                   : static_cast<std::int64_t>(random() % (1U << (random() % 17)));
     const int absent = static_cast<int>(random() % (2 * world.size()));
     const Split split = dealer.deal(count);
     means.push_back(at::zeros({count}));

@@ -123,7 +123,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     std::vector<Cursor> outputs(parts.begin(), parts.end());
     Cursor input(own);
     for (std::size_t round = rounds_for(longest_of(parts), chunk_); round > 0; --round) {
-      input.copy_to(outgoing(), chunk_);
+      input.stage(outgoing(), chunk_);
       step(call);
       for (int distance = 1; distance < size_; ++distance) {
         const int rank = (rank_ + distance) % size_;
@@ -170,7 +170,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     for (std::size_t round = rounds_for(longest_of(parts), length); round > 0; --round) {
       for (int rank = 0; rank < size_; ++rank) {
         if (rank != rank_) {
-          inputs[rank].copy_to(outgoing() + (rank * length), length);
+          inputs[rank].stage(outgoing() + (rank * length), length);
         }
       }
       step(call);

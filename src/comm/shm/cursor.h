@@ -6,6 +6,7 @@
 #include <span>
 
 #include "comm/transport.h"
+#include "device/bytes.h"
 
 namespace isograd {
 
@@ -38,14 +39,24 @@ class Cursor {
     }
   }
 
-  void copy_to(std::byte* to, std::size_t bytes) {
+  /// Copies the next `bytes` bytes to where another rank will read them.
+  void stage(std::byte* to, std::size_t bytes) {
     advance(bytes, [&](Run piece, std::size_t offset) {
-      piece.data == nullptr ? std::memset(to + offset, 0, piece.bytes)
-                            : std::memcpy(to + offset, piece.data, piece.bytes);
+      if (piece.data == nullptr) {
+        std::memset(to + offset, 0, piece.bytes);
+      } else if (run_->bytes >= kStreamedBytes) {
+        copy_past_the_cache(to + offset, piece.data, piece.bytes);
+      } else {
+        std::memcpy(to + offset, piece.data, piece.bytes);
+      }
     });
   }
 
  private:
+  /// An ordinary store first takes its line back from the reader's cache. Between cores that share
+  /// no cache, that is slower than a way through memory, which bounds a long run's speed anyway.
+  static constexpr std::size_t kStreamedBytes = std::size_t{1} << 20;
+
   Runs::const_iterator run_;
   Runs::const_iterator end_;
   std::size_t done_ = 0;
