@@ -79,6 +79,8 @@ def _spreads(ratio: Ratio, cases: Iterable[str], results: Measurements) -> list[
 def _time(series: Series) -> str:
     seconds = series.median
     time = f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    if series.case.endswith(" bytes"):
+        time = f"{seconds / 1e6:.2f} MB"
     return time if series.settings == "default" else f"{time} ({series.settings})"
 
 

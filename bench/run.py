@@ -106,7 +106,12 @@ def main() -> None:
             continue
         print(f"Measuring {name}...", file=sys.stderr)
         arguments = [str(rounds), str(suite.turn_milliseconds), *(chosen or suite.cases)]
-        results = parse(lines_of(launcher, suite.program, options.bin, arguments, _FOR_TIMING))
+        hosts = [sys.executable, str(Path(__file__).parent / "two_hosts.py")]
+        if suite.on_two_hosts and subprocess.run([*hosts, "true"], check=False).returncode != 0:
+            print(f"\n## {suite.title}\n\nNot run: it needs network namespaces.", flush=True)
+            continue
+        start = hosts if suite.on_two_hosts else launcher
+        results = parse(lines_of(start, suite.program, options.bin, arguments, _FOR_TIMING))
         print(f"\n{report(suite, results)}", flush=True)
 
     def bytes_with(sharder: str) -> float:

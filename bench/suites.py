@@ -38,6 +38,7 @@ class Suite:
     """The label of each case, by the name that the program knows."""
     ratios: Sequence[Ratio]
     targets: Sequence[Target]
+    on_two_hosts: bool = False
 
 
 _KIB, _MIB = 2**10, 2**20
@@ -63,6 +64,9 @@ _STEP_TARGET = Target(_STEP_COST, "at most", 1.15, WORKLOADS)
 _SHARDED_COSTS = [Ratio("level 1", "alone"), Ratio("level 2", "alone")]
 _SHARDED_TARGET = Target(Ratio("level 2", "alone"), "at most", 1, WORKLOADS)
 _OVER_FSDP2 = Ratio("FSDP2", "level 3")
+_CHECKS_COST = Ratio("checked", "unchecked")
+#: These cases count the bytes between the hosts in a step, in place of its seconds.
+_BYTES = [f"{workload} bytes" for workload in WORKLOADS]
 _OVER_TORCH_RPC = Ratio("torch", "isograd")
 
 SUITES = {
@@ -139,6 +143,28 @@ SUITES = {
             Target(Ratio("torch", "isograd"), "at least", 1, ["deep", "gpt"], each=True),
             Target(Ratio("isograd", "ideal"), "at most", 1.1, ["gpt"]),
         ],
+    ),
+    "checks": Suite(
+        title="The checks for drift and for gradients that are not finite",
+        program="checks.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={workload: workload for workload in ("gpt", "wide")},
+        ratios=[_CHECKS_COST],
+        targets=[Target(_CHECKS_COST, "at most", 1.02, ["gpt", "wide"], each=True)],
+    ),
+    "hosts": Suite(
+        title="Training step on 2 hosts of 2 ranks",
+        program="hosts_step.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={case: case for case in (*WORKLOADS, *_BYTES)},
+        ratios=[_OVER_TORCH],
+        targets=[
+            Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True),
+            Target(_OVER_TORCH, "at least", 1, _BYTES, each=True),
+        ],
+        on_two_hosts=True,
     ),
     "rpc": Suite(
         title="Remote calls from Python",

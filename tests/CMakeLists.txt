@@ -1,6 +1,7 @@
 include(GoogleTest)
 
-add_library(isograd_test_support STATIC support/checkpoint.cpp support/ranks.cpp)
+add_library(isograd_test_support STATIC
+  support/checkpoint.cpp support/hosts.cpp support/ranks.cpp support/warnings.cpp)
 isograd_torch_target(isograd_test_support)
 target_include_directories(isograd_test_support PUBLIC .)
 target_link_libraries(isograd_test_support PUBLIC isograd_internal GTest::gmock)
@@ -25,6 +26,7 @@ add_subdirectory(pipeline)
 add_subdirectory(rpc)
 add_subdirectory(dist_autograd)
 add_subdirectory(checkpoint)
+add_subdirectory(soak)
 add_subdirectory(device)
 add_subdirectory(cli)
 add_subdirectory(examples)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 def gloo_groups() -> dict[str, dist.ProcessGroup]:
     """Collective. Groups by the name of their threads' scheduling policy."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     cpus_by_rank: list[set[int]] = [set()] * dist.get_world_size()
     dist.all_gather_object(cpus_by_rank, os.sched_getaffinity(0))
 

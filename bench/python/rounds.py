@@ -32,7 +32,7 @@ class Contender:
         """Collective. Warms `call` up."""
         self.name = name
         self.settings = settings
-        self._call = call
+        self.call = call
         self._calls_per_turn: dict[float, int] = {}
         self._repeat(_FIRST_CALLS)
 
@@ -62,7 +62,7 @@ class Contender:
         return elapsed.item()
 
     def _repeat(self, calls: int) -> None:
-        call = self._call
+        call = self.call
         for _ in range(calls):
             call()
 

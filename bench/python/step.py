@@ -54,7 +54,7 @@ class _Trainer:
         return torch.cat([p.grad.flatten() for p in self._model.parameters() if p.grad is not None])
 
 
-class _Case:
+class Case:
     """Makes the contenders of one workload, each with a model of its own."""
 
     def __init__(
@@ -86,7 +86,7 @@ class _Case:
         return self.enter("torch DDP", ", ".join(words) or "default", wrap)
 
 
-def _best_of_torch(case: _Case, plan: Plan) -> list[Contender]:
+def best_of_torch(case: Case, plan: Plan) -> list[Contender]:
     """The search's winner, and its starting point in case noise misled it.
 
     Duels keep three models in memory, where one race of all settings would need dozens.
@@ -111,9 +111,9 @@ def measure(
     workload: str, groups: Mapping[str, dist.ProcessGroup], plan: Plan, device: torch.device
 ) -> None:
     """Collective. `groups` are for torch's wrapper, by the name of their threads' policy."""
-    case = _Case(workload, groups, device)
+    case = Case(workload, groups, device)
     ours = case.enter("isograd", "default", isograd.DistributedDataParallel)
-    compete(workload, [case.alone, ours, *_best_of_torch(case, plan)], plan)
+    compete(workload, [case.alone, ours, *best_of_torch(case, plan)], plan)
 
 
 def run_on_cpus(measure_one: Callable[..., None]) -> None:

@@ -12,7 +12,7 @@ class Conformance : public ::testing::TestWithParam<Carrier> {
     for (const int size : sizes) {
       SCOPED_TRACE(text(size, " ranks"));
       run_ranks(GetParam().ranks(size), [&](const Group& world) {
-        EXPECT_EQ(world.transport(), GetParam().transport);
+        EXPECT_EQ(world.transport(), GetParam().transport_of(size));
         body(world);
       });
     }

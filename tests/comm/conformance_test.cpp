@@ -15,7 +15,7 @@
 namespace isograd::testing {
 namespace {
 
-INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::Values(kShm, kShmInTinyChunks, kGloo),
+INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::Values(kShm, kShmInTinyChunks, kGloo, kTwoHosts),
                          ::testing::PrintToStringParamName());
 
 constexpr std::array kDtypes{

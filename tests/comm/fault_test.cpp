@@ -69,7 +69,7 @@ class Faults : public ::testing::TestWithParam<Carrier> {
  private:
   ScratchFolder folder_;
 };
-INSTANTIATE_TEST_SUITE_P(, Faults, ::testing::Values(kShm, kGloo),
+INSTANTIATE_TEST_SUITE_P(, Faults, ::testing::Values(kShm, kGloo, kTwoHosts),
                          ::testing::PrintToStringParamName());
 
 void die() {
@@ -132,7 +132,7 @@ TEST_P(Faults, RanksThatBothSendFirstDoNotHang) {
   run_ranks(GetParam().ranks(2), [](const Group& world) {
     const at::Tensor large = at::full({1 << 20}, world.rank());
     const auto send = [&] { world.send(large, 1 - world.rank()); };
-    if (world.transport() == "gloo") {
+    if (world.transport() != "shm") {
       EXPECT_THAT(error_of<MismatchError>(send), HasSubstr("rank 1 is in send to rank 0"));
       return;
     }

@@ -17,9 +17,16 @@ struct Carrier {
   int chunk_bytes = 256 << 10;
 
   [[nodiscard]] Ranks ranks(int size) const {
-    return {.size = size,
-            .environment = {{"ISOGRAD_TRANSPORT", transport == "gloo" ? "gloo" : "auto"},
-                            {"ISOGRAD_CHUNK_BYTES", std::to_string(chunk_bytes)}}};
+    Ranks ranks{.size = size,
+                .environment = {{"ISOGRAD_TRANSPORT", transport == "gloo" ? "gloo" : "auto"},
+                                {"ISOGRAD_CHUNK_BYTES", std::to_string(chunk_bytes)}}};
+    for (int rank = 0; transport == "shm+gloo" && rank < size; ++rank) {
+      ranks.hosts.push_back(rank % 2);
+    }
+    return ranks;
+  }
+  [[nodiscard]] std::string transport_of(int size) const {
+    return transport != "shm+gloo" || size > 2 ? transport : size == 2 ? "gloo" : "shm";
   }
 };
 
@@ -31,5 +38,7 @@ inline const Carrier kShm{"Shm", "shm"};
 /// Small inputs take the many-chunk path.
 inline const Carrier kShmInTinyChunks{"ShmInTinyChunks", "shm", 192};
 inline const Carrier kGloo{"Gloo", "gloo"};
+/// The ranks alternate between two hosts.
+inline const Carrier kTwoHosts{"TwoHosts", "shm+gloo"};
 
 }  // namespace isograd::testing

@@ -1,10 +1,8 @@
 // Ranks find each other, or say why they could not.
 
 #include <ATen/ATen.h>
-#include <fcntl.h>
 #include <isograd/init.h>
 #include <netdb.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <array>
@@ -195,43 +193,13 @@ TEST_F(Start, WithoutRankZeroTheAddressIsNamed) {
   });
 }
 
-// NOLINTBEGIN(bugprone-command-processor, concurrency-mt-unsafe): fixed commands, and one thread.
-/// Two network namespaces, 10.0.0.1 and 10.0.0.2, joined to each other and to nothing else.
-class TwoHosts : public Start {
- protected:
-  void SetUp() override {
-    const std::string script =
-        text("exec 2>/dev/null; set -e; n=", name_, "; ip netns add ${n}1; ip netns add ${n}2; ",
-             "ip -n ${n}1 link add wire type veth peer name wire netns ${n}2; for i in 1 2; do ",
-             "ip -n $n$i address add 10.0.0.$i/24 dev wire; ip -n $n$i link set wire up; ",
-             "ip -n $n$i link set lo up; done");
-    if (std::system(script.c_str()) != 0) {
-      GTEST_SKIP() << "This needs iproute2 and the right to make network namespaces.";
-    }
-  }
-  void TearDown() override {
-    std::ignore = std::system(
-        text("for i in 1 2; do ip netns delete ", name_, "$i 2>/dev/null; done").c_str());
-  }
-
-  void enter(int host) const {
-    const Descriptor space(::open(text("/var/run/netns/", name_, host).c_str(), O_RDONLY));
-    ASSERT_EQ(::setns(space.get(), CLONE_NEWNET), 0);
-  }
-
- private:
-  const std::string name_ = text("isograd-", ::getpid(), "-");
-};
-// NOLINTEND(bugprone-command-processor, concurrency-mt-unsafe)
-
-TEST_F(TwoHosts, EachGroupSharesMemoryOnlyIfItCan) {
+TEST_F(Start, EachGroupSharesMemoryOnlyIfItCan) {
   for (const std::string& address : {std::string("tcp://10.0.0.1:29500"), file}) {
-    fork_ranks({.size = 4}, [&](int rank) {
+    fork_ranks({.size = 4, .hosts = {0, 0, 1, 1}}, [&](int rank) {
       const int host = 1 + (rank / 2);
-      enter(host);
       const Group world = init({address, rank, 4});
       EXPECT_THAT(listening_addresses(), ::testing::ElementsAre(text("10.0.0.", host)));
-      for (const auto& [group, transport] : {std::pair{world, "gloo"},
+      for (const auto& [group, transport] : {std::pair{world, "shm+gloo"},
                                              {world.split(host), "shm"},
                                              {world.split(rank % 2), "gloo"}}) {
         EXPECT_EQ(group.transport(), transport);

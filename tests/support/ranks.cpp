@@ -8,7 +8,10 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <optional>
 #include <vector>
+
+#include "support/hosts.h"
 
 namespace isograd::testing {
 namespace {
@@ -52,12 +55,19 @@ ScratchFolder::~ScratchFolder() {
 }
 
 void fork_ranks(const Ranks& ranks, const std::function<void(int)>& body) {
+  std::optional<Hosts> hosts;
+  if (!ranks.hosts.empty() && !hosts.emplace().exist()) {
+    GTEST_SKIP() << "This needs iproute2 and the right to make network namespaces.";
+  }
   static_cast<void>(std::fflush(nullptr));
   std::vector<pid_t> children;
   for (int rank = 0; rank < ranks.size; ++rank) {
     const pid_t child = ::fork();
     ASSERT_GE(child, 0);
     if (child == 0) {
+      if (hosts) {
+        hosts->enter(ranks.hosts.at(rank));
+      }
       be_rank(ranks, rank, body);
     }
     children.push_back(child);

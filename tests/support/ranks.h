@@ -10,6 +10,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <vector>
 
 namespace isograd::testing {
 
@@ -33,6 +34,8 @@ struct Ranks {
   std::map<std::string, std::string> environment;
   /// The ranks that the test ends with SIGKILL.
   std::set<int> killed;
+  /// Each rank's host, 0 or 1, if they are to be on two. The test is skipped where it cannot be.
+  std::vector<int> hosts;
 };
 
 /// Forks one process per rank, with one thread each, and runs `body` with the rank in it. The test

@@ -6,7 +6,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <future>
 #include <limits>
 
 #include "base/text.h"
@@ -82,34 +81,17 @@ class Terms {
   bool averaged_ = false;
 };
 
-/// A driver cannot be interrupted, so it works on a thread that is left behind if a rank goes.
 BackendPtr connect(const Team& team, const Driver& driver, c10::Device device) {
   const StorePtr store = make_group_store(team, "device store");
-  std::packaged_task<BackendPtr()> task([&driver, store, device, rank = team.rank,
-                                         size = team.size(), timeout = library_timeout(team)] {
+  const auto backend = std::make_shared<BackendPtr>();
+  const auto step = [=, &driver, rank = team.rank, size = team.size(),
+                     timeout = library_timeout(team)] {
     const c10::DeviceGuard guard(device);
-    return driver.connect(store, rank, size, device, timeout);
-  });
-  std::future<BackendPtr> result = task.get_future();
-  std::thread(std::move(task)).detach();
-
-  const std::string call = text("the set-up of ", driver.name());
-  Wait wait(*team.job, team.timeout, [&] { return Need{.call = call, .ranks = team.members}; });
-  Lookout lookout;
-  while (result.wait_for(Wait::kPoll) != std::future_status::ready) {
-    wait.check({});
-    if (const auto missing = lookout.missing(*team.job, team.members, Lookout::Stage::Greeting)) {
-      team.job->fail_without(*missing, call);
-    }
-  }
-  BackendPtr backend;
-  try {
-    backend = result.get();
-  } catch (const std::exception& error) {
-    fail_in_library(team, driver.name(), call, team.members, error, kDeviceNewsDelay);
-  }
+    *backend = driver.connect(store, rank, size, device, timeout);
+  };
+  set_up_library(team, driver.name(), step, kDeviceNewsDelay);
   team.job->exchange("device connected/" + team.id, team.members, "");
-  return backend;
+  return std::move(*backend);
 }
 
 class Communicator final : public Transport {

@@ -29,15 +29,17 @@ void add_devices(c10d::ProcessGroupGloo::Options& options, const std::string& ad
 GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
   const QuietPipes quiet;
   const StorePtr store = make_group_store(team_, "store");
-  try {
-    const auto options = c10d::ProcessGroupGloo::Options::create(library_timeout(team_));
-    options->threads = 1;
-    add_devices(*options, team_.job->address());
-    backend_ =
-        c10::make_intrusive<c10d::ProcessGroupGloo>(store, team_.rank, team_.size(), options);
-  } catch (const std::exception& error) {
-    fail_in_library(team_, "Gloo", "the set-up of a group", team_.members, error);
-  }
+  const auto backend = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
+  set_up_library(team_, "Gloo",
+                 [=, rank = team_.rank, size = team_.size(), timeout = library_timeout(team_),
+                  address = team_.job->address()] {
+                   const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+                   options->threads = 1;
+                   add_devices(*options, address);
+                   *backend =
+                       c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+                 });
+  backend_ = std::move(*backend);
   // Rank 0 may not take its store away while another rank still reads it.
   team_.job->exchange("connected/" + team_.id, team_.members, "");
 }

@@ -1,11 +1,13 @@
 #include "comm/c10d/library.h"
 
+#include <future>
 #include <mutex>
 #include <sstream>
 #include <thread>
 
 #include "base/text.h"
 #include "job/job.h"
+#include "job/wait.h"
 
 namespace isograd {
 namespace {
@@ -26,7 +28,36 @@ StorePtr make_group_store(const Team& team, const std::string& purpose) {
   std::string address;
   std::uint16_t port = 0;
   std::istringstream(offers.front()) >> address >> port;
-  return team.rank == 0 ? served.store : connect_store(address, port, Deadline(team.timeout));
+  if (team.rank == 0) {
+    return served.store;
+  }
+  const auto store = std::make_shared<StorePtr>();
+  set_up_library(team, "a group's store", [=, deadline = Deadline(library_timeout(team))] {
+    *store = connect_store(address, port, deadline);
+  });
+  return *store;
+}
+
+void set_up_library(const Team& team, const char* library, std::function<void()> step,
+                    Milliseconds news_delay) {
+  std::packaged_task<void()> task(std::move(step));
+  std::future<void> result = task.get_future();
+  std::thread(std::move(task)).detach();
+
+  const std::string call = text("the set-up of ", library);
+  Wait wait(*team.job, team.timeout, [&] { return Need{.call = call, .ranks = team.members}; });
+  Lookout lookout;
+  while (result.wait_for(Wait::kPoll) != std::future_status::ready) {
+    wait.check({});
+    if (const auto missing = lookout.missing(*team.job, team.members, Lookout::Stage::Greeting)) {
+      team.job->fail_without(*missing, call);
+    }
+  }
+  try {
+    result.get();
+  } catch (const std::exception& error) {
+    fail_in_library(team, library, call, team.members, error, news_delay);
+  }
 }
 
 void abandon(const void* group) {

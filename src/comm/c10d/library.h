@@ -22,6 +22,11 @@ constexpr Milliseconds kDeviceNewsDelay{15000};
 /// stay for it. `purpose` tells it from the team's other stores.
 StorePtr make_group_store(const Team& team, const std::string& purpose);
 
+/// Runs `step` of setting `library` up. Libraries cannot be interrupted, so it runs on a thread
+/// that is left behind if the job fails or a rank goes, and must own all that it uses.
+void set_up_library(const Team& team, const char* library, std::function<void()> step,
+                    Milliseconds news_delay = kNewsDelay);
+
 /// Longer than the team's, whose errors say more.
 Milliseconds library_timeout(const Team& team);
 

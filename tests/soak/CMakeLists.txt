@@ -1,0 +1,1 @@
+isograd_test(soak soak_test.cpp training.cpp)
