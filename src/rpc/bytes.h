@@ -36,7 +36,8 @@ class ByteReader {
   template <typename Plain>
   Plain take() {
     Plain value{};
-    std::memcpy(&value, take_bytes(sizeof value).data(), sizeof value);
+    const std::string_view bytes = take_bytes(sizeof value);
+    std::memcpy(&value, bytes.data(), bytes.size());
     return value;
   }
 
