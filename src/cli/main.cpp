@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "checkpoint/export.h"
+#include "cli/doctor.h"
 #include "cli/program.h"
 #include "cli/run.h"
 
@@ -71,6 +72,9 @@ int dispatch(std::span<char*> arguments) {
       *app.add_subcommand("export", "Write a checkpoint's model as one safetensors file");
   exporter.add_option("CHECKPOINT", checkpoint, "The folder that was saved")->required();
   exporter.add_option("FILE", file, "The file to write")->required();
+
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check a job's hosts, versions and all-reduce");
+  doctor.footer("Start it in place of your program, as in `srun -n 8 isograd doctor`.");
   app.require_subcommand(0, 1);
 
   const std::size_t own = own_argument_count(run, arguments);
@@ -85,6 +89,9 @@ int dispatch(std::span<char*> arguments) {
   if (exporter.parsed()) {
     isograd::checkpoint::export_model(checkpoint, file);
     return 0;
+  }
+  if (doctor.parsed()) {
+    return isograd::cli::doctor(ISOGRAD_VERSION);
   }
   if (!run.parsed()) {
     std::cerr << app.help();
@@ -108,7 +115,8 @@ int main(int argc, char** argv) {
     std::cerr << "isograd: " << error.what() << '\n';
     return error.status();
   } catch (const std::exception& error) {
-    std::cerr << "isograd: " << error.what() << '\n';
+    // In one piece, since ranks may share the stream.
+    std::cerr << isograd::text("isograd: ", error.what(), '\n');
     return 1;
   }
 }
