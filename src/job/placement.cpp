@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
 #include <functional>
 
 #include "base/network.h"
@@ -26,7 +27,7 @@ struct Launch {
   bool one_host = false;
   /// Equal on all ranks of the job and different for other jobs. Empty if the launcher has none.
   std::string job;
-  /// Where rank 0 can serve the store, if the launcher lets that be derived.
+  /// Where a rank can serve the store, if the launcher lets that be derived.
   std::optional<TcpMeeting> derived;
 };
 
@@ -75,6 +76,11 @@ std::optional<Launch> from_open_mpi() {
 }
 
 std::optional<Launch> from_mpich() {
+  if (variable("PMI_ID") && variable("MPI_LOCALNRANKS") && !variable("PMI_RANK")) {
+    throw UsageError(
+        "PMI_RANK is not set, but PMI_ID is. Leave out mpirun's -pmi-port, which hides the job's "
+        "size, or give init the communicator.");
+  }
   // srun can set these variables too, and its own say more.
   if (variable("SLURM_STEP_ID") && !variable("MPI_LOCALNRANKS")) {
     return std::nullopt;
@@ -96,9 +102,23 @@ std::optional<Launch> from_mpich() {
   return launch;
 }
 
+/// Whether Slurm's task is the job's batch script. If a step submitted the job, the script has that
+/// step's variables, and only the title of the daemon that started it tells the two apart.
+bool in_batch_script() {
+  std::ifstream status(text("/proc/", variable("SLURM_TASK_PID").value_or("0"), "/status"));
+  std::string word;
+  while (status >> word && word != "PPid:") {
+  }
+  std::string title;
+  if (status >> word) {
+    std::getline(std::ifstream(text("/proc/", word, "/cmdline")), title, '\0');
+  }
+  return title.starts_with(text("slurmstepd: [", variable("SLURM_JOB_ID").value_or(""), ".batch"));
+}
+
 std::optional<Launch> from_srun() {
   // A batch script has SLURM_NTASKS and SLURM_PROCID too, but it is one process and no step.
-  if (!variable("SLURM_STEP_NUM_TASKS")) {
+  if (!variable("SLURM_STEP_NUM_TASKS") || in_batch_script()) {
     return std::nullopt;
   }
   auto launch = read_place("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
@@ -116,6 +136,12 @@ std::optional<Launch> from_srun() {
   // Below the kernel's ephemeral ports, and different for neighbouring jobs and steps.
   const auto port = static_cast<std::uint16_t>(20000 + ((job * 61) + step) % 9000);
   launch->derived = TcpMeeting{first_host(required("SLURM_STEP_NODELIST", reason)), port};
+  // The list is sorted, so rank 0 of a heterogeneous or arbitrary layout can be on any of its
+  // nodes.
+  const auto node = variable("SLURMD_NODENAME");
+  if (node && variable("SLURM_LOCALID")) {
+    launch->derived->served_here = node == launch->derived->host && equals("SLURM_LOCALID", 0, 0);
+  }
   return launch;
 }
 
@@ -158,6 +184,7 @@ decltype(Placement::meeting) meeting_of(const Launch& launch) {
   TcpMeeting meeting = launch.derived.value_or(TcpMeeting{});
   if (host || !launch.derived) {
     meeting.host = required("MASTER_ADDR", reason);
+    meeting.served_here.reset();
   }
   if (port || !launch.derived) {
     meeting.port = parse_port(required("MASTER_PORT", reason), "MASTER_PORT");

@@ -13,6 +13,8 @@ struct TcpMeeting {
   std::uint16_t port = 0;
   /// Whether the launcher serves the store. Otherwise rank 0 does.
   bool served_by_launcher = false;
+  /// Whether this process serves the store, where rank 0 may be on another host than `host`.
+  std::optional<bool> served_here;
 };
 
 struct FileMeeting {

@@ -221,8 +221,8 @@ MeetingPoint meeting_point(const Placement& placement) {
   if (tcp == nullptr) {
     return {};
   }
-  const bool serves = placement.rank == 0 && !tcp->served_by_launcher;
-  return {
+  const bool serves = tcp->served_here.value_or(placement.rank == 0) && !tcp->served_by_launcher;
+  MeetingPoint point{
       .open =
           [serves, tcp = *tcp](const Deadline& limit) {
             return serves
@@ -231,6 +231,13 @@ MeetingPoint meeting_point(const Placement& placement) {
           },
       .host = tcp->host,
       .name = text("tcp://", tcp->host, ":", tcp->port)};
+  if (serves && placement.rank != 0) {
+    // This rank drops the store once it has read the card, while the others still need it.
+    point.open = [open = point.open, kept = StorePtr()](const Deadline& limit) mutable {
+      return kept ? kept : kept = open(limit);
+    };
+  }
+  return point;
 }
 
 std::unique_ptr<Monitor> rendezvous(int rank, int size, const MeetingPoint& point,

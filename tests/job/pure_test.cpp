@@ -18,7 +18,7 @@ using ::testing::HasSubstr;
 using ::testing::Optional;
 using ::testing::StartsWith;
 
-/// "1/4 host:port", with " by launcher" if that serves the store, or "1/4 /path".
+/// "1/4 /path", or "1/4 host:port" with " by launcher" or " here" if another than rank 0 may serve.
 std::string place(const Variables& variables, const std::string& address = "",
                   std::optional<int> rank = {}, std::optional<int> size = {}) {
   const ScopedEnvironment environment(variables);
@@ -26,6 +26,7 @@ std::string place(const Variables& variables, const std::string& address = "",
   std::string result = text(placement.rank, "/", placement.size);
   if (const auto* tcp = std::get_if<TcpMeeting>(&placement.meeting)) {
     result += text(" ", tcp->host, ":", tcp->port, tcp->served_by_launcher ? " by launcher" : "");
+    result += tcp->served_here.value_or(false) ? " here" : "";
   } else if (const auto* file = std::get_if<FileMeeting>(&placement.meeting)) {
     result += " " + file->path;
   }
@@ -88,6 +89,39 @@ TEST(Placement, DerivesAnAddressFromASlurmStep) {
   EXPECT_THAT(place(with(kSrun, {{"SLURM_STEP_NUM_NODES", "1"}})), StartsWith("5/6 /tmp/isograd-"));
 }
 
+// The values in the next two tests are those of Slurm 22.05.8.
+Variables slurm_task(int rank, const char* node, int local_rank) {
+  return {{"SLURM_JOB_ID", "3"},
+          {"SLURM_NTASKS", "3"},
+          {"SLURM_STEP_ID", "0"},
+          {"SLURM_STEP_NODELIST", "node[09-10]"},
+          {"SLURM_STEP_NUM_NODES", "2"},
+          {"SLURM_STEP_NUM_TASKS", "3"},
+          {"SLURM_PROCID", text(rank)},
+          {"SLURMD_NODENAME", node},
+          {"SLURM_LOCALID", text(local_rank)}};
+}
+
+TEST(Placement, TheFirstTaskOfAStepsFirstNodeServesTheStore) {
+  EXPECT_EQ(place(slurm_task(0, "node09", 0)), "0/3 node09:20183 here");
+  EXPECT_EQ(place(slurm_task(1, "node09", 1)), "1/3 node09:20183");
+  EXPECT_EQ(place(slurm_task(2, "node10", 0)), "2/3 node09:20183");
+  // srun -m arbitrary -w node10,node09,node10
+  EXPECT_EQ(place(slurm_task(0, "node10", 0)), "0/3 node09:20183");
+  EXPECT_EQ(place(slurm_task(1, "node09", 0)), "1/3 node09:20183 here");
+  EXPECT_EQ(place(with(slurm_task(1, "node09", 0), {{"MASTER_ADDR", "node10"}})),
+            "1/3 node10:20183");
+}
+
+TEST(Placement, AStepOfOneTaskLeavesTheRanksToWhatItStarts) {
+  const Variables step = with(slurm_task(0, "node09", 0), {{"SLURM_STEP_NODELIST", "node09"},
+                                                           {"SLURM_STEP_NUM_NODES", "1"},
+                                                           {"SLURM_STEP_NUM_TASKS", "1"}});
+  // The shell of salloc, and the proxy of MPICH's mpirun.
+  EXPECT_EQ(place(with(step, {{"SLURM_STEP_ID", "4294967290"}})), "0/1");
+  EXPECT_EQ(place(with(step, with(kMpich, kMaster))), "1/2 head:1234");
+}
+
 TEST(Placement, AnInnerLauncherAndThenTheArgumentsWin) {
   EXPECT_EQ(place(with(kSrun, kByHand)), "1/4 head:1234");
   EXPECT_THAT(place(with(kSrun, kOpenMpi)), StartsWith("2/3 "));
@@ -119,6 +153,9 @@ TEST(Placement, AMalformedOrMissingVariableIsNamed) {
   expect_named(kByHand, "MASTER_ADDR", "");
   expect_named(kByHand, "LOCAL_WORLD_SIZE", "all");
   expect_named(kMpich, "MASTER_ADDR", "");
+  // What MPICH 4.0.2 sets under -pmi-port.
+  expect_named({{"PMI_ID", "1"}, {"PMI_PORT", "node09:38981"}, {"MPI_LOCALNRANKS", "2"}},
+               "PMI_RANK", "");
   expect_named(kSrun, "SLURM_STEP_NUM_TASKS", "0");
   expect_named(kSrun, "SLURM_STEP_NODELIST", "gpu[");
   for (const char* stray : {"MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}) {
