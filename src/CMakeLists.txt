@@ -39,6 +39,7 @@ add_library(isograd SHARED
   comm/device_link.cpp
   comm/group.cpp
   comm/init.cpp
+  comm/init_over.cpp
   comm/kernels.cpp
   comm/operation.cpp
   comm/portions.cpp

@@ -1,3 +1,5 @@
+#include "comm/init.h"
+
 #include <ATen/DeviceAccelerator.h>
 #include <isograd/error.h>
 #include <isograd/init.h>
@@ -10,16 +12,24 @@
 
 namespace isograd {
 
-Group init(const InitOptions& options) {
+Settings settings_of(const InitOptions& options) {
   Settings settings = Settings::from_environment();
   settings.timeout = options.timeout.value_or(settings.timeout);
   if (settings.timeout <= Milliseconds::zero()) {
     throw UsageError(
         text("init got a timeout of ", settings.timeout.count(), " ms, but it must be positive."));
   }
-  const Placement placement = find_placement(options.address, options.rank, options.world_size);
+  return settings;
+}
+
+Group init_at(const Placement& placement, const InitOptions& options) {
+  const Settings settings = settings_of(options);
   return Internals::group(
       Channel::start_job(placement.rank, placement.size, meeting_point(placement), settings));
+}
+
+Group init(const InitOptions& options) {
+  return init_at(find_placement(options.address, options.rank, options.world_size), options);
 }
 
 at::Device select_device(const Group& group) {

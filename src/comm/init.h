@@ -1,0 +1,16 @@
+#pragma once
+
+#include <isograd/init.h>
+
+#include "base/settings.h"
+#include "job/placement.h"
+
+namespace isograd {
+
+/// Local. The environment's settings with `options` applied. Throws a `UsageError` for a bad one.
+Settings settings_of(const InitOptions& options);
+
+/// As `init`, with `placement` in place of the options' address, rank and size.
+Group init_at(const Placement& placement, const InitOptions& options);
+
+}  // namespace isograd
