@@ -2,12 +2,16 @@
 
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
 # The first optimizer would import it in every rank, which takes seconds.
 import torch._dynamo
+
+from nodes import Nodes
 
 # A forked child cannot use an OpenMP pool that its parent has started.
 torch.set_num_threads(1)
@@ -31,3 +35,11 @@ def hosts():
     finally:
         for name in names:
             subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True, check=False)
+
+
+@pytest.fixture
+def nodes(hosts):
+    """The `hosts`, with names of their own and a folder."""
+    # pytest's folders are too long for the path of a socket.
+    with tempfile.TemporaryDirectory() as folder, Nodes(hosts, Path(folder)) as both:
+        yield both
