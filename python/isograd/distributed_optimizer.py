@@ -1,5 +1,6 @@
 """An optimizer for parameters on several workers."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -53,7 +54,9 @@ class DistributedOptimizer:
 def _results(futures: Iterable[Future[Any]]) -> list[Any]:
     """Waits for all, even after one has failed, so that none is still running on return."""
     started = list(futures)
-    torch.futures.collect_all(started).wait()
+    for future in started:
+        with contextlib.suppress(Exception):
+            future.wait()
     return [future.wait() for future in started]
 
 

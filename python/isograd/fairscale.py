@@ -98,12 +98,15 @@ class ShardedDataParallel(sharded_data_parallel.ShardedDataParallel):
         auto_refresh_trainable: bool = True,
         reduce_fp16: bool = False,
         warn_on_trainable_params_changed: bool = True,
+        *,
+        check_drift: bool = True,
     ) -> None:
         super().__init__(
             module,
             sharded_optimizer,
             broadcast_buffers=broadcast_buffers,
             init_sync=sync_models_at_startup,
+            check_drift=check_drift,
         )
         ranks = dist.get_process_group_ranks
         if process_group is not None and ranks(process_group) != ranks(self.process_group):

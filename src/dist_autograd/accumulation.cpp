@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <condition_variable>
 #include <unordered_set>
 
 #include "gradients/reducer.h"
@@ -26,14 +27,29 @@ at::Tensor gradient_of(const at::Tensor& leaf, const Gradients& gradients) {
   return found == gradients.end() ? at::Tensor() : found->value();
 }
 
-/// A wrapper serves one thread at a time, but any thread may run a pass that reaches it.
-std::mutex wrappers_mutex;
+/// The leaves whose `.grad` has a stand-in.
+struct Claims {
+  std::mutex mutex;
+  std::condition_variable released;
+  std::unordered_set<const c10::TensorImpl*> leaves;
+} claims;
 
 }  // namespace
 
 InPlaceOfGrad::InPlaceOfGrad(std::vector<at::Tensor> leaves, const Gradients& gradients)
     : leaves_(std::move(leaves)) {
   displaced_.reserve(leaves_.size());
+  {
+    std::unique_lock lock(claims.mutex);
+    claims.released.wait(lock, [&] {
+      return std::ranges::none_of(leaves_, [](const at::Tensor& leaf) {
+        return claims.leaves.contains(leaf.unsafeGetTensorImpl());
+      });
+    });
+    for (const at::Tensor& leaf : leaves_) {
+      claims.leaves.insert(leaf.unsafeGetTensorImpl());
+    }
+  }
   for (const at::Tensor& leaf : leaves_) {
     displaced_.push_back(std::exchange(leaf.mutable_grad(), gradient_of(leaf, gradients)));
   }
@@ -44,6 +60,11 @@ InPlaceOfGrad::~InPlaceOfGrad() {
   for (std::size_t index = leaves_.size(); index-- > 0;) {
     leaves_[index].mutable_grad() = std::move(displaced_[index]);
   }
+  const std::scoped_lock lock(claims.mutex);
+  for (const at::Tensor& leaf : leaves_) {
+    claims.leaves.erase(leaf.unsafeGetTensorImpl());
+  }
+  claims.released.notify_all();
 }
 
 void InPlaceOfGrad::read_into(Gradients& gradients) const {
@@ -119,7 +140,6 @@ void Accumulation::replay(std::vector<at::Tensor>& gradients) const {
 void Accumulation::add(Record& record, std::vector<at::Tensor> gradients) {
   Gradients sums = record.gradients();
   if (std::vector<at::Tensor> leaves = watched(); !leaves.empty()) {
-    const std::scoped_lock lock(wrappers_mutex);
     const InPlaceOfGrad stand_ins(std::move(leaves), sums);
     replay(gradients);
     stand_ins.read_into(sums);
@@ -140,7 +160,6 @@ void Accumulation::add(Record& record, std::vector<at::Tensor> gradients) {
 
 void Accumulation::abandon() const {
   if (std::vector<at::Tensor> leaves = watched(); !leaves.empty()) {
-    const std::scoped_lock lock(wrappers_mutex);
     const InPlaceOfGrad stand_ins(std::move(leaves), Gradients());
     Enrolment::abort_all();
   }

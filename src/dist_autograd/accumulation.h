@@ -7,7 +7,8 @@
 
 namespace isograd::dist_autograd {
 
-/// While it lives, the `.grad` of each of `leaves` is its gradient in a context, or undefined.
+/// While it lives, the `.grad` of each of `leaves` is its gradient in a context, or undefined. It
+/// first waits for any other that has one of them.
 class InPlaceOfGrad {
  public:
   InPlaceOfGrad(std::vector<at::Tensor> leaves, const Gradients& gradients);

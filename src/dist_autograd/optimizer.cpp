@@ -48,8 +48,8 @@ void step_with_gradients(std::int64_t context_id, std::vector<at::Tensor> parame
   rpc::Pool::step_aside();
   const auto record = Contexts::of(*rpc::current_agent()).find(context_id);
   const Gradients gradients = record ? record->gradients() : Gradients();
-  const std::scoped_lock lock(turn);
   const InPlaceOfGrad stand_ins(std::move(parameters), gradients);
+  const std::scoped_lock lock(turn);
   step();
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
 
 #include "base/interrupt.h"
 #include "base/text.h"
@@ -94,6 +95,11 @@ std::vector<Source> Pass::walk(autograd::edge_list edges) {
           reached_.insert(source).second) {
         found.push_back(source);
       }
+    }
+    // It leads to no leaf, so autograd would leave it out.
+    if (const auto* refusal = dynamic_cast<const autograd::Error*>(edge.function.get());
+        refusal != nullptr && refusal->num_outputs() == 0) {
+      throw UsageError(refusal->msg);
     }
     if (visited_.insert(edge.function.get()).second) {
       accumulation_.reach(edge.function);

@@ -1,5 +1,6 @@
 #include "dist_autograd/record.h"
 
+#include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include "base/text.h"
@@ -19,6 +20,17 @@ std::int64_t next_time(std::int64_t after = 0) {
   return std::max(now, after) + 1;
 }
 
+/// Autograd refuses to give one for some views whose base has changed. That is then an error of the
+/// backward pass that needs it.
+autograd::Edge edge_of(const at::Tensor& tensor) {
+  try {
+    return autograd::impl::gradient_edge(tensor);
+  } catch (const c10::Error& error) {
+    const NodePtr refusal = make_node<autograd::Error>(error.what_without_backtrace());
+    return {refusal, refusal->add_input_metadata(tensor)};
+  }
+}
+
 }  // namespace
 
 autograd::variable_list Arrival::apply(autograd::variable_list&& gradients) {
@@ -36,7 +48,7 @@ rpc::Tag Record::sent(rpc::Kind kind, int to, const std::vector<at::Tensor>& ten
   autograd::edge_list edges;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
-      edges.push_back(autograd::impl::gradient_edge(tensor));
+      edges.push_back(edge_of(tensor));
     }
   }
   const std::scoped_lock lock(mutex_);

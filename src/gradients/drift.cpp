@@ -141,8 +141,9 @@ void DriftCheck::find_the_difference(bool is_running) {
       if (worst == Standing::Sound) {
         channel_.job().fail(Fault::Mismatch,
                             finding +
-                                ". Look for another learning rate, or an edit on one rank. If "
-                                "the weights may differ on purpose, turn check_drift off.");
+                                ". Look for another learning rate or an edit on one rank, and "
+                                "for unequal numbers of threads, which can round differently. If "
+                                "the weights may differ, turn check_drift off.");
       }
       warn(finding +
            ". A rank that joins misses updates of its optimizer's state; give it empty "

@@ -193,7 +193,7 @@ void Monitor::Protocol::lose(LinkId id) {
 
 void Monitor::Protocol::depart(int rank, Presence how) {
   if (rank == rank_ && how == Presence::Silent) {
-    status.record({Fault::Peer, text("The other ranks have given up on ", describe({rank}),
+    status.record({Fault::Peer, text("The other ranks have given up on rank ", rank,
                                      ", which is this one: it was frozen or cut off for longer "
                                      "than ISOGRAD_PEER_TIMEOUT.")});
   }

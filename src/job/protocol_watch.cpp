@@ -50,7 +50,7 @@ void Monitor::Protocol::beat() {
         text("Nothing has been heard from ", describe(findings.quiet), " for ",
              seconds_of(pulse_->warning_time()), " s: frozen, or cut off from rank ", rank_,
              ". That is an error after ", seconds_of(pulse_->limit()), " s.");
-    announce(warning, warning);
+    announce("quiet " + rank_list(findings.quiet), warning);
   }
   for (const int rank : findings.lost) {
     depart(rank, Presence::Silent);

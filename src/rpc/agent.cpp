@@ -140,8 +140,9 @@ void Agent::send(int to, Header header, Letter& letter, const TracePtr& trace) {
   switchboard_->send(to, letter.frame(header));
 }
 
-void Agent::send_request(const Request& request, const Values& arguments, std::uint64_t keeper,
-                         const TracePtr& trace, Calls::Settle settle) {
+std::uint64_t Agent::send_request(const Request& request, const Values& arguments,
+                                  std::uint64_t keeper, const TracePtr& trace,
+                                  Calls::Settle settle) {
   if (request.to < 0 || request.to >= size()) {
     throw UsageError(text("There is no worker of rank ", request.to, ": there are ", size(), "."));
   }
@@ -158,21 +159,30 @@ void Agent::send_request(const Request& request, const Values& arguments, std::u
   } else if (!own_functions_.contains(request.function)) {
     calls_.await_room(call, [&] { return switchboard_->backlog_bytes(request.to); });
   }
-  if (const std::uint64_t id = calls_.open(std::move(call)); id != 0) {
+  const std::uint64_t id = calls_.open(std::move(call));
+  if (id != 0) {
     send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .keeper = keeper}, letter,
          trace);
   }
+  return id;
 }
 
 c10::IValue Agent::call(const Request& request, const Values& arguments) {
   const auto answer = std::make_shared<std::promise<std::shared_ptr<Frame>>>();
   const TracePtr trace = trace_for_a_call();
-  send_request(request, arguments, 0, trace,
-               [answer](std::shared_ptr<Frame> frame, const std::exception_ptr& error) {
-                 error ? answer->set_exception(error) : answer->set_value(std::move(frame));
-               });
+  const std::uint64_t id =
+      send_request(request, arguments, 0, trace,
+                   [answer](std::shared_ptr<Frame> frame, const std::exception_ptr& error) {
+                     error ? answer->set_exception(error) : answer->set_value(std::move(frame));
+                   });
   auto frame = answer->get_future();
-  await_interruptibly(frame);
+  try {
+    await_interruptibly(frame);
+  } catch (const Error&) {
+    // An answer that still comes is then taken for a late one.
+    calls_.answer(request.to, id, nullptr);
+    throw;
+  }
   return read_answer(request.to, *frame.get(), trace);
 }
 
@@ -261,6 +271,8 @@ void Agent::on_loss(int worker, const std::string& cause) {
 
 void Agent::on_tick() {
   calls_.expire();
+  // Callbacks may wait in ways that the pool cannot see, for calls that it has yet to complete.
+  chores_.widen_if_stalled();
   // This finds the workers that are silent, or that never had a connection to this one.
   for (int worker = 0; worker < size(); ++worker) {
     const Presence presence = channel_->job().status().presence(channel_->team().members[worker]);
@@ -321,6 +333,9 @@ void Agent::finish(const Errand& errand, const c10::IValue& result, std::excepti
   std::optional<Letter> letter;
   try {
     if (!error) {
+      // Python refuses to pickle what would lose its gradient only while it is recording.
+      const TraceScope scope(errand.trace);
+      const c10::AutoGradMode grad_mode(true);
       letter.emplace("", Values{errand.header.keeper != 0 ? c10::IValue() : result});
     }
   } catch (...) {

@@ -85,8 +85,9 @@ class Agent : public std::enable_shared_from_this<Agent> {
     ReferencePtr keeper;
   };
 
-  void send_request(const Request& request, const Values& arguments, std::uint64_t keeper,
-                    const TracePtr& trace, Calls::Settle settle);
+  /// Returns as `Calls::open` does.
+  std::uint64_t send_request(const Request& request, const Values& arguments, std::uint64_t keeper,
+                             const TracePtr& trace, Calls::Settle settle);
   void send(int to, Header header, Letter& letter, const TracePtr& trace);
   Values read_values(int from, MessageReader& reader, const TracePtr& trace,
                      const DeviceMap& devices);

@@ -1,5 +1,6 @@
 #include "rpc/pool.h"
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -32,6 +33,13 @@ void Pool::post(std::uint32_t depth, std::function<void()> task) {
 bool Pool::is_idle() {
   const std::scoped_lock lock(mutex_);
   return under_way_ == 0 && queue_.empty();
+}
+
+void Pool::widen_if_stalled() {
+  const std::scoped_lock lock(mutex_);
+  const bool is_stalled = !std::exchange(has_moved_, queue_.empty()) && !queue_.empty();
+  places_ = is_stalled ? 2 * std::max(placed_, usual_places_) : usual_places_;
+  dispatch();
 }
 
 void Pool::dispatch() {
@@ -76,6 +84,7 @@ void Pool::work(Worker& worker) {
     lock.lock();
     placed_ -= std::exchange(seat, {}).has_place ? 1 : 0;
     --under_way_;
+    has_moved_ = true;
     idle_.push_back(&worker);
     dispatch();
     finished_.notify_all();

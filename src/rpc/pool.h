@@ -21,7 +21,7 @@ class Pool {
   /// How many tasks of depth 0 may be under way beyond `places`, which bounds the threads.
   static constexpr int kWaitingLimit = 256;
 
-  explicit Pool(int places) : places_(places) {}
+  explicit Pool(int places) : usual_places_(places), places_(places) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool() { stop(Queued::Dropped); }
@@ -29,6 +29,9 @@ class Pool {
   /// `task` must not throw. After `stop` it runs on the calling thread.
   void post(std::uint32_t depth, std::function<void()> task);
   [[nodiscard]] bool is_idle();
+  /// To be called at intervals. Doubles the places while tasks are queued and none has ended since
+  /// the last call.
+  void widen_if_stalled();
 
   enum class Queued : std::uint8_t { Dropped, Run };
   /// Waits for the tasks that are under way, except one that calls this.
@@ -50,8 +53,10 @@ class Pool {
   void dispatch();
   void work(Worker& worker);
 
-  const int places_;
+  const int usual_places_;
   std::mutex mutex_;
+  int places_;
+  bool has_moved_ = false;
   std::condition_variable finished_;
   std::multimap<std::uint32_t, std::function<void()>, std::greater<>> queue_;
   std::list<Worker> workers_;

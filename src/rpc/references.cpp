@@ -75,7 +75,7 @@ void References::check_creator(Reference& reference) {
   const int creator = maker_of(reference.name().id);
   if (reference.value() && !reference.is_begun_ && agent_.is_lost(creator) &&
       !reference.is_begun_.exchange(true)) {
-    reference.value()->setError(std::make_exception_ptr(PeerError(
+    reference.value()->setErrorIfNeeded(std::make_exception_ptr(PeerError(
         text("This RRef has no value: ", agent_.label(creator), ", which made it, has gone."))));
   }
 }

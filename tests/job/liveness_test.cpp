@@ -120,6 +120,30 @@ TEST(Partition, NamesARankOfTheOtherHostOnEverySide) {
   });
 }
 
+TEST(FrozenHost, IsNamedOnEveryRankOfTheOtherAfterOneTimeOut) {
+  const Ranks ranks{6, {{"ISOGRAD_PEER_TIMEOUT", "3"}}, {0, 1, 2, 3}, {0, 0, 0, 0, 1, 1}};
+  const ScratchFolder folder;
+  run_ranks(ranks, [&](const Group& world) {
+    const Warnings warnings;
+    const std::vector<int> ids = process_ids(world);
+    world.barrier();
+    if (world.rank() < 4) {
+      static_cast<void>(std::raise(SIGSTOP));
+    }
+    EXPECT_THAT(error_of<PeerError>([&] { world.barrier(); }), HasSubstr("Rank 0 on"));
+    // Each further time-out would have had its warning.
+    EXPECT_LE(warnings.lines().size(), 2U);
+    // The host's first rank keeps its memory open, as a program that handles the error would.
+    std::filesystem::create_directory(folder.path() / text(world.rank()));
+    while (!std::filesystem::exists(folder.path() / text(9 - world.rank()))) {
+      std::this_thread::sleep_for(5ms);
+    }
+    for (int rank = 0; rank < 4 && world.rank() == 4; ++rank) {
+      ::kill(ids[rank], SIGKILL);
+    }
+  });
+}
+
 /// Where this process listens for TCP.
 std::vector<sockaddr_in> own_listeners() {
   std::vector<sockaddr_in> addresses;

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import parameter_server
@@ -125,11 +126,28 @@ class Tagged(torch.Tensor):
     pass
 
 
+def tag(value):
+    return value.as_subclass(Tagged)
+
+
+def stale_view():
+    weight = rows(0)
+    view = weight.chunk(2)[0]
+    weight.detach().add_(1)
+    return view
+
+
 def test_a_gradient_that_cannot_travel_back_is_refused():
     def check():
         tagged = rows(0).as_subclass(Tagged)
         with dist_autograd.context(), pytest.raises(isograd.UsageError, match="back to a Tagged"):
             rpc.rpc_sync(0, torch.sin, (tagged,))
+        with dist_autograd.context() as context:
+            with pytest.raises(isograd.UsageError, match="back to a Tagged"):
+                rpc.rpc_sync(0, tag, (rows(0),))
+            loss = rpc.rpc_sync(0, stale_view).sum()
+            with pytest.raises(RuntimeError, match="is a view and its base"):
+                dist_autograd.backward(context, [loss])
 
     run_caller(1, check)
 
@@ -187,6 +205,28 @@ def test_a_data_parallel_model_is_averaged_inside_a_context(wrap):
         dist.barrier()
 
     run_workers(3, check, backend="isograd", environment={"WORLD_SIZE": "3"})
+
+
+def test_a_step_does_not_mix_with_another_contexts_average():
+    def check(rank):
+        model = layer(0)
+        parallel = isograd.DistributedDataParallel(model, check_drift=False)
+        optimizer = isograd.DistributedOptimizer(torch.optim.SGD, [rpc.RRef(model.bias)], lr=1)
+        before = model.bias.detach().clone()
+        with dist_autograd.context() as first, ThreadPoolExecutor(1) as thread:
+            dist_autograd.backward(first, [parallel(rows(0)).sum()])
+            with dist_autograd.context() as second:
+                loss = 5 * parallel(rows(0)).sum()
+                # Rank 0 steps while its pass waits for rank 1.
+                step = thread.submit(lambda: (time.sleep(0.2), optimizer.step(first)))
+                time.sleep(0.6 * rank)
+                dist_autograd.backward(second, [loss])
+                step.result()
+                assert dist_autograd.get_gradients(second)[model.bias].tolist() == [10] * 3
+        assert model.bias.equal(before - 2)
+        assert model.bias.grad is None
+
+    run_workers(2, check, backend="isograd", environment={"WORLD_SIZE": "2"})
 
 
 def test_sharded_gradients_are_refused_inside_a_context():

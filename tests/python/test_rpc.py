@@ -179,6 +179,32 @@ def test_functions_that_wait_do_not_starve_one_thread():
     assert run_caller(2, lambda: bounce(60), options={"num_worker_threads": 1}) == 60
 
 
+def test_callbacks_that_wait_do_not_starve_each_other():
+    def check():
+        def pair(n):
+            late = rpc.rpc_async(1, time.sleep, (0.3,))
+            early = rpc.rpc_async(2, time.sleep, (0.05,))
+            return early.then(lambda _: torch.futures.wait_all([late]) and n)
+
+        return torch.futures.wait_all([pair(n) for n in range(40)])
+
+    assert run_caller(3, check, options={"num_worker_threads": 40}) == list(range(40))
+
+
+def test_a_failed_future_keeps_no_frame_alive():
+    def attempt():
+        counter = rpc.remote(1, Counter)
+        with pytest.raises(AttributeError):
+            counter.rpc_async().missing().wait()
+
+    def check():
+        attempt()
+        gc.collect()
+        assert_become_empty(0, 1)
+
+    run_caller(2, check)
+
+
 class Batch:
     ready = None
     terms = None

@@ -92,11 +92,8 @@ def load(data: bytes, attachments: list[Any]) -> Any:
 class Raised:
     """The outcome of a function that raised. It keeps no frame alive."""
 
-    def __init__(self, error: BaseException) -> None:
-        name, _ = _C.worker_info("")
-        summary = traceback.format_exception_only(error)[-1].strip()
-        details = "".join(traceback.format_exception(error)).rstrip()
-        self._message = f'On worker "{name}", {summary}\n\n{details}'
+    def __init__(self, error: BaseException, message: str | None = None) -> None:
+        self._message = _report(error) if message is None else message
         self._type = b""
         # Such as SystemExit must not end the caller too.
         if isinstance(error, Exception):
@@ -110,6 +107,12 @@ class Raised:
             if self._message in error.args:
                 return error
         return _C.RemoteError(self._message)
+
+
+def _report(error: BaseException) -> str:
+    name, _ = _C.worker_info("")
+    summary = traceback.format_exception_only(error)[-1].strip()
+    return f'On worker "{name}", {summary}\n\n{"".join(traceback.format_exception(error)).rstrip()}'
 
 
 def unwrap(outcome: Any) -> Any:
@@ -139,8 +142,10 @@ def _promise(future: Any) -> _C.Promise:
 
 def complete(future: Future[Any], read: Callable[[], Any]) -> None:
     try:
-        result = unwrap(read())
+        outcome = read()
     except Exception as error:
-        future.set_exception(error.with_traceback(None))  # type: ignore[arg-type]
-    else:
-        future.set_result(result)
+        outcome = Raised(error, message=str(error))
+    # With set_exception, the future would keep every frame that its error is raised through.
+    if type(outcome) is Raised:
+        future._set_unwrap_func(unwrap)
+    future.set_result(outcome)

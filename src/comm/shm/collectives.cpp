@@ -263,6 +263,13 @@ class ShmTransport final : public Transport, PiecewiseTransport {
 
   /// Fails the job if one of them has gone.
   std::vector<int> late_ranks(const Call& call) {
+    // The rank that this one waits for may have given up on another host, and its news be lost.
+    for (const int member :
+         team_.whole ? std::span(team_.whole->members) : std::span<const int>()) {
+      if (team_.job->status().presence(member) == Presence::Silent) {
+        team_.job->fail_without(member, call.name());
+      }
+    }
     std::vector<int> late;
     for (int rank = 0; rank < size_; ++rank) {
       // In this order: a rank may publish its last step and go at once.
