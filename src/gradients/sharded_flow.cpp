@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "device/transients.h"
+
 namespace isograd {
 namespace {
 
@@ -192,6 +194,7 @@ Shipment ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
     }
     shipment.portions.push_back(std::move(portion));
   }
+  note_transients(c10::fmap(shipment.portions, [](const Portion& each) { return each.whole; }));
   return shipment;
 }
 

@@ -1,5 +1,6 @@
 #include "sharding/clipping.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -21,7 +22,7 @@ JointNorm::JointNorm(double order) : order_(order) {
 void JointNorm::add(const at::Tensor& parameter, const at::Tensor& part) {
   const at::ScalarType wide = widened(parameter.scalar_type());
   device_ = parameter.is_cpu() ? device_ : parameter.device();
-  dtype_ = at::promote_types(dtype_, c10::toRealValueType(wide));
+  dtype_ = c10::promoteTypes(dtype_, c10::toRealValueType(wide));
   if (!part.defined()) {
     return;
   }

@@ -67,6 +67,14 @@ void Engine::follow_groups() {
   if (groups.size() > followed_.size()) {
     add_groups(groups);
   }
+  // A slice from before its parameter was sharded would keep the whole weights alive.
+  for (const Entry& entry : entries_) {
+    const SplitWeights* weights = SplitWeights::of(entry.parameter);
+    if (weights != nullptr && weights->split() == entry.split && entry.slice.defined() &&
+        !entry.master.defined() && !entry.slice.is_alias_of(weights->own())) {
+      entry.slice.set_data(window(weights->own(), 0, entry.sizes));
+    }
+  }
 }
 
 void Engine::follow_settings(std::size_t group, const Fields& settings) {

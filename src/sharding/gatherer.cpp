@@ -12,6 +12,7 @@
 
 #include "base/text.h"
 #include "device/streams.h"
+#include "device/transients.h"
 
 namespace isograd {
 namespace {
@@ -304,6 +305,7 @@ void Gatherer::install(Unit& unit, const std::vector<at::Tensor>& rooms) {
       unit.stream = current_stream(rooms[index].device());
     }
   }
+  note_transients(rooms);
   unit.gathered = true;
 }
 

@@ -42,6 +42,13 @@ class ShardedModel final : public Sharding {
   void end_pass() override { gatherer->end_pass(); }
   void abort_pass() override { gatherer->abort_pass(); }
 
+  /// Has the optimizers let go of the whole weights that have been sharded.
+  void follow_weights() const {
+    for (const auto& optimizer : optimizers_) {
+      optimizer->follow_groups();
+    }
+  }
+
   std::shared_ptr<Gatherer> gatherer;
 
  private:
@@ -190,6 +197,7 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   if (!modules.empty()) {
     sharding->gatherer = Gatherer::create(modules, *channel, reducer);
     finish_on(census.device());
+    sharding->follow_weights();
   }
   return reducer;
 }
