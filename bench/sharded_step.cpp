@@ -4,6 +4,7 @@
 #include <torch/torch.h>
 
 #include <cmath>
+#include <cstdint>
 #include <functional>
 #include <stdexcept>
 #include <string>
@@ -57,23 +58,21 @@ class ShardedTrainer {
   isograd::DataParallel parallel_;
 };
 
-double expected_drop(const Workload& workload, const isograd::Group& world) {
-  const isograd::DataParallel parallel(workload.model, world);
-  Trainer trainer(workload);
-  return drop_in_loss(workload, [&] { trainer.step(); });
-}
-
 void run(const isograd::Group& world, const std::vector<std::string>& arguments) {
   const Plan plan(arguments);
   print_setup(world);
   for (const std::string& workload : plan.cases) {
     const auto new_copy = [&] { return make_workload(workload, world.rank()); };
-    const double drop = expected_drop(new_copy(), world);
     Trainer alone(new_copy());
+    const Workload replica = new_copy();
+    const isograd::DataParallel parallel(replica.model, world);
+    Trainer unsharded(replica);
+    const double drop = drop_in_loss(replica, [&] { unsharded.step(); });
     ShardedTrainer state(new_copy(), world, ShardedTrainer::Sharded::State);
     ShardedTrainer gradients(new_copy(), world, ShardedTrainer::Sharded::Gradients);
     compete(workload,
             {{"alone", "default", [&] { alone.step(); }},
+             {"unsharded", "default", [&] { unsharded.step(); }},
              state.enter("level 1", drop),
              gradients.enter("level 2", drop)},
             plan, world);

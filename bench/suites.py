@@ -111,7 +111,7 @@ SUITES = {
         turn_milliseconds=150,
         case_heading="Workload",
         cases={workload: workload for workload in WORKLOADS},
-        ratios=_SHARDED_COSTS,
+        ratios=[Ratio("unsharded", "alone"), *_SHARDED_COSTS],
         targets=[_SHARDED_TARGET],
     ),
     "python-sharded-step": Suite(
