@@ -1,5 +1,6 @@
 #include "sharding/rule.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randn.h>
 #include <c10/core/GradMode.h>

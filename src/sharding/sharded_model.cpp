@@ -166,13 +166,14 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   const Census census(*model);
   check_optimizers(optimizers, census);
   const std::vector<Unit> units = units_of(*model, listed);
-  const std::shared_ptr<Channel> channel = optimizers.front()->channel();
+  std::shared_ptr<Channel> channel = optimizers.front()->channel();
   const auto sharding = std::make_shared<ShardedModel>(std::move(optimizers));
   options.sharding = sharding;
   auto reducer = Reducer::create(std::move(model), [channel] { return channel; }, options);
   reducer->connect();
 
   std::vector<std::string> lines;
+  lines.reserve(units.size());
   for (const Unit& unit : units) {
     lines.push_back(text(unit.module.name, " in shard_parameters"));
   }
