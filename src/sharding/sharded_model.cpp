@@ -42,6 +42,13 @@ class ShardedModel final : public Sharding {
   void end_pass() override { gatherer->end_pass(); }
   void abort_pass() override { gatherer->abort_pass(); }
 
+  /// Has the optimizers let go of the whole weights that have been sharded.
+  void follow_weights() const {
+    for (const auto& optimizer : optimizers_) {
+      optimizer->follow_groups();
+    }
+  }
+
   std::shared_ptr<Gatherer> gatherer;
 
  private:
@@ -159,13 +166,14 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   const Census census(*model);
   check_optimizers(optimizers, census);
   const std::vector<Unit> units = units_of(*model, listed);
-  const std::shared_ptr<Channel> channel = optimizers.front()->channel();
+  std::shared_ptr<Channel> channel = optimizers.front()->channel();
   const auto sharding = std::make_shared<ShardedModel>(std::move(optimizers));
   options.sharding = sharding;
   auto reducer = Reducer::create(std::move(model), [channel] { return channel; }, options);
   reducer->connect();
 
   std::vector<std::string> lines;
+  lines.reserve(units.size());
   for (const Unit& unit : units) {
     lines.push_back(text(unit.module.name, " in shard_parameters"));
   }
@@ -190,6 +198,7 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   if (!modules.empty()) {
     sharding->gatherer = Gatherer::create(modules, *channel, reducer);
     finish_on(census.device());
+    sharding->follow_weights();
   }
   return reducer;
 }
