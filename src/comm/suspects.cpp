@@ -1,7 +1,5 @@
 #include "comm/suspects.h"
 
-#include <c10/util/SmallVector.h>
-
 #include <algorithm>
 #include <optional>
 
@@ -19,7 +17,8 @@ void Suspects::reduce(std::span<const std::byte* const> terms, std::byte* out, s
     return;
   }
   const std::size_t block = kBlockBytes / c10::elementSize(dtype);
-  c10::SmallVector<const std::byte*, 16> next(terms.begin(), terms.end());
+  thread_local std::vector<const std::byte*> next;
+  next.assign(terms.begin(), terms.end());
   for (std::size_t done = 0; done < count; done += block) {
     const std::size_t length = std::min(block, count - done);
     reduce_terms(next, out, length, dtype, reduction);

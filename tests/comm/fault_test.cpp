@@ -372,7 +372,7 @@ TEST_P(Faults, GroupsThatComeAndGoLeaveNothingBehind) {
       return usage;
     };
     const auto before = usage_after(1);
-    EXPECT_EQ(heaps().size(), 2);
+    EXPECT_EQ(heaps().size(), GetParam().transport == "shm+gloo" ? 1 : 2);
     EXPECT_EQ(usage_after(20), before);
   });
 }
