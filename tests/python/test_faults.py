@@ -37,17 +37,16 @@ def test_another_learning_rate_is_named_unless_the_check_is_off(transport):
     run_ranks(3, check, environment={"ISOGRAD_TRANSPORT": transport})
 
 
-def test_copies_of_a_tied_weight_that_drift_between_stages_are_named():
+def test_replicas_of_a_pipeline_that_drift_are_named():
     def check(rank):
-        tied = nn.Linear(3, 3)
-        pipeline = isograd.Pipeline([tied, nn.Tanh(), tied], nn.MSELoss(), balance=[2, 1])
-        with torch.no_grad():
-            tied.bias[1] += rank
-        with pytest.raises(isograd.MismatchError, match=r"0\.bias has drifted on rank 1:"):
+        pipeline = isograd.Pipeline([nn.Linear(3, 3), nn.Linear(3, 3)], nn.MSELoss(), stages=2)
+        if (pipeline.stage, pipeline.replica) == (1, 1):
+            dict(pipeline.named_parameters())["1.bias"].data[1] += 1
+        with pytest.raises(isograd.MismatchError, match=r"1\.bias has drifted on rank 3:"):
             for _ in range(100):
                 pipeline.forward_backward(torch.ones(2, 3), torch.ones(2, 3))
 
-    run_ranks(2, check)
+    run_ranks(4, check)
 
 
 @TRANSPORTS
