@@ -80,7 +80,8 @@ class Pipeline {
     // NOLINTBEGIN(google-explicit-constructor)
     template <typename Module>
       requires std::constructible_from<torch::nn::AnyModule, Module>
-    Layer(Module module) : module_(std::move(module)) {}
+    Layer(Module module)  // NOLINT(performance-unnecessary-value-param): some types are moved.
+        : module_(std::move(module)) {}
     template <typename Factory>
       requires(!std::constructible_from<torch::nn::AnyModule, Factory> && std::invocable<Factory>)
     Layer(Factory factory) : factory_([=] { return torch::nn::AnyModule(factory()); }) {}

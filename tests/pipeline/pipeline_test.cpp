@@ -233,7 +233,7 @@ TEST(Pipeline, RecomputationKeepsRandomNumbersAndStatistics) {
 
 TEST(Pipeline, FactoriesRunOnlyOnTheirStageAndCannotHideSharing) {
   run_ranks({2}, [](const Group& world) {
-    const nn::Linear shared(kFeatures, kFeatures);
+    nn::Linear shared(kFeatures, kFeatures);
     std::set<int> built;
     const auto own = [&](int index) {
       return [&built, index] {
