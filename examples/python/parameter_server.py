@@ -89,6 +89,7 @@ def main() -> None:
         _table.append(make_table())
         rpc.init_rpc("server")
     else:
+        assert isinstance(trainers, dist.ProcessGroup)
         rpc.init_rpc(f"trainer{trainers.rank()}")
         trained = parameters_to_vector(train(trainers))
         difference = (trained - parameters_to_vector(train_alone(trainers.size()))).abs().max()

@@ -32,7 +32,7 @@ def fail(error):
     raise error
 
 
-class Picky(Exception):
+class PickyError(Exception):
     def __init__(self, first, second):
         super().__init__(first, second)
 
@@ -42,12 +42,13 @@ class Unreadable:
         return fail, (OSError("cannot be read"),)
 
 
-class Counter:
-    instances = weakref.WeakSet()
+COUNTERS = weakref.WeakSet()
 
+
+class Counter:
     def __init__(self, start=0):
         self.value = start
-        self.instances.add(self)
+        COUNTERS.add(self)
 
     def add(self, amount, *, times=1):
         self.value += amount * times
@@ -59,7 +60,7 @@ class Counter:
 
 
 def count_counters():
-    return len(Counter.instances)
+    return len(COUNTERS)
 
 
 def test_calls_take_any_picklable_callable_and_arguments():
@@ -102,13 +103,13 @@ def test_tensors_and_modules_arrive_whole():
 
 
 def raise_picky():
-    raise Picky(1, 2)
+    raise PickyError(1, 2)
 
 
 def test_exceptions_keep_their_type_text_and_worker():
     def check():
         for get in (
-            lambda *call: rpc.rpc_sync(*call),
+            rpc.rpc_sync,
             lambda *call: rpc.rpc_async(*call).wait(),
             lambda *call: torch.futures.wait_all([rpc.rpc_async(*call)]),
             lambda *call: rpc.remote(*call).to_here(),
@@ -116,7 +117,7 @@ def test_exceptions_keep_their_type_text_and_worker():
         ):
             with pytest.raises(IndexError, match=r'(?s)On worker "w1".*row 7.*in fail'):
                 get(1, fail, (IndexError("row 7"),))
-        with pytest.raises(rpc.RemoteError, match=r"Picky: \(1, 2\)"):
+        with pytest.raises(rpc.RemoteError, match=r"PickyError: \(1, 2\)"):
             rpc.rpc_sync(1, raise_picky)
         with pytest.raises(rpc.RemoteError, match="SystemExit"):
             rpc.rpc_sync(1, sys.exit)

@@ -7,6 +7,7 @@ from urllib.parse import parse_qs
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from isograd import _C
 from isograd.rpc._calls import duration
@@ -99,7 +100,7 @@ def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Channel:
         own = dist.get_rank(), dist.get_world_size()
         # The default group's store may be holding the port that the environment names.
         if rank in (None, own[0]) and (size or _number(os.environ, "WORLD_SIZE")) == own[1]:
-            store = dist.PrefixStore("isograd.rpc", dist.distributed_c10d._get_default_store())
+            store = PrefixStore("isograd.rpc", dist.distributed_c10d._get_default_store())
             return _C.Channel.on_store(store, *own, None)
     if (rank is None) != (size is None):
         rank = _number(os.environ, "RANK") if rank is None else rank
