@@ -45,18 +45,19 @@ std::set<fs::path> shared_files() {
 void suffer(const Group& world, Way way, Blow blow, int victim, std::chrono::microseconds delay) {
   const at::Tensor id = at::tensor(::getpid());
   world.broadcast(id, victim);
-  world.barrier();
   const bool strikes = world.rank() == (victim + 1) % world.size();
   std::atomic<bool> is_over{!strikes};
-  std::jthread striker([&] {
-    if (strikes) {
-      std::this_thread::sleep_for(delay);
-      ::kill(id.item<int>(), blow == Blow::Kill ? SIGKILL : SIGSTOP);
-      std::this_thread::sleep_for(blow == Blow::Pause ? 200ms : 0ms);
-      is_over = blow == Blow::Pause && ::kill(id.item<int>(), SIGCONT) == 0;
-    }
-  });
+  const auto strike = [&] {
+    std::this_thread::sleep_for(delay);
+    ::kill(id.item<int>(), blow == Blow::Kill ? SIGKILL : SIGSTOP);
+    std::this_thread::sleep_for(blow == Blow::Pause ? 200ms : 0ms);
+    is_over = blow == Blow::Pause && ::kill(id.item<int>(), SIGCONT) == 0;
+  };
+  std::jthread striker;
   const auto train = [&] {
+    // The blow may fall while other ranks are still in here.
+    world.barrier();
+    striker = strikes ? std::jthread(strike) : std::jthread();
     Training training(world, way, 20'000);
     for (int left = 3; left > 0 && !::testing::Test::HasFailure();) {
       training.step();
@@ -72,7 +73,6 @@ void suffer(const Group& world, Way way, Blow blow, int victim, std::chrono::mic
   EXPECT_THAT(error_of<PeerError>(train),
               ::testing::ContainsRegex(
                   text("Rank ", victim, " on [^ ]* ", blow == Blow::Kill ? "died" : "was frozen")));
-  striker.join();
   if (strikes && blow == Blow::Stop) {
     // The others must first hear that it is frozen.
     std::this_thread::sleep_for(700ms);
