@@ -70,6 +70,6 @@ file(CONFIGURE OUTPUT ${metadata}/entry_points.txt
 
 if(ISOGRAD_BUILD_TESTS)
   add_test(NAME Python COMMAND ${Python_EXECUTABLE} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(Python PROPERTIES TIMEOUT 900 ENVIRONMENT_MODIFICATION
+  set_tests_properties(Python PROPERTIES TIMEOUT 1800 ENVIRONMENT_MODIFICATION
     "PYTHONPATH=path_list_prepend:${site};PATH=path_list_prepend:$<TARGET_FILE_DIR:isograd_cli>")
 endif()

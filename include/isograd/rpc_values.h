@@ -67,7 +67,7 @@ inline constexpr bool kIsA<Template<Arguments...>, Template> = true;
 
 struct Convert {
   template <typename T>
-  static c10::IValue to_value(T object) {
+  static c10::IValue to_value(T object) {  // NOLINT(performance-unnecessary-value-param)
     if constexpr (std::is_same_v<T, bool> || std::is_same_v<T, at::Tensor> ||
                   std::is_same_v<T, c10::IValue>) {
       return c10::IValue(std::move(object));

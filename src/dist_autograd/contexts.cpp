@@ -32,7 +32,8 @@ std::shared_ptr<Record> Contexts::update(std::int64_t id, int from, std::int64_t
   entry.record = entry.record ? entry.record : std::make_shared<Record>(id);
   std::shared_ptr<Record> record = entry.record;
   const bool is_orphan = agent_.is_lost(from);
-  if ((entry.balances[from] += change) == 0 || is_orphan) {
+  entry.balances[from] += change;
+  if (entry.balances[from] == 0 || is_orphan) {
     entry.balances.erase(from);
   }
   // A worker that has gone will send no release.
@@ -114,16 +115,16 @@ std::size_t Contexts::count() {
 }
 
 struct Context::State {
+  explicit State(const std::shared_ptr<rpc::Agent>& running)
+      : agent(running), record(Contexts::of(*running).open()) {}
+
   const Origin origin;
   const std::weak_ptr<rpc::Agent> agent;
   const std::shared_ptr<Record> record;
   const rpc::TraceScope scope{record};
 };
 
-Context::Context() {
-  const auto agent = rpc::current_agent();
-  state_.reset(new State{.agent = agent, .record = Contexts::of(*agent).open()});
-}
+Context::Context() : state_(std::make_unique<State>(rpc::current_agent())) {}
 
 Context::~Context() {
   if (const auto agent = state_->origin.is_this_process() ? state_->agent.lock() : nullptr) {

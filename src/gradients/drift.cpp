@@ -65,7 +65,7 @@ void DriftCheck::vote(Ballot& ballot) {
     if (piece.is_cpu()) {
       hash = c10::hash_combine(hash, checksum(piece));
     } else {
-      on_device = on_device.defined() ? on_device + sum_of_bits(piece) : sum_of_bits(piece);
+      on_device = on_device.defined() ? on_device.add(sum_of_bits(piece)) : sum_of_bits(piece);
     }
   }
   if (on_device.defined() && (pending_.empty() || pending_.back().first != step_)) {

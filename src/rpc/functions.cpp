@@ -45,7 +45,7 @@ void detail::define(const std::string& name, std::size_t arity, Body body) {
     throw UsageError(text("A function cannot be registered as \"", name,
                           "\": a name must not be empty, or begin with \"isograd.\"."));
   }
-  if (!registry().functions.try_emplace(name, arity, std::move(body)).second) {
+  if (!registry().functions.try_emplace(name, Function{arity, std::move(body)}).second) {
     throw UsageError(text("A function is already registered as \"", name, "\"."));
   }
 }

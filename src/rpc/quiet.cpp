@@ -1,5 +1,6 @@
 #include "rpc/quiet.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "base/interrupt.h"
@@ -47,9 +48,8 @@ void Quiet::review() {
   const bool is_quiet = !std::exchange(was_active_, false);
   lock.unlock();
   // The leader's own comes last, because it shuts down on that answer.
-  for (auto answer = round.rbegin(); answer != round.rend(); ++answer) {
-    answer->second->markCompleted(is_quiet);
-  }
+  std::for_each(round.rbegin(), round.rend(),
+                [&](const auto& answer) { answer.second->markCompleted(is_quiet); });
 }
 
 void Quiet::await(Milliseconds timeout) {

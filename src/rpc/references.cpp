@@ -113,7 +113,8 @@ void References::change_loan(int borrower, std::uint64_t id, std::int64_t change
   if (reference) {
     loan.reference.swap(reference);
   }
-  if ((loan.count += change) == 0) {
+  loan.count += change;
+  if (loan.count == 0) {
     ended = std::move(loan);
     loans_[borrower].erase(id);
   }

@@ -27,8 +27,8 @@ at::Tensor leaf(double first) {
 
 /// Every process has all, but a distributed run uses each only on its worker.
 const Tensors& weights() {
-  static const Tensors kWeights{leaf(0.1), leaf(0.5), leaf(-0.9), leaf(1.3)};
-  return kWeights;
+  static const Tensors all{leaf(0.1), leaf(0.5), leaf(-0.9), leaf(1.3)};
+  return all;
 }
 
 enum class Where : std::uint8_t { Remote, Here };

@@ -50,7 +50,7 @@ TEST_P(Liveness, AFrozenRankGetsAWarningAndThenAnErrorOnAllAndOnItselfWhenItWake
         static_cast<void>(std::raise(SIGSTOP));
         error_of<PeerError>([&] {
           while (true) {
-            world.barrier();
+            world.all_reduce(at::ones({100000}));
           }
         });
         return;

@@ -242,7 +242,7 @@ TEST(Shutdown, IsNotNeededBeforeExit) {
     register_basics();
     rpc::init_rpc(name_of(world.rank()), world);
     rpc_async(1 - world.rank(), "sleep", 50);
-    static const auto kKept = rpc::remote<int>(1 - world.rank(), "echo", 1);
+    static const auto kept = rpc::remote<int>(1 - world.rank(), "echo", 1);
   });
 }
 

@@ -53,7 +53,7 @@ Values values_of(Frame frame, std::vector<at::Tensor>* all = nullptr) {
 }
 
 template <typename T>
-T round_trip(T value) {
+T round_trip(const T& value) {
   return Convert::from_value<T>(values_of(*frame_of(stream_of(Convert::to_values(value)), 3))[0]);
 }
 

@@ -54,7 +54,8 @@ TEST(Start, NoPeerCanBeTooEarlyWhereverAWorkerIsDelayed) {
       expect_right_gradients(world.rank());
       rpc::shutdown();
     }
-    EXPECT_EQ(count_entries("/proc/self/fd"), descriptors);
+    // A rank that has already left takes one with it.
+    EXPECT_LE(count_entries("/proc/self/fd"), descriptors);
   });
 }
 

@@ -24,7 +24,7 @@ using ::testing::HasSubstr;
 struct End {
   void serve() {
     board.serve({.frame =
-                     [this](int /*from*/, Frame frame) {
+                     [this](int /*from*/, const Frame& frame) {
                        std::string bytes = frame.head;
                        for (const Blob& blob : frame.blobs) {
                          bytes.append(static_cast<const char*>(blob.data.get()), blob.size);
@@ -54,8 +54,7 @@ struct End {
   Switchboard board{kLoopback};
 };
 
-class Connection : public ::testing::TestWithParam<bool> {
- protected:
+struct Connection : ::testing::TestWithParam<bool> {
   void introduce(const std::string& senders_key, const std::string& receivers_key) {
     std::vector<Address> addresses{sender.board.address(), receiver.board.address()};
     if (GetParam()) {

@@ -1,5 +1,7 @@
 #include "rpc/workers.h"
 
+#include <ATen/TensorOperators.h>
+
 #include <csignal>
 #include <thread>
 

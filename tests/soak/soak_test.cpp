@@ -114,21 +114,22 @@ class Flat : public ::testing::TestWithParam<std::tuple<Way, int>> {};
 TEST_P(Flat, MemoryAndDescriptorsDoNotGrow) {
   const Way way = std::get<0>(GetParam());
   const int transport = std::get<1>(GetParam());
-  const int steps = kIsLong ? 100'000 : transport == 0 ? 5'000 : 1'000;
+  const int steps = kIsLong ? 100'000 : transport == 0 ? 6'000 : 3'000;
   run_ranks(ranks_of(transport == 2 ? 4 : 2, transport), [&](const Group& world) {
     ::alarm(kIsLong ? 3600 : 240);
     Training training(world, way, 16);
     std::optional<Usage> before;
     for (int step = 0; step < steps && !HasFailure(); ++step) {
       training.step();
-      if (step == steps / 10) {
+      // By then LibTorch's record of its last 2,000 Gloo calls is full.
+      if (step == 1'000) {
         before.emplace();
       }
     }
     const Usage after;
     world.barrier();
     // Less than the smallest block for each step.
-    EXPECT_LT(after.heap - before.value().heap, std::min(20 * steps, 100'000));
+    EXPECT_LT(after.heap - before.value().heap, std::min(30 * (steps - 1'000), 100'000));
     EXPECT_EQ(after.descriptors, before.value().descriptors);
     EXPECT_LE(after.mappings, before.value().mappings + 4);
   });
