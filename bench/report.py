@@ -53,7 +53,8 @@ def _ratios(suite: Suite, results: Measurements) -> str:
         for case, spreads in zip(results.cases, zip(*columns, strict=True), strict=True)
     ]
     means = [statistics.geometric_mean(s.median for s in column) for column in columns]
-    rows.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
+    if not suite.on_two_hosts:  # Its cases mix times and bytes.
+        rows.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
     return _table([suite.case_heading, *map(str, suite.ratios)], rows)
 
 

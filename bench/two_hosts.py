@@ -27,7 +27,10 @@ def main(command: list[str]) -> int:
             _ip(f"-n {name} link set lo up")
         for rank in range(_RANKS):
             variables = {**os.environ, **job, "RANK": str(rank), "GLOO_SOCKET_IFNAME": "wire"}
-            inside = ["ip", "netns", "exec", names[rank * 2 // _RANKS]]
+            host = rank * 2 // _RANKS
+            # Hosts share no cores.
+            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[host::2]))
+            inside = ["ip", "netns", "exec", names[host], "taskset", "-c", cores]
             ranks.append(subprocess.Popen([*inside, *command], env=variables))
         return max(abs(process.wait()) for process in ranks)
     except (OSError, subprocess.CalledProcessError) as error:
