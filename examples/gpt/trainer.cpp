@@ -16,7 +16,7 @@ Trainer::Trainer(const torch::nn::Sequential& model, const Options& options,
     : model_(model), world_(world) {
   if (options.stages > 1) {
     const auto loss = [](const torch::Tensor& logits, const torch::Tensor& targets) {
-      return isograd::PipelineLoss(summed_loss(logits, targets), targets.numel());
+      return isograd::Loss(summed_loss(logits, targets), targets.numel());
     };
     pipeline_.emplace(
         model, loss, world,

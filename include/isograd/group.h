@@ -48,7 +48,7 @@ class Group {
  public:
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
-  /// What carries this group's CPU tensors: "shm" or "gloo".
+  /// What carries this group's CPU tensors: "shm", "gloo" or, between hosts, "shm+gloo".
   [[nodiscard]] std::string_view transport() const;
 
   /// Collective. Returns the group of the ranks that passed the same `color`, ordered by `key` and

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <isograd/group.h>
+#include <isograd/loss.h>
 #include <torch/nn/modules/container/any.h>
 #include <torch/ordered_dict.h>
 
@@ -55,16 +56,6 @@ struct PipelineOptions {
   bool check_finite = true;
 };
 
-/// A micro-batch's loss, and the number of items behind it if that is not its number of rows.
-struct PipelineLoss {
-  // NOLINTNEXTLINE(google-explicit-constructor)
-  PipelineLoss(at::Tensor value, std::optional<std::int64_t> count = std::nullopt)
-      : value(std::move(value)), count(count) {}
-
-  at::Tensor value;
-  std::optional<std::int64_t> count;
-};
-
 /// Trains a chain of layers on a group's ranks, as stages times replicas.
 ///
 /// A layer takes what the one before returns. Between stages that is a tensor, a vector of tensors,
@@ -97,6 +88,7 @@ class Pipeline {
   };
 
   /// A function of the last layer's output and the targets: of two tensors, or of two vectors.
+  /// It returns a `Loss`, whose count is by default the micro-batch's number of rows.
   class LossFunction {
    public:
     // NOLINTBEGIN(google-explicit-constructor)
@@ -112,7 +104,7 @@ class Pipeline {
    private:
     friend class Pipeline;
 
-    std::function<PipelineLoss(const Tensors&, const Tensors&)> function_;
+    std::function<Loss(const Tensors&, const Tensors&)> function_;
   };
 
   /// One tensor, or several. The first layer gets several as a vector.

@@ -38,7 +38,7 @@ Workload workload_of(const Given& inputs, const Given& targets, py::handle compu
       const py::gil_scoped_acquire gil;
       const auto [value, count] =
           loss(outputs, expected).cast<std::pair<at::Tensor, std::optional<std::int64_t>>>();
-      return PipelineLoss(value, count);
+      return Loss(value, count);
     };
   }
   return workload;

@@ -71,6 +71,7 @@ Settings Settings::from_environment() {
     settings.chunk_bytes = parse_integer(*value, "ISOGRAD_CHUNK_BYTES", 64, 1 << 30);
   }
   settings.secret = variable("ISOGRAD_SECRET").value_or("");
+  settings.trace = variable("ISOGRAD_TRACE").value_or("");
   return settings;
 }
 

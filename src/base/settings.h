@@ -33,6 +33,8 @@ struct Settings {
   std::size_t chunk_bytes = std::size_t{256} << 10;
   /// ISOGRAD_SECRET: what the workers of a job prove to each other that they know. May be empty.
   std::string secret;
+  /// ISOGRAD_TRACE: the file that gets the ranks' timeline. Empty for none.
+  std::string trace;
 
   /// Throws a `UsageError` that names a malformed variable.
   static Settings from_environment();

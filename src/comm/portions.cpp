@@ -208,10 +208,10 @@ void reduce_to_owners(const Session& session, const Shipment& shipment, double d
   packing.unpack();
 }
 
-void gather_from_owners(const Session& session, const Shipment& shipment) {
+void gather_from_owners(const Session& session, const Shipment& shipment, const Producer& produce) {
   if (PiecewiseTransport* transport = shipment.device.is_cpu() ? session.piecewise() : nullptr) {
     const Pieces pieces(Kind::AllGather, shipment, session.team());
-    transport->gather_parts(session.call(pieces.outline), pieces.parts, pieces.own);
+    transport->gather_parts(session.call(pieces.outline), pieces.parts, pieces.own, produce);
     const Runs& places = pieces.parts[session.team().rank];
     for (std::size_t index = 0; index < places.size(); ++index) {
       if (const Run& own = pieces.own[index];
@@ -220,6 +220,9 @@ void gather_from_owners(const Session& session, const Shipment& shipment) {
       }
     }
     return;
+  }
+  if (produce) {
+    produce(INT64_MAX);
   }
   const Packing packing(Packing::Way::FromOwners, shipment, session.team());
   for (const Operation& operation : packing.operations()) {

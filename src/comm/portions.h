@@ -41,8 +41,9 @@ class Shipments {
 
 /// Sets each `own` to its range of the sum of the ranks' `whole`, divided by `divisor`.
 void reduce_to_owners(const Session& session, const Shipment& shipment, double divisor);
-/// Fills each `whole` with the ranks' `own`.
-void gather_from_owners(const Session& session, const Shipment& shipment);
+/// Fills each `whole` with the ranks' `own`, which `produce` writes in the order of the portions.
+void gather_from_owners(const Session& session, const Shipment& shipment,
+                        const Producer& produce = nullptr);
 
 class Packing;
 

@@ -54,6 +54,10 @@ struct Run {
 /// Taken as one sequence of elements.
 using Runs = std::vector<Run>;
 
+/// Writes what a rank is about to send, so that it leaves while it is in cache. It is told how many
+/// elements from the start are needed by now, which may be more than there are. Null if all exist.
+using Producer = std::function<void(std::int64_t elements)>;
+
 /// Collectives on many pieces of memory, which need not be packed first. The contract is that of
 /// `Transport`, and `parts` has each rank's part, with sizes that are the same on all ranks.
 class PiecewiseTransport {
@@ -64,7 +68,8 @@ class PiecewiseTransport {
   virtual void reduce_parts(const Call& call, const Runs& own, std::span<const Runs> parts,
                             Reduction reduction) = 0;
   /// Leaves this rank's part alone.
-  virtual void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own) = 0;
+  virtual void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own,
+                            const Producer& produce) = 0;
 };
 
 /// Carries a channel's collectives.

@@ -25,7 +25,7 @@ struct Workload {
   /// Runs one of this rank's parts. The first gets a micro-batch of `inputs`.
   std::function<Tensors(int part, const Tensors&)> compute;
   /// Null for a call that wants the last part's outputs.
-  std::function<PipelineLoss(const Tensors& outputs, const Tensors& targets)> loss;
+  std::function<Loss(const Tensors& outputs, const Tensors& targets)> loss;
 };
 
 /// One rank's way through its actions. After an exception it computes nothing more, but still sends

@@ -106,7 +106,7 @@ TEST(Pipeline, ALossMayBeASumAndReportItsCount) {
     const auto loss_of = [](const at::Tensor& output, const at::Tensor& targets, Reduce reduction) {
       const at::Tensor errors =
           (output - targets).square().sum(1).masked_select(targets.select(1, 0) > 0);
-      return PipelineLoss(reduction == Reduce::Sum ? errors.sum() : errors.mean(), errors.numel());
+      return Loss(reduction == Reduce::Sum ? errors.sum() : errors.mean(), errors.numel());
     };
     for (const Reduce reduction : {Reduce::Mean, Reduce::Sum}) {
       PipelineTwins twins(world, {.stages = 2});

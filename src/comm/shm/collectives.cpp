@@ -117,14 +117,19 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     for (int rank = 0; rank < size_; ++rank) {
       parts.push_back({{bytes_of(output) + (rank * input.nbytes()), input.nbytes()}});
     }
-    gather_parts(call, parts, {{bytes_of(input), input.nbytes()}});
+    gather_parts(call, parts, {{bytes_of(input), input.nbytes()}}, nullptr);
     copy_bytes(parts[rank_].front().data, bytes_of(input), input.nbytes());
   }
 
-  void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own) override {
+  void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own,
+                    const Producer& produce) override {
     std::vector<Cursor> outputs(parts.begin(), parts.end());
     Cursor input(own);
-    for (std::size_t round = rounds_for(longest_of(parts), chunk_); round > 0; --round) {
+    const std::size_t rounds = rounds_for(longest_of(parts), chunk_);
+    for (std::size_t round = 1; round <= rounds; ++round) {
+      if (produce) {
+        produce(static_cast<std::int64_t>(round * chunk_ / c10::elementSize(call.signature.dtype)));
+      }
       input.stage(outgoing(), chunk_);
       step(call);
       for (int distance = 1; distance < size_; ++distance) {
