@@ -9,6 +9,7 @@ from tools.includes import closure, includes_of, locate
 _ROWS = (
     ("base",),
     ("device",),
+    ("trace",),
     ("job",),
     ("comm",),
     ("gradients",),

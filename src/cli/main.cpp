@@ -65,6 +65,9 @@ int dispatch(std::span<char*> arguments) {
   run.add_option("--grace", grace, "Seconds that ranks get to end, before SIGTERM and SIGKILL")
       ->capture_default_str()
       ->check(in_range("a number", 0.0, kLongestGrace));
+  run.add_option("--trace", options.trace, "Write a timeline of all ranks, for Perfetto")
+      ->type_name("FILE")
+      ->check([](const std::string& path) { return path.empty() ? "expected a file's name" : ""; });
 
   std::string checkpoint;
   std::string file;

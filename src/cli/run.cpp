@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <tuple>
 
 #include "base/cores.h"
@@ -18,6 +19,7 @@
 #include "cli/spawn.h"
 #include "cli/supervisor.h"
 #include "job/store.h"
+#include "trace/timeline.h"
 
 namespace isograd::cli {
 namespace {
@@ -43,8 +45,13 @@ void fill_standard_streams() {
 }
 
 /// The variables are those of torchrun, whose agent also serves the store.
-Environment rank_environment(int rank, int ranks, std::uint16_t port, const std::string& secret) {
+Environment rank_environment(int rank, const RunOptions& options, std::uint16_t port,
+                             const std::string& secret) {
+  const int ranks = options.ranks;
   Environment variables = current_environment();
+  if (!options.trace.empty()) {
+    variables["ISOGRAD_TRACE"] = std::filesystem::absolute(options.trace);
+  }
   variables["RANK"] = variables["LOCAL_RANK"] = std::to_string(rank);
   variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = std::to_string(ranks);
   variables["MASTER_ADDR"] = kLoopback;
@@ -63,6 +70,9 @@ Environment rank_environment(int rank, int ranks, std::uint16_t port, const std:
 Outcome launch(const RunOptions& options) {
   const Program program = find_program(options.command);
   fill_standard_streams();
+  if (!options.trace.empty()) {
+    trace::Timeline::check(options.trace);
+  }
   const Descriptor null = open_null(O_CLOEXEC);
   const ServedStore served = serve_store(kLoopback, 0, kStoreTimeout);
   const std::string secret = random_token();
@@ -73,7 +83,7 @@ Outcome launch(const RunOptions& options) {
   std::vector<pid_t> pids;
   for (int rank = 0; rank < options.ranks; ++rank) {
     const RankOutput output = relay.connect(rank);
-    pids.push_back(spawn(program, rank_environment(rank, options.ranks, served.port, secret),
+    pids.push_back(spawn(program, rank_environment(rank, options, served.port, secret),
                          {.in = rank == 0 ? STDIN_FILENO : null.get(),
                           .out = output.out.get(),
                           .err = output.err ? output.err.get() : output.out.get()}));

@@ -13,6 +13,8 @@ struct RunOptions {
   std::vector<std::string> command;
   /// How long processes get to end by themselves, and then again after SIGTERM.
   Milliseconds grace{3000};
+  /// The file for the ranks' timeline. Empty for none.
+  std::string trace;
 };
 
 /// Runs a job on this host until none of its processes is left, and returns the exit status for

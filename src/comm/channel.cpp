@@ -13,9 +13,27 @@
 #include "comm/shm/shm.h"
 #include "device/storage.h"
 #include "job/wait.h"
+#include "trace/recorder.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
+
+/// Keeps the trace going for as long as the job.
+struct Member {
+  explicit Member(std::shared_ptr<void> enlistment) : enlistment(std::move(enlistment)) {}
+
+  std::shared_ptr<void> enlistment;
+  std::shared_ptr<Job> job;
+};
+
+const char* title_of(const char* purpose, Kind kind) {
+  return purpose != nullptr ? purpose : name_of(kind);
+}
+
+const char* title_of(Transfer::Direction direction) {
+  return direction == Transfer::Direction::Send ? "send" : "recv";
+}
 
 /// Ranks with different settings would wait for each other in different transports.
 void check_settings(Job& job, const Settings& settings) {
@@ -61,8 +79,11 @@ void Session::perform(const Operation& operation) const {
 
 std::shared_ptr<Channel> Channel::start_job(int rank, int size, const MeetingPoint& point,
                                             const Settings& settings) {
+  // Before the ranks meet, so that none can end the timeline before all have it open.
+  const auto member = std::make_shared<Member>(trace::Recorder::enlist(settings.trace, rank, size));
   auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
-  Fabric fabric{settings, make_process_local<Job>(rank, size, std::move(monitor), settings)};
+  member->job = make_process_local<Job>(rank, size, std::move(monitor), settings);
+  Fabric fabric{settings, {member, member->job.get()}};
   check_settings(*fabric.job, settings);
   fabric.host = std::make_shared<Host>(*fabric.job);
   return open(fabric, "world", fabric.job->everyone(), settings.timeout);
@@ -175,7 +196,7 @@ std::shared_ptr<Channel> Channel::duplicate() {
 
 std::uint64_t Channel::count_call(const char* purpose, Kind kind) {
   check_origin(origin_);
-  return ledger_.count_collective(purpose != nullptr ? purpose : name_of(kind));
+  return ledger_.count_collective(title_of(purpose, kind));
 }
 
 void Channel::execute(std::uint64_t number, const char* purpose,
@@ -194,12 +215,14 @@ void Channel::run(const Operation& operation) {
     link_for(operation);
   }
   const std::uint64_t number = count_call(nullptr, operation.signature.kind);
+  const Span span(Activity::Call, name_of(operation.signature.kind), number);
   const CallQueue::Turn turn(queue_);
   execute(number, nullptr, [&](const Session& session) { session.perform(operation); });
 }
 
 void Channel::run(const char* purpose, c10::function_ref<void(const Session&)> task) {
   const std::uint64_t number = count_call(purpose, Kind::Split);
+  const Span span(Activity::Call, title_of(purpose, Kind::Split), number);
   const CallQueue::Turn turn(queue_);
   execute(number, purpose, task);
 }
@@ -235,8 +258,15 @@ CompletionPtr Channel::start(const char* purpose, std::function<void(const Sessi
 CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Session&)> task) {
   auto completion = std::make_shared<Completion>(
       fabric_.job, [team = shared_team_, call] { return team->need(call); });
-  queue_.push([this, call, task = std::move(task)] { execute(call.number, call.purpose, task); },
-              completion);
+  // Once here, where torch's profiler listens, and once where it runs.
+  const char* title = title_of(call.purpose, call.signature.kind);
+  const Span start(Activity::Call, title, call.number);
+  queue_.push(
+      [this, call, title, task = std::move(task)] {
+        const Span span(Activity::Call, title, call.number);
+        execute(call.number, call.purpose, task);
+      },
+      completion);
   return completion;
 }
 
@@ -315,12 +345,14 @@ CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link,
 int Channel::run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer,
                           int tag) {
   check_origin(origin_);
+  const Span span(Activity::Call, title_of(direction), peer);
   return courier_->run(direction, tensor, peer, tag);
 }
 
 CompletionPtr Channel::start_transfer(Transfer::Direction direction, const at::Tensor& tensor,
                                       int peer, int tag) {
   check_origin(origin_);
+  const Span span(Activity::Call, title_of(direction), peer);
   return courier_->start(direction, tensor, peer, tag);
 }
 

@@ -3,6 +3,7 @@
 #include <isograd/error.h>
 
 #include "job/wait.h"
+#include "trace/span.h"
 
 namespace isograd {
 
@@ -45,6 +46,7 @@ bool Completion::settle(std::optional<Deadline> deadline) const {
     return true;
   }
   check_origin(origin_);
+  const Span span(Activity::Wait, "wait");
   Wait wait(*job_, Milliseconds::max(), need_);
   std::unique_lock lock(mutex_);
   while (!finished_.wait_for(lock, Wait::kPoll, [&] { return done(); })) {

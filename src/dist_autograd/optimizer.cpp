@@ -8,6 +8,7 @@
 #include "dist_autograd/contexts.h"
 #include "rpc/start.h"
 #include "sharding/torch_optimizer.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -50,6 +51,7 @@ void step_with_gradients(std::int64_t context_id, std::vector<at::Tensor> parame
   const Gradients gradients = record ? record->gradients() : Gradients();
   const InPlaceOfGrad stand_ins(std::move(parameters), gradients);
   const std::scoped_lock lock(turn);
+  const Span span(Activity::Update, "update");
   step();
 }
 

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "device/autograd.h"
 #include "device/workers.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -34,6 +35,7 @@ struct Ticket {
   const std::uint64_t aborts;
   std::set<std::uint64_t> listeners;
   bool settled = false;
+  std::unique_ptr<Span> span = std::make_unique<Span>(Activity::Backward, "backward");
 };
 
 struct Registry {
@@ -122,6 +124,7 @@ class HandOver final : public autograd::FunctionPostHook {
 };
 
 void end_task(const std::shared_ptr<Ticket>& ticket) {
+  const std::unique_ptr<Span> span = std::move(ticket->span);
   if (const NodePtr enclosing = autograd::get_current_node()) {
     enclosing->add_post_hook(std::make_unique<HandOver>(ticket));
     return;

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "comm/sparse.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -185,6 +186,7 @@ void GradientFlow::send(Bucket& bucket) {
 
 void GradientFlow::send_ready_buckets() {
   while (is_open() && sent_.size() < early_ && missing_[sent_.size()] == 0) {
+    const Span span(Activity::Bucket, "bucket", std::ssize(sent_));
     pack_early(sent_.size());
     send(store_.buckets()[sent_.size()]);
   }
@@ -333,6 +335,7 @@ void GradientFlow::reduce_deferred(const std::vector<bool>& due, double divisor)
         std::ranges::none_of(slots, [&](const auto& slot) { return due[slot.parameter]; })) {
       continue;
     }
+    const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(index));
     const auto is_due = [&](std::size_t parameter) { return due[parameter]; };
     for (const BucketPlan::Slot& slot : slots) {
       if (!due[slot.parameter]) {

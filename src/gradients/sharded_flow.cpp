@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "device/transients.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -207,6 +208,7 @@ void ShardedFlow::land(const Landing& landing, double divisor) {
 }
 
 void ShardedFlow::reduce(const BucketPlan& bucket, const std::shared_ptr<const double>& divisor) {
+  const Span span(Activity::Bucket, "bucket");
   Landing landing;
   const Shipment shipment = ship(bucket, landing);
   channel_->run(kPurpose,
@@ -215,6 +217,7 @@ void ShardedFlow::reduce(const BucketPlan& bucket, const std::shared_ptr<const d
 }
 
 void ShardedFlow::start(const BucketPlan& bucket) {
+  const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(sent_));
   Landing landing;
   Delivery delivery =
       Delivery::to_owners(*channel_, kPurpose, ship(bucket, landing), early_divisor_);

@@ -5,6 +5,7 @@
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "job/job.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -65,6 +66,7 @@ void Wait::heed_interrupt() {
 
 void Wait::mark_background_thread() {
   background = true;
+  Span::mark_background_thread();
 }
 
 bool Wait::on_background_thread() {

@@ -1,6 +1,5 @@
 #include "pipeline/runner.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/full_like.h>
 #include <c10/core/GradMode.h>
@@ -9,6 +8,8 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "base/text.h"
+#include "device/random.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -18,32 +19,16 @@ int tag_of(Action::Kind kind, int part) {
   return (2 * part) + (kind == Action::Kind::Forward ? 0 : 1);
 }
 
-std::vector<at::Generator> generators_of(c10::Device device) {
-  std::vector generators{at::globalContext().defaultGenerator(c10::kCPU)};
-  if (!device.is_cpu()) {
-    generators.push_back(at::globalContext().defaultGenerator(device));
-  }
-  return generators;
-}
-
-Tensors random_state(c10::Device device) {
-  return c10::fmap(generators_of(device),
-                   [](const at::Generator& each) { return each.get_state(); });
-}
-
-void set_random_state(c10::Device device, const Tensors& states) {
-  auto state = states.begin();
-  for (at::Generator& generator : generators_of(device)) {
-    generator.set_state(*state++);
-  }
-}
-
 }  // namespace
 
 Runner::Outcome Runner::perform(const std::vector<Action>& actions) && {
   for (std::size_t index = 0; index < actions.size(); ++index) {
     const Action& action = actions[index];
     const Action its_backward{Action::Kind::Backward, action.part, action.microbatch};
+    const Span span(Activity::Pipeline,
+                    (action.kind == Action::Kind::Forward ? "forward of part " : "backward of part ") +
+                        std::to_string(action.part),
+                    action.microbatch);
     action.kind == Action::Kind::Forward
         ? forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward)
         : backward(action);

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "rpc/waits.h"
+#include "trace/span.h"
 
 namespace isograd::rpc {
 namespace {
@@ -38,6 +39,10 @@ Values describe(const std::exception_ptr& error) {
   } catch (...) {
     return {"an unknown type", "It is not a std::exception."};
   }
+}
+
+const std::string& title_of(const Request& request) {
+  return request.title.empty() ? request.function : request.title;
 }
 
 /// Calls made with gradients off are not recorded.
@@ -148,7 +153,7 @@ std::uint64_t Agent::send_request(const Request& request, const Values& argument
   }
   Letter letter(request.function, arguments, devices_there_[request.to]);
   Calls::Call call{.to = request.to,
-                   .what = request.title.empty() ? request.function : request.title,
+                   .what = title_of(request),
                    .bytes = letter.size(),
                    .deadline = deadline(request.timeout),
                    .settle = std::move(settle)};
@@ -168,6 +173,7 @@ std::uint64_t Agent::send_request(const Request& request, const Values& argument
 }
 
 c10::IValue Agent::call(const Request& request, const Values& arguments) {
+  const Span span(Activity::RemoteCall, title_of(request), request.to);
   const auto answer = std::make_shared<std::promise<std::shared_ptr<Frame>>>();
   const TracePtr trace = trace_for_a_call();
   const std::uint64_t id =
@@ -187,6 +193,7 @@ c10::IValue Agent::call(const Request& request, const Values& arguments) {
 }
 
 FuturePtr Agent::start(const Request& request, const Values& arguments, std::uint64_t keeper) {
+  const Span span(Activity::RemoteCall, title_of(request), request.to);
   FuturePtr future = detail::make_future();
   const TracePtr trace = trace_for_a_call();
   const auto settle = [this, from = request.to, future, trace](const std::shared_ptr<Frame>& frame,
@@ -286,6 +293,7 @@ void Agent::on_tick() {
 
 void Agent::run(int caller, Frame& frame) {
   MessageReader reader(frame);
+  const Span span(Activity::Serving, reader.function(), caller);
   Errand errand{caller, reader.header()};
   c10::IValue result;
   std::exception_ptr error;

@@ -10,6 +10,7 @@
 #include "base/interrupt.h"
 #include "job/wait.h"
 #include "rpc/pool.h"
+#include "trace/span.h"
 
 namespace isograd::rpc {
 
@@ -17,6 +18,7 @@ namespace isograd::rpc {
 template <typename T>
 bool await_interruptibly(const std::future<T>& result,
                          const Deadline& deadline = Deadline(Milliseconds::max())) {
+  const Span span(Activity::Wait, "wait");
   while (result.wait_for(std::min(Wait::kPoll, deadline.remaining())) !=
          std::future_status::ready) {
     if (deadline.passed()) {

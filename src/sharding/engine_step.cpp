@@ -20,6 +20,7 @@
 #include "sharding/engine.h"
 #include "sharding/fields.h"
 #include "sharding/partial_model.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -146,6 +147,7 @@ void Engine::look_for_unequal_gradients(const Session& session) const {
 }
 
 void Engine::step(const LossScale& loss_scale) {
+  const Span span(Activity::Update, "update");
   follow_groups();
   const c10::NoGradGuard no_grad;
   bool overflow = false;

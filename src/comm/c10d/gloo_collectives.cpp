@@ -11,6 +11,7 @@
 #include "comm/c10d/gloo.h"
 #include "job/job.h"
 #include "job/wait.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -135,6 +136,7 @@ class GlooTransport final : public Transport {
     }();
     result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
 
+    const Span span(Activity::Wait, "wait");
     Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
     Lookout lookout;
     while (end.wait_for(Wait::kPoll) != std::future_status::ready) {

@@ -15,6 +15,7 @@
 #include "comm/suspects.h"
 #include "job/job.h"
 #include "job/wait.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -254,7 +255,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       for (const int member : team_.members) {
         board_->host().wake(member);
       }
-    } else if (!board_->host().spin(all_arrived)) {
+    } else if (const Span span(Activity::Wait, "wait"); !board_->host().spin(all_arrived)) {
       Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
       while (!board_->host().sleep(all_arrived)) {
         wait.check(late_ranks(call));

@@ -14,6 +14,7 @@
 #include "comm/shm/shm.h"
 #include "job/job.h"
 #include "job/wait.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -121,6 +122,10 @@ class ShmMailbox final : public Mailbox {
   void work_until(Done done, const std::function<void()>& while_idle) {
     const auto moved = [&] { return advance() || done(); };
     while (!done()) {
+      if (moved()) {
+        continue;
+      }
+      const Span span(Activity::Wait, "wait");
       if (board_->host().spin(moved)) {
         continue;
       }

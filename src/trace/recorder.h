@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "base/deadline.h"
+#include "base/process.h"
+#include "trace/timeline.h"
+
+namespace isograd::trace {
+
+/// A span that is about to end.
+struct Event {
+  const char* category = "";
+  std::string name;
+  std::optional<std::int64_t> number;
+  int thread = 0;
+  bool is_wait = false;
+  /// Whether it adds to the time that the rank has spent waiting.
+  bool counts = false;
+  Clock::time_point begin;
+};
+
+/// Puts a process's spans on the timeline, in batches. It never waits for another rank, and a file
+/// that fails costs only a warning. Thread-safe.
+class Recorder {
+ public:
+  /// Records for as long as a result lives or the process does, as `rank` of `size` unless it is
+  /// recording already. The last rank to end prints a summary. Null for an empty `path`.
+  static std::shared_ptr<void> enlist(const std::string& path, int rank, int size);
+  /// Null unless this process is recording. A recorder is never destroyed.
+  static Recorder* active();
+
+  void add(const Event& event) noexcept;
+
+ private:
+  /// Of the process's jobs.
+  enum class Leaving : std::uint8_t { One, All };
+  struct Tally {
+    std::optional<Clock::time_point> first;
+    Clock::time_point last;
+    Clock::duration waited{};
+  };
+
+  void begin(const std::string& path, int rank, int size);
+  void end(Leaving leaving) noexcept;
+  /// These need the lock.
+  void buffer(const Event& event, Clock::time_point end);
+  void flush();
+
+  const Origin origin_;
+  std::mutex mutex_;
+  int jobs_ = 0;
+  /// Set while it records.
+  std::optional<Timeline> timeline_;
+  std::string last_path_;
+  int rank_ = 0;
+  int size_ = 0;
+  /// Where the timeline begins.
+  Clock::time_point zero_;
+  Tally tally_;
+  bool takes_events_ = false;
+  std::string events_;
+  Clock::time_point flush_at_;
+};
+
+}  // namespace isograd::trace
