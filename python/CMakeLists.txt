@@ -28,7 +28,8 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/rpc_values.cpp
   csrc/sharded_optimizer.cpp
   csrc/sharded_parameters.cpp
-  csrc/values.cpp)
+  csrc/values.cpp
+  csrc/verify.cpp)
 isograd_torch_target(isograd_python)
 set_target_properties(isograd_python PROPERTIES
   OUTPUT_NAME _C

@@ -26,7 +26,9 @@ add_library(isograd_plain OBJECT
   job/status.cpp
   job/wait.cpp
   pipeline/schedule.cpp
-  sharding/dealer.cpp)
+  sharding/dealer.cpp
+  trace/recorder.cpp
+  trace/timeline.cpp)
 isograd_target(isograd_plain)
 target_include_directories(isograd_plain PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
@@ -106,7 +108,8 @@ add_library(isograd SHARED
   sharding/sharded_optimizer.cpp
   sharding/split_weights.cpp
   sharding/torch_optimizer.cpp
-  sharding/whole_states.cpp)
+  sharding/whole_states.cpp
+  trace/span.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 add_library(isograd::isograd ALIAS isograd)
 isograd_torch_target(isograd)
@@ -140,4 +143,5 @@ endif()
 add_subdirectory(rpc)
 add_subdirectory(dist_autograd)
 add_subdirectory(checkpoint)
+add_subdirectory(verify)
 add_subdirectory(cli)

@@ -89,7 +89,7 @@ struct Candidate {
 };
 
 Verification verify(const std::function<Candidate()>& make, const OptimizerFactory& optimizer,
-                    const Group& group, std::optional<int> replicas,
+                    const Group& group, bool has_own_step, std::optional<int> replicas,
                     std::optional<double> tolerance);
 
 }  // namespace detail
@@ -99,8 +99,8 @@ Verification verify(const std::function<Candidate()>& make, const OptimizerFacto
 ///
 /// `make_model()` returns a new module holder or `shared_ptr`, which gets rank 0's values.
 /// `loss(model, replica)` returns that replica's mean loss as a `Loss`. Every rank calls it for all
-/// replicas, perhaps several times, and must get the same batch each time. The random generators
-/// are left as they were.
+/// replicas, perhaps several times, and must get the same batch each time. The CPU's random
+/// generator is left as it was.
 template <std::invocable Factory, typename LossFunction>
 Verification verify(Factory make_model, LossFunction loss, const Group& group,
                     const VerifyOptions<std::invoke_result_t<Factory>>& options = {}) {
@@ -119,7 +119,8 @@ Verification verify(Factory make_model, LossFunction loss, const Group& group,
     }
     return candidate;
   };
-  return detail::verify(make, options.optimizer, group, options.replicas, options.tolerance);
+  return detail::verify(make, options.optimizer, group, options.step != nullptr, options.replicas,
+                        options.tolerance);
 }
 
 }  // namespace isograd

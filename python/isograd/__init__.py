@@ -22,6 +22,7 @@ from isograd.pipeline import Pipeline
 from isograd.sampler import DistributedSampler
 from isograd.sharded_data_parallel import ShardedDataParallel
 from isograd.sharded_optimizer import ShardedOptimizer
+from isograd.verification import Difference, Verification, verify
 
 _backend.register()
 
@@ -31,6 +32,7 @@ __version__ = _isograd_build.VERSION
 cmake_prefix_path = str(_pathlib.Path(__file__).parent / "lib/cmake")
 
 __all__ = [
+    "Difference",
     "DistributedDataParallel",
     "DistributedOptimizer",
     "DistributedSampler",
@@ -44,6 +46,7 @@ __all__ = [
     "SyncBatchNorm",
     "TimeoutError",
     "UsageError",
+    "Verification",
     "cmake_prefix_path",
     "dist_autograd",
     "fairscale",
@@ -52,4 +55,5 @@ __all__ = [
     "load_rank_states",
     "rpc",
     "save",
+    "verify",
 ]

@@ -152,7 +152,7 @@ void all_or_none(Channel& channel, const char* what, c10::function_ref<void()> a
     error = std::current_exception();
     message = text("Rank ", channel.job().rank(), " could not ", what, ": ", caught.what());
   }
-  channel.run("a constructor",
+  channel.run("a set-up",
               [&](const Session& session) { message = first_text(session, message); });
   if (error) {
     std::rethrow_exception(error);

@@ -73,6 +73,7 @@ at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::T
 ShardedGradient::ShardedGradient(const at::Tensor& parameter, const Split& split,
                                  const std::shared_ptr<Channel>& channel)
     : split_(split),
+      begin_(split.range(channel->team().rank).begin),
       channel_(channel),
       sizes_(own_sizes(parameter.sizes(), split, channel->team().rank)),
       options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}

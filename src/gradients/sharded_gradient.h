@@ -29,6 +29,8 @@ class ShardedGradient final : public Keeper {
                   const std::shared_ptr<Channel>& channel);
 
   [[nodiscard]] const Split& split() const { return split_; }
+  /// Where this rank's range begins.
+  [[nodiscard]] std::int64_t begin() const { return begin_; }
   /// This rank's range of the reduced gradient, in at least 32 bits: in the parameter's shape if
   /// it is the only owner, and flat otherwise. Throws a `UsageError` if some of it is still local.
   const at::Tensor& own();
@@ -59,6 +61,7 @@ class ShardedGradient final : public Keeper {
   const at::Tensor& memory();
 
   const Split split_;
+  const std::int64_t begin_;
   const std::weak_ptr<Channel> channel_;
   const c10::DimVector sizes_;
   const at::TensorOptions options_;

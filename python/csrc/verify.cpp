@@ -1,0 +1,67 @@
+#include "verify/verify.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings.h"
+#include "interpreter.h"
+#include "module_model.h"
+#include "shared_object.h"
+
+namespace isograd::python {
+namespace {
+
+/// Forwards to a `_Specimen` of isograd/verification.py.
+class PythonSpecimen final : public verification::Specimen {
+ public:
+  explicit PythonSpecimen(const py::object& object)
+      : object_(share(object)), model_(model_of(object.attr("model"), {})) {}
+
+  [[nodiscard]] const Model& model() const override { return *model_; }
+  void stop_dropout() override { call("stop_dropout"); }
+  void step() override { call("step"); }
+  void update(const std::vector<at::Tensor>& parameters) override { call("update", parameters); }
+
+  Loss loss(int replica) override {
+    const py::gil_scoped_acquire gil;
+    const auto [value, count] =
+        object_->attr("loss")(replica).cast<std::pair<at::Tensor, std::optional<std::int64_t>>>();
+    return {value, count};
+  }
+
+ private:
+  template <typename... Arguments>
+  void call(const char* method, const Arguments&... arguments) {
+    const py::gil_scoped_acquire gil;
+    object_->attr(method)(arguments...);
+  }
+
+  std::shared_ptr<py::object> object_;
+  std::unique_ptr<Model> model_;
+};
+
+py::tuple run(const py::function& make, Channel& channel, bool has_own_step,
+              std::optional<int> replicas, std::optional<double> tolerance) {
+  const auto make_specimen = [&] {
+    const py::gil_scoped_acquire gil;
+    return std::make_unique<PythonSpecimen>(make());
+  };
+  Verification result;
+  without_gil([&] {
+    result = verification::verify({make_specimen, has_own_step, replicas, tolerance}, channel);
+  });
+  py::list differences;
+  for (const auto& [name, of, error, ranks, cause, message] : result.differences) {
+    differences.append(
+        py::make_tuple(name, static_cast<int>(of), error, ranks, static_cast<int>(cause), message));
+  }
+  return py::make_tuple(differences, result.without_dropout, result.summary);
+}
+
+}  // namespace
+
+void bind_verify(py::module_& module) {
+  module.def("verify", run);
+  module.def("refuse_lone_optimizer", verification::refuse_lone_optimizer);
+}
+
+}  // namespace isograd::python

@@ -1,0 +1,170 @@
+"""Compares a distributed step with the same step in one process."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from isograd import _C
+from isograd._groups import channel_of, group_or_default
+from isograd.data_parallel import DistributedDataParallel
+
+_LossFunction = Callable[[Any, int], torch.Tensor | tuple[torch.Tensor, int | torch.Tensor]]
+_OptimizerFactory = Callable[[list[torch.Tensor]], Optimizer]
+
+# In the order of C++'s enumerations.
+_OF = ("gradient", "weight")
+_CAUSES = (
+    "unknown",
+    "never_reduced",
+    "summed",
+    "scaled",
+    "rank_missing",
+    "stage_missing",
+    "unequal_counts",
+    "no_gradient",
+    "extra_gradient",
+    "not_finite",
+    "gradient",
+    "update",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """A gradient or an updated weight that is not that of one process."""
+
+    name: str
+    #: "gradient" or "weight".
+    of: str
+    #: The largest on any rank, relative to one process's gradient or to its change to the weight.
+    error: float
+    ranks: list[int]
+    #: As the lowest of those ranks sees it, such as "never_reduced".
+    cause: str
+    message: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """The same on all ranks. It is true if nothing differs, and prints as its summary."""
+
+    differences: list[Difference]
+    #: Whether they were compared with dropout off, because the step draws other masks.
+    without_dropout: bool
+    summary: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def verify(
+    make_model: Callable[[], nn.Module],
+    loss: _LossFunction,
+    *,
+    wrap: Callable[[Any], nn.Module] | None = None,
+    step: Callable[[Any], Optimizer | None] | None = None,
+    optimizer: _OptimizerFactory | None = None,
+    replicas: int | None = None,
+    tolerance: float | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> Verification:
+    """Collective. Compares every gradient and updated weight of a step with one process's.
+
+    `loss(model, replica)` returns that replica's mean loss, or that and its number of items. Every
+    rank calls it for all replicas, perhaps several times, and must get the same batch each time.
+
+    The step is this rank's loss on `wrap(model)`, by default a `DistributedDataParallel`. For any
+    other, `step(model)` sets the model up and runs forward and backward. It may return its
+    optimizer, before that has stepped. `optimizer(parameters)` makes that of one process, by
+    default SGD with a learning rate of 1. Rank 0 prints the summary if anything differs.
+    """
+    if wrap is not None and step is not None:
+        raise _C.UsageError("verify takes wrap or step, not both.")
+    if isinstance(make_model, nn.Module):
+        raise _C.UsageError("verify needs a function that makes a new model, not a model.")
+    group = group_or_default(process_group)
+    wrapper = wrap or functools.partial(DistributedDataParallel, process_group=group)
+
+    def wrapped_step(model: nn.Module) -> None:
+        # torch's wrapper reduces only while it lives.
+        wrapped = wrapper(model)
+        torch.autograd.backward(_value_and_count(loss(wrapped, group.rank()))[0])
+
+    def make() -> _Specimen:
+        return _Specimen(make_model(), loss, step or wrapped_step, optimizer)
+
+    rows, without_dropout, summary = _C.verify(
+        make, channel_of(group), step is not None, replicas, tolerance
+    )
+    differences = [
+        Difference(name, _OF[of], error, ranks, _CAUSES[cause], message)
+        for name, of, error, ranks, cause, message in rows
+    ]
+    return Verification(differences, without_dropout, summary)
+
+
+def _value_and_count(result: object) -> tuple[torch.Tensor, int | None]:
+    match result:
+        case torch.Tensor():
+            return result, None
+        case (torch.Tensor() as value, int() | torch.Tensor() as count):
+            return value, int(count)
+    raise _C.UsageError(
+        f"verify's loss must return a tensor, or a tensor and a count, not {type(result).__name__}."
+    )
+
+
+class _Specimen:
+    """As C++'s `Specimen`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: _LossFunction,
+        step: Callable[[Any], Optimizer | None],
+        factory: _OptimizerFactory | None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise _C.UsageError(f"verify's factory returned {type(model).__name__}, not a module.")
+        self.model = model
+        self._loss = loss
+        self._step = step
+        self._factory = factory
+        self._optimizer: Optimizer | None = None
+        for module in model.modules():
+            if isinstance(module, nn.SyncBatchNorm):
+                module.eval()
+
+    def stop_dropout(self) -> None:
+        for module in self.model.modules():
+            if not hasattr(module, "running_mean"):
+                module.training = False
+
+    def loss(self, replica: int) -> tuple[torch.Tensor, int | None]:
+        return _value_and_count(self._loss(self.model, replica))
+
+    def step(self) -> None:
+        result = self._step(self.model)
+        # A step that is a lambda may return its loss.
+        self._optimizer = result if hasattr(result, "param_groups") else None
+        if self._optimizer is not None and self._factory is None:
+            _C.refuse_lone_optimizer()
+
+    def update(self, parameters: list[torch.Tensor]) -> None:
+        if self._optimizer is not None:
+            self._optimizer.step()
+        elif parameters:
+            (self._factory or functools.partial(torch.optim.SGD, lr=1))(parameters).step()

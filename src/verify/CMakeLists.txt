@@ -1,0 +1,7 @@
+target_sources(isograd PRIVATE
+  diagnosis.cpp
+  frontend.cpp
+  measures.cpp
+  reference.cpp
+  report.cpp
+  verify.cpp)

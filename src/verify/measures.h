@@ -1,0 +1,38 @@
+#pragma once
+
+// How far apart two tensors are, and how far rounding can take them.
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace isograd::verification {
+
+/// A flat copy on the CPU, in real numbers of at least 32 bits. `tensor` may be sparse.
+at::Tensor values_of(const at::Tensor& tensor);
+/// The reverse: in the dtype and shape of `parameter`, and on its device.
+at::Tensor shaped_like(const at::Tensor& parameter, const at::Tensor& values);
+
+double norm_of(const at::Tensor& values);
+/// The norm of the difference over `scale`. Infinite unless that is a number.
+double error_of(const at::Tensor& actual, const at::Tensor& expected, double scale);
+
+/// What counts as rounding in a parameter.
+class Tolerance {
+ public:
+  Tolerance(at::ScalarType dtype, std::optional<double> chosen);
+
+  [[nodiscard]] double relative() const { return relative_; }
+  /// `terms` is the mean norm of the replicas' gradients, which may cancel in `expected`. `typical`
+  /// is the size of an element of any gradient: one that is zero in theory is all rounding.
+  [[nodiscard]] bool admits_gradient(const at::Tensor& actual, const at::Tensor& expected,
+                                     double terms, double typical) const;
+  [[nodiscard]] bool admits_weight(const at::Tensor& actual, const at::Tensor& expected,
+                                   const at::Tensor& before) const;
+
+ private:
+  double epsilon_;
+  double relative_;
+};
+
+}  // namespace isograd::verification

@@ -1,0 +1,217 @@
+#include "verify/reference.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include <isograd/error.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "base/text.h"
+#include "device/autograd.h"
+#include "device/random.h"
+#include "verify/measures.h"
+
+namespace isograd::verification {
+namespace {
+
+namespace autograd = torch::autograd;
+
+/// So that the evidence on 1,024 replicas is no larger than a large parameter.
+constexpr std::int64_t kSampleSize = 4096;
+/// More are the steps of a recurrent model, not stages.
+constexpr std::size_t kMostUses = 64;
+
+/// The elements where the error or the gradient is largest.
+at::Tensor telling_elements(const at::Tensor& actual, const at::Tensor& expected) {
+  const at::Tensor error = (actual - expected).abs();
+  const at::Tensor scores = (error / error.max()) + (expected.abs() / expected.abs().max()).nan_to_num();
+  return std::get<1>(scores.topk(std::min(kSampleSize, scores.numel())));
+}
+
+at::Tensor sample_of(const at::Tensor& gradient, const at::Tensor& elements) {
+  return gradient.defined() ? values_of(gradient).index_select(0, elements).to(at::kDouble)
+                            : at::zeros(elements.sizes(), at::kDouble);
+}
+
+/// A node that passes a gradient to a parameter, and which of its outputs that is.
+using Use = std::pair<autograd::Node*, std::size_t>;
+
+/// By the node that gets the gradient, and in the order of forward.
+std::map<const autograd::Node*, std::vector<Use>> uses_under(const at::Tensor& loss) {
+  std::map<const autograd::Node*, std::vector<Use>> uses;
+  std::vector<autograd::Node*> pending{loss.grad_fn().get()};
+  while (!pending.empty()) {
+    autograd::Node* node = pending.back();
+    pending.pop_back();
+    for (std::size_t index = 0; node != nullptr && index < node->num_outputs(); ++index) {
+      if (autograd::Node* next = node->next_edge(index).function.get(); next != nullptr) {
+        if (uses[next].empty()) {
+          pending.push_back(next);
+        }
+        uses[next].emplace_back(node, index);
+      }
+    }
+  }
+  for (auto& [node, list] : uses) {
+    std::ranges::stable_sort(list, {}, [](const Use& use) { return use.first->sequence_nr(); });
+  }
+  return uses;
+}
+
+/// Has the coming backward add each use's gradient, times `weight`, to its row.
+void watch(const std::vector<Use>& uses, const at::Tensor& elements, double weight,
+           std::vector<at::Tensor>& rows) {
+  for (std::size_t row = 0; row < uses.size() && uses.size() <= kMostUses; ++row) {
+    if (row == rows.size()) {
+      rows.push_back(sample_of({}, elements));
+    }
+    uses[row].first->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
+        [sum = rows[row], output = uses[row].second, elements, weight](
+            const autograd::variable_list& outputs, const autograd::variable_list&) {
+          sum.add_(sample_of(outputs[output], elements), weight);
+          return outputs;
+        }));
+  }
+}
+
+void backward(const Loss& loss) {
+  // The mean of no items is NaN, and has no part in the whole.
+  if (loss.value.requires_grad() && loss.count != 0) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    loss.value.backward();
+  }
+}
+
+}  // namespace
+
+void seed_for(int replica, c10::Device device) {
+  for (at::Generator& generator : generators_of(device)) {
+    generator.set_current_seed(c10::default_rng_seed_val + replica);
+  }
+}
+
+Reference::Reference(Specimen& specimen, int replicas)
+    : specimen_(specimen), census_(specimen.model()), gradients_(census_.parameters().size()) {
+  for (const at::Tensor& buffer : specimen.model().tensors().buffers) {
+    buffers_.emplace_back(buffer.detach(), buffer.detach().clone());
+  }
+  std::set<bool> counted;
+  for (int replica = 0; replica < replicas; ++replica) {
+    const Loss loss = forward(replica);
+    counted.insert(loss.count.has_value());
+    const double weight = weights_.emplace_back(loss.count.value_or(1));
+    backward(loss);
+    for (std::size_t parameter = 0; parameter < gradients_.size(); ++parameter) {
+      if (const at::Tensor& own = census_.parameters()[parameter].grad(); own.defined()) {
+        auto& [sum, terms, sparse_dimensions] = gradients_[parameter];
+        const bool stays_sparse = own.is_sparse() && (!sum.defined() || sparse_dimensions > 0);
+        sparse_dimensions = stays_sparse ? own.sparse_dim() : 0;
+        const at::Tensor term = values_of(own).mul_(weight);
+        terms += norm_of(term);
+        sum = sum.defined() ? sum.add_(term) : term;
+      }
+    }
+  }
+  if (counted.size() > 1) {
+    throw UsageError("verify got a count with the losses of some replicas. Give one for all.");
+  }
+
+  const double total = std::reduce(weights_.begin(), weights_.end());
+  double squares = 0;
+  std::int64_t elements = 0;
+  for (auto& [sum, terms, sparse_dimensions] : gradients_) {
+    if (sum.defined()) {
+      sum.div_(total);
+      terms /= total;
+      squares += std::isfinite(terms) ? terms * terms : 0;
+      elements += sum.numel();
+    }
+  }
+  if (elements == 0) {
+    throw UsageError(
+        "verify has nothing to compare: no replica's loss gives a parameter a gradient. Compute it "
+        "with the model that is passed in.");
+  }
+  typical_ = std::sqrt(squares / static_cast<double>(elements));
+  std::ranges::for_each(weights_, [&](double& weight) { weight /= total; });
+}
+
+Loss Reference::forward(int replica) {
+  for (const auto& [buffer, first] : buffers_) {
+    if (!buffer.is_sparse() && buffer.sizes() == first.sizes() && !buffer.equal(first)) {
+      buffer.copy_(first);
+    }
+  }
+  for (const at::Tensor& parameter : census_.parameters()) {
+    parameter.mutable_grad().reset();
+  }
+  seed_for(replica, census_.device());
+  const std::vector<at::Tensor> before = random_state(census_.device());
+  const c10::AutoGradMode grad_mode(true);
+  Loss loss = specimen_.loss(replica);
+  is_random_ |= !std::ranges::equal(before, random_state(census_.device()), &at::Tensor::equal);
+  if (!loss.value.defined() || loss.value.numel() != 1 || !loss.value.is_floating_point() ||
+      loss.count.value_or(0) < 0) {
+    throw UsageError(text("The loss of replica ", replica,
+                          " must be a tensor of one float, and its count cannot be negative."));
+  }
+  return loss;
+}
+
+std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, at::Tensor>& wrong) {
+  struct Samples {
+    at::Tensor elements;
+    std::vector<at::Tensor> replicas;
+    std::vector<at::Tensor> uses;
+  };
+  std::map<std::size_t, Samples> samples;
+  for (const auto& [parameter, actual] : wrong) {
+    samples[parameter].elements = telling_elements(actual, gradients_[parameter].values);
+  }
+  for (int replica = 0; replica < std::ssize(weights_) && !wrong.empty(); ++replica) {
+    const Loss loss = forward(replica);
+    auto uses = uses_under(loss.value);
+    for (auto& [parameter, each] : samples) {
+      const NodePtr accumulator =
+          autograd::impl::try_get_grad_accumulator(census_.parameters()[parameter]);
+      watch(uses[accumulator.get()], each.elements, weights_[replica], each.uses);
+    }
+    backward(loss);
+    for (auto& [parameter, each] : samples) {
+      each.replicas.push_back(sample_of(census_.parameters()[parameter].grad(), each.elements));
+    }
+  }
+
+  std::map<std::size_t, Evidence> evidence;
+  for (const auto& [parameter, each] : samples) {
+    evidence[parameter] = {.actual = sample_of(wrong.at(parameter), each.elements),
+                           .expected = sample_of(gradients_[parameter].values, each.elements),
+                           .replicas = at::stack(each.replicas),
+                           .weights = weights_,
+                           .uses = each.uses.size() > 1 ? at::stack(each.uses) : at::Tensor()};
+  }
+  return evidence;
+}
+
+std::vector<at::Tensor> Reference::update(const std::vector<at::Tensor>& gradients) {
+  const std::vector<at::Tensor>& parameters = census_.parameters();
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    at::Tensor& gradient = parameters[index].mutable_grad();
+    gradient.reset();
+    if (gradients[index].defined()) {
+      gradient = shaped_like(parameters[index], gradients[index]);
+      const std::int64_t dimensions = gradients_[index].sparse_dimensions;
+      gradient = dimensions > 0 ? gradient.to_sparse(dimensions) : gradient;
+    }
+  }
+  specimen_.update(parameters);
+  return parameters;
+}
+
+}  // namespace isograd::verification

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "gradients/model.h"
+#include "verify/diagnosis.h"
+#include "verify/verify.h"
+
+namespace isograd::verification {
+
+/// Gives the generators the state in which `replica` begins its forward.
+void seed_for(int replica, c10::Device device);
+
+/// The step as one process takes it: each replica's batch in turn. Local. Parameters go by their
+/// place in the census, and tensors are as `values_of` gives them.
+class Reference {
+ public:
+  struct Gradient {
+    /// Undefined if no replica has one.
+    at::Tensor values;
+    /// The mean of the replicas' norms.
+    double terms = 0;
+    /// Zero unless every replica's is sparse.
+    std::int64_t sparse_dimensions = 0;
+  };
+
+  /// Computes the gradients. `specimen` must outlive this.
+  Reference(Specimen& specimen, int replicas);
+
+  [[nodiscard]] const Gradient& gradient(std::size_t parameter) const {
+    return gradients_[parameter];
+  }
+  /// The root mean square of all gradients' elements.
+  [[nodiscard]] double typical() const { return typical_; }
+  /// Whether the losses drew random numbers.
+  [[nodiscard]] bool is_random() const { return is_random_; }
+
+  /// Runs the batches again, for what can be known here about these parameters' wrong gradients.
+  std::map<std::size_t, Evidence> examine(const std::map<std::size_t, at::Tensor>& wrong);
+  /// Updates the weights by `gradients`, some of which may be undefined, and returns them.
+  std::vector<at::Tensor> update(const std::vector<at::Tensor>& gradients);
+
+ private:
+  /// From the first buffers, with the replica's random numbers, and with no gradients.
+  Loss forward(int replica);
+
+  Specimen& specimen_;
+  const Census census_;
+  /// Each with a copy of its first values.
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+  std::vector<double> weights_;
+  std::vector<Gradient> gradients_;
+  double typical_ = 0;
+  bool is_random_ = false;
+};
+
+}  // namespace isograd::verification

@@ -1,0 +1,98 @@
+#include "verify/report.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+
+#include "base/text.h"
+#include "gradients/replicas.h"
+
+namespace isograd::verification {
+namespace {
+
+using Of = Difference::Of;
+
+constexpr std::size_t kMostLines = 20;
+
+std::string message_of(const Difference& difference, const std::string& explanation) {
+  const bool is_gradient = difference.of == Of::Gradient;
+  const std::string size =
+      std::isfinite(difference.error) && difference.error > 0
+          ? text(" by ", std::setprecision(3), 100 * difference.error,
+                 is_gradient ? "%" : "% of its update")
+          : "";
+  return text(is_gradient ? "The gradient of " : "The updated ", difference.name, " differs", size,
+              " on ", rank_list(difference.ranks), ". ", explanation);
+}
+
+}  // namespace
+
+std::vector<Difference> merge(const Findings& findings, const Census& census, Channel& channel) {
+  const Team& team = channel.team();
+  const auto count = std::ssize(census.parameters());
+  const at::Tensor errors = at::zeros({2, count}, at::kDouble);
+  // One more than the cause, or zero.
+  const at::Tensor own = at::zeros({2, count}, at::kByte);
+  const at::Tensor all = at::empty({team.size(), 2, count}, at::kByte);
+  auto error = errors.accessor<double, 2>();
+  for (const auto& [key, finding] : findings) {
+    const auto row = static_cast<int>(key.first);
+    const auto column = static_cast<std::int64_t>(key.second);
+    error[row][column] = finding.error;
+    own.accessor<std::uint8_t, 2>()[row][column] = static_cast<int>(finding.diagnosis.cause) + 1;
+  }
+
+  std::vector<Difference> differences;
+  channel.run("verify", [&](const Session& session) {
+    session.perform(Operation::all_reduce(errors, ReduceOp::Max));
+    session.perform(Operation::all_gather(team, all, own));
+    const auto causes = all.accessor<std::uint8_t, 3>();
+    for (const Of of : {Of::Gradient, Of::Weight}) {
+      const auto row = static_cast<int>(of);
+      for (std::int64_t column = 0; column < count; ++column) {
+        Difference difference{.name = census.name(column), .of = of, .error = error[row][column]};
+        for (int rank = 0; rank < team.size(); ++rank) {
+          if (causes[rank][row][column] != 0) {
+            difference.ranks.push_back(rank);
+          }
+        }
+        if (difference.ranks.empty()) {
+          continue;
+        }
+        const int witness = difference.ranks.front();
+        difference.cause = static_cast<Difference::Cause>(causes[witness][row][column] - 1);
+        const std::string explanation =
+            witness == team.rank ? findings.at({of, column}).diagnosis.explanation : "";
+        difference.message = message_of(difference, broadcast_text(session, explanation, witness));
+        differences.push_back(std::move(difference));
+      }
+    }
+  });
+  return differences;
+}
+
+std::string summary_of(const Verification& result, int replicas) {
+  const std::vector<Difference>& differences = result.differences;
+  const auto gradients = std::ranges::count(differences, Of::Gradient, &Difference::of);
+  std::string summary = text("The step of ", replicas, replicas == 1 ? " replica" : " replicas",
+                             result.ok() ? " equals" : " differs from", " that of one process",
+                             result.without_dropout ? ", with dropout off" : "");
+  if (result.ok()) {
+    return summary + ".";
+  }
+  summary += text(". Wrong gradients: ", gradients,
+                  ". Wrong weights: ", std::ssize(differences) - gradients, ".");
+  std::size_t lines = 0;
+  for (const Difference& difference : differences) {
+    // Such a weight would only repeat its gradient's line.
+    if (difference.cause != Difference::Cause::Gradient && ++lines <= kMostLines) {
+      summary += "\n  " + difference.message;
+    }
+  }
+  return lines > kMostLines ? text(summary, "\n  And ", lines - kMostLines, " more.") : summary;
+}
+
+}  // namespace isograd::verification
