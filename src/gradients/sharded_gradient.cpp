@@ -1,10 +1,10 @@
 #include "gradients/sharded_gradient.h"
 
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
-#include <ATen/ops/empty.h>
 #include <isograd/error.h>
 #include <torch/library.h>
 
+#include "device/lasting.h"
 #include "device/streams.h"
 
 namespace isograd {
@@ -49,8 +49,12 @@ c10::DimVector own_sizes(at::IntArrayRef sizes, const Split& split, int rank) {
 }
 
 ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
-  return gradient.defined() && gradient.key_set().has(kPlaceholderKey)
-             ? dynamic_cast<ShardedGradient*>(keeper_of(gradient))
+  Keeper* keeper = gradient.defined() && gradient.key_set().has(kPlaceholderKey)
+                       ? keeper_of(gradient)
+                       : nullptr;
+  // A step asks several times for each parameter, and dynamic_cast is slow.
+  return keeper != nullptr && typeid(*keeper) == typeid(ShardedGradient)
+             ? static_cast<ShardedGradient*>(keeper)
              : nullptr;
 }
 
@@ -80,9 +84,11 @@ ShardedGradient::ShardedGradient(const at::Tensor& parameter, const Split& split
 
 const at::Tensor& ShardedGradient::memory() {
   if (!own_.defined()) {
-    own_ = alias_of(at::empty(sizes_, options_));
+    own_ = alias_of(lasting(sizes_, options_));
   }
-  use_here(own_);
+  if (has_streams(options_.device())) {
+    use_here(own_);
+  }
   return own_;
 }
 

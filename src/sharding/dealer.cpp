@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace isograd {
-namespace {
-
-/// Slices then start on cache lines, and vector kernels round as they would on the whole tensor.
-constexpr std::int64_t kAlignment = 64;
-
-}  // namespace
 
 Dealer::Dealer(int ranks, Cut cut) : cut_(cut) {
   loads_.fill(std::vector<std::int64_t>(ranks));
@@ -19,8 +13,8 @@ Split Dealer::deal(std::int64_t count, Use use) {
   const std::int64_t ranks = std::ssize(loads);
   Split split{.count = count, .share = std::max<std::int64_t>(count, 1)};
   if (cut_ == Cut::Slices) {
-    const std::int64_t even = (count + (ranks * kAlignment) - 1) / (ranks * kAlignment);
-    split.share = std::min(split.share, std::max(even * kAlignment, kShortestShare));
+    const std::int64_t even = (count + (ranks * kVectorElements) - 1) / (ranks * kVectorElements);
+    split.share = std::min(split.share, std::max(even * kVectorElements, kShortestShare));
   }
   // The run of neighbouring ranks that has the least.
   const int owners = split.owners();

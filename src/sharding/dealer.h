@@ -8,6 +8,10 @@
 
 namespace isograd {
 
+/// A slice that starts at a multiple of this starts on a cache line, and vector kernels round it as
+/// they would the whole tensor.
+inline constexpr std::int64_t kVectorElements = 64;
+
 /// Divides tensors among ranks, so that each gets about as many elements. The splits depend only on
 /// the calls.
 class Dealer {

@@ -1,5 +1,6 @@
 // How the engine clips gradients and updates weights.
 
+#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/tensor.h>
@@ -10,6 +11,8 @@
 #include <isograd/error.h>
 
 #include <algorithm>
+#include <deque>
+#include <span>
 #include <unordered_set>
 
 #include "base/text.h"
@@ -37,6 +40,43 @@ void aim(at::Tensor& slice, const at::Tensor& values) {
   }
 }
 
+/// From this size on, a slice would have left the cache between its update and its sending.
+constexpr std::size_t kLongSliceBytes = std::size_t{256} << 10;
+
+/// By this rank's range of the weights.
+using Deferred = ska::flat_hash_map<const c10::TensorImpl*, Rule::Piecemeal>;
+
+/// Makes the deferred updates of a shipment as their elements are needed.
+Producer producer_of(const Shipment& shipment, const Deferred& deferred) {
+  struct Task {
+    const Rule::Piecemeal* update;
+    /// Among all that this rank sends.
+    std::int64_t start;
+    std::int64_t size;
+    std::int64_t done = 0;
+  };
+  std::deque<Task> tasks;
+  std::int64_t start = 0;
+  for (const Portion& portion : deferred.empty() ? std::span<const Portion>() : shipment.portions) {
+    if (const auto found = deferred.find(portion.own.unsafeGetTensorImpl());
+        found != deferred.end()) {
+      tasks.push_back({&found->second, start, portion.own.numel()});
+    }
+    start += portion.own.defined() ? portion.own.numel() : 0;
+  }
+  return [tasks = std::move(tasks)](std::int64_t needed) mutable {
+    while (!tasks.empty() && tasks.front().start + tasks.front().done < needed) {
+      auto& [update, first, size, done] = tasks.front();
+      const std::int64_t vectors = ((std::min(needed - first, size) - 1) / kVectorElements) + 1;
+      const std::int64_t end = std::min(vectors * kVectorElements, size);
+      (*update)(std::exchange(done, end), end);
+      if (end == size) {
+        tasks.pop_front();
+      }
+    }
+  };
+}
+
 }  // namespace
 
 void Engine::widen(Entry& entry, const at::Tensor& own) {
@@ -55,11 +95,13 @@ Engine::Weights Engine::open(Entry& entry) const {
     }
     weights.own = window(split->own_to_write(), 0, entry.sizes);
   } else {
-    weights.whole = plain_as(entry.parameter, entry.parameter.scalar_type());
-    weights.own = window(weights.whole, entry.split.range(rank_).begin, entry.sizes);
+    weights.whole = plain(entry.parameter);
   }
   if (!entry.split.is_owner(rank_)) {
     return weights;
+  }
+  if (weights.whole.defined()) {
+    weights.own = window(weights.whole, entry.split.range(rank_).begin, entry.sizes);
   }
   const at::Tensor& own = weights.own;
   if (entry.master.defined() && widened(own.scalar_type()) != own.scalar_type()) {
@@ -84,7 +126,8 @@ at::Tensor Engine::own_gradient(const Entry& entry) const {
       throw UsageError(
           "A gradient has been sharded for another optimizer. Give the parallel model this one.");
     }
-    return sharded->own().scalar_type() == dtype ? sharded->own() : sharded->own().to(dtype);
+    const at::Tensor& own = sharded->own();
+    return own.scalar_type() == dtype ? own : own.to(dtype);
   }
   if (!entry.split.is_owner(rank_)) {
     return {};
@@ -92,9 +135,9 @@ at::Tensor Engine::own_gradient(const Entry& entry) const {
   if (gradient.is_sparse() && !method_.elementwise) {
     return gradient.detach().to(dtype);
   }
-  return plain_as(window(plain_as(gradient, gradient.scalar_type()), entry.split.range(rank_).begin,
-                         entry.sizes),
-                  dtype);
+  const at::Tensor own = window(plain_as(gradient, gradient.scalar_type()),
+                                entry.split.range(rank_).begin, entry.sizes);
+  return own.scalar_type() == dtype ? own : plain_as(own, dtype);
 }
 
 std::vector<std::string> Engine::describe_step(const LossScale& loss_scale) const {
@@ -169,6 +212,7 @@ void Engine::step(const LossScale& loss_scale) {
       }
     }
   });
+  updates.reserve(entries_.size());
   Shipments shipments;
   for (Entry& entry : entries_) {
     if (!entry.parameter.grad().defined()) {
@@ -181,13 +225,24 @@ void Engine::step(const LossScale& loss_scale) {
           loss_scale.scale == 1 ? std::move(gradient) : gradient / loss_scale.scale;
     }
     if (weights.whole.defined()) {
-      shipments.add(weights.own.scalar_type(), weights.own.device(),
+      shipments.add(weights.whole.scalar_type(), weights.whole.device(),
                     {entry.split, weights.whole, weights.own});
     }
   }
   ++revision_;
   // A failure from here on leaves some weights updated, so it is one of the job.
   channel_->run(kStep, [&](const Session& session) {
+    Deferred deferred;
+    // Several threads need long pieces, and gain more than the cache does.
+    const bool defers = session.team().size() > 1 && at::get_num_threads() == 1;
+    for (const auto& [entry, weights] : updates) {
+      if (defers && weights.whole.defined() && entry->slice.defined() && !entry->master.defined() &&
+          weights.own.is_cpu() && weights.own.nbytes() >= kLongSliceBytes) {
+        if (Rule::Piecemeal update = rule_->defer(entry->slice)) {
+          deferred.emplace(weights.own.unsafeGetTensorImpl(), std::move(update));
+        }
+      }
+    }
     rule_->step();
     for (const auto& [entry, weights] : updates) {
       entry->updated = true;
@@ -199,7 +254,7 @@ void Engine::step(const LossScale& loss_scale) {
     }
     for (const Shipment& shipment : shipments.all()) {
       if (session.team().size() > 1) {
-        gather_from_owners(session, shipment);
+        gather_from_owners(session, shipment, producer_of(shipment, deferred));
       }
     }
   });

@@ -5,7 +5,6 @@
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/view_as_real.h>
-#include <ATen/ops/zeros.h>
 #include <isograd/error.h>
 
 #include <array>
@@ -13,6 +12,7 @@
 #include <tuple>
 
 #include "base/text.h"
+#include "device/lasting.h"
 #include "device/tensors.h"
 #include "sharding/fields.h"
 
@@ -56,6 +56,7 @@ class FusedRule final : public Rule {
   void add_group(std::vector<at::Tensor> parameters) override {
     std::vector<State>& states = states_.emplace_back();
     for (const at::Tensor& parameter : parameters) {
+      places_[parameter.unsafeGetTensorImpl()] = {groups_.size(), states.size()};
       states.push_back({parameter});
     }
     groups_.push_back({std::move(parameters)});
@@ -101,34 +102,66 @@ class FusedRule final : public Rule {
   void step() override {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       const Fields& settings = groups_[group].settings;
-      const std::size_t buffers = is_sgd_ ? (number(settings, "momentum") != 0 ? 1 : 0)
-                                          : (flag(settings, "amsgrad") ? 3 : 2);
+      const std::size_t buffers = buffer_count(settings);
       std::map<std::tuple<std::int64_t, at::ScalarType, c10::DeviceType>, Batch> batches;
       for (State& state : states_[group]) {
         const at::Tensor& parameter = state.parameter;
-        if (!parameter.grad().defined() || parameter.numel() == 0) {
-          continue;
-        }
-        Batch& batch = batches[{state.steps, parameter.scalar_type(), parameter.device().type()}];
-        state.steps = is_sgd_ ? std::max<std::int64_t>(state.steps, buffers) : state.steps + 1;
-        batch.parameters.push_back(as_real(parameter));
-        batch.gradients.push_back(as_real(parameter.grad()));
-        for (std::size_t index = 0; index < buffers; ++index) {
-          at::Tensor& buffer = state.buffers.at(index);
-          // The kernels trust their arguments, and the model may have been converted since.
-          buffer = buffer.defined() ? fitted(buffer, parameter)
-                                    : at::zeros(parameter.sizes(), parameter.options());
-          batch.buffers.at(index).push_back(as_real(buffer));
+        if (parameter.grad().defined() && parameter.numel() > 0) {
+          enter(state, buffers,
+                batches[{state.steps, parameter.scalar_type(), parameter.device().type()}]);
         }
       }
       for (const auto& [key, batch] : batches) {
-        is_sgd_ ? run_sgd(batch, settings, std::get<0>(key))
-                : run_adam(batch, settings, std::get<0>(key));
+        kernel_for(batch, settings, std::get<0>(key))(batch);
       }
     }
   }
 
+  Piecemeal defer(const at::Tensor& parameter) override {
+    if (parameter.is_complex()) {
+      return nullptr;
+    }
+    const auto [group, index] = places_.at(parameter.unsafeGetTensorImpl());
+    const Fields& settings = groups_[group].settings;
+    State& state = states_[group][index];
+    const std::int64_t steps_before = state.steps;
+    Batch whole;
+    enter(state, buffer_count(settings), whole);
+    parameter.mutable_grad().reset();
+    return [whole, kernel = kernel_for(whole, settings, steps_before)](std::int64_t begin,
+                                                                       std::int64_t end) {
+      const auto cut = [&](const std::vector<at::Tensor>& list) {
+        return c10::fmap(list, [&](const auto& each) { return window(each, begin, {end - begin}); });
+      };
+      kernel({cut(whole.parameters),
+              cut(whole.gradients),
+              {cut(whole.buffers[0]), cut(whole.buffers[1]), cut(whole.buffers[2])}});
+    };
+  }
+
  private:
+  using Kernel = std::function<void(const Batch&)>;
+
+  [[nodiscard]] std::size_t buffer_count(const Fields& settings) const {
+    return is_sgd_ ? (number(settings, "momentum") != 0 ? 1 : 0)
+                   : (flag(settings, "amsgrad") ? 3 : 2);
+  }
+
+  /// Counts a step of the state's parameter, and adds it to `batch`.
+  void enter(State& state, std::size_t buffers, Batch& batch) const {
+    const at::Tensor& parameter = state.parameter;
+    state.steps = is_sgd_ ? std::max<std::int64_t>(state.steps, buffers) : state.steps + 1;
+    batch.parameters.push_back(as_real(parameter));
+    batch.gradients.push_back(as_real(parameter.grad()));
+    for (std::size_t index = 0; index < buffers; ++index) {
+      at::Tensor& buffer = state.buffers.at(index);
+      // The kernels trust their arguments, and the model may have been converted since.
+      buffer = buffer.defined() ? fitted(buffer, parameter)
+                                : lasting(parameter.sizes(), parameter.options()).zero_();
+      batch.buffers.at(index).push_back(as_real(buffer));
+    }
+  }
+
   [[nodiscard]] const char* buffer_name(std::size_t index) const {
     static constexpr std::array kAdam{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
     return is_sgd_ ? (index == 0 ? "momentum_buffer" : "") : kAdam.at(index);
@@ -151,36 +184,46 @@ class FusedRule final : public Rule {
     return state;
   }
 
-  static void run_sgd(const Batch& batch, const Fields& settings, std::int64_t steps_before) {
-    at::_fused_sgd_(batch.parameters, batch.gradients, batch.buffers[0],
-                    number(settings, "weight_decay"), number(settings, "momentum"),
-                    number(settings, "lr"), number(settings, "dampening"),
-                    flag(settings, "nesterov"), flag(settings, "maximize"),
-                    /*is_first_step=*/steps_before == 0 && !batch.buffers[0].empty());
-  }
-
-  void run_adam(const Batch& batch, const Fields& settings, std::int64_t steps_before) const {
-    const std::vector<at::Tensor> steps(
+  /// For batches with as many tensors as `batch`, on its device.
+  [[nodiscard]] Kernel kernel_for(const Batch& batch, const Fields& settings,
+                                  std::int64_t steps_before) const {
+    const double rate = number(settings, "lr");
+    const double decay = number(settings, "weight_decay");
+    const bool maximize = flag(settings, "maximize");
+    if (is_sgd_) {
+      return [=, momentum = number(settings, "momentum"), dampening = number(settings, "dampening"),
+              nesterov = flag(settings, "nesterov")](const Batch& each) {
+        at::_fused_sgd_(each.parameters, each.gradients, each.buffers[0], decay, momentum, rate,
+                        dampening, nesterov, maximize,
+                        /*is_first_step=*/steps_before == 0 && !each.buffers[0].empty());
+      };
+    }
+    std::vector<at::Tensor> steps(
         batch.parameters.size(),
         at::full({}, steps_before + 1, at::device(batch.parameters[0].device()).dtype(at::kFloat)));
-    const auto [beta1, beta2] = pair_of(settings.at("betas"), "betas");
-    const auto run = [&](auto kernel) {
-      kernel(batch.parameters, batch.gradients, batch.buffers[0], batch.buffers[1],
-             batch.buffers[2], steps, number(settings, "lr"), beta1, beta2,
-             number(settings, "weight_decay"), number(settings, "eps"), flag(settings, "amsgrad"),
-             flag(settings, "maximize"));
+    return [=, steps = std::move(steps), betas = pair_of(settings.at("betas"), "betas"),
+            epsilon = number(settings, "eps"), amsgrad = flag(settings, "amsgrad"),
+            decouples = kind_ == "AdamW" ||
+                        flag(settings, "decoupled_weight_decay")](const Batch& each) {
+      const auto run = [&](auto kernel) {
+        kernel(each.parameters, each.gradients, each.buffers[0], each.buffers[1], each.buffers[2],
+               steps, rate, std::get<0>(betas), std::get<1>(betas), decay, epsilon, amsgrad,
+               maximize);
+      };
+      if (decouples) {
+        run([](const auto&... arguments) { at::_fused_adamw_(arguments...); });
+      } else {
+        run([](const auto&... arguments) { at::_fused_adam_(arguments...); });
+      }
     };
-    if (kind_ == "AdamW" || flag(settings, "decoupled_weight_decay")) {
-      run([](const auto&... arguments) { at::_fused_adamw_(arguments...); });
-    } else {
-      run([](const auto&... arguments) { at::_fused_adam_(arguments...); });
-    }
   }
 
   const std::string kind_;
   const bool is_sgd_;
   std::vector<Group> groups_;
   std::vector<std::vector<State>> states_;
+  /// Each parameter's group, and its index in that.
+  std::map<const c10::TensorImpl*, std::pair<std::size_t, std::size_t>> places_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -16,6 +17,13 @@ class Rule : public Optimizer {
   virtual void add_group(std::vector<at::Tensor> parameters) = 0;
   /// Updates the parameters that have a gradient.
   virtual void step() = 0;
+
+  /// Updates the elements from `begin` to `end`, which are multiples of `kVectorElements` or the
+  /// parameter's size.
+  using Piecemeal = std::function<void(std::int64_t begin, std::int64_t end)>;
+  /// Takes the gradient of a plain parameter, and leaves its update to the result. Null if the rule
+  /// cannot divide an update, and then nothing has changed.
+  virtual Piecemeal defer(const at::Tensor& /*parameter*/) { return nullptr; }
 };
 
 /// How a sharded optimizer makes its rule.

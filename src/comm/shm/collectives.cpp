@@ -7,6 +7,7 @@
 #include <isograd/error.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 
@@ -22,6 +23,9 @@ namespace {
 
 /// Up to this size, a step costs more than reading everything from everyone.
 constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
+
+/// A call of this size is one of several in a step, which push its result out of the cache.
+constexpr std::size_t kUncachedBytes = std::size_t{12} << 20;
 
 std::byte* bytes_of(const at::Tensor& tensor) {
   return static_cast<std::byte*>(tensor.data_ptr());
@@ -126,7 +130,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
                     const Producer& produce) override {
     std::vector<Cursor> outputs(parts.begin(), parts.end());
     Cursor input(own);
-    const std::size_t rounds = rounds_for(longest_of(parts), chunk_);
+    const std::size_t longest = longest_of(parts);
+    const std::size_t rounds = rounds_for(longest, chunk_);
     for (std::size_t round = 1; round <= rounds; ++round) {
       if (produce) {
         produce(static_cast<std::int64_t>(round * chunk_ / c10::elementSize(call.signature.dtype)));
@@ -136,7 +141,11 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       for (int distance = 1; distance < size_; ++distance) {
         const int rank = (rank_ + distance) % size_;
         outputs[rank].advance(chunk_, [&](Run piece, std::size_t offset) {
-          copy_bytes(piece.data, incoming(rank) + offset, piece.data == nullptr ? 0 : piece.bytes);
+          if (piece.data != nullptr && longest * size_ >= kUncachedBytes) {
+            copy_past_the_cache(piece.data, incoming(rank) + offset, piece.bytes);
+          } else if (piece.data != nullptr) {
+            std::memcpy(piece.data, incoming(rank) + offset, piece.bytes);
+          }
         });
       }
     }
@@ -175,7 +184,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     std::vector<Cursor> inputs(parts.begin(), parts.end());
     Cursor output(own);
     const std::size_t length = chunk_ / size_;
-    for (std::size_t round = rounds_for(longest_of(parts), length); round > 0; --round) {
+    const std::size_t longest = longest_of(parts);
+    for (std::size_t round = rounds_for(longest, length); round > 0; --round) {
       for (int rank = 0; rank < size_; ++rank) {
         if (rank != rank_) {
           inputs[rank].stage(outgoing() + (rank * length), length);
@@ -189,9 +199,13 @@ class ShmTransport final : public Transport, PiecewiseTransport {
           // No peer reads this rank's own share of its slot.
           term = static_cast<std::byte*>(std::memset(incoming(rank_) + place, 0, piece.bytes));
         }
-        if (piece.data != nullptr) {
-          reduce(call, reduction, piece.data, piece.bytes,
-                 [&](int rank) { return rank == rank_ ? term : incoming(rank) + place; });
+        const auto term_of = [&](int rank) {
+          return rank == rank_ ? term : incoming(rank) + place;
+        };
+        if (piece.data != nullptr && longest * size_ >= kUncachedBytes) {
+          reduce_past_the_cache(call, reduction, piece, term_of);
+        } else if (piece.data != nullptr) {
+          reduce(call, reduction, piece.data, piece.bytes, term_of);
         }
       });
     }
@@ -298,6 +312,16 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
     const at::ScalarType dtype = call.signature.dtype;
     suspects_.reduce(terms_, out, bytes / c10::elementSize(dtype), dtype, reduction);
+  }
+
+  template <typename TermOf>
+  void reduce_past_the_cache(const Call& call, Reduction reduction, Run out, TermOf term_of) {
+    alignas(Board::kLine) std::array<std::byte, 8192> block;
+    for (std::size_t done = 0; done < out.bytes; done += block.size()) {
+      const std::size_t bytes = std::min(block.size(), out.bytes - done);
+      reduce(call, reduction, block.data(), bytes, [&](int rank) { return term_of(rank) + done; });
+      copy_past_the_cache(out.data + done, block.data(), bytes);
+    }
   }
 
   /// Stages one round of each other rank's part, in that rank's share of the slot.
