@@ -15,7 +15,7 @@ from tools.host import CACHE, DevError, locked, output_of, run, say
 
 DEFAULT_TORCH = "2.14.1"
 _OLDEST_TORCH = (2, 9)
-_NEWEST_TORCH = (2, 15)
+_NEWEST_TORCH = (2, 16)
 SUPPORTED_TORCH = "{}.{} to {}.{}".format(*_OLDEST_TORCH, *_NEWEST_TORCH)
 
 

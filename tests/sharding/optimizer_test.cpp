@@ -70,6 +70,41 @@ TEST_P(AtEveryLevel, EachOptimizerFollowsItsPlainForm) {
   });
 }
 
+TEST(ShardedOptimizer, LongSlicesGetTheBitsOfAWholeUpdate) {
+  // These make pieces end anywhere in a slice, and a call long enough to pass the cache by.
+  for (const char* chunk : {"4800", "262144"}) {
+    run_ranks({3, {{"ISOGRAD_CHUNK_BYTES", chunk}}}, [](const Group& world) {
+      const Group alone = world.split(world.rank());
+      const auto train = [&](const Group& group, const optim::OptimizerOptions& options) {
+        torch::manual_seed(0);
+        torch::nn::ParameterList model;
+        for (const std::int64_t size : {7, 200003, 4101, 3300001, 5, 400009}) {
+          model->append(torch::randn({size}).requires_grad_());
+        }
+        ShardedOptimizer optimizer(model->parameters(), options, group);
+        const DataParallel parallel(model, optimizer);
+        for (int step = 0; step < 3; ++step) {
+          optimizer.zero_grad();
+          at::Tensor loss = torch::zeros({});
+          for (const at::Tensor& parameter : model->parameters()) {
+            // Their mean is exact, and that of rank 0.
+            const int share = group.size() == 1 ? 0 : ((world.rank() + 1) % 3) - 1;
+            loss = loss + (parameter * (torch::randint(-99, 99, parameter.sizes()) + share)).sum();
+          }
+          loss.backward();
+          optimizer.step();
+        }
+        return torch::cat(model->parameters());
+      };
+      const auto expect_equal = [&](const optim::OptimizerOptions& options) {
+        EXPECT_TRUE(train(world, options).equal(train(alone, options)));
+      };
+      expect_equal(optim::SGDOptions(0.1).momentum(0.9).dampening(0.5));
+      expect_equal(optim::AdamWOptions(0.1).amsgrad(true));
+    });
+  }
+}
+
 TEST_P(AtEveryLevel, SixteenRanksMayOutnumberTensorsAndElements) {
   run(16, [](const Group& world) {
     const auto tiny = [] {

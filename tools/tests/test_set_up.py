@@ -24,9 +24,9 @@ class SetUpTest(unittest.TestCase):
         self.assertEqual([path.name for path in venv.glob("lib/*/site-packages/*")], ["whole"])
 
     def test_supported_torch_versions(self):
-        for version in ["2.9.0", "2.10.0+cpu", "2.15.1a0+git1234"]:
+        for version in ["2.9.0", "2.10.0+cpu", "2.16.1a0+git1234"]:
             self.assertTrue(environments.is_supported(version), version)
-        for version in ["1.13.1", "2.8.0", "2.16.0", "3.0.0", "nightly"]:
+        for version in ["1.13.1", "2.8.0", "2.17.0", "3.0.0", "nightly"]:
             self.assertFalse(environments.is_supported(version), version)
 
     def test_without_the_rights_it_prints_the_command_for_what_is_missing(self):

@@ -1,0 +1,1 @@
+isograd_test(verify verify_test.cpp)
