@@ -28,6 +28,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/rpc_values.cpp
   csrc/sharded_optimizer.cpp
   csrc/sharded_parameters.cpp
+  csrc/trace.cpp
   csrc/values.cpp
   csrc/verify.cpp)
 isograd_torch_target(isograd_python)

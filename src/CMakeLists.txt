@@ -35,6 +35,7 @@ target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
 
 add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
+  comm/agreement.cpp
   comm/c10d/communicator.cpp
   comm/c10d/driver.cpp
   comm/c10d/gloo.cpp
@@ -50,6 +51,7 @@ add_library(isograd SHARED
   comm/init_over.cpp
   comm/kernels.cpp
   comm/layered.cpp
+  comm/mailbox.cpp
   comm/operation.cpp
   comm/portions.cpp
   comm/shm/board.cpp

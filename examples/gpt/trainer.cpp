@@ -18,9 +18,9 @@ Trainer::Trainer(const torch::nn::Sequential& model, const Options& options,
     const auto loss = [](const torch::Tensor& logits, const torch::Tensor& targets) {
       return isograd::Loss(summed_loss(logits, targets), targets.numel());
     };
-    pipeline_.emplace(
-        model, loss, world,
-        isograd::PipelineOptions{.stages = options.stages, .reduction = isograd::Reduce::Sum});
+    pipeline_.emplace(model, loss, world,
+                      isograd::PipelineOptions{.stages = options.stages,
+                                               .reduction = isograd::LossReduction::Sum});
   }
   parameters_ = pipeline_ ? pipeline_->named_parameters() : unique_parameters(model);
 

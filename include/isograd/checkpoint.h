@@ -24,8 +24,6 @@ class Optimizer;
 
 namespace isograd {
 
-class Executor;
-class Model;
 class Pipeline;
 
 /// A module holder, a `shared_ptr` to a module, a `torch::jit::Module`, a `Pipeline`, or no model.
@@ -45,9 +43,9 @@ class ModelHandle {
 
  private:
   friend struct CheckpointInternals;
+  struct State;
 
-  std::shared_ptr<const Model> model_;
-  std::shared_ptr<const Executor> pipeline_;
+  std::shared_ptr<const State> state_;
 };
 
 struct SaveOptions {

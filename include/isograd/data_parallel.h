@@ -27,7 +27,8 @@ class ShardedOptimizer;
 struct DataParallelOptions {
   /// Gradients travel in buckets of about this size. The result does not depend on it.
   std::int64_t bucket_bytes = std::int64_t{25} << 20;
-  /// Whether buffers, such as BatchNorm's statistics, take rank 0's values after each step.
+  /// Whether buffers, such as BatchNorm's statistics, take rank 0's values at the start and
+  /// after each step.
   bool broadcast_buffers = true;
   /// Whether gradients live in their buckets, which saves a copy and half of their memory.
   bool gradient_as_bucket_view = true;
@@ -88,7 +89,7 @@ class DataParallel {
   };
 
   /// Collective. Checks that all ranks have the same model and options, and gives them rank 0's
-  /// parameters and buffers.
+  /// parameters and, with `broadcast_buffers`, its buffers.
   DataParallel(const std::shared_ptr<torch::nn::Module>& model, const Recipients& recipients,
                const DataParallelOptions& options = {});
   DataParallel(const torch::jit::Module& model, const Recipients& recipients,

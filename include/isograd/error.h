@@ -28,7 +28,7 @@ class PeerError : public Error {
   using Error::Error;
 };
 
-/// A wait reached its deadline. Fatal, unless it was for a remote call.
+/// A wait reached its deadline. Fatal, unless it was for a remote call or in `init`.
 class TimeoutError : public Error {
  public:
   using Error::Error;

@@ -30,7 +30,7 @@ enum class Shared : std::uint8_t {
 };
 
 /// How a loss combines the items of its micro-batch.
-enum class Reduce : std::uint8_t { Mean, Sum };
+enum class LossReduction : std::uint8_t { Mean, Sum };
 
 struct PipelineOptions {
   /// By default one for each rank. The ranks form as many replicas as they have stages for.
@@ -44,7 +44,7 @@ struct PipelineOptions {
   /// layer is given by a factory, equally many layers.
   std::vector<int> balance;
   Shared shared = Shared::Replicate;
-  Reduce reduction = Reduce::Mean;
+  LossReduction reduction = LossReduction::Mean;
   /// Whether a stage keeps only its inputs, and runs forward again before backward.
   bool recompute = false;
   /// Where this rank's layers are moved.
@@ -61,7 +61,7 @@ struct PipelineOptions {
 /// A layer takes what the one before returns. Between stages that is a tensor, a vector of tensors,
 /// or a tuple of two to four. Weights that several layers have are found by identity. Calls are
 /// collective over the whole group, and every rank of a replica passes that replica's batch, which
-/// is split along dimension 0. Use one thread at a time.
+/// is split along dimension 0. Copies are handles to one pipeline. Use one thread at a time.
 class Pipeline {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -125,6 +125,7 @@ class Pipeline {
 
   /// These are local.
   [[nodiscard]] int stage() const;
+  [[nodiscard]] int stages() const;
   [[nodiscard]] int replica() const;
   [[nodiscard]] int replicas() const;
   /// The replicas of this stage, for a `ShardedOptimizer`.

@@ -2,9 +2,9 @@
 
 // Calls between named workers. Everything here is thread-safe. See docs/rpc.md.
 
+#include <isograd/detail/rpc_values.h>
 #include <isograd/error.h>
 #include <isograd/group.h>
-#include <isograd/rpc_values.h>
 
 #include <chrono>
 #include <exception>

@@ -62,9 +62,6 @@ struct [[nodiscard]] Verification {
   [[nodiscard]] bool ok() const { return differences.empty(); }
 };
 
-using OptimizerFactory =
-    std::function<std::shared_ptr<torch::optim::Optimizer>(const std::vector<at::Tensor>&)>;
-
 template <typename Model>
 struct VerifyOptions {
   /// Sets a new model up for distributed training, and runs forward and backward once. It returns
@@ -72,14 +69,17 @@ struct VerifyOptions {
   /// `DataParallel` and this rank's loss.
   std::function<std::shared_ptr<torch::optim::Optimizer>(Model&)> step;
   /// Makes one process's optimizer. By default it is SGD with a learning rate of 1.
-  OptimizerFactory optimizer;
+  std::function<std::shared_ptr<torch::optim::Optimizer>(const std::vector<at::Tensor>&)> optimizer;
   /// How many batches a step has. By default one for each rank; a pipeline has fewer.
   std::optional<int> replicas;
-  /// The largest error that counts as rounding. By default it follows each parameter's dtype.
+  /// The largest error that counts as rounding. By default it follows the least precise dtype
+  /// in the model's computation.
   std::optional<double> tolerance;
 };
 
 namespace detail {
+
+using OptimizerFactory = decltype(VerifyOptions<int>::optimizer);
 
 /// A new model, and the caller's functions bound to it. `step` may be null.
 struct Candidate {

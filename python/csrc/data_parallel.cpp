@@ -113,7 +113,6 @@ void bind_data_parallel(py::module_& module) {
       .def_readwrite("gradient_as_bucket_view", &ReducerOptions::gradient_as_bucket_view)
       .def_readwrite("check_drift", &ReducerOptions::check_drift)
       .def_readwrite("check_finite", &ReducerOptions::check_finite)
-      .def_readwrite("overlap", &ReducerOptions::overlap)
       .def_readwrite("share_initial_parameters", &ReducerOptions::share_initial_parameters)
       .def_readwrite("share_initial_buffers", &ReducerOptions::share_initial_buffers);
 

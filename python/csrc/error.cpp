@@ -22,8 +22,8 @@ auto& python_classes() {
 
 template <typename CppError>
 py::handle define(py::module_& module, const std::string& name, py::handle bases, const char* doc) {
-  PyObject* type =
-      PyErr_NewExceptionWithDoc(("isograd." + name).c_str(), doc, bases.ptr(), nullptr);
+  const char* home = std::is_same_v<CppError, rpc::RemoteError> ? "isograd.rpc." : "isograd.";
+  PyObject* type = PyErr_NewExceptionWithDoc((home + name).c_str(), doc, bases.ptr(), nullptr);
   if (type == nullptr) {
     throw py::error_already_set();
   }
@@ -57,8 +57,8 @@ void raise_through_autograd() {
 
 void bind_error(py::module_& module) {
   heed_interrupts();
-  const py::handle base = define<Error>(module, "Error", PyExc_RuntimeError,
-                                        "The base of every error that isograd raises.");
+  const py::handle base =
+      define<Error>(module, "Error", PyExc_RuntimeError, "The base of isograd's own errors.");
   define<UsageError>(
       module, "UsageError", py::make_tuple(base, py::handle(PyExc_ValueError)),
       "A bad argument, setting or address. Nothing was sent, and the job can go on.");

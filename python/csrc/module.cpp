@@ -19,5 +19,6 @@ PYBIND11_MODULE(_C, module) {
   python::bind_checkpoint(module);
   python::bind_rpc(module);
   python::bind_dist_autograd(module);
+  python::bind_trace(module);
   python::bind_verify(module);
 }

@@ -1,5 +1,5 @@
 #include "bindings.h"
-#include "gradients/replicas.h"
+#include "comm/agreement.h"
 #include "interpreter.h"
 #include "pipeline/chain.h"
 #include "pipeline/executor.h"
@@ -55,7 +55,7 @@ void bind_options(py::module_& module) {
                                .schedule = static_cast<Schedule>(schedule),
                                .chunks = chunks,
                                .shared = static_cast<Shared>(shared),
-                               .reduction = static_cast<Reduce>(reduction),
+                               .reduction = static_cast<LossReduction>(reduction),
                                .recompute = recompute,
                                .device = device,
                                .bucket_bytes = bucket_bytes,

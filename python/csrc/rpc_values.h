@@ -2,7 +2,7 @@
 
 // Python's objects as the values of remote calls. All need the GIL.
 
-#include <isograd/rpc_values.h>
+#include <isograd/detail/rpc_values.h>
 #include <torch/csrc/utils/pybind.h>
 
 namespace isograd::python {

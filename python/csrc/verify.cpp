@@ -10,7 +10,7 @@
 namespace isograd::python {
 namespace {
 
-/// Forwards to a `_Specimen` of isograd/verification.py.
+/// Forwards to a `_Specimen` of isograd/_verification.py.
 class PythonSpecimen final : public verification::Specimen {
  public:
   explicit PythonSpecimen(const py::object& object)

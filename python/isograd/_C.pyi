@@ -61,7 +61,6 @@ class ReducerOptions:
     bucket_bytes: int
     broadcast_buffers: bool
     gradient_as_bucket_view: bool
-    overlap: bool | None
     check_drift: bool
     check_finite: bool
     share_initial_parameters: bool
@@ -292,3 +291,7 @@ def verify(
     tolerance: float | None,
 ) -> tuple[list[tuple[str, int, float, list[int], int, str]], bool, str]: ...
 def refuse_lone_optimizer() -> NoReturn: ...
+def refuse_synchronised_norm() -> NoReturn: ...
+
+class TraceEnlistment:
+    def __init__(self, rank: int, size: int) -> None: ...

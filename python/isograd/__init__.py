@@ -12,17 +12,17 @@ _isograd_loader.find_torch()
 import torch as _torch  # noqa: F401
 
 from isograd import _backend, dist_autograd, fairscale, rpc
-from isograd._backend import init
+from isograd._batch_norm import SyncBatchNorm
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
-from isograd.batch_norm import SyncBatchNorm
-from isograd.checkpoint import load, load_rank_states, save
-from isograd.data_parallel import DistributedDataParallel
-from isograd.distributed_optimizer import DistributedOptimizer
-from isograd.pipeline import Pipeline
-from isograd.sampler import DistributedSampler
-from isograd.sharded_data_parallel import ShardedDataParallel
-from isograd.sharded_optimizer import ShardedOptimizer
-from isograd.verification import Difference, Verification, verify
+from isograd._checkpoint import load, load_rank_states, save
+from isograd._data_parallel import DistributedDataParallel
+from isograd._distributed_optimizer import DistributedOptimizer
+from isograd._init import init
+from isograd._pipeline import Pipeline
+from isograd._sampler import DistributedSampler
+from isograd._sharded_data_parallel import ShardedDataParallel
+from isograd._sharded_optimizer import ShardedOptimizer
+from isograd._verification import Difference, Verification, verify
 
 _backend.register()
 

@@ -1,98 +1,15 @@
 """Makes isograd a backend of torch.distributed."""
 
-import sys
-import warnings
-import weakref
 from contextvars import ContextVar
-from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 
 from isograd import _C
 from isograd._groups import chosen_timeout, own_channel
 
-# The job that `init` has started, on its way through `init_process_group`.
-_started: ContextVar[_C.Channel | None] = ContextVar("started", default=None)
-_guards: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Guard] = weakref.WeakKeyDictionary()
-
-
-def init(
-    address: str = "",
-    *,
-    rank: int | None = None,
-    world_size: int | None = None,
-    timeout: timedelta | None = None,
-    exact: bool = False,
-) -> dist.ProcessGroup:
-    """Joins the job, and sets up and returns torch.distributed's default group. Collective.
-
-    It works under `isograd run`, torchrun, srun and mpirun; alone, it gives a world of one. isograd
-    carries CPU tensors. If there is a GPU, the rank's own becomes the current device, unless CUDA
-    is already in use, and NCCL carries CUDA tensors, or Gloo if ranks share a GPU.
-
-    Args:
-        address: Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. By default the
-            launcher decides.
-        rank, world_size: This process's place. Give both or neither.
-        timeout: The longest wait for others. By default ISOGRAD_TIMEOUT seconds, or 30 minutes.
-        exact: Whether isograd's sums keep rank order between hosts and on GPUs too. It is slower.
-    """
-    if dist.is_initialized():
-        raise _C.UsageError(
-            "The default process group already exists. Call init() once, or call "
-            "torch.distributed.destroy_process_group() first."
-        )
-    world = _C.Channel.from_launcher(address, rank, world_size, timeout, exact)
-    for_cuda = _choose_cuda_backend(world)
-    token = _started.set(world)
-    try:
-        dist.init_process_group(
-            f"cpu:isograd,cuda:{for_cuda}" if for_cuda else "isograd",
-            store=world.make_store(),
-            rank=world.rank,
-            world_size=world.size,
-            timeout=world.timeout,
-        )
-    finally:
-        _started.reset(token)
-    group = dist.group.WORLD
-    assert group is not None
-    if for_cuda == "gloo":
-        # Older torch leaves this unset beside a custom backend, and then warns at the end.
-        group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-    elif for_cuda == "nccl" and world.size > 1:
-        _guards[group] = world.guard(group._get_backend(torch.device("cuda")))
-    return group
-
-
-def _select_gpu(world: _C.Channel) -> str:
-    """Returns its UUID, or nothing if there is none that works: the job may need none."""
-    if torch.cuda.device_count() == 0:
-        return ""
-    try:
-        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            world.select_device()
-        return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-    except RuntimeError as error:
-        warnings.warn(f"isograd goes on without the GPU: {error}", stacklevel=1)
-        return ""
-
-
-def _choose_cuda_backend(world: _C.Channel) -> str | None:
-    """Collective, also for a rank with no GPU."""
-    uuid = _select_gpu(world)
-    shared = world.find_shared_device(uuid)
-    if shared and world.rank == 0:
-        print(
-            f"isograd: {shared}, which NCCL does not allow. torch.distributed falls back to Gloo "
-            "for CUDA tensors.",
-            file=sys.stderr,
-        )
-    if not uuid:
-        return None
-    return "nccl" if dist.is_nccl_available() and not shared else "gloo"
+#: The job that `init` has started, on its way through `init_process_group`.
+started: ContextVar[_C.Channel | None] = ContextVar("started", default=None)
 
 
 def register() -> None:
@@ -103,7 +20,7 @@ def register() -> None:
 def _create(group: _DistributedBackendOptions, options: object) -> Backend:
     if options is not None:
         raise _C.UsageError(f"The isograd backend takes no pg_options, but got {options!r}.")
-    return _C.make_backend(_started.get() or _connect(group))
+    return _C.make_backend(started.get() or _connect(group))
 
 
 def _connect(group: _DistributedBackendOptions) -> _C.Channel:

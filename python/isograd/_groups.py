@@ -38,7 +38,10 @@ def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
         store = PrefixStore("companion", group.get_group_store())
         options = getattr(_cpu_backend(group), "options", None)
         timeout = chosen_timeout(getattr(options, "_timeout", None))
+        # A trace would otherwise call this process by its rank in the group.
+        enlistment = _C.TraceEnlistment(dist.get_rank(), dist.get_world_size())
         _companions[group] = _C.Channel.on_store(store, group.rank(), group.size(), timeout)
+        del enlistment
     return _companions[group]
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import ParamsT
 
-from isograd import _C, sharded_data_parallel
-from isograd.sharded_optimizer import ShardedOptimizer
+from isograd import _C, _sharded_data_parallel
+from isograd._sharded_optimizer import ShardedOptimizer
 
 __all__ = ["OSS", "ShardedDataParallel"]
 
@@ -84,7 +84,7 @@ class OSS(ShardedOptimizer):
         """Does nothing: each step follows which parameters are trainable."""
 
 
-class ShardedDataParallel(sharded_data_parallel.ShardedDataParallel):
+class ShardedDataParallel(_sharded_data_parallel.ShardedDataParallel):
     """isograd's class of this name, with FairScale's arguments and methods."""
 
     def __init__(
@@ -100,6 +100,7 @@ class ShardedDataParallel(sharded_data_parallel.ShardedDataParallel):
         warn_on_trainable_params_changed: bool = True,
         *,
         check_drift: bool = True,
+        check_finite: bool = True,
     ) -> None:
         super().__init__(
             module,
@@ -107,6 +108,7 @@ class ShardedDataParallel(sharded_data_parallel.ShardedDataParallel):
             broadcast_buffers=broadcast_buffers,
             init_sync=sync_models_at_startup,
             check_drift=check_drift,
+            check_finite=check_finite,
         )
         ranks = dist.get_process_group_ranks
         if process_group is not None and ranks(process_group) != ranks(self.process_group):

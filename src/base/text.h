@@ -1,15 +1,17 @@
 #pragma once
 
+#include <locale>
 #include <span>
 #include <sstream>
 #include <string>
 
 namespace isograd {
 
-/// Streams the parts into one string.
+/// Streams the parts into one string, whatever the program's locale: some results are parsed.
 template <typename... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;
+  stream.imbue(std::locale::classic());
   (stream << ... << parts);
   return stream.str();
 }

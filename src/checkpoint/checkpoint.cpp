@@ -11,10 +11,17 @@
 
 namespace isograd {
 
+struct ModelHandle::State {
+  std::shared_ptr<const Model> model;
+  std::shared_ptr<const Executor> pipeline;
+};
+
 struct CheckpointInternals {
-  static const Model* model(const ModelHandle& handle) { return handle.model_.get(); }
-  static const std::shared_ptr<const Executor>& pipeline(const ModelHandle& handle) {
-    return handle.pipeline_;
+  static const Model* model(const ModelHandle& handle) {
+    return handle.state_ ? handle.state_->model.get() : nullptr;
+  }
+  static std::shared_ptr<const Executor> pipeline(const ModelHandle& handle) {
+    return handle.state_ ? handle.state_->pipeline : nullptr;
   }
 };
 
@@ -73,13 +80,14 @@ ModelHandle::ModelHandle(std::shared_ptr<torch::nn::Module> module) {
   if (!module) {
     throw UsageError("A checkpoint got a null module. Leave `model` out to do without one.");
   }
-  model_ = model_of(std::move(module));
+  state_ = std::make_shared<State>(State{model_of(std::move(module))});
 }
 
-ModelHandle::ModelHandle(const torch::jit::Module& module) : model_(model_of(module)) {}
+ModelHandle::ModelHandle(const torch::jit::Module& module)
+    : state_(std::make_shared<State>(State{model_of(module)})) {}
 
 ModelHandle::ModelHandle(const Pipeline& pipeline)
-    : pipeline_(PipelineInternals::executor(pipeline)) {}
+    : state_(std::make_shared<State>(State{.pipeline = PipelineInternals::executor(pipeline)})) {}
 
 void save(const std::filesystem::path& path, const SaveOptions& options) {
   checkpoint::save(path, subject_of(options), options.extra, options.rank_state);

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/values.h"
+#include "sharding/dealer.h"
 #include "sharding/split_weights.h"
 
 namespace isograd::checkpoint {
@@ -29,17 +30,6 @@ Piece range_piece(const at::Tensor& range, const at::Tensor& parameter, const Sp
                           " of the parameter's."));
   }
   return {{dtype_of(range.scalar_type()), parameter.sizes().vec(), split}, range, own.begin};
-}
-
-/// The first of the `width` consecutive ranks that have the least to write.
-int idlest(const std::vector<std::int64_t>& loads, int width) {
-  std::int64_t load = std::reduce(loads.begin(), loads.begin() + width);
-  std::pair best{load, 0};
-  for (int first = 1; first + width <= std::ssize(loads); ++first) {
-    load += loads[first + width - 1] - loads[first - 1];
-    best = std::min(best, {load, first});
-  }
-  return best.second;
 }
 
 }  // namespace

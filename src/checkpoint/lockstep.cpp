@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "comm/channel.h"
+#include "device/errors.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -28,15 +29,9 @@ std::pair<Outcome, std::string> attempt(c10::function_ref<std::string()> work) {
     return {Done, work()};
   } catch (const UsageError& error) {
     return {Misused, error.what()};
-  } catch (const c10::Error& error) {
-    return {Failed, error.what_without_backtrace()};
   } catch (const std::exception& error) {
-    return {Failed, error.what()};
+    return {Failed, message_of(error)};
   }
-}
-
-void perform(Channel& channel, Lockstep::Purpose purpose, const Operation& operation) {
-  channel.run(name_of(purpose), [&](const Session& session) { session.perform(operation); });
 }
 
 }  // namespace
@@ -65,7 +60,7 @@ Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
   const std::vector<std::int64_t> row{static_cast<std::int64_t>(purpose_), outcome,
                                       std::ssize(own)};
   const at::Tensor table = at::empty({size(), Columns}, at::kLong);
-  perform(*channel_, purpose_, Operation::all_gather(team, table, at::tensor(row)));
+  channel_->run(Operation::all_gather(team, table, at::tensor(row)), name_of(purpose_));
 
   const auto rows = table.accessor<std::int64_t, 2>();
   Results results{std::move(own)};
@@ -101,7 +96,7 @@ std::string Lockstep::broadcast(const Results& results, int root) const {
   }
   const at::Tensor bytes =
       rank() == root ? tensor_of(results.own) : at::empty({results.sizes[root]}, at::kByte);
-  perform(*channel_, purpose_, Operation::broadcast(channel_->team(), bytes, root));
+  channel_->run(Operation::broadcast(channel_->team(), bytes, root), name_of(purpose_));
   return std::string(bytes_of(bytes));
 }
 
@@ -122,8 +117,9 @@ std::vector<std::string> Lockstep::gather(c10::function_ref<std::string()> work)
   const std::vector<std::int64_t> received =
       rank() == 0 ? results.sizes : std::vector<std::int64_t>(size());
   const at::Tensor bytes = at::empty({std::reduce(received.begin(), received.end())}, at::kByte);
-  perform(*channel_, purpose_,
-          Operation::all_to_all(channel_->team(), bytes, tensor_of(results.own), received, sent));
+  channel_->run(
+      Operation::all_to_all(channel_->team(), bytes, tensor_of(results.own), received, sent),
+      name_of(purpose_));
 
   std::vector<std::string> all;
   if (rank() == 0) {

@@ -71,7 +71,8 @@ Outcome launch(const RunOptions& options) {
   const Program program = find_program(options.command);
   fill_standard_streams();
   if (!options.trace.empty()) {
-    trace::Timeline::check(options.trace);
+    // A bad name is then one error, and no earlier timeline outlasts a job that records none.
+    const trace::Timeline emptied(options.trace, trace::Timeline::Opening::AfreshIfUnused);
   }
   const Descriptor null = open_null(O_CLOEXEC);
   const ServedStore served = serve_store(kLoopback, 0, kStoreTimeout);

@@ -151,14 +151,10 @@ void Channel::drain() {
   const Deadline deadline(kDrainLimit);
   for (const CompletionPtr& completion : pending) {
     if (completion && !completion->settle(deadline)) {
-      try {
-        job().fail(Fault::Peer, text("Rank ", job().rank(),
-                                     " left a group with calls that the "
-                                     "others had not made ",
-                                     deadline.seconds(), " s later."));
-      } catch (const Error&) {
-        completion->settle();
-      }
+      job().give_up(Fault::Peer, text("Rank ", job().rank(),
+                                      " left a group with calls that the others had not made ",
+                                      deadline.seconds(), " s later."));
+      completion->settle();
     }
   }
 }
@@ -194,37 +190,38 @@ std::shared_ptr<Channel> Channel::duplicate() {
   return open(fabric_, text(team_.id, "/", ++children_), team_.members, team_.timeout);
 }
 
-std::uint64_t Channel::count_call(const char* purpose, Kind kind) {
+Call Channel::count_call(const char* purpose, const Signature& signature) {
   check_origin(origin_);
-  return ledger_.count_collective(title_of(purpose, kind));
+  return {signature, ledger_.count_collective(title_of(purpose, signature.kind)), purpose};
 }
 
-void Channel::execute(std::uint64_t number, const char* purpose,
-                      c10::function_ref<void(const Session&)> task) {
+void Channel::execute(const Call& call, c10::function_ref<void(const Session&)> task) {
   job().status().check();
   try {
-    task(Session(*this, number, purpose));
+    task(Session(*this, call.number, call.purpose));
   } catch (const std::exception& error) {
     job().status().check();
     job().fail(Fault::Peer, text("Rank ", job().rank(), " failed inside a call: ", error.what()));
   }
 }
 
-void Channel::run(const Operation& operation) {
-  if (!operation.device().is_cpu()) {
-    link_for(operation);
-  }
-  const std::uint64_t number = count_call(nullptr, operation.signature.kind);
-  const Span span(Activity::Call, name_of(operation.signature.kind), number);
+void Channel::run(const Call& call, c10::function_ref<void(const Session&)> task) {
+  const Span span(Activity::Call, title_of(call.purpose, call.signature.kind), call.number);
   const CallQueue::Turn turn(queue_);
-  execute(number, nullptr, [&](const Session& session) { session.perform(operation); });
+  execute(call, task);
+}
+
+void Channel::run(const Operation& operation, const char* purpose) {
+  // For the library's own calls, the link is made as a part of them.
+  if (purpose == nullptr && !operation.device().is_cpu()) {
+    link_for(operation, purpose);
+  }
+  run(count_call(purpose, operation.signature),
+      [&](const Session& session) { session.perform(operation); });
 }
 
 void Channel::run(const char* purpose, c10::function_ref<void(const Session&)> task) {
-  const std::uint64_t number = count_call(purpose, Kind::Split);
-  const Span span(Activity::Call, title_of(purpose, Kind::Split), number);
-  const CallQueue::Turn turn(queue_);
-  execute(number, purpose, task);
+  run(count_call(purpose), task);
 }
 
 CompletionPtr Channel::start(Operation operation, const char* purpose) {
@@ -232,7 +229,7 @@ CompletionPtr Channel::start(Operation operation, const char* purpose) {
   operation.output = alias_of(operation.output);
   operation.input = alias_of(operation.input);
   if (!operation.device().is_cpu()) {
-    const DeviceLink& link = link_for(operation);
+    const DeviceLink& link = link_for(operation, purpose);
     c10::OptionalStreamGuard guard;
     if (const auto stream = link.stream()) {
       follow(*stream, current_stream(link.device()), Safeguard::Input);
@@ -240,19 +237,18 @@ CompletionPtr Channel::start(Operation operation, const char* purpose) {
       record_use(operation.output, *stream);
       guard.reset_stream(*stream);
     }
-    return link.communicator_for(operation.signature) != nullptr ? launch(operation, link, purpose)
-                                                                 : stage(operation, link, purpose);
+    const Call call = count_call(purpose, operation.signature);
+    return link.communicator_for(operation.signature) != nullptr ? launch(operation, link, call)
+                                                                 : stage(operation, link, call);
   }
-  const Call call{.signature = operation.signature,
-                  .number = count_call(purpose, operation.signature.kind),
-                  .purpose = purpose};
+  const Call call = count_call(purpose, operation.signature);
   return enqueue(call, [operation = std::move(operation)](const Session& session) {
     session.perform(operation);
   });
 }
 
 CompletionPtr Channel::start(const char* purpose, std::function<void(const Session&)> task) {
-  return enqueue({.number = count_call(purpose, Kind::Split), .purpose = purpose}, std::move(task));
+  return enqueue(count_call(purpose), std::move(task));
 }
 
 CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Session&)> task) {
@@ -264,17 +260,18 @@ CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Sessio
   queue_.push(
       [this, call, title, task = std::move(task)] {
         const Span span(Activity::Call, title, call.number);
-        execute(call.number, call.purpose, task);
+        execute(call, task);
       },
       completion);
   return completion;
 }
 
-const DeviceLink& Channel::link_for(const Operation& operation) {
+const DeviceLink& Channel::link_for(const Operation& operation, const char* purpose) {
   if (link_ == nullptr) {
-    run(nullptr, [&](const Session& session) { link_for(operation, session.call(operation)); });
+    run(count_call(purpose, operation.signature),
+        [&](const Session& session) { link_for(operation, session.call(operation)); });
   }
-  return link_for(operation, {});
+  return link_for(operation, Call());
 }
 
 const DeviceLink& Channel::link_for(const Operation& operation, const Call& call) {
@@ -296,20 +293,16 @@ const DeviceLink& Channel::link_for(const Operation& operation, const Call& call
 }
 
 CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link,
-                              const char* purpose) {
+                              const Call& call) {
   // The check comes first, because the launch may block if the ranks' calls differ.
   const Operation outline{.signature = operation.signature,
                           .output_counts = operation.output_counts,
                           .input_counts = operation.input_counts};
-  const Call call{.signature = operation.signature,
-                  .number = count_call(purpose, operation.signature.kind),
-                  .purpose = purpose};
   CompletionPtr completion = enqueue(call, [this, outline](const Session& session) {
     outline.compare(*transport_, team_, session.call(outline));
   });
   try {
-    execute(call.number, call.purpose,
-            [&](const Session&) { operation.perform(*link.communicator(), team_, call); });
+    execute(call, [&](const Session&) { operation.perform(*link.communicator(), team_, call); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
   }
   // The reducer reuses a gradient's part of a bucket once nothing holds it, whatever is recorded.
@@ -324,12 +317,8 @@ CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link
   return completion;
 }
 
-CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link,
-                             const char* purpose) {
+CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link, const Call& call) {
   const auto staged = std::make_shared<StagedOperation>(operation);
-  const Call call{.signature = operation.signature,
-                  .number = count_call(purpose, operation.signature.kind),
-                  .purpose = purpose};
   CompletionPtr completion =
       enqueue(call, [staged, stream = link.stream()](const Session& session) {
         session.perform(staged->await());

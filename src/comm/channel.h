@@ -83,7 +83,7 @@ class Channel {
   /// Collective. Another channel over the same ranks.
   std::shared_ptr<Channel> duplicate();
 
-  void run(const Operation& operation);
+  void run(const Operation& operation, const char* purpose = nullptr);
   /// A call that a device carries is launched here, so that launches keep the program's order.
   /// Only the channel's first call on a device blocks.
   CompletionPtr start(Operation operation, const char* purpose = nullptr);
@@ -102,18 +102,18 @@ class Channel {
   friend class Session;
 
   void connect();
-  /// The call goes by `purpose`, or by `kind` if that is null.
-  std::uint64_t count_call(const char* purpose, Kind kind);
+  /// The call goes by `purpose`, or by its kind if that is null.
+  Call count_call(const char* purpose, const Signature& signature = {.kind = Kind::Split});
+  void run(const Call& call, c10::function_ref<void(const Session&)> task);
   CompletionPtr enqueue(const Call& call, std::function<void(const Session&)> task);
-  void execute(std::uint64_t number, const char* purpose,
-               c10::function_ref<void(const Session&)> task);
+  void execute(const Call& call, c10::function_ref<void(const Session&)> task);
   /// Makes the link for `operation` if there is none, in a call of its own.
-  const DeviceLink& link_for(const Operation& operation);
+  const DeviceLink& link_for(const Operation& operation, const char* purpose);
   /// The same, as a part of `call`.
   const DeviceLink& link_for(const Operation& operation, const Call& call);
   /// These start a call on the link's stream, which is current: on the device, or through the host.
-  CompletionPtr launch(const Operation& operation, const DeviceLink& link, const char* purpose);
-  CompletionPtr stage(const Operation& operation, const DeviceLink& link, const char* purpose);
+  CompletionPtr launch(const Operation& operation, const DeviceLink& link, const Call& call);
+  CompletionPtr stage(const Operation& operation, const DeviceLink& link, const Call& call);
   void drain();
 
   const Origin origin_;

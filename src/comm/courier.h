@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/call_queue.h"
+#include "comm/mailbox.h"
 #include "comm/staging.h"
 #include "job/job.h"
 

@@ -12,8 +12,8 @@
 
 namespace isograd {
 
-/// Both tensors are plain, and no tensors that Python has seen. An undefined one is read as zeros,
-/// and what would be written to it is dropped.
+/// Both tensors are plain. An undefined one is read as zeros, and what would be written to it is
+/// dropped.
 struct Portion {
   Split split;
   at::Tensor whole;
@@ -47,7 +47,8 @@ void gather_from_owners(const Session& session, const Shipment& shipment,
 
 class Packing;
 
-/// One of those calls, started. On a device, all ranks must start the same ones.
+/// One of those calls, started. On a device, all ranks must start the same ones. Another thread
+/// drops the shipment, so it must have no tensor that Python has seen.
 class Delivery {
  public:
   /// A task that is already on the channel may write `divisor`.

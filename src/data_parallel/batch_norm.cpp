@@ -28,9 +28,7 @@ struct SumOverRanks : autograd::Function<SumOverRanks> {
     context->saved_data["channel"] =
         at::IValue::make_capsule(c10::make_intrusive<SavedChannel>(channel));
     at::Tensor sum = term.clone(at::MemoryFormat::Contiguous);
-    channel->run("the statistics of SyncBatchNorm", [&](const Session& session) {
-      session.perform(Operation::all_reduce(sum, ReduceOp::Sum));
-    });
+    channel->run(Operation::all_reduce(sum, ReduceOp::Sum), "the statistics of SyncBatchNorm");
     return sum;
   }
 

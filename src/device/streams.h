@@ -12,8 +12,7 @@
 
 namespace isograd {
 
-/// Whether the device runs kernels on streams, as CUDA does. The functions below need one that
-/// does.
+/// Whether the device runs kernels on streams, as CUDA does. Those that return a stream need one.
 bool has_streams(c10::Device device);
 /// Whether the device records operations to compile later, as XLA does. Its tensors have no memory
 /// to share, and their views are emulated.

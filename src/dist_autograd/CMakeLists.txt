@@ -4,4 +4,5 @@ target_sources(isograd PRIVATE
   contexts.cpp
   optimizer.cpp
   pass.cpp
+  recipe.cpp
   record.cpp)

@@ -6,8 +6,8 @@
 
 #include "dist_autograd/accumulation.h"
 #include "dist_autograd/contexts.h"
+#include "dist_autograd/recipe.h"
 #include "rpc/start.h"
-#include "sharding/torch_optimizer.h"
 #include "trace/span.h"
 
 namespace isograd {

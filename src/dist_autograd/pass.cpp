@@ -194,14 +194,12 @@ std::vector<at::Tensor> Pass::await_gradients(std::int64_t sent_at) {
   return std::move(delivered_.extract(sent_at).mapped());
 }
 
-bool Pass::abort(std::exception_ptr error) {
+void Pass::abort(std::exception_ptr error) {
   const std::scoped_lock lock(mutex_);
-  if (error_) {
-    return false;
+  if (!error_) {
+    error_ = std::move(error);
+    changed_.notify_all();
   }
-  error_ = std::move(error);
-  changed_.notify_all();
-  return true;
 }
 
 void Pass::check() {

@@ -49,8 +49,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
   /// The rest is thread-safe.
   void send_back(const Arrival& arrival, const std::vector<at::Tensor>& gradients);
   void deliver(std::int64_t sent_at, std::vector<at::Tensor> gradients);
-  /// Makes the gates throw `error`. Returns whether it is the first.
-  bool abort(std::exception_ptr error);
+  /// Makes the gates throw `error`, unless they have an earlier one.
+  void abort(std::exception_ptr error);
   /// Throws that first error, if there is one.
   void check();
 

@@ -63,7 +63,6 @@ class Record final : public rpc::Trace, public std::enable_shared_from_this<Reco
   /// Drops the graph and the gradients, and stops recording. Returns how many requests each worker
   /// was sent in the context, the first time.
   std::map<int, std::int64_t> close();
-  [[nodiscard]] bool is_closed() const { return closed_; }
 
  private:
   const std::int64_t id_;

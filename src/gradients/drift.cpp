@@ -106,9 +106,7 @@ void DriftCheck::find_the_difference(bool is_running) {
     own.push_back(is_checked(parameter) ? static_cast<std::int64_t>(checksum(parameter)) : 0);
   }
   const at::Tensor all = at::empty({team.size(), std::ssize(own)}, at::kLong);
-  channel_.run("the comparison of the models", [&](const Session& session) {
-    session.perform(Operation::all_gather(team, all, at::tensor(own)));
-  });
+  channel_.run(Operation::all_gather(team, all, at::tensor(own)), "the comparison of the models");
 
   const auto table = all.accessor<std::int64_t, 2>();
   // The ranks that have the commonest value of a parameter, and the others.

@@ -41,9 +41,7 @@ void count_ahead(Channel& channel, Ballot opening, Divisor divisor,
 void sort_by_arrival(Channel& channel, std::vector<std::size_t>& parameters,
                      const std::vector<std::int32_t>& positions) {
   const at::Tensor latest = at::tensor(positions);
-  channel.run(kPurpose, [&](const Session& session) {
-    session.perform(Operation::all_reduce(latest, ReduceOp::Max));
-  });
+  channel.run(Operation::all_reduce(latest, ReduceOp::Max), kPurpose);
   const auto* position = latest.const_data_ptr<std::int32_t>();
   std::ranges::stable_sort(parameters, {}, [&](std::size_t index) { return position[index]; });
 }

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/workers.h"
 #include "gradients/replicas.h"
 
@@ -24,12 +25,9 @@ class RefusedStep : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Fails the job without throwing, for a rank that can no longer keep in step with the others.
+/// For a rank that can no longer keep in step with the others.
 void give_up(Job& job, const char* action, const std::exception& cause) noexcept {
-  try {
-    job.fail(Fault::Peer, text("Rank ", job.rank(), " failed ", action, ": ", cause.what()));
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
-  }
+  job.give_up(Fault::Peer, text("Rank ", job.rank(), " failed ", action, ": ", cause.what()));
 }
 
 bool trainable(const std::vector<at::Tensor>& parameters) {
@@ -53,9 +51,7 @@ void Reducer::end_join(bool ran_to_the_end) {
   const std::scoped_lock lock(mutex_);
   connect();
   const at::Tensor root = at::full({}, ran_to_the_end ? channel_->team().rank : 0, at::kInt);
-  channel_->run("the end of join", [&](const Session& session) {
-    session.perform(Operation::all_reduce(root, ReduceOp::Max));
-  });
+  channel_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
   broadcast(census_.parameters(), root.item<int>());
   if (options_.broadcast_buffers) {
     broadcast(model_->tensors().buffers, root.item<int>());
@@ -104,7 +100,7 @@ void Reducer::track(const at::Tensor& output, Forward forward) {
     const std::scoped_lock lock(self->mutex_);
     // A frozen model, such as the discriminator in a generator's step, has nothing to exchange.
     if (trainable(self->census_.parameters()) || trainable(self->model_->tensors().parameters)) {
-      self->enter_pass(forward);
+      in_hook(self->rethrow(), [&] { self->enter_pass(forward); });
     }
   });
 }
@@ -181,11 +177,13 @@ void Reducer::enter_pass(Forward forward) {
 
 void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
   const std::scoped_lock lock(mutex_);
-  enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
-  if (finite_) {
-    finite_->see(parameter, gradient, /*skips_the_channel=*/static_cast<bool>(bucket_hook_));
-  }
-  flow_->before_gradient(parameter, gradient);
+  in_hook(options_.rethrow, [&] {
+    enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
+    if (finite_) {
+      finite_->see(parameter, gradient, /*skips_the_channel=*/static_cast<bool>(bucket_hook_));
+    }
+    flow_->before_gradient(parameter, gradient);
+  });
 }
 
 void Reducer::after_gradient(std::size_t parameter) {

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/workers.h"
 #include "gradients/reducer.h"
 #include "gradients/replicas.h"

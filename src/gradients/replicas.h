@@ -1,6 +1,6 @@
 #pragma once
 
-// Checks that the ranks' copies of a model agree, and makes their values equal.
+// Describes a rank's copy of a model, for a comparison, and makes the copies' values equal.
 
 #include <ATen/core/Tensor.h>
 
@@ -19,21 +19,6 @@ std::vector<std::string> describe_parameters(const Census& census);
 std::vector<std::string> describe_buffers(const Model& model);
 /// One line for each parameter, with a checksum of its values.
 std::vector<std::string> describe_values(const Census& census);
-
-/// Collective. Returns the `value` of `root`, which may be any bytes.
-std::string broadcast_text(const Session& session, const std::string& value, int root);
-
-/// Collective. Returns the `value` of the lowest rank whose value is not empty, if there is one.
-std::string first_text(const Session& session, const std::string& value);
-
-/// Collective. Runs `action`, and throws on all ranks if it throws on any. The others' error says
-/// that the rank could not do `what`.
-void all_or_none(Channel& channel, const char* what, c10::function_ref<void()> action);
-
-/// Collective. Fails the job unless all ranks pass rank 0's lines, with an error that shows the
-/// first line that differs and ends with `remedy`.
-void require_equal(const Session& session, const std::vector<std::string>& lines,
-                   const char* remedy, const char* subject = "The model");
 
 /// Of the values of a tensor on any device.
 std::uint64_t checksum(const at::Tensor& tensor);

@@ -38,9 +38,7 @@ ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> 
     entries_.push_back({.parameter = std::move(parameters[index]), .split = splits[index]});
     order_.push_back(parameters.size() - 1 - index);
   }
-  channel_->run(kPurpose, [&](const Session& session) {
-    session.perform(Operation::all_reduce(trainable, ReduceOp::Max));
-  });
+  channel_->run(Operation::all_reduce(trainable, ReduceOp::Max), kPurpose);
   std::vector<std::size_t> regular = order_;
   std::erase_if(regular, [&](std::size_t index) { return !trainable.data_ptr<bool>()[index]; });
   set_early(regular);

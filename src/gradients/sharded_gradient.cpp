@@ -49,9 +49,8 @@ c10::DimVector own_sizes(at::IntArrayRef sizes, const Split& split, int rank) {
 }
 
 ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
-  Keeper* keeper = gradient.defined() && gradient.key_set().has(kPlaceholderKey)
-                       ? keeper_of(gradient)
-                       : nullptr;
+  Keeper* keeper =
+      gradient.defined() && gradient.key_set().has(kPlaceholderKey) ? keeper_of(gradient) : nullptr;
   // A step asks several times for each parameter, and dynamic_cast is slow.
   return keeper != nullptr && typeid(*keeper) == typeid(ShardedGradient)
              ? static_cast<ShardedGradient*>(keeper)
@@ -147,9 +146,8 @@ void ShardedGradient::unscale(at::TensorList gradients, at::Tensor& found_inf,
   if (!values.empty()) {
     at::_amp_foreach_non_finite_check_and_unscale_(values, found_inf, inverse_scale);
   }
-  channel->run("the search for overflows in the gradients", [&](const Session& session) {
-    session.perform(Operation::all_reduce(found_inf, ReduceOp::Max));
-  });
+  channel->run(Operation::all_reduce(found_inf, ReduceOp::Max),
+               "the search for overflows in the gradients");
 }
 
 }  // namespace isograd

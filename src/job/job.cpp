@@ -115,6 +115,14 @@ void Job::fail(Fault fault, std::string message) {
   status().raise();
 }
 
+std::exception_ptr Job::give_up(Fault fault, std::string message) noexcept {
+  try {
+    fail(fault, std::move(message));
+  } catch (const std::exception&) {
+    return std::current_exception();
+  }
+}
+
 void Job::fail_without(int rank, const std::string& call) {
   // A transport can see a rank go before the failure that made it go has come through the hub.
   const Deadline news(kNewsDelay);

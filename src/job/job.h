@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -50,6 +51,8 @@ class Job {
   [[nodiscard]] const Status& status() const { return monitor_ ? monitor_->status() : solo_; }
   /// Fails the job on all ranks, and throws its first failure, which may be an earlier one.
   [[noreturn]] void fail(Fault fault, std::string message);
+  /// As `fail`, but returns that failure.
+  std::exception_ptr give_up(Fault fault, std::string message) noexcept;
   /// As `fail`, for a call that cannot end because `rank` has left the job or the group.
   [[noreturn]] void fail_without(int rank, const std::string& call);
   /// As `Monitor::announce`.

@@ -1,10 +1,9 @@
 #include "job/wait.h"
 
-#include <isograd/error.h>
-
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "job/job.h"
+#include "trace/recorder.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -52,15 +51,16 @@ void Wait::watch() {
   if (overdue_at_.passed() && !std::exchange(is_overdue_, true)) {
     job_.monitor_->report_overdue(need_(), overdue_at_.seconds());
   }
+  if (trace::Recorder* recorder = trace::Recorder::active()) {
+    recorder->flush_if_due();
+  }
   heed_interrupt();
 }
 
 void Wait::heed_interrupt() {
   if (report_at_.passed() && is_interrupted()) {
-    try {
-      job_.fail(Fault::Peer, text("Rank ", job_.rank(), " was interrupted in ", need_().call, "."));
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
-    }
+    job_.give_up(Fault::Peer,
+                 text("Rank ", job_.rank(), " was interrupted in ", need_().call, "."));
   }
 }
 

@@ -12,8 +12,8 @@
 #include <limits>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/streams.h"
-#include "gradients/replicas.h"
 #include "sharding/clipping.h"
 
 namespace isograd {
@@ -39,7 +39,7 @@ Layout agreed(Layout layout, const std::vector<int>& assigned, const PipelineOpt
       text("microbatches=", microbatches_of(options, layout)),
       text("schedule=", kSchedules.at(static_cast<std::size_t>(options.schedule))),
       text("shared=", options.shared == Shared::Replicate ? "replicate" : "transmit"),
-      text("reduction=", options.reduction == Reduce::Mean ? "mean" : "sum"),
+      text("reduction=", options.reduction == LossReduction::Mean ? "mean" : "sum"),
       text("balance=", at::ArrayRef(balance))};
   layout.world->run("the construction of the pipeline", [&](const Session& session) {
     require_equal(session, lines, "Give it the same options on every rank.", "The pipeline");
@@ -240,9 +240,8 @@ void Executor::spread_overflow() {
   }
   const bool finite = sums.empty() || std::isfinite(at::stack(sums).sum().item<double>());
   const at::Tensor overflow = at::tensor({finite ? 0 : 1});
-  layout_.world->run("the search for overflows in the gradients", [&](const Session& session) {
-    session.perform(Operation::all_reduce(overflow, ReduceOp::Max));
-  });
+  layout_.world->run(Operation::all_reduce(overflow, ReduceOp::Max),
+                     "the search for overflows in the gradients");
   if (overflow.item<int>() != 0) {
     for (const at::Tensor& tensor : values) {
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "gradients/replicas.h"
 
 namespace isograd {
@@ -178,9 +179,7 @@ std::string Holdings::compare_copies(const League& league) const {
   }
   const Team& team = league.stages->team();
   const at::Tensor all = at::empty({team.size(), count}, at::kLong);
-  league.stages->run("the comparison of shared weights", [&](const Session& session) {
-    session.perform(Operation::all_gather(team, all, own));
-  });
+  league.stages->run(Operation::all_gather(team, all, own), "the comparison of shared weights");
   const auto* sums = all.const_data_ptr<std::int64_t>();
   for (std::int64_t index = count; index < all.numel(); ++index) {
     if (sums[index] != sums[index % count]) {

@@ -9,7 +9,8 @@
 #include <tuple>
 
 #include "base/text.h"
-#include "gradients/replicas.h"
+#include "comm/agreement.h"
+#include "device/random.h"
 #include "pipeline/chain.h"
 #include "pipeline/internals.h"
 
@@ -62,13 +63,12 @@ LayerTensors tensors_of(const AnyModule& layer, const std::string& name) {
 
 /// Parameters that outlive a module which has been made and dropped were not made for it.
 std::vector<at::Tensor> borrowed_by(const Pipeline::Layer& layer) {
-  at::Generator generator = at::globalContext().defaultGenerator(c10::kCPU);
-  const at::Tensor state = generator.get_state();
+  const std::vector<at::Tensor> state = random_state(c10::kCPU);
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen;
   for (const at::Tensor& parameter : PipelineInternals::build(layer).ptr()->parameters()) {
     seen.emplace_back(parameter.getIntrusivePtr());
   }
-  generator.set_state(state);
+  set_random_state(c10::kCPU, state);
   std::vector<at::Tensor> borrowed;
   for (const auto& parameter : seen) {
     if (auto alive = parameter.lock(); alive.defined()) {
@@ -170,6 +170,10 @@ Pipeline::Pipeline(const std::vector<Layer>& layers, LossFunction loss, const Gr
 
 int Pipeline::stage() const {
   return state_->executor->layout().stage;
+}
+
+int Pipeline::stages() const {
+  return state_->executor->layout().stages;
 }
 
 int Pipeline::replica() const {

@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "base/text.h"
+#include "device/errors.h"
 #include "device/random.h"
 #include "trace/span.h"
 
@@ -25,10 +26,11 @@ Runner::Outcome Runner::perform(const std::vector<Action>& actions) && {
   for (std::size_t index = 0; index < actions.size(); ++index) {
     const Action& action = actions[index];
     const Action its_backward{Action::Kind::Backward, action.part, action.microbatch};
-    const Span span(Activity::Pipeline,
-                    (action.kind == Action::Kind::Forward ? "forward of part " : "backward of part ") +
-                        std::to_string(action.part),
-                    action.microbatch);
+    const Span span(
+        Activity::Pipeline,
+        (action.kind == Action::Kind::Forward ? "forward of part " : "backward of part ") +
+            std::to_string(action.part),
+        action.microbatch);
     action.kind == Action::Kind::Forward
         ? forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward)
         : backward(action);
@@ -47,13 +49,11 @@ void Runner::attempt(const Action& action, Step step) {
       step();
     }
   } catch (const std::exception& error) {
-    const auto* torchs = dynamic_cast<const c10::Error*>(&error);
     stopped_ = true;
     outcome_.failure =
         text("Stage ", layout_.stage, " (rank ", layout_.world->job().rank(), ") threw in the ",
              action.kind == Action::Kind::Forward ? "forward" : "backward", " of micro-batch ",
-             action.microbatch, ": ",
-             torchs != nullptr ? torchs->what_without_backtrace() : error.what());
+             action.microbatch, ": ", message_of(error));
   }
 }
 
@@ -101,7 +101,7 @@ std::pair<double, double> Runner::compute(const Action& action, Record& record, 
   }
   record.outputs = {value};
   const auto count = static_cast<double>(reported.value_or(rows_of(action.microbatch).second));
-  return {settings_.reduction == Reduce::Sum && count > 0 ? 1 : count, count};
+  return {settings_.reduction == LossReduction::Sum && count > 0 ? 1 : count, count};
 }
 
 void Runner::forward(const Action& action, bool backward_is_next) {

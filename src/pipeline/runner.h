@@ -37,7 +37,7 @@ class Runner {
     int microbatches = 0;
     /// What the gradient of a summed loss is multiplied by. Empty for no backward.
     std::optional<double> weight;
-    Reduce reduction = Reduce::Mean;
+    LossReduction reduction = LossReduction::Mean;
     bool recompute = false;
     c10::Device device = c10::kCPU;
   };

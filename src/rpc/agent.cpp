@@ -6,6 +6,7 @@
 #include <future>
 
 #include "base/text.h"
+#include "device/errors.h"
 #include "rpc/waits.h"
 #include "trace/span.h"
 
@@ -32,10 +33,8 @@ std::vector<std::string> labels_of(std::vector<std::string> names) {
 Values describe(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
-  } catch (const c10::Error& thrown) {
-    return {c10::demangle(typeid(thrown).name()), thrown.what_without_backtrace()};
   } catch (const std::exception& thrown) {
-    return {c10::demangle(typeid(thrown).name()), thrown.what()};
+    return {c10::demangle(typeid(thrown).name()), message_of(thrown)};
   } catch (...) {
     return {"an unknown type", "It is not a std::exception."};
   }

@@ -3,7 +3,7 @@
 // A message is a frame whose head holds a `Header`, a function's name, the references, the tensors
 // and then the values, which refer to those two lists by position.
 
-#include <isograd/rpc_values.h>
+#include <isograd/detail/rpc_values.h>
 
 #include <cstdint>
 #include <string>

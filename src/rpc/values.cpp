@@ -1,5 +1,5 @@
+#include <isograd/detail/rpc_values.h>
 #include <isograd/error.h>
-#include <isograd/rpc_values.h>
 
 #include "base/text.h"
 #include "rpc/message.h"

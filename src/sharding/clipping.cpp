@@ -44,9 +44,8 @@ at::Tensor JointNorm::total(Channel& channel, Meeting meeting) const {
   const bool largest = std::isinf(order_);
   total =
       (largest ? total : total.pow(order_)).to(meeting == Meeting::OnTheCpu ? c10::kCPU : device_);
-  channel.run("clip_grad_norm", [&](const Session& session) {
-    session.perform(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum));
-  });
+  channel.run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum),
+              "clip_grad_norm");
   total = largest ? total : total.pow(1 / order_);
   return meeting == Meeting::OnTheCpu ? total : total.to(dtype_);
 }

@@ -4,6 +4,16 @@
 
 namespace isograd {
 
+int idlest(const std::vector<std::int64_t>& loads, int width) {
+  std::int64_t surplus = 0;
+  std::pair best{surplus, 0};
+  for (int first = 1; first + width <= std::ssize(loads); ++first) {
+    surplus += loads[first + width - 1] - loads[first - 1];
+    best = std::min(best, {surplus, first});
+  }
+  return best.second;
+}
+
 Dealer::Dealer(int ranks, Cut cut) : cut_(cut) {
   loads_.fill(std::vector<std::int64_t>(ranks));
 }
@@ -16,17 +26,8 @@ Split Dealer::deal(std::int64_t count, Use use) {
     const std::int64_t even = (count + (ranks * kVectorElements) - 1) / (ranks * kVectorElements);
     split.share = std::min(split.share, std::max(even * kVectorElements, kShortestShare));
   }
-  // The run of neighbouring ranks that has the least.
   const int owners = split.owners();
-  std::int64_t surplus = 0;
-  std::int64_t least = 0;
-  for (int first = 1; first + owners <= ranks; ++first) {
-    surplus += loads[first + owners - 1] - loads[first - 1];
-    if (surplus < least) {
-      least = surplus;
-      split.first = first;
-    }
-  }
+  split.first = idlest(loads, owners);
   for (int rank = split.first; rank < split.first + owners; ++rank) {
     loads[rank] += split.range(rank).size;
   }

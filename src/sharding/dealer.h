@@ -12,6 +12,9 @@ namespace isograd {
 /// they would the whole tensor.
 inline constexpr std::int64_t kVectorElements = 64;
 
+/// The first of the `width` neighbouring ranks whose loads add up to the least.
+int idlest(const std::vector<std::int64_t>& loads, int width);
+
 /// Divides tensors among ranks, so that each gets about as many elements. The splits depend only on
 /// the calls.
 class Dealer {

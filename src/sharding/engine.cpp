@@ -10,8 +10,8 @@
 #include <limits>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/streams.h"
-#include "gradients/replicas.h"
 #include "gradients/sharded_gradient.h"
 #include "sharding/fields.h"
 

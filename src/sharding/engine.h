@@ -83,6 +83,7 @@ class Engine final : public Optimizer {
   struct Weights {
     /// Plain. Undefined for split weights, and a copy if the parameter has other strides.
     at::Tensor whole;
+    /// Undefined if this rank has no range of `whole`.
     at::Tensor own;
   };
 

@@ -16,8 +16,8 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/streams.h"
-#include "gradients/replicas.h"
 #include "gradients/sharded_gradient.h"
 #include "sharding/clipping.h"
 #include "sharding/engine.h"

@@ -131,7 +131,8 @@ class FusedRule final : public Rule {
     return [whole, kernel = kernel_for(whole, settings, steps_before)](std::int64_t begin,
                                                                        std::int64_t end) {
       const auto cut = [&](const std::vector<at::Tensor>& list) {
-        return c10::fmap(list, [&](const auto& each) { return window(each, begin, {end - begin}); });
+        return c10::fmap(list,
+                         [&](const auto& each) { return window(each, begin, {end - begin}); });
       };
       kernel({cut(whole.parameters),
               cut(whole.gradients),
@@ -203,8 +204,8 @@ class FusedRule final : public Rule {
         at::full({}, steps_before + 1, at::device(batch.parameters[0].device()).dtype(at::kFloat)));
     return [=, steps = std::move(steps), betas = pair_of(settings.at("betas"), "betas"),
             epsilon = number(settings, "eps"), amsgrad = flag(settings, "amsgrad"),
-            decouples = kind_ == "AdamW" ||
-                        flag(settings, "decoupled_weight_decay")](const Batch& each) {
+            decouples =
+                kind_ == "AdamW" || flag(settings, "decoupled_weight_decay")](const Batch& each) {
       const auto run = [&](auto kernel) {
         kernel(each.parameters, each.gradients, each.buffers[0], each.buffers[1], each.buffers[2],
                steps, rate, std::get<0>(betas), std::get<1>(betas), decay, epsilon, amsgrad,

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/streams.h"
 #include "gradients/replicas.h"
 #include "sharding/dealer.h"

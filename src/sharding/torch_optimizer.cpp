@@ -5,108 +5,15 @@
 #include <torch/optim.h>
 
 #include <sstream>
-#include <unordered_set>
 
 #include "base/text.h"
 #include "sharding/fields.h"
+#include "sharding/known_optimizers.h"
 
 namespace isograd {
 namespace {
 
-namespace optim = torch::optim;
 namespace archives = torch::serialize;
-
-template <typename Algorithm, typename AlgorithmOptions, typename AlgorithmState>
-struct Known {
-  using Type = Algorithm;
-  using Options = AlgorithmOptions;
-  using State = AlgorithmState;
-  const char* kind;
-};
-
-/// Calls `try_one` with each of LibTorch's optimizers, until it returns true.
-template <typename Try>
-bool any_known(Try try_one) {
-  return try_one(Known<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>{"AdamW"}) ||
-         try_one(Known<optim::Adam, optim::AdamOptions, optim::AdamParamState>{"Adam"}) ||
-         try_one(Known<optim::SGD, optim::SGDOptions, optim::SGDParamState>{"SGD"}) ||
-         try_one(
-             Known<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>{"RMSprop"}) ||
-         try_one(Known<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>{"Adagrad"});
-}
-
-/// Calls `visit` with the optimizer of LibTorch's that takes these options, if there is one.
-template <typename Visit>
-bool if_known(const optim::OptimizerOptions& options, Visit visit) {
-  return any_known([&]<typename Candidate>(Candidate candidate) {
-    const bool matches = typeid(options) == typeid(typename Candidate::Options);
-    if (matches) {
-      visit(candidate);
-    }
-    return matches;
-  });
-}
-
-/// Calls `visit` with the name of each member of some options or state, and a reference to it.
-template <typename Object, typename Visit>
-void for_each_member(Object& object, Visit visit) {
-#define ISOGRAD_MEMBER(name)                   \
-  if constexpr (requires { object.name(); }) { \
-    visit(#name, object.name());               \
-  }
-  ISOGRAD_MEMBER(alpha)
-  ISOGRAD_MEMBER(amsgrad)
-  ISOGRAD_MEMBER(betas)
-  ISOGRAD_MEMBER(centered)
-  ISOGRAD_MEMBER(dampening)
-  ISOGRAD_MEMBER(eps)
-  ISOGRAD_MEMBER(initial_accumulator_value)
-  ISOGRAD_MEMBER(lr)
-  ISOGRAD_MEMBER(lr_decay)
-  ISOGRAD_MEMBER(momentum)
-  ISOGRAD_MEMBER(nesterov)
-  ISOGRAD_MEMBER(weight_decay)
-
-  ISOGRAD_MEMBER(exp_avg)
-  ISOGRAD_MEMBER(exp_avg_sq)
-  ISOGRAD_MEMBER(grad_avg)
-  ISOGRAD_MEMBER(max_exp_avg_sq)
-  ISOGRAD_MEMBER(momentum_buffer)
-  ISOGRAD_MEMBER(square_avg)
-  ISOGRAD_MEMBER(step)
-  ISOGRAD_MEMBER(sum)
-#undef ISOGRAD_MEMBER
-}
-
-template <typename Object>
-Fields fields_of(const Object& object) {
-  Fields fields;
-  for_each_member(object, [&]<typename Member>(const char* name, const Member& member) {
-    if constexpr (std::is_same_v<Member, std::int64_t>) {
-      fields[name] = step_field(member);
-    } else if (const c10::IValue value(member); !value.isTensor() || value.toTensor().defined()) {
-      fields[name] = value;
-    }
-  });
-  return fields;
-}
-
-template <typename Object>
-void assign(Object& object, const Fields& fields, const at::Tensor& parameter = {}) {
-  for_each_member(object, [&]<typename Member>(const char* name, Member& member) {
-    const auto found = fields.find(name);
-    if (found == fields.end() || found->second.isNone()) {
-      return;
-    }
-    if constexpr (std::is_same_v<Member, at::Tensor>) {
-      member = buffer_of(found->second, name, parameter);
-    } else if constexpr (std::is_arithmetic_v<Member>) {
-      member = static_cast<Member>(number_of(found->second, name));
-    } else {
-      member = pair_of(found->second, name);
-    }
-  });
-}
 
 /// Passes through LibTorch's archives, which are the only way into a type that is not known here.
 template <typename Write, typename Read>
@@ -135,14 +42,6 @@ std::string class_of(const optim::Optimizer& optimizer) {
   const std::string name = c10::demangle(typeid(optimizer).name());
   const std::size_t colon = name.rfind(':', name.find('<'));
   return colon == std::string::npos ? name : name.substr(colon + 1);
-}
-
-/// Each once, though a group may have a tied parameter twice.
-std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& parameters) {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::vector<at::Tensor> kept = parameters;
-  std::erase_if(kept, [&](const auto& p) { return !seen.insert(p.unsafeGetTensorImpl()).second; });
-  return kept;
 }
 
 template <typename Interface>
@@ -377,33 +276,6 @@ Method method_of(const optim::Optimizer& front, const ShardedOptimizer::Factory&
         "ShardedOptimizer does not know which optimizer takes these options. Give it a factory.");
   }
   return method;
-}
-
-OptimizerRecipe recipe_of(const optim::OptimizerOptions& options) {
-  OptimizerRecipe recipe;
-  if (!if_known(options, [&]<typename Algorithm>(Algorithm algorithm) {
-        recipe = {algorithm.kind,
-                  fields_of(static_cast<const typename Algorithm::Options&>(options))};
-      })) {
-    throw UsageError("The options must be those of SGD, Adam, AdamW, RMSprop or Adagrad.");
-  }
-  return recipe;
-}
-
-std::unique_ptr<optim::Optimizer> make_optimizer(const OptimizerRecipe& recipe,
-                                                 const std::vector<at::Tensor>& parameters) {
-  std::unique_ptr<optim::Optimizer> optimizer;
-  if (!any_known([&]<typename Algorithm>(Algorithm algorithm) {
-        if (recipe.kind == algorithm.kind) {
-          typename Algorithm::Options options(0);
-          assign(options, recipe.settings);
-          optimizer = std::make_unique<typename Algorithm::Type>(distinct(parameters), options);
-        }
-        return optimizer != nullptr;
-      })) {
-    throw UsageError(text("LibTorch has no optimizer named ", recipe.kind, "."));
-  }
-  return optimizer;
 }
 
 }  // namespace isograd

@@ -20,17 +20,6 @@ std::unique_ptr<Optimizer> plain_view_of(torch::optim::Optimizer& optimizer);
 /// its options must be one of LibTorch's.
 Method method_of(const torch::optim::Optimizer& front, const ShardedOptimizer::Factory& factory);
 
-/// One of LibTorch's optimizers, as plain values.
-struct OptimizerRecipe {
-  std::string kind;
-  Fields settings;
-};
-
-/// Throws a `UsageError` for options of any other.
-OptimizerRecipe recipe_of(const torch::optim::OptimizerOptions& options);
-std::unique_ptr<torch::optim::Optimizer> make_optimizer(const OptimizerRecipe& recipe,
-                                                        const std::vector<at::Tensor>& parameters);
-
 struct ShardingInternals {
   static const std::shared_ptr<Engine>& engine(const ShardedOptimizer& optimizer) {
     return optimizer.engine_;

@@ -5,7 +5,7 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "base/text.h"
-#include "gradients/replicas.h"
+#include "comm/agreement.h"
 
 namespace isograd {
 namespace {

@@ -36,9 +36,9 @@ std::string percent(double share) {
 
 std::string summary_of(const Totals& totals, const std::string& path, int size) {
   const std::string ranks =
-      totals.ranks >= size ? text(size, size == 1 ? " rank" : " ranks")
-                           : text(totals.ranks, " of ", size,
-                                  " ranks (the others died, or do not share the file)");
+      totals.ranks >= size
+          ? text(size, size == 1 ? " rank" : " ranks")
+          : text(totals.ranks, " of ", size, " ranks (the others died, or do not share the file)");
   return text("isograd: ", ranks, " spent ",
               percent(totals.seconds > 0 ? totals.waited / totals.seconds : 0),
               " of the time waiting. The slowest was rank ", totals.slowest, ", which waited ",
@@ -58,7 +58,8 @@ std::shared_ptr<void> Recorder::enlist(const std::string& path, int rank, int si
     recorder = new Recorder;
   }
   struct Enlistment {
-    explicit Enlistment(Recorder& own) : recorder(own), at_exit([&own] { own.end(Leaving::All); }) {}
+    explicit Enlistment(Recorder& own)
+        : recorder(own), at_exit([&own] { own.end(Leaving::All); }) {}
     Enlistment(const Enlistment&) = delete;
     Enlistment& operator=(const Enlistment&) = delete;
     ~Enlistment() { recorder.end(Leaving::One); }
@@ -112,24 +113,25 @@ void Recorder::add(const Event& event) noexcept {
       tally_.waited += end - std::min(end, std::max(event.begin, *tally_.first));
     }
   }
-  try {
-    if (takes_events_ && (!event.is_wait || end - event.begin >= kShortestShownWait)) {
-      buffer(event, end);
-    }
-    if (takes_events_ && (events_.size() >= kBatchBytes || end >= flush_at_)) {
-      flush();
-    }
-  } catch (const std::exception& error) {
-    takes_events_ = false;
-    events_ = {};
-    warn(text("The trace ", timeline_->path(), " ends here. ", error.what()));
+  if (takes_events_ && (!event.is_wait || end - event.begin >= kShortestShownWait)) {
+    buffer(event, end);
+  }
+  flush(end);
+}
+
+void Recorder::flush_if_due() noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (timeline_) {
+    flush(Clock::now());
   }
 }
 
 void Recorder::buffer(const Event& event, Clock::time_point end) {
-  const std::string name = nlohmann::json(event.name)
-                               .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  events_ += ",\n" R"({"ph":"X","cat":")";
+  const std::string name =
+      nlohmann::json(event.name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  events_ +=
+      ",\n"
+      R"({"ph":"X","cat":")";
   events_ += event.category + (R"(","name":)" + name);
   events_ += R"(,"pid":)" + std::to_string(rank_) + R"(,"tid":)" + std::to_string(event.thread);
   events_ += R"(,"ts":)" + microseconds(event.begin - zero_);
@@ -137,15 +139,27 @@ void Recorder::buffer(const Event& event, Clock::time_point end) {
   events_ += event.number ? R"(,"args":{"number":)" + std::to_string(*event.number) + "}}" : "}";
 }
 
-void Recorder::flush() {
-  if (timeline_->bytes() >= kMostBytes) {
-    throw std::runtime_error("It has reached 1 GiB. Trace fewer steps.");
+void Recorder::flush(Clock::time_point now) noexcept {
+  if (events_.empty() || (events_.size() < kBatchBytes && now < flush_at_)) {
+    return;
   }
-  if (timeline_->try_append(events_)) {
+  std::string problem;
+  try {
+    if (timeline_->bytes() >= kMostBytes) {
+      problem = "It has reached 1 GiB. Trace fewer steps.";
+    } else if (timeline_->try_append(events_)) {
+      events_.clear();
+      flush_at_ = now + kBatchTime;
+    } else if (events_.size() >= kMostBacklog) {
+      problem = "Another process keeps it locked.";
+    }
+  } catch (const std::exception& error) {
+    problem = error.what();
+  }
+  if (!problem.empty()) {
+    takes_events_ = false;
     events_.clear();
-    flush_at_ = Clock::now() + kBatchTime;
-  } else if (events_.size() >= kMostBacklog) {
-    throw std::runtime_error("Another process keeps it locked.");
+    warn(text("The trace ", timeline_->path(), " ends here. ", problem));
   }
 }
 

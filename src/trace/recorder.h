@@ -35,6 +35,8 @@ class Recorder {
   static Recorder* active();
 
   void add(const Event& event) noexcept;
+  /// For a thread that is blocked, so that a job which is killed there shows how it got there.
+  void flush_if_due() noexcept;
 
  private:
   /// Of the process's jobs.
@@ -49,7 +51,7 @@ class Recorder {
   void end(Leaving leaving) noexcept;
   /// These need the lock.
   void buffer(const Event& event, Clock::time_point end);
-  void flush();
+  void flush(Clock::time_point now) noexcept;
 
   const Origin origin_;
   std::mutex mutex_;

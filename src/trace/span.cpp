@@ -1,6 +1,7 @@
 #include "trace/span.h"
 
 #include <ATen/record_function.h>
+#include <torch/csrc/profiler/orchestration/observer.h>
 #include <unistd.h>
 
 #include <array>
@@ -21,6 +22,12 @@ const char* category_of(Activity activity) {
   return kNames.at(static_cast<std::size_t>(activity));
 }
 
+bool profiler_keeps_a_stack() {
+  using Type = torch::profiler::impl::ActiveProfilerType;
+  const Type type = torch::profiler::impl::profilerType();
+  return type == Type::NVTX || type == Type::ITT;
+}
+
 }  // namespace
 
 struct Span::Open {
@@ -36,7 +43,8 @@ Span::Span(Activity activity, std::string_view name, std::int64_t number) {
     return;
   }
   open_ = std::make_unique<Open>();
-  if (callbacks) {
+  // Backward begins inside one of its nodes, and ends outside it.
+  if (callbacks && (activity != Activity::Backward || !profiler_keeps_a_stack())) {
     at::RecordFunction& profiled = open_->profiled.emplace(*std::move(callbacks));
     if (activity == Activity::Backward) {
       profiled._setAsync();

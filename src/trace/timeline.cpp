@@ -77,7 +77,7 @@ std::string tail_of(const Totals& totals) {
 
 Descriptor open_own(const std::string& path) {
   Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666));
-  struct stat status {};
+  struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) {
     refuse(path, std::generic_category().message(errno));
   }
@@ -137,10 +137,6 @@ Timeline::Timeline(std::string path, Opening opening)
   }
   origin_ = read_totals().origin;
   set_lock(file_.get(), kUsing, F_RDLCK);
-}
-
-void Timeline::check(const std::string& path) {
-  open_own(path);
 }
 
 bool Timeline::is_used_by_others() const {

@@ -36,9 +36,6 @@ class Timeline {
   /// Throws a `UsageError` if the file cannot be written, or is something else.
   Timeline(std::string path, Opening opening);
 
-  /// Refuses what the constructor would, and makes the file if there is none.
-  static void check(const std::string& path);
-
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] std::int64_t origin() const { return origin_; }
   /// As of this process's last call.

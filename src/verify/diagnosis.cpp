@@ -35,9 +35,9 @@ class Inquiry {
                               " alone. Look for a forward that bypasses the wrapper, a last pass "
                               "under no_sync, or a parameter that the wrapper does not know.")};
       }
-      return Diagnosis{Cause::RankMissing,
-                       count_ == 2 ? lacks(1 - replica)
-                                   : text("It has only the share of ", who(replica), ".")};
+      return Diagnosis{
+          Cause::RankMissing,
+          count_ == 2 ? lacks(1 - replica) : text("It has only the share of ", who(replica), ".")};
     }
     return std::nullopt;
   }
@@ -79,11 +79,10 @@ class Inquiry {
     if (present.max().item<double>() == 0 || !fits(present.matmul(facts_.uses))) {
       return std::nullopt;
     }
-    return Diagnosis{
-        Cause::StageMissing,
-        text("The model uses it in ", present.numel(), " places, and the share of place ",
-             present.argmin().item<std::int64_t>() + 1,
-             " is missing. Sum it over all stages that use it.")};
+    return Diagnosis{Cause::StageMissing, text("The model uses it in ", present.numel(),
+                                               " places, and the share of place ",
+                                               present.argmin().item<std::int64_t>() + 1,
+                                               " is missing. Sum it over all stages that use it.")};
   }
 
   [[nodiscard]] Verdict scaled() const {
@@ -102,11 +101,11 @@ class Inquiry {
       return std::nullopt;
     }
     const auto most = (factors - at::tensor(facts_.weights)).argmax().item<int>();
-    return Diagnosis{Cause::UnequalCounts,
-                     text("The batches were weighted by other sample counts: that of ", who(most),
-                          " by ", std::setprecision(3), factors[most].item<double>(),
-                          " instead of ", facts_.weights[most],
-                          ". If that is meant, have the loss return its count.")};
+    return Diagnosis{
+        Cause::UnequalCounts,
+        text("The batches were weighted by other sample counts: that of ", who(most), " by ",
+             std::setprecision(3), factors[most].item<double>(), " instead of ",
+             facts_.weights[most], ". If that is meant, have the loss return its count.")};
   }
 
  private:
@@ -141,10 +140,9 @@ class Inquiry {
 Diagnosis diagnose(const Evidence& evidence) {
   const Inquiry inquiry(evidence);
   // From the guesses with the least freedom on.
-  for (const auto guess :
-       {&Inquiry::one_share_alone, &Inquiry::summed, &Inquiry::counts_ignored,
-        &Inquiry::share_missing, &Inquiry::use_missing, &Inquiry::scaled,
-        &Inquiry::weighted_otherwise}) {
+  for (const auto guess : {&Inquiry::one_share_alone, &Inquiry::summed, &Inquiry::counts_ignored,
+                           &Inquiry::share_missing, &Inquiry::use_missing, &Inquiry::scaled,
+                           &Inquiry::weighted_otherwise}) {
     if (const Verdict verdict = (inquiry.*guess)()) {
       return *verdict;
     }

@@ -12,6 +12,8 @@
 namespace isograd {
 namespace {
 
+using detail::OptimizerFactory;
+
 class FrontendSpecimen final : public verification::Specimen {
  public:
   FrontendSpecimen(detail::Candidate candidate, const OptimizerFactory& factory, Group group)

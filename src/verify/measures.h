@@ -17,6 +17,9 @@ double norm_of(const at::Tensor& values);
 /// The norm of the difference over `scale`. Infinite unless that is a number.
 double error_of(const at::Tensor& actual, const at::Tensor& expected, double scale);
 
+/// The less precise of the two. `first` is floating, and `second` counts only if it is.
+at::ScalarType coarser(at::ScalarType first, at::ScalarType second);
+
 /// What counts as rounding in a parameter.
 class Tolerance {
  public:

@@ -30,7 +30,8 @@ constexpr std::size_t kMostUses = 64;
 /// The elements where the error or the gradient is largest.
 at::Tensor telling_elements(const at::Tensor& actual, const at::Tensor& expected) {
   const at::Tensor error = (actual - expected).abs();
-  const at::Tensor scores = (error / error.max()) + (expected.abs() / expected.abs().max()).nan_to_num();
+  const at::Tensor scores =
+      (error / error.max()) + (expected.abs() / expected.abs().max()).nan_to_num();
   return std::get<1>(scores.topk(std::min(kSampleSize, scores.numel())));
 }
 

@@ -37,25 +37,32 @@ class Reference {
   }
   /// The root mean square of all gradients' elements.
   [[nodiscard]] double typical() const { return typical_; }
+  /// The least precise that any loss was computed in.
+  [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
+  /// A few elements of each gradient, in float64.
+  [[nodiscard]] at::Tensor sketch() const;
   /// Whether the losses drew random numbers.
   [[nodiscard]] bool is_random() const { return is_random_; }
 
   /// Runs the batches again, for what can be known here about these parameters' wrong gradients.
   std::map<std::size_t, Evidence> examine(const std::map<std::size_t, at::Tensor>& wrong);
-  /// Updates the weights by `gradients`, some of which may be undefined, and returns them.
+  /// The weights after an update by `gradients`, some of which may be undefined. It is made in at
+  /// least 32 bits, as a sharded optimizer's is.
   std::vector<at::Tensor> update(const std::vector<at::Tensor>& gradients);
 
  private:
+  void add_gradients(double weight);
   /// From the first buffers, with the replica's random numbers, and with no gradients.
   Loss forward(int replica);
 
   Specimen& specimen_;
   const Census census_;
-  /// Each with a copy of its first values.
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+  /// Copies of the first values.
+  std::vector<at::Tensor> buffers_;
   std::vector<double> weights_;
   std::vector<Gradient> gradients_;
   double typical_ = 0;
+  at::ScalarType dtype_ = at::kDouble;
   bool is_random_ = false;
 };
 

@@ -8,7 +8,7 @@
 #include <iomanip>
 
 #include "base/text.h"
-#include "gradients/replicas.h"
+#include "comm/agreement.h"
 
 namespace isograd::verification {
 namespace {
@@ -19,11 +19,10 @@ constexpr std::size_t kMostLines = 20;
 
 std::string message_of(const Difference& difference, const std::string& explanation) {
   const bool is_gradient = difference.of == Of::Gradient;
-  const std::string size =
-      std::isfinite(difference.error) && difference.error > 0
-          ? text(" by ", std::setprecision(3), 100 * difference.error,
-                 is_gradient ? "%" : "% of its update")
-          : "";
+  const std::string size = std::isfinite(difference.error) && difference.error > 0
+                               ? text(" by ", std::setprecision(3), 100 * difference.error,
+                                      is_gradient ? "%" : "% of its update")
+                               : "";
   return text(is_gradient ? "The gradient of " : "The updated ", difference.name, " differs", size,
               " on ", rank_list(difference.ranks), ". ", explanation);
 }

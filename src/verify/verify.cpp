@@ -12,6 +12,7 @@
 #include <limits>
 
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "device/random.h"
 #include "device/streams.h"
 #include "gradients/replicas.h"
@@ -127,7 +128,8 @@ class Trial {
       require_equal(session, describe_buffers(subject_->model()), remedy);
       const ModelLists<at::Tensor> from = subject_->model().tensors();
       const ModelLists<at::Tensor> to = alone_->model().tensors();
-      for (const auto list : {&ModelLists<at::Tensor>::parameters, &ModelLists<at::Tensor>::buffers}) {
+      for (const auto list :
+           {&ModelLists<at::Tensor>::parameters, &ModelLists<at::Tensor>::buffers}) {
         broadcast_tensors(session, from.*list, 0);
         for (std::size_t index = 0; index < (from.*list).size(); ++index) {
           const at::Tensor& source = (from.*list)[index];
@@ -147,8 +149,8 @@ class Trial {
     std::vector<Piece> pieces;
     all_or_none(channel_, "read its gradients",
                 [&] { pieces = c10::fmap(census_.parameters(), piece_of); });
-    const std::vector<std::int64_t> sharded = reduce(
-        [&](std::size_t index) { return pieces[index].begin ? 1 : 0; }, ReduceOp::Max);
+    const std::vector<std::int64_t> sharded =
+        reduce([&](std::size_t index) { return pieces[index].begin ? 1 : 0; }, ReduceOp::Max);
     std::vector<at::Tensor> all(size());
     for (std::size_t index = 0; index < size(); ++index) {
       const auto& [tensor, begin] = pieces[index];
@@ -196,7 +198,9 @@ class Trial {
           },
           op);
     };
-    const auto sum_of = [](const at::Tensor& all) { return static_cast<std::int64_t>(checksum(all)); };
+    const auto sum_of = [](const at::Tensor& all) {
+      return static_cast<std::int64_t>(checksum(all));
+    };
     const auto holders =
         over_holders([](const at::Tensor&) { return std::int64_t{1}; }, 0, ReduceOp::Sum);
     const auto least = over_holders(sum_of, INT64_MAX, ReduceOp::Min);
@@ -302,8 +306,8 @@ class Trial {
 int replicas_of(const Request& request, int ranks) {
   const int replicas = request.replicas.value_or(ranks);
   if (replicas < 1 || ranks % replicas != 0) {
-    throw UsageError(text("verify got ", replicas, " replicas, but they must divide the ", ranks,
-                          " ranks."));
+    throw UsageError(
+        text("verify got ", replicas, " replicas, but they must divide the ", ranks, " ranks."));
   }
   if (replicas != ranks && !request.has_own_step) {
     throw UsageError("verify needs a step if a replica is several ranks.");
@@ -321,7 +325,8 @@ Verification verify(const Request& request, Channel& channel) {
   int replicas = 0;
   all_or_none(channel, "verify", [&] { replicas = replicas_of(request, channel.team().size()); });
   channel.run(kPurpose, [&](const Session& session) {
-    require_equal(session, {text(replicas, " replicas"), request.has_own_step ? "a step" : "no step"},
+    require_equal(session,
+                  {text(replicas, " replicas"), request.has_own_step ? "a step" : "no step"},
                   "Pass the same on every rank.", "The call of verify");
   });
   const auto restore_random = c10::make_scope_exit(

@@ -19,18 +19,20 @@ class Specimen {
   virtual ~Specimen() = default;
 
   [[nodiscard]] virtual const Model& model() const = 0;
-  /// Puts all but the batch norms in evaluation mode.
-  virtual void stop_dropout() = 0;
+  /// Sets the rates of torch's own dropout, recurrent and attention layers to zero.
+  virtual void zero_dropout() = 0;
+  /// Puts all but the batch norms and recurrent layers in evaluation mode.
+  virtual void stop_training() = 0;
   virtual Loss loss(int replica) = 0;
-  /// Collective. The distributed forward and backward.
-  virtual void step() = 0;
+  /// Collective. The distributed forward and backward. Returns whether it gave an optimizer.
+  virtual bool step() = 0;
   /// Steps the optimizer that `step` gave, or else a new one over `parameters`.
   virtual void update(const std::vector<at::Tensor>& parameters) = 0;
 };
 
 struct Request {
   std::function<std::unique_ptr<Specimen>()> make;
-  /// Whether `Specimen::step` is the user's, which may draw random numbers in any order.
+  /// Otherwise a replica must be one rank.
   bool has_own_step = false;
   std::optional<int> replicas;
   std::optional<double> tolerance;
@@ -41,5 +43,7 @@ Verification verify(const Request& request, Channel& channel);
 
 /// For a step that has given an optimizer when there is none to compare it with.
 [[noreturn]] void refuse_lone_optimizer();
+/// For a step that has left a synchronised batch norm in training mode.
+[[noreturn]] void refuse_synchronised_norm();
 
 }  // namespace isograd::verification

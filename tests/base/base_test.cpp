@@ -20,6 +20,16 @@ Settings settings_in(const Variables& variables) {
   return Settings::from_environment();
 }
 
+TEST(Text, IgnoresALocaleThatGroupsDigits) {
+  struct Grouping : std::numpunct<char> {
+    [[nodiscard]] std::string do_grouping() const override { return "\3"; }
+  };
+  const std::locale before = std::locale::global(std::locale(std::locale::classic(), new Grouping));
+  EXPECT_EQ(text("port ", 41234), "port 41234");
+  EXPECT_THAT(random_token(), ::testing::MatchesRegex("[0-9a-f]{32}"));
+  std::locale::global(before);
+}
+
 TEST(Settings, AreReadWithoutWhiteSpaceAndEmptyMeansUnset) {
   const Settings given = settings_in({{"ISOGRAD_TRANSPORT", " gloo\n"},
                                       {"ISOGRAD_TIMEOUT", "0.25"},

@@ -103,12 +103,13 @@ TEST(Pipeline, CallsAccumulateWhateverTheirBatches) {
 TEST(Pipeline, ALossMayBeASumAndReportItsCount) {
   run_ranks({4}, [](const Group& world) {
     // Only rows whose first target is positive count, so some micro-batches have none.
-    const auto loss_of = [](const at::Tensor& output, const at::Tensor& targets, Reduce reduction) {
+    const auto loss_of = [](const at::Tensor& output, const at::Tensor& targets,
+                            LossReduction reduction) {
       const at::Tensor errors =
           (output - targets).square().sum(1).masked_select(targets.select(1, 0) > 0);
-      return Loss(reduction == Reduce::Sum ? errors.sum() : errors.mean(), errors.numel());
+      return Loss(reduction == LossReduction::Sum ? errors.sum() : errors.mean(), errors.numel());
     };
-    for (const Reduce reduction : {Reduce::Mean, Reduce::Sum}) {
+    for (const LossReduction reduction : {LossReduction::Mean, LossReduction::Sum}) {
       PipelineTwins twins(world, {.stages = 2});
       twins.pipeline = Pipeline(tangled_model(0),
                                 [&](const at::Tensor& output, const at::Tensor& targets) {
@@ -118,7 +119,7 @@ TEST(Pipeline, ALossMayBeASumAndReportItsCount) {
       twins.follow_weights();
       const Rows all = rows_of(0, 0, 18);
       const at::Tensor expected =
-          loss_of(twins.reference->forward(all.inputs), all.targets, Reduce::Mean).value;
+          loss_of(twins.reference->forward(all.inputs), all.targets, LossReduction::Mean).value;
       (expected * 4).backward();
       const int replica = twins.pipeline.replica();
       const Rows own{all.inputs.chunk(2)[replica], all.targets.chunk(2)[replica]};

@@ -256,7 +256,7 @@ def test_bad_arguments_and_exceptions_leave_the_job_sound():
         for arguments, options, words in [
             ((language_model(), loss), {}, "not a model"),
             ((list, loss), {}, "returned list"),
-            ((language_model, lambda *_: 1.0), {}, "not float"),
+            ((language_model, lambda *_: 1.0), {}, "not 1.0"),
             ((language_model, loss), {"wrap": StockDdp, "step": print}, "not both"),
         ]:
             with pytest.raises(isograd.UsageError, match=words):

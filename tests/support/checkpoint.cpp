@@ -28,27 +28,12 @@ struct Recompute : torch::autograd::Node {
   at::Tensor input;
 };
 
-template <typename Pointer>
-struct MakeNode;
-template <typename Node>
-struct MakeNode<std::shared_ptr<Node>> {
-  static auto of(const Function& f, const at::Tensor& x) {
-    return std::make_shared<Recompute>(f, x);
-  }
-};
-template <typename Node>
-struct MakeNode<c10::intrusive_ptr<Node>> {
-  static auto of(const Function& f, const at::Tensor& x) {
-    return c10::make_intrusive<Recompute>(f, x);
-  }
-};
-
 }  // namespace
 
 at::Tensor reentrant_checkpoint(const Function& function, const at::Tensor& input) {
   const at::Tensor leaf = input.requires_grad() ? input : input.detach().requires_grad_();
   at::Tensor output = function(leaf).detach();
-  torch::autograd::create_gradient_edge(output, MakeNode<NodePtr>::of(function, leaf));
+  torch::autograd::create_gradient_edge(output, make_node<Recompute>(function, leaf));
   return output;
 }
 

@@ -91,7 +91,8 @@ TEST_F(Trace, HasEveryRanksStepsAndNamesTheSlowest) {
     });
     EXPECT_THAT(lines, ElementsAre(MatchesRegex(
                            "isograd: 3 ranks spent [0-9.]+% of the time waiting. The slowest was "
-                           "rank 1, which waited [0-9.]+%. The timeline is in " + file)));
+                           "rank 1, which waited [0-9.]+%. The timeline is in " +
+                           file)));
     for (int rank = 0; rank < 3; ++rank) {
       const auto spans = spans_of(rank);
       EXPECT_EQ(spans.count("backward: backward"), 5) << "The second job must start afresh.";
@@ -107,9 +108,9 @@ TEST_F(Trace, HasEveryRanksStepsAndNamesTheSlowest) {
 
 TEST_F(Trace, HasPipelineActionsAndRemoteCalls) {
   run_ranks(traced(2), [](const Group& world) {
-    Pipeline pipeline(
-        make_model(), [](const at::Tensor& y, const at::Tensor& t) { return (y * t).mean(); },
-        world, {.microbatches = 3});
+    Pipeline pipeline(make_model(),
+                      [](const at::Tensor& y, const at::Tensor& t) { return (y * t).mean(); },
+                      world, {.microbatches = 3});
     pipeline.forward_backward(torch::ones({6, 128}), torch::ones({6, 128}));
     rpc::register_function("say \"one\"\xff", [] { return 1; });
     rpc::init_rpc(text("worker", world.rank()), world);

@@ -73,9 +73,9 @@ std::vector<Difference> only(Of of, const Verification& result) {
 void expect_cause(const Verification& result, Cause cause, const std::string& words) {
   EXPECT_FALSE(result.ok());
   EXPECT_EQ(only(Of::Gradient, result).size(), 4);
-  EXPECT_THAT(only(Of::Gradient, result),
-              Each(AllOf(Field(&Difference::cause, cause),
-                         Field(&Difference::message, HasSubstr(words)))))
+  EXPECT_THAT(
+      only(Of::Gradient, result),
+      Each(AllOf(Field(&Difference::cause, cause), Field(&Difference::message, HasSubstr(words)))))
       << result.summary;
 }
 
@@ -271,8 +271,8 @@ TEST(Verify, FindsTheStageWhoseShareIsMissing) {
       return nullptr;
     };
     const Verification result = verify(tied, loss_of, world, {.step = step, .replicas = 1});
-    EXPECT_THAT(only(Of::Gradient, result),
-                ElementsAre(Field(&Difference::name, "0.weight"), Field(&Difference::name, "0.bias")));
+    EXPECT_THAT(only(Of::Gradient, result), ElementsAre(Field(&Difference::name, "0.weight"),
+                                                        Field(&Difference::name, "0.bias")));
     EXPECT_THAT(only(Of::Gradient, result),
                 Each(AllOf(Field(&Difference::cause, Cause::StageMissing),
                            Field(&Difference::message, HasSubstr("the share of place 2 is")))))
@@ -304,8 +304,9 @@ TEST(Verify, RefusesBadArgumentsOnAllRanksAndTheJobGoesOn) {
     EXPECT_THAT(refusal(make_model, loss_of, {.replicas = 1}), HasSubstr("needs a step"));
     EXPECT_THAT(refusal(make_model, loss_of, {.tolerance = world.rank() - 1.0}),
                 HasSubstr("tolerance of -1"));
-    EXPECT_THAT(refusal(make_model, loss_of, {[](auto& model) { return adamw(model->parameters()); }}),
-                HasSubstr("Also pass `optimizer`"));
+    EXPECT_THAT(
+        refusal(make_model, loss_of, {[](auto& model) { return adamw(model->parameters()); }}),
+        HasSubstr("Also pass `optimizer`"));
     expect_ok(verify(make_model, loss_of, world));
   });
 }

@@ -35,8 +35,8 @@ GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
                  [=, rank = team_.rank, size = team_.size(), timeout = library_timeout(team_),
                   address = team_.job->address()] {
                    // Gloo's threads inherit this policy. They then preempt nobody when they wake,
-                   // which is faster
-                   // where cores are shared. A refusal costs only speed.
+                   // which is faster where cores are shared.
+                   // A refusal costs only speed.
                    const sched_param priority{};
                    ::sched_setscheduler(0, SCHED_BATCH, &priority);
                    const auto options = c10d::ProcessGroupGloo::Options::create(timeout);

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "comm/c10d/library.h"
+#include "comm/mailbox.h"
 
 namespace c10d {
 class Backend;

@@ -10,7 +10,6 @@
 
 #include "comm/c10d/gloo.h"
 #include "job/job.h"
-#include "job/wait.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -137,15 +136,9 @@ class GlooTransport final : public Transport {
     result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
 
     const Span span(Activity::Wait, "wait");
-    Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
-    Lookout lookout;
-    while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
-      wait.check({});
-      if (const auto missing =
-              lookout.missing(*team_.job, (team_.whole ? *team_.whole : team_).members, stage)) {
-        team_.job->fail_without(*missing, call.name());
-      }
-    }
+    await_library(
+        team_, end, [&] { return team_.need(call); }, (team_.whole ? *team_.whole : team_).members,
+        stage);
     try {
       result->value();
     } catch (const std::exception& error) {

@@ -38,6 +38,19 @@ StorePtr make_group_store(const Team& team, const std::string& purpose) {
   return *store;
 }
 
+void await_library(const Team& team, const std::future<void>& end,
+                   const std::function<Need()>& need, std::span<const int> peers,
+                   Lookout::Stage stage) {
+  Wait wait(*team.job, team.timeout, need);
+  Lookout lookout;
+  while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
+    wait.check({});
+    if (const auto missing = lookout.missing(*team.job, peers, stage)) {
+      team.job->fail_without(*missing, need().call);
+    }
+  }
+}
+
 void set_up_library(const Team& team, const char* library, std::function<void()> step,
                     Milliseconds news_delay) {
   std::packaged_task<void()> task(std::move(step));
@@ -45,14 +58,9 @@ void set_up_library(const Team& team, const char* library, std::function<void()>
   std::thread(std::move(task)).detach();
 
   const std::string call = text("the set-up of ", library);
-  Wait wait(*team.job, team.timeout, [&] { return Need{.call = call, .ranks = team.members}; });
-  Lookout lookout;
-  while (result.wait_for(Wait::kPoll) != std::future_status::ready) {
-    wait.check({});
-    if (const auto missing = lookout.missing(*team.job, team.members, Lookout::Stage::Greeting)) {
-      team.job->fail_without(*missing, call);
-    }
-  }
+  await_library(
+      team, result, [&] { return Need{.call = call, .ranks = team.members}; }, team.members,
+      Lookout::Stage::Greeting);
   try {
     result.get();
   } catch (const std::exception& error) {

@@ -2,6 +2,8 @@
 
 // What it takes to use any of LibTorch's process groups within a job.
 
+#include <functional>
+#include <future>
 #include <map>
 #include <optional>
 #include <span>
@@ -56,5 +58,11 @@ class Lookout {
  private:
   std::map<int, Deadline> graces_;
 };
+
+/// Blocks until a library's call has come to its `end`. Throws if the job fails first, or if one of
+/// `peers` goes.
+void await_library(const Team& team, const std::future<void>& end,
+                   const std::function<Need()>& need, std::span<const int> peers,
+                   Lookout::Stage stage);
 
 }  // namespace isograd

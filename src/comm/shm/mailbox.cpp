@@ -165,12 +165,8 @@ class ShmMailbox final : public Mailbox {
 
   /// Returns the job's failure. Even a local error is fatal, since it leaves a message half moved.
   [[nodiscard]] std::exception_ptr fail_job(const std::exception& cause) const {
-    try {
-      team_.job->fail(Fault::Peer, text("Rank ", team_.job->rank(),
-                                        " could not move a message: ", cause.what()));
-    } catch (const Error&) {
-      return std::current_exception();
-    }
+    return team_.job->give_up(
+        Fault::Peer, text("Rank ", team_.job->rank(), " could not move a message: ", cause.what()));
   }
 
   void fail_all(const std::exception_ptr& error) {

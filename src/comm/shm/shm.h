@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "comm/mailbox.h"
 #include "comm/shm/board.h"
 #include "comm/transport.h"
 

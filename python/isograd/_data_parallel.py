@@ -28,7 +28,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     Construction is collective. When `backward()` returns, each gradient is the sum of what the
     ranks accumulated, divided by their number, whichever parameters each of them used.
 
-    It derives from torch's class so that frameworks recognise it, and shares none of its machinery.
+    It derives from torch's class so that frameworks recognise it, but does not use its reducer.
     """
 
     def __init__(
@@ -104,6 +104,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
         find_channel = functools.partial(channel_of, self.process_group)
         return _C.Reducer(self.module, self.parameters_to_ignore, find_channel, options)
+
+    def will_sync_module_buffers(self) -> bool:
+        """Never before a forward pass, which is what torch's method asks."""
+        return False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_ids:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from isograd import _C, _listed_modules
+from isograd._data_parallel import DistributedDataParallel
 from isograd._materialize import materialize
-from isograd.data_parallel import DistributedDataParallel
-from isograd.sharded_optimizer import ShardedOptimizer
+from isograd._sharded_optimizer import ShardedOptimizer
 
 
 class ShardedDataParallel(DistributedDataParallel):

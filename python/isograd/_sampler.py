@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from isograd import _C
+from isograd._groups import group_or_default
 
 
 class DistributedSampler(torch.utils.data.Sampler[int]):
@@ -26,11 +27,9 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
         self._dataset = dataset
         self._shuffle = shuffle
         self._seed = seed
-        self._rank = dist.get_rank(process_group)
-        self._ranks = dist.get_world_size(process_group)
+        group = group_or_default(process_group)
+        self._rank, self._ranks = group.rank(), group.size()
         self._epoch = 0
-        if self._rank < 0:
-            raise _C.UsageError("This rank is not a member of the sampler's process group.")
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -1,7 +1,6 @@
 """Pipeline parallelism, as stages times replicas."""
 
 import functools
-import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -10,12 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
-from torch.utils import _pytree
 
 from isograd import _C, _splitting
 from isograd._groups import channel_of, group_or_default
-
-Tensors = list[torch.Tensor | None]
+from isograd._losses import Loss, value_and_count
+from isograd._packing import Tensors, Tree, pack, unpack
 
 # In the order of C++'s enumerations.
 _CHOICES = {
@@ -37,7 +35,7 @@ class Pipeline(nn.Module):
     def __init__(
         self,
         model: nn.Module | Iterable[nn.Module | _splitting.Factory],
-        loss_fn: Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, int | torch.Tensor]],
+        loss_fn: Callable[[Any, Any], Loss],
         stages: int | None = None,
         microbatches: int | None = None,
         *,
@@ -140,7 +138,11 @@ class Pipeline(nn.Module):
                     yield f"{prefix}.{name}" if prefix else name, tensor
 
     def state_dict(  # type: ignore[override]
-        self, *, prefix: str = "", keep_vars: bool = False
+        self,
+        *,
+        destination: dict[str, Any] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
     ) -> dict[str, Any]:
         """Local. This rank's entries of the unsplit model's."""
         state: dict[str, Any] = OrderedDict()
@@ -154,10 +156,11 @@ class Pipeline(nn.Module):
                 state = {name: value for name, value in state.items() if name not in names}
             elif any(name in state for name in names):
                 state |= dict.fromkeys(names, tensor)
-        return {
-            prefix + name: v.detach() if isinstance(v, torch.Tensor) and not keep_vars else v
-            for name, v in state.items()
-        }
+        entries = {} if destination is None else destination
+        for name, value in state.items():
+            detaches = isinstance(value, torch.Tensor) and not keep_vars
+            entries[prefix + name] = value.detach() if detaches else value
+        return entries
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -201,61 +204,19 @@ class Pipeline(nn.Module):
         raise _C.UsageError("A Pipeline cannot be copied or pickled. Use isograd.save.")
 
 
-class _Tree:
-    """Any nest of containers, as its tensors and the rest."""
-
-    def __init__(self, value: Any) -> None:
-        # torch's containers would turn a shape into a tuple.
-        leaves, self._spec = _pytree.tree_flatten(value, lambda each: isinstance(each, torch.Size))
-        self.tensors: Tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
-        self._others = {i: v for i, v in enumerate(leaves) if not isinstance(v, torch.Tensor)}
-
-    def filled(self, tensors: Sequence[torch.Tensor | None]) -> Any:
-        leaves: list[Any] = list(tensors)
-        for index, value in self._others.items():
-            leaves.insert(index, value)
-        return _pytree.tree_unflatten(leaves, self._spec)
-
-
-class _Slot:
-    """Stands for a tensor in what is pickled."""
-
-
-def _pack(value: Any) -> Tensors:
-    """One tensor travels as it is. Anything else also has a tensor of the rest, and a None."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    tree = _Tree(value)
-    rest = pickle.dumps(tree.filled([_Slot] * len(tree.tensors)))  # type: ignore[list-item]
-    return [*tree.tensors, torch.frombuffer(bytearray(rest), dtype=torch.uint8), None]
-
-
-def _unpack(tensors: Tensors) -> Any:
-    if len(tensors) == 1:
-        return tensors[0]
-    *values, rest, _ = tensors
-    assert rest is not None
-    found = iter(values)
-    return _pytree.tree_map(
-        lambda leaf: next(found) if leaf is _Slot else leaf,
-        pickle.loads(bytes(rest.tolist())),
-        is_leaf=lambda each: isinstance(each, torch.Size),
-    )
-
-
 class _Call:
     """Gives the executor tensors, and the model the containers that they came in."""
 
     def __init__(self, pipeline: Pipeline, inputs: Any, targets: Any) -> None:
         self._pipeline = pipeline
-        self.inputs = _Tree(inputs)
-        self._targets = _Tree(targets)
-        self.output: _Tree | None = None
+        self.inputs = Tree(inputs)
+        self._targets = Tree(targets)
+        self.output: Tree | None = None
         self.arguments = (self.inputs.tensors, self._targets.tensors, self.compute, self._loss)
 
     def compute(self, part: int, tensors: Tensors) -> Tensors:
         pipeline = self._pipeline
-        value = self.inputs.filled(tensors) if part == 0 else _unpack(tensors)
+        value = self.inputs.filled(tensors) if part == 0 else unpack(tensors)
         module = pipeline._parts[str(part)]
         if pipeline._is_traced and isinstance(value, tuple):
             value = module(*value)
@@ -264,18 +225,15 @@ class _Call:
         else:
             value = module(value)
         if part < pipeline._last_part:
-            return _pack(value)
-        self.output = _Tree(value)
+            return pack(value)
+        self.output = Tree(value)
         tensors, self.output.tensors = self.output.tensors, []
         return tensors
 
     def _loss(self, outputs: Tensors, targets: Tensors) -> tuple[torch.Tensor, int | None]:
         assert self.output is not None
         loss = self._pipeline._loss_fn(self.output.filled(outputs), self._targets.filled(targets))
-        value, count = loss if isinstance(loss, tuple) else (loss, None)
-        if not isinstance(value, torch.Tensor):
-            raise _C.UsageError(f"loss_fn must give a tensor, or that and a count, not {loss!r}.")
-        return value, None if count is None else int(count)
+        return value_and_count(loss)
 
 
 def _choice(name: str, value: str) -> int:

@@ -11,10 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from isograd import _C
+from isograd._data_parallel import DistributedDataParallel
 from isograd._groups import channel_of, group_or_default
-from isograd.data_parallel import DistributedDataParallel
+from isograd._losses import Loss, value_and_count
 
-_LossFunction = Callable[[Any, int], torch.Tensor | tuple[torch.Tensor, int | torch.Tensor]]
+_LossFunction = Callable[[Any, int], Loss]
 _OptimizerFactory = Callable[[list[torch.Tensor]], Optimizer]
 
 # In the order of C++'s enumerations.
@@ -101,7 +102,7 @@ def verify(
     def wrapped_step(model: nn.Module) -> None:
         # torch's wrapper reduces only while it lives.
         wrapped = wrapper(model)
-        torch.autograd.backward(_value_and_count(loss(wrapped, group.rank()))[0])
+        torch.autograd.backward(value_and_count(loss(wrapped, group.rank()))[0])
 
     def make() -> _Specimen:
         return _Specimen(make_model(), loss, step or wrapped_step, optimizer)
@@ -114,17 +115,6 @@ def verify(
         for name, of, error, ranks, cause, message in rows
     ]
     return Verification(differences, without_dropout, summary)
-
-
-def _value_and_count(result: object) -> tuple[torch.Tensor, int | None]:
-    match result:
-        case torch.Tensor():
-            return result, None
-        case (torch.Tensor() as value, int() | torch.Tensor() as count):
-            return value, int(count)
-    raise _C.UsageError(
-        f"verify's loss must return a tensor, or a tensor and a count, not {type(result).__name__}."
-    )
 
 
 class _Specimen:
@@ -154,7 +144,7 @@ class _Specimen:
                 module.training = False
 
     def loss(self, replica: int) -> tuple[torch.Tensor, int | None]:
-        return _value_and_count(self._loss(self.model, replica))
+        return value_and_count(self._loss(self.model, replica))
 
     def step(self) -> None:
         result = self._step(self.model)

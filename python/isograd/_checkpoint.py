@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from isograd import _C
+from isograd._data_parallel import DistributedDataParallel
 from isograd._groups import channel_of
-from isograd.data_parallel import DistributedDataParallel
-from isograd.pipeline import Pipeline
+from isograd._pipeline import Pipeline
 
 _EXTRA_STATE = "_extra_state"
 
@@ -21,14 +21,15 @@ def save(
     model: nn.Module | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     extra: object = None,
+    *,
     rank_state: object = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Makes the folder `path` a checkpoint, or replaces the one that it is, atomically and durably.
 
-    Collective over `process_group`, by default that of the sharded optimizer or of the model's
-    wrapper. With none of those it is local. If any rank fails, all get an error that is not fatal,
-    and the last checkpoint stays.
+    Collective over `process_group`, by default that of the pipeline, of the sharded optimizer,
+    of the sharded parameters or of the model's wrapper. With none of those it is local. If any rank
+    fails, all get an error that is not fatal, and the last checkpoint stays.
 
     `extra` is saved from rank 0, and `rank_state` from every rank. Each may be None, a bool, int,
     float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
@@ -42,6 +43,7 @@ def load(
     path: str | os.PathLike[str],
     model: nn.Module | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    *,
     process_group: dist.ProcessGroup | None = None,
 ) -> Any:
     """Restores the model and the optimizer that are given, and returns `extra`.

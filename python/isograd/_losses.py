@@ -1,0 +1,19 @@
+"""What users' loss functions return."""
+
+import torch
+
+from isograd import _C
+
+#: As C++'s `Loss`: a tensor, or that and the number of items behind it.
+Loss = torch.Tensor | tuple[torch.Tensor, int | torch.Tensor | None]
+
+
+def value_and_count(loss: object) -> tuple[torch.Tensor, int | None]:
+    match loss:
+        case torch.Tensor():
+            return loss, None
+        case (torch.Tensor() as value, None):
+            return value, None
+        case (torch.Tensor() as value, count) if int(count) == count:
+            return value, int(count)
+    raise _C.UsageError(f"A loss must be a tensor, or that and a whole count, not {loss!r}.")
