@@ -59,7 +59,8 @@ def parse(lines: Iterable[str]) -> Measurements:
     """Reads records that are either `{"setup": {NAME: VALUE}}` or the fields of a `Series`."""
     setup: dict[str, str] = {}
     series = []
-    for line in lines:
+    # A peer's compiler may write lines of its own.
+    for line in (line for line in lines if line.startswith("{")):
         record = json.loads(line)
         if "setup" in record:
             setup.update(record["setup"])

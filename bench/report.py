@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from measurements import Measurements, Series, Spread
-from suites import MEMORY_LEVELS, MEMORY_RANKS, MEMORY_SLACK, Ratio, Suite, Target
+from suites import MEMORY_LEVELS, MEMORY_RANKS, MEMORY_SCALES, MEMORY_SLACK, Ratio, Suite, Target
 
 
 def report(suite: Suite, results: Measurements) -> str:
@@ -36,6 +36,17 @@ def memory_report(bytes_with: Callable[[str], float]) -> str:
     headings = ["Level", "Ideal", "isograd", "÷ ideal", f"At most {MEMORY_SLACK}", "Peer"]
     title = f"Peak bytes per parameter and rank, on {MEMORY_RANKS} ranks:"
     return f"## Memory\n\n{title}\n\n{_table(headings, rows)}"
+
+
+def memory_scale_report(bytes_with: Callable[[str, int, int], float]) -> str:
+    """A section on what `bytes_with(sharder, depth, width)` measures."""
+    rows = [
+        [sharder, *(f"{bytes_with(sharder, *shape):.2f}" for shape in MEMORY_SCALES.values())]
+        for sharder in ("unsharded", "level_2", "level_3")
+    ]
+    title = f"Peak bytes per parameter and rank, on {MEMORY_RANKS} ranks:"
+    table = _table(["Step", *MEMORY_SCALES], rows)
+    return f"## Memory at ten times the size\n\n{title}\n\n{table}"
 
 
 def _times(suite: Suite, results: Measurements) -> str:

@@ -7,13 +7,18 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from chart import chart
 from measurements import parse
-from report import memory_report, report
+from report import memory_report, memory_scale_report, report
 from suites import GPU_SUITES, MEMORY_RANKS, SUITES, WORKLOADS
 
+_MEMORY_REPORTS: Mapping[str, Callable[..., str]] = {
+    "memory": memory_report,
+    "memory-scale": memory_scale_report,
+}
 _RANKS = 2
 _ROUNDS = 15
 _QUICK_ROUNDS = 3
@@ -74,7 +79,7 @@ def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder of the built programs")
     parser.add_argument(
-        "--suite", nargs="+", action="extend", choices=[*SUITES, "memory"], help="run only these"
+        "--suite", nargs="+", action="extend", choices=[*SUITES, *_MEMORY_REPORTS], help="run only these"
     )
     parser.add_argument(
         "--workload", nargs="+", action="extend", choices=WORKLOADS, help="run only these workloads"
@@ -85,6 +90,8 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--gpu-ranks", metavar="N", type=int, help="time the step on GPUs instead, with N ranks"
     )
+    parser.add_argument("--chart", metavar="FILE", type=Path, help="draw the steps' costs, as SVG")
+    parser.add_argument("--deepspeed", type=Path, help="a folder that has DeepSpeed's package")
     return parser.parse_args()
 
 
@@ -100,6 +107,7 @@ def main() -> None:
         launcher = _MPIRUN
         suites = {name: SUITES[name] for name in options.suite or SUITES if name in SUITES}
         print(f"# Benchmarks\n\n{_RANKS} ranks, each with one thread and core of {_cpu_model()}.")
+    measured = {}
     for name, suite in suites.items():
         chosen = [case for case in suite.cases if case in (options.workload or ())]
         if options.workload and not chosen and not options.suite:
@@ -111,16 +119,28 @@ def main() -> None:
             print(f"\n## {suite.title}\n\nNot run: it needs network namespaces.", flush=True)
             continue
         start = hosts if suite.on_two_hosts else launcher
+        if suite.needs_deepspeed and not options.deepspeed:
+            print(f"\n## {suite.title}\n\nNot run: it needs DeepSpeed.", flush=True)
+            continue
+        if suite.needs_deepspeed:
+            path = os.pathsep.join([str(options.deepspeed), os.environ.get("PYTHONPATH", ".")])
+            kernels = f"TORCH_EXTENSIONS_DIR={options.deepspeed / 'kernels'}"
+            start = ["env", f"PYTHONPATH={path}", kernels, *own_launcher, str(_RANKS)]
         results = parse(lines_of(start, suite.program, options.bin, arguments, _FOR_TIMING))
         print(f"\n{report(suite, results)}", flush=True)
+        measured[name] = results
+    if options.chart:
+        options.chart.write_text(chart(measured), encoding="utf-8")
 
-    def bytes_with(sharder: str) -> float:
+    def bytes_with(sharder: str, *shape: int) -> float:
         print(f"Measuring memory with {sharder}...", file=sys.stderr)
         launcher = [*own_launcher, str(MEMORY_RANKS)]
-        return float(lines_of(launcher, "memory.py", options.bin, [sharder], {})[-1])
+        arguments = [sharder, *map(str, shape)]
+        return float(lines_of(launcher, "memory.py", options.bin, arguments, {})[-1])
 
-    if "memory" in options.suite if options.suite else not (options.workload or options.gpu_ranks):
-        print(f"\n{memory_report(bytes_with)}", flush=True)
+    for name, section in _MEMORY_REPORTS.items():
+        if name in options.suite if options.suite else not (options.workload or options.gpu_ranks):
+            print(f"\n{section(bytes_with)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,8 @@ void run(const isograd::Group& world, const std::vector<std::string>& arguments)
     ShardedTrainer gradients(new_copy(), world, ShardedTrainer::Sharded::Gradients);
     compete(workload,
             {{"alone", "default", [&] { alone.step(); }},
+             // Shows how much a divided update can save at most.
+             {"no update", "default", [&] { alone.compute_gradients(); }},
              {"unsharded", "default", [&] { unsharded.step(); }},
              state.enter("level 1", drop),
              gradients.enter("level 2", drop)},

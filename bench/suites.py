@@ -39,6 +39,7 @@ class Suite:
     ratios: Sequence[Ratio]
     targets: Sequence[Target]
     on_two_hosts: bool = False
+    needs_deepspeed: bool = False
 
 
 _KIB, _MIB = 2**10, 2**20
@@ -62,7 +63,7 @@ _GLOO_TARGETS = [
 ]
 _STEP_TARGET = Target(_STEP_COST, "at most", 1.15, WORKLOADS)
 _SHARDED_COSTS = [Ratio("level 1", "alone"), Ratio("level 2", "alone")]
-_SHARDED_TARGET = Target(Ratio("level 2", "alone"), "at most", 1, WORKLOADS)
+_SHARDED_TARGET = Target(Ratio("level 2", "alone"), "at most", 0.95, WORKLOADS)
 _OVER_FSDP2 = Ratio("FSDP2", "level 3")
 _CHECKS_COST = Ratio("checked", "unchecked")
 #: These cases count the bytes between the hosts in a step, in place of its seconds.
@@ -116,7 +117,7 @@ SUITES = {
         turn_milliseconds=150,
         case_heading="Workload",
         cases={workload: workload for workload in WORKLOADS},
-        ratios=[Ratio("unsharded", "alone"), *_SHARDED_COSTS],
+        ratios=[Ratio("no update", "alone"), Ratio("unsharded", "alone"), *_SHARDED_COSTS],
         targets=[_SHARDED_TARGET],
     ),
     "python-sharded-step": Suite(
@@ -131,6 +132,41 @@ SUITES = {
             _OVER_FSDP2,
         ],
         targets=[_SHARDED_TARGET, Target(_OVER_FSDP2, "at least", 2, WORKLOADS)],
+    ),
+    "deepspeed-all-reduce": Suite(
+        title="All-reduce of float32 beside DeepSpeed's",
+        program="deepspeed_all_reduce.py",
+        turn_milliseconds=25,
+        case_heading="Size",
+        cases=_SIZES,
+        ratios=[Ratio("DeepSpeed", "isograd")],
+        targets=[],
+        needs_deepspeed=True,
+    ),
+    "deepspeed-step": Suite(
+        title="Sharded training step beside DeepSpeed's",
+        program="deepspeed_step.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={workload: workload for workload in WORKLOADS},
+        ratios=[Ratio("DeepSpeed", "alone"), Ratio("DeepSpeed", "level 2")],
+        targets=[],
+        needs_deepspeed=True,
+    ),
+    "scale": Suite(
+        title="Training step at ten times the size",
+        program="scale.py",
+        turn_milliseconds=100,
+        case_heading="Step",
+        cases={
+            "alone": "Alone",
+            "unsharded": "Unsharded",
+            "level_2": "Level 2",
+            "level_3": "Level 3",
+            "start": "Wrapping at level 2, and the first step",
+        },
+        ratios=[Ratio("10 × elements", "base"), Ratio("10 × tensors", "base")],
+        targets=[],
     ),
     "pipeline": Suite(
         title="Forward and backward in 2 stages and 8 micro-batches",
@@ -205,3 +241,5 @@ MEMORY_LEVELS = (
     ("level_2", "FairScale", "fairscale", 4 + 12 / MEMORY_RANKS),
     ("level_3", "FSDP2", "fsdp2", 16 / MEMORY_RANKS + 4 * 2 / 16),
 )
+#: The depth and width of the models on which memory's growth is shown.
+MEMORY_SCALES = {"base": (32, 512), "10 × elements": (32, 1620), "10 × tensors": (320, 512)}

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from tools import lint, packages
@@ -16,13 +17,17 @@ from tools.environments import (
     add_packages,
     find_torch,
     is_supported,
+    side_package,
 )
 from tools.host import ROOT, Command, DevError, run, say
 
 _ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
 # What examples/python imports. Its tests and mypy need these.
 _EXAMPLE_REQUIREMENTS = ("accelerate==1.16.0", "lightning==2.6.6", "transformers==5.27.1")
-_PEER_REQUIREMENTS = ("fairscale==0.4.13",)
+# Accelerate and transformers would import it if they found it.
+_DEEPSPEED = "deepspeed==0.20.3"
+_FOR_DEEPSPEED = "einops hjson msgpack packaging psutil py-cpuinfo pydantic setuptools tqdm"
+_PEER_REQUIREMENTS = ("fairscale==0.4.13", *_FOR_DEEPSPEED.split())
 _TEST_REQUIREMENTS = ("pytest>=8", *_EXAMPLE_REQUIREMENTS)
 
 
@@ -86,8 +91,12 @@ def _bench(options: argparse.Namespace) -> None:
     build = _set_up(options, (*packages.BUILD, *packages.MPI, packages.PYTHON_HEADERS))
     add_packages(build.torch, _PEER_REQUIREMENTS)
     build.make(["isograd_cli", "bench/all", "python/all"], [BENCHMARKS, PYTHON])
-    script = ROOT / "bench/run.py"
-    _become(["python", script, "--bin", build.folder / "bin", *options.passed_on], build)
+    command: list[str | Path] = ["python", ROOT / "bench/run.py", "--bin", build.folder / "bin"]
+    try:
+        command += ["--deepspeed", side_package(build.torch, _DEEPSPEED)]
+    except DevError as error:
+        say(f"going on without DeepSpeed: {error}")
+    _become([*command, *options.passed_on], build)
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -65,6 +65,18 @@ def add_packages(torch: Torch, requirements: Sequence[str]) -> None:
         done.touch()
 
 
+def side_package(torch: Torch, requirement: str) -> Path:
+    """A folder with only this package, for one whose mere presence would change others' ways."""
+    folder = torch.venv / f"side-{_digest([requirement])}"
+    with locked(torch.venv):
+        if not (folder / "installed").exists():
+            say(f"installing {requirement} into {folder}")
+            flags = ["--quiet", "--no-deps", "--no-build-isolation", "--upgrade", "--target"]
+            run([torch.venv / "bin/python", "-I", "-m", "pip", "install", *flags, folder, requirement])
+            (folder / "installed").touch()
+    return folder
+
+
 def ensure_venv(venv: Path, create: Callable[[], None], proof: str = "*") -> None:
     """Calls `create` unless `venv` is whole and has a package that matches the glob `proof`.
 

@@ -1,5 +1,6 @@
 """Times a float32 sum through torch.distributed. Each case is a size in bytes."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,11 +9,8 @@ from gloo_groups import gloo_groups
 from rounds import Contender, compete, start
 
 
-def _enter(
-    name: str, settings: str, tensor: torch.Tensor, group: dist.ProcessGroup | None
-) -> Contender:
-    """Checks the sum, and leaves zeros in `tensor`, which can be summed without overflow."""
-    call = partial(dist.all_reduce, tensor, group=group)
+def enter(name: str, settings: str, tensor: torch.Tensor, call: Callable[[], object]) -> Contender:
+    """Checks `call`'s sum, and leaves zeros in `tensor`, which can be summed without overflow."""
     # Small integers add exactly in any order, and a prime period shows a misplaced chunk.
     pattern = (torch.arange(tensor.numel()) % 8191 + 1).float()
     tensor.copy_(pattern * (dist.get_rank() + 1))
@@ -28,8 +26,9 @@ def main() -> None:
     groups = gloo_groups()
     for size in plan.cases:
         tensor = torch.empty(int(size) // torch.float32.itemsize)
-        ours = _enter("isograd", "default", tensor, dist.group.WORLD)
-        peers = [_enter("Gloo", settings, tensor, group) for settings, group in groups.items()]
+        call = partial(dist.all_reduce, tensor)
+        ours = enter("isograd", "default", tensor, call)
+        peers = [enter("Gloo", name, tensor, partial(call, group=g)) for name, g in groups.items()]
         compete(size, [ours, *peers], plan)
     dist.destroy_process_group()
 

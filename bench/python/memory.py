@@ -1,7 +1,10 @@
 """Prints the bytes per parameter that training takes with the sharder named on the command line.
 
+A depth and a width may follow, for another model than the usual one.
+
 That is the mean over the ranks of each one's highest proportional set size, less its size before
-the model existed. It is read after each layer's forward, gradient and update.
+the model existed. It is read after each update, and after the forward and
+the gradients of at least 16 layers, evenly spaced.
 """
 
 import gc
@@ -29,7 +32,9 @@ def _set_size() -> int:
     return 1024 * int(found[1])
 
 
-def _highest_size(sharder: sharders.Sharder, group: dist.ProcessGroup, width: int) -> int:
+def _highest_size(
+    sharder: sharders.Sharder, group: dist.ProcessGroup, depth: int, width: int
+) -> int:
     sizes = []
 
     def sample(*unused: object) -> None:
@@ -39,11 +44,12 @@ def _highest_size(sharder: sharders.Sharder, group: dist.ProcessGroup, width: in
         sample()
         output.register_hook(sample)  # type: ignore[no-untyped-call]
 
-    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(_LAYERS)))
-    for layer in model:
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+    watched = list(model)[:: depth // _LAYERS]
+    for layer in watched:
         layer.register_forward_hook(after_layer)
     sharded = sharder(model, list(model), group)
-    for parameter in model.parameters():
+    for parameter in (p for layer in watched for p in layer.parameters()):
         parameter.register_post_accumulate_grad_hook(sample)  # type: ignore[no-untyped-call]
     for _ in range(_STEPS):
         sharders.step(sharded, lambda model: model(torch.randn(_ROWS, width)).square().mean())
@@ -57,15 +63,16 @@ def main() -> None:
     group = dist.new_group(backend="gloo")
     assert isinstance(group, dist.ProcessGroup)
     sharder = getattr(sharders, sys.argv[1])
-    _highest_size(sharder, group, 128)  # Loads the code that training runs.
+    depth, width = map(int, sys.argv[2:] or (_LAYERS, _WIDTH))
+    _highest_size(sharder, group, _LAYERS, 128)  # Loads the code that training runs.
     gc.collect()
     dist.barrier()
     before = _set_size()
     dist.barrier()
-    growth = torch.tensor(float(_highest_size(sharder, group, _WIDTH) - before))
+    growth = torch.tensor(float(_highest_size(sharder, group, depth, width) - before))
     dist.all_reduce(growth, dist.ReduceOp.AVG)
     if dist.get_rank() == 0:
-        print(growth.item() / (_LAYERS * (_WIDTH + 1) * _WIDTH))
+        print(growth.item() / (depth * (width + 1) * width))
     dist.destroy_process_group()
 
 

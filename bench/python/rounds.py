@@ -67,11 +67,11 @@ class Contender:
             call()
 
 
-def start() -> Plan:
+def start(join: Callable[[], object] = isograd.init) -> Plan:
     """Joins the job, prints the set-up, and reads the plan from the command line."""
     if len(sys.argv) < 4:
         sys.exit("Expected ROUNDS TURN_MILLISECONDS CASE..., as run.py passes.")
-    isograd.init()
+    join()
     record_setup({"torch": torch.__version__, "Python": sys.version.split()[0]})
     return Plan(int(sys.argv[1]), int(sys.argv[2]) / 1000, sys.argv[3:])
 

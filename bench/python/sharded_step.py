@@ -2,7 +2,7 @@
 
 import gc
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import sharders
@@ -12,8 +12,6 @@ from rounds import Contender, Plan, compete, race
 from step import run_on_cpus
 from torch import nn
 from workloads import in_blocks, make_workload
-
-import isograd
 
 _DUEL_ROUNDS = 3
 
@@ -25,18 +23,13 @@ PEERS: Mapping[str, Mapping[str, sharders.Sharder]] = {
 }
 
 
-class _Case:
+class Case:
     """Makes the contenders of one workload, each with a model of its own."""
 
     def __init__(self, workload: str, device: torch.device) -> None:
         self._workload = workload
         self._device = device
-
-        def unsharded(model: nn.Module, *unused: object) -> sharders.Sharded:
-            optimizer = torch.optim.AdamW(model.parameters(), **sharders.ADAMW)
-            return isograd.DistributedDataParallel(model), optimizer
-
-        self._expected_drop = self._try(unsharded, None)[1]
+        self._expected_drop = self._try(sharders.unsharded, None)[1]
 
     def _try(
         self, sharder: sharders.Sharder, group: dist.ProcessGroup | None
@@ -66,22 +59,25 @@ class _Case:
         return Contender(name, settings or "default", step)
 
 
-def _best_of(
-    case: _Case, peer: str, groups: Mapping[str, dist.ProcessGroup], plan: Plan
-) -> Contender:
+def best_of(challengers: Iterable[Contender], plan: Plan) -> Contender:
+    """Duels keep two models in memory, if `challengers` makes them one at a time."""
     best = None
+    for challenger in challengers:
+        if best is not None:
+            old, new = race([best, challenger], _DUEL_ROUNDS, plan.turn_seconds)
+        if best is None or statistics.median(n / o for n, o in zip(new, old, strict=True)) < 1:
+            best = challenger
+        del challenger
+        gc.collect()
+    assert best is not None
+    return best
+
+
+def _variants(case: Case, peer: str, groups: Mapping[str, dist.ProcessGroup]) -> Iterator[Contender]:
     for threads, group in groups.items():
         for settings, sharder in PEERS[peer].items():
             words = ", ".join(word for word in (threads, settings) if word not in ("", "default"))
-            challenger = case.enter(peer, words, sharder, group)
-            if best is not None:
-                old, new = race([best, challenger], _DUEL_ROUNDS, plan.turn_seconds)
-                if statistics.median(n / o for n, o in zip(new, old, strict=True)) >= 1:
-                    challenger = best
-            best = challenger
-            gc.collect()
-    assert best is not None
-    return best
+            yield case.enter(peer, words, sharder, group)
 
 
 def measure(
@@ -92,7 +88,7 @@ def measure(
     peers: tuple[str, ...] = tuple(PEERS),
 ) -> None:
     """Collective. `groups` are for the peers, by the name of their threads' policy."""
-    case = _Case(workload, device)
+    case = Case(workload, device)
     ours = {
         "alone": sharders.alone,
         "level 1": sharders.level_1,
@@ -100,7 +96,8 @@ def measure(
         "level 3": sharders.level_3,
     }
     contenders = [case.enter(name, "", sharder, None) for name, sharder in ours.items()]
-    compete(workload, contenders + [_best_of(case, peer, groups, plan) for peer in peers], plan)
+    contenders += [best_of(_variants(case, peer, groups), plan) for peer in peers]
+    compete(workload, contenders, plan)
 
 
 if __name__ == "__main__":

@@ -21,20 +21,24 @@ Sharded = tuple[nn.Module, Optimizer]
 Sharder = Callable[..., Sharded]
 
 
-def alone(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+def alone(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
     return model, AdamW(model.parameters(), **ADAMW)
 
 
-def level_1(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+def unsharded(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
+    return isograd.DistributedDataParallel(model), AdamW(model.parameters(), **ADAMW)
+
+
+def level_1(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
     optimizer = isograd.ShardedOptimizer(model.parameters(), AdamW, **ADAMW)
     return isograd.DistributedDataParallel(model), optimizer
 
 
-def level_2(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+def level_2(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
     return level_3(model, (), group)
 
 
-def level_3(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+def level_3(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
     optimizer = isograd.ShardedOptimizer(model.parameters(), AdamW, **ADAMW)
     return isograd.ShardedDataParallel(model, optimizer, blocks), optimizer
 

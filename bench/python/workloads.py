@@ -11,6 +11,9 @@ _WORDS = 8192
 _TOKENS = 64
 _WIDTH = 384
 _HEADS = 6
+#: The layers and widths of deep, and of its forms that show how costs grow.
+SCALES = {"base": (100, 160), "10 × elements": (100, 510), "10 × tensors": (1000, 160)}
+_DEEP = {"deep": (100, 64), **SCALES}
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,10 @@ def make_workload(name: str, rank: int) -> Workload:
         case "tiny":
             layers = [nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh()]
             return regression([*layers, nn.Linear(256, 8)], 64, 64, 8)
-        case "deep":
-            layers = [part for _ in range(100) for part in (nn.Linear(64, 64), nn.LayerNorm(64))]
-            return regression(layers, 32, 64, 64)
+        case _ if name in _DEEP:
+            depth, width = _DEEP[name]
+            pairs = ((nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(depth))
+            return regression([part for pair in pairs for part in pair], 32, width, width)
         case "wide":
             layers = [part for _ in range(6) for part in (nn.Linear(2048, 2048), nn.ReLU())]
             return regression(layers, 16, 2048, 2048)

@@ -9,7 +9,8 @@
 
 namespace gpt {
 
-/// How the gradients of two copies of a model compare.
+/// How the gradients of two copies of a model compare. Unlike `isograd::verify`, this looks at the
+/// model that is being trained, and tells equal bits from rounding.
 struct Comparison {
   enum class Verdict : std::uint8_t { BitIdentical, WithinRounding, Different };
 

@@ -17,22 +17,21 @@ class PythonSpecimen final : public verification::Specimen {
       : object_(share(object)), model_(model_of(object.attr("model"), {})) {}
 
   [[nodiscard]] const Model& model() const override { return *model_; }
-  void stop_dropout() override { call("stop_dropout"); }
-  void step() override { call("step"); }
+  void zero_dropout() override { call("zero_dropout"); }
+  void stop_training() override { call("stop_training"); }
+  bool step() override { return call<bool>("step"); }
   void update(const std::vector<at::Tensor>& parameters) override { call("update", parameters); }
 
   Loss loss(int replica) override {
-    const py::gil_scoped_acquire gil;
-    const auto [value, count] =
-        object_->attr("loss")(replica).cast<std::pair<at::Tensor, std::optional<std::int64_t>>>();
-    return {value, count};
+    return std::make_from_tuple<Loss>(
+        call<std::pair<at::Tensor, std::optional<std::int64_t>>>("loss", replica));
   }
 
  private:
-  template <typename... Arguments>
-  void call(const char* method, const Arguments&... arguments) {
+  template <typename Result = void, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) {
     const py::gil_scoped_acquire gil;
-    object_->attr(method)(arguments...);
+    return object_->attr(method)(arguments...).template cast<Result>();
   }
 
   std::shared_ptr<py::object> object_;
@@ -61,6 +60,7 @@ py::tuple run(const py::function& make, Channel& channel, bool has_own_step,
 
 void bind_verify(py::module_& module) {
   module.def("verify", run);
+  module.def("refuse_synchronised_norm", verification::refuse_synchronised_norm);
   module.def("refuse_lone_optimizer", verification::refuse_lone_optimizer);
 }
 

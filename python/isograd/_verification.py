@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
 from isograd import _C
@@ -16,6 +17,7 @@ from isograd._groups import channel_of, group_or_default
 from isograd._losses import Loss, value_and_count
 
 _LossFunction = Callable[[Any, int], Loss]
+_Step = Callable[[Any], Optimizer | Sequence[Optimizer] | torch.Tensor | None]
 _OptimizerFactory = Callable[[list[torch.Tensor]], Optimizer]
 
 # In the order of C++'s enumerations.
@@ -76,7 +78,7 @@ def verify(
     loss: _LossFunction,
     *,
     wrap: Callable[[Any], nn.Module] | None = None,
-    step: Callable[[Any], Optimizer | None] | None = None,
+    step: _Step | None = None,
     optimizer: _OptimizerFactory | None = None,
     replicas: int | None = None,
     tolerance: float | None = None,
@@ -89,7 +91,7 @@ def verify(
 
     The step is this rank's loss on `wrap(model)`, by default a `DistributedDataParallel`. For any
     other, `step(model)` sets the model up and runs forward and backward. It may return its
-    optimizer, before that has stepped. `optimizer(parameters)` makes that of one process, by
+    optimizers, before they have stepped. `optimizer(parameters)` makes that of one process, by
     default SGD with a learning rate of 1. Rank 0 prints the summary if anything differs.
     """
     if wrap is not None and step is not None:
@@ -124,7 +126,7 @@ class _Specimen:
         self,
         model: nn.Module,
         loss: _LossFunction,
-        step: Callable[[Any], Optimizer | None],
+        step: _Step,
         factory: _OptimizerFactory | None,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -133,28 +135,40 @@ class _Specimen:
         self._loss = loss
         self._step = step
         self._factory = factory
-        self._optimizer: Optimizer | None = None
+        self._optimizers: list[Any] = []
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm):
                 module.eval()
 
-    def stop_dropout(self) -> None:
+    def zero_dropout(self) -> None:
         for module in self.model.modules():
-            if not hasattr(module, "running_mean"):
+            if isinstance(module, _DropoutNd):
+                module.p = 0.0
+            elif isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+                module.dropout = 0.0
+
+    def stop_training(self) -> None:
+        for module in self.model.modules():
+            if not hasattr(module, "running_mean") and not isinstance(module, nn.RNNBase):
                 module.training = False
 
     def loss(self, replica: int) -> tuple[torch.Tensor, int | None]:
         return value_and_count(self._loss(self.model, replica))
 
-    def step(self) -> None:
+    def step(self) -> bool:
         result = self._step(self.model)
         # A step that is a lambda may return its loss.
-        self._optimizer = result if hasattr(result, "param_groups") else None
-        if self._optimizer is not None and self._factory is None:
+        if result is not None and not isinstance(result, torch.Tensor):
+            self._optimizers = list(result) if isinstance(result, Sequence) else [result]
+        if not all(hasattr(each, "param_groups") for each in self._optimizers):
+            raise _C.UsageError(f"verify's step must return optimizers or None, not {result!r}.")
+        if self._optimizers and self._factory is None:
             _C.refuse_lone_optimizer()
+        if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in self.model.modules()):
+            _C.refuse_synchronised_norm()
+        return bool(self._optimizers)
 
     def update(self, parameters: list[torch.Tensor]) -> None:
-        if self._optimizer is not None:
-            self._optimizer.step()
-        elif parameters:
-            (self._factory or functools.partial(torch.optim.SGD, lr=1))(parameters).step()
+        factory = self._factory or functools.partial(torch.optim.SGD, lr=1)
+        for optimizer in self._optimizers or ([factory(parameters)] if parameters else []):
+            optimizer.step()

@@ -35,6 +35,9 @@ class Inquiry {
                               " alone. Look for a forward that bypasses the wrapper, a last pass "
                               "under no_sync, or a parameter that the wrapper does not know.")};
       }
+      if (facts_.replicas.count_nonzero().item<int>() == own.count_nonzero().item<int>()) {
+        continue;  // No other replica has a share to miss.
+      }
       return Diagnosis{
           Cause::RankMissing,
           count_ == 2 ? lacks(1 - replica) : text("It has only the share of ", who(replica), ".")};

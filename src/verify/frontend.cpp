@@ -4,6 +4,9 @@
 #include <isograd/error.h>
 #include <isograd/sync_batch_norm.h>
 #include <isograd/verify.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/dropout.h>
+#include <torch/nn/modules/rnn.h>
 #include <torch/optim/sgd.h>
 
 #include "data_parallel/modules.h"
@@ -12,7 +15,13 @@
 namespace isograd {
 namespace {
 
+namespace nn = torch::nn;
 using detail::OptimizerFactory;
+
+template <typename... Layers, typename Visit>
+void if_one_of(nn::Module& module, Visit visit) {
+  ((module.as<Layers>() != nullptr ? visit(*module.as<Layers>()) : void()), ...);
+}
 
 class FrontendSpecimen final : public verification::Specimen {
  public:
@@ -31,21 +40,32 @@ class FrontendSpecimen final : public verification::Specimen {
 
   [[nodiscard]] const Model& model() const override { return *model_; }
 
-  void stop_dropout() override {
-    auto norms = candidate_.module->modules();
-    std::erase_if(norms, [](const auto& module) {
-      return !module->is_training() ||
-             !module->named_buffers(/*recurse=*/false).contains("running_mean");
+  void zero_dropout() override {
+    for (const auto& module : candidate_.module->modules()) {
+      if_one_of<nn::Dropout, nn::Dropout2d, nn::Dropout3d, nn::AlphaDropout,
+                nn::FeatureAlphaDropout>(*module, [](auto& layer) { layer.options.p(0); });
+      if_one_of<nn::RNN, nn::LSTM, nn::GRU>(*module,
+                                            [](auto& layer) { layer.options_base.dropout(0); });
+      if_one_of<nn::MultiheadAttention>(*module, [](auto& layer) { layer.options.dropout(0); });
+    }
+  }
+
+  void stop_training() override {
+    auto spared = candidate_.module->modules();
+    std::erase_if(spared, [](const auto& module) {
+      bool is_spared = module->named_buffers(/*recurse=*/false).contains("running_mean");
+      if_one_of<nn::RNN, nn::LSTM, nn::GRU>(*module, [&](auto&) { is_spared = true; });
+      return !is_spared || !module->is_training();
     });
     candidate_.module->eval();
-    for (const auto& norm : norms) {
-      norm->train();
+    for (const auto& module : spared) {
+      module->train();
     }
   }
 
   Loss loss(int replica) override { return candidate_.loss(replica); }
 
-  void step() override {
+  bool step() override {
     if (candidate_.step) {
       optimizer_ = candidate_.step();
     } else {
@@ -55,6 +75,12 @@ class FrontendSpecimen final : public verification::Specimen {
     if (optimizer_ && !factory_) {
       verification::refuse_lone_optimizer();
     }
+    for (const auto& module : candidate_.module->modules()) {
+      if (module->as<SyncBatchNorm>() != nullptr && module->is_training()) {
+        verification::refuse_synchronised_norm();
+      }
+    }
+    return optimizer_ != nullptr;
   }
 
   void update(const std::vector<at::Tensor>& parameters) override {

@@ -49,6 +49,13 @@ at::Tensor shaped_like(const at::Tensor& parameter, const at::Tensor& values) {
   return parameter.detach().clone().copy_(flat.view(parameter.sizes()));
 }
 
+void take_values(const at::Tensor& to, const at::Tensor& from) {
+  if (to.layout() == at::kStrided && from.layout() == at::kStrided && to.sizes() == from.sizes() &&
+      to.dtype() == from.dtype() && to.device() == from.device() && !to.equal(from)) {
+    copy_values(to, from);
+  }
+}
+
 double norm_of(const at::Tensor& values) {
   return at::linalg_vector_norm(values, 2, std::nullopt, false, at::kDouble).item<double>();
 }
@@ -56,6 +63,11 @@ double norm_of(const at::Tensor& values) {
 double error_of(const at::Tensor& actual, const at::Tensor& expected, double scale) {
   const double error = norm_of(actual - expected) / scale;
   return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
+}
+
+at::ScalarType coarser(at::ScalarType first, at::ScalarType second) {
+  const bool counts = c10::isFloatingType(second) || c10::isComplexType(second);
+  return counts && precision_of(second).epsilon > precision_of(first).epsilon ? second : first;
 }
 
 Tolerance::Tolerance(at::ScalarType dtype, std::optional<double> chosen)

@@ -13,6 +13,10 @@ at::Tensor values_of(const at::Tensor& tensor);
 /// The reverse: in the dtype and shape of `parameter`, and on its device.
 at::Tensor shaped_like(const at::Tensor& parameter, const at::Tensor& values);
 
+/// Copies, unless the two are not dense tensors of one shape, or are equal: a constant may be an
+/// expanded tensor, which cannot be written to.
+void take_values(const at::Tensor& to, const at::Tensor& from);
+
 double norm_of(const at::Tensor& values);
 /// The norm of the difference over `scale`. Infinite unless that is a number.
 double error_of(const at::Tensor& actual, const at::Tensor& expected, double scale);

@@ -16,6 +16,8 @@
 #include "device/autograd.h"
 #include "device/random.h"
 #include "verify/measures.h"
+#include "device/tensors.h"
+#include "gradients/replicas.h"
 
 namespace isograd::verification {
 namespace {
@@ -24,6 +26,7 @@ namespace autograd = torch::autograd;
 
 /// So that the evidence on 1,024 replicas is no larger than a large parameter.
 constexpr std::int64_t kSampleSize = 4096;
+constexpr std::int64_t kSketchSize = 64;
 /// More are the steps of a recurrent model, not stages.
 constexpr std::size_t kMostUses = 64;
 
@@ -81,6 +84,16 @@ void watch(const std::vector<Use>& uses, const at::Tensor& elements, double weig
   }
 }
 
+at::ScalarType coarsest_under(const at::Tensor& loss) {
+  at::ScalarType dtype = loss.scalar_type();
+  for (const auto& [node, uses] : uses_under(loss)) {
+    for (std::uint32_t input = 0; input < node->num_inputs(); ++input) {
+      dtype = coarser(dtype, node->input_metadata(input).dtype().toScalarType());
+    }
+  }
+  return dtype;
+}
+
 void backward(const Loss& loss) {
   // The mean of no items is NaN, and has no part in the whole.
   if (loss.value.requires_grad() && loss.count != 0) {
@@ -100,24 +113,19 @@ void seed_for(int replica, c10::Device device) {
 Reference::Reference(Specimen& specimen, int replicas)
     : specimen_(specimen), census_(specimen.model()), gradients_(census_.parameters().size()) {
   for (const at::Tensor& buffer : specimen.model().tensors().buffers) {
-    buffers_.emplace_back(buffer.detach(), buffer.detach().clone());
+    buffers_.push_back(buffer.detach().clone());
   }
   std::set<bool> counted;
+  std::set<std::vector<std::uint64_t>> distinct;
   for (int replica = 0; replica < replicas; ++replica) {
     const Loss loss = forward(replica);
     counted.insert(loss.count.has_value());
-    const double weight = weights_.emplace_back(loss.count.value_or(1));
+    dtype_ = coarser(dtype_, coarsest_under(loss.value));
     backward(loss);
-    for (std::size_t parameter = 0; parameter < gradients_.size(); ++parameter) {
-      if (const at::Tensor& own = census_.parameters()[parameter].grad(); own.defined()) {
-        auto& [sum, terms, sparse_dimensions] = gradients_[parameter];
-        const bool stays_sparse = own.is_sparse() && (!sum.defined() || sparse_dimensions > 0);
-        sparse_dimensions = stays_sparse ? own.sparse_dim() : 0;
-        const at::Tensor term = values_of(own).mul_(weight);
-        terms += norm_of(term);
-        sum = sum.defined() ? sum.add_(term) : term;
-      }
-    }
+    add_gradients(weights_.emplace_back(loss.count.value_or(1)));
+    distinct.insert(c10::fmap(census_.parameters(), [](const at::Tensor& parameter) {
+      return parameter.grad().defined() ? checksum(values_of(parameter.grad())) : 0;
+    }));
   }
   if (counted.size() > 1) {
     throw UsageError("verify got a count with the losses of some replicas. Give one for all.");
@@ -139,15 +147,45 @@ Reference::Reference(Specimen& specimen, int replicas)
         "verify has nothing to compare: no replica's loss gives a parameter a gradient. Compute it "
         "with the model that is passed in.");
   }
+  if (replicas > 1 && distinct.size() == 1) {
+    throw UsageError(
+        "verify got the same gradients for all replicas, which would hide most faults. Have the "
+        "loss choose its batch by its second argument.");
+  }
   typical_ = std::sqrt(squares / static_cast<double>(elements));
   std::ranges::for_each(weights_, [&](double& weight) { weight /= total; });
 }
 
-Loss Reference::forward(int replica) {
-  for (const auto& [buffer, first] : buffers_) {
-    if (!buffer.is_sparse() && buffer.sizes() == first.sizes() && !buffer.equal(first)) {
-      buffer.copy_(first);
+void Reference::add_gradients(double weight) {
+  for (std::size_t parameter = 0; parameter < gradients_.size(); ++parameter) {
+    if (const at::Tensor& own = census_.parameters()[parameter].grad(); own.defined()) {
+      auto& [sum, terms, sparse_dimensions] = gradients_[parameter];
+      const bool stays_sparse = own.is_sparse() && (!sum.defined() || sparse_dimensions > 0);
+      sparse_dimensions = stays_sparse ? own.sparse_dim() : 0;
+      const at::Tensor term = values_of(own).mul_(weight);
+      terms += norm_of(term);
+      sum = sum.defined() ? sum.add_(term) : term;
     }
+  }
+}
+
+at::Tensor Reference::sketch() const {
+  const at::Tensor sketch = at::zeros({std::ssize(gradients_), kSketchSize}, at::kDouble);
+  for (std::int64_t index = 0; index < sketch.size(0); ++index) {
+    if (const at::Tensor& values = gradients_[index].values; values.defined()) {
+      const std::int64_t count = std::min(kSketchSize, values.numel());
+      const std::int64_t stride = values.numel() / std::max<std::int64_t>(count, 1);
+      sketch[index].narrow(0, 0, count).copy_(values.as_strided({count}, {stride}));
+    }
+  }
+  return sketch.nan_to_num(0, 0, 0);
+}
+
+Loss Reference::forward(int replica) {
+  // Listed afresh, because a forward may have replaced one.
+  const std::vector<at::Tensor> buffers = specimen_.model().tensors().buffers;
+  for (std::size_t index = 0; buffers.size() == buffers_.size() && index < buffers.size(); ++index) {
+    take_values(buffers[index], buffers_[index]);
   }
   for (const at::Tensor& parameter : census_.parameters()) {
     parameter.mutable_grad().reset();
@@ -175,7 +213,7 @@ std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, a
   for (const auto& [parameter, actual] : wrong) {
     samples[parameter].elements = telling_elements(actual, gradients_[parameter].values);
   }
-  for (int replica = 0; replica < std::ssize(weights_) && !wrong.empty(); ++replica) {
+  for (int replica = 0; replica < std::ssize(weights_); ++replica) {
     const Loss loss = forward(replica);
     auto uses = uses_under(loss.value);
     for (auto& [parameter, each] : samples) {
@@ -201,14 +239,15 @@ std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, a
 }
 
 std::vector<at::Tensor> Reference::update(const std::vector<at::Tensor>& gradients) {
-  const std::vector<at::Tensor>& parameters = census_.parameters();
+  std::vector<at::Tensor> parameters = census_.parameters();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
-    at::Tensor& gradient = parameters[index].mutable_grad();
-    gradient.reset();
+    at::Tensor& parameter = parameters[index];
+    parameter.mutable_grad().reset();
     if (gradients[index].defined()) {
-      gradient = shaped_like(parameters[index], gradients[index]);
+      parameter.set_data(parameter.detach().to(widened(parameter.scalar_type())));
+      const at::Tensor gradient = shaped_like(parameter, gradients[index]);
       const std::int64_t dimensions = gradients_[index].sparse_dimensions;
-      gradient = dimensions > 0 ? gradient.to_sparse(dimensions) : gradient;
+      parameter.mutable_grad() = dimensions > 0 ? gradient.to_sparse(dimensions) : gradient;
     }
   }
   specimen_.update(parameters);

@@ -31,7 +31,7 @@ using Of = Difference::Of;
 constexpr const char* kPurpose = "verify";
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-enum class Dropout : std::uint8_t { On, Off };
+enum class Dropout : std::uint8_t { On, ZeroRates, Evaluation };
 
 /// What a rank has of a gradient or a weight.
 struct Piece {
@@ -46,6 +46,9 @@ Piece gradient_of(const at::Tensor& parameter) {
 }
 
 Piece weight_of(const at::Tensor& parameter) {
+  if (!parameter.is_floating_point() && !parameter.is_complex()) {
+    return {};
+  }
   const SplitWeights* split = SplitWeights::of(parameter);
   return split != nullptr
              ? Piece{split->own(), split->split().range(split->channel()->team().rank).begin}
@@ -64,6 +67,7 @@ class Trial {
     }
     share_values();
     all_or_none(channel, "run the batches alone", [&] { reference_.emplace(*alone_, replicas); });
+    compare_references();
   }
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
@@ -73,14 +77,28 @@ class Trial {
     }
   }
 
-  [[nodiscard]] bool is_random() const { return reference_->is_random(); }
+  /// Collective.
+  [[nodiscard]] bool is_random() { return on_any_rank(reference_->is_random()); }
+
+  /// Whether one process has a gradient for the parameter of this name.
+  [[nodiscard]] bool uses(const std::string& name) const {
+    for (std::size_t index = 0; index < size(); ++index) {
+      if (census_.name(index) == name) {
+        return reference_->gradient(index).values.defined();
+      }
+    }
+    return false;
+  }
 
   /// Collective. Call it once.
   std::vector<Difference> run() {
     seed_for(channel_.team().rank, census_.device());
-    {
-      const c10::AutoGradMode grad_mode(true);
-      subject_->step();
+    const c10::AutoGradMode grad_mode(true);
+    const auto is_sharded = [](const at::Tensor& parameter) {
+      return ShardedGradient::of(parameter.grad()) != nullptr;
+    };
+    if (!subject_->step() && std::ranges::any_of(census_.parameters(), is_sharded)) {
+      throw UsageError("verify's step has sharded the gradients. Have it return its optimizer.");
     }
     const std::vector<at::Tensor> gradients = collect(gradient_of);
     compare_weights(gradients, compare_gradients(gradients));
@@ -90,13 +108,29 @@ class Trial {
  private:
   [[nodiscard]] std::size_t size() const { return census_.parameters().size(); }
 
-  [[nodiscard]] Tolerance tolerance_of(std::size_t parameter) const {
-    return {census_.parameters()[parameter].scalar_type(), request_.tolerance};
+  [[nodiscard]] Tolerance gradient_tolerance() const {
+    return {reference_->dtype(), request_.tolerance};
+  }
+
+  /// Collective.
+  bool on_any_rank(bool fact) {
+    const at::Tensor any = at::tensor({fact ? 1 : 0});
+    channel_.run(Operation::all_reduce(any, ReduceOp::Max), kPurpose);
+    return any.item<int>() != 0;
   }
 
   void make_models(Dropout dropout) {
-    alone_ = request_.make();
-    subject_ = request_.make();
+    // For the random values that are neither parameters nor buffers.
+    for (std::unique_ptr<Specimen>* specimen : {&alone_, &subject_}) {
+      seed_for(-1, c10::kCPU);
+      *specimen = request_.make();
+      if (dropout != Dropout::On) {
+        (*specimen)->zero_dropout();
+      }
+      if (dropout == Dropout::Evaluation) {
+        (*specimen)->stop_training();
+      }
+    }
     census_ = Census(subject_->model());
     const Census other(alone_->model());
     if (describe_parameters(other) != describe_parameters(census_) ||
@@ -115,10 +149,6 @@ class Trial {
       }
       parameter.mutable_grad().reset();
     }
-    if (dropout == Dropout::Off) {
-      alone_->stop_dropout();
-      subject_->stop_dropout();
-    }
   }
 
   void share_values() {
@@ -132,16 +162,27 @@ class Trial {
            {&ModelLists<at::Tensor>::parameters, &ModelLists<at::Tensor>::buffers}) {
         broadcast_tensors(session, from.*list, 0);
         for (std::size_t index = 0; index < (from.*list).size(); ++index) {
-          const at::Tensor& source = (from.*list)[index];
-          // An expanded constant could not be written to.
-          if (const at::Tensor& target = (to.*list)[index];
-              !target.is_sparse() && !target.equal(source)) {
-            copy_values(target, source);
-          }
+          take_values((to.*list)[index], (from.*list)[index]);
         }
       }
     });
     before_ = c10::fmap(census_.parameters(), values_of);
+  }
+
+  /// Otherwise each rank could pass against a reference of its own.
+  void compare_references() {
+    const at::Tensor own = reference_->sketch();
+    const at::Tensor first = own.clone();
+    channel_.run(Operation::broadcast(channel_.team(), first, 0), kPurpose);
+    // Far above rounding, which ranks with different processors may do differently.
+    constexpr double kUnrelated = 0.1;
+    all_or_none(channel_, "repeat rank 0's batches", [&] {
+      if (norm_of(own - first) > kUnrelated * norm_of(first)) {
+        throw UsageError(
+            "verify got other gradients than rank 0 for the same replicas. Have the loss choose "
+            "its batch by its second argument alone.");
+      }
+    });
   }
 
   /// Collective. The values of each parameter's piece, whole even if it is sharded.
@@ -165,8 +206,10 @@ class Trial {
         const std::int64_t start = begin.value_or(0) * (tensor.is_complex() ? 2 : 1);
         whole.narrow(0, start, all[index].numel()).copy_(all[index]);
       };
-      begin ? put_own() : void();
-      channel_.run(Operation::all_reduce(whole, ReduceOp::Max));
+      if (begin) {
+        put_own();
+      }
+      channel_.run(Operation::all_reduce(whole, ReduceOp::Max), kPurpose);
       if (begin) {
         put_own();
         all[index] = whole;
@@ -183,7 +226,7 @@ class Trial {
       numbers[index] = number_of(index);
     }
     const at::Tensor tensor = at::tensor(numbers);
-    channel_.run(Operation::all_reduce(tensor, op));
+    channel_.run(Operation::all_reduce(tensor, op), kPurpose);
     std::copy_n(tensor.const_data_ptr<std::int64_t>(), size(), numbers.begin());
     return numbers;
   }
@@ -220,10 +263,15 @@ class Trial {
         wrong[index] = actual[index];
       }
     }
-    for (auto& [index, evidence] : reference_->examine(wrong)) {
+    std::map<std::size_t, Evidence> examined;
+    // On all ranks, since a loss may have collectives of its own.
+    if (on_any_rank(!wrong.empty())) {
+      all_or_none(channel_, "run the batches again", [&] { examined = reference_->examine(wrong); });
+    }
+    for (auto& [index, evidence] : examined) {
       evidence.ranks_agree = least[index] == most[index];
       evidence.has_stages = has_stages_;
-      evidence.tolerance = tolerance_of(index).relative();
+      evidence.tolerance = gradient_tolerance().relative();
       findings_[{Of::Gradient, index}].diagnosis = diagnose(evidence);
     }
     return trusted;
@@ -245,7 +293,7 @@ class Trial {
                      {Cause::ExtraGradient,
                       "No batch uses it, so one process has none and its optimizer skips it."}};
     }
-    if (tolerance_of(index).admits_gradient(actual, expected, terms, reference_->typical())) {
+    if (gradient_tolerance().admits_gradient(actual, expected, terms, reference_->typical())) {
       return std::nullopt;
     }
     Finding finding{error_of(actual, expected, norm_of(expected))};
@@ -272,16 +320,18 @@ class Trial {
                 [&] { updated = reference_->update(trusted); });
     for (const std::size_t index : held) {
       const at::Tensor expected = values_of(updated[index]);
-      if (!expected.is_floating_point() ||
-          tolerance_of(index).admits_weight(actual[index], expected, before_[index])) {
+      const Tolerance tolerance(census_.parameters()[index].scalar_type(), request_.tolerance);
+      if (!actual[index].defined() ||
+          tolerance.admits_weight(actual[index], expected, before_[index])) {
         continue;
       }
       Finding& finding = findings_[{Of::Weight, index}];
       finding.error = error_of(actual[index], expected, norm_of(expected - before_[index]));
       if (findings_.contains({Of::Gradient, index})) {
         finding.diagnosis = {Cause::Gradient, "Its gradient differs."};
-      } else if (!std::isfinite(norm_of(expected))) {
-        finding.diagnosis = {Cause::NotFinite, "One process's optimizer makes it not finite."};
+      } else if (!std::isfinite(norm_of(actual[index]))) {
+        finding.diagnosis = {Cause::NotFinite,
+                             "The optimizer makes it not finite, as Adam does in float16."};
       } else {
         finding.diagnosis = {Cause::Update,
                              "Its gradient is right, so compare the optimizers' parameters and "
@@ -302,6 +352,11 @@ class Trial {
   std::optional<Reference> reference_;
   Findings findings_;
 };
+
+bool could_be_noise(const Difference& difference) {
+  return difference.cause == Cause::Unknown || difference.cause == Cause::NoGradient ||
+         difference.cause == Cause::ExtraGradient;
+}
 
 int replicas_of(const Request& request, int ranks) {
   const int replicas = request.replicas.value_or(ranks);
@@ -333,16 +388,29 @@ Verification verify(const Request& request, Channel& channel) {
       [state = random_state(c10::kCPU)] { set_random_state(c10::kCPU, state); });
 
   Verification result;
-  for (const Dropout dropout : {Dropout::On, Dropout::Off}) {
-    Trial trial(request, channel, replicas, dropout);
-    result.differences = trial.run();
-    result.without_dropout = dropout == Dropout::Off;
-    // Micro-batches and stages draw other masks than one pass does.
-    if (result.ok() || !request.has_own_step || !trial.is_random()) {
+  bool may_be_noise = true;
+  // Micro-batches, stages and compilers draw other random numbers than one plain pass does.
+  for (const Dropout dropout : {Dropout::On, Dropout::ZeroRates, Dropout::Evaluation}) {
+    if (!may_be_noise) {
       break;
     }
+    Trial trial(request, channel, replicas, dropout);
+    std::vector<Difference> earlier = std::exchange(result.differences, trial.run());
+    result.without_dropout = dropout != Dropout::On;
+    may_be_noise = trial.is_random() && std::ranges::any_of(result.differences, could_be_noise);
+    // Evaluation mode leaves out the parameters that only training uses.
+    std::erase_if(earlier, [&](const Difference& each) {
+      return each.of == Of::Weight || could_be_noise(each) || trial.uses(each.name);
+    });
+    result.differences.insert(result.differences.end(), earlier.begin(), earlier.end());
   }
+  std::ranges::stable_sort(result.differences, {}, &Difference::of);
   result.summary = summary_of(result, replicas);
+  if (may_be_noise) {
+    result.summary +=
+        "\n  The loss draws random numbers even in evaluation mode, and the step may draw others. "
+        "Make them a part of the batch.";
+  }
   if (!result.ok() && channel.team().rank == 0) {
     std::cerr << "isograd: " + result.summary + "\n";
   }
@@ -352,6 +420,12 @@ Verification verify(const Request& request, Channel& channel) {
 void refuse_lone_optimizer() {
   throw UsageError(
       "verify's step returned an optimizer. Also pass `optimizer`, to make one process's.");
+}
+
+void refuse_synchronised_norm() {
+  throw UsageError(
+      "verify's step ran a SyncBatchNorm in training mode, which no replica's loss can repeat "
+      "alone. Convert the model in the factory, and do not call train in the step.");
 }
 
 }  // namespace isograd::verification

@@ -71,7 +71,7 @@ def test_a_right_set_up_passes_with_dropout_on(backend, wrap):
         assert all(results)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("level", [1, 2, 3])
 def test_sharding_passes(level, dtype):
     def step(model):
@@ -117,12 +117,14 @@ class Odd(nn.Module):
         self.rare = nn.Linear(8, 8)
         self.norm = nn.BatchNorm1d(6)
         self.whole = nn.Parameter(torch.arange(3), requires_grad=False)
+        self.register_buffer("links", torch.eye(8).to_sparse_csr())
+        self.noise = torch.randn(8)
         self.empty = nn.Parameter(torch.ones(0))
 
     def forward(self, replica):
         x = self.norm(self.frozen(self.sparse(tokens(replica))))
         x = checkpoint(self.rare, x, use_reentrant=True) if replica == 1 else x
-        return ((x @ self.transposed) * self.complex).abs().mean() + self.empty.sum()
+        return ((x @ self.transposed + self.noise) * self.complex).abs().mean() + self.empty.sum()
 
 
 def test_odd_parameters_raise_no_alarm_and_their_faults_are_found():
@@ -139,6 +141,45 @@ def test_odd_parameters_raise_no_alarm_and_their_faults_are_found():
         **dict.fromkeys(["norm.weight", "norm.bias"], "never_reduced"),
         **dict.fromkeys(["rare.weight", "rare.bias"], "no_gradient"),
     }
+
+
+def test_micro_batches_under_autocast_raise_no_alarm():
+    def narrow_loss(model, replica, rows=slice(None)):
+        with torch.autocast("cpu"):
+            return entropy(model(tokens(replica)[rows]), tokens(replica + 9)[rows])
+
+    def step(model):
+        wrapped = isograd.DistributedDataParallel(model.train())
+        for rows in (slice(0, 2), slice(2, 4)):
+            (narrow_loss(wrapped, dist.get_rank(), rows) / 2).backward()
+
+    def make():
+        return nn.Sequential(*language_model(0), nn.Dropout())
+
+    result = run_ranks(2, lambda _: isograd.verify(make, narrow_loss, step=step))[0]
+    assert (result.ok, result.without_dropout) == (True, True), result
+
+
+def test_a_parameter_of_one_replica_that_is_summed():
+    def step(model):
+        wrapped = isograd.DistributedDataParallel(model)
+        (2 * wrapped(dist.get_rank())).backward()
+
+    result = run_ranks(2, lambda _: isograd.verify(Odd, Odd.forward, step=step))[0]
+    assert causes(result)["rare.weight"] == "summed"
+
+
+def test_noise_that_no_mode_turns_off_is_named():
+    def noisy(model, replica):
+        return entropy(model(tokens(replica)) * torch.rand(WORDS), tokens(replica + 9))
+
+    def wrap(model):
+        torch.rand(1)
+        return isograd.DistributedDataParallel(model)
+
+    result = run_ranks(2, lambda _: isograd.verify(language_model, noisy, wrap=wrap))[0]
+    assert not result.ok
+    assert "draws random numbers even in evaluation mode" in result.summary
 
 
 def summing(model):
@@ -208,7 +249,7 @@ def test_torchs_pipeline_misses_a_stages_share_of_a_tied_weight():
         rank = dist.get_rank()
         stage = PipelineStage(model[2 * rank : 2 * rank + 2], rank, 2, torch.device("cpu"))
         schedule = ScheduleGPipe(stage, 2, entropy)
-        schedule.step(target=tokens(9)) if rank else schedule.step(tokens(0))
+        schedule.step(*([] if rank else [tokens(0)]), target=tokens(9))
 
     def rank_main(_rank):
         return isograd.verify(language_model, loss, step=step, replicas=1)
@@ -249,6 +290,14 @@ def test_a_gradient_that_one_process_lacks_and_a_step_that_trains_a_copy():
 
 
 def test_bad_arguments_and_exceptions_leave_the_job_sound():
+    def forgets_its_optimizer(model):
+        optimizer = isograd.ShardedOptimizer(model.parameters(), optim.SGD)
+        wrapped = isograd.ShardedDataParallel(model, optimizer)
+        loss(wrapped, dist.get_rank()).backward()
+
+    def converts(model):
+        isograd.SyncBatchNorm.convert_sync_batchnorm(model)(0).backward()
+
     def fails_on_rank_1(model, replica):
         return loss(model, replica) + {0: 0}[dist.get_rank()]
 
@@ -258,6 +307,11 @@ def test_bad_arguments_and_exceptions_leave_the_job_sound():
             ((list, loss), {}, "returned list"),
             ((language_model, lambda *_: 1.0), {}, "not 1.0"),
             ((language_model, loss), {"wrap": StockDdp, "step": print}, "not both"),
+            ((language_model, loss), {"step": lambda _: "done"}, "optimizers or None"),
+            ((language_model, lambda model, _: loss(model, rank)), {}, "second argument alone"),
+            ((lambda: language_model(0), lambda m, _: loss(m, 0)), {}, "same gradients for all"),
+            ((language_model, loss), {"step": forgets_its_optimizer}, "return its optimizer"),
+            ((Odd, Odd.forward), {"step": converts}, "Convert the model in the factory"),
         ]:
             with pytest.raises(isograd.UsageError, match=words):
                 isograd.verify(*arguments, **options)
