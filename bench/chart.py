@@ -51,9 +51,10 @@ def chart(results: Mapping[str, Measurements]) -> str:
         shapes.append(_text(12, top - 6, heading, 'font-weight="bold"'))
         for label, value in bars:
             fill = "#1f6feb" if label == "isograd" else "#9aa4ae"
+            length = round(value * unit)
             shapes += [
                 _text(_LEFT - 8, top + 13, label, 'text-anchor="end"'),
-                f'<rect x="{_LEFT}" y="{top}" width="{value * unit:.0f}" height="17" fill="{fill}"/>',
+                f'<rect x="{_LEFT}" y="{top}" width="{length}" height="17" fill="{fill}"/>',
                 _text(_LEFT + max(value, 1) * unit + 6, top + 13, f"{value:.2f}"),
             ]
             top += _ROW
@@ -63,7 +64,9 @@ def chart(results: Mapping[str, Measurements]) -> str:
         _text(one, top + 18, "no communication", 'text-anchor="middle"'),
     ]
     size = f'width="{_WIDTH}" height="{top + 28}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    )
     return "\n".join([head, f'<rect {size} fill="#fff"/>', *shapes, "</svg>\n"])
 
 

@@ -79,7 +79,11 @@ def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder of the built programs")
     parser.add_argument(
-        "--suite", nargs="+", action="extend", choices=[*SUITES, *_MEMORY_REPORTS], help="run only these"
+        "--suite",
+        nargs="+",
+        action="extend",
+        choices=[*SUITES, *_MEMORY_REPORTS],
+        help="run only these",
     )
     parser.add_argument(
         "--workload", nargs="+", action="extend", choices=WORKLOADS, help="run only these workloads"

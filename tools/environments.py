@@ -72,7 +72,18 @@ def side_package(torch: Torch, requirement: str) -> Path:
         if not (folder / "installed").exists():
             say(f"installing {requirement} into {folder}")
             flags = ["--quiet", "--no-deps", "--no-build-isolation", "--upgrade", "--target"]
-            run([torch.venv / "bin/python", "-I", "-m", "pip", "install", *flags, folder, requirement])
+            run(
+                [
+                    torch.venv / "bin/python",
+                    "-I",
+                    "-m",
+                    "pip",
+                    "install",
+                    *flags,
+                    folder,
+                    requirement,
+                ]
+            )
             (folder / "installed").touch()
     return folder
 

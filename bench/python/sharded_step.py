@@ -73,7 +73,9 @@ def best_of(challengers: Iterable[Contender], plan: Plan) -> Contender:
     return best
 
 
-def _variants(case: Case, peer: str, groups: Mapping[str, dist.ProcessGroup]) -> Iterator[Contender]:
+def _variants(
+    case: Case, peer: str, groups: Mapping[str, dist.ProcessGroup]
+) -> Iterator[Contender]:
     for threads, group in groups.items():
         for settings, sharder in PEERS[peer].items():
             words = ", ".join(word for word in (threads, settings) if word not in ("", "default"))

@@ -15,9 +15,9 @@
 #include "base/text.h"
 #include "device/autograd.h"
 #include "device/random.h"
-#include "verify/measures.h"
 #include "device/tensors.h"
 #include "gradients/replicas.h"
+#include "verify/measures.h"
 
 namespace isograd::verification {
 namespace {
@@ -184,7 +184,8 @@ at::Tensor Reference::sketch() const {
 Loss Reference::forward(int replica) {
   // Listed afresh, because a forward may have replaced one.
   const std::vector<at::Tensor> buffers = specimen_.model().tensors().buffers;
-  for (std::size_t index = 0; buffers.size() == buffers_.size() && index < buffers.size(); ++index) {
+  for (std::size_t index = 0; buffers.size() == buffers_.size() && index < buffers.size();
+       ++index) {
     take_values(buffers[index], buffers_[index]);
   }
   for (const at::Tensor& parameter : census_.parameters()) {

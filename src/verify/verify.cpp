@@ -266,7 +266,8 @@ class Trial {
     std::map<std::size_t, Evidence> examined;
     // On all ranks, since a loss may have collectives of its own.
     if (on_any_rank(!wrong.empty())) {
-      all_or_none(channel_, "run the batches again", [&] { examined = reference_->examine(wrong); });
+      all_or_none(channel_, "run the batches again",
+                  [&] { examined = reference_->examine(wrong); });
     }
     for (auto& [index, evidence] : examined) {
       evidence.ranks_agree = least[index] == most[index];

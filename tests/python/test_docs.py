@@ -91,7 +91,13 @@ def words_in(text):
 
 
 def test_the_reference_has_every_name_and_argument_of_python():
-    modules = [isograd, isograd.rpc, isograd.rpc.functions, isograd.dist_autograd, isograd.fairscale]
+    modules = [
+        isograd,
+        isograd.rpc,
+        isograd.rpc.functions,
+        isograd.dist_autograd,
+        isograd.fairscale,
+    ]
     names = {name for name in dir(isograd) if not name.startswith("_")}
     for module in modules:
         for name in module.__all__:
@@ -100,7 +106,9 @@ def test_the_reference_has_every_name_and_argument_of_python():
             inherited = [nn.parallel.DistributedDataParallel, nn.SyncBatchNorm]
             if inspect.isclass(thing):
                 own = (each for each in vars(thing) if not each.startswith("_"))
-                names |= {each for each in own if not any(hasattr(b, each) for b in thing.__bases__)}
+                names |= {
+                    each for each in own if not any(hasattr(b, each) for b in thing.__bases__)
+                }
                 if any(base in inherited for base in thing.__bases__):
                     continue
             if inspect.isfunction(getattr(thing, "__init__", None)) or inspect.isfunction(thing):
@@ -113,8 +121,12 @@ def test_the_reference_has_every_name_and_argument_of_python():
 def test_the_reference_has_every_type_and_function_of_cpp():
     names = set()
     for header in ROOT.glob("include/isograd/*.h"):
-        text = re.sub(r"namespace detail {.*?// namespace detail", "", header.read_text(), flags=re.S)
-        names |= set(re.findall(r"^(?:class|struct|enum class) (?:\[.*\] )?(\w+)[^;\n]*{", text, re.M))
+        text = re.sub(
+            r"namespace detail {.*?// namespace detail", "", header.read_text(), flags=re.S
+        )
+        names |= set(
+            re.findall(r"^(?:class|struct|enum class) (?:\[.*\] )?(\w+)[^;\n]*{", text, re.M)
+        )
         names |= set(re.findall(r"^(?!class|template|using)[\w:<>, ]+ (\w+)\(", text, re.M))
     assert {"Group", "Verification", "save", "rpc_sync"} <= names
     assert names - words_in(REFERENCE) == set()
