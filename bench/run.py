@@ -94,6 +94,9 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--gpu-ranks", metavar="N", type=int, help="time the step on GPUs instead, with N ranks"
     )
+    parser.add_argument(
+        "--default-malloc", action="store_true", help="let malloc give freed memory back, as usual"
+    )
     parser.add_argument("--chart", metavar="FILE", type=Path, help="draw the steps' costs, as SVG")
     parser.add_argument("--deepspeed", type=Path, help="a folder that has DeepSpeed's package")
     return parser.parse_args()
@@ -102,6 +105,7 @@ def _parse_options() -> argparse.Namespace:
 def main() -> None:
     options = _parse_options()
     rounds = _QUICK_ROUNDS if options.quick else _ROUNDS
+    malloc = {} if options.default_malloc else _FOR_TIMING
     own_launcher = [str(options.bin.resolve() / "isograd"), "run", "-n"]
     if options.gpu_ranks:
         launcher = [*own_launcher, str(options.gpu_ranks)]
@@ -130,7 +134,7 @@ def main() -> None:
             path = os.pathsep.join([str(options.deepspeed), os.environ.get("PYTHONPATH", ".")])
             kernels = f"TORCH_EXTENSIONS_DIR={options.deepspeed / 'kernels'}"
             start = ["env", f"PYTHONPATH={path}", kernels, *own_launcher, str(_RANKS)]
-        results = parse(lines_of(start, suite.program, options.bin, arguments, _FOR_TIMING))
+        results = parse(lines_of(start, suite.program, options.bin, arguments, malloc))
         print(f"\n{report(suite, results)}", flush=True)
         measured[name] = results
     if options.chart:

@@ -1,5 +1,6 @@
 """Runs the manual's Python, and checks its links and its reference. tests/docs has its C++."""
 
+import enum
 import inspect
 import os
 import re
@@ -78,7 +79,8 @@ def test_a_snippet_runs(page, code, tmp_path):
 
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), (page.name, path)
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
@@ -87,6 +89,7 @@ def test_every_link_leads_somewhere():
 
 
 def words_in(text):
+    text = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
 
 
@@ -104,6 +107,9 @@ def test_the_reference_has_every_name_and_argument_of_python():
             names.add(name)
             thing = getattr(module, name)
             inherited = [nn.parallel.DistributedDataParallel, nn.SyncBatchNorm]
+            if isinstance(thing, enum.EnumMeta):
+                names |= set(thing.__members__)
+                continue
             if inspect.isclass(thing):
                 own = (each for each in vars(thing) if not each.startswith("_"))
                 names |= {
@@ -127,7 +133,7 @@ def test_the_reference_has_every_type_and_function_of_cpp():
         names |= set(
             re.findall(r"^(?:class|struct|enum class) (?:\[.*\] )?(\w+)[^;\n]*{", text, re.M)
         )
-        names |= set(re.findall(r"^(?!class|template|using)[\w:<>, ]+ (\w+)\(", text, re.M))
+        names |= set(re.findall(r"^(?!class|template|using| )[\w:<>, ]+ (\w+)\(", text, re.M))
     assert {"Group", "Verification", "save", "rpc_sync"} <= names
     assert names - words_in(REFERENCE) == set()
 

@@ -26,6 +26,11 @@ def language_model(dropout=0.1):
     return nn.Sequential(first, Attention(dropout), nn.LayerNorm(WIDTH), last)
 
 
+def with_two_dropouts():
+    """With only one, micro-batches may draw the masks of the whole batch."""
+    return nn.Sequential(*language_model(), nn.Dropout())
+
+
 class Attention(nn.Module):
     def __init__(self, dropout):
         super().__init__()
@@ -95,11 +100,11 @@ def test_sharding_passes(level, dtype):
 @pytest.mark.parametrize("shared", ["replicate", "transmit"])
 def test_a_pipeline_passes_with_dropout_off(shared):
     def step(model):
-        pipeline = isograd.Pipeline(model, entropy, 2, 3, balance=[2, 2], shared=shared)
+        pipeline = isograd.Pipeline(model, entropy, 2, 3, balance=[2, 3], shared=shared)
         return pipeline.forward_backward(tokens(pipeline.replica), tokens(pipeline.replica + 9))
 
     def rank_main(_rank):
-        result = isograd.verify(language_model, loss, step=step, optimizer=adamw, replicas=2)
+        result = isograd.verify(with_two_dropouts, loss, step=step, optimizer=adamw, replicas=2)
         assert result.ok, result
         assert result.without_dropout
 
@@ -154,7 +159,7 @@ def test_micro_batches_under_autocast_raise_no_alarm():
             (narrow_loss(wrapped, dist.get_rank(), rows) / 2).backward()
 
     def make():
-        return nn.Sequential(*language_model(0), nn.Dropout())
+        return nn.Sequential(*language_model(0), nn.Dropout(), nn.Dropout())
 
     result = run_ranks(2, lambda _: isograd.verify(make, narrow_loss, step=step))[0]
     assert (result.ok, result.without_dropout) == (True, True), result
