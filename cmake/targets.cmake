@@ -19,10 +19,35 @@ function(isograd_target target)
   endif()
 endfunction()
 
-# As isograd_target, for a target that includes LibTorch: adds the precompiled header.
+# Compiles the target's sources of each folder as one unit. Every unit instantiates LibTorch's
+# templates again, which takes longer than the code of most files.
+function(isograd_unite target)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC takes an included source for a header.
+    set_target_properties(${target} PROPERTIES
+      UNITY_BUILD_CODE_BEFORE_INCLUDE "#pragma GCC diagnostic ignored \"-Wsubobject-linkage\"")
+  endif()
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    string(MAKE_C_IDENTIFIER "${folder}" group)
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
+# As isograd_target, for a target that includes LibTorch: adds the precompiled header, and unites
+# the sources once subfolders have added theirs.
 function(isograd_torch_target target)
   isograd_target(${target})
   target_precompile_headers(${target} REUSE_FROM isograd_precompiled)
+  if(CMAKE_UNITY_BUILD OR NOT DEFINED CMAKE_UNITY_BUILD)
+    cmake_language(EVAL CODE "cmake_language(DEFER CALL isograd_unite ${target})")
+  endif()
 endfunction()
 
 file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")

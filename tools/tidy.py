@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -54,10 +55,21 @@ class Unit:
         return hashlib.sha256("\0".join(parts).replace(str(root), "").encode()).hexdigest()
 
 
+def commands_in(folder: Path) -> dict[Path, str]:
+    """By source. One that is compiled with others gets their command, to be checked alone."""
+    commands = {}
+    for entry in json.loads((folder / "compile_commands.json").read_text()):
+        file = Path(entry["file"])
+        names = [file.name]
+        if file.parent.name == "Unity":
+            names = re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)
+        commands.update({(file.parent / name).resolve(): entry["command"] for name in names})
+    return commands
+
+
 def check(files: Sequence[Path], program: Path, build: Build) -> bool:
     """Checks the sources among `files`, and each header through a source that includes it."""
-    entries = json.loads((build.folder / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]): entry["command"] for entry in entries}
+    commands = commands_in(build.folder)
     known = [Unit.parse(path, command) for path, command in commands.items() if _is_ours(path)]
 
     units = [unit for unit in known if unit.source in files]

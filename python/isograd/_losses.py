@@ -1,5 +1,7 @@
 """What users' loss functions return."""
 
+from typing import SupportsInt
+
 import torch
 
 from isograd import _C
@@ -14,6 +16,6 @@ def value_and_count(loss: object) -> tuple[torch.Tensor, int | None]:
             return loss, None
         case (torch.Tensor() as value, None):
             return value, None
-        case (torch.Tensor() as value, count) if int(count) == count:
+        case (torch.Tensor() as value, SupportsInt() as count) if int(count) == count:
             return value, int(count)
     raise _C.UsageError(f"A loss must be a tensor, or that and a whole count, not {loss!r}.")

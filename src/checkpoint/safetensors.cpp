@@ -18,7 +18,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors is little
 constexpr std::int64_t kLengthBytes = 8;
 /// The limit of the format's own library.
 constexpr std::int64_t kLongestHeader = 100'000'000;
-constexpr const char* kMetadata = "__metadata__";
+constexpr const char* kMetadataKey = "__metadata__";
 
 Header::Slot parse_slot(const std::string& name, const Json& json, std::int64_t data_bytes) {
   Header::Slot slot{.tag = json.at("dtype").get<std::string>()};
@@ -62,10 +62,10 @@ void Header::lay_out() {
 }
 
 std::string Header::print() const {
-  if (slots.contains(kMetadata)) {
-    throw UsageError(text("A safetensors file cannot hold a tensor named ", kMetadata, "."));
+  if (slots.contains(kMetadataKey)) {
+    throw UsageError(text("A safetensors file cannot hold a tensor named ", kMetadataKey, "."));
   }
-  Json json = {{kMetadata, metadata}};
+  Json json = {{kMetadataKey, metadata}};
   for (const auto& [name, slot] : slots) {
     json[name] = {{"dtype", slot.tag},
                   {"shape", slot.shape},
@@ -97,7 +97,7 @@ Header Header::parse(const File& file, std::string_view bytes) {
     const Json json = parse_json(bytes.substr(kLengthBytes));
     Header header;
     for (const auto& [name, entry] : object_in(json, "its header")) {
-      if (name == kMetadata) {
+      if (name == kMetadataKey) {
         entry.get_to(header.metadata);
       } else {
         header.slots.emplace(name, parse_slot(name, entry, data_bytes));

@@ -13,7 +13,7 @@ namespace {
 
 using Mark = Ballot::Mark;
 
-constexpr const char* kPurpose = "the reduction of sharded gradients in backward()";
+constexpr const char* kShardedPurpose = "the reduction of sharded gradients in backward()";
 
 /// Backward waits for its buckets, or whole gradients would pile up. It waits only this long,
 /// because another rank may need this one elsewhere before it sends its own.
@@ -38,7 +38,7 @@ ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> 
     entries_.push_back({.parameter = std::move(parameters[index]), .split = splits[index]});
     order_.push_back(parameters.size() - 1 - index);
   }
-  channel_->run(Operation::all_reduce(trainable, ReduceOp::Max), kPurpose);
+  channel_->run(Operation::all_reduce(trainable, ReduceOp::Max), kShardedPurpose);
   std::vector<std::size_t> regular = order_;
   std::erase_if(regular, [&](std::size_t index) { return !trainable.data_ptr<bool>()[index]; });
   set_early(regular);
@@ -209,7 +209,7 @@ void ShardedFlow::reduce(const BucketPlan& bucket, const std::shared_ptr<const d
   const Span span(Activity::Bucket, "bucket");
   Landing landing;
   const Shipment shipment = ship(bucket, landing);
-  channel_->run(kPurpose,
+  channel_->run(kShardedPurpose,
                 [&](const Session& session) { reduce_to_owners(session, shipment, *divisor); });
   land(landing, *divisor);
 }
@@ -218,7 +218,7 @@ void ShardedFlow::start(const BucketPlan& bucket) {
   const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(sent_));
   Landing landing;
   Delivery delivery =
-      Delivery::to_owners(*channel_, kPurpose, ship(bucket, landing), early_divisor_);
+      Delivery::to_owners(*channel_, kShardedPurpose, ship(bucket, landing), early_divisor_);
   in_flight_.emplace_back(std::move(delivery), std::move(landing));
 }
 
@@ -277,7 +277,7 @@ void ShardedFlow::flush_blanks() {
     for (const BucketPlan::Slot& slot : early_[sent_].slots) {
       blank.portions.push_back({.split = entries_[slot.parameter].split});
     }
-    Delivery::to_owners(*channel_, kPurpose, std::move(blank), early_divisor_);
+    Delivery::to_owners(*channel_, kShardedPurpose, std::move(blank), early_divisor_);
   }
 }
 

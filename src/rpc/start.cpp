@@ -1,9 +1,12 @@
 #include "rpc/start.h"
 
 #include <c10/util/ScopeExit.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <iomanip>
+#include <mutex>
 #include <sstream>
 
 #include "base/text.h"
@@ -159,9 +162,28 @@ void stop_agent(const ShutdownOptions& options) {
   }
 }
 
+void stop_abruptly() {
+  stop_agent({.graceful = false});
+}
+
+/// Exit undoes first what was made last, which may be what a library made for the agent's threads.
+void stop_early_in_exit() {
+  // Those of the main thread are destroyed before any static.
+  if (::gettid() == ::getpid()) {
+    thread_local const auto guard = c10::make_scope_exit(&stop_abruptly);
+  }
+  // With any other thread, at least before OpenSSL, which registers its clean-up at its first use.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    make_nonce();
+    static_cast<void>(std::atexit(stop_abruptly));
+  });
+}
+
 void publish(const std::shared_ptr<Agent>& agent) {
+  stop_early_in_exit();
   // Made anew, so that it runs before that of the agent's job. Destroyed with no lock held.
-  auto at_exit = std::make_unique<AtExit>([] { stop_agent({.graceful = false}); });
+  auto at_exit = std::make_unique<AtExit>(stop_abruptly);
   const std::scoped_lock lock(slot().mutex);
   slot().agent = agent;
   slot().at_exit.swap(at_exit);

@@ -15,7 +15,7 @@
 namespace isograd {
 namespace {
 
-constexpr const char* kComparison = "the comparison of the models";
+constexpr const char* kModelComparison = "the comparison of the models";
 
 class ShardedModel final : public Sharding {
  public:
@@ -178,7 +178,7 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   for (const Unit& unit : units) {
     lines.push_back(text(unit.module.name, " in shard_parameters"));
   }
-  channel->run(kComparison, [&](const Session& session) {
+  channel->run(kModelComparison, [&](const Session& session) {
     require_equal(session, lines, "List the same modules, in the same order, on every rank.");
   });
   Dealer dealer(channel->team().size(), Dealer::Cut::Slices);
@@ -207,7 +207,7 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
 void shard_weights(const Model& part, const std::string& path,
                    const std::shared_ptr<Channel>& channel) {
   const Census census(part);
-  channel->run(kComparison, [&](const Session& session) {
+  channel->run(kModelComparison, [&](const Session& session) {
     require_equal(session, describe_parameters(census), "Build the same model on every rank.");
     broadcast_tensors(session, census.parameters(), 0);
   });

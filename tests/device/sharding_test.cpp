@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::int64_t kWidth = 100;
 /// These settle the buckets and the prefetches, and fill the allocator's pools.
-constexpr int kCalmSteps = 2;
+constexpr int kSettlingSteps = 2;
 
 at::Tensor noise(int seed, std::int64_t rows) {
   return at::randn({rows, kWidth}, at::detail::createCPUGenerator(seed + 1));
@@ -37,22 +37,23 @@ struct Layers : torch::nn::Module {
   }
 };
 
-enum class Held : std::uint8_t { Construction, Forward, Backward, Reduction, Prefetch };
+enum class Stalled : std::uint8_t { Construction, Forward, Backward, Reduction, Prefetch };
 
 /// The stream on which the parameter's gradient or its weights travel.
-c10::Stream communication_stream(Held held, const at::Tensor& parameter) {
+c10::Stream communication_stream(Stalled stalled, const at::Tensor& parameter) {
   const DeviceLink* link =
-      held == Held::Reduction ? Reducer::channel_of(parameter)->device_link()
-                              : SplitWeights::deed_of(parameter)->gatherer->channel().device_link();
+      stalled == Stalled::Reduction
+          ? Reducer::channel_of(parameter)->device_link()
+          : SplitWeights::deed_of(parameter)->gatherer->channel().device_link();
   return link->stream().value();
 }
 
 template <typename Plain, typename Options>
 ::testing::AssertionResult train(
-    const Rank& rank, int level, Held held, const Options& options,
+    const Rank& rank, int level, Stalled stalled, const Options& options,
     const std::function<void()>& arm = [] {}) {
   const std::vector streams{rank.new_stream(), rank.new_stream(), rank.new_stream()};
-  const auto move_to = [&, guard = std::make_shared<c10::StreamGuard>(streams[0])](Held next) {
+  const auto move_to = [&, guard = std::make_shared<c10::StreamGuard>(streams[0])](Stalled next) {
     const c10::Stream stream = streams.at(static_cast<std::size_t>(next));
     mark(current_stream(rank.device))->block(stream);
     guard->reset_stream(stream);
@@ -67,23 +68,24 @@ template <typename Plain, typename Options>
        .overlap = true,
        .shard_parameters = level == 3 ? model->children() : decltype(model->children())()});
 
-  for (int step = 0; step <= kCalmSteps + 1; ++step) {
+  for (int step = 0; step <= kSettlingSteps + 1; ++step) {
     const auto batch_of = [&](int other) { return noise((1000 * step) + other + 10, 3); };
     const at::Tensor batch = batch_of(rank.world.rank()).to(rank.device);
     const auto hold = [&] {
-      if (step >= kCalmSteps) {
+      if (step >= kSettlingSteps) {
         arm();
-        rig::hold(held < Held::Reduction ? streams.at(static_cast<std::size_t>(held))
-                                         : communication_stream(held, model->parameters()[0]));
+        rig::hold(stalled < Stalled::Reduction
+                      ? streams.at(static_cast<std::size_t>(stalled))
+                      : communication_stream(stalled, model->parameters()[0]));
       }
     };
     optimizer.zero_grad();
     // The second pass adds to ranges that have values.
     for (int pass = 0; pass < 2; ++pass) {
-      move_to(Held::Forward);
+      move_to(Stalled::Forward);
       hold();
       const at::Tensor loss = model->loss(batch);
-      move_to(Held::Backward);
+      move_to(Stalled::Backward);
       hold();
       loss.backward();
     }
@@ -112,18 +114,19 @@ template <typename Plain, typename Options>
 }
 
 ::testing::AssertionResult train_with_momentum(
-    const Rank& rank, int level, Held held, const std::function<void()>& arm = [] {}) {
-  return train<torch::optim::SGD>(rank, level, held, torch::optim::SGDOptions(0.1).momentum(0.5),
+    const Rank& rank, int level, Stalled stalled, const std::function<void()>& arm = [] {}) {
+  return train<torch::optim::SGD>(rank, level, stalled, torch::optim::SGDOptions(0.1).momentum(0.5),
                                   arm);
 }
 
 void expect_right_at(int level, const Rank& rank) {
-  for (const Held held : {Held::Construction, Held::Forward, Held::Reduction, Held::Prefetch}) {
-    if (held != Held::Prefetch || level == 3) {
-      EXPECT_TRUE(train_with_momentum(rank, level, held)) << static_cast<int>(held);
+  for (const Stalled stalled :
+       {Stalled::Construction, Stalled::Forward, Stalled::Reduction, Stalled::Prefetch}) {
+    if (stalled != Stalled::Prefetch || level == 3) {
+      EXPECT_TRUE(train_with_momentum(rank, level, stalled)) << static_cast<int>(stalled);
     }
   }
-  EXPECT_TRUE(train<torch::optim::AdamW>(rank, level, Held::Backward,
+  EXPECT_TRUE(train<torch::optim::AdamW>(rank, level, Stalled::Backward,
                                          torch::optim::AdamWOptions(0.01).eps(1e-3)));
 }
 
@@ -139,22 +142,26 @@ TEST_P(OnEveryRoute, ShardedParametersAreRightOnThreeStreams) {
   run([](const Rank& rank) { expect_right_at(3, rank); });
 }
 
-void expect_wrong_without(Safeguard safeguard, const Rank& rank, int level, Held held) {
-  EXPECT_FALSE(train_with_momentum(rank, level, held, [=] { omit_for_test(safeguard); }));
+void expect_wrong_without(Safeguard safeguard, const Rank& rank, int level, Stalled stalled) {
+  EXPECT_FALSE(train_with_momentum(rank, level, stalled, [=] { omit_for_test(safeguard); }));
 }
 
 TEST_P(BetweenDevices, ShardedGradientsFailIfCommunicationDoesNotWait) {
   run([](const Rank& rank) {
-    expect_wrong_without(Safeguard::Input, rank, 2, Held::Construction);
+    expect_wrong_without(Safeguard::Input, rank, 2, Stalled::Construction);
   });
 }
 
 TEST_P(BetweenDevices, ShardedGradientsFailIfTheirOwnerDoesNotWait) {
-  run([](const Rank& rank) { expect_wrong_without(Safeguard::Result, rank, 2, Held::Reduction); });
+  run([](const Rank& rank) {
+    expect_wrong_without(Safeguard::Result, rank, 2, Stalled::Reduction);
+  });
 }
 
 TEST_P(BetweenDevices, ShardedParametersFailIfTheirUserDoesNotWait) {
-  run([](const Rank& rank) { expect_wrong_without(Safeguard::Result, rank, 3, Held::Prefetch); });
+  run([](const Rank& rank) {
+    expect_wrong_without(Safeguard::Result, rank, 3, Stalled::Prefetch);
+  });
 }
 
 }  // namespace

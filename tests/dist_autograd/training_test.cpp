@@ -32,7 +32,7 @@ Layers& served() {
   return layers;
 }
 
-void prepare() {
+void prepare_server() {
   served();
   rpc::register_function("look_up", [](const at::Tensor& rows) { return served().table(rows); });
   rpc::register_function(
@@ -66,7 +66,7 @@ struct RemoteModel {
 };
 
 TEST(DistributedOptimizer, EqualsOneProcess) {
-  run_caller({{3}, {}, prepare}, [] {
+  run_caller({{3}, {}, prepare_server}, [] {
     const auto options = torch::optim::AdamWOptions(0.3).betas({0.5, 0.7}).weight_decay(0.2);
     const RemoteModel model;
     const DistributedOptimizer optimizer(model.parameters, options);
@@ -91,7 +91,7 @@ TEST(DistributedOptimizer, EqualsOneProcess) {
 }
 
 TEST(DistributedOptimizer, LeavesNothingAfterTenThousandSteps) {
-  run_caller({{3}, {}, prepare}, [] {
+  run_caller({{3}, {}, prepare_server}, [] {
     {
       const DistributedOptimizer optimizer(RemoteModel().parameters,
                                            torch::optim::SGDOptions(1e-3));
@@ -113,7 +113,7 @@ TEST(DistributedOptimizer, LeavesNothingAfterTenThousandSteps) {
 
 /// Ranks 0 to 2 train the dense layers together, on rows of the table of rank 3.
 void with_trainers(const std::function<void(const Group&, Layers&, DataParallel&)>& body) {
-  run_workers({{4}, {}, prepare}, [&](const Group& world) {
+  run_workers({{4}, {}, prepare_server}, [&](const Group& world) {
     const Group trainers = world.split(world.rank() / 3, world.rank());
     if (world.rank() < 3) {
       const auto layers = std::make_shared<Layers>();

@@ -78,6 +78,6 @@ def test_init_falls_back_to_gloo_for_a_shared_gpu(monkeypatch, capfd):
         dist.barrier()
         return dist.get_backend_config(), dist.group.WORLD.name()
 
-    monkeypatch.setattr(isograd._backend, "_select_gpu", lambda world: "the-uuid")
+    monkeypatch.setattr(isograd._init, "_select_gpu", lambda world: "the-uuid")
     assert run_ranks(2, run, backend=None) == [("cpu:isograd,cuda:gloo", "gloo")] * 2
     assert "ranks 0 and 1 share the device the-uuid" in capfd.readouterr().err

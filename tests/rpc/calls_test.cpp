@@ -1,6 +1,7 @@
 #include "rpc/calls.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -243,6 +244,25 @@ TEST(Shutdown, IsNotNeededBeforeExit) {
     rpc::init_rpc(name_of(world.rank()), world);
     rpc_async(1 - world.rank(), "sleep", 50);
     static const auto kept = rpc::remote<int>(1 - world.rank(), "echo", 1);
+  });
+}
+
+TEST(Shutdown, ExitStopsFunctionsBeforeItDestroysWhatTheyMade) {
+  run_ranks({1}, [](const Group& world) {
+    static std::atomic<bool> is_running{false};
+    rpc::register_function("linger", [] {
+      static const auto made = c10::make_scope_exit([] {
+        if (is_running) {
+          std::_Exit(1);
+        }
+      });
+      is_running = true;
+      std::this_thread::sleep_for(300ms);
+      is_running = false;
+    });
+    rpc::init_rpc("alone", world);
+    rpc_async(0, "linger");
+    EXPECT_TRUE(eventually([] { return is_running.load(); }));
   });
 }
 

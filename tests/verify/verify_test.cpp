@@ -237,13 +237,19 @@ TEST(Verify, PassesAPipelineWithDropoutAndATiedWeight) {
       const auto step = [&](nn::Sequential& model) {
         Pipeline pipeline(
             model, [](const at::Tensor& y, const at::Tensor& t) { return torch::mse_loss(y, t); },
-            world, {.stages = 2, .microbatches = 4, .balance = {2, 3}, .shared = shared});
+            world, {.stages = 2, .microbatches = 4, .balance = {2, 4}, .shared = shared});
         const at::Tensor x = batch(pipeline.replica());
         pipeline.forward_backward(x, x.sin());
         return std::make_shared<ShardedOptimizer>(pipeline.parameters(), optim::AdamWOptions(1e-2),
                                                   pipeline.data_group());
       };
-      const Verification result = verify(tied, loss_of, world, {step, adamw, /*replicas=*/2});
+      // With only one dropout, micro-batches may draw the masks of the whole batch.
+      const auto make = [] {
+        nn::Sequential model = tied();
+        model->push_back(nn::Dropout());
+        return model;
+      };
+      const Verification result = verify(make, loss_of, world, {step, adamw, /*replicas=*/2});
       expect_ok(result);
       EXPECT_THAT(result.summary, HasSubstr("2 replicas equals that of one process, with dropout"));
     }

@@ -16,7 +16,7 @@ namespace isograd {
 namespace {
 
 /// Gloo moves bytes, so that it needs to know no dtype. The result keeps `tensor` alive.
-at::Tensor as_bytes(const at::Tensor& tensor) {
+at::Tensor bytes_for_gloo(const at::Tensor& tensor) {
   // Gloo's thread is never in inference mode, and could not write to a tensor made in it.
   const c10::InferenceMode ordinary(false);
   return at::from_blob(
@@ -56,7 +56,7 @@ class GlooTransport final : public Transport {
   void broadcast(const Call& call, const at::Tensor& data) override {
     greet(call);
     if (data.numel() > 0) {
-      std::vector<at::Tensor> tensors{as_bytes(data)};
+      std::vector<at::Tensor> tensors{bytes_for_gloo(data)};
       await(call, [&] { return backend().broadcast(tensors, {.rootRank = call.signature.root}); });
     }
   }
@@ -75,7 +75,7 @@ class GlooTransport final : public Transport {
     const bool is_sum = reduction.op == ReduceOp::Sum || reduction.op == ReduceOp::Average;
     const bool is_wide_float = dtype == at::kFloat || dtype == at::kDouble;
     if (is_sum && (dtype == at::kLong || (is_wide_float && !options_.keeps_rank_order))) {
-      std::vector<at::Tensor> tensors{as_bytes(data).view(dtype)};
+      std::vector<at::Tensor> tensors{bytes_for_gloo(data).view(dtype)};
       await(call, [&] { return backend().allreduce(tensors); });
       if (reduction.op == ReduceOp::Average) {
         auto* bytes = static_cast<std::byte*>(data.data_ptr());
@@ -149,8 +149,8 @@ class GlooTransport final : public Transport {
   void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input,
                     Lookout::Stage stage = Lookout::Stage::Data) {
     if (input.numel() > 0) {
-      at::Tensor all = as_bytes(output);
-      at::Tensor own = as_bytes(input);
+      at::Tensor all = bytes_for_gloo(output);
+      at::Tensor own = bytes_for_gloo(input);
       await(call, [&] { return backend()._allgather_base(all, own); }, stage);
     }
   }
@@ -159,7 +159,8 @@ class GlooTransport final : public Transport {
             Counts output_counts, Counts input_counts) {
     // Gloo wants an address even for no bytes.
     const auto bytes = [](const at::Tensor& tensor) {
-      return tensor.numel() > 0 ? as_bytes(tensor) : at::empty({1}, at::kByte).narrow(0, 0, 0);
+      return tensor.numel() > 0 ? bytes_for_gloo(tensor)
+                                : at::empty({1}, at::kByte).narrow(0, 0, 0);
     };
     at::Tensor received = bytes(output);
     at::Tensor sent = bytes(input);

@@ -2,7 +2,13 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
+// torch 2.16 has only the second of its two implementations.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#define ISOGRAD_FIRST_NCCL
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+#endif
 
 #include <iomanip>
 #include <mutex>
@@ -13,6 +19,7 @@
 namespace isograd {
 namespace {
 
+#ifdef ISOGRAD_FIRST_NCCL
 /// Shared while the communicator is made, and local afterwards. LibTorch keeps polling the store,
 /// and would fill the log once the rank that serves it has left.
 class SetUpStore final : public c10d::HashStore {
@@ -56,6 +63,10 @@ class NcclGroup final : public c10d::ProcessGroupNCCL {
     asyncErrorHandling_ = c10d::NoHandling;
   }
 };
+#else
+/// Only the environment can keep this one from ending the process.
+using NcclGroup = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 class NcclDriver final : public Driver {
  public:
@@ -76,12 +87,18 @@ class NcclDriver final : public Driver {
 
   [[nodiscard]] BackendPtr connect(const StorePtr& store, int rank, int size, c10::Device device,
                                    Milliseconds timeout) const override {
-    const auto set_up = c10::make_intrusive<SetUpStore>(store);
     auto options = NcclGroup::Options::create();
     options->timeout = timeout;
+#ifdef ISOGRAD_FIRST_NCCL
+    const auto set_up = c10::make_intrusive<SetUpStore>(store);
     const auto group = c10::make_intrusive<NcclGroup>(set_up, rank, size, std::move(options));
     group->eagerConnectSingleDevice(device);
     set_up->detach();
+#else
+    const auto group = c10::make_intrusive<NcclGroup>(store, rank, size, std::move(options));
+    group->setBoundDeviceId(device);
+    group->eagerConnectSingleDevice(device);
+#endif
     return group;
   }
 };
