@@ -10,6 +10,7 @@ TEST_P(AtEveryLevel, AGradientThatIsNotFiniteOnOneRankGetsOneWarningOnAll) {
   run(3, {"a", "b"}, [](ShardedTwins& twins) {
     twins.step(std::vector<std::string>{"a", "b"});
     const Warnings warnings;
+    twins.world.barrier();  // Or rank 1 could warn a rank that is not yet listening.
     const int rank = twins.world.rank();
     const auto poison = [&](const at::Tensor& gradient) {
       const at::Tensor copy = gradient.clone();

@@ -28,10 +28,10 @@ using Json = nlohmann::json;
 class Trace : public ::testing::Test {
  protected:
   [[nodiscard]] Ranks traced(int size, const std::string& transport = "auto") const {
-    return {size, {{"ISOGRAD_TRACE", file}, {"ISOGRAD_TRANSPORT", transport}}};
+    return {size, {{"ISOGRAD_TRACE", file_}, {"ISOGRAD_TRANSPORT", transport}}};
   }
 
-  [[nodiscard]] Json read() const { return Json::parse(std::ifstream(file)); }
+  [[nodiscard]] Json read() const { return Json::parse(std::ifstream(file_)); }
 
   /// Each span of `rank` as "category: name", once it has checked that they nest as Perfetto needs.
   [[nodiscard]] std::multiset<std::string> spans_of(int rank) const {
@@ -67,8 +67,8 @@ class Trace : public ::testing::Test {
     return warnings.lines();
   }
 
-  ScratchFolder folder;
-  std::string file = folder.path() / "trace.json";
+  ScratchFolder folder_;
+  std::string file_ = folder_.path() / "trace.json";
 };
 
 nn::Sequential make_model() {
@@ -92,7 +92,7 @@ TEST_F(Trace, HasEveryRanksStepsAndNamesTheSlowest) {
     EXPECT_THAT(lines, ElementsAre(MatchesRegex(
                            "isograd: 3 ranks spent [0-9.]+% of the time waiting. The slowest was "
                            "rank 1, which waited [0-9.]+%. The timeline is in " +
-                           file)));
+                           file_)));
     for (int rank = 0; rank < 3; ++rank) {
       const auto spans = spans_of(rank);
       EXPECT_EQ(spans.count("backward: backward"), 5) << "The second job must start afresh.";
@@ -146,7 +146,7 @@ TEST_F(Trace, OpensAfterARankIsKilled) {
 
 TEST_F(Trace, ARankThatKeepsTheFileLockedHoldsUpNoOther) {
   run_ranks(traced(2), [&](const Group& world) {
-    const Descriptor own(::open(file.c_str(), O_RDWR));
+    const Descriptor own(::open(file_.c_str(), O_RDWR));
     struct flock lock{.l_type = F_WRLCK, .l_len = 1};
     EXPECT_TRUE(world.rank() == 0 || ::fcntl(own.get(), F_OFD_SETLKW, &lock) == 0);
     for (int call = 0; call < 10000; ++call) {
@@ -181,17 +181,17 @@ TEST_F(Trace, ALaterJobOfTheProcessContinuesIt) {
 }
 
 TEST_F(Trace, OverwritesNothingElse) {
-  std::ofstream(file) << "import torch";
+  std::ofstream(file_) << "import torch";
   const auto refusal = [](const std::string& path, const std::string& reason) {
     fork_ranks({1, {{"ISOGRAD_TRACE", path}}}, [&](int) {
       EXPECT_THAT(error_of<UsageError>([] { init(); }), AllOf(HasSubstr(path), HasSubstr(reason)));
     });
   };
-  refusal(file, "not a trace of isograd's");
-  refusal(folder.path(), "Is a directory");
-  refusal(folder.path() / "absent/trace.json", "No such file");
+  refusal(file_, "not a trace of isograd's");
+  refusal(folder_.path(), "Is a directory");
+  refusal(folder_.path() / "absent/trace.json", "No such file");
   refusal("/dev/null", "not a regular file");
-  EXPECT_EQ(std::filesystem::file_size(file), 12);
+  EXPECT_EQ(std::filesystem::file_size(file_), 12);
 }
 
 }  // namespace
