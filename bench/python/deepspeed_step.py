@@ -19,6 +19,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "stage 2, all-reduce": {"stage": 2, "reduce_scatter": False},
     "stage 2, scattered gradients": {"stage": 2, "contiguous_gradients": False},
 }
+_ITS_ADAMW = {"type": "AdamW", "params": {"lr": sharders.ADAMW["lr"], "weight_decay": 0.01}}
 
 
 class _Engine(nn.Module):
@@ -33,14 +34,20 @@ class _Engine(nn.Module):
         """Its step does that."""
 
 
-def _zero(deepspeed: Any, settings: dict[str, Any], model: nn.Module, *unused: object) -> Any:
-    config = {
+def _zero(
+    deepspeed: Any, settings: dict[str, Any], its_adamw: bool, model: nn.Module, *unused: object
+) -> Any:
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
         "steps_per_print": 2**60,
         "gradient_clipping": 0,
         "zero_optimization": {"reduce_bucket_size": 2**25, **settings},
     }
-    optimizer = torch.optim.AdamW(model.parameters(), **sharders.ADAMW)
+    optimizer = None
+    if its_adamw:
+        config["optimizer"] = _ITS_ADAMW
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), **sharders.ADAMW)
     with setting_up():
         engine = _Engine(deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0])
     return engine, engine
@@ -53,8 +60,9 @@ def main() -> None:
             ours = {"alone": sharders.alone, "level 2": sharders.level_2}
             contenders = [case.enter(name, "", sharder, None) for name, sharder in ours.items()]
             peers = (
-                case.enter("DeepSpeed", words, partial(_zero, deepspeed, settings), None)
-                for words, settings in _SETTINGS.items()
+                case.enter("DeepSpeed", words + more, partial(_zero, deepspeed, zero, its), None)
+                for words, zero in _SETTINGS.items()
+                for more, its in (("", False), (", its own AdamW", True))
             )
             compete(workload, [*contenders, best_of(peers, plan)], plan)
             gc.collect()
