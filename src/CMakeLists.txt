@@ -71,6 +71,7 @@ add_library(isograd SHARED
   device/storage.cpp
   device/streams.cpp
   device/tensors.cpp
+  gradients/arrivals.cpp
   gradients/backward.cpp
   gradients/ballot.cpp
   gradients/bucket.cpp

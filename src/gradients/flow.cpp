@@ -1,7 +1,6 @@
 #include "gradients/flow.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
@@ -38,21 +37,14 @@ void count_ahead(Channel& channel, Ballot opening, Divisor divisor,
   });
 }
 
-void sort_by_arrival(Channel& channel, std::vector<std::size_t>& parameters,
-                     const std::vector<std::int32_t>& positions) {
-  const at::Tensor latest = at::tensor(positions);
-  channel.run(Operation::all_reduce(latest, ReduceOp::Max), kPurpose);
-  const auto* position = latest.const_data_ptr<std::int32_t>();
-  std::ranges::stable_sort(parameters, {}, [&](std::size_t index) { return position[index]; });
-}
-
 GradientFlow::GradientFlow(const std::vector<at::Tensor>& parameters, Channel& channel,
                            const Options& options)
     : parameters_(parameters),
       channel_(channel),
       options_(options),
       store_(parameters, channel, options.storage),
-      states_(parameters.size()) {}
+      states_(parameters.size()),
+      arrivals_(parameters.size()) {}
 
 void GradientFlow::set_hook(BucketHook hook) {
   hook_ = std::move(hook);
@@ -69,10 +61,7 @@ void GradientFlow::begin_pass(Pace pace) {
   }
   pace_ = pace;
   store_.protect_held_gradients();
-  arrivals_ = 0;
-  for (State& state : states_) {
-    state.arrivals = 0;
-  }
+  arrivals_.begin_pass();
   missing_.clear();
   for (const Bucket& bucket : store_.buckets()) {
     missing_.push_back(bucket.plan().slots.size());
@@ -97,7 +86,7 @@ void GradientFlow::before_gradient(std::size_t parameter, const at::Tensor& grad
   if (gradient.defined() && has_left(parameter) && !state.sent) {
     state.sent = std::exchange(current, at::Tensor());
   } else if (const auto bucket = store_.bucket_of(parameter);
-             bucket && state.arrivals > 0 && !has_left(parameter)) {
+             bucket && arrivals_.has_reached(parameter) && !has_left(parameter)) {
     // Another stream may be moving the first contribution in, and another thread may be about to
     // send the bucket.
     store_.acquire(*bucket);
@@ -108,19 +97,15 @@ void GradientFlow::before_gradient(std::size_t parameter, const at::Tensor& grad
 }
 
 void GradientFlow::after_gradient(std::size_t parameter) {
-  State& state = states_[parameter];
-  const bool first = state.arrivals++ == 0;
+  const bool first = arrivals_.note(parameter);
   if (has_left(parameter)) {
     store_.note_stream(parameter);
     return;
   }
-  if (!state.had_gradient) {
+  if (!states_[parameter].had_gradient) {
     store_.note_created(parameter);
   }
   store_.note_arrival(parameter);
-  if (first) {
-    state.position = arrivals_++;
-  }
   if (const auto bucket = store_.bucket_of(parameter); bucket && --missing_[*bucket] == 0) {
     if (first) {
       store_.note_filled(*bucket);
@@ -227,8 +212,7 @@ void GradientFlow::vote(Ballot& ballot) const {
     if (state.sent) {
       ballot.mark(parameter, Mark::Late);
     }
-    // A pass that reached no parameter says nothing about the usual ones.
-    if (state.arrivals != 1 && arrivals_ > 0) {
+    if (arrivals_.is_irregular(parameter)) {
       ballot.mark(parameter, Mark::Irregular);
     }
   }
@@ -301,9 +285,7 @@ void GradientFlow::update_plan(const Ballot& result) {
     }
   }
   if (!newcomers.empty()) {
-    std::vector<std::int32_t> positions(states_.size());
-    std::ranges::transform(states_, positions.begin(), &State::position);
-    sort_by_arrival(channel_, newcomers, positions);
+    arrivals_.sort(channel_, newcomers);
   }
   for (const std::size_t parameter : newcomers) {
     entries_.push_back({.parameter = parameter,
@@ -386,7 +368,7 @@ void GradientFlow::abort(Clearing clearing) {
 
 void GradientFlow::end_step() {
   std::ranges::fill(states_, State());
-  arrivals_ = 0;
+  arrivals_.end_step();
   sent_.clear();
   early_divisor_.reset();
 }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "gradients/arrivals.h"
 #include "gradients/backward.h"
 #include "gradients/ballot.h"
 #include "gradients/gradient_store.h"
@@ -22,10 +23,6 @@ using BucketHook = std::function<void(std::size_t index, std::size_t buckets, Bu
 
 /// Starts a count of `opening`, which sets `result` to the divisor before the channel's next call.
 void count_ahead(Channel& channel, Ballot opening, Divisor divisor, std::shared_ptr<double> result);
-/// Collective. Sorts `parameters` by when the last rank has their gradients. `positions` has this
-/// rank's place in time of every parameter.
-void sort_by_arrival(Channel& channel, std::vector<std::size_t>& parameters,
-                     const std::vector<std::int32_t>& positions);
 
 /// Takes one model's gradients through a step: into their buckets, across the ranks, and back.
 ///
@@ -81,9 +78,6 @@ class GradientFlow {
   struct State {
     /// Whether a pass has added to the gradient since the last step.
     bool fresh = false;
-    /// Of the last pass: how often it reached the parameter, and after how many others.
-    int arrivals = 0;
-    std::int32_t position = 0;
     bool had_gradient = false;
     /// While a late contribution takes its place in `.grad`, the gradient as it was sent.
     std::optional<at::Tensor> sent;
@@ -114,7 +108,7 @@ class GradientFlow {
   std::vector<PlanEntry> entries_;
   std::size_t early_ = 0;
   std::vector<State> states_;
-  std::int32_t arrivals_ = 0;
+  Arrivals arrivals_;
   /// For each bucket, how many of its parameters this pass has not reached or is adding to.
   std::vector<std::size_t> missing_;
   Pace pace_ = Pace::AsTheyFill;

@@ -27,7 +27,7 @@ constexpr int kMostMisses = 2;
 
 ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> splits,
                          std::shared_ptr<Channel> channel, const GradientFlow::Options& options)
-    : channel_(std::move(channel)), options_(options) {
+    : channel_(std::move(channel)), options_(options), arrivals_(parameters.size()) {
   // The first step must save memory too, so it starts from a guess that all ranks share.
   const at::Tensor trainable = at::empty({std::ssize(parameters)}, at::kBool);
   for (std::size_t index = 0; index < parameters.size(); ++index) {
@@ -78,12 +78,11 @@ void ShardedFlow::begin_pass(Pace pace) {
     clear_gradients();
   }
   pace_ = pace;
-  arrivals_ = 0;
+  arrivals_.begin_pass();
   patient_ = true;
   missing_.assign(early_.size(), 0);
   for (Entry& entry : entries_) {
     entry.placeholder.reset();
-    entry.arrivals = 0;
     entry.awaited = entry.bucket && entry.parameter.requires_grad();
     if (entry.awaited) {
       ++missing_[*entry.bucket];
@@ -147,9 +146,7 @@ void ShardedFlow::after_gradient(std::size_t parameter) {
   if (has_streams(entry.parameter.device())) {
     streams_->add();
   }
-  if (entry.arrivals++ == 0) {
-    entry.position = arrivals_++;
-  }
+  arrivals_.note(parameter);
   if (std::exchange(entry.awaited, false) && --missing_[*entry.bucket] == 0 &&
       pace_ == Pace::AsTheyFill) {
     send_full_buckets();
@@ -291,7 +288,7 @@ void ShardedFlow::vote(Ballot& ballot) const {
     if (gradient != nullptr && gradient->local.defined()) {
       ballot.mark(parameter, Mark::Late);
     }
-    if (entry.arrivals != 1 && arrivals_ > 0) {
+    if (arrivals_.is_irregular(parameter)) {
       ballot.mark(parameter, Mark::Irregular);
     }
   }
@@ -337,9 +334,7 @@ void ShardedFlow::update_plan(const Ballot& result) {
     newcomers |= is_regular(index) && !std::exchange(entries_[index].placed, true);
   }
   if (newcomers) {
-    std::vector<std::int32_t> positions(entries_.size());
-    std::ranges::transform(entries_, positions.begin(), &Entry::position);
-    sort_by_arrival(*channel_, order_, positions);
+    arrivals_.sort(*channel_, order_);
   }
   std::vector<std::size_t> regular = order_;
   std::erase_if(regular, [&](std::size_t index) {
@@ -374,10 +369,8 @@ void ShardedFlow::end_step() {
   for (Entry& entry : entries_) {
     entry.placeholder.reset();
     entry.fresh = false;
-    entry.arrivals = 0;
-    entry.position = 0;
   }
-  arrivals_ = 0;
+  arrivals_.end_step();
   sent_ = 0;
   early_divisor_.reset();
 }

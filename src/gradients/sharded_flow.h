@@ -10,6 +10,7 @@
 
 #include "comm/portions.h"
 #include "device/streams.h"
+#include "gradients/arrivals.h"
 #include "gradients/flow.h"
 #include "gradients/sharded_gradient.h"
 
@@ -55,9 +56,6 @@ class ShardedFlow {
     at::Tensor placeholder;
     /// Whether a pass has added to the gradient since the last step.
     bool fresh = false;
-    /// Of the last pass: how often it reached the parameter, and after how many others.
-    int arrivals = 0;
-    std::int32_t position = 0;
     /// The early bucket that it is in, and whether that waits for it in this pass.
     std::optional<std::size_t> bucket;
     bool awaited = false;
@@ -93,7 +91,7 @@ class ShardedFlow {
   std::optional<StreamSet> streams_;
 
   Pace pace_ = Pace::AsTheyFill;
-  std::int32_t arrivals_ = 0;
+  Arrivals arrivals_;
   /// For each early bucket, how many gradients it waits for.
   std::vector<std::size_t> missing_;
   std::size_t sent_ = 0;
