@@ -1,3 +1,5 @@
+#include <isograd/error.h>
+
 #include "bindings.h"
 #include "comm/agreement.h"
 #include "interpreter.h"
@@ -44,23 +46,47 @@ Workload workload_of(const Given& inputs, const Given& targets, py::handle compu
   return workload;
 }
 
+/// The choice that `value` names, for the argument `argument`.
+template <typename Choice>
+Choice choose(const char* argument, const py::object& value,
+              std::initializer_list<std::pair<const char*, Choice>> choices) {
+  py::list names;
+  for (const auto& [name, choice] : choices) {
+    if (value.equal(py::str(name))) {
+      return choice;
+    }
+    names.append(name);
+  }
+  const py::str message("Pipeline got {}={!r}, but takes one of {}.");
+  throw UsageError(std::string(message.format(argument, value, py::tuple(names))));
+}
+
 void bind_options(py::module_& module) {
   py::class_<PipelineOptions>(module, "PipelineOptions")
-      .def(py::init([](std::optional<int> stages, std::optional<int> microbatches, int schedule,
-                       std::optional<int> chunks, int shared, int reduction, bool recompute,
+      .def(py::init([](std::optional<int> stages, std::optional<int> microbatches,
+                       const py::object& schedule, std::optional<int> chunks,
+                       const py::object& shared, const py::object& reduction, bool recompute,
                        std::optional<c10::Device> device, std::int64_t bucket_bytes,
                        bool check_drift, bool check_finite) {
-        return PipelineOptions{.stages = stages,
-                               .microbatches = microbatches,
-                               .schedule = static_cast<Schedule>(schedule),
-                               .chunks = chunks,
-                               .shared = static_cast<Shared>(shared),
-                               .reduction = static_cast<LossReduction>(reduction),
-                               .recompute = recompute,
-                               .device = device,
-                               .bucket_bytes = bucket_bytes,
-                               .check_drift = check_drift,
-                               .check_finite = check_finite};
+        return PipelineOptions{
+            .stages = stages,
+            .microbatches = microbatches,
+            .schedule = choose<Schedule>("schedule", schedule,
+                                         {{"1f1b", Schedule::OneForwardOneBackward},
+                                          {"gpipe", Schedule::GPipe},
+                                          {"interleaved", Schedule::Interleaved}}),
+            .chunks = chunks,
+            .shared =
+                choose<Shared>("shared", shared,
+                               {{"replicate", Shared::Replicate}, {"transmit", Shared::Transmit}}),
+            .reduction =
+                choose<LossReduction>("reduction", reduction,
+                                      {{"mean", LossReduction::Mean}, {"sum", LossReduction::Sum}}),
+            .recompute = recompute,
+            .device = device,
+            .bucket_bytes = bucket_bytes,
+            .check_drift = check_drift,
+            .check_finite = check_finite};
       }));
   py::class_<LayerTensors>(module, "LayerTensors").def(py::init(&make_layer));
   py::class_<Layout>(module, "Layout")

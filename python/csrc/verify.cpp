@@ -38,6 +38,36 @@ class PythonSpecimen final : public verification::Specimen {
   std::unique_ptr<Model> model_;
 };
 
+const char* name_of(Difference::Cause cause) {
+  switch (cause) {
+    case Difference::Cause::NeverReduced:
+      return "never_reduced";
+    case Difference::Cause::Summed:
+      return "summed";
+    case Difference::Cause::Scaled:
+      return "scaled";
+    case Difference::Cause::RankMissing:
+      return "rank_missing";
+    case Difference::Cause::StageMissing:
+      return "stage_missing";
+    case Difference::Cause::UnequalCounts:
+      return "unequal_counts";
+    case Difference::Cause::NoGradient:
+      return "no_gradient";
+    case Difference::Cause::ExtraGradient:
+      return "extra_gradient";
+    case Difference::Cause::NotFinite:
+      return "not_finite";
+    case Difference::Cause::Gradient:
+      return "gradient";
+    case Difference::Cause::Update:
+      return "update";
+    case Difference::Cause::Unknown:
+      break;
+  }
+  return "unknown";
+}
+
 py::tuple run(const py::function& make, Channel& channel, bool has_own_step,
               std::optional<int> replicas, std::optional<double> tolerance) {
   const auto make_specimen = [&] {
@@ -50,8 +80,8 @@ py::tuple run(const py::function& make, Channel& channel, bool has_own_step,
   });
   py::list differences;
   for (const auto& [name, of, error, ranks, cause, message] : result.differences) {
-    differences.append(
-        py::make_tuple(name, static_cast<int>(of), error, ranks, static_cast<int>(cause), message));
+    const char* what = of == Difference::Of::Gradient ? "gradient" : "weight";
+    differences.append(py::make_tuple(name, what, error, ranks, name_of(cause), message));
   }
   return py::make_tuple(differences, result.without_dropout, result.summary);
 }

@@ -144,10 +144,10 @@ class PipelineOptions:
         self,
         stages: int | None,
         microbatches: int | None,
-        schedule: int,
+        schedule: str,
         chunks: int | None,
-        shared: int,
-        reduction: int,
+        shared: str,
+        reduction: str,
         recompute: bool,
         device: device | None,
         bucket_bytes: int,
@@ -289,7 +289,7 @@ def verify(
     has_own_step: bool,
     replicas: int | None,
     tolerance: float | None,
-) -> tuple[list[tuple[str, int, float, list[int], int, str]], bool, str]: ...
+) -> tuple[list[tuple[str, str, float, list[int], str, str]], bool, str]: ...
 def refuse_lone_optimizer() -> NoReturn: ...
 def refuse_synchronised_norm() -> NoReturn: ...
 

@@ -15,13 +15,6 @@ from isograd._groups import channel_of, group_or_default
 from isograd._losses import Loss, value_and_count
 from isograd._packing import Tensors, Tree, pack, unpack
 
-# In the order of C++'s enumerations.
-_CHOICES = {
-    "schedule": ("1f1b", "gpipe", "interleaved"),
-    "shared": ("replicate", "transmit"),
-    "reduction": ("mean", "sum"),
-}
-
 
 class Pipeline(nn.Module):
     """Trains a model on a process group's ranks, each of which runs one stage of one replica.
@@ -57,10 +50,10 @@ class Pipeline(nn.Module):
         options = _C.PipelineOptions(
             stages,
             microbatches,
-            _choice("schedule", schedule),
+            schedule,
             chunks,
-            _choice("shared", shared),
-            _choice("reduction", reduction),
+            shared,
+            reduction,
             recompute,
             device,
             int(bucket_cap_mb * 2**20),
@@ -234,12 +227,6 @@ class _Call:
         assert self.output is not None
         loss = self._pipeline._loss_fn(self.output.filled(outputs), self._targets.filled(targets))
         return value_and_count(loss)
-
-
-def _choice(name: str, value: str) -> int:
-    if value not in _CHOICES[name]:
-        raise _C.UsageError(f"Pipeline got {name}={value!r}, but takes one of {_CHOICES[name]}.")
-    return _CHOICES[name].index(value)
 
 
 def _move(pieces: Iterable[_splitting.Piece], device: torch.device) -> None:

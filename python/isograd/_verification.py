@@ -20,23 +20,6 @@ _LossFunction = Callable[[Any, int], Loss]
 _Step = Callable[[Any], Optimizer | Sequence[Optimizer] | torch.Tensor | None]
 _OptimizerFactory = Callable[[list[torch.Tensor]], Optimizer]
 
-# In the order of C++'s enumerations.
-_OF = ("gradient", "weight")
-_CAUSES = (
-    "unknown",
-    "never_reduced",
-    "summed",
-    "scaled",
-    "rank_missing",
-    "stage_missing",
-    "unequal_counts",
-    "no_gradient",
-    "extra_gradient",
-    "not_finite",
-    "gradient",
-    "update",
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
@@ -112,11 +95,7 @@ def verify(
     rows, without_dropout, summary = _C.verify(
         make, channel_of(group), step is not None, replicas, tolerance
     )
-    differences = [
-        Difference(name, _OF[of], error, ranks, _CAUSES[cause], message)
-        for name, of, error, ranks, cause, message in rows
-    ]
-    return Verification(differences, without_dropout, summary)
+    return Verification([Difference(*row) for row in rows], without_dropout, summary)
 
 
 class _Specimen:
