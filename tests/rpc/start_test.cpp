@@ -2,9 +2,11 @@
 
 #include <ATen/ATen.h>
 #include <isograd/init.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include <cstdlib>
 #include <filesystem>
+#include <mutex>
 #include <random>
 #include <thread>
 
@@ -111,6 +113,24 @@ TEST(Start, RefusesSecretsThatDifferOrAreShort) {
                   HasSubstr(message));
     });
   }
+}
+
+TEST(Start, NoServedCallIsTheFirstToUseTheAutogradEngine) {
+  run_ranks({2}, [](const Group& world) {
+    using torch::autograd::Engine;
+    static std::thread::id first_user;
+    torch::autograd::set_default_engine_stub([]() -> Engine& {
+      static std::once_flag once;
+      std::call_once(once, [] { first_user = std::this_thread::get_id(); });
+      return Engine::get_base_engine();
+    });
+    rpc::register_function("exp",
+                           [] { return at::zeros({}).requires_grad_().exp().item<double>(); });
+    rpc::init_rpc(name_of(world.rank()), world);
+    EXPECT_EQ(rpc::rpc_sync<double>(1 - world.rank(), "exp"), 1);
+    rpc::shutdown();
+    EXPECT_EQ(first_user, std::this_thread::get_id());
+  });
 }
 
 TEST(Start, TakesAPartOfTheWorld) {
