@@ -85,6 +85,7 @@ def test_works_on_a_subgroup(backend):
     run_ranks(3, run, backend=backend)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This torch has no torch.jit.trace.")
 def test_a_script_module_can_be_wrapped():
     def run(rank):
         model = DistributedDataParallel(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)))
