@@ -26,7 +26,7 @@ def find_torch() -> Path:
         raise ImportError(
             f"isograd was built against torch {TORCH_VERSION}, but {folder} holds torch {version}. "
             f"Install torch=={TORCH_VERSION}, or build isograd against the torch that you have:\n"
-            "  pip install scikit-build-core\n"
+            "  pip install scikit-build-core cmake ninja\n"
             "  pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall "
             "<isograd's source>"
         )
