@@ -7,14 +7,18 @@
 namespace isograd {
 namespace {
 
-/// Waits for a device.
+/// Waits for a device. A dense CPU tensor costs no operator, as this may run for every parameter.
 bool is_finite(const at::Tensor& gradient) {
-  const at::Tensor values = (gradient.is_sparse() ? gradient._values() : gradient).detach().cpu();
-  if (values.layout() != at::kStrided || values.key_set().has(c10::DispatchKey::Python) ||
-      values._is_zerotensor()) {
+  if (gradient.is_sparse()) {
+    return is_finite(gradient._values());
+  }
+  if (gradient.layout() != at::kStrided || gradient.key_set().has(c10::DispatchKey::Python) ||
+      gradient._is_zerotensor()) {
     return true;
   }
-  const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : plain_copy(values);
+  const at::Tensor dense = gradient.is_cpu() && gradient.is_non_overlapping_and_dense()
+                               ? gradient
+                               : plain_copy(gradient.detach().cpu());
   return are_finite(static_cast<const std::byte*>(dense.const_data_ptr()), dense.numel(),
                     dense.scalar_type());
 }
