@@ -15,6 +15,8 @@ function(isograd_target target)
     # The vptr check needs type information that LibTorch does not export.
     target_compile_options(${target} PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr
       -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    # The instrumentation makes GCC give this warning falsely, as in <regex>.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
     target_link_options(${target} PUBLIC -fsanitize=address,undefined)
   endif()
 endfunction()
