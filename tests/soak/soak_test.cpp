@@ -128,10 +128,13 @@ TEST_P(Flat, MemoryAndDescriptorsDoNotGrow) {
     }
     const Usage after;
     world.barrier();
+    EXPECT_EQ(after.descriptors, before.value().descriptors);
+    // AddressSanitizer replaces malloc, and maps more memory as its quarantine fills.
+#ifndef __SANITIZE_ADDRESS__
     // Less than the smallest block for each step.
     EXPECT_LT(after.heap - before.value().heap, std::min(30 * (steps - 1'000), 100'000));
-    EXPECT_EQ(after.descriptors, before.value().descriptors);
     EXPECT_LE(after.mappings, before.value().mappings + 4);
+#endif
   });
 }
 
