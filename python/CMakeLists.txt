@@ -13,7 +13,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/backend/plan.cpp
   csrc/backend/sparse_sum.cpp
   csrc/backend/work.cpp
-  csrc/channel.cpp
+  csrc/communicator.cpp
   csrc/checkpoint.cpp
   csrc/data_parallel.cpp
   csrc/dist_autograd.cpp

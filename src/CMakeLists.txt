@@ -36,14 +36,14 @@ target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
 add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
   comm/agreement.cpp
-  comm/c10d/communicator.cpp
+  comm/c10d/device_transport.cpp
   comm/c10d/driver.cpp
   comm/c10d/gloo.cpp
   comm/c10d/gloo_collectives.cpp
   comm/c10d/gloo_mailbox.cpp
   comm/c10d/library.cpp
   comm/c10d/watchdog.cpp
-  comm/channel.cpp
+  comm/communicator.cpp
   comm/courier.cpp
   comm/device_link.cpp
   comm/group.cpp

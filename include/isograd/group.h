@@ -8,7 +8,7 @@
 
 namespace isograd {
 
-class Channel;
+class Communicator;
 class Completion;
 
 /// How a reduction combines the ranks' values. Floats narrower than 32 bits are combined in 32
@@ -114,9 +114,9 @@ class Group {
 
  private:
   friend struct Internals;
-  explicit Group(std::shared_ptr<Channel> channel);
+  explicit Group(std::shared_ptr<Communicator> comm);
 
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Communicator> comm_;
 };
 
 }  // namespace isograd

@@ -8,7 +8,7 @@ namespace isograd::python {
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_backend(py::module_& module);
-void bind_channel(py::module_& module);
+void bind_communicator(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_data_parallel(py::module_& module);
 void bind_dist_autograd(py::module_& module);

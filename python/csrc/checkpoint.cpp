@@ -4,7 +4,7 @@
 #include "bindings.h"
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "interpreter.h"
 #include "pipeline/executor.h"
 #include "python_optimizer.h"
@@ -16,7 +16,7 @@ namespace {
 using checkpoint::Entry;
 using checkpoint::Subject;
 /// The group that was given and the pipeline, either of which may be null.
-using Ranks = std::pair<std::shared_ptr<Channel>, std::shared_ptr<Executor>>;
+using Ranks = std::pair<std::shared_ptr<Communicator>, std::shared_ptr<Executor>>;
 
 bool is_extra_state(const std::string& name) {
   return name == "_extra_state" || name.ends_with("._extra_state");
@@ -35,7 +35,7 @@ c10::IValue value_for(Subject& subject, py::handle object, const std::string& na
 Subject subject_of(const std::optional<py::dict>& entries, const py::object& optimizer,
                    const Ranks& ranks) {
   Subject subject{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
-                  .given_channel = ranks.first,
+                  .given_comm = ranks.first,
                   .pipeline = ranks.second};
   if (!entries) {
     return subject;

@@ -71,10 +71,10 @@ void set_hook(Reducer& reducer, const py::object& hook) {
 }
 
 ReducerPtr make_reducer(const py::object& module, std::set<std::string> ignored,
-                        const py::object& find_channel, const ReducerOptions& options) {
+                        const py::object& find_comm, const ReducerOptions& options) {
   auto model = model_of(module, std::move(ignored));
-  auto parent = [find = share(find_channel)] {
-    return with_python([&] { return (*find)().cast<std::shared_ptr<Channel>>(); });
+  auto parent = [find = share(find_comm)] {
+    return with_python([&] { return (*find)().cast<std::shared_ptr<Communicator>>(); });
   };
   return dropped_without_gil(Reducer::create(std::move(model), parent, options));
 }
@@ -91,11 +91,11 @@ ReducerPtr make_sharded_reducer(
       shard_model(std::move(model), std::move(optimizers), modules, options));
 }
 
-at::Tensor batch_norm(const std::shared_ptr<Channel>& channel, const at::Tensor& input,
+at::Tensor batch_norm(const std::shared_ptr<Communicator>& comm, const at::Tensor& input,
                       const std::array<std::optional<at::Tensor>, 5>& state,
                       std::optional<double> momentum, double eps) {
   const auto tensor = [&](std::size_t index) { return state.at(index).value_or(at::Tensor()); };
-  return train_batch_norm(channel, input,
+  return train_batch_norm(comm, input,
                           {tensor(0), tensor(1), tensor(2), tensor(3), tensor(4), momentum, eps});
 }
 
@@ -122,7 +122,7 @@ void bind_data_parallel(py::module_& module) {
       .def("connect", &Reducer::connect, WithoutGil())
       .def_property("sync", &Reducer::sync, &Reducer::set_sync)
       .def_property_readonly("transport",
-                             [](Reducer& self) { return self.channel().transport_name(); })
+                             [](Reducer& self) { return self.comm().transport_name(); })
       .def("count_samples", &Reducer::count_samples)
       .def("set_hook", set_hook)
       .def("set_before_step", set_before_step)

@@ -10,7 +10,7 @@ PYBIND11_MODULE(_C, module) {
       py::cpp_function(python::prepare_exit, python::WithoutGil()));
 
   python::bind_error(module);
-  python::bind_channel(module);
+  python::bind_communicator(module);
   python::bind_backend(module);
   python::bind_sharded_optimizer(module);
   python::bind_sharded_parameters(module);

@@ -90,7 +90,7 @@ void bind_options(py::module_& module) {
       }));
   py::class_<LayerTensors>(module, "LayerTensors").def(py::init(&make_layer));
   py::class_<Layout>(module, "Layout")
-      .def(py::init<std::shared_ptr<Channel>, const PipelineOptions&>())
+      .def(py::init<std::shared_ptr<Communicator>, const PipelineOptions&>())
       .def_readonly("stages", &Layout::stages)
       .def_readonly("replicas", &Layout::replicas)
       .def_readonly("stage", &Layout::stage)

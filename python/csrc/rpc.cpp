@@ -150,9 +150,9 @@ void bind_rpc(py::module_& module) {
   module.def("check_rpc_not_started", rpc::check_not_started);
   module.def(
       "init_rpc",
-      [](const std::string& name, const std::shared_ptr<Channel>& channel, int threads,
+      [](const std::string& name, const std::shared_ptr<Communicator>& comm, int threads,
          Milliseconds timeout, decltype(rpc::Options::device_maps) device_maps) {
-        rpc::start_agent(name, channel, {threads, timeout, std::move(device_maps)});
+        rpc::start_agent(name, comm, {threads, timeout, std::move(device_maps)});
       },
       WithoutGil());
   module.def(

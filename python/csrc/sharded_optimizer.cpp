@@ -11,7 +11,7 @@ namespace {
 using EnginePtr = std::shared_ptr<Engine>;
 
 EnginePtr make_engine(const py::object& front, const std::string& kind, bool standard,
-                      const py::object& make_inner, Channel& channel) {
+                      const py::object& make_inner, Communicator& comm) {
   auto make = [make = share(make_inner)](const std::vector<std::vector<at::Tensor>>& groups) {
     const py::gil_scoped_acquire gil;
     return rule_of((*make)(groups));
@@ -19,7 +19,7 @@ EnginePtr make_engine(const py::object& front, const std::string& kind, bool sta
   const Method method = standard ? standard_method(kind, make) : Method{kind, make};
   const std::shared_ptr<Optimizer> view = front_of(front);
   const py::gil_scoped_release no_gil;
-  return dropped_without_gil(std::make_shared<Engine>(view, method, channel));
+  return dropped_without_gil(std::make_shared<Engine>(view, method, comm));
 }
 
 py::list gather(Engine& engine, std::optional<int> recipient) {

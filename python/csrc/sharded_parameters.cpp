@@ -18,7 +18,7 @@ void bind_sharded_parameters(py::module_& module) {
   module.def("shard_weights", [](const py::object& part, std::set<std::string> ignored,
                                  const std::string& path, const Engine& optimizer) {
     const std::unique_ptr<Model> model = model_of(part, std::move(ignored));
-    without_gil([&] { shard_weights(*model, path, optimizer.channel()); });
+    without_gil([&] { shard_weights(*model, path, optimizer.comm()); });
   });
   module.def("has_split_weights",
              [](const at::Tensor& tensor) { return SplitWeights::of(tensor) != nullptr; });

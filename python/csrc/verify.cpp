@@ -68,7 +68,7 @@ const char* name_of(Difference::Cause cause) {
   return "unknown";
 }
 
-py::tuple run(const py::function& make, Channel& channel, bool has_own_step,
+py::tuple run(const py::function& make, Communicator& comm, bool has_own_step,
               std::optional<int> replicas, std::optional<double> tolerance) {
   const auto make_specimen = [&] {
     const py::gil_scoped_acquire gil;
@@ -76,7 +76,7 @@ py::tuple run(const py::function& make, Channel& channel, bool has_own_step,
   };
   Verification result;
   without_gil([&] {
-    result = verification::verify({make_specimen, has_own_step, replicas, tolerance}, channel);
+    result = verification::verify({make_specimen, has_own_step, replicas, tolerance}, comm);
   });
   py::list differences;
   for (const auto& [name, of, error, ranks, cause, message] : result.differences) {

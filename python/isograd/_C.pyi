@@ -14,23 +14,23 @@ class TimeoutError(Error): ...
 class StepAbortedError(Error): ...
 class Guard: ...
 
-class Channel:
+class Communicator:
     """An ordered stream of calls among some ranks. A method is collective unless it says so."""
 
     @staticmethod
     def from_launcher(
         address: str, rank: int | None, size: int | None, timeout: timedelta | None, exact: bool, /
-    ) -> Channel:
+    ) -> Communicator:
         """Starts a job, as C++'s `init` does."""
 
     @staticmethod
-    def on_store(store: Store, rank: int, size: int, timeout: timedelta | None, /) -> Channel:
+    def on_store(store: Store, rank: int, size: int, timeout: timedelta | None, /) -> Communicator:
         """Starts a job whose ranks meet in `store`."""
 
     def open_among(
         self, name: str, members: Sequence[int], timeout: timedelta | None, /
-    ) -> Channel:
-        """Another channel of this job, with a name that none has. Only `members` call."""
+    ) -> Communicator:
+        """Another communicator of this job, with a name that none has. Only `members` call."""
 
     def make_store(self) -> Store:
         """A store for all ranks of the job."""
@@ -53,9 +53,9 @@ class Channel:
     @property
     def transport(self) -> str: ...
 
-def make_backend(channel: Channel, /) -> Backend: ...
-def channel_of_backend(backend: Backend | None, /) -> Channel | None:
-    """The channel of a backend that `make_backend` made, and None for any other."""
+def make_backend(comm: Communicator, /) -> Backend: ...
+def comm_of_backend(backend: Backend | None, /) -> Communicator | None:
+    """The communicator of a backend that `make_backend` made, and None for any other."""
 
 class ReducerOptions:
     bucket_bytes: int
@@ -75,7 +75,7 @@ class Reducer:
         self,
         module: nn.Module,
         ignored: set[str],
-        find_channel: Callable[[], Channel],
+        find_comm: Callable[[], Communicator],
         options: ReducerOptions,
         /,
     ) -> None: ...
@@ -110,7 +110,7 @@ class Engine:
         kind: str,
         is_torchs_own: bool,
         make_inner: Callable[[list[list[Tensor]]], object],
-        channel: Channel,
+        comm: Communicator,
         /,
     ) -> None: ...
     def follow_groups(self) -> None: ...
@@ -174,7 +174,7 @@ class Layout:
     replica: int
     parts: int
 
-    def __init__(self, channel: Channel, options: PipelineOptions, /) -> None: ...
+    def __init__(self, comm: Communicator, options: PipelineOptions, /) -> None: ...
     def assign(
         self, layers: Sequence[LayerTensors | None], balance: Sequence[int], /
     ) -> list[int]: ...
@@ -207,7 +207,7 @@ class Executor:
     def clip_grad_norm(self, max_norm: float, norm_type: float, /) -> Tensor: ...
 
 def train_batch_norm(
-    channel: Channel,
+    comm: Communicator,
     input: Tensor,
     state: Sequence[Tensor | None],
     momentum: float | None,
@@ -223,7 +223,7 @@ def save_checkpoint(
     path: str,
     entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
-    ranks: tuple[Channel | None, Executor | None],
+    ranks: tuple[Communicator | None, Executor | None],
     extra: object,
     rank_state: object,
     /,
@@ -234,7 +234,7 @@ def load_checkpoint(
     path: str,
     entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
-    ranks: tuple[Channel | None, Executor | None],
+    ranks: tuple[Communicator | None, Executor | None],
     /,
 ) -> tuple[Any, dict[str, Any]]:
     """Returns `extra`, and the saved values of the entries that are not tensors."""
@@ -257,7 +257,7 @@ class Promise:
 def check_rpc_not_started() -> None: ...
 def init_rpc(
     name: str,
-    channel: Channel,
+    comm: Communicator,
     threads: int,
     timeout: timedelta,
     device_maps: dict[str, dict[device, device]],
@@ -285,7 +285,7 @@ def step_with_gradients(
 def count_contexts() -> int: ...
 def verify(
     make: Callable[[], object],
-    channel: Channel,
+    comm: Communicator,
     has_own_step: bool,
     replicas: int | None,
     tolerance: float | None,

@@ -6,10 +6,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 
 from isograd import _C
-from isograd._groups import chosen_timeout, own_channel
+from isograd._groups import chosen_timeout, own_comm
 
 #: The job that `init` has started, on its way through `init_process_group`.
-started: ContextVar[_C.Channel | None] = ContextVar("started", default=None)
+started: ContextVar[_C.Communicator | None] = ContextVar("started", default=None)
 
 
 def register() -> None:
@@ -23,9 +23,9 @@ def _create(group: _DistributedBackendOptions, options: object) -> Backend:
     return _C.make_backend(started.get() or _connect(group))
 
 
-def _connect(group: _DistributedBackendOptions) -> _C.Channel:
+def _connect(group: _DistributedBackendOptions) -> _C.Communicator:
     timeout = chosen_timeout(group.timeout)
     # Groups of one job share its first error and its deadlock detection.
-    if dist.group.WORLD is not None and (world := own_channel(dist.group.WORLD)):
+    if dist.group.WORLD is not None and (world := own_comm(dist.group.WORLD)):
         return world.open_among(group.group_id, group.global_ranks_in_group, timeout)
-    return _C.Channel.on_store(group.store, group.group_rank, group.group_size, timeout)
+    return _C.Communicator.on_store(group.store, group.group_rank, group.group_size, timeout)

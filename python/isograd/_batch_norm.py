@@ -7,7 +7,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from isograd import _C
-from isograd._groups import channel_of
+from isograd._groups import comm_of
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
@@ -26,8 +26,8 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     def _normalise(self, input: torch.Tensor) -> torch.Tensor:
         running = [self.running_mean, self.running_var, self.num_batches_tracked]
         state = [self.weight, self.bias, *(running if self.track_running_stats else [None] * 3)]
-        channel = channel_of(self.process_group)
-        return _C.train_batch_norm(channel, input, state, self.momentum, self.eps)
+        comm = comm_of(self.process_group)
+        return _C.train_batch_norm(comm, input, state, self.momentum, self.eps)
 
     @classmethod
     def convert_sync_batchnorm(

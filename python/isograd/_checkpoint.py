@@ -10,7 +10,7 @@ from torch import nn
 
 from isograd import _C
 from isograd._data_parallel import DistributedDataParallel
-from isograd._groups import channel_of
+from isograd._groups import comm_of
 from isograd._pipeline import Pipeline
 
 _EXTRA_STATE = "_extra_state"
@@ -35,7 +35,7 @@ def save(
     float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
     """
     entries = None if model is None else _State(model).entries
-    ranks = _channel(model, process_group), _executor(model)
+    ranks = _comm(model, process_group), _executor(model)
     _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks, extra, rank_state)
 
 
@@ -53,7 +53,7 @@ def load(
     """
     state = None if model is None else _State(model)
     entries = None if state is None else state.entries
-    ranks = _channel(model, process_group), _executor(model)
+    ranks = _comm(model, process_group), _executor(model)
     extra, extra_states = _C.load_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks)
     if state is not None:
         for name, module in state.extra_state_owners.items():
@@ -139,15 +139,15 @@ def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
     return ".".join([*kept, leaf]), None if module is None else _unwrapped(module)
 
 
-def _channel(model: nn.Module | None, group: dist.ProcessGroup | None) -> _C.Channel | None:
+def _comm(model: nn.Module | None, group: dist.ProcessGroup | None) -> _C.Communicator | None:
     """None leaves the choice to the library, which knows its own wrappers and optimizers."""
     if group is None and model is not None:
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 return None
             if isinstance(module, nn.parallel.DistributedDataParallel):
-                return channel_of(module.process_group)
-    return None if group is None else channel_of(group)
+                return comm_of(module.process_group)
+    return None if group is None else comm_of(group)
 
 
 def _executor(model: nn.Module | None) -> _C.Executor | None:

@@ -16,7 +16,7 @@ from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
 from isograd import _C
-from isograd._groups import channel_of, group_or_default
+from isograd._groups import comm_of, group_or_default
 from isograd._outputs import tensors_in
 
 _MEBIBYTE = 1 << 20
@@ -102,8 +102,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reducer = self._make_reducer(options)
 
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
-        find_channel = functools.partial(channel_of, self.process_group)
-        return _C.Reducer(self.module, self.parameters_to_ignore, find_channel, options)
+        find_comm = functools.partial(comm_of, self.process_group)
+        return _C.Reducer(self.module, self.parameters_to_ignore, find_comm, options)
 
     def will_sync_module_buffers(self) -> bool:
         """Never before a forward pass, which is what torch's method asks."""

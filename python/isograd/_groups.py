@@ -1,4 +1,4 @@
-"""Gives every process group of torch.distributed a channel."""
+"""Gives every process group of torch.distributed a communicator."""
 
 import weakref
 from datetime import timedelta
@@ -10,7 +10,9 @@ from torch.distributed.constants import default_pg_timeout
 
 from isograd import _C
 
-_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Channel] = weakref.WeakKeyDictionary()
+_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Communicator] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -25,14 +27,14 @@ def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
-    """The channel over the ranks of `group`, by default of all ranks.
+def comm_of(group: dist.ProcessGroup | None) -> _C.Communicator:
+    """The communicator over the ranks of `group`, by default of all ranks.
 
     The first call for a group of another backend is collective: it starts a job, which lasts as
-    long as the group or the channel does.
+    long as the group or the communicator does.
     """
     group = group_or_default(group)
-    if own := own_channel(group):
+    if own := own_comm(group):
         return own
     if group not in _companions:
         store = PrefixStore("companion", group.get_group_store())
@@ -40,14 +42,14 @@ def channel_of(group: dist.ProcessGroup | None) -> _C.Channel:
         timeout = chosen_timeout(getattr(options, "_timeout", None))
         # A trace would otherwise call this process by its rank in the group.
         enlistment = _C.TraceEnlistment(dist.get_rank(), dist.get_world_size())
-        _companions[group] = _C.Channel.on_store(store, group.rank(), group.size(), timeout)
+        _companions[group] = _C.Communicator.on_store(store, group.rank(), group.size(), timeout)
         del enlistment
     return _companions[group]
 
 
-def own_channel(group: dist.ProcessGroup) -> _C.Channel | None:
-    """The channel of `group` if isograd is its backend for CPU tensors."""
-    return _C.channel_of_backend(_cpu_backend(group))
+def own_comm(group: dist.ProcessGroup) -> _C.Communicator | None:
+    """The communicator of `group` if isograd is its backend for CPU tensors."""
+    return _C.comm_of_backend(_cpu_backend(group))
 
 
 def chosen_timeout(timeout: timedelta | None) -> timedelta | None:

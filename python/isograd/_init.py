@@ -40,7 +40,7 @@ def init(
             "The default process group already exists. Call init() once, or call "
             "torch.distributed.destroy_process_group() first."
         )
-    world = _C.Channel.from_launcher(address, rank, world_size, timeout, exact)
+    world = _C.Communicator.from_launcher(address, rank, world_size, timeout, exact)
     for_cuda = _choose_cuda_backend(world)
     token = started.set(world)
     try:
@@ -63,7 +63,7 @@ def init(
     return group
 
 
-def _select_gpu(world: _C.Channel) -> str:
+def _select_gpu(world: _C.Communicator) -> str:
     """Returns its UUID, or nothing if there is none that works: the job may need none."""
     if torch.cuda.device_count() == 0:
         return ""
@@ -76,7 +76,7 @@ def _select_gpu(world: _C.Channel) -> str:
         return ""
 
 
-def _choose_cuda_backend(world: _C.Channel) -> str | None:
+def _choose_cuda_backend(world: _C.Communicator) -> str | None:
     """Collective, also for a rank with no GPU."""
     uuid = _select_gpu(world)
     shared = world.find_shared_device(uuid)

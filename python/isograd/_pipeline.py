@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from isograd import _C, _splitting
-from isograd._groups import channel_of, group_or_default
+from isograd._groups import comm_of, group_or_default
 from isograd._losses import Loss, value_and_count
 from isograd._packing import Tensors, Tree, pack, unpack
 
@@ -61,7 +61,7 @@ class Pipeline(nn.Module):
             check_finite,
         )
         self.process_group = group_or_default(process_group)
-        layout = _C.Layout(channel_of(self.process_group), options)
+        layout = _C.Layout(comm_of(self.process_group), options)
         self.stage, self.stages = layout.stage, layout.stages
         self.replica, self.replicas = layout.replica, layout.replicas
         self._last_part = layout.parts - 1

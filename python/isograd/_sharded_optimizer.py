@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from isograd import _C
-from isograd._groups import channel_of, group_or_default
+from isograd._groups import comm_of, group_or_default
 
 
 class ShardedOptimizer(Optimizer, Joinable):
@@ -60,7 +60,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             name,
             optimizer_class is getattr(torch.optim, name, None),
             lambda groups: _Inner(front, optimizer_class, defaults, groups),
-            channel_of(self.process_group),
+            comm_of(self.process_group),
         )
         # ShardedDataParallel gives such parameters their memory.
         if not any(parameter.is_meta for parameter in self._parameters()):

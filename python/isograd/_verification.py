@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from isograd import _C
 from isograd._data_parallel import DistributedDataParallel
-from isograd._groups import channel_of, group_or_default
+from isograd._groups import comm_of, group_or_default
 from isograd._losses import Loss, value_and_count
 
 _LossFunction = Callable[[Any, int], Loss]
@@ -93,7 +93,7 @@ def verify(
         return _Specimen(make_model(), loss, step or wrapped_step, optimizer)
 
     rows, without_dropout, summary = _C.verify(
-        make, channel_of(group), step is not None, replicas, tolerance
+        make, comm_of(group), step is not None, replicas, tolerance
     )
     return Verification([Difference(*row) for row in rows], without_dropout, summary)
 

@@ -4,7 +4,7 @@
 #include "checkpoint/load.h"
 #include "checkpoint/rank_state.h"
 #include "checkpoint/save.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "data_parallel/modules.h"
 #include "pipeline/internals.h"
 #include "sharding/torch_optimizer.h"
@@ -69,7 +69,7 @@ checkpoint::Subject subject_of(const Options& options) {
     subject.optimizer = view_of(*options.optimizer);
   }
   if (options.group) {
-    subject.given_channel = Internals::channel(*options.group);
+    subject.given_comm = Internals::comm(*options.group);
   }
   return subject;
 }

@@ -290,7 +290,7 @@ void overwrite(const std::vector<Target>& targets, Reader& reader) {
 }  // namespace
 
 Loaded load(const Path& path, const Subject& subject) {
-  const Lockstep ranks(subject.channel(), Lockstep::Purpose::Load);
+  const Lockstep ranks(subject.comm(), Lockstep::Purpose::Load);
   // Rank 0 holds the lock for all, and gives them its manifest.
   std::optional<Published> published;
   const std::string source =

@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/elements.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "device/errors.h"
 
 namespace isograd::checkpoint {
@@ -36,31 +36,31 @@ std::pair<Outcome, std::string> attempt(c10::function_ref<std::string()> work) {
 
 }  // namespace
 
-Lockstep::Lockstep(std::shared_ptr<Channel> channel, Purpose purpose)
-    : channel_(std::move(channel)), purpose_(purpose) {}
+Lockstep::Lockstep(std::shared_ptr<Communicator> comm, Purpose purpose)
+    : comm_(std::move(comm)), purpose_(purpose) {}
 
 int Lockstep::rank() const {
-  return channel_ ? channel_->team().rank : 0;
+  return comm_ ? comm_->info().rank : 0;
 }
 
 int Lockstep::size() const {
-  return channel_ ? channel_->team().size() : 1;
+  return comm_ ? comm_->info().size() : 1;
 }
 
 Deadline Lockstep::deadline() const {
-  return channel_ ? Deadline(channel_->team().timeout / 2) : local_deadline();
+  return comm_ ? Deadline(comm_->info().timeout / 2) : local_deadline();
 }
 
 Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
   if (size() == 1) {
     return {work()};
   }
-  const Team& team = channel_->team();
+  const GroupInfo& info = comm_->info();
   auto [outcome, own] = attempt(work);
   const std::vector<std::int64_t> row{static_cast<std::int64_t>(purpose_), outcome,
                                       std::ssize(own)};
   const at::Tensor table = at::empty({size(), Columns}, at::kLong);
-  channel_->run(Operation::all_gather(team, table, at::tensor(row)), name_of(purpose_));
+  comm_->run(Operation::all_gather(info, table, at::tensor(row)), name_of(purpose_));
 
   const auto rows = table.accessor<std::int64_t, 2>();
   Results results{std::move(own)};
@@ -68,14 +68,14 @@ Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
   int first_failed = 0;
   for (int rank = 0; rank < size(); ++rank) {
     if (rows[rank][PurposeColumn] != rows[0][PurposeColumn]) {
-      throw UsageError(text("Of ranks ", team.members[0], " and ", team.members[rank],
+      throw UsageError(text("Of ranks ", info.members[0], " and ", info.members[rank],
                             ", one called save and the other load. Every rank must make the same "
                             "calls in the same order."));
     }
     results.sizes.push_back(rows[rank][SizeColumn]);
     if (rows[rank][OutcomeColumn] != Done) {
       first_failed = failed.empty() ? rank : first_failed;
-      failed.push_back(team.members[rank]);
+      failed.push_back(info.members[rank]);
     }
   }
   if (failed.empty()) {
@@ -96,7 +96,7 @@ std::string Lockstep::broadcast(const Results& results, int root) const {
   }
   const at::Tensor bytes =
       rank() == root ? tensor_of(results.own) : at::empty({results.sizes[root]}, at::kByte);
-  channel_->run(Operation::broadcast(channel_->team(), bytes, root), name_of(purpose_));
+  comm_->run(Operation::broadcast(comm_->info(), bytes, root), name_of(purpose_));
   return std::string(bytes_of(bytes));
 }
 
@@ -117,9 +117,8 @@ std::vector<std::string> Lockstep::gather(c10::function_ref<std::string()> work)
   const std::vector<std::int64_t> received =
       rank() == 0 ? results.sizes : std::vector<std::int64_t>(size());
   const at::Tensor bytes = at::empty({std::reduce(received.begin(), received.end())}, at::kByte);
-  channel_->run(
-      Operation::all_to_all(channel_->team(), bytes, tensor_of(results.own), received, sent),
-      name_of(purpose_));
+  comm_->run(Operation::all_to_all(comm_->info(), bytes, tensor_of(results.own), received, sent),
+             name_of(purpose_));
 
   std::vector<std::string> all;
   if (rank() == 0) {

@@ -10,7 +10,7 @@
 #include "base/deadline.h"
 
 namespace isograd {
-class Channel;
+class Communicator;
 }
 
 namespace isograd::checkpoint {
@@ -21,8 +21,8 @@ class Lockstep {
  public:
   enum class Purpose : std::uint8_t { Save, Load };
 
-  /// With no channel this process is alone, and errors pass as they are.
-  Lockstep(std::shared_ptr<Channel> channel, Purpose purpose);
+  /// With no communicator this process is alone, and errors pass as they are.
+  Lockstep(std::shared_ptr<Communicator> comm, Purpose purpose);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
@@ -44,7 +44,7 @@ class Lockstep {
   Results step(c10::function_ref<std::string()> work) const;
   [[nodiscard]] std::string broadcast(const Results& results, int root) const;
 
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Communicator> comm_;
   Purpose purpose_;
 };
 

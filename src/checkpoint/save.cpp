@@ -86,7 +86,7 @@ Manifest merge(const Inventory& inventory, const std::vector<std::string>& texts
 
 void save(const Path& path, const Subject& subject, const c10::IValue& extra,
           const c10::IValue& rank_state) {
-  const Lockstep ranks(subject.channel(), Lockstep::Purpose::Save);
+  const Lockstep ranks(subject.comm(), Lockstep::Purpose::Save);
   Path folder;
   std::optional<Inventory> inventory;
   Pieces pieces;

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "checkpoint/elements.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "gradients/reducer.h"
 #include "pipeline/executor.h"
 #include "sharding/split_weights.h"
@@ -18,7 +18,7 @@ const SplitWeights* weights_of(const Entry& entry) {
   return entry.role == Entry::Role::Parameter ? SplitWeights::of(entry.value.toTensor()) : nullptr;
 }
 
-void check_same_ranks(const Team& used, const Team& sharded, const std::string& what) {
+void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std::string& what) {
   // Process groups of other backends have a job each, so only their numbering can be compared.
   if (used.job == sharded.job ? used.members != sharded.members
                               : used.rank != sharded.rank || used.size() != sharded.size()) {
@@ -30,27 +30,27 @@ void check_same_ranks(const Team& used, const Team& sharded, const std::string& 
 
 }  // namespace
 
-std::shared_ptr<Channel> Subject::channel() const {
-  if (given_channel) {
-    return given_channel;
+std::shared_ptr<Communicator> Subject::comm() const {
+  if (given_comm) {
+    return given_comm;
   }
   if (pipeline) {
     return pipeline->layout().world;
   }
-  if (optimizer && optimizer->channel()) {
-    return optimizer->channel();
+  if (optimizer && optimizer->comm()) {
+    return optimizer->comm();
   }
   if (!model) {
     return nullptr;
   }
   for (const Entry& entry : *model) {
     if (const SplitWeights* weights = weights_of(entry)) {
-      return weights->channel();
+      return weights->comm();
     }
   }
   for (const Entry& entry : *model) {
     if (entry.role == Entry::Role::Parameter) {
-      if (auto wrappers = Reducer::channel_of(entry.value.toTensor())) {
+      if (auto wrappers = Reducer::comm_of(entry.value.toTensor())) {
         return wrappers;
       }
     }
@@ -63,8 +63,8 @@ Holders Subject::holders() const {
     const Layout& layout = pipeline->layout();
     return {layout.stage * layout.replicas, layout.replicas};
   }
-  const std::shared_ptr<Channel> used = channel();
-  return {0, used ? used->team().size() : 1};
+  const std::shared_ptr<Communicator> used = comm();
+  return {0, used ? used->info().size() : 1};
 }
 
 std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> Subject::shared_names()
@@ -88,18 +88,18 @@ void Subject::check() const {
     }
     return;
   }
-  const std::shared_ptr<Channel> used = channel();
+  const std::shared_ptr<Communicator> used = comm();
   if (pipeline) {
-    check_same_ranks(used->team(), pipeline->layout().world->team(), "the pipeline");
+    check_same_ranks(used->info(), pipeline->layout().world->info(), "the pipeline");
   }
-  if (optimizer && optimizer->channel()) {
-    check_same_ranks((pipeline ? pipeline->replicas() : used)->team(), optimizer->channel()->team(),
+  if (optimizer && optimizer->comm()) {
+    check_same_ranks((pipeline ? pipeline->replicas() : used)->info(), optimizer->comm()->info(),
                      "the optimizer");
   }
   for (const Entry& entry : *model) {
     const std::string place = text("The model's '", entry.name, "'");
     if (const SplitWeights* weights = weights_of(entry)) {
-      check_same_ranks(used->team(), weights->channel()->team(), text("'", entry.name, "'"));
+      check_same_ranks(used->info(), weights->comm()->info(), text("'", entry.name, "'"));
       check_storable(weights->own(), place);
     } else if (entry.role != Entry::Role::Value) {
       check_storable(entry.value.toTensor(), place);

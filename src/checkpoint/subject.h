@@ -40,14 +40,14 @@ struct Holders {
 struct Subject {
   std::optional<std::vector<Entry>> model;
   std::shared_ptr<Optimizer> optimizer;
-  std::shared_ptr<Channel> given_channel;
+  std::shared_ptr<Communicator> given_comm;
   /// Set if the model is this rank's stage of it.
   std::shared_ptr<const Executor> pipeline;
   /// What went wrong in taking the arguments. It waits for `check`, so that all ranks hear of it.
   std::exception_ptr failure;
 
-  /// The channel of the ranks that take part, or null if this one is alone.
-  [[nodiscard]] std::shared_ptr<Channel> channel() const;
+  /// The communicator of the ranks that take part, or null if this one is alone.
+  [[nodiscard]] std::shared_ptr<Communicator> comm() const;
   [[nodiscard]] Holders holders() const;
   /// The name under which all stages store each tensor of a pipeline, and whether this one writes
   /// it.

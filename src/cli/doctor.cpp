@@ -23,7 +23,7 @@
 #include "base/network.h"
 #include "base/settings.h"
 #include "base/text.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd::cli {
 namespace {
@@ -49,7 +49,7 @@ std::vector<Row> gather(const Group& world, const std::string& subject, const Ro
   for (const std::string& cell : own) {
     packed += text(std::quoted(cell), " ");
   }
-  Job& job = Internals::channel(world)->job();
+  Job& job = Internals::comm(world)->job();
   std::vector<Row> rows;
   for (const std::string& value : job.exchange("doctor/" + subject, job.everyone(), packed)) {
     std::istringstream cells(value);
@@ -110,7 +110,7 @@ std::string survey(const Group& world, std::string_view version, Lines& problems
   const Row titles{"rank", "host", "address", "transport", "isograd", "LibTorch"};
   const std::vector<Row> rows =
       gather(world, "ranks",
-             {text(world.rank()), host_name(), Internals::channel(world)->job().address(),
+             {text(world.rank()), host_name(), Internals::comm(world)->job().address(),
               text(world.transport()), text(version), torch_version()});
   for (const std::size_t column : {titles.size() - 2, titles.size() - 1}) {
     compare_versions(titles[column], rows, column, problems);

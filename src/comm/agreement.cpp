@@ -11,34 +11,34 @@
 
 namespace isograd {
 
-std::string broadcast_text(const Session& session, const std::string& value, int root) {
+std::string broadcast_text(const CallScope& scope, const std::string& value, int root) {
   const at::Tensor length = at::full({}, static_cast<std::int64_t>(value.size()), at::kLong);
-  session.perform(Operation::broadcast(session.team(), length, root));
+  scope.perform(Operation::broadcast(scope.info(), length, root));
   const at::Tensor bytes = at::empty({length.item<std::int64_t>()}, at::kByte);
   auto* characters = static_cast<char*>(bytes.data_ptr());
   value.copy(characters, bytes.nbytes());
-  session.perform(Operation::broadcast(session.team(), bytes, root));
+  scope.perform(Operation::broadcast(scope.info(), bytes, root));
   return {characters, characters + bytes.nbytes()};
 }
 
-std::string first_text(const Session& session, const std::string& value) {
-  const Team& team = session.team();
-  const at::Tensor first = at::full({}, value.empty() ? team.size() : team.rank, at::kInt);
-  session.perform(Operation::all_reduce(first, ReduceOp::Min));
+std::string first_text(const CallScope& scope, const std::string& value) {
+  const GroupInfo& info = scope.info();
+  const at::Tensor first = at::full({}, value.empty() ? info.size() : info.rank, at::kInt);
+  scope.perform(Operation::all_reduce(first, ReduceOp::Min));
   const int root = first.item<int>();
-  return root < team.size() ? broadcast_text(session, value, root) : "";
+  return root < info.size() ? broadcast_text(scope, value, root) : "";
 }
 
-void all_or_none(Channel& channel, const char* what, c10::function_ref<void()> action) {
+void all_or_none(Communicator& comm, const char* what, c10::function_ref<void()> action) {
   std::exception_ptr error;
   std::string message;
   try {
     action();
   } catch (const std::exception& caught) {
     error = std::current_exception();
-    message = text("Rank ", channel.job().rank(), " could not ", what, ": ", message_of(caught));
+    message = text("Rank ", comm.job().rank(), " could not ", what, ": ", message_of(caught));
   }
-  channel.run("a set-up", [&](const Session& session) { message = first_text(session, message); });
+  comm.run("a set-up", [&](const CallScope& scope) { message = first_text(scope, message); });
   if (error) {
     std::rethrow_exception(error);
   }
@@ -47,14 +47,14 @@ void all_or_none(Channel& channel, const char* what, c10::function_ref<void()> a
   }
 }
 
-void require_equal(const Session& session, const std::vector<std::string>& lines,
+void require_equal(const CallScope& scope, const std::vector<std::string>& lines,
                    const char* remedy, const char* subject) {
-  const Team& team = session.team();
+  const GroupInfo& info = scope.info();
   std::string own;
   for (const std::string& line : lines) {
     own += line + '\0';
   }
-  const std::string first = broadcast_text(session, own, 0);
+  const std::string first = broadcast_text(scope, own, 0);
   if (first != own) {
     std::istringstream theirs(first);
     std::string expected;
@@ -63,13 +63,13 @@ void require_equal(const Session& session, const std::vector<std::string>& lines
            expected == lines[index]) {
       ++index;
     }
-    team.job->fail(
+    info.job->fail(
         Fault::Mismatch,
-        text(subject, " differs between ranks: rank ", team.members[0], " has ",
-             theirs ? expected : "nothing more", ", rank ", team.members[team.rank], " has ",
+        text(subject, " differs between ranks: rank ", info.members[0], " has ",
+             theirs ? expected : "nothing more", ", rank ", info.members[info.rank], " has ",
              index < lines.size() ? lines[index] : "nothing more", ". ", remedy));
   }
-  session.perform(Operation::barrier());
+  scope.perform(Operation::barrier());
 }
 
 }  // namespace isograd

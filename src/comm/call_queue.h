@@ -10,8 +10,8 @@
 
 namespace isograd {
 
-/// Runs a channel's collectives one at a time, in the order in which they were made: blocking ones
-/// on their caller's thread, and the others on a thread of its own. Thread-safe.
+/// Runs a communicator's collectives one at a time, in the order in which they were made: blocking
+/// ones on their caller's thread, and the others on a thread of its own. Thread-safe.
 class CallQueue {
  public:
   /// The right to run a blocking call, which comes after all calls made before it.

@@ -9,12 +9,12 @@ namespace isograd {
 
 using Direction = Transfer::Direction;
 
-Courier::Courier(std::shared_ptr<Job> job, std::shared_ptr<const Team> team, Ledger& ledger,
+Courier::Courier(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, Ledger& ledger,
                  std::unique_ptr<Mailbox> mailbox)
     : job_(std::move(job)),
-      team_(std::move(team)),
+      info_(std::move(info)),
       ledger_(ledger),
-      traffic_(std::make_shared<std::vector<Traffic>>(team_->size())),
+      traffic_(std::make_shared<std::vector<Traffic>>(info_->size())),
       mailbox_(std::move(mailbox)) {}
 
 void Courier::check(Direction direction, const at::Tensor& tensor, int peer, int tag) const {
@@ -22,10 +22,10 @@ void Courier::check(Direction direction, const at::Tensor& tensor, int peer, int
   const char* call = sending ? "send" : "recv";
   (sending ? check_readable : check_writable)(call, tensor);
   if (sending || peer != kAnyRank) {
-    check_rank(call, *team_, peer);
+    check_rank(call, *info_, peer);
   }
-  if (peer == team_->rank || team_->size() == 1) {
-    throw UsageError(text(call, " needs another rank than its own, rank ", team_->rank, "."));
+  if (peer == info_->rank || info_->size() == 1) {
+    throw UsageError(text(call, " needs another rank than its own, rank ", info_->rank, "."));
   }
   if (tag < 0 || tag >= kTagLimit) {
     throw UsageError(
@@ -45,7 +45,7 @@ void Courier::prepare_send(Order& order, const at::Tensor& tensor) {
   order.transfer.data = tensor.is_cpu()
                             ? plain(alias_of(tensor))
                             : order.source.emplace(tensor, HostCopy::Start::WithValues).host();
-  ledger_.count_send(team_->members[order.transfer.peer]);
+  ledger_.count_send(info_->members[order.transfer.peer]);
   order.transfer.finish = [completion = order.completion, traffic = traffic_](
                               int other, const std::exception_ptr& error) {
     ++(*traffic)[other].sent;
@@ -61,7 +61,7 @@ void Courier::prepare_receive(Order& order, const at::Tensor& tensor) {
     order.completion->on_wait([copy = std::move(copy)]() mutable { copy.deliver(); });
   }
   order.transfer.data = plain(own);
-  ledger_.count_receive(order.transfer.peers(*team_));
+  ledger_.count_receive(order.transfer.peers(*info_));
   order.transfer.finish = [completion = order.completion, own, data = order.transfer.data,
                            traffic = traffic_](int other, const std::exception_ptr& error) {
     if (!error) {
@@ -83,10 +83,10 @@ std::function<Need()> Courier::need_of(const Transfer& transfer) const {
   } else if (!sending && transfer.peer != kAnyRank) {
     count = (*traffic_)[transfer.peer].received + 1;
   }
-  return [team = team_, transfer, sending, count] {
-    const std::span<const int> peers = transfer.peers(*team);
-    return Need{.call = transfer.name(*team),
-                .channel = team->id,
+  return [info = info_, transfer, sending, count] {
+    const std::span<const int> peers = transfer.peers(*info);
+    return Need{.call = transfer.name(*info),
+                .comm = info->id,
                 .ranks = {peers.begin(), peers.end()},
                 .counted = sending ? Counted::Receives : Counted::Sends,
                 .count = count};
@@ -103,7 +103,7 @@ int Courier::run(Direction direction, const at::Tensor& tensor, int peer, int ta
     order.source->await();
   }
   {
-    Wait wait(*job_, team_->timeout, [&] { return order.completion->need(); });
+    Wait wait(*job_, info_->timeout, [&] { return order.completion->need(); });
     mailbox_->drive(std::move(order.transfer), [&] { wait.watch(); });
   }
   order.completion->wait();

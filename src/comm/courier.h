@@ -13,11 +13,11 @@
 
 namespace isograd {
 
-/// A channel's sends and receives. It checks them, and takes tensors of any layout and device to
-/// and from the mailbox, those of a device through the host. Thread-safe.
+/// A communicator's sends and receives. It checks them, and takes tensors of any layout and device
+/// to and from the mailbox, those of a device through the host. Thread-safe.
 class Courier {
  public:
-  Courier(std::shared_ptr<Job> job, std::shared_ptr<const Team> team, Ledger& ledger,
+  Courier(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, Ledger& ledger,
           std::unique_ptr<Mailbox> mailbox);
 
   /// Returns the other rank.
@@ -47,8 +47,8 @@ class Courier {
   [[nodiscard]] std::function<Need()> need_of(const Transfer& transfer) const;
 
   const std::shared_ptr<Job> job_;
-  /// Shared with completions, which may outlive the channel.
-  const std::shared_ptr<const Team> team_;
+  /// Shared with completions, which may outlive the communicator.
+  const std::shared_ptr<const GroupInfo> info_;
   Ledger& ledger_;
   /// By the other rank. Shared with transfers.
   const std::shared_ptr<std::vector<Traffic>> traffic_;

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "comm/c10d/communicator.h"
+#include "comm/c10d/device_transport.h"
 #include "device/streams.h"
 #include "job/job.h"
 
@@ -11,22 +11,22 @@ namespace isograd {
 namespace {
 
 /// Collective. Why the ranks cannot all use `driver`, or nothing if they can.
-std::string find_obstacle(const Team& team, c10::Device device, const Driver* driver,
+std::string find_obstacle(const GroupInfo& info, c10::Device device, const Driver* driver,
                           const std::string& why_none) {
   const auto reasons =
-      team.job->exchange("drivers/" + team.id, team.members, driver == nullptr ? why_none : "");
-  for (int rank = 0; rank < team.size(); ++rank) {
+      info.job->exchange("drivers/" + info.id, info.members, driver == nullptr ? why_none : "");
+  for (int rank = 0; rank < info.size(); ++rank) {
     if (!reasons[rank].empty()) {
-      return text("on rank ", team.members[rank], ", ", reasons[rank]);
+      return text("on rank ", info.members[rank], ", ", reasons[rank]);
     }
   }
-  const std::string shared = find_shared_device(team, driver->identify(device));
+  const std::string shared = find_shared_device(info, driver->identify(device));
   return shared.empty() ? "" : text(shared, ", which ", driver->name(), " does not allow");
 }
 
 }  // namespace
 
-DeviceLink::DeviceLink(const Team& team, c10::Device device, TransportChoice choice)
+DeviceLink::DeviceLink(const GroupInfo& info, c10::Device device, TransportChoice choice)
     : device_(device) {
   if (!has_streams(device)) {
     return;
@@ -37,27 +37,27 @@ DeviceLink::DeviceLink(const Team& team, c10::Device device, TransportChoice cho
   }
   std::string why_none;
   const Driver* driver = find_driver(device.type(), why_none);
-  const std::string obstacle = find_obstacle(team, device, driver, why_none);
+  const std::string obstacle = find_obstacle(info, device, driver, why_none);
   if (obstacle.empty()) {
-    communicator_ = make_communicator(team, *driver, device);
-  } else if (team.rank == 0 && team.size() > 1) {
+    transport_ = make_device_transport(info, *driver, device);
+  } else if (info.rank == 0 && info.size() > 1) {
     warn(text(obstacle, ". ", device.type(),
               " tensors fall back to the host: shared memory on one host, Gloo between hosts."));
   }
 }
 
-Transport* DeviceLink::communicator_for(const Signature& signature) const {
-  return communicator_can_do(signature) ? communicator() : nullptr;
+Transport* DeviceLink::transport_for(const Signature& signature) const {
+  return device_transport_can_do(signature) ? transport() : nullptr;
 }
 
-std::string find_shared_device(const Team& team, const std::string& identity) {
+std::string find_shared_device(const GroupInfo& info, const std::string& identity) {
   // NCCL takes ranks with different values of this to be on different hosts.
   const std::string host = variable("NCCL_HOSTID").value_or("");
-  const auto all = team.job->exchange("devices/" + team.id, team.members,
+  const auto all = info.job->exchange("devices/" + info.id, info.members,
                                       identity.empty() ? "" : text(identity, " ", host));
   std::map<std::string, std::vector<int>> users;
-  for (int rank = 0; rank < team.size(); ++rank) {
-    users[all[rank]].push_back(team.members[rank]);
+  for (int rank = 0; rank < info.size(); ++rank) {
+    users[all[rank]].push_back(info.members[rank]);
   }
   for (const auto& [device, ranks] : users) {
     if (!device.empty() && ranks.size() > 1) {

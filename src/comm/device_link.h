@@ -11,29 +11,29 @@
 
 namespace isograd {
 
-/// How a channel carries the tensors of one device: on the device itself where it can, and through
-/// the host otherwise. Does not change once it is made.
+/// How a communicator carries the tensors of one device: on the device itself where it can, and
+/// through the host otherwise. Does not change once it is made.
 class DeviceLink {
  public:
   /// Collective. Says so on stderr if an accelerator's tensors must go through the host.
-  DeviceLink(const Team& team, c10::Device device, TransportChoice choice);
+  DeviceLink(const GroupInfo& info, c10::Device device, TransportChoice choice);
 
   [[nodiscard]] c10::Device device() const { return device_; }
   /// Where asynchronous calls run. A lazy device has none.
   [[nodiscard]] std::optional<c10::Stream> stream() const { return stream_; }
   /// The transport on the device, or null.
-  [[nodiscard]] Transport* communicator() const { return communicator_.get(); }
+  [[nodiscard]] Transport* transport() const { return transport_.get(); }
   /// The same, and null too if it cannot do the call.
-  [[nodiscard]] Transport* communicator_for(const Signature& signature) const;
+  [[nodiscard]] Transport* transport_for(const Signature& signature) const;
 
  private:
   c10::Device device_;
   std::optional<c10::Stream> stream_;
-  std::unique_ptr<Transport> communicator_;
+  std::unique_ptr<Transport> transport_;
 };
 
 /// Collective. `identity` names this rank's device, such as by its UUID, and is empty if it has
 /// none. Returns "ranks 0 and 1 share the device ..." if some do, and nothing otherwise.
-std::string find_shared_device(const Team& team, const std::string& identity);
+std::string find_shared_device(const GroupInfo& info, const std::string& identity);
 
 }  // namespace isograd

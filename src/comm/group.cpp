@@ -3,7 +3,7 @@
 #include <isograd/group.h>
 
 #include "base/text.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd {
 
@@ -17,126 +17,123 @@ bool Work::done() const {
   return completion_->done();
 }
 
-Group::Group(std::shared_ptr<Channel> channel) : channel_(std::move(channel)) {}
+Group::Group(std::shared_ptr<Communicator> comm) : comm_(std::move(comm)) {}
 
 int Group::rank() const {
-  return channel_->team().rank;
+  return comm_->info().rank;
 }
 
 int Group::size() const {
-  return channel_->team().size();
+  return comm_->info().size();
 }
 
 std::string_view Group::transport() const {
-  return channel_->transport_name();
+  return comm_->transport_name();
 }
 
 Group Group::split(int color, int key) const {
-  return Group(channel_->split(color, key));
+  return Group(comm_->split(color, key));
 }
 
 at::Tensor Group::empty(at::IntArrayRef sizes, at::ScalarType dtype) const {
   if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; })) {
     throw UsageError(text("empty got the sizes ", sizes, ", of which one is negative."));
   }
-  return alias_of(channel_->allocate(c10::multiply_integers(sizes), dtype).view(sizes));
+  return alias_of(comm_->allocate(c10::multiply_integers(sizes), dtype).view(sizes));
 }
 
 void Group::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
-  channel_->run(Operation::all_reduce(tensor, op));
+  comm_->run(Operation::all_reduce(tensor, op));
 }
 
 Work Group::all_reduce_async(const at::Tensor& tensor, ReduceOp op) const {
-  return Internals::work(channel_->start(Operation::all_reduce(tensor, op)));
+  return Internals::work(comm_->start(Operation::all_reduce(tensor, op)));
 }
 
 void Group::reduce(const at::Tensor& tensor, int root, ReduceOp op) const {
-  channel_->run(Operation::reduce(channel_->team(), tensor, root, op));
+  comm_->run(Operation::reduce(comm_->info(), tensor, root, op));
 }
 
 Work Group::reduce_async(const at::Tensor& tensor, int root, ReduceOp op) const {
-  return Internals::work(channel_->start(Operation::reduce(channel_->team(), tensor, root, op)));
+  return Internals::work(comm_->start(Operation::reduce(comm_->info(), tensor, root, op)));
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root) const {
-  channel_->run(Operation::broadcast(channel_->team(), tensor, root));
+  comm_->run(Operation::broadcast(comm_->info(), tensor, root));
 }
 
 Work Group::broadcast_async(const at::Tensor& tensor, int root) const {
-  return Internals::work(channel_->start(Operation::broadcast(channel_->team(), tensor, root)));
+  return Internals::work(comm_->start(Operation::broadcast(comm_->info(), tensor, root)));
 }
 
 void Group::all_gather(const at::Tensor& output, const at::Tensor& input) const {
-  channel_->run(Operation::all_gather(channel_->team(), output, input));
+  comm_->run(Operation::all_gather(comm_->info(), output, input));
 }
 
 Work Group::all_gather_async(const at::Tensor& output, const at::Tensor& input) const {
-  return Internals::work(channel_->start(Operation::all_gather(channel_->team(), output, input)));
+  return Internals::work(comm_->start(Operation::all_gather(comm_->info(), output, input)));
 }
 
 void Group::gather(const at::Tensor& output, const at::Tensor& input, int root) const {
-  channel_->run(Operation::gather(channel_->team(), output, input, root));
+  comm_->run(Operation::gather(comm_->info(), output, input, root));
 }
 
 Work Group::gather_async(const at::Tensor& output, const at::Tensor& input, int root) const {
-  return Internals::work(channel_->start(Operation::gather(channel_->team(), output, input, root)));
+  return Internals::work(comm_->start(Operation::gather(comm_->info(), output, input, root)));
 }
 
 void Group::scatter(const at::Tensor& output, const at::Tensor& input, int root) const {
-  channel_->run(Operation::scatter(channel_->team(), output, input, root));
+  comm_->run(Operation::scatter(comm_->info(), output, input, root));
 }
 
 Work Group::scatter_async(const at::Tensor& output, const at::Tensor& input, int root) const {
-  return Internals::work(
-      channel_->start(Operation::scatter(channel_->team(), output, input, root)));
+  return Internals::work(comm_->start(Operation::scatter(comm_->info(), output, input, root)));
 }
 
 void Group::reduce_scatter(const at::Tensor& output, const at::Tensor& input, ReduceOp op) const {
-  channel_->run(Operation::reduce_scatter(channel_->team(), output, input, op));
+  comm_->run(Operation::reduce_scatter(comm_->info(), output, input, op));
 }
 
 Work Group::reduce_scatter_async(const at::Tensor& output, const at::Tensor& input,
                                  ReduceOp op) const {
-  return Internals::work(
-      channel_->start(Operation::reduce_scatter(channel_->team(), output, input, op)));
+  return Internals::work(comm_->start(Operation::reduce_scatter(comm_->info(), output, input, op)));
 }
 
 void Group::all_to_all(const at::Tensor& output, const at::Tensor& input,
                        at::IntArrayRef output_splits, at::IntArrayRef input_splits) const {
-  channel_->run(
-      Operation::all_to_all(channel_->team(), output, input, output_splits, input_splits));
+  comm_->run(Operation::all_to_all(comm_->info(), output, input, output_splits, input_splits));
 }
 
 Work Group::all_to_all_async(const at::Tensor& output, const at::Tensor& input,
                              at::IntArrayRef output_splits, at::IntArrayRef input_splits) const {
-  return Internals::work(channel_->start(
-      Operation::all_to_all(channel_->team(), output, input, output_splits, input_splits)));
+  return Internals::work(comm_->start(
+      Operation::all_to_all(comm_->info(), output, input, output_splits, input_splits)));
 }
 
 void Group::barrier() const {
-  channel_->run(Operation::barrier());
+  comm_->run(Operation::barrier());
 }
 
 Work Group::barrier_async() const {
-  return Internals::work(channel_->start(Operation::barrier()));
+  return Internals::work(comm_->start(Operation::barrier()));
 }
 
 void Group::send(const at::Tensor& tensor, int to, int tag) const {
-  channel_->run_transfer(Transfer::Direction::Send, tensor, to, tag);
+  comm_->run_transfer(Transfer::Direction::Send, tensor, to, tag);
 }
 
 Work Group::send_async(const at::Tensor& tensor, int to, int tag) const {
-  return Internals::work(channel_->start_transfer(Transfer::Direction::Send, tensor, to, tag));
+  return Internals::work(comm_->start_transfer(Transfer::Direction::Send, tensor, to, tag));
 }
 
 void Group::recv(const at::Tensor& tensor, int from, int tag) const {
-  check_rank("recv", channel_->team(), from);
-  channel_->run_transfer(Transfer::Direction::Receive, tensor, from, tag);
+  check_rank("recv", comm_->info(), from);
+  comm_->run_transfer(Transfer::Direction::Receive, tensor, from, tag);
 }
 
 Work Group::recv_async(const at::Tensor& tensor, int from, int tag) const {
-  check_rank("recv", channel_->team(), from);
-  return Internals::work(channel_->start_transfer(Transfer::Direction::Receive, tensor, from, tag));
+  check_rank("recv", comm_->info(), from);
+  return Internals::work(comm_->start_transfer(Transfer::Direction::Receive, tensor, from, tag));
 }
 
 }  // namespace isograd

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "job/placement.h"
 
 namespace isograd {
@@ -26,7 +26,7 @@ Settings settings_of(const InitOptions& options) {
 Group init_at(const Placement& placement, const InitOptions& options) {
   const Settings settings = settings_of(options);
   return Internals::group(
-      Channel::start_job(placement.rank, placement.size, meeting_point(placement), settings));
+      Communicator::start_job(placement.rank, placement.size, meeting_point(placement), settings));
 }
 
 Group init(const InitOptions& options) {
@@ -39,7 +39,7 @@ at::Device select_device(const Group& group) {
   if (count == 0) {
     return at::kCPU;
   }
-  const Job& job = Internals::channel(group)->job();
+  const Job& job = Internals::comm(group)->job();
   const auto local_rank =
       std::ranges::find(job.neighbours(), job.rank()) - job.neighbours().begin();
   const auto index = static_cast<c10::DeviceIndex>(local_rank % count);

@@ -19,7 +19,7 @@
 namespace isograd {
 namespace {
 
-/// The channel's ranks on each host, in order.
+/// The communicator's ranks on each host, in order.
 using Hosts = std::vector<std::vector<int>>;
 
 struct Seat {
@@ -51,11 +51,11 @@ Reduction partial(Reduction reduction) {
 
 class LayeredTransport final : public Transport {
  public:
-  LayeredTransport(const Team& team, Hosts hosts, std::unique_ptr<Transport> within,
+  LayeredTransport(const GroupInfo& info, Hosts hosts, std::unique_ptr<Transport> within,
                    std::unique_ptr<Transport> between, std::unique_ptr<Transport> flat)
       : hosts_(std::move(hosts)),
-        seats_(seats_of(hosts_, team.size())),
-        own_(seats_[team.rank]),
+        seats_(seats_of(hosts_, info.size())),
+        own_(seats_[info.rank]),
         within_(std::move(within)),
         between_(std::move(between)),
         flat_(std::move(flat)) {}
@@ -201,12 +201,12 @@ class LayeredTransport final : public Transport {
   const std::unique_ptr<Transport> flat_;
 };
 
-Hosts find_hosts(const Team& team) {
+Hosts find_hosts(const GroupInfo& info) {
   const auto names =
-      team.job->exchange("hosts/" + team.id, team.members, text(team.job->neighbours().front()));
+      info.job->exchange("hosts/" + info.id, info.members, text(info.job->neighbours().front()));
   std::map<std::string, std::size_t> indices;
   Hosts hosts;
-  for (int rank = 0; rank < team.size(); ++rank) {
+  for (int rank = 0; rank < info.size(); ++rank) {
     const std::size_t host = indices.try_emplace(names[rank], hosts.size()).first->second;
     hosts.resize(indices.size());
     hosts[host].push_back(rank);
@@ -214,31 +214,31 @@ Hosts find_hosts(const Team& team) {
   return hosts;
 }
 
-/// `ranks` are the channel's, and this one is among them.
-Team layer_of(const std::shared_ptr<const Team>& team, const std::string& name,
-              const std::vector<int>& ranks) {
-  return {.job = team->job,
-          .id = text(team->id, " ", name),
-          .members = c10::fmap(ranks, [&](int rank) { return team->members[rank]; }),
-          .rank = static_cast<int>(std::ranges::find(ranks, team->rank) - ranks.begin()),
-          .timeout = team->timeout,
-          .whole = team};
+/// `ranks` are the communicator's, and this one is among them.
+GroupInfo layer_of(const std::shared_ptr<const GroupInfo>& info, const std::string& name,
+                   const std::vector<int>& ranks) {
+  return {.job = info->job,
+          .id = text(info->id, " ", name),
+          .members = c10::fmap(ranks, [&](int rank) { return info->members[rank]; }),
+          .rank = static_cast<int>(std::ranges::find(ranks, info->rank) - ranks.begin()),
+          .timeout = info->timeout,
+          .whole = info};
 }
 
 }  // namespace
 
-std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const Team>& team,
+std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const GroupInfo>& info,
                                                   std::shared_ptr<GlooGroup> gloo,
                                                   const std::shared_ptr<Host>& host,
                                                   std::size_t chunk_bytes) {
-  Hosts hosts = find_hosts(*team);
-  if (hosts.size() == 1 || hosts.size() == team->members.size()) {
+  Hosts hosts = find_hosts(*info);
+  if (hosts.size() == 1 || hosts.size() == info->members.size()) {
     return nullptr;
   }
-  const Seat own = seats_of(hosts, team->size())[team->rank];
+  const Seat own = seats_of(hosts, info->size())[info->rank];
   const auto board =
-      Board::connect(layer_of(team, text("host ", own.host), hosts[own.host]), host, chunk_bytes);
-  const auto verdicts = team->job->exchange("layers/" + team->id, team->members, board ? "" : "no");
+      Board::connect(layer_of(info, text("host ", own.host), hosts[own.host]), host, chunk_bytes);
+  const auto verdicts = info->job->exchange("layers/" + info->id, info->members, board ? "" : "no");
   if (!std::ranges::all_of(verdicts, &std::string::empty)) {
     return nullptr;
   }
@@ -246,10 +246,10 @@ std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const Te
   std::unique_ptr<Transport> between;
   if (own.place == 0) {
     const auto leaders = c10::fmap(hosts, [](const std::vector<int>& ranks) { return ranks[0]; });
-    between = make_gloo_transport(std::make_shared<GlooGroup>(layer_of(team, "leaders", leaders)),
+    between = make_gloo_transport(std::make_shared<GlooGroup>(layer_of(info, "leaders", leaders)),
                                   options);
   }
-  return std::make_unique<LayeredTransport>(*team, std::move(hosts), make_shm_transport(board),
+  return std::make_unique<LayeredTransport>(*info, std::move(hosts), make_shm_transport(board),
                                             std::move(between),
                                             make_gloo_transport(std::move(gloo), options));
 }

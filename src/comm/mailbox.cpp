@@ -5,13 +5,13 @@
 
 namespace isograd {
 
-std::string Transfer::name(const Team& team) const {
+std::string Transfer::name(const GroupInfo& info) const {
   return text(direction == Direction::Send ? "send to " : "recv from ",
-              peer == kAnyRank ? "any rank" : text("rank ", team.members[peer]), " with tag ", tag);
+              peer == kAnyRank ? "any rank" : text("rank ", info.members[peer]), " with tag ", tag);
 }
 
-std::span<const int> Transfer::peers(const Team& team) const {
-  const std::span<const int> members = team.members;
+std::span<const int> Transfer::peers(const GroupInfo& info) const {
+  const std::span<const int> members = info.members;
   return peer == kAnyRank ? members : members.subspan(peer, 1);
 }
 
@@ -20,21 +20,21 @@ Envelope Envelope::of(const Transfer& transfer) {
           static_cast<std::int32_t>(transfer.data.scalar_type())};
 }
 
-void Envelope::check(const Transfer& receive, int sender, const Team& team) const {
+void Envelope::check(const Transfer& receive, int sender, const GroupInfo& info) const {
   const auto sent_dtype = static_cast<at::ScalarType>(dtype);
   if (count != receive.data.numel() || sent_dtype != receive.data.scalar_type()) {
-    team.job->fail(Fault::Mismatch,
+    info.job->fail(Fault::Mismatch,
                    describe_transfer_mismatch(
-                       text("The message with tag ", tag), team.members[sender],
-                       describe_elements(count, sent_dtype), team.members[team.rank],
+                       text("The message with tag ", tag), info.members[sender],
+                       describe_elements(count, sent_dtype), info.members[info.rank],
                        describe_elements(receive.data.numel(), receive.data.scalar_type())));
   }
 }
 
-void fail_overdue(const Team& team, const Transfer& transfer) {
-  team.job->fail(Fault::Timeout,
-                 text("Rank ", team.members[team.rank], " waited ",
-                      Deadline(team.timeout).seconds(), " s in ", transfer.name(team),
+void fail_overdue(const GroupInfo& info, const Transfer& transfer) {
+  info.job->fail(Fault::Timeout,
+                 text("Rank ", info.members[info.rank], " waited ",
+                      Deadline(info.timeout).seconds(), " s in ", transfer.name(info),
                       ". Check the tags or, if a rank may take that long, raise ISOGRAD_TIMEOUT."));
 }
 

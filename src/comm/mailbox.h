@@ -23,18 +23,18 @@ struct Transfer {
   Direction direction = Direction::Send;
   /// Contiguous and on the CPU.
   at::Tensor data;
-  /// A rank of the channel or, to receive, `kAnyRank`.
+  /// A rank of the communicator or, to receive, `kAnyRank`.
   int peer = 0;
   int tag = 0;
   /// Called once, with no lock held, with the other rank and the error, if any.
   std::function<void(int, std::exception_ptr)> finish;
 
-  [[nodiscard]] std::string name(const Team& team) const;
+  [[nodiscard]] std::string name(const GroupInfo& info) const;
   /// The ranks of the job that may be at the other end.
-  [[nodiscard]] std::span<const int> peers(const Team& team) const;
+  [[nodiscard]] std::span<const int> peers(const GroupInfo& info) const;
 };
 
-/// Carries a channel's sends and receives, independently of its collectives. Thread-safe.
+/// Carries a communicator's sends and receives, independently of its collectives. Thread-safe.
 class Mailbox {
  public:
   /// Fails the transfers that are still pending.
@@ -57,11 +57,11 @@ struct Envelope {
   std::int32_t dtype = 0;
 
   static Envelope of(const Transfer& transfer);
-  /// Fails the job unless `receive` fits this message from the channel's rank `sender`.
-  void check(const Transfer& receive, int sender, const Team& team) const;
+  /// Fails the job unless `receive` fits this message from the communicator's rank `sender`.
+  void check(const Transfer& receive, int sender, const GroupInfo& info) const;
 };
 
 /// Fails the job because `transfer` has reached its deadline.
-[[noreturn]] void fail_overdue(const Team& team, const Transfer& transfer);
+[[noreturn]] void fail_overdue(const GroupInfo& info, const Transfer& transfer);
 
 }  // namespace isograd

@@ -29,8 +29,8 @@ void set_reduction(Operation& operation, ReduceOp op) {
   operation.signature.op = op;
 }
 
-void set_root(Operation& operation, const Team& team, int root) {
-  check_rank(name_of(operation.signature.kind), team, root);
+void set_root(Operation& operation, const GroupInfo& info, int root) {
+  check_rank(name_of(operation.signature.kind), info, root);
   operation.signature.root = root;
 }
 
@@ -42,38 +42,39 @@ void check_one_device(Kind kind, const at::Tensor& first, const at::Tensor& seco
 }
 
 /// Checks that `whole` holds one `part` per rank.
-void check_parts(Kind kind, const Team& team, const at::Tensor& whole, const at::Tensor& part) {
+void check_parts(Kind kind, const GroupInfo& info, const at::Tensor& whole,
+                 const at::Tensor& part) {
   check_one_device(kind, whole, part);
-  if (whole.scalar_type() != part.scalar_type() || whole.numel() != part.numel() * team.size()) {
+  if (whole.scalar_type() != part.scalar_type() || whole.numel() != part.numel() * info.size()) {
     throw UsageError(
         text(name_of(kind), " of ", describe_elements(part.numel(), part.scalar_type()),
-             " per rank on ", team.size(), " ranks needs a tensor of ",
-             describe_elements(part.numel() * team.size(), part.scalar_type()), ", but got ",
+             " per rank on ", info.size(), " ranks needs a tensor of ",
+             describe_elements(part.numel() * info.size(), part.scalar_type()), ", but got ",
              describe_elements(whole.numel(), whole.scalar_type()), "."));
   }
 }
 
 /// `count` for `rank`, and nothing for the others.
-std::vector<std::int64_t> only_for(const Team& team, int rank, std::int64_t count) {
-  std::vector<std::int64_t> counts(team.size());
+std::vector<std::int64_t> only_for(const GroupInfo& info, int rank, std::int64_t count) {
+  std::vector<std::int64_t> counts(info.size());
   counts[rank] = count;
   return counts;
 }
 
-std::vector<std::int64_t> counts_of(const Team& team, const at::Tensor& tensor,
+std::vector<std::int64_t> counts_of(const GroupInfo& info, const at::Tensor& tensor,
                                     at::IntArrayRef splits) {
   const std::int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);
   if (splits.empty()) {
-    if (rows % team.size() != 0) {
-      throw UsageError(text("all_to_all cannot split ", rows, " rows evenly among ", team.size(),
+    if (rows % info.size() != 0) {
+      throw UsageError(text("all_to_all cannot split ", rows, " rows evenly among ", info.size(),
                             " ranks. Give the splits."));
     }
-    std::vector<std::int64_t> even(team.size(), tensor.numel() / team.size());
+    std::vector<std::int64_t> even(info.size(), tensor.numel() / info.size());
     return even;
   }
-  if (std::ssize(splits) != team.size() || std::ranges::min(splits) < 0 ||
+  if (std::ssize(splits) != info.size() || std::ranges::min(splits) < 0 ||
       std::reduce(splits.begin(), splits.end()) != rows) {
-    throw UsageError(text("all_to_all got the splits ", splits, ", but needs ", team.size(),
+    throw UsageError(text("all_to_all got the splits ", splits, ", but needs ", info.size(),
                           " lengths that add up to ", rows, " rows."));
   }
   std::vector<std::int64_t> counts = splits.vec();
@@ -117,10 +118,10 @@ void check_writable(const char* call, const at::Tensor& tensor) {
   }
 }
 
-void check_rank(const char* call, const Team& team, int rank) {
-  if (rank < 0 || rank >= team.size()) {
+void check_rank(const char* call, const GroupInfo& info, int rank) {
+  if (rank < 0 || rank >= info.size()) {
     throw UsageError(
-        text(call, " got rank ", rank, ", but the group has ranks 0 to ", team.size() - 1, "."));
+        text(call, " got rank ", rank, ", but the group has ranks 0 to ", info.size() - 1, "."));
   }
 }
 
@@ -136,83 +137,85 @@ Operation Operation::all_reduce(const at::Tensor& tensor, ReduceOp op) {
   return operation;
 }
 
-Operation Operation::reduce(const Team& team, const at::Tensor& tensor, int root, ReduceOp op) {
-  (team.rank == root ? check_writable : check_readable)("reduce", tensor);
+Operation Operation::reduce(const GroupInfo& info, const at::Tensor& tensor, int root,
+                            ReduceOp op) {
+  (info.rank == root ? check_writable : check_readable)("reduce", tensor);
   Operation operation = operation_on(Kind::Reduce, tensor);
   set_reduction(operation, op);
-  set_root(operation, team, root);
-  operation.output = team.rank == root ? tensor : at::Tensor();
+  set_root(operation, info, root);
+  operation.output = info.rank == root ? tensor : at::Tensor();
   operation.input = tensor;
-  operation.input_counts = only_for(team, root, tensor.numel());
+  operation.input_counts = only_for(info, root, tensor.numel());
   return operation;
 }
 
-Operation Operation::broadcast(const Team& team, const at::Tensor& tensor, int root) {
-  (team.rank == root ? check_readable : check_writable)("broadcast", tensor);
+Operation Operation::broadcast(const GroupInfo& info, const at::Tensor& tensor, int root) {
+  (info.rank == root ? check_readable : check_writable)("broadcast", tensor);
   Operation operation = operation_on(Kind::Broadcast, tensor);
-  set_root(operation, team, root);
-  (team.rank == root ? operation.input : operation.output) = tensor;
+  set_root(operation, info, root);
+  (info.rank == root ? operation.input : operation.output) = tensor;
   return operation;
 }
 
-Operation Operation::all_gather(const Team& team, const at::Tensor& output,
+Operation Operation::all_gather(const GroupInfo& info, const at::Tensor& output,
                                 const at::Tensor& input) {
   check_writable("all_gather", output);
   check_readable("all_gather", input);
-  check_parts(Kind::AllGather, team, output, input);
+  check_parts(Kind::AllGather, info, output, input);
   Operation operation = operation_on(Kind::AllGather, input);
   operation.output = output;
   operation.input = input;
   return operation;
 }
 
-Operation Operation::gather(const Team& team, const at::Tensor& output, const at::Tensor& input,
-                            int root) {
+Operation Operation::gather(const GroupInfo& info, const at::Tensor& output,
+                            const at::Tensor& input, int root) {
   check_readable("gather", input);
   Operation operation = operation_on(Kind::Gather, input);
-  set_root(operation, team, root);
-  if (team.rank == root) {
+  set_root(operation, info, root);
+  if (info.rank == root) {
     check_writable("gather", output);
-    check_parts(Kind::Gather, team, output, input);
+    check_parts(Kind::Gather, info, output, input);
     operation.output = output;
   }
   operation.input = input;
-  operation.output_counts.assign(team.size(), team.rank == root ? input.numel() : 0);
-  operation.input_counts = only_for(team, root, input.numel());
+  operation.output_counts.assign(info.size(), info.rank == root ? input.numel() : 0);
+  operation.input_counts = only_for(info, root, input.numel());
   return operation;
 }
 
-Operation Operation::scatter(const Team& team, const at::Tensor& output, const at::Tensor& input,
-                             int root) {
+Operation Operation::scatter(const GroupInfo& info, const at::Tensor& output,
+                             const at::Tensor& input, int root) {
   check_writable("scatter", output);
   Operation operation = operation_on(Kind::Scatter, output);
-  set_root(operation, team, root);
-  if (team.rank == root) {
+  set_root(operation, info, root);
+  if (info.rank == root) {
     check_readable("scatter", input);
-    check_parts(Kind::Scatter, team, input, output);
+    check_parts(Kind::Scatter, info, input, output);
     operation.input = input;
   }
   operation.output = output;
-  operation.output_counts = only_for(team, root, output.numel());
-  operation.input_counts.assign(team.size(), team.rank == root ? output.numel() : 0);
+  operation.output_counts = only_for(info, root, output.numel());
+  operation.input_counts.assign(info.size(), info.rank == root ? output.numel() : 0);
   return operation;
 }
 
-Operation Operation::reduce_scatter(const Team& team, const at::Tensor& output,
+Operation Operation::reduce_scatter(const GroupInfo& info, const at::Tensor& output,
                                     const at::Tensor& input, ReduceOp op) {
   check_writable("reduce_scatter", output);
   check_readable("reduce_scatter", input);
-  check_parts(Kind::ReduceScatter, team, input, output);
+  check_parts(Kind::ReduceScatter, info, input, output);
   Operation operation = operation_on(Kind::ReduceScatter, input);
   set_reduction(operation, op);
   operation.output = output;
   operation.input = input;
-  operation.input_counts.assign(team.size(), output.numel());
+  operation.input_counts.assign(info.size(), output.numel());
   return operation;
 }
 
-Operation Operation::all_to_all(const Team& team, const at::Tensor& output, const at::Tensor& input,
-                                at::IntArrayRef output_splits, at::IntArrayRef input_splits) {
+Operation Operation::all_to_all(const GroupInfo& info, const at::Tensor& output,
+                                const at::Tensor& input, at::IntArrayRef output_splits,
+                                at::IntArrayRef input_splits) {
   check_writable("all_to_all", output);
   check_readable("all_to_all", input);
   check_one_device(Kind::AllToAll, output, input);
@@ -225,8 +228,8 @@ Operation Operation::all_to_all(const Team& team, const at::Tensor& output, cons
                         .device = input.device().type()},
           .output = output,
           .input = input,
-          .output_counts = counts_of(team, output, output_splits),
-          .input_counts = counts_of(team, input, input_splits)};
+          .output_counts = counts_of(info, output, output_splits),
+          .input_counts = counts_of(info, input, input_splits)};
 }
 
 c10::Device Operation::device() const {
@@ -234,27 +237,27 @@ c10::Device Operation::device() const {
   return tensor.defined() ? tensor.device() : c10::kCPU;
 }
 
-void Operation::compare(Transport& host, const Team& team, const Call& call) const {
+void Operation::compare(Transport& host, const GroupInfo& info, const Call& call) const {
   host.barrier(call);
   if (signature.kind != Kind::AllToAll) {
     return;
   }
-  const std::vector<std::int64_t> ones(team.size(), 1);
-  const at::Tensor sent = at::empty({team.size()}, at::kLong);
+  const std::vector<std::int64_t> ones(info.size(), 1);
+  const at::Tensor sent = at::empty({info.size()}, at::kLong);
   Call exchange = call;
   exchange.signature.dtype = at::kLong;
   host.all_to_all(exchange, sent, at::tensor(input_counts), ones, ones);
-  for (int rank = 0; rank < team.size(); ++rank) {
-    check_count(team, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
+  for (int rank = 0; rank < info.size(); ++rank) {
+    check_count(info, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
   }
 }
 
-void Operation::perform(Transport& transport, const Team& team, const Call& call) const {
+void Operation::perform(Transport& transport, const GroupInfo& info, const Call& call) const {
   if (signature.dtype == at::ScalarType::Undefined) {
     transport.barrier(call);
     return;
   }
-  const Reduction reduction{signature.op, divisor.value_or(team.size())};
+  const Reduction reduction{signature.op, divisor.value_or(info.size())};
   const auto nothing = [&] { return at::empty({0}, at::device(device()).dtype(signature.dtype)); };
   const at::Tensor out = output.defined() ? plain(output) : nothing();
   at::Tensor in;

@@ -25,28 +25,30 @@ struct Operation {
 
   static Operation barrier(Kind kind = Kind::Barrier);
   static Operation all_reduce(const at::Tensor& tensor, ReduceOp op);
-  static Operation reduce(const Team& team, const at::Tensor& tensor, int root, ReduceOp op);
-  static Operation broadcast(const Team& team, const at::Tensor& tensor, int root);
-  static Operation all_gather(const Team& team, const at::Tensor& output, const at::Tensor& input);
-  static Operation gather(const Team& team, const at::Tensor& output, const at::Tensor& input,
+  static Operation reduce(const GroupInfo& info, const at::Tensor& tensor, int root, ReduceOp op);
+  static Operation broadcast(const GroupInfo& info, const at::Tensor& tensor, int root);
+  static Operation all_gather(const GroupInfo& info, const at::Tensor& output,
+                              const at::Tensor& input);
+  static Operation gather(const GroupInfo& info, const at::Tensor& output, const at::Tensor& input,
                           int root);
-  static Operation scatter(const Team& team, const at::Tensor& output, const at::Tensor& input,
+  static Operation scatter(const GroupInfo& info, const at::Tensor& output, const at::Tensor& input,
                            int root);
-  static Operation reduce_scatter(const Team& team, const at::Tensor& output,
+  static Operation reduce_scatter(const GroupInfo& info, const at::Tensor& output,
                                   const at::Tensor& input, ReduceOp op);
-  static Operation all_to_all(const Team& team, const at::Tensor& output, const at::Tensor& input,
-                              at::IntArrayRef output_splits, at::IntArrayRef input_splits);
+  static Operation all_to_all(const GroupInfo& info, const at::Tensor& output,
+                              const at::Tensor& input, at::IntArrayRef output_splits,
+                              at::IntArrayRef input_splits);
 
   [[nodiscard]] c10::Device device() const;
   /// Copies strided or overlapping tensors into the form that a transport takes, and calls it.
-  void perform(Transport& transport, const Team& team, const Call& call) const;
+  void perform(Transport& transport, const GroupInfo& info, const Call& call) const;
   /// Blocks. Makes on `host` only the checks of `perform`, for a call that a device carries.
-  void compare(Transport& host, const Team& team, const Call& call) const;
+  void compare(Transport& host, const GroupInfo& info, const Call& call) const;
 };
 
 /// Throw a `UsageError`, naming `call`, unless a transport can read or write `tensor`.
 void check_readable(const char* call, const at::Tensor& tensor);
 void check_writable(const char* call, const at::Tensor& tensor);
-void check_rank(const char* call, const Team& team, int rank);
+void check_rank(const char* call, const GroupInfo& info, int rank);
 
 }  // namespace isograd

@@ -22,9 +22,9 @@ std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
 
 /// A shipment as a `PiecewiseTransport` takes it.
 struct Pieces {
-  Pieces(Kind kind, const Shipment& shipment, const Team& team)
+  Pieces(Kind kind, const Shipment& shipment, const GroupInfo& info)
       : outline{.signature = {.kind = kind, .dtype = shipment.dtype, .count = 0}},
-        parts(team.size()) {
+        parts(info.size()) {
     const std::size_t element = c10::elementSize(shipment.dtype);
     for (const auto& [split, whole, own_range] : shipment.portions) {
       outline.signature.count += split.count;
@@ -32,8 +32,8 @@ struct Pieces {
         const auto [begin, size] = split.range(rank);
         parts[rank].push_back({address_of(whole, begin * element), size * element});
       }
-      if (split.is_owner(team.rank)) {
-        own.push_back({address_of(own_range), parts[team.rank].back().bytes});
+      if (split.is_owner(info.rank)) {
+        own.push_back({address_of(own_range), parts[info.rank].back().bytes});
       }
     }
   }
@@ -50,13 +50,13 @@ class Packing {
  public:
   enum class Way : std::uint8_t { ToOwners, FromOwners };
 
-  Packing(Way way, Shipment shipment, const Team& team)
-      : way_(way), shipment_(std::move(shipment)), team_(team) {
+  Packing(Way way, Shipment shipment, const GroupInfo& info)
+      : way_(way), shipment_(std::move(shipment)), info_(info) {
     lay_out();
     const auto options = at::device(shipment_.device).dtype(shipment_.dtype);
     CopyBatch copies;
     for (Sheet& sheet : sheets_) {
-      const std::int64_t rows = sheet.root ? 1 : team.size();
+      const std::int64_t rows = sheet.root ? 1 : info.size();
       sheet.rows = way == Way::ToOwners ? at::zeros({rows, sheet.width}, options)
                                         : at::empty({rows, sheet.width}, options);
       sheet.own_row = sheet.root ? sheet.rows : at::empty({sheet.width}, options);
@@ -75,11 +75,11 @@ class Packing {
     for (const auto& [places, width, root, rows, own_row] : sheets_) {
       if (way_ == Way::ToOwners) {
         operations.push_back(
-            root ? Operation::reduce(team_, rows, *root, ReduceOp::Average)
-                 : Operation::reduce_scatter(team_, own_row, rows, ReduceOp::Average));
+            root ? Operation::reduce(info_, rows, *root, ReduceOp::Average)
+                 : Operation::reduce_scatter(info_, own_row, rows, ReduceOp::Average));
       } else {
-        operations.push_back(root ? Operation::broadcast(team_, rows, *root)
-                                  : Operation::all_gather(team_, rows, own_row));
+        operations.push_back(root ? Operation::broadcast(info_, rows, *root)
+                                  : Operation::all_gather(info_, rows, own_row));
       }
     }
     return operations;
@@ -127,10 +127,10 @@ class Packing {
 
   void lay_out() {
     Sheet shared;
-    std::vector<std::int64_t> filled(team_.size());
+    std::vector<std::int64_t> filled(info_.size());
     for (std::size_t index = 0; index < shipment_.portions.size(); ++index) {
       const Split& split = shipment_.portions[index].split;
-      if (split.owners() == 1 && split.count > kLongestPadding && team_.size() > 1) {
+      if (split.owners() == 1 && split.count > kLongestPadding && info_.size() > 1) {
         sheets_.push_back({.places = {{index, 0}}, .width = split.count, .root = split.first});
       } else if (split.count > 0) {
         const auto rows = std::span(filled).subspan(split.first, split.owners());
@@ -155,7 +155,7 @@ class Packing {
         continue;
       }
       if (side == &Portion::own) {
-        if (const std::int64_t size = split.range(team_.rank).size; size > 0) {
+        if (const std::int64_t size = split.range(info_.rank).size; size > 0) {
           visit(window(sheet.own_row, column, {size}), window(given, 0, {size}));
         }
         continue;
@@ -174,7 +174,7 @@ class Packing {
 
   const Way way_;
   Shipment shipment_;
-  const Team& team_;
+  const GroupInfo& info_;
   std::vector<Sheet> sheets_;
 };
 
@@ -193,26 +193,26 @@ void Shipments::add(at::ScalarType dtype, c10::Device device, Portion portion) {
   bytes_[index - 1] += bytes;
 }
 
-void reduce_to_owners(const Session& session, const Shipment& shipment, double divisor) {
-  if (PiecewiseTransport* transport = shipment.device.is_cpu() ? session.piecewise() : nullptr) {
-    const Pieces pieces(Kind::ReduceScatter, shipment, session.team());
-    transport->reduce_parts(session.call(pieces.outline), pieces.own, pieces.parts,
+void reduce_to_owners(const CallScope& scope, const Shipment& shipment, double divisor) {
+  if (PiecewiseTransport* transport = shipment.device.is_cpu() ? scope.piecewise() : nullptr) {
+    const Pieces pieces(Kind::ReduceScatter, shipment, scope.info());
+    transport->reduce_parts(scope.call(pieces.outline), pieces.own, pieces.parts,
                             {ReduceOp::Average, divisor});
     return;
   }
-  const Packing packing(Packing::Way::ToOwners, shipment, session.team());
+  const Packing packing(Packing::Way::ToOwners, shipment, scope.info());
   for (Operation& operation : packing.operations()) {
     operation.divisor = divisor;
-    session.perform(operation);
+    scope.perform(operation);
   }
   packing.unpack();
 }
 
-void gather_from_owners(const Session& session, const Shipment& shipment, const Producer& produce) {
-  if (PiecewiseTransport* transport = shipment.device.is_cpu() ? session.piecewise() : nullptr) {
-    const Pieces pieces(Kind::AllGather, shipment, session.team());
-    transport->gather_parts(session.call(pieces.outline), pieces.parts, pieces.own, produce);
-    const Runs& places = pieces.parts[session.team().rank];
+void gather_from_owners(const CallScope& scope, const Shipment& shipment, const Producer& produce) {
+  if (PiecewiseTransport* transport = shipment.device.is_cpu() ? scope.piecewise() : nullptr) {
+    const Pieces pieces(Kind::AllGather, shipment, scope.info());
+    transport->gather_parts(scope.call(pieces.outline), pieces.parts, pieces.own, produce);
+    const Runs& places = pieces.parts[scope.info().rank];
     for (std::size_t index = 0; index < places.size(); ++index) {
       if (const Run& own = pieces.own[index];
           places[index].data != nullptr && places[index].data != own.data) {
@@ -224,51 +224,51 @@ void gather_from_owners(const Session& session, const Shipment& shipment, const 
   if (produce) {
     produce(INT64_MAX);
   }
-  const Packing packing(Packing::Way::FromOwners, shipment, session.team());
+  const Packing packing(Packing::Way::FromOwners, shipment, scope.info());
   for (const Operation& operation : packing.operations()) {
-    session.perform(operation);
+    scope.perform(operation);
   }
   packing.unpack();
 }
 
-Delivery Delivery::to_owners(Channel& channel, const char* purpose, Shipment shipment,
+Delivery Delivery::to_owners(Communicator& comm, const char* purpose, Shipment shipment,
                              std::shared_ptr<const double> divisor) {
   Delivery delivery;
   if (shipment.device.is_cpu()) {
-    delivery.completions_ = {channel.start(
-        purpose, [shipment = std::move(shipment), divisor](const Session& session) mutable {
-          reduce_to_owners(session, std::exchange(shipment, {}), *divisor);
+    delivery.completions_ = {comm.start(
+        purpose, [shipment = std::move(shipment), divisor](const CallScope& scope) mutable {
+          reduce_to_owners(scope, std::exchange(shipment, {}), *divisor);
         })};
     return delivery;
   }
   // A launch cannot wait for the divisor, so `finish` corrects for an unusual one.
   delivery.divisor_ = std::move(divisor);
   delivery.packing_ =
-      std::make_shared<Packing>(Packing::Way::ToOwners, std::move(shipment), channel.team());
-  delivery.start(channel, purpose);
+      std::make_shared<Packing>(Packing::Way::ToOwners, std::move(shipment), comm.info());
+  delivery.start(comm, purpose);
   delivery.packing_->drop_inputs();
   return delivery;
 }
 
-Delivery Delivery::from_owners(Channel& channel, const char* purpose, Shipment shipment) {
+Delivery Delivery::from_owners(Communicator& comm, const char* purpose, Shipment shipment) {
   Delivery delivery;
   if (shipment.device.is_cpu()) {
     delivery.completions_ = {
-        channel.start(purpose, [shipment = std::move(shipment)](const Session& session) mutable {
-          gather_from_owners(session, std::exchange(shipment, {}));
+        comm.start(purpose, [shipment = std::move(shipment)](const CallScope& scope) mutable {
+          gather_from_owners(scope, std::exchange(shipment, {}));
         })};
     return delivery;
   }
   delivery.packing_ =
-      std::make_shared<Packing>(Packing::Way::FromOwners, std::move(shipment), channel.team());
-  delivery.start(channel, purpose);
+      std::make_shared<Packing>(Packing::Way::FromOwners, std::move(shipment), comm.info());
+  delivery.start(comm, purpose);
   return delivery;
 }
 
-void Delivery::start(Channel& channel, const char* purpose) {
-  ranks_ = channel.team().size();
+void Delivery::start(Communicator& comm, const char* purpose) {
+  ranks_ = comm.info().size();
   for (Operation& operation : packing_->operations()) {
-    completions_.push_back(channel.start(std::move(operation), purpose));
+    completions_.push_back(comm.start(std::move(operation), purpose));
   }
 }
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "comm/split.h"
 
 namespace isograd {
@@ -40,9 +40,9 @@ class Shipments {
 };
 
 /// Sets each `own` to its range of the sum of the ranks' `whole`, divided by `divisor`.
-void reduce_to_owners(const Session& session, const Shipment& shipment, double divisor);
+void reduce_to_owners(const CallScope& scope, const Shipment& shipment, double divisor);
 /// Fills each `whole` with the ranks' `own`, which `produce` writes in the order of the portions.
-void gather_from_owners(const Session& session, const Shipment& shipment,
+void gather_from_owners(const CallScope& scope, const Shipment& shipment,
                         const Producer& produce = nullptr);
 
 class Packing;
@@ -51,10 +51,10 @@ class Packing;
 /// drops the shipment, so it must have no tensor that Python has seen.
 class Delivery {
  public:
-  /// A task that is already on the channel may write `divisor`.
-  static Delivery to_owners(Channel& channel, const char* purpose, Shipment shipment,
+  /// A task that is already on the communicator may write `divisor`.
+  static Delivery to_owners(Communicator& comm, const char* purpose, Shipment shipment,
                             std::shared_ptr<const double> divisor);
-  static Delivery from_owners(Channel& channel, const char* purpose, Shipment shipment);
+  static Delivery from_owners(Communicator& comm, const char* purpose, Shipment shipment);
 
   /// Blocks until `finish` need not, or until the deadline, and returns whether it need not.
   [[nodiscard]] bool settle(Deadline deadline) const;
@@ -63,10 +63,10 @@ class Delivery {
 
  private:
   Delivery() = default;
-  void start(Channel& channel, const char* purpose);
+  void start(Communicator& comm, const char* purpose);
 
   std::vector<CompletionPtr> completions_;
-  /// Null on the CPU, where the channel's thread does everything.
+  /// Null on the CPU, where the communicator's thread does everything.
   std::shared_ptr<Packing> packing_;
   std::shared_ptr<const double> divisor_;
   int ranks_ = 1;

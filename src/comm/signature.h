@@ -47,7 +47,7 @@ std::string describe_elements(std::int64_t count, at::ScalarType dtype);
 /// A collective in progress.
 struct Call {
   Signature signature;
-  /// Its position among the calls on its channel, from 1.
+  /// Its position among the calls on its communicator, from 1.
   std::uint64_t number = 0;
   /// What the library makes the call for, or null if the user made it.
   const char* purpose = nullptr;

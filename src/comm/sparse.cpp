@@ -14,7 +14,7 @@ namespace isograd {
 namespace {
 
 /// Gathers tensors that differ in their first dimension, padded to `rows`.
-at::Tensor gather_padded(const Session& session, const at::Tensor& own, std::int64_t rows,
+at::Tensor gather_padded(const CallScope& scope, const at::Tensor& own, std::int64_t rows,
                          at::IntArrayRef row_sizes, at::ScalarType dtype) {
   std::vector<std::int64_t> sizes{rows};
   sizes.insert(sizes.end(), row_sizes.begin(), row_sizes.end());
@@ -22,45 +22,45 @@ at::Tensor gather_padded(const Session& session, const at::Tensor& own, std::int
   if (own.size(0) > 0) {
     padded.narrow(0, 0, own.size(0)).copy_(own);
   }
-  sizes.insert(sizes.begin(), session.team().size());
+  sizes.insert(sizes.begin(), scope.info().size());
   at::Tensor all = at::empty(sizes, dtype);
-  session.perform(Operation::all_gather(session.team(), all, padded));
+  scope.perform(Operation::all_gather(scope.info(), all, padded));
   return all;
 }
 
 }  // namespace
 
-at::Tensor all_reduce_sparse(const Session& session, const at::Tensor& sparse, double divisor) {
+at::Tensor all_reduce_sparse(const CallScope& scope, const at::Tensor& sparse, double divisor) {
   const c10::NoGradGuard no_grad;
   if (!sparse.is_cpu()) {
     // The number of entries decides what is sent, so the host has to wait in any case.
-    return all_reduce_sparse(session, sparse.cpu(), divisor).to(sparse.device());
+    return all_reduce_sparse(scope, sparse.cpu(), divisor).to(sparse.device());
   }
-  const Team& team = session.team();
+  const GroupInfo& info = scope.info();
   const at::ScalarType dtype = sparse.scalar_type();
   const at::Tensor own = sparse.detach().coalesce();
   const auto shape = static_cast<std::int64_t>(c10::get_hash(sparse.sizes().vec()));
-  const at::Tensor layouts = at::empty({team.size(), 3}, at::kLong);
-  session.perform(Operation::all_gather(
-      team, layouts, at::tensor({own._nnz(), own.sparse_dim(), shape}, at::kLong)));
+  const at::Tensor layouts = at::empty({info.size(), 3}, at::kLong);
+  scope.perform(Operation::all_gather(
+      info, layouts, at::tensor({own._nnz(), own.sparse_dim(), shape}, at::kLong)));
 
   const auto layout = layouts.accessor<std::int64_t, 2>();
   const auto fullest = layouts.select(1, 0).argmax().item<std::int64_t>();
   const std::int64_t entries = layout[fullest][0];
   const std::int64_t sparse_dim = layout[fullest][1];
   if (shape != layout[fullest][2] || (own._nnz() > 0 && own.sparse_dim() != sparse_dim)) {
-    team.job->fail(Fault::Mismatch,
-                   text("A sparse all_reduce differs between ranks: rank ", team.members[team.rank],
+    info.job->fail(Fault::Mismatch,
+                   text("A sparse all_reduce differs between ranks: rank ", info.members[info.rank],
                         " passed the sizes ", sparse.sizes(), " with ", own.sparse_dim(),
-                        " sparse dimensions, and rank ", team.members[fullest], " did not."));
+                        " sparse dimensions, and rank ", info.members[fullest], " did not."));
   }
   const at::Tensor indices =
-      gather_padded(session, own._indices().t(), entries, {sparse_dim}, at::kLong);
+      gather_padded(scope, own._indices().t(), entries, {sparse_dim}, at::kLong);
   const at::Tensor values =
-      gather_padded(session, own._values(), entries, sparse.sizes().slice(sparse_dim), dtype);
+      gather_padded(scope, own._values(), entries, sparse.sizes().slice(sparse_dim), dtype);
 
   at::Tensor sum;
-  for (int rank = 0; rank < team.size(); ++rank) {
+  for (int rank = 0; rank < info.size(); ++rank) {
     const std::int64_t count = layout[rank][0];
     const at::Tensor term =
         at::_sparse_coo_tensor_unsafe(indices[rank].narrow(0, 0, count).t().contiguous(),

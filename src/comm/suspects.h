@@ -20,7 +20,7 @@ class Suspects {
   void reduce(std::span<const std::byte* const> terms, std::byte* out, std::size_t count,
               at::ScalarType dtype, Reduction reduction);
 
-  /// The channel's ranks that were found since the last call, in the elements that this rank
+  /// The communicator's ranks that were found since the last call, in the elements that this rank
   /// reduced.
   std::vector<int> take();
 

@@ -6,19 +6,20 @@
 
 namespace isograd {
 
-void check_signatures(const Team& team, const Call& call, std::span<const Signature> signatures) {
+void check_signatures(const GroupInfo& info, const Call& call,
+                      std::span<const Signature> signatures) {
   if (std::ranges::any_of(signatures, [&](const auto& other) { return other != call.signature; })) {
-    team.job->fail(Fault::Mismatch, describe_mismatch(call, signatures, team.members));
+    info.job->fail(Fault::Mismatch, describe_mismatch(call, signatures, info.members));
   }
 }
 
-void check_count(const Team& team, const Call& call, int sender, std::int64_t sent,
+void check_count(const GroupInfo& info, const Call& call, int sender, std::int64_t sent,
                  std::int64_t expected) {
   if (sent != expected) {
     const at::ScalarType dtype = call.signature.dtype;
-    team.job->fail(Fault::Mismatch, describe_transfer_mismatch(call.name(), team.members[sender],
+    info.job->fail(Fault::Mismatch, describe_transfer_mismatch(call.name(), info.members[sender],
                                                                describe_elements(sent, dtype),
-                                                               team.members[team.rank],
+                                                               info.members[info.rank],
                                                                describe_elements(expected, dtype)));
   }
 }

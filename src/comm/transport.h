@@ -23,22 +23,22 @@ class Suspects;
 /// How long whatever is being closed waits for its pending calls.
 inline constexpr Milliseconds kDrainLimit{30000};
 
-/// The ranks of a channel.
-struct Team {
+/// The ranks of a communicator.
+struct GroupInfo {
   Job* job = nullptr;
-  /// Names the channel on all of its ranks.
+  /// Names the communicator on all of its ranks.
   std::string id;
   /// Each rank's rank in the job, by which messages name it.
   std::vector<int> members;
   int rank = 0;
   Milliseconds timeout{};
-  /// Null unless these are the ranks of one layer of a channel, whose calls are that one's.
-  std::shared_ptr<const Team> whole;
+  /// Null unless these are the ranks of one layer of a communicator, whose calls are that one's.
+  std::shared_ptr<const GroupInfo> whole;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   [[nodiscard]] Need need(const Call& call) const {
-    const Team& team = whole ? *whole : *this;
-    return {.call = call.name(), .channel = team.id, .ranks = team.members, .count = call.number};
+    const GroupInfo& info = whole ? *whole : *this;
+    return {.call = call.name(), .comm = info.id, .ranks = info.members, .count = call.number};
   }
 };
 
@@ -71,11 +71,11 @@ class PiecewiseTransport {
                             const Producer& produce) = 0;
 };
 
-/// Carries a channel's collectives.
+/// Carries a communicator's collectives.
 ///
 /// Calls block and come one at a time. Tensors are contiguous, on the CPU and of the signature's
 /// dtype, and outputs do not overlap inputs. Every call compares signatures before it changes a
-/// tensor, and fails the job if they differ. `make_communicator` says how a device's differs.
+/// tensor, and fails the job if they differ. `make_device_transport` says how a device's differs.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -101,10 +101,12 @@ class Transport {
 };
 
 /// Fails the job unless all `signatures`, which are by rank, are equal.
-void check_signatures(const Team& team, const Call& call, std::span<const Signature> signatures);
+void check_signatures(const GroupInfo& info, const Call& call,
+                      std::span<const Signature> signatures);
 
-/// Fails the job unless this rank expects as many elements as the channel's rank `sender` sends.
-void check_count(const Team& team, const Call& call, int sender, std::int64_t sent,
+/// Fails the job unless this rank expects as many elements as the communicator's rank `sender`
+/// sends.
+void check_count(const GroupInfo& info, const Call& call, int sender, std::int64_t sent,
                  std::int64_t expected);
 
 }  // namespace isograd

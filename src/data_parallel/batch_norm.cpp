@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "base/text.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "device/workers.h"
 
 namespace isograd {
@@ -16,26 +16,26 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-struct SavedChannel : torch::CustomClassHolder {
-  explicit SavedChannel(std::shared_ptr<Channel> channel) : channel(std::move(channel)) {}
-  std::shared_ptr<Channel> channel;
+struct SavedCommunicator : torch::CustomClassHolder {
+  explicit SavedCommunicator(std::shared_ptr<Communicator> comm) : comm(std::move(comm)) {}
+  std::shared_ptr<Communicator> comm;
 };
 
 /// Every rank's loss depends on the sum, so its gradient is a sum over the ranks too.
 struct SumOverRanks : autograd::Function<SumOverRanks> {
   static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& term,
-                            const std::shared_ptr<Channel>& channel) {
+                            const std::shared_ptr<Communicator>& comm) {
     context->saved_data["channel"] =
-        at::IValue::make_capsule(c10::make_intrusive<SavedChannel>(channel));
+        at::IValue::make_capsule(c10::make_intrusive<SavedCommunicator>(comm));
     at::Tensor sum = term.clone(at::MemoryFormat::Contiguous);
-    channel->run(Operation::all_reduce(sum, ReduceOp::Sum), "the statistics of SyncBatchNorm");
+    comm->run(Operation::all_reduce(sum, ReduceOp::Sum), "the statistics of SyncBatchNorm");
     return sum;
   }
 
   static autograd::variable_list backward(autograd::AutogradContext* context,
                                           const autograd::variable_list& gradients) {
     const auto saved = context->saved_data["channel"].toCapsule();
-    return {apply(gradients[0], static_cast<const SavedChannel&>(*saved).channel), {}};
+    return {apply(gradients[0], static_cast<const SavedCommunicator&>(*saved).comm), {}};
   }
 };
 
@@ -59,7 +59,7 @@ void update_running_statistics(const BatchNormState& state, const at::Tensor& me
 
 }  // namespace
 
-at::Tensor train_batch_norm(const std::shared_ptr<Channel>& channel, const at::Tensor& input,
+at::Tensor train_batch_norm(const std::shared_ptr<Communicator>& comm, const at::Tensor& input,
                             const BatchNormState& state) {
   check_readable("SyncBatchNorm", input);
   const at::Tensor& per_channel = state.weight.defined() ? state.weight : state.running_mean;
@@ -84,8 +84,7 @@ at::Tensor train_batch_norm(const std::shared_ptr<Channel>& channel, const at::T
 
   // On the CPU, so that reading it waits for no device.
   note_training_thread();
-  const auto count =
-      SumOverRanks::apply(at::full({}, own_count, at::kDouble), channel).item<double>();
+  const auto count = SumOverRanks::apply(at::full({}, own_count, at::kDouble), comm).item<double>();
   if (count < 2) {
     throw UsageError(
         text("SyncBatchNorm needs at least 2 values per channel to train, but the ranks "
@@ -93,11 +92,11 @@ at::Tensor train_batch_norm(const std::shared_ptr<Channel>& channel, const at::T
              count, " between them."));
   }
   const at::Tensor values = input.to(math);
-  const at::Tensor mean = SumOverRanks::apply(values.sum(others).to(at::kDouble), channel) / count;
+  const at::Tensor mean = SumOverRanks::apply(values.sum(others).to(at::kDouble), comm) / count;
   // A second pass, because the mean of the squares would cancel when the mean is large.
   const at::Tensor centred = values - spread(mean);
   const at::Tensor squares =
-      SumOverRanks::apply(centred.square().sum(others).to(at::kDouble), channel);
+      SumOverRanks::apply(centred.square().sum(others).to(at::kDouble), comm);
   update_running_statistics(state, mean, squares / (count - 1));
 
   const at::Tensor scale = (squares / count + state.eps).rsqrt();
@@ -120,7 +119,7 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
     return at::batch_norm(input, weight, bias, running_mean, running_var, !running_mean.defined(),
                           0, options.eps(), /*cudnn_enabled=*/false);
   }
-  return train_batch_norm(Internals::channel(group_), input,
+  return train_batch_norm(Internals::comm(group_), input,
                           {weight, bias, running_mean, running_var, num_batches_tracked,
                            options.momentum(), options.eps()});
 }

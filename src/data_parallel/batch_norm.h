@@ -7,7 +7,7 @@
 
 namespace isograd {
 
-class Channel;
+class Communicator;
 
 /// A batch-normalisation layer's state. Any of the tensors may be undefined.
 struct BatchNormState {
@@ -24,7 +24,7 @@ struct BatchNormState {
 /// Collective, and so is its backward. Normalises `input`, of sizes (N, C, ...), by the statistics
 /// of all ranks' samples, and updates the running ones. It can be differentiated any number of
 /// times.
-at::Tensor train_batch_norm(const std::shared_ptr<Channel>& channel, const at::Tensor& input,
+at::Tensor train_batch_norm(const std::shared_ptr<Communicator>& comm, const at::Tensor& input,
                             const BatchNormState& state);
 
 }  // namespace isograd

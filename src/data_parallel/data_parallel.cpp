@@ -42,7 +42,7 @@ DataParallel::DataParallel(Subject subject, const Recipients& recipients,
       throw UsageError("shard_parameters needs a ShardedOptimizer. Pass it in place of the group.");
     }
     reducer_ = Reducer::create(
-        std::move(subject.model), [group = *group] { return Internals::channel(group); }, all);
+        std::move(subject.model), [group = *group] { return Internals::comm(group); }, all);
     reducer_->connect();
     return;
   }

@@ -15,7 +15,7 @@ std::unique_ptr<Model> borrowed(const torch::nn::Module& module) {
 }  // namespace
 
 void shard_parameters(const torch::nn::Module& module, const Group& group) {
-  shard_weights(*borrowed(module), "", Internals::channel(group));
+  shard_weights(*borrowed(module), "", Internals::comm(group));
 }
 
 void detail::run_gathered(const torch::nn::Module& module, const std::function<Outputs()>& action) {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd {
 
@@ -26,10 +26,9 @@ bool Arrivals::note(std::size_t parameter) {
   return first;
 }
 
-void Arrivals::sort(Channel& channel, std::vector<std::size_t>& parameters) const {
+void Arrivals::sort(Communicator& comm, std::vector<std::size_t>& parameters) const {
   const at::Tensor latest = at::tensor(positions_);
-  channel.run(Operation::all_reduce(latest, ReduceOp::Max),
-              "the ordering of gradients in backward()");
+  comm.run(Operation::all_reduce(latest, ReduceOp::Max), "the ordering of gradients in backward()");
   const auto* position = latest.const_data_ptr<std::int32_t>();
   std::ranges::stable_sort(parameters, {}, [&](std::size_t index) { return position[index]; });
 }

@@ -6,7 +6,7 @@
 
 namespace isograd {
 
-class Channel;
+class Communicator;
 
 /// How often a backward pass has reached each parameter, and in what order.
 class Arrivals {
@@ -24,7 +24,7 @@ class Arrivals {
     return counts_[parameter] != 1 && reached_ > 0;
   }
   /// Collective. Sorts `parameters` by when the last rank has their gradients.
-  void sort(Channel& channel, std::vector<std::size_t>& parameters) const;
+  void sort(Communicator& comm, std::vector<std::size_t>& parameters) const;
 
  private:
   std::vector<int> counts_;

@@ -14,10 +14,10 @@ unsigned shift_of(Ballot::Mark mark) {
 
 }  // namespace
 
-Ballot::Ballot(const Team& team, std::size_t parameters)
-    : rank_(team.rank),
-      size_(team.size()),
-      words_per_claim_((team.members.size() + 63) / 64),
+Ballot::Ballot(const GroupInfo& info, std::size_t parameters)
+    : rank_(info.rank),
+      size_(info.size()),
+      words_per_claim_((info.members.size() + 63) / 64),
       tensor_(at::zeros(
           {static_cast<std::int64_t>(kTotals + (kClaims * words_per_claim_) + parameters)},
           at::kLong)),
@@ -49,8 +49,8 @@ void Ballot::set(Total total, std::int64_t value) {
   words_[static_cast<std::size_t>(total)] = value;
 }
 
-void Ballot::count(const Session& session) const {
-  session.perform(Operation::all_reduce(tensor_, ReduceOp::Sum));
+void Ballot::count(const CallScope& scope) const {
+  scope.perform(Operation::all_reduce(tensor_, ReduceOp::Sum));
 }
 
 std::vector<int> Ballot::ranks(Claim claim) const {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd {
 
@@ -46,7 +46,7 @@ class Ballot {
     ChecksumSquares,
   };
 
-  Ballot(const Team& team, std::size_t parameters);
+  Ballot(const GroupInfo& info, std::size_t parameters);
 
   /// The same ballot, with `parameter` as its first.
   [[nodiscard]] Ballot from(std::size_t parameter) const;
@@ -56,9 +56,9 @@ class Ballot {
   void set(Total total, std::int64_t value);
 
   /// Collective.
-  void count(const Session& session) const;
+  void count(const CallScope& scope) const;
 
-  /// The channel's ranks that made `claim`.
+  /// The communicator's ranks that made `claim`.
   [[nodiscard]] std::vector<int> ranks(Claim claim) const;
   [[nodiscard]] bool any(Claim claim) const { return !ranks(claim).empty(); }
   [[nodiscard]] bool any(std::size_t parameter, Mark mark) const;

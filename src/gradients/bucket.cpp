@@ -3,7 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "device/storage.h"
 #include "device/streams.h"
 
@@ -12,7 +12,7 @@ namespace isograd {
 const at::Tensor& Bucket::flat() {
   if (!flat_.defined()) {
     flat_ = plan_.device.is_cpu()
-                ? channel_->allocate(plan_.count, plan_.dtype).zero_()
+                ? comm_->allocate(plan_.count, plan_.dtype).zero_()
                 : at::zeros({plan_.count}, at::device(plan_.device).dtype(plan_.dtype));
     storages_.resize(is_lazy(plan_.device) ? 0 : plan_.slots.size());
   }

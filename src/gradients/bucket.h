@@ -8,7 +8,7 @@
 
 namespace isograd {
 
-class Channel;
+class Communicator;
 
 /// The memory of one bucket, which is allocated when it is first used.
 ///
@@ -17,7 +17,7 @@ class Channel;
 /// good only until the next write to the bucket.
 class Bucket {
  public:
-  Bucket(BucketPlan plan, const Channel& channel) : plan_(std::move(plan)), channel_(&channel) {}
+  Bucket(BucketPlan plan, const Communicator& comm) : plan_(std::move(plan)), comm_(&comm) {}
 
   [[nodiscard]] const BucketPlan& plan() const { return plan_; }
   const at::Tensor& flat();
@@ -40,7 +40,7 @@ class Bucket {
   [[nodiscard]] void* address(std::size_t slot) const;
 
   BucketPlan plan_;
-  const Channel* channel_;
+  const Communicator* comm_;
   at::Tensor flat_;
   std::vector<c10::Storage> storages_;
 };

@@ -99,23 +99,23 @@ void DriftCheck::end_step(const Ballot& result, bool is_running) {
 }
 
 void DriftCheck::find_the_difference(bool is_running) {
-  const Team& team = channel_.team();
+  const GroupInfo& info = comm_.info();
   std::vector<std::int64_t> own{
       static_cast<std::int64_t>(is_running ? standing_ : Standing::Exempt)};
   for (const at::Tensor& parameter : census_.parameters()) {
     own.push_back(is_checked(parameter) ? static_cast<std::int64_t>(checksum(parameter)) : 0);
   }
-  const at::Tensor all = at::empty({team.size(), std::ssize(own)}, at::kLong);
-  channel_.run(Operation::all_gather(team, all, at::tensor(own)), "the comparison of the models");
+  const at::Tensor all = at::empty({info.size(), std::ssize(own)}, at::kLong);
+  comm_.run(Operation::all_gather(info, all, at::tensor(own)), "the comparison of the models");
 
   const auto table = all.accessor<std::int64_t, 2>();
   // The ranks that have the commonest value of a parameter, and the others.
   const auto sides = [&](std::size_t parameter, Standing worst) {
     std::map<std::int64_t, std::vector<int>> holders;
     std::vector<int> odd;
-    for (int rank = 0; rank < team.size(); ++rank) {
+    for (int rank = 0; rank < info.size(); ++rank) {
       if (static_cast<Standing>(table[rank][0]) <= worst) {
-        holders[table[rank][parameter + 1]].push_back(odd.emplace_back(team.members[rank]));
+        holders[table[rank][parameter + 1]].push_back(odd.emplace_back(info.members[rank]));
       }
     }
     std::vector<int> common;
@@ -137,11 +137,11 @@ void DriftCheck::find_the_difference(bool is_running) {
           text("The parameter ", census_.name(parameter), " has drifted on ", rank_list(odd),
                ": it differs from that of ", rank_list(common));
       if (worst == Standing::Sound) {
-        channel_.job().fail(Fault::Mismatch,
-                            finding +
-                                ". Look for another learning rate or an edit on one rank, and "
-                                "for unequal numbers of threads, which can round differently. If "
-                                "the weights may differ, turn check_drift off.");
+        comm_.job().fail(Fault::Mismatch,
+                         finding +
+                             ". Look for another learning rate or an edit on one rank, and "
+                             "for unequal numbers of threads, which can round differently. If "
+                             "the weights may differ, turn check_drift off.");
       }
       warn(finding +
            ". A rank that joins misses updates of its optimizer's state; give it empty "

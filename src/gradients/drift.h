@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <deque>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "comm/staging.h"
 #include "gradients/ballot.h"
 #include "gradients/model.h"
@@ -19,7 +19,7 @@ class DriftCheck {
   static constexpr std::size_t kDeviceDelay = 8;
 
   /// Both must outlive it.
-  DriftCheck(Channel& channel, const Census& census) : channel_(channel), census_(census) {}
+  DriftCheck(Communicator& comm, const Census& census) : comm_(comm), census_(census) {}
 
   /// Local. For a rank that has not joined.
   void vote(Ballot& ballot);
@@ -32,7 +32,7 @@ class DriftCheck {
 
   void find_the_difference(bool is_running);
 
-  Channel& channel_;
+  Communicator& comm_;
   const Census& census_;
   std::int64_t step_ = 0;
   Standing standing_ = Standing::Sound;

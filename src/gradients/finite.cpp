@@ -25,23 +25,22 @@ bool is_finite(const at::Tensor& gradient) {
 
 }  // namespace
 
-FiniteCheck::FiniteCheck(Channel& channel, const Census& census)
-    : channel_(channel), census_(census) {
-  if (Suspects* suspects = channel_.suspects()) {
+FiniteCheck::FiniteCheck(Communicator& comm, const Census& census) : comm_(comm), census_(census) {
+  if (Suspects* suspects = comm_.suspects()) {
     suspects->set_watching(true);
   }
 }
 
-void FiniteCheck::see(std::size_t parameter, const at::Tensor& gradient, bool skips_the_channel) {
+void FiniteCheck::see(std::size_t parameter, const at::Tensor& gradient, bool bypasses_comm) {
   if (!has_warned_ && gradient.defined() && gradient.is_cpu() &&
-      (channel_.suspects() == nullptr || skips_the_channel || gradient.is_sparse()) &&
+      (comm_.suspects() == nullptr || bypasses_comm || gradient.is_sparse()) &&
       !is_finite(gradient)) {
-    warn({channel_.team().rank}, parameter);
+    warn({comm_.info().rank}, parameter);
   }
 }
 
 void FiniteCheck::end_step() {
-  Suspects* suspects = channel_.suspects();
+  Suspects* suspects = comm_.suspects();
   const std::vector<int> ranks = suspects != nullptr ? suspects->take() : std::vector<int>();
   // The sum may have been that of an aborted step, which has left no gradient.
   for (std::size_t index = 0; !ranks.empty() && !has_warned_ && index < census_.parameters().size();
@@ -56,14 +55,14 @@ void FiniteCheck::end_step() {
 
 void FiniteCheck::warn(const std::vector<int>& ranks, std::size_t parameter) {
   has_warned_ = true;
-  if (Suspects* suspects = channel_.suspects()) {
+  if (Suspects* suspects = comm_.suspects()) {
     suspects->set_watching(false);
   }
-  const Team& team = channel_.team();
-  channel_.job().announce(
-      "not finite " + team.id,
+  const GroupInfo& info = comm_.info();
+  comm_.job().announce(
+      "not finite " + info.id,
       text("The gradient of ", census_.name(parameter), " is not finite on ",
-           rank_list(c10::fmap(ranks, [&](int rank) { return team.members[rank]; })),
+           rank_list(c10::fmap(ranks, [&](int rank) { return info.members[rank]; })),
            ", and so the average will not be. Look at that batch, unless a loss scaler is seeking "
            "its scale. This is said once."));
 }

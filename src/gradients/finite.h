@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "gradients/model.h"
 
 namespace isograd {
@@ -16,17 +16,17 @@ namespace isograd {
 class FiniteCheck {
  public:
   /// Both must outlive it.
-  FiniteCheck(Channel& channel, const Census& census);
+  FiniteCheck(Communicator& comm, const Census& census);
 
   /// For each gradient before it is accumulated. It may be undefined.
-  void see(std::size_t parameter, const at::Tensor& gradient, bool skips_the_channel);
+  void see(std::size_t parameter, const at::Tensor& gradient, bool bypasses_comm);
   /// When the step's gradients are complete.
   void end_step();
 
  private:
   void warn(const std::vector<int>& ranks, std::size_t parameter);
 
-  Channel& channel_;
+  Communicator& comm_;
   const Census& census_;
   bool has_warned_ = false;
 };

@@ -16,10 +16,10 @@ using Mark = Ballot::Mark;
 
 constexpr const char* kPurpose = "the reduction of gradients in backward()";
 
-void average(const Session& session, const at::Tensor& tensor, double divisor) {
+void average(const CallScope& scope, const at::Tensor& tensor, double divisor) {
   Operation operation = Operation::all_reduce(tensor, ReduceOp::Average);
   operation.divisor = divisor;
-  session.perform(operation);
+  scope.perform(operation);
 }
 
 bool needs_bucket(const Ballot& result, std::size_t parameter) {
@@ -28,21 +28,21 @@ bool needs_bucket(const Ballot& result, std::size_t parameter) {
 
 }  // namespace
 
-void count_ahead(Channel& channel, Ballot opening, Divisor divisor,
+void count_ahead(Communicator& comm, Ballot opening, Divisor divisor,
                  std::shared_ptr<double> result) {
-  channel.start(kPurpose, [opening = std::move(opening), divisor,
-                           result = std::move(result)](const Session& session) {
-    opening.count(session);
+  comm.start(kPurpose, [opening = std::move(opening), divisor,
+                        result = std::move(result)](const CallScope& scope) {
+    opening.count(scope);
     *result = divisor.of(opening);
   });
 }
 
-GradientFlow::GradientFlow(const std::vector<at::Tensor>& parameters, Channel& channel,
+GradientFlow::GradientFlow(const std::vector<at::Tensor>& parameters, Communicator& comm,
                            const Options& options)
     : parameters_(parameters),
-      channel_(channel),
+      comm_(comm),
       options_(options),
-      store_(parameters, channel, options.storage),
+      store_(parameters, comm, options.storage),
       states_(parameters.size()),
       arrivals_(parameters.size()) {}
 
@@ -72,7 +72,7 @@ void GradientFlow::open(Ballot opening, Divisor divisor) {
   early_divisor_ = std::make_shared<double>(1);
   const auto on_cpu = [](const Bucket& bucket) { return bucket.plan().device.is_cpu(); };
   if (std::ranges::any_of(std::span(store_.buckets()).first(early_), on_cpu)) {
-    count_ahead(channel_, std::move(opening), divisor, early_divisor_);
+    count_ahead(comm_, std::move(opening), divisor, early_divisor_);
   }
 }
 
@@ -156,14 +156,13 @@ void GradientFlow::pack_early(std::size_t bucket) {
 // The closing exchange runs after this call, and reports its failure.
 void GradientFlow::send(Bucket& bucket) {
   if (bucket.plan().device.is_cpu()) {
-    sent_.push_back(channel_.start(
-        kPurpose, [flat = bucket.flat(), divisor = early_divisor_](const Session& session) {
-          average(session, flat, *divisor);
+    sent_.push_back(comm_.start(
+        kPurpose, [flat = bucket.flat(), divisor = early_divisor_](const CallScope& scope) {
+          average(scope, flat, *divisor);
         }));
   } else {
     // A launch cannot wait for the divisor, so `finish_early` corrects for an unusual one.
-    sent_.push_back(
-        channel_.start(Operation::all_reduce(bucket.flat(), ReduceOp::Average), kPurpose));
+    sent_.push_back(comm_.start(Operation::all_reduce(bucket.flat(), ReduceOp::Average), kPurpose));
   }
 }
 
@@ -182,7 +181,7 @@ void GradientFlow::flush() {
 
 void GradientFlow::flush_blanks() {
   while (sent_.size() < early_) {
-    Bucket blank(store_.buckets()[sent_.size()].plan(), channel_);
+    Bucket blank(store_.buckets()[sent_.size()].plan(), comm_);
     send(blank);
   }
 }
@@ -237,7 +236,7 @@ void GradientFlow::complete(const Ballot& result, double divisor) {
 }
 
 void GradientFlow::finish_early(const Ballot& result, double divisor, std::vector<bool>& due) {
-  const int ranks = channel_.team().size();
+  const int ranks = comm_.info().size();
   for (std::size_t index = 0; index < sent_.size(); ++index) {
     Bucket& bucket = store_.buckets()[index];
     sent_[index]->wait();
@@ -266,7 +265,7 @@ void GradientFlow::add_late(std::size_t parameter, double divisor) {
     copy_values(late, std::exchange(parameters_[parameter].mutable_grad(), *sent));
     store_.acquire(*store_.bucket_of(parameter));
   }
-  channel_.run(kPurpose, [&](const Session& session) { average(session, late, divisor); });
+  comm_.run(kPurpose, [&](const CallScope& scope) { average(scope, late, divisor); });
   store_.slot(parameter).add_(late);
 }
 
@@ -285,7 +284,7 @@ void GradientFlow::update_plan(const Ballot& result) {
     }
   }
   if (!newcomers.empty()) {
-    arrivals_.sort(channel_, newcomers);
+    arrivals_.sort(comm_, newcomers);
   }
   for (const std::size_t parameter : newcomers) {
     entries_.push_back({.parameter = parameter,
@@ -325,10 +324,9 @@ void GradientFlow::reduce_deferred(const std::vector<bool>& due, double divisor)
     store_.pack(index, is_due);
     if (hook_) {
       hook_(index, buckets.size(), buckets[index], parameters_);
-    } else if (channel_.team().size() > 1 || divisor != 1) {
-      channel_.run(kPurpose, [&](const Session& session) {
-        average(session, buckets[index].flat(), divisor);
-      });
+    } else if (comm_.info().size() > 1 || divisor != 1) {
+      comm_.run(kPurpose,
+                [&](const CallScope& scope) { average(scope, buckets[index].flat(), divisor); });
     }
     store_.unpack(index, is_due);
     for (const BucketPlan::Slot& slot : slots) {
@@ -343,9 +341,8 @@ void GradientFlow::reduce_sparse(std::size_t parameter, double divisor) {
   const at::Tensor own = gradient.defined()
                              ? gradient
                              : at::empty(tensor.sizes(), tensor.options().layout(at::kSparse));
-  channel_.run(kPurpose, [&](const Session& session) {
-    gradient = all_reduce_sparse(session, own, divisor);
-  });
+  comm_.run(kPurpose,
+            [&](const CallScope& scope) { gradient = all_reduce_sparse(scope, own, divisor); });
 }
 
 void GradientFlow::clear_gradients() {

@@ -21,8 +21,10 @@ namespace isograd {
 using BucketHook = std::function<void(std::size_t index, std::size_t buckets, Bucket& bucket,
                                       const std::vector<at::Tensor>& parameters)>;
 
-/// Starts a count of `opening`, which sets `result` to the divisor before the channel's next call.
-void count_ahead(Channel& channel, Ballot opening, Divisor divisor, std::shared_ptr<double> result);
+/// Starts a count of `opening`, which sets `result` to the divisor before the communicator's next
+/// call.
+void count_ahead(Communicator& comm, Ballot opening, Divisor divisor,
+                 std::shared_ptr<double> result);
 
 /// Takes one model's gradients through a step: into their buckets, across the ranks, and back.
 ///
@@ -43,7 +45,8 @@ class GradientFlow {
   /// When the early buckets of a pass leave.
   enum class Pace : std::uint8_t { AsTheyFill, AtTheFlush };
 
-  GradientFlow(const std::vector<at::Tensor>& parameters, Channel& channel, const Options& options);
+  GradientFlow(const std::vector<at::Tensor>& parameters, Communicator& comm,
+               const Options& options);
 
   /// No bucket is early from here on, so that the hook sees each once, and whole.
   void set_hook(BucketHook hook);
@@ -101,7 +104,7 @@ class GradientFlow {
   void end_step();
 
   std::vector<at::Tensor> parameters_;
-  Channel& channel_;
+  Communicator& comm_;
   Options options_;
   BucketHook hook_;
   GradientStore store_;
@@ -116,7 +119,7 @@ class GradientFlow {
   std::vector<CompletionPtr> sent_;
   /// Whether an abort has left the gradients for the next pass to clear.
   bool clearing_due_ = false;
-  /// Set from `open` on. The channel's thread writes it, and is the only one to read it.
+  /// Set from `open` on. The communicator's thread writes it, and is the only one to read it.
   std::shared_ptr<double> early_divisor_;
 };
 

@@ -6,7 +6,7 @@ namespace isograd {
 
 Flows::Flows(const std::vector<at::Tensor>& parameters,
              const std::vector<std::optional<Split>>& splits,
-             const std::shared_ptr<Channel>& channel, GradientFlow::Options options)
+             const std::shared_ptr<Communicator>& comm, GradientFlow::Options options)
     : first_sharded_(std::ranges::count(splits, false, &std::optional<Split>::has_value)) {
   std::vector<at::Tensor> whole;
   std::vector<at::Tensor> sharded;
@@ -19,11 +19,11 @@ Flows::Flows(const std::vector<at::Tensor>& parameters,
     }
   }
   if (!sharded.empty()) {
-    sharded_.emplace(std::move(sharded), std::move(their_splits), channel, options);
+    sharded_.emplace(std::move(sharded), std::move(their_splits), comm, options);
     // Ranks could fill the early buckets of two flows in different orders.
     options.overlap = false;
   }
-  whole_.emplace(whole, *channel, options);
+  whole_.emplace(whole, *comm, options);
 }
 
 void Flows::begin_pass(GradientFlow::Pace pace) {

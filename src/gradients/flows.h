@@ -15,7 +15,7 @@ class Flows {
  public:
   /// Collective if there is a split.
   Flows(const std::vector<at::Tensor>& parameters, const std::vector<std::optional<Split>>& splits,
-        const std::shared_ptr<Channel>& channel, GradientFlow::Options options);
+        const std::shared_ptr<Communicator>& comm, GradientFlow::Options options);
 
   void set_hook(BucketHook hook) { whole_->set_hook(std::move(hook)); }
 

@@ -12,9 +12,9 @@ constexpr std::size_t kUncachedBucketBytes = std::size_t{8} << 20;
 
 }  // namespace
 
-GradientStore::GradientStore(std::vector<at::Tensor> parameters, const Channel& channel,
+GradientStore::GradientStore(std::vector<at::Tensor> parameters, const Communicator& comm,
                              Storage storage)
-    : channel_(channel), storage_(storage) {
+    : comm_(comm), storage_(storage) {
   for (at::Tensor& parameter : parameters) {
     if (has_streams(parameter.device())) {
       streams_.emplace(parameter.device());
@@ -30,7 +30,7 @@ void GradientStore::replan(const Plan& plan) {
   for (const BucketPlan& wanted : plan.buckets) {
     const std::optional<std::size_t> old = bucket_of(wanted.slots.front().parameter);
     const bool unchanged = old && buckets_[*old].plan() == wanted;
-    buckets.push_back(unchanged ? std::move(buckets_[*old]) : Bucket(wanted, channel_));
+    buckets.push_back(unchanged ? std::move(buckets_[*old]) : Bucket(wanted, comm_));
     for (std::size_t slot = 0; slot < wanted.slots.size(); ++slot) {
       entries_[wanted.slots[slot].parameter].bucket = buckets.size() - 1;
       entries_[wanted.slots[slot].parameter].slot = slot;

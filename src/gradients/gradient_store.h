@@ -24,7 +24,7 @@ class GradientStore {
   using Filter = c10::function_ref<bool(std::size_t)>;
 
   /// Starts with no buckets.
-  GradientStore(std::vector<at::Tensor> parameters, const Channel& channel, Storage storage);
+  GradientStore(std::vector<at::Tensor> parameters, const Communicator& comm, Storage storage);
 
   /// Buckets that the old plan had too keep their memory.
   void replan(const Plan& plan);
@@ -73,7 +73,7 @@ class GradientStore {
   void move_in(std::size_t parameter, CopyBatch& copies);
   void record_uses(Bucket& bucket);
 
-  const Channel& channel_;
+  const Communicator& comm_;
   Storage storage_;
   std::vector<Entry> entries_;
   std::vector<Bucket> buckets_;

@@ -34,15 +34,15 @@ bool trainable(const std::vector<at::Tensor>& parameters) {
   return std::ranges::any_of(parameters, &at::Tensor::requires_grad);
 }
 
-std::vector<int> in_the_job(const Team& team, std::vector<int> ranks) {
+std::vector<int> in_the_job(const GroupInfo& info, std::vector<int> ranks) {
   for (int& rank : ranks) {
-    rank = team.members[rank];
+    rank = info.members[rank];
   }
   return ranks;
 }
 
-std::string names_of(const Team& team, const std::vector<int>& ranks) {
-  return rank_list(in_the_job(team, ranks));
+std::string names_of(const GroupInfo& info, const std::vector<int>& ranks) {
+  return rank_list(in_the_job(info, ranks));
 }
 
 }  // namespace
@@ -50,8 +50,8 @@ std::string names_of(const Team& team, const std::vector<int>& ranks) {
 void Reducer::end_join(bool ran_to_the_end) {
   const std::scoped_lock lock(mutex_);
   connect();
-  const at::Tensor root = at::full({}, ran_to_the_end ? channel_->team().rank : 0, at::kInt);
-  channel_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
+  const at::Tensor root = at::full({}, ran_to_the_end ? comm_->info().rank : 0, at::kInt);
+  comm_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
   broadcast(census_.parameters(), root.item<int>());
   if (options_.broadcast_buffers) {
     broadcast(model_->tensors().buffers, root.item<int>());
@@ -138,8 +138,8 @@ GradientFlow::Pace Reducer::pace() const {
   }
   // Ranks may fill the buckets of two reducers in different orders, but must launch them in one.
   // Reducers close from the oldest on, so only the oldest can launch before its turn.
-  const DeviceLink* link = channel_->device_link();
-  if (link != nullptr && link->communicator() != nullptr && flow_->has_early_buckets()) {
+  const DeviceLink* link = comm_->device_link();
+  if (link != nullptr && link->transport() != nullptr && flow_->has_early_buckets()) {
     if (before_step_) {
       return GradientFlow::Pace::AtTheFlush;
     }
@@ -180,7 +180,7 @@ void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient)
   in_hook(options_.rethrow, [&] {
     enter_pass(in_pass_ ? Forward::Local : Forward::Synchronised);
     if (finite_) {
-      finite_->see(parameter, gradient, /*skips_the_channel=*/static_cast<bool>(bucket_hook_));
+      finite_->see(parameter, gradient, /*bypasses_comm=*/static_cast<bool>(bucket_hook_));
     }
     flow_->before_gradient(parameter, gradient);
   });
@@ -240,9 +240,9 @@ void Reducer::abort_backward(Clearing clearing) noexcept {
     flow_->flush_anything();
     Ballot ballot = blank_ballot(census_.parameters().size());
     ballot.claim(Claim::Aborted);
-    channel_->start(kClosing, [ballot](const Session& session) { ballot.count(session); });
+    comm_->start(kClosing, [ballot](const CallScope& scope) { ballot.count(scope); });
   } catch (const std::exception& error) {
-    give_up(channel_->job(), "to abort a step", error);
+    give_up(comm_->job(), "to abort a step", error);
   }
   drop_step(clearing);
 }
@@ -289,7 +289,7 @@ bool Reducer::shadow_step() {
 }
 
 Ballot Reducer::blank_ballot(std::size_t parameters) const {
-  Ballot ballot(channel_->team(), parameters);
+  Ballot ballot(comm_->info(), parameters);
   if (running_) {
     ballot.claim(Claim::Running);
   }
@@ -307,7 +307,7 @@ Ballot Reducer::exchange() {
     drift_->vote(ballot);
   }
   ballot.set(Ballot::Total::BufferFingerprint, fingerprint(buffers_));
-  channel_->run(kClosing, [&](const Session& session) { ballot.count(session); });
+  comm_->run(kClosing, [&](const CallScope& scope) { ballot.count(scope); });
   return ballot;
 }
 
@@ -338,34 +338,34 @@ bool Reducer::close() {
     drop_step();
     throw UsageError(refusal.what());
   } catch (const std::exception& error) {
-    give_up(channel_->job(), "at the end of backward()", error);
+    give_up(comm_->job(), "at the end of backward()", error);
     drop_step();
     throw;
   }
 }
 
 void Reducer::refuse_bad_step(const Ballot& result) const {
-  const Team& team = channel_->team();
+  const GroupInfo& info = comm_->info();
   if (result.any(Claim::Aborted)) {
-    throw StepAbortedError(describe_abort(in_the_job(team, result.ranks(Claim::Aborted))));
+    throw StepAbortedError(describe_abort(in_the_job(info, result.ranks(Claim::Aborted))));
   }
   if (result.any(Claim::Counted) && result.any(Claim::Uncounted)) {
     throw RefusedStep(
         text("This step's gradients come from backward passes with count_samples, on ",
-             names_of(team, result.ranks(Claim::Counted)), ", and without it, on ",
-             names_of(team, result.ranks(Claim::Uncounted)),
+             names_of(info, result.ranks(Claim::Counted)), ", and without it, on ",
+             names_of(info, result.ranks(Claim::Uncounted)),
              ". Call it before every pass on every rank, with 0 for an empty batch."));
   }
 }
 
 void Reducer::adopt_changed_model(const Ballot& result) {
   const bool changed_everywhere =
-      std::ssize(result.ranks(Claim::ModelChanged)) == channel_->team().size();
+      std::ssize(result.ranks(Claim::ModelChanged)) == comm_->info().size();
   const bool spoilt = !changed_everywhere && flow_->has_early_buckets();
   Census census(*model_);
-  channel_->run("the comparison of the models", [&](const Session& session) {
-    require_equal(session, describe_parameters(census), "Change the model alike on every rank.");
-    require_equal(session, describe_values(census),
+  comm_->run("the comparison of the models", [&](const CallScope& scope) {
+    require_equal(scope, describe_parameters(census), "Change the model alike on every rank.");
+    require_equal(scope, describe_values(census),
                   "Give a new parameter the same values on every rank, or wrap the model again.");
   });
   census_ = std::move(census);
@@ -373,27 +373,25 @@ void Reducer::adopt_changed_model(const Ballot& result) {
   start_flow();
   flow_->include_all();
   if (spoilt) {
-    throw StepAbortedError(
-        text("A parameter was replaced on ",
-             names_of(channel_->team(), result.ranks(Claim::ModelChanged)),
-             " alone. Gradients are cleared on every rank; start the step again."));
+    throw StepAbortedError(text(
+        "A parameter was replaced on ", names_of(comm_->info(), result.ranks(Claim::ModelChanged)),
+        " alone. Gradients are cleared on every rank; start the step again."));
   }
 }
 
 void Reducer::broadcast_buffers(const Ballot& result) {
   const std::vector<at::Tensor> buffers = std::exchange(buffers_, {});
   const std::vector<int> running = result.ranks(Claim::Running);
-  const std::int64_t expected = std::int64_t{fingerprint(buffers)} * channel_->team().size();
+  const std::int64_t expected = std::int64_t{fingerprint(buffers)} * comm_->info().size();
   if (result.total(Ballot::Total::BufferFingerprint) != expected) {
     const std::vector<std::string> lines = describe_buffers(*model_);
-    channel_->run("the comparison of the models", [&](const Session& session) {
-      require_equal(session, lines, "Turn broadcast_buffers off if the ranks' buffers may differ.");
+    comm_->run("the comparison of the models", [&](const CallScope& scope) {
+      require_equal(scope, lines, "Turn broadcast_buffers off if the ranks' buffers may differ.");
     });
   }
   if (!buffers.empty() && !running.empty()) {
-    channel_->run("the broadcast of buffers", [&](const Session& session) {
-      broadcast_tensors(session, buffers, running.front());
-    });
+    comm_->run("the broadcast of buffers",
+               [&](const CallScope& scope) { broadcast_tensors(scope, buffers, running.front()); });
   }
 }
 

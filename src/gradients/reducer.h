@@ -8,7 +8,7 @@
 #include <mutex>
 #include <optional>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "gradients/backward.h"
 #include "gradients/drift.h"
 #include "gradients/finite.h"
@@ -38,8 +38,8 @@ class Reducer final : GradientListener, public BackwardListener {
   struct Key {};
 
  public:
-  /// Gives the channel that a reducer duplicates for its own use.
-  using Parent = std::function<std::shared_ptr<Channel>()>;
+  /// Gives the communicator that a reducer duplicates for its own use.
+  using Parent = std::function<std::shared_ptr<Communicator>()>;
 
   /// Local. A gradient has one owner, so this retires an earlier reducer whose parameters are all
   /// in `model`, and refuses to share only some of them.
@@ -85,14 +85,15 @@ class Reducer final : GradientListener, public BackwardListener {
   std::int64_t ready_buckets(Pass pass);
   void send_buckets(std::size_t count);
 
-  [[nodiscard]] const Channel& channel();
+  [[nodiscard]] const Communicator& comm();
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return census_.parameters(); }
   [[nodiscard]] bool is_sharded() const { return options_.sharding != nullptr; }
   /// Whether communication runs beside the computation. Needs `connect`.
   [[nodiscard]] bool overlaps() const;
   [[nodiscard]] Rethrow rethrow() const { return options_.rethrow; }
-  /// The channel of the reducer that has `parameter`, which this connects. Null if none has it.
-  static std::shared_ptr<Channel> channel_of(const at::Tensor& parameter);
+  /// The communicator of the reducer that has `parameter`, which this connects. Null if none has
+  /// it.
+  static std::shared_ptr<Communicator> comm_of(const at::Tensor& parameter);
 
  private:
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
@@ -128,7 +129,7 @@ class Reducer final : GradientListener, public BackwardListener {
   Census census_;
   Parent parent_;
   /// This and `flow_` are set by `connect`.
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Communicator> comm_;
   bool cpu_overlap_pays_ = false;
   std::optional<Flows> flow_;
   /// Of the sharding that `flow_` follows.

@@ -37,13 +37,12 @@ std::string describe(const ReducerOptions& options) {
 }
 
 /// Shared memory moves data with the CPU, so overlap gains nothing without a core to do it on.
-bool overlap_pays(const Session& session, const Channel& channel) {
-  const auto cores_wanted = std::ssize(channel.job().neighbours()) * (at::get_num_threads() + 1);
-  const at::Tensor pays =
-      at::full({}, channel.transport_name() != "shm" || cores_wanted <= channel.job().host_cores(),
-               at::kBool);
-  session.perform(Operation::all_reduce(pays, ReduceOp::Min));
-  return session.team().size() > 1 && pays.item<bool>();
+bool overlap_pays(const CallScope& scope, const Communicator& comm) {
+  const auto cores_wanted = std::ssize(comm.job().neighbours()) * (at::get_num_threads() + 1);
+  const at::Tensor pays = at::full(
+      {}, comm.transport_name() != "shm" || cores_wanted <= comm.job().host_cores(), at::kBool);
+  scope.perform(Operation::all_reduce(pays, ReduceOp::Min));
+  return scope.info().size() > 1 && pays.item<bool>();
 }
 
 }  // namespace
@@ -110,16 +109,16 @@ void Reducer::connect() {
   if (flow_) {
     return;
   }
-  channel_ = parent_()->duplicate();
-  weighting_.set_ranks(channel_->team().size());
+  comm_ = parent_()->duplicate();
+  weighting_.set_ranks(comm_->info().size());
   std::vector<std::string> lines = describe_parameters(census_);
   if (options_.broadcast_buffers || options_.share_initial_buffers) {
     std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
   }
-  channel_->run("the comparison of the models", [&](const Session& session) {
-    require_equal(session, {describe(options_)}, kSameModel);
-    require_equal(session, lines, kSameModel);
-    cpu_overlap_pays_ = overlap_pays(session, *channel_);
+  comm_->run("the comparison of the models", [&](const CallScope& scope) {
+    require_equal(scope, {describe(options_)}, kSameModel);
+    require_equal(scope, lines, kSameModel);
+    cpu_overlap_pays_ = overlap_pays(scope, *comm_);
   });
   if (options_.share_initial_parameters) {
     broadcast(census_.parameters(), 0);
@@ -130,30 +129,30 @@ void Reducer::connect() {
   if (has_streams(census_.device())) {
     // The first forward pass may use any stream.
     finish(current_stream(census_.device()), Safeguard::Result);
-    channel_->job().status().check();
+    comm_->job().status().check();
   }
-  if (options_.check_drift && channel_->team().size() > 1) {
-    drift_.emplace(*channel_, census_);
+  if (options_.check_drift && comm_->info().size() > 1) {
+    drift_.emplace(*comm_, census_);
   }
-  if (options_.check_finite && channel_->team().size() > 1) {
-    finite_.emplace(*channel_, census_);
+  if (options_.check_finite && comm_->info().size() > 1) {
+    finite_.emplace(*comm_, census_);
   }
   start_flow();
   parent_ = nullptr;
 }
 
-const Channel& Reducer::channel() {
+const Communicator& Reducer::comm() {
   connect();
-  return *channel_;
+  return *comm_;
 }
 
-std::shared_ptr<Channel> Reducer::channel_of(const at::Tensor& parameter) {
+std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
   const auto is_it = [&](const at::Tensor& other) { return other.is_same(parameter); };
   for (const auto& listener : Enrolment::listeners()) {
     if (const auto reducer = std::dynamic_pointer_cast<Reducer>(listener);
         reducer && std::ranges::any_of(reducer->census_.parameters(), is_it)) {
       reducer->connect();
-      return reducer->channel_;
+      return reducer->comm_;
     }
   }
   return nullptr;
@@ -161,7 +160,7 @@ std::shared_ptr<Channel> Reducer::channel_of(const at::Tensor& parameter) {
 
 bool Reducer::overlaps() const {
   const c10::Device device = census_.device();
-  const bool pays = has_streams(device) ? channel_->team().size() > 1 : cpu_overlap_pays_;
+  const bool pays = has_streams(device) ? comm_->info().size() > 1 : cpu_overlap_pays_;
   // A lazy device has computed nothing while backward runs.
   return options_.overlap.value_or(pays) && !is_lazy(device);
 }
@@ -175,7 +174,7 @@ void Reducer::start_flow() {
                            [&](const at::Tensor& tensor) { return sharding->split_of(tensor); });
   }
   flow_.emplace(
-      census_.parameters(), splits, channel_,
+      census_.parameters(), splits, comm_,
       GradientFlow::Options{
           .bucket_bytes = options_.bucket_bytes,
           .overlap = overlaps(),
@@ -191,8 +190,8 @@ void Reducer::share_buffers() {
 }
 
 void Reducer::broadcast(const std::vector<at::Tensor>& tensors, int root) {
-  channel_->run("the broadcast of the model",
-                [&](const Session& session) { broadcast_tensors(session, tensors, root); });
+  comm_->run("the broadcast of the model",
+             [&](const CallScope& scope) { broadcast_tensors(scope, tensors, root); });
 }
 
 }  // namespace isograd

@@ -33,13 +33,13 @@ at::Tensor without_expansion(const at::Tensor& tensor) {
   return result;
 }
 
-void broadcast_parcel(const Session& session, std::span<const at::Tensor> tensors,
+void broadcast_parcel(const CallScope& scope, std::span<const at::Tensor> tensors,
                       std::size_t bytes, int root) {
-  const bool sending = session.team().rank == root;
+  const bool sending = scope.info().rank == root;
   const at::Tensor parcel = at::empty({static_cast<std::int64_t>(bytes)}, at::kByte);
   auto* position = static_cast<std::byte*>(parcel.data_ptr());
   if (!sending) {
-    session.perform(Operation::broadcast(session.team(), parcel, root));
+    scope.perform(Operation::broadcast(scope.info(), parcel, root));
   }
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor dense = plain(tensor);
@@ -54,16 +54,16 @@ void broadcast_parcel(const Session& session, std::span<const at::Tensor> tensor
     position += dense.nbytes();
   }
   if (sending) {
-    session.perform(Operation::broadcast(session.team(), parcel, root));
+    scope.perform(Operation::broadcast(scope.info(), parcel, root));
   }
 }
 
 /// The tensors have one dtype and device.
-void broadcast_device_parcel(const Session& session, const std::vector<at::Tensor>& tensors,
+void broadcast_device_parcel(const CallScope& scope, const std::vector<at::Tensor>& tensors,
                              int root) {
   const at::Tensor parcel = at::flatten_dense_tensors(tensors);
-  session.perform(Operation::broadcast(session.team(), parcel, root));
-  if (session.team().rank == root) {
+  scope.perform(Operation::broadcast(scope.info(), parcel, root));
+  if (scope.info().rank == root) {
     return;
   }
   const std::vector<at::Tensor> parts = at::unflatten_dense_tensors(parcel, tensors);
@@ -79,10 +79,10 @@ struct Parcel {
   std::vector<at::Tensor> tensors;
   std::size_t bytes = 0;
 
-  void send(const Session& session, int root) {
+  void send(const CallScope& scope, int root) {
     if (!tensors.empty()) {
-      tensors.front().is_cpu() ? broadcast_parcel(session, tensors, bytes, root)
-                               : broadcast_device_parcel(session, tensors, root);
+      tensors.front().is_cpu() ? broadcast_parcel(scope, tensors, bytes, root)
+                               : broadcast_device_parcel(scope, tensors, root);
     }
     *this = {};
   }
@@ -141,8 +141,8 @@ std::uint32_t fingerprint(std::span<const at::Tensor> tensors) {
   return XXH32(&hash, sizeof hash, 0);
 }
 
-void broadcast_tensors(const Session& session, std::span<const at::Tensor> tensors, int root) {
-  if (session.team().size() == 1) {
+void broadcast_tensors(const CallScope& scope, std::span<const at::Tensor> tensors, int root) {
+  if (scope.info().size() == 1) {
     return;
   }
   const c10::NoGradGuard no_grad;
@@ -156,18 +156,18 @@ void broadcast_tensors(const Session& session, std::span<const at::Tensor> tenso
     // Each call makes a lazy device compile and run a graph.
     const std::size_t limit = is_lazy(tensor.device()) ? 64 * kParcelBytes : kParcelBytes;
     if (distinct.nbytes() >= limit) {
-      session.perform(Operation::broadcast(session.team(), distinct, root));
+      scope.perform(Operation::broadcast(scope.info(), distinct, root));
       continue;
     }
     Parcel& parcel = parcels[tensor.is_cpu() ? at::ScalarType::Undefined : tensor.scalar_type()];
     parcel.bytes += distinct.nbytes();
     parcel.tensors.push_back(std::move(distinct));
     if (parcel.bytes >= limit) {
-      parcel.send(session, root);
+      parcel.send(scope, root);
     }
   }
   for (auto& [dtype, parcel] : parcels) {
-    parcel.send(session, root);
+    parcel.send(scope, root);
   }
 }
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "gradients/model.h"
 
 namespace isograd {
@@ -27,6 +27,6 @@ std::uint32_t fingerprint(std::span<const at::Tensor> tensors);
 
 /// Collective. Gives the dense, unsealed tensors the values that they have on `root`. Autograd does
 /// not see the writes, so a graph that saved one of the tensors stays usable.
-void broadcast_tensors(const Session& session, std::span<const at::Tensor> tensors, int root);
+void broadcast_tensors(const CallScope& scope, std::span<const at::Tensor> tensors, int root);
 
 }  // namespace isograd

@@ -26,8 +26,8 @@ constexpr int kMostMisses = 2;
 }  // namespace
 
 ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> splits,
-                         std::shared_ptr<Channel> channel, const GradientFlow::Options& options)
-    : channel_(std::move(channel)), options_(options), arrivals_(parameters.size()) {
+                         std::shared_ptr<Communicator> comm, const GradientFlow::Options& options)
+    : comm_(std::move(comm)), options_(options), arrivals_(parameters.size()) {
   // The first step must save memory too, so it starts from a guess that all ranks share.
   const at::Tensor trainable = at::empty({std::ssize(parameters)}, at::kBool);
   for (std::size_t index = 0; index < parameters.size(); ++index) {
@@ -38,7 +38,7 @@ ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> 
     entries_.push_back({.parameter = std::move(parameters[index]), .split = splits[index]});
     order_.push_back(parameters.size() - 1 - index);
   }
-  channel_->run(Operation::all_reduce(trainable, ReduceOp::Max), kShardedPurpose);
+  comm_->run(Operation::all_reduce(trainable, ReduceOp::Max), kShardedPurpose);
   std::vector<std::size_t> regular = order_;
   std::erase_if(regular, [&](std::size_t index) { return !trainable.data_ptr<bool>()[index]; });
   set_early(regular);
@@ -93,7 +93,7 @@ void ShardedFlow::begin_pass(Pace pace) {
 void ShardedFlow::open(Ballot opening, Divisor divisor) {
   early_divisor_ = std::make_shared<double>(1);
   if (!early_.empty()) {
-    count_ahead(*channel_, std::move(opening), divisor, early_divisor_);
+    count_ahead(*comm_, std::move(opening), divisor, early_divisor_);
   }
 }
 
@@ -111,7 +111,7 @@ ShardedGradient& ShardedFlow::attach(std::size_t parameter) {
     return *gradient;
   }
   if (!entry.storage || entry.storage.use_count() > 1) {
-    entry.storage = ShardedGradient::create(entry.parameter, entry.split, channel_);
+    entry.storage = ShardedGradient::create(entry.parameter, entry.split, comm_);
   }
   entry.placeholder = ShardedGradient::placeholder(entry.storage, entry.parameter);
   ShardedGradient& gradient = *ShardedGradient::of(entry.placeholder);
@@ -185,7 +185,7 @@ Shipment ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
     landing.emplace_back(slot.parameter, at::Tensor());
     if (!portion.own.defined()) {
       portion.own = landing.back().second =
-          at::empty({portion.split.range(channel_->team().rank).size},
+          at::empty({portion.split.range(comm_->info().rank).size},
                     at::device(bucket.device).dtype(bucket.dtype));
     }
     shipment.portions.push_back(std::move(portion));
@@ -206,8 +206,8 @@ void ShardedFlow::reduce(const BucketPlan& bucket, const std::shared_ptr<const d
   const Span span(Activity::Bucket, "bucket");
   Landing landing;
   const Shipment shipment = ship(bucket, landing);
-  channel_->run(kShardedPurpose,
-                [&](const Session& session) { reduce_to_owners(session, shipment, *divisor); });
+  comm_->run(kShardedPurpose,
+             [&](const CallScope& scope) { reduce_to_owners(scope, shipment, *divisor); });
   land(landing, *divisor);
 }
 
@@ -215,7 +215,7 @@ void ShardedFlow::start(const BucketPlan& bucket) {
   const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(sent_));
   Landing landing;
   Delivery delivery =
-      Delivery::to_owners(*channel_, kShardedPurpose, ship(bucket, landing), early_divisor_);
+      Delivery::to_owners(*comm_, kShardedPurpose, ship(bucket, landing), early_divisor_);
   in_flight_.emplace_back(std::move(delivery), std::move(landing));
 }
 
@@ -241,7 +241,7 @@ void ShardedFlow::send_full_buckets() {
   while (sent_ < ready()) {
     start(early_[sent_]);
     ++sent_;
-    // Without overlap, sleeping here gives the channel's thread this one's core.
+    // Without overlap, sleeping here gives the communicator's thread this one's core.
     while (in_flight_.size() > (options_.overlap ? kOverlapDepth : 0)) {
       if (!in_flight_.front().first.settle(Deadline(patient_ ? kPatience : Milliseconds(0)))) {
         patient_ = false;
@@ -274,7 +274,7 @@ void ShardedFlow::flush_blanks() {
     for (const BucketPlan::Slot& slot : early_[sent_].slots) {
       blank.portions.push_back({.split = entries_[slot.parameter].split});
     }
-    Delivery::to_owners(*channel_, kShardedPurpose, std::move(blank), early_divisor_);
+    Delivery::to_owners(*comm_, kShardedPurpose, std::move(blank), early_divisor_);
   }
 }
 
@@ -334,7 +334,7 @@ void ShardedFlow::update_plan(const Ballot& result) {
     newcomers |= is_regular(index) && !std::exchange(entries_[index].placed, true);
   }
   if (newcomers) {
-    arrivals_.sort(*channel_, order_);
+    arrivals_.sort(*comm_, order_);
   }
   std::vector<std::size_t> regular = order_;
   std::erase_if(regular, [&](std::size_t index) {

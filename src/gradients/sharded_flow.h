@@ -26,7 +26,7 @@ class ShardedFlow {
   using Pace = GradientFlow::Pace;
 
   ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> splits,
-              std::shared_ptr<Channel> channel, const GradientFlow::Options& options);
+              std::shared_ptr<Communicator> comm, const GradientFlow::Options& options);
 
   void begin_pass(Pace pace);
   void open(Ballot opening, Divisor divisor);
@@ -80,7 +80,7 @@ class ShardedFlow {
   void clear_gradients();
   void end_step();
 
-  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<Communicator> comm_;
   const GradientFlow::Options options_;
   std::vector<Entry> entries_;
   /// The parameters in the order in which their gradients arrive, and those of it that are regular.
@@ -99,7 +99,7 @@ class ShardedFlow {
   /// Whether this pass still waits for its buckets.
   bool patient_ = true;
   bool clearing_due_ = false;
-  /// Set from `open` on. The channel's thread writes it before any early bucket leaves.
+  /// Set from `open` on. The communicator's thread writes it before any early bucket leaves.
   std::shared_ptr<double> early_divisor_;
 };
 

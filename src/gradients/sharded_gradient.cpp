@@ -58,10 +58,10 @@ ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
 }
 
 c10::Storage ShardedGradient::create(const at::Tensor& parameter, const Split& split,
-                                     const std::shared_ptr<Channel>& channel) {
+                                     const std::shared_ptr<Communicator>& comm) {
   return sealed_storage(parameter.numel() * c10::elementSize(widened(parameter.scalar_type())),
                         parameter.device(),
-                        std::make_shared<ShardedGradient>(parameter, split, channel), kRefusal);
+                        std::make_shared<ShardedGradient>(parameter, split, comm), kRefusal);
 }
 
 at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::Tensor& parameter) {
@@ -74,11 +74,11 @@ at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::T
 }
 
 ShardedGradient::ShardedGradient(const at::Tensor& parameter, const Split& split,
-                                 const std::shared_ptr<Channel>& channel)
+                                 const std::shared_ptr<Communicator>& comm)
     : split_(split),
-      begin_(split.range(channel->team().rank).begin),
-      channel_(channel),
-      sizes_(own_sizes(parameter.sizes(), split, channel->team().rank)),
+      begin_(split.range(comm->info().rank).begin),
+      comm_(comm),
+      sizes_(own_sizes(parameter.sizes(), split, comm->info().rank)),
       options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}
 
 const at::Tensor& ShardedGradient::memory() {
@@ -132,22 +132,22 @@ void ShardedGradient::clear() {
 
 void ShardedGradient::unscale(at::TensorList gradients, at::Tensor& found_inf,
                               const at::Tensor& inverse_scale) {
-  std::shared_ptr<Channel> channel;
+  std::shared_ptr<Communicator> comm;
   std::vector<at::Tensor> values;
   for (const at::Tensor& tensor : gradients) {
     ShardedGradient* gradient = of(tensor);
     values.push_back(gradient != nullptr ? gradient->own() : tensor);
-    channel = gradient != nullptr ? gradient->channel_.lock() : channel;
+    comm = gradient != nullptr ? gradient->comm_.lock() : comm;
   }
-  if (!channel) {
+  if (!comm) {
     throw UsageError("These sharded gradients have outlived their parallel model.");
   }
   std::erase_if(values, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
   if (!values.empty()) {
     at::_amp_foreach_non_finite_check_and_unscale_(values, found_inf, inverse_scale);
   }
-  channel->run(Operation::all_reduce(found_inf, ReduceOp::Max),
-               "the search for overflows in the gradients");
+  comm->run(Operation::all_reduce(found_inf, ReduceOp::Max),
+            "the search for overflows in the gradients");
 }
 
 }  // namespace isograd

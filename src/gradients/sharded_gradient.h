@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "comm/split.h"
 #include "device/storage.h"
 
@@ -22,11 +22,11 @@ class ShardedGradient final : public Keeper {
 
   /// The storage of a new gradient of zeros, for `placeholder`.
   static c10::Storage create(const at::Tensor& parameter, const Split& split,
-                             const std::shared_ptr<Channel>& channel);
+                             const std::shared_ptr<Communicator>& comm);
   static at::Tensor placeholder(const c10::Storage& storage, const at::Tensor& parameter);
 
   ShardedGradient(const at::Tensor& parameter, const Split& split,
-                  const std::shared_ptr<Channel>& channel);
+                  const std::shared_ptr<Communicator>& comm);
 
   [[nodiscard]] const Split& split() const { return split_; }
   /// Where this rank's range begins.
@@ -62,7 +62,7 @@ class ShardedGradient final : public Keeper {
 
   const Split split_;
   const std::int64_t begin_;
-  const std::weak_ptr<Channel> channel_;
+  const std::weak_ptr<Communicator> comm_;
   const c10::DimVector sizes_;
   const at::TensorOptions options_;
   at::Tensor own_;

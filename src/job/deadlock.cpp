@@ -9,7 +9,7 @@ namespace isograd {
 namespace {
 
 bool holds_up(const Blockage& other, int waiter, const Need& need) {
-  const auto progress = other.progress.find(need.channel);
+  const auto progress = other.progress.find(need.comm);
   return progress != other.progress.end() && is_behind(progress->second, waiter, need);
 }
 

@@ -8,7 +8,7 @@
 
 namespace isograd {
 
-/// How many calls a rank has started on one channel.
+/// How many calls a rank has started on one communicator.
 struct Progress {
   std::uint64_t collectives = 0;
   /// By the other rank's rank in the job. A receive from any rank counts for each.
@@ -19,25 +19,26 @@ struct Progress {
 /// A kind of call. Sends and receives are those to and from the waiting rank.
 enum class Counted : std::uint8_t { Collectives, Sends, Receives };
 
-/// What must happen before a call can end: `ranks` must have started `count` calls on `channel`.
+/// What must happen before a call can end: `ranks` must have started `count` calls on `comm`.
 struct Need {
   /// The call, as messages name it.
   std::string call;
-  std::string channel;
+  std::string comm;
   /// Ranks of the job.
   std::vector<int> ranks;
   Counted counted = Counted::Collectives;
   std::uint64_t count = 0;
 };
 
-/// Whether a rank with `progress` on the need's channel has yet to do what `waiter` needs of it.
+/// Whether a rank with `progress` on the need's communicator has yet to do what `waiter` needs of
+/// it.
 bool is_behind(const Progress& progress, int waiter, const Need& need);
 
 /// A snapshot of a blocked thread.
 struct Blockage {
   Need need;
-  /// By channel. Holds only the channels that this thread used last, since another thread could
-  /// advance the others.
+  /// By communicator. Holds only the communicators that this thread used last, since another thread
+  /// could advance the others.
   std::map<std::string, Progress> progress;
 };
 

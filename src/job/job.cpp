@@ -86,7 +86,7 @@ std::vector<std::string> Job::exchange(const std::string& key, const std::vector
     return values.wait_for(limit) == std::future_status::ready;
   };
   const std::string call = "the set-up of a group";
-  Wait wait(*this, timeout_, [&] { return Need{.call = call, .channel = key, .ranks = members}; });
+  Wait wait(*this, timeout_, [&] { return Need{.call = call, .comm = key, .ranks = members}; });
   std::optional<Deadline> relay;
   while (!ready(Wait::kPoll)) {
     // The hub sends the values before the news that a member went after receiving them.
@@ -166,7 +166,7 @@ std::optional<LastCall> Job::last_call_if_behind(const Need& need, int waiter) {
   const std::scoped_lock lock(ledgers_mutex_);
   for (const Ledger* ledger : ledgers_) {
     const std::scoped_lock ledger_lock(ledger->mutex_);
-    if (ledger->channel_ == need.channel && !is_behind(ledger->progress_, waiter, need)) {
+    if (ledger->comm_ == need.comm && !is_behind(ledger->progress_, waiter, need)) {
       return std::nullopt;
     }
     if (ledger->last_time_ > time) {
@@ -186,13 +186,13 @@ void Job::report_blocked(Need need) {
   for (const Ledger* ledger : ledgers_) {
     const std::scoped_lock ledger_lock(ledger->mutex_);
     if (ledger->user_ == acting_thread()) {
-      blockage.progress[ledger->channel_] = ledger->progress_;
+      blockage.progress[ledger->comm_] = ledger->progress_;
     }
   }
   monitor_->report(std::move(blockage));
 }
 
-Ledger::Ledger(Job& job, std::string channel) : job_(job), channel_(std::move(channel)) {
+Ledger::Ledger(Job& job, std::string comm) : job_(job), comm_(std::move(comm)) {
   const std::scoped_lock lock(job_.ledgers_mutex_);
   job_.ledgers_.insert(this);
 }

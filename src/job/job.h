@@ -80,11 +80,11 @@ class Job {
   AtExit at_exit_;
 };
 
-/// Counts the calls that this rank starts on one channel, to find deadlocks and late ranks.
+/// Counts the calls that this rank starts on one communicator, to find deadlocks and late ranks.
 /// Thread-safe.
 class Ledger {
  public:
-  Ledger(Job& job, std::string channel);
+  Ledger(Job& job, std::string comm);
   Ledger(const Ledger&) = delete;
   Ledger& operator=(const Ledger&) = delete;
   ~Ledger();
@@ -102,7 +102,7 @@ class Ledger {
   void note(const char* name);
 
   Job& job_;
-  const std::string channel_;
+  const std::string comm_;
   mutable std::mutex mutex_;
   Progress progress_;
   std::thread::id user_ = acting_thread();

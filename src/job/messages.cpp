@@ -30,7 +30,7 @@ std::vector<int> unpack_ranks(const Json& runs, int size) {
 }
 
 Json pack(const Need& need) {
-  return Json::array({need.call, need.channel, pack_ranks(need.ranks), need.counted, need.count});
+  return Json::array({need.call, need.comm, pack_ranks(need.ranks), need.counted, need.count});
 }
 
 Need unpack_need(const Json& packed, int size) {

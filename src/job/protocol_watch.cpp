@@ -81,7 +81,7 @@ void Monitor::Protocol::report_overdue(const Need& need, double seconds) {
 void Monitor::Protocol::inquire(int waiter, const Json& message) {
   Need need = unpack_need(message.at("need"), size_);
   const std::string key =
-      text(need.channel, " ", need.count, " ", need.counted == Counted::Collectives ? -1 : waiter);
+      text(need.comm, " ", need.count, " ", need.counted == Counted::Collectives ? -1 : waiter);
   if (!pulse_ || inquiries_.contains(key)) {
     return;
   }
@@ -101,7 +101,7 @@ void Monitor::Protocol::inquire(int waiter, const Json& message) {
 void Monitor::Protocol::answer(const Json& question) {
   const Need need = unpack_need(question.at("need"), size_);
   // An exchange goes by its key.
-  if (!pulse_ || need.channel.empty() || offers_.contains(need.channel)) {
+  if (!pulse_ || need.comm.empty() || offers_.contains(need.comm)) {
     return;
   }
   if (const std::optional<LastCall> last =

@@ -25,7 +25,7 @@ int microbatches_of(const PipelineOptions& options, const Layout& layout) {
   return options.microbatches.value_or(kMicrobatchesPerStage * layout.stages);
 }
 
-/// Collective. With a channel of its own.
+/// Collective. With a communicator of its own.
 Layout agreed(Layout layout, const std::vector<int>& assigned, const PipelineOptions& options) {
   layout.world = layout.world->duplicate();
   static constexpr std::array kSchedules{"1f1b", "gpipe", "interleaved"};
@@ -41,8 +41,8 @@ Layout agreed(Layout layout, const std::vector<int>& assigned, const PipelineOpt
       text("shared=", options.shared == Shared::Replicate ? "replicate" : "transmit"),
       text("reduction=", options.reduction == LossReduction::Mean ? "mean" : "sum"),
       text("balance=", at::ArrayRef(balance))};
-  layout.world->run("the construction of the pipeline", [&](const Session& session) {
-    require_equal(session, lines, "Give it the same options on every rank.", "The pipeline");
+  layout.world->run("the construction of the pipeline", [&](const CallScope& scope) {
+    require_equal(scope, lines, "Give it the same options on every rank.", "The pipeline");
   });
   return layout;
 }
@@ -108,30 +108,30 @@ Executor::Opening Executor::open(Purpose purpose, const Workload& workload, doub
   if (!(loss_scale > 0) || std::isinf(loss_scale)) {
     problem = text("The loss scale is ", loss_scale, ", but must be positive and finite.");
   }
-  const Team& team = layout_.world->team();
-  const at::Tensor all = at::empty({team.size(), 4}, at::kDouble);
+  const GroupInfo& info = layout_.world->info();
+  const at::Tensor all = at::empty({info.size(), 4}, at::kDouble);
   const auto said = all.accessor<double, 2>();
   layout_.world->run("the start of a pipeline's call", [&, rows = rows, &problem = problem](
-                                                           const Session& session) {
-    session.perform(
-        Operation::all_gather(team, all,
+                                                           const CallScope& scope) {
+    scope.perform(
+        Operation::all_gather(info, all,
                               at::tensor({static_cast<double>(purpose), static_cast<double>(rows),
                                           loss_scale, problem.empty() ? 0.0 : 1.0})));
     if (all.select(1, 3).any().item<bool>()) {
-      problem = first_text(session,
-                           problem.empty() ? "" : text("Rank ", team.job->rank(), ": ", problem));
+      problem =
+          first_text(scope, problem.empty() ? "" : text("Rank ", info.job->rank(), ": ", problem));
     }
   });
   if (!problem.empty()) {
     throw UsageError(problem);
   }
   Opening opening{.rows = rows};
-  for (int rank = 0; rank < team.size(); ++rank) {
+  for (int rank = 0; rank < info.size(); ++rank) {
     static constexpr std::array kCalls{"forward_backward", "evaluate", "forward"};
     const auto differ = [&](int other, int column, const auto& words, const char* remedy) {
       if (said[rank][column] != said[other][column]) {
-        throw UsageError(text("Rank ", team.members[other], " ", words(said[other][column]),
-                              ", but rank ", team.members[rank], " ", words(said[rank][column]),
+        throw UsageError(text("Rank ", info.members[other], " ", words(said[other][column]),
+                              ", but rank ", info.members[rank], " ", words(said[rank][column]),
                               ". ", remedy));
       }
     };
@@ -177,10 +177,10 @@ Runner::Outcome Executor::run(Purpose purpose, const Workload& workload, const O
   const at::Tensor sums =
       at::tensor({outcome.loss, outcome.count, outcome.failure.empty() ? 0.0 : 1.0});
   const auto* sum = sums.const_data_ptr<double>();
-  layout_.world->run("the end of a pipeline's call", [&](const Session& session) {
-    session.perform(Operation::all_reduce(sums, ReduceOp::Sum));
+  layout_.world->run("the end of a pipeline's call", [&](const CallScope& scope) {
+    scope.perform(Operation::all_reduce(sums, ReduceOp::Sum));
     if (sum[2] > 0) {
-      outcome.failure = first_text(session, outcome.failure);
+      outcome.failure = first_text(scope, outcome.failure);
     }
   });
   outcome.loss = sum[0];

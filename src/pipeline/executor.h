@@ -20,10 +20,10 @@ class Executor {
   Executor(const Layout& layout, std::vector<Holding> holdings, const std::vector<int>& assigned,
            const PipelineOptions& options);
 
-  /// Its `world` is a channel of the pipeline's own.
+  /// Its `world` is a communicator of the pipeline's own.
   [[nodiscard]] const Layout& layout() const { return layout_; }
   /// Over the replicas of this stage.
-  [[nodiscard]] const std::shared_ptr<Channel>& replicas() const { return replicas_; }
+  [[nodiscard]] const std::shared_ptr<Communicator>& replicas() const { return replicas_; }
   [[nodiscard]] const Holdings& holdings() const { return holdings_; }
 
   double forward_backward(const Workload& workload, double loss_scale);
@@ -47,7 +47,7 @@ class Executor {
   const Layout layout_;
   const PipelineOptions options_;
   const c10::Device device_;
-  const std::shared_ptr<Channel> replicas_;
+  const std::shared_ptr<Communicator> replicas_;
   Holdings holdings_;
   Post post_;
   std::optional<PartialModel> partial_;

@@ -43,9 +43,9 @@ std::map<std::string, std::set<int>> find_users(const std::vector<Holding>& hold
     }
   }
   std::map<std::string, std::set<int>> users;
-  layout.world->run(kSetUp, [&](const Session& session) {
+  layout.world->run(kSetUp, [&](const CallScope& scope) {
     for (int stage = 0; stage < layout.stages; ++stage) {
-      std::istringstream words(broadcast_text(session, own.str(), stage * layout.replicas));
+      std::istringstream words(broadcast_text(scope, own.str(), stage * layout.replicas));
       std::string name;
       for (int part = 0; words >> std::quoted(name) >> part;) {
         users[name].insert(part);
@@ -66,7 +66,7 @@ struct ClosesEarlier {
 }  // namespace
 
 Holdings::Holdings(std::vector<Holding> holdings, const Layout& layout,
-                   const PipelineOptions& options, const std::shared_ptr<Channel>& replicas)
+                   const PipelineOptions& options, const std::shared_ptr<Communicator>& replicas)
     : holdings_(std::move(holdings)), shared_(options.shared) {
   std::map<std::string, std::set<int>> users = find_users(holdings_, layout);
   std::map<std::string, std::size_t> indices;
@@ -76,8 +76,8 @@ Holdings::Holdings(std::vector<Holding> holdings, const Layout& layout,
     lines.push_back(
         text(holdings_[index].names.front(), " in part ", *holdings_[index].parts.begin()));
   }
-  replicas->run(kSetUp, [&](const Session& session) {
-    require_equal(session, lines, "Build and split the same model on every rank.");
+  replicas->run(kSetUp, [&](const CallScope& scope) {
+    require_equal(scope, lines, "Build and split the same model on every rank.");
   });
   std::map<std::set<int>, std::vector<std::size_t>, ClosesEarlier> leagues;
   for (const auto& [name, parts] : users) {
@@ -94,7 +94,7 @@ Holdings::Holdings(std::vector<Holding> holdings, const Layout& layout,
 
 void Holdings::form_league(const std::set<int>& parts, const std::vector<std::size_t>& members,
                            const Layout& layout, const PipelineOptions& options,
-                           const std::shared_ptr<Channel>& replicas) {
+                           const std::shared_ptr<Communicator>& replicas) {
   League league{.members = members};
   const int first_stage = layout.stage_of(*parts.begin());
   if (std::ranges::any_of(parts, [&](int part) { return layout.stage_of(part) != first_stage; })) {
@@ -152,9 +152,9 @@ std::string Holdings::prepare_shared() {
     // Whether a weight is frozen is its owner's to say.
     const at::Tensor trainable = at::empty({std::ssize(weights)}, at::kBool);
     std::ranges::transform(weights, trainable.data_ptr<bool>(), &at::Tensor::requires_grad);
-    league.stages->run("the transmission of shared weights", [&](const Session& session) {
-      session.perform(Operation::broadcast(session.team(), trainable, 0));
-      broadcast_tensors(session, weights, 0);
+    league.stages->run("the transmission of shared weights", [&](const CallScope& scope) {
+      scope.perform(Operation::broadcast(scope.info(), trainable, 0));
+      broadcast_tensors(scope, weights, 0);
     });
     for (std::size_t index = 0; index < weights.size(); ++index) {
       weights[index].set_requires_grad(trainable.data_ptr<bool>()[index]);
@@ -177,16 +177,16 @@ std::string Holdings::compare_copies(const League& league) const {
     }
     own.data_ptr<std::int64_t>()[index] = static_cast<std::int64_t>(sum);
   }
-  const Team& team = league.stages->team();
-  const at::Tensor all = at::empty({team.size(), count}, at::kLong);
-  league.stages->run(Operation::all_gather(team, all, own), "the comparison of shared weights");
+  const GroupInfo& info = league.stages->info();
+  const at::Tensor all = at::empty({info.size(), count}, at::kLong);
+  league.stages->run(Operation::all_gather(info, all, own), "the comparison of shared weights");
   const auto* sums = all.const_data_ptr<std::int64_t>();
   for (std::int64_t index = count; index < all.numel(); ++index) {
     if (sums[index] != sums[index % count]) {
       return text(
           "The copies of the shared weight ",
           holdings_[league.members[index % count]].names.front(), " differ between rank ",
-          team.members[0], " and rank ", team.members[index / count],
+          info.members[0], " and rank ", info.members[index / count],
           ". Give it the same optimizer settings on every stage, freeze it on all or none, and "
           "clip with the pipeline's clip_grad_norm; or use shared=\"transmit\".");
     }

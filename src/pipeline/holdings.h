@@ -33,7 +33,7 @@ class Holdings {
  public:
   /// Collective. Gives every copy the values of its first user's in replica 0.
   Holdings(std::vector<Holding> holdings, const Layout& layout, const PipelineOptions& options,
-           const std::shared_ptr<Channel>& replicas);
+           const std::shared_ptr<Communicator>& replicas);
 
   [[nodiscard]] const std::vector<Holding>& all() const { return holdings_; }
   /// Whether it is this rank's to update, and not a copy that is sent to it.
@@ -63,14 +63,14 @@ class Holdings {
     std::set<int> parts;
     std::set<int> unfinished;
     /// Over the ranks that hold them, if they are on several stages.
-    std::shared_ptr<Channel> stages;
+    std::shared_ptr<Communicator> stages;
     /// Null if this rank alone holds them.
     std::shared_ptr<Reducer> reducer;
   };
 
   void form_league(const std::set<int>& parts, const std::vector<std::size_t>& members,
                    const Layout& layout, const PipelineOptions& options,
-                   const std::shared_ptr<Channel>& replicas);
+                   const std::shared_ptr<Communicator>& replicas);
   [[nodiscard]] std::string compare_copies(const League& league) const;
 
   std::vector<Holding> holdings_;

@@ -24,24 +24,24 @@ int checked(const char* name, int value) {
 
 }  // namespace
 
-Layout::Layout(std::shared_ptr<Channel> channel, const PipelineOptions& options)
-    : world(std::move(channel)),
-      stages(checked("stages", options.stages.value_or(world->team().size()))),
+Layout::Layout(std::shared_ptr<Communicator> comm, const PipelineOptions& options)
+    : world(std::move(comm)),
+      stages(checked("stages", options.stages.value_or(world->info().size()))),
       chunks(checked("chunks", options.chunks.value_or(options.schedule == Schedule::Interleaved
                                                            ? kDefaultChunks
                                                            : 1))) {
   checked("microbatches", options.microbatches.value_or(1));
-  const Team& team = world->team();
-  if (team.size() % stages != 0) {
+  const GroupInfo& info = world->info();
+  if (info.size() % stages != 0) {
     throw UsageError(text("A pipeline of ", stages, " stages needs a multiple of ", stages,
-                          " ranks, but the group has ", team.size(), "."));
+                          " ranks, but the group has ", info.size(), "."));
   }
   if (chunks > 1 && options.schedule != Schedule::Interleaved) {
     throw UsageError("Only the interleaved schedule takes several chunks.");
   }
-  replicas = team.size() / stages;
-  stage = team.rank / replicas;
-  replica = team.rank % replicas;
+  replicas = info.size() / stages;
+  stage = info.rank / replicas;
+  replica = info.rank % replicas;
 }
 
 std::vector<int> Layout::assign(std::span<const std::int64_t> weights,

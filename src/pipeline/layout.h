@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd {
 
@@ -15,7 +15,7 @@ namespace isograd {
 /// exchange the most.
 struct Layout {
   /// Local. Throws a `UsageError` for options that are wrong or do not fit the ranks.
-  Layout(std::shared_ptr<Channel> channel, const PipelineOptions& options);
+  Layout(std::shared_ptr<Communicator> comm, const PipelineOptions& options);
 
   [[nodiscard]] int parts() const { return stages * chunks; }
   [[nodiscard]] int stage_of(int part) const { return part % stages; }
@@ -26,7 +26,7 @@ struct Layout {
   [[nodiscard]] std::vector<int> assign(std::span<const std::int64_t> weights,
                                         std::vector<int> balance) const;
 
-  std::shared_ptr<Channel> world;
+  std::shared_ptr<Communicator> world;
   int stages;
   int chunks;
   int replicas = 1;

@@ -88,7 +88,7 @@ struct Pipeline::State {
   State(const std::vector<Layer>& layers, const std::vector<std::string>& names,
         LossFunction function, const Group& group, const PipelineOptions& options)
       : loss(std::move(function)) {
-    const Layout layout(Internals::channel(group), options);
+    const Layout layout(Internals::comm(group), options);
     std::vector<std::optional<LayerTensors>> tensors(layers.size());
     for (std::size_t index = 0; index < layers.size(); ++index) {
       if (const AnyModule& module = PipelineInternals::module(layers[index]); !module.is_empty()) {

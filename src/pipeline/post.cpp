@@ -54,12 +54,12 @@ void Post::check(const std::vector<at::Tensor>& tensors) {
 
 void Post::start(const at::Tensor& tensor, int to, int tag) {
   if (tensor.defined() && tensor.numel() > 0) {
-    sends_.push_back(channel_->start_transfer(Direction::Send, alias_of(tensor), to, tag));
+    sends_.push_back(comm_->start_transfer(Direction::Send, alias_of(tensor), to, tag));
   }
 }
 
 void Post::send(const Message& message, int to, int tag) {
-  if (to == channel_->team().rank) {
+  if (to == comm_->info().rank) {
     own_[tag].push_back(message ? Message(c10::fmap(*message, &new_leaf)) : message);
     return;
   }
@@ -78,7 +78,7 @@ void Post::send(const Message& message, int to, int tag) {
 }
 
 Message Post::receive(int from, int tag) {
-  if (from == channel_->team().rank) {
+  if (from == comm_->info().rank) {
     Message message = std::move(own_.at(tag).front());
     own_.at(tag).pop_front();
     return message;
@@ -86,7 +86,7 @@ Message Post::receive(int from, int tag) {
   const auto take = [&](at::IntArrayRef sizes, at::TensorOptions options) {
     at::Tensor tensor = at::empty(sizes, options);
     if (tensor.numel() > 0) {
-      channel_->run_transfer(Direction::Receive, tensor, from, tag);
+      comm_->run_transfer(Direction::Receive, tensor, from, tag);
     }
     return tensor;
   };

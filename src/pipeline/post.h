@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd {
 
@@ -20,8 +20,8 @@ using Message = std::optional<std::vector<at::Tensor>>;
 class Post {
  public:
   /// A tensor that was not on the sender's CPU arrives on `device`.
-  Post(std::shared_ptr<Channel> channel, c10::Device device)
-      : channel_(std::move(channel)), device_(device) {}
+  Post(std::shared_ptr<Communicator> comm, c10::Device device)
+      : comm_(std::move(comm)), device_(device) {}
 
   /// Throws a `UsageError` unless `send` can take the tensors.
   static void check(const std::vector<at::Tensor>& tensors);
@@ -35,7 +35,7 @@ class Post {
  private:
   void start(const at::Tensor& tensor, int to, int tag);
 
-  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<Communicator> comm_;
   const c10::Device device_;
   std::deque<CompletionPtr> sends_;
   /// By tag, what this rank has sent to itself. Parts may be neighbours on one stage.

@@ -73,10 +73,10 @@ TracePtr& TraceScope::current() {
   return trace;
 }
 
-Agent::Agent(std::shared_ptr<Channel> channel, std::vector<std::string> names,
+Agent::Agent(std::shared_ptr<Communicator> comm, std::vector<std::string> names,
              std::unique_ptr<Switchboard> switchboard, const Options& options)
-    : channel_(std::move(channel)),
-      self_(channel_->team().rank),
+    : comm_(std::move(comm)),
+      self_(comm_->info().rank),
       names_(std::move(names)),
       timeout_(options.rpc_timeout),
       devices_there_(names_.size()),
@@ -117,7 +117,7 @@ void Agent::stop() {
   references_.stop();
   functions_.stop(Pool::Queued::Dropped);
   chores_.stop(Pool::Queued::Run);
-  channel_.reset();
+  comm_.reset();
 }
 
 std::string Agent::label(int worker) const {
@@ -281,7 +281,7 @@ void Agent::on_tick() {
   chores_.widen_if_stalled();
   // This finds the workers that are silent, or that never had a connection to this one.
   for (int worker = 0; worker < size(); ++worker) {
-    const Presence presence = channel_->job().status().presence(channel_->team().members[worker]);
+    const Presence presence = comm_->job().status().presence(comm_->info().members[worker]);
     if (presence != Presence::Here) {
       switchboard_->give_up(worker, presence == Presence::Silent
                                         ? "was frozen or cut off for ISOGRAD_PEER_TIMEOUT"

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/process.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "rpc/calls.h"
 #include "rpc/functions.h"
 #include "rpc/pool.h"
@@ -38,7 +38,7 @@ struct Request {
 class Agent : public std::enable_shared_from_this<Agent> {
  public:
   /// Local. `switchboard` must have been introduced. Throws a `UsageError` for a bad device map.
-  Agent(std::shared_ptr<Channel> channel, std::vector<std::string> names,
+  Agent(std::shared_ptr<Communicator> comm, std::vector<std::string> names,
         std::unique_ptr<Switchboard> switchboard, const Options& options);
 
   /// Adds one of the library's own functions, whose first parameter is the caller. Before `serve`.
@@ -99,7 +99,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   void run(int caller, Frame& frame);
   void finish(const Errand& errand, const c10::IValue& result, std::exception_ptr error);
 
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Communicator> comm_;
   const int self_;
   const std::vector<std::string> names_;
   const Milliseconds timeout_;

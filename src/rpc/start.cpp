@@ -77,7 +77,7 @@ struct Card {
 };
 
 /// Runs `step`, and gives all workers its result. If it throws on one, it throws on all.
-std::vector<std::string> share(const Team& team, const char* key,
+std::vector<std::string> share(const GroupInfo& info, const char* key,
                                const std::function<std::string()>& step) {
   std::string outcome;
   try {
@@ -86,8 +86,8 @@ std::vector<std::string> share(const Team& team, const char* key,
     outcome = text("-", error.what());
   }
   std::vector<std::string> outcomes =
-      team.job->exchange(text("rpc ", key, "/", team.id), team.members, outcome);
-  for (int rank = 0; rank < team.size(); ++rank) {
+      info.job->exchange(text("rpc ", key, "/", info.id), info.members, outcome);
+  for (int rank = 0; rank < info.size(); ++rank) {
     const bool failed = outcomes[rank].starts_with('-');
     outcomes[rank].erase(0, 1);
     if (failed) {
@@ -214,7 +214,7 @@ void check_not_started() {
   }
 }
 
-void start_agent(const std::string& name, const std::shared_ptr<Channel>& channel,
+void start_agent(const std::string& name, const std::shared_ptr<Communicator>& comm,
                  const Options& options, const StartTest& test) {
   {
     const std::scoped_lock lock(slot().mutex);
@@ -227,35 +227,35 @@ void start_agent(const std::string& name, const std::shared_ptr<Channel>& channe
       test.before(phase);
     }
   };
-  const Team& team = channel->team();
-  const std::string& secret = channel->fabric().settings.secret;
+  const GroupInfo& info = comm->info();
+  const std::string& secret = comm->context().settings.secret;
 
   std::unique_ptr<Switchboard> switchboard;
   const auto introduce = [&] {
     begin(Phase::Listen);
     check_arguments(name, options);
-    const bool spans_hosts = !std::ranges::all_of(team.members, [&](int rank) {
-      return std::ranges::binary_search(team.job->neighbours(), rank);
+    const bool spans_hosts = !std::ranges::all_of(info.members, [&](int rank) {
+      return std::ranges::binary_search(info.job->neighbours(), rank);
     });
     check_secret(secret, spans_hosts);
-    switchboard = std::make_unique<Switchboard>(spans_hosts ? std::optional(team.job->address())
+    switchboard = std::make_unique<Switchboard>(spans_hosts ? std::optional(info.job->address())
                                                             : std::nullopt);
     Card card{.name = name, .address = switchboard->address()};
     card.proof = card.proof_of(secret);
     begin(Phase::Introduce);
     return card.encode();
   };
-  const std::vector<Card> cards = c10::fmap(share(team, "cards", introduce), &Card::decode);
-  compare(cards, team.rank, secret);
+  const std::vector<Card> cards = c10::fmap(share(info, "cards", introduce), &Card::decode);
+  compare(cards, info.rank, secret);
   // The token keeps apart the jobs that have one secret, or none.
-  switchboard->introduce(team.rank, c10::fmap(cards, [](const Card& card) { return card.address; }),
+  switchboard->introduce(info.rank, c10::fmap(cards, [](const Card& card) { return card.address; }),
                          cards.front().token + secret);
 
   std::shared_ptr<Agent> agent;
   const auto make_services = [&] {
-    agent = std::make_shared<Agent>(channel,
-                                    c10::fmap(cards, [](const Card& card) { return card.name; }),
-                                    std::move(switchboard), options);
+    agent =
+        std::make_shared<Agent>(comm, c10::fmap(cards, [](const Card& card) { return card.name; }),
+                                std::move(switchboard), options);
     if (test.serves_early) {
       publish(agent);
     }
@@ -267,7 +267,7 @@ void start_agent(const std::string& name, const std::shared_ptr<Channel>& channe
   if (test.serves_early) {
     make_services();
   } else {
-    share(team, "ready", make_services);
+    share(info, "ready", make_services);
     begin(Phase::Serve);
     publish(agent);
   }
@@ -275,7 +275,7 @@ void start_agent(const std::string& name, const std::shared_ptr<Channel>& channe
 }
 
 void init_rpc(const std::string& name, const Group& group, const Options& options) {
-  start_agent(name, Internals::channel(group), options);
+  start_agent(name, Internals::comm(group), options);
 }
 
 void shutdown(const ShutdownOptions& options) {

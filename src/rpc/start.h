@@ -29,7 +29,7 @@ struct StartTest {
 };
 
 /// As `init_rpc`.
-void start_agent(const std::string& name, const std::shared_ptr<Channel>& channel,
+void start_agent(const std::string& name, const std::shared_ptr<Communicator>& comm,
                  const Options& options, const StartTest& test = {});
 
 }  // namespace isograd::rpc

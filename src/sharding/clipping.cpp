@@ -33,7 +33,7 @@ void JointNorm::add(const at::Tensor& parameter, const at::Tensor& part) {
   }
 }
 
-at::Tensor JointNorm::total(Channel& channel, Meeting meeting) const {
+at::Tensor JointNorm::total(Communicator& comm, Meeting meeting) const {
   const auto options = at::device(device_).dtype(dtype_);
   std::vector norms{at::zeros({}, options)};
   for (const at::Tensor& norm : norms_) {
@@ -44,8 +44,7 @@ at::Tensor JointNorm::total(Channel& channel, Meeting meeting) const {
   const bool largest = std::isinf(order_);
   total =
       (largest ? total : total.pow(order_)).to(meeting == Meeting::OnTheCpu ? c10::kCPU : device_);
-  channel.run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum),
-              "clip_grad_norm");
+  comm.run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum), "clip_grad_norm");
   total = largest ? total : total.pow(1 / order_);
   return meeting == Meeting::OnTheCpu ? total : total.to(dtype_);
 }

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd {
 
@@ -21,7 +21,7 @@ class JointNorm {
   /// `part` is what this rank counts of the parameter's gradient. It may be undefined or sparse.
   void add(const at::Tensor& parameter, const at::Tensor& part);
   /// Collective. In at least 32 bits.
-  [[nodiscard]] at::Tensor total(Channel& channel, Meeting meeting) const;
+  [[nodiscard]] at::Tensor total(Communicator& comm, Meeting meeting) const;
 
  private:
   double order_;

@@ -31,9 +31,9 @@ bool same_tensors(const std::vector<at::Tensor>& first, const std::vector<at::Te
   return std::ranges::equal(first, second, &at::Tensor::is_same);
 }
 
-void check_parameter(const at::Tensor& parameter, const Channel& channel) {
+void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
   if (const SplitWeights* weights = SplitWeights::of(parameter)) {
-    check_same_ranks(*weights, channel);
+    check_same_ranks(*weights, comm);
     return;
   }
   if (is_lazy(parameter.device())) {
@@ -44,12 +44,12 @@ void check_parameter(const at::Tensor& parameter, const Channel& channel) {
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<Optimizer> front, Method method, Channel& parent)
+Engine::Engine(std::shared_ptr<Optimizer> front, Method method, Communicator& parent)
     : front_(std::move(front)),
       method_(checked(std::move(method))),
-      channel_(parent.duplicate()),
-      rank_(channel_->team().rank),
-      dealer_(channel_->team().size(),
+      comm_(parent.duplicate()),
+      rank_(comm_->info().rank),
+      dealer_(comm_->info().size(),
               method_.elementwise ? Dealer::Cut::Slices : Dealer::Cut::WholeTensors) {}
 
 void Engine::follow_groups() {
@@ -106,7 +106,7 @@ void Engine::add_groups(const std::vector<Group>& groups) {
   for (std::size_t group = first; group < groups.size(); ++group) {
     Followed& followed = added.emplace_back(Followed{.given = groups[group].parameters});
     for (const at::Tensor& parameter : followed.given) {
-      check_parameter(parameter, *channel_);
+      check_parameter(parameter, *comm_);
       const auto [home, is_new] = homes.emplace(parameter.unsafeGetTensorImpl(), group);
       if (home->second != group || indices_.count(home->first) != 0) {
         throw UsageError(text("A parameter of group ", group, " is in an earlier group too."));
@@ -122,8 +122,8 @@ void Engine::add_groups(const std::vector<Group>& groups) {
     }
     std::ranges::move(describe_settings(group, groups[group].settings), std::back_inserter(lines));
   }
-  channel_->run(kComparison, [&](const Session& session) {
-    require_equal(session, lines, kSameOptimizer, "The optimizer");
+  comm_->run(kComparison, [&](const CallScope& scope) {
+    require_equal(scope, lines, kSameOptimizer, "The optimizer");
   });
 
   const c10::NoGradGuard no_grad;
@@ -143,7 +143,7 @@ void Engine::add_groups(const std::vector<Group>& groups) {
       }
     }
   }
-  all_or_none(*channel_, "make its optimizer", [&] {
+  all_or_none(*comm_, "make its optimizer", [&] {
     if (first == 0) {
       rule_ = method_.make(slices);
     } else {

@@ -29,7 +29,7 @@ class Engine final : public Optimizer {
  public:
   /// Collective. `front` is the user's optimizer, whose groups and settings this one follows; its
   /// state is not used. Call `follow_groups` next.
-  Engine(std::shared_ptr<Optimizer> front, Method method, Channel& parent);
+  Engine(std::shared_ptr<Optimizer> front, Method method, Communicator& parent);
 
   /// Takes in the groups that the front has got since the last call, and is collective if there are
   /// any. The other collective calls begin with it.
@@ -56,7 +56,7 @@ class Engine final : public Optimizer {
   [[nodiscard]] std::vector<Fields> states() const override;
   void set_states(std::vector<Fields> states) override;
   [[nodiscard]] std::optional<Split> split_of(const at::Tensor& parameter) const override;
-  [[nodiscard]] std::shared_ptr<Channel> channel() const override { return channel_; }
+  [[nodiscard]] std::shared_ptr<Communicator> comm() const override { return comm_; }
 
  private:
   struct Entry {
@@ -95,9 +95,9 @@ class Engine final : public Optimizer {
   static std::vector<std::string> describe_settings(std::size_t group, const Fields& settings);
 
   /// Returns whether any rank has seen an overflow.
-  [[nodiscard]] bool agree_on_step(const Session& session, const LossScale& loss_scale) const;
+  [[nodiscard]] bool agree_on_step(const CallScope& scope, const LossScale& loss_scale) const;
   [[nodiscard]] std::vector<std::string> describe_step(const LossScale& loss_scale) const;
-  void look_for_unequal_gradients(const Session& session) const;
+  void look_for_unequal_gradients(const CallScope& scope) const;
   /// Gives a narrow parameter its master, from `own`, unless it has one.
   static void widen(Entry& entry, const at::Tensor& own);
   /// Brings the slice up to date with the parameter. Collective for weights with another split.
@@ -106,7 +106,7 @@ class Engine final : public Optimizer {
 
   std::shared_ptr<Optimizer> front_;
   const Method method_;
-  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<Communicator> comm_;
   const int rank_;
   Dealer dealer_;
   std::unique_ptr<Rule> rule_;

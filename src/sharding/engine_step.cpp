@@ -153,7 +153,7 @@ std::vector<std::string> Engine::describe_step(const LossScale& loss_scale) cons
   return lines;
 }
 
-bool Engine::agree_on_step(const Session& session, const LossScale& loss_scale) const {
+bool Engine::agree_on_step(const CallScope& scope, const LossScale& loss_scale) const {
   std::size_t hash = c10::get_hash(loss_scale.scale);
   for (const Followed& followed : followed_) {
     hash = c10::hash_combine(hash, followed.hash);
@@ -163,15 +163,15 @@ bool Engine::agree_on_step(const Session& session, const LossScale& loss_scale) 
   }
   const auto own = static_cast<std::int64_t>(hash);
   const at::Tensor votes = at::tensor({own, ~own, std::int64_t{loss_scale.overflow ? 1 : 0}});
-  session.perform(Operation::all_reduce(votes, ReduceOp::Max));
+  scope.perform(Operation::all_reduce(votes, ReduceOp::Max));
   const auto* result = votes.const_data_ptr<std::int64_t>();
   if (result[0] != ~result[1]) {
-    require_equal(session, describe_step(loss_scale), kSameOptimizer, "The optimizer");
+    require_equal(scope, describe_step(loss_scale), kSameOptimizer, "The optimizer");
   }
   return result[2] != 0;
 }
 
-void Engine::look_for_unequal_gradients(const Session& session) const {
+void Engine::look_for_unequal_gradients(const CallScope& scope) const {
   double sum = 0;
   for (const Entry& entry : entries_) {
     if (const at::Tensor& gradient = entry.parameter.grad();
@@ -180,7 +180,7 @@ void Engine::look_for_unequal_gradients(const Session& session) const {
     }
   }
   const at::Tensor extremes = at::tensor({sum, -sum});
-  session.perform(Operation::all_reduce(extremes, ReduceOp::Max));
+  scope.perform(Operation::all_reduce(extremes, ReduceOp::Max));
   const auto* result = extremes.const_data_ptr<double>();
   if (rank_ == 0 && result[0] + result[1] > 1e-3 * result[0]) {
     warn(
@@ -194,10 +194,10 @@ void Engine::step(const LossScale& loss_scale) {
   follow_groups();
   const c10::NoGradGuard no_grad;
   bool overflow = false;
-  channel_->run(kStep, [&](const Session& session) {
-    overflow = agree_on_step(session, loss_scale);
+  comm_->run(kStep, [&](const CallScope& scope) {
+    overflow = agree_on_step(scope, loss_scale);
     if (!overflow && !std::exchange(has_stepped_, true)) {
-      look_for_unequal_gradients(session);
+      look_for_unequal_gradients(scope);
     }
   });
   if (overflow) {
@@ -231,10 +231,10 @@ void Engine::step(const LossScale& loss_scale) {
   }
   ++revision_;
   // A failure from here on leaves some weights updated, so it is one of the job.
-  channel_->run(kStep, [&](const Session& session) {
+  comm_->run(kStep, [&](const CallScope& scope) {
     Deferred deferred;
     // Several threads need long pieces, and gain more than the cache does.
-    const bool defers = session.team().size() > 1 && at::get_num_threads() == 1;
+    const bool defers = scope.info().size() > 1 && at::get_num_threads() == 1;
     for (const auto& [entry, weights] : updates) {
       if (defers && weights.whole.defined() && entry->slice.defined() && !entry->master.defined() &&
           weights.own.is_cpu() && weights.own.nbytes() >= kLongSliceBytes) {
@@ -253,8 +253,8 @@ void Engine::step(const LossScale& loss_scale) {
       }
     }
     for (const Shipment& shipment : shipments.all()) {
-      if (session.team().size() > 1) {
-        gather_from_owners(session, shipment, producer_of(shipment, deferred));
+      if (scope.info().size() > 1) {
+        gather_from_owners(scope, shipment, producer_of(shipment, deferred));
       }
     }
   });
@@ -286,7 +286,7 @@ at::Tensor Engine::gradient_norm(double norm_type,
                         (!counted || chosen.contains(parameter.unsafeGetTensorImpl()));
     norm.add(parameter, counts ? own_gradient(entry) : at::Tensor());
   }
-  return norm.total(*channel_, JointNorm::Meeting::OnTheDevice);
+  return norm.total(*comm_, JointNorm::Meeting::OnTheDevice);
 }
 
 void Engine::clip(const at::Tensor& norm, double max_norm) {

@@ -28,7 +28,7 @@ bool in_backward() {
 
 }  // namespace
 
-std::shared_ptr<Gatherer> Gatherer::create(const std::vector<Module>& modules, Channel& parent,
+std::shared_ptr<Gatherer> Gatherer::create(const std::vector<Module>& modules, Communicator& parent,
                                            const std::shared_ptr<Reducer>& reducer) {
   auto gatherer = std::make_shared<Gatherer>(parent.duplicate(), reducer);
   for (const Module& module : modules) {
@@ -50,8 +50,8 @@ std::shared_ptr<Gatherer> Gatherer::create(const std::vector<Module>& modules, C
   return gatherer;
 }
 
-Gatherer::Gatherer(std::shared_ptr<Channel> channel, const std::shared_ptr<Reducer>& reducer)
-    : channel_(std::move(channel)),
+Gatherer::Gatherer(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer)
+    : comm_(std::move(comm)),
       reducer_(reducer),
       prefetches_(reducer->overlaps()),
       rethrow_(reducer->rethrow()) {}
@@ -183,20 +183,20 @@ void Gatherer::abort_pass() {
   if (std::exchange(heard_abort_, false)) {
     return;
   }
-  channel_->start(kMeeting, [](const Session& session) {
+  comm_->start(kMeeting, [](const CallScope& scope) {
     const Request own{.need = static_cast<std::int64_t>(Need::Aborted)};
-    exchange(session, own);
+    exchange(scope, own);
   });
 }
 
-std::vector<Gatherer::Request> Gatherer::exchange(const Session& session, const Request& own) {
-  const Team& team = session.team();
+std::vector<Gatherer::Request> Gatherer::exchange(const CallScope& scope, const Request& own) {
+  const GroupInfo& info = scope.info();
   const at::Tensor sent = at::empty({sizeof(Request)}, at::kByte);
-  const at::Tensor received = at::empty({team.size() * sent.numel()}, at::kByte);
+  const at::Tensor received = at::empty({info.size() * sent.numel()}, at::kByte);
   std::memcpy(sent.data_ptr(), &own, sizeof own);
-  session.perform(Operation::all_gather(team, received, sent));
+  scope.perform(Operation::all_gather(info, received, sent));
   const auto* requests = static_cast<const Request*>(received.data_ptr());
-  return {requests, requests + team.size()};
+  return {requests, requests + info.size()};
 }
 
 void Gatherer::negotiate(Request own) {
@@ -206,11 +206,11 @@ void Gatherer::negotiate(Request own) {
                         : own.is(Need::Nothing) ? reducer->ready_buckets(Reducer::Pass::Ended)
                                                 : reducer->ready_buckets(Reducer::Pass::Running);
     std::vector<Request> requests;
-    channel_->run(kMeeting, [&](const Session& session) { requests = exchange(session, own); });
+    comm_->run(kMeeting, [&](const CallScope& scope) { requests = exchange(scope, own); });
     const Request& chosen = choose(requests);
     if (chosen.is(Need::Aborted)) {
       heard_abort_ = true;
-      throw StepAbortedError(describe_abort({channel_->team().members[&chosen - requests.data()]}));
+      throw StepAbortedError(describe_abort({comm_->info().members[&chosen - requests.data()]}));
     }
     if (const auto ready = std::ranges::min(requests, {}, &Request::ready_buckets).ready_buckets) {
       reducer->send_buckets(ready);
@@ -236,11 +236,11 @@ const Gatherer::Request& Gatherer::choose(const std::vector<Request>& requests) 
   const auto odd =
       std::ranges::find_if(requests, [&](const Request& other) { return !other.same_as(first); });
   if (odd != requests.end() && !first.is(Need::Aborted) && !first.is(Need::Backward)) {
-    const Team& team = channel_->team();
-    team.job->fail(
+    const GroupInfo& info = comm_->info();
+    info.job->fail(
         Fault::Mismatch,
         text("The order of the modules with sharded parameters differs between ranks: rank ",
-             team.members[0], " ", describe(first), ", rank ", team.members[odd - requests.begin()],
+             info.members[0], " ", describe(first), ", rank ", info.members[odd - requests.begin()],
              " ", describe(*odd),
              ". Call the listed modules in the same order on every rank, and keep routing that "
              "depends on the rank inside one of them."));
@@ -271,8 +271,7 @@ void Gatherer::look_ahead(const std::vector<Request>& requests) {
   Prefetch prefetch{*next};
   Shipments shipments = ship(units_[*next], units_[*next].gathered ? nullptr : &prefetch.rooms);
   for (Shipment& shipment : shipments.all()) {
-    prefetch.deliveries.push_back(
-        Delivery::from_owners(*channel_, kGathering, std::move(shipment)));
+    prefetch.deliveries.push_back(Delivery::from_owners(*comm_, kGathering, std::move(shipment)));
   }
   prefetch_ = std::move(prefetch);
 }
@@ -288,9 +287,9 @@ Shipments Gatherer::ship(const Unit& unit, std::vector<at::Tensor>* rooms) {
 
 void Gatherer::gather(Unit& unit, std::vector<at::Tensor>* rooms) {
   Shipments shipments = ship(unit, rooms);
-  channel_->run(kGathering, [&](const Session& session) {
+  comm_->run(kGathering, [&](const CallScope& scope) {
     for (const Shipment& shipment : shipments.all()) {
-      gather_from_owners(session, shipment);
+      gather_from_owners(scope, shipment);
     }
   });
   if (rooms != nullptr) {

@@ -41,11 +41,11 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   };
 
   /// Collective. The parameters keep the result alive. It prefetches if `reducer` overlaps.
-  static std::shared_ptr<Gatherer> create(const std::vector<Module>& modules, Channel& parent,
+  static std::shared_ptr<Gatherer> create(const std::vector<Module>& modules, Communicator& parent,
                                           const std::shared_ptr<Reducer>& reducer);
-  Gatherer(std::shared_ptr<Channel> channel, const std::shared_ptr<Reducer>& reducer);
+  Gatherer(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer);
 
-  [[nodiscard]] const Channel& channel() const { return *channel_; }
+  [[nodiscard]] const Communicator& comm() const { return *comm_; }
   [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
 
   /// Collective. Makes the unit's weights usable on the current stream, until `leave`.
@@ -106,7 +106,7 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   void end_holds(Predicate ends);
 
   void negotiate(Request own);
-  static std::vector<Request> exchange(const Session& session, const Request& own);
+  static std::vector<Request> exchange(const CallScope& scope, const Request& own);
   [[nodiscard]] const Request& choose(const std::vector<Request>& requests) const;
   [[nodiscard]] std::string describe(const Request& request) const;
   void look_ahead(const std::vector<Request>& requests);
@@ -118,7 +118,7 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   std::vector<at::Tensor> end_prefetch();
   void prepare_write(std::size_t unit);
 
-  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<Communicator> comm_;
   const std::weak_ptr<Reducer> reducer_;
   const bool prefetches_;
   const Rethrow rethrow_;

@@ -13,7 +13,7 @@
 
 namespace isograd {
 
-class Channel;
+class Communicator;
 
 /// Named values, spelt as Python's optimizers spell them in either language. A value is None, a
 /// bool, int, double, string or tensor, or a list, tuple or dict of values.
@@ -50,11 +50,12 @@ class Optimizer {
   /// changed.
   virtual void set_states(std::vector<Fields> states) = 0;
 
-  /// These are empty and null unless the optimizer is sharded. A split numbers the channel's ranks.
+  /// These are empty and null unless the optimizer is sharded. A split numbers the communicator's
+  /// ranks.
   [[nodiscard]] virtual std::optional<Split> split_of(const at::Tensor& /*parameter*/) const {
     return std::nullopt;
   }
-  [[nodiscard]] virtual std::shared_ptr<Channel> channel() const { return nullptr; }
+  [[nodiscard]] virtual std::shared_ptr<Communicator> comm() const { return nullptr; }
 };
 
 }  // namespace isograd

@@ -130,8 +130,7 @@ void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers,
     }
   }
   for (std::size_t index = 0; index < optimizers.size(); ++index) {
-    if (optimizers[index]->channel()->team().members !=
-        optimizers.front()->channel()->team().members) {
+    if (optimizers[index]->comm()->info().members != optimizers.front()->comm()->info().members) {
       throw UsageError("The optimizers of one model must have the same group.");
     }
     if (!trains[index] && optimizers[index]->size() > 0) {
@@ -141,11 +140,11 @@ void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers,
 }
 
 void split_weights(const at::Tensor& parameter, const std::string& name, const Split& split,
-                   const std::shared_ptr<Channel>& channel) {
+                   const std::shared_ptr<Communicator>& comm) {
   if (is_lazy(parameter.device())) {
     throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
   }
-  SplitWeights::create(parameter, name, split, channel);
+  SplitWeights::create(parameter, name, split, comm);
 }
 
 /// The first forward pass may use any stream.
@@ -167,10 +166,10 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   const Census census(*model);
   check_optimizers(optimizers, census);
   const std::vector<Unit> units = units_of(*model, listed);
-  std::shared_ptr<Channel> channel = optimizers.front()->channel();
+  std::shared_ptr<Communicator> comm = optimizers.front()->comm();
   const auto sharding = std::make_shared<ShardedModel>(std::move(optimizers));
   options.sharding = sharding;
-  auto reducer = Reducer::create(std::move(model), [channel] { return channel; }, options);
+  auto reducer = Reducer::create(std::move(model), [comm] { return comm; }, options);
   reducer->connect();
 
   std::vector<std::string> lines;
@@ -178,26 +177,25 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   for (const Unit& unit : units) {
     lines.push_back(text(unit.module.name, " in shard_parameters"));
   }
-  channel->run(kModelComparison, [&](const Session& session) {
-    require_equal(session, lines, "List the same modules, in the same order, on every rank.");
+  comm->run(kModelComparison, [&](const CallScope& scope) {
+    require_equal(scope, lines, "List the same modules, in the same order, on every rank.");
   });
-  Dealer dealer(channel->team().size(), Dealer::Cut::Slices);
+  Dealer dealer(comm->info().size(), Dealer::Cut::Slices);
   std::vector<Gatherer::Module> modules;
   for (const auto& [module, names] : units) {
     for (std::size_t index = 0; index < names.size(); ++index) {
       const at::Tensor& parameter = module.parameters[index];
       if (const SplitWeights* weights = SplitWeights::of(parameter)) {
-        check_same_ranks(*weights, *channel);
+        check_same_ranks(*weights, *comm);
         continue;
       }
       const std::optional<Split> split = sharding->split_of(parameter);
-      split_weights(parameter, names[index], split ? *split : dealer.deal(parameter.numel()),
-                    channel);
+      split_weights(parameter, names[index], split ? *split : dealer.deal(parameter.numel()), comm);
     }
     modules.push_back(module);
   }
   if (!modules.empty()) {
-    sharding->gatherer = Gatherer::create(modules, *channel, reducer);
+    sharding->gatherer = Gatherer::create(modules, *comm, reducer);
     finish_on(census.device());
     sharding->follow_weights();
   }
@@ -205,18 +203,18 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
 }
 
 void shard_weights(const Model& part, const std::string& path,
-                   const std::shared_ptr<Channel>& channel) {
+                   const std::shared_ptr<Communicator>& comm) {
   const Census census(part);
-  channel->run(kModelComparison, [&](const Session& session) {
-    require_equal(session, describe_parameters(census), "Build the same model on every rank.");
-    broadcast_tensors(session, census.parameters(), 0);
+  comm->run(kModelComparison, [&](const CallScope& scope) {
+    require_equal(scope, describe_parameters(census), "Build the same model on every rank.");
+    broadcast_tensors(scope, census.parameters(), 0);
   });
-  Dealer dealer(channel->team().size(), Dealer::Cut::Slices);
+  Dealer dealer(comm->info().size(), Dealer::Cut::Slices);
   for (std::size_t index = 0; index < census.parameters().size(); ++index) {
     if (const at::Tensor& parameter = census.parameters()[index];
         SplitWeights::of(parameter) == nullptr) {
       split_weights(parameter, text(path, path.empty() ? "" : ".", census.name(index)),
-                    dealer.deal(parameter.numel()), channel);
+                    dealer.deal(parameter.numel()), comm);
     }
   }
   finish_on(census.device());

@@ -29,6 +29,6 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
 /// Collective. Gives the parameters of a part of a model rank 0's values, and shards those that are
 /// not sharded yet. Messages put `path` before their names.
 void shard_weights(const Model& part, const std::string& path,
-                   const std::shared_ptr<Channel>& channel);
+                   const std::shared_ptr<Communicator>& comm);
 
 }  // namespace isograd

@@ -24,7 +24,7 @@ ShardedOptimizer::ShardedOptimizer(const std::vector<torch::optim::OptimizerPara
                                    const Group& group, const Factory& factory)
     : torch::optim::Optimizer(groups, defaults.clone()),
       engine_(std::make_shared<Engine>(plain_view_of(*this), method_of(*this, factory),
-                                       *Internals::channel(group))) {
+                                       *Internals::comm(group))) {
   engine_->follow_groups();
 }
 

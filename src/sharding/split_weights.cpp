@@ -30,9 +30,9 @@ SplitWeights* SplitWeights::of(const at::Tensor& parameter) {
 }
 
 void SplitWeights::create(const at::Tensor& parameter, const std::string& name, const Split& split,
-                          std::shared_ptr<Channel> channel) {
+                          std::shared_ptr<Communicator> comm) {
   const auto deed = std::make_shared<Deed>();
-  deed->weights = std::make_shared<SplitWeights>(parameter, split, std::move(channel));
+  deed->weights = std::make_shared<SplitWeights>(parameter, split, std::move(comm));
   SplitWeights& weights = *deed->weights;
   const c10::Storage storage = sealed_storage(
       parameter.nbytes(), parameter.device(), deed,
@@ -48,9 +48,9 @@ void SplitWeights::create(const at::Tensor& parameter, const std::string& name, 
 }
 
 SplitWeights::SplitWeights(const at::Tensor& parameter, const Split& split,
-                           std::shared_ptr<Channel> channel)
+                           std::shared_ptr<Communicator> comm)
     : split_(split),
-      channel_(std::move(channel)),
+      comm_(std::move(comm)),
       sizes_(parameter.sizes()),
       strides_(dense_strides(parameter)),
       version_(parameter.unsafeGetTensorImpl()->version_counter()),
@@ -60,7 +60,7 @@ SplitWeights::SplitWeights(const at::Tensor& parameter, const Split& split,
 
 void SplitWeights::keep_own_range(const at::Tensor& whole) {
   const c10::InferenceMode ordinary(false);
-  const auto [begin, size] = split_.range(channel_->team().rank);
+  const auto [begin, size] = split_.range(comm_->info().rank);
   if (!own_.defined() || own_.numel() != size) {
     own_ = alias_of(at::empty({size}, at::device(whole.device()).dtype(whole.dtype())));
   }
@@ -79,9 +79,8 @@ void SplitWeights::resplit(const Split& split) {
   const at::Tensor whole = make_room();
   Shipments shipments;
   ship(shipments, whole);
-  channel_->run("the division of a parameter", [&](const Session& session) {
-    gather_from_owners(session, shipments.all().front());
-  });
+  comm_->run("the division of a parameter",
+             [&](const CallScope& scope) { gather_from_owners(scope, shipments.all().front()); });
   split_ = split;
   keep_own_range(whole);
 }
@@ -123,11 +122,11 @@ void SplitWeights::release(Changes changes) {
   gathered_.reset();
 }
 
-void check_same_ranks(const SplitWeights& weights, const Channel& channel) {
-  if (weights.channel()->team().members != channel.team().members) {
-    throw UsageError(text("A parameter is sharded over ",
-                          rank_list(weights.channel()->team().members), ", but the optimizer over ",
-                          rank_list(channel.team().members), ". Use one group for both."));
+void check_same_ranks(const SplitWeights& weights, const Communicator& comm) {
+  if (weights.comm()->info().members != comm.info().members) {
+    throw UsageError(text("A parameter is sharded over ", rank_list(weights.comm()->info().members),
+                          ", but the optimizer over ", rank_list(comm.info().members),
+                          ". Use one group for both."));
   }
 }
 

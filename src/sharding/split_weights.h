@@ -34,12 +34,12 @@ class SplitWeights {
 
   /// Local. Keeps this rank's range of `parameter`, which messages call `name`, and releases it.
   static void create(const at::Tensor& parameter, const std::string& name, const Split& split,
-                     std::shared_ptr<Channel> channel);
-  SplitWeights(const at::Tensor& parameter, const Split& split, std::shared_ptr<Channel> channel);
+                     std::shared_ptr<Communicator> comm);
+  SplitWeights(const at::Tensor& parameter, const Split& split, std::shared_ptr<Communicator> comm);
 
-  /// Over the ranks of `channel`.
+  /// Over the ranks of `comm`.
   [[nodiscard]] const Split& split() const { return split_; }
-  [[nodiscard]] const std::shared_ptr<Channel>& channel() const { return channel_; }
+  [[nodiscard]] const std::shared_ptr<Communicator>& comm() const { return comm_; }
   /// This rank's range: flat, of the parameter's dtype and on its device.
   [[nodiscard]] const at::Tensor& own() const { return own_; }
   /// Local. The same, for a caller that will write to it. Throws a `UsageError` if the parameter
@@ -67,7 +67,7 @@ class SplitWeights {
   void keep_own_range(const at::Tensor& whole);
 
   Split split_;
-  const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<Communicator> comm_;
   c10::DimVector sizes_;
   c10::DimVector strides_;
   c10::VariableVersion version_;
@@ -79,7 +79,7 @@ class SplitWeights {
   std::function<void()> before_write_;
 };
 
-/// Throws a `UsageError` unless the weights are divided among the ranks of `channel`.
-void check_same_ranks(const SplitWeights& weights, const Channel& channel);
+/// Throws a `UsageError` unless the weights are divided among the ranks of `comm`.
+void check_same_ranks(const SplitWeights& weights, const Communicator& comm);
 
 }  // namespace isograd

@@ -39,12 +39,12 @@ std::string encode(const std::vector<Fields>& states) {
 }  // namespace
 
 std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) {
-  const Team& team = engine.channel()->team();
-  check_rank("consolidate_state_dict", team, recipient.value_or(0));
+  const GroupInfo& info = engine.comm()->info();
+  check_rank("consolidate_state_dict", info, recipient.value_or(0));
   engine.follow_groups();
   const std::vector<at::Tensor> parameters = parameters_of(engine);
   const std::string own = encode(engine.states());
-  const bool receives = recipient.value_or(team.rank) == team.rank;
+  const bool receives = recipient.value_or(info.rank) == info.rank;
   std::vector<Fields> states(receives ? parameters.size() : 0);
 
   const auto take = [&](const std::string& bytes, int rank) {
@@ -66,9 +66,9 @@ std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) 
       window(field.toTensor(), begin, {size}).copy_(range);
     }
   };
-  engine.channel()->run("consolidate_state_dict", [&](const Session& session) {
-    for (int rank = 0; rank < team.size(); ++rank) {
-      const std::string bytes = broadcast_text(session, rank == team.rank ? own : "", rank);
+  engine.comm()->run("consolidate_state_dict", [&](const CallScope& scope) {
+    for (int rank = 0; rank < info.size(); ++rank) {
+      const std::string bytes = broadcast_text(scope, rank == info.rank ? own : "", rank);
       if (receives) {
         take(bytes, rank);
       }
@@ -83,7 +83,7 @@ void set_whole_states(Engine& engine, std::vector<Fields> states) {
     throw UsageError(text("The state is that of ", states.size(),
                           " parameters, but the optimizer has ", parameters.size(), "."));
   }
-  const int rank = engine.channel()->team().rank;
+  const int rank = engine.comm()->info().rank;
   for (std::size_t index = 0; index < states.size(); ++index) {
     const Split split = engine.split_of(parameters[index]).value();
     for (auto& [name, value] : states[index]) {

@@ -113,7 +113,7 @@ Verification detail::verify(const std::function<Candidate()>& make,
        .has_own_step = has_own_step,
        .replicas = replicas,
        .tolerance = tolerance},
-      *Internals::channel(group));
+      *Internals::comm(group));
 }
 
 }  // namespace isograd

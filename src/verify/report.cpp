@@ -29,13 +29,13 @@ std::string message_of(const Difference& difference, const std::string& explanat
 
 }  // namespace
 
-std::vector<Difference> merge(const Findings& findings, const Census& census, Channel& channel) {
-  const Team& team = channel.team();
+std::vector<Difference> merge(const Findings& findings, const Census& census, Communicator& comm) {
+  const GroupInfo& info = comm.info();
   const auto count = std::ssize(census.parameters());
   const at::Tensor errors = at::zeros({2, count}, at::kDouble);
   // One more than the cause, or zero.
   const at::Tensor own = at::zeros({2, count}, at::kByte);
-  const at::Tensor all = at::empty({team.size(), 2, count}, at::kByte);
+  const at::Tensor all = at::empty({info.size(), 2, count}, at::kByte);
   auto error = errors.accessor<double, 2>();
   for (const auto& [key, finding] : findings) {
     const auto row = static_cast<int>(key.first);
@@ -45,15 +45,15 @@ std::vector<Difference> merge(const Findings& findings, const Census& census, Ch
   }
 
   std::vector<Difference> differences;
-  channel.run("verify", [&](const Session& session) {
-    session.perform(Operation::all_reduce(errors, ReduceOp::Max));
-    session.perform(Operation::all_gather(team, all, own));
+  comm.run("verify", [&](const CallScope& scope) {
+    scope.perform(Operation::all_reduce(errors, ReduceOp::Max));
+    scope.perform(Operation::all_gather(info, all, own));
     const auto causes = all.accessor<std::uint8_t, 3>();
     for (const Of of : {Of::Gradient, Of::Weight}) {
       const auto row = static_cast<int>(of);
       for (std::int64_t column = 0; column < count; ++column) {
         Difference difference{.name = census.name(column), .of = of, .error = error[row][column]};
-        for (int rank = 0; rank < team.size(); ++rank) {
+        for (int rank = 0; rank < info.size(); ++rank) {
           if (causes[rank][row][column] != 0) {
             difference.ranks.push_back(rank);
           }
@@ -64,8 +64,8 @@ std::vector<Difference> merge(const Findings& findings, const Census& census, Ch
         const int witness = difference.ranks.front();
         difference.cause = static_cast<Difference::Cause>(causes[witness][row][column] - 1);
         const std::string explanation =
-            witness == team.rank ? findings.at({of, column}).diagnosis.explanation : "";
-        difference.message = message_of(difference, broadcast_text(session, explanation, witness));
+            witness == info.rank ? findings.at({of, column}).diagnosis.explanation : "";
+        difference.message = message_of(difference, broadcast_text(scope, explanation, witness));
         differences.push_back(std::move(difference));
       }
     }

@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "gradients/model.h"
 #include "verify/diagnosis.h"
 
@@ -22,7 +22,7 @@ struct Finding {
 using Findings = std::map<std::pair<Difference::Of, std::size_t>, Finding>;
 
 /// Collective. Merges the ranks' findings.
-std::vector<Difference> merge(const Findings& findings, const Census& census, Channel& channel);
+std::vector<Difference> merge(const Findings& findings, const Census& census, Communicator& comm);
 
 /// Of a verification that is complete apart from this.
 std::string summary_of(const Verification& result, int replicas);

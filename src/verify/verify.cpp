@@ -51,7 +51,7 @@ Piece weight_of(const at::Tensor& parameter) {
   }
   const SplitWeights* split = SplitWeights::of(parameter);
   return split != nullptr
-             ? Piece{split->own(), split->split().range(split->channel()->team().rank).begin}
+             ? Piece{split->own(), split->split().range(split->comm()->info().rank).begin}
              : Piece{parameter};
 }
 
@@ -59,14 +59,14 @@ Piece weight_of(const at::Tensor& parameter) {
 class Trial {
  public:
   /// Collective. Gives two models the same values, and computes the reference.
-  Trial(const Request& request, Channel& channel, int replicas, Dropout dropout)
-      : request_(request), channel_(channel), has_stages_(replicas != channel.team().size()) {
-    all_or_none(channel, "make its models", [&] { make_models(dropout); });
+  Trial(const Request& request, Communicator& comm, int replicas, Dropout dropout)
+      : request_(request), comm_(comm), has_stages_(replicas != comm.info().size()) {
+    all_or_none(comm, "make its models", [&] { make_models(dropout); });
     if (census_.device() != c10::kCPU) {
       device_state_ = random_state(census_.device());
     }
     share_values();
-    all_or_none(channel, "run the batches alone", [&] { reference_.emplace(*alone_, replicas); });
+    all_or_none(comm, "run the batches alone", [&] { reference_.emplace(*alone_, replicas); });
     compare_references();
   }
   Trial(const Trial&) = delete;
@@ -92,7 +92,7 @@ class Trial {
 
   /// Collective. Call it once.
   std::vector<Difference> run() {
-    seed_for(channel_.team().rank, census_.device());
+    seed_for(comm_.info().rank, census_.device());
     const c10::AutoGradMode grad_mode(true);
     const auto is_sharded = [](const at::Tensor& parameter) {
       return ShardedGradient::of(parameter.grad()) != nullptr;
@@ -102,7 +102,7 @@ class Trial {
     }
     const std::vector<at::Tensor> gradients = collect(gradient_of);
     compare_weights(gradients, compare_gradients(gradients));
-    return merge(findings_, census_, channel_);
+    return merge(findings_, census_, comm_);
   }
 
  private:
@@ -115,7 +115,7 @@ class Trial {
   /// Collective.
   bool on_any_rank(bool fact) {
     const at::Tensor any = at::tensor({fact ? 1 : 0});
-    channel_.run(Operation::all_reduce(any, ReduceOp::Max), kPurpose);
+    comm_.run(Operation::all_reduce(any, ReduceOp::Max), kPurpose);
     return any.item<int>() != 0;
   }
 
@@ -152,15 +152,15 @@ class Trial {
   }
 
   void share_values() {
-    channel_.run(kPurpose, [&](const Session& session) {
+    comm_.run(kPurpose, [&](const CallScope& scope) {
       const char* remedy = "Give verify the same factory on every rank.";
-      require_equal(session, describe_parameters(census_), remedy);
-      require_equal(session, describe_buffers(subject_->model()), remedy);
+      require_equal(scope, describe_parameters(census_), remedy);
+      require_equal(scope, describe_buffers(subject_->model()), remedy);
       const ModelLists<at::Tensor> from = subject_->model().tensors();
       const ModelLists<at::Tensor> to = alone_->model().tensors();
       for (const auto list :
            {&ModelLists<at::Tensor>::parameters, &ModelLists<at::Tensor>::buffers}) {
-        broadcast_tensors(session, from.*list, 0);
+        broadcast_tensors(scope, from.*list, 0);
         for (std::size_t index = 0; index < (from.*list).size(); ++index) {
           take_values((to.*list)[index], (from.*list)[index]);
         }
@@ -173,10 +173,10 @@ class Trial {
   void compare_references() {
     const at::Tensor own = reference_->sketch();
     const at::Tensor first = own.clone();
-    channel_.run(Operation::broadcast(channel_.team(), first, 0), kPurpose);
+    comm_.run(Operation::broadcast(comm_.info(), first, 0), kPurpose);
     // Far above rounding, which ranks with different processors may do differently.
     constexpr double kUnrelated = 0.1;
-    all_or_none(channel_, "repeat rank 0's batches", [&] {
+    all_or_none(comm_, "repeat rank 0's batches", [&] {
       if (norm_of(own - first) > kUnrelated * norm_of(first)) {
         throw UsageError(
             "verify got other gradients than rank 0 for the same replicas. Have the loss choose "
@@ -188,7 +188,7 @@ class Trial {
   /// Collective. The values of each parameter's piece, whole even if it is sharded.
   std::vector<at::Tensor> collect(Piece (*piece_of)(const at::Tensor&)) {
     std::vector<Piece> pieces;
-    all_or_none(channel_, "read its gradients",
+    all_or_none(comm_, "read its gradients",
                 [&] { pieces = c10::fmap(census_.parameters(), piece_of); });
     const std::vector<std::int64_t> sharded =
         reduce([&](std::size_t index) { return pieces[index].begin ? 1 : 0; }, ReduceOp::Max);
@@ -209,7 +209,7 @@ class Trial {
       if (begin) {
         put_own();
       }
-      channel_.run(Operation::all_reduce(whole, ReduceOp::Max), kPurpose);
+      comm_.run(Operation::all_reduce(whole, ReduceOp::Max), kPurpose);
       if (begin) {
         put_own();
         all[index] = whole;
@@ -226,7 +226,7 @@ class Trial {
       numbers[index] = number_of(index);
     }
     const at::Tensor tensor = at::tensor(numbers);
-    channel_.run(Operation::all_reduce(tensor, op), kPurpose);
+    comm_.run(Operation::all_reduce(tensor, op), kPurpose);
     std::copy_n(tensor.const_data_ptr<std::int64_t>(), size(), numbers.begin());
     return numbers;
   }
@@ -266,8 +266,7 @@ class Trial {
     std::map<std::size_t, Evidence> examined;
     // On all ranks, since a loss may have collectives of its own.
     if (on_any_rank(!wrong.empty())) {
-      all_or_none(channel_, "run the batches again",
-                  [&] { examined = reference_->examine(wrong); });
+      all_or_none(comm_, "run the batches again", [&] { examined = reference_->examine(wrong); });
     }
     for (auto& [index, evidence] : examined) {
       evidence.ranks_agree = least[index] == most[index];
@@ -317,7 +316,7 @@ class Trial {
     subject_->update(c10::fmap(held, [&](std::size_t at) { return census_.parameters()[at]; }));
     const std::vector<at::Tensor> actual = collect(weight_of);
     std::vector<at::Tensor> updated;
-    all_or_none(channel_, "update one process's weights",
+    all_or_none(comm_, "update one process's weights",
                 [&] { updated = reference_->update(trusted); });
     for (const std::size_t index : held) {
       const at::Tensor expected = values_of(updated[index]);
@@ -342,7 +341,7 @@ class Trial {
   }
 
   const Request& request_;
-  Channel& channel_;
+  Communicator& comm_;
   const bool has_stages_;
   std::unique_ptr<Specimen> alone_;
   std::unique_ptr<Specimen> subject_;
@@ -377,12 +376,11 @@ int replicas_of(const Request& request, int ranks) {
 
 }  // namespace
 
-Verification verify(const Request& request, Channel& channel) {
+Verification verify(const Request& request, Communicator& comm) {
   int replicas = 0;
-  all_or_none(channel, "verify", [&] { replicas = replicas_of(request, channel.team().size()); });
-  channel.run(kPurpose, [&](const Session& session) {
-    require_equal(session,
-                  {text(replicas, " replicas"), request.has_own_step ? "a step" : "no step"},
+  all_or_none(comm, "verify", [&] { replicas = replicas_of(request, comm.info().size()); });
+  comm.run(kPurpose, [&](const CallScope& scope) {
+    require_equal(scope, {text(replicas, " replicas"), request.has_own_step ? "a step" : "no step"},
                   "Pass the same on every rank.", "The call of verify");
   });
   const auto restore_random = c10::make_scope_exit(
@@ -395,7 +393,7 @@ Verification verify(const Request& request, Channel& channel) {
     if (!may_be_noise) {
       break;
     }
-    Trial trial(request, channel, replicas, dropout);
+    Trial trial(request, comm, replicas, dropout);
     std::vector<Difference> earlier = std::exchange(result.differences, trial.run());
     result.without_dropout = dropout != Dropout::On;
     may_be_noise = trial.is_random() && std::ranges::any_of(result.differences, could_be_noise);
@@ -412,7 +410,7 @@ Verification verify(const Request& request, Channel& channel) {
         "\n  The loss draws random numbers even in evaluation mode, and the step may draw others. "
         "Make them a part of the batch.";
   }
-  if (!result.ok() && channel.team().rank == 0) {
+  if (!result.ok() && comm.info().rank == 0) {
     std::cerr << "isograd: " + result.summary + "\n";
   }
   return result;

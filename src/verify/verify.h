@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "gradients/model.h"
 
 namespace isograd::verification {
@@ -39,7 +39,7 @@ struct Request {
 };
 
 /// As `isograd::verify`.
-Verification verify(const Request& request, Channel& channel);
+Verification verify(const Request& request, Communicator& comm);
 
 /// For a step that has given an optimizer when there is none to compare it with.
 [[noreturn]] void refuse_lone_optimizer();

@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "base/text.h"
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "device/rig.h"
 
 namespace isograd::testing {
@@ -46,8 +46,8 @@ TEST_P(OnEveryRoute, TensorsTakeTheirRoute) {
     ::testing::internal::CaptureStderr();
     rank.world.all_reduce(at::ones({2}).to(rank.device));
     const std::string said = ::testing::internal::GetCapturedStderr();
-    const DeviceLink& link = *Internals::channel(rank.world)->device_link();
-    EXPECT_EQ(link.communicator() != nullptr, GetParam().over == Route::Over::Device);
+    const DeviceLink& link = *Internals::comm(rank.world)->device_link();
+    EXPECT_EQ(link.transport() != nullptr, GetParam().over == Route::Over::Device);
     if (GetParam().over == Route::Over::SharedMemory && rank.world.rank() == 0) {
       EXPECT_THAT(said, AllOf(HasSubstr("isograd: ranks 0"), HasSubstr("share the device"),
                               HasSubstr("fall back to the host")));
@@ -114,7 +114,7 @@ TEST_P(BetweenRanks, NarrowFloatsAreSummedIn32Bits) {
     const at::Tensor large = at::full({3}, 60000, at::kHalf).to(rank.device);
     Operation average = Operation::all_reduce(large, ReduceOp::Average);
     average.divisor = 2 * rank.world.size();
-    Internals::channel(rank.world)->run(average);
+    Internals::comm(rank.world)->run(average);
     EXPECT_TRUE(large.cpu().eq(30000).all().item<bool>());
   });
 }

@@ -4,7 +4,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 #include "device/trial.h"
 
 namespace isograd::testing {
@@ -138,7 +138,7 @@ AssertionResult input_freed_in_flight(const Rank& rank, const std::function<void
   for (int step = 0; step <= kCalmSteps; ++step) {
     if (step == kCalmSteps) {
       arm();
-      rig::hold(Internals::channel(rank.world)->device_link()->stream().value());
+      rig::hold(Internals::comm(rank.world)->device_link()->stream().value());
     }
     const Work work = rank.world.all_gather_async(all, at::full({16}, 1.0 * step, options));
     rank.scribble(current_stream(rank.device));
@@ -219,7 +219,7 @@ TEST_P(OnEveryRoute, AGradientThatACallUsesOutlastsTheNextStep) {
     const at::Tensor all = at::empty({rank.world.size(), 4, 4}, at::device(rank.device));
     const at::Tensor batch = at::ones({3, 4}).to(rank.device);
     rank.world.all_reduce(all.zero_());
-    rig::hold(Internals::channel(rank.world)->device_link()->stream().value());
+    rig::hold(Internals::comm(rank.world)->device_link()->stream().value());
     const Work gathering = rank.world.all_gather_async(all, (*trial.model)["a"].grad());
     trial.model->zero_grad();
     work(*trial.model, batch, 0);

@@ -41,10 +41,9 @@ enum class Stalled : std::uint8_t { Construction, Forward, Backward, Reduction, 
 
 /// The stream on which the parameter's gradient or its weights travel.
 c10::Stream communication_stream(Stalled stalled, const at::Tensor& parameter) {
-  const DeviceLink* link =
-      stalled == Stalled::Reduction
-          ? Reducer::channel_of(parameter)->device_link()
-          : SplitWeights::deed_of(parameter)->gatherer->channel().device_link();
+  const DeviceLink* link = stalled == Stalled::Reduction
+                               ? Reducer::comm_of(parameter)->device_link()
+                               : SplitWeights::deed_of(parameter)->gatherer->comm().device_link();
   return link->stream().value();
 }
 

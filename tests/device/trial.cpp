@@ -44,12 +44,12 @@ Trial::Trial(const Rank& rank, const std::vector<std::string>& names)
 
 void Trial::wrap(const DataParallelOptions& options) {
   reducer = Reducer::create(model_of(model),
-                            [world = rank.world] { return Internals::channel(world); }, {options});
+                            [world = rank.world] { return Internals::comm(world); }, {options});
   reducer->connect();
 }
 
 c10::Stream Trial::communication_stream() const {
-  return reducer->channel().device_link()->stream().value();
+  return reducer->comm().device_link()->stream().value();
 }
 
 at::Tensor Trial::begin_step() {

@@ -66,7 +66,7 @@ std::uint64_t largest_traffic(int size) {
   }
   for (int rank = 0; rank < size; ++rank) {
     EXPECT_TRUE(exchanges[rank].get() == cards);
-    monitors[rank]->report(Blockage{{.call = "barrier", .channel = "world", .ranks = everyone}});
+    monitors[rank]->report(Blockage{{.call = "barrier", .comm = "world", .ranks = everyone}});
     monitors[rank]->report(std::nullopt);
   }
   std::vector<std::jthread> leaving;

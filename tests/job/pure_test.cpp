@@ -182,11 +182,11 @@ TEST(Placement, FindsTheFirstHostOfANodeList) {
   }
 }
 
-/// In its `count`th call on `channel`, after the `others` on other channels.
-Blockage in_call(const std::string& channel, std::vector<int> ranks, std::uint64_t count,
+/// In its `count`th call on `comm`, after the `others` on other channels.
+Blockage in_call(const std::string& comm, std::vector<int> ranks, std::uint64_t count,
                  const std::map<std::string, std::uint64_t>& others) {
-  Blockage blockage{{text(channel, count), channel, std::move(ranks), Counted::Collectives, count}};
-  blockage.progress[channel].collectives = count;
+  Blockage blockage{{text(comm, count), comm, std::move(ranks), Counted::Collectives, count}};
+  blockage.progress[comm].collectives = count;
   for (const auto& [name, calls] : others) {
     blockage.progress[name].collectives = calls;
   }

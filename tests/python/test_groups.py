@@ -1,4 +1,4 @@
-"""`channel_of`, which gives a channel for any process group."""
+"""`comm_of`, which gives a communicator for any process group."""
 
 import gc
 import weakref
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import isograd
-from isograd._groups import channel_of
+from isograd._groups import comm_of
 from ranks import run_ranks
 
 BACKENDS = ["isograd", "gloo"]
@@ -18,17 +18,17 @@ BACKENDS = ["isograd", "gloo"]
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_channel_has_the_groups_ranks_and_shared_memory(backend):
     def run(rank):
-        world = channel_of(None)
-        assert world is channel_of(dist.group.WORLD)
+        world = comm_of(None)
+        assert world is comm_of(dist.group.WORLD)
         assert (world.rank, world.size, world.transport) == (rank, 3, "shm")
 
         pair = dist.new_group([0, 2], timeout=timedelta(seconds=40))
         if rank == 1:
             with pytest.raises(isograd.UsageError, match="member"):
-                channel_of(pair)
+                comm_of(pair)
         else:
-            channel = channel_of(pair)
-            assert (channel.rank, channel.size, channel.timeout.seconds) == (rank // 2, 2, 40)
+            comm = comm_of(pair)
+            assert (comm.rank, comm.size, comm.timeout.seconds) == (rank // 2, 2, 40)
 
     run_ranks(3, run, backend=backend)
 
@@ -36,7 +36,7 @@ def test_channel_has_the_groups_ranks_and_shared_memory(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_default_timeout_comes_from_the_environment(backend):
     def run(_):
-        return channel_of(None).timeout
+        return comm_of(None).timeout
 
     timeouts = run_ranks(2, run, backend=backend, environment={"ISOGRAD_TIMEOUT": "50"})
     assert timeouts == [timedelta(seconds=50)] * 2
@@ -44,18 +44,18 @@ def test_default_timeout_comes_from_the_environment(backend):
 
 def test_companion_channel_ends_with_its_group():
     def run(_):
-        channel = weakref.ref(channel_of(None))
-        assert channel() is not None
+        comm = weakref.ref(comm_of(None))
+        assert comm() is not None
         dist.destroy_process_group()
         gc.collect()
-        assert channel() is None
+        assert comm() is None
 
     run_ranks(2, run, backend="gloo")
 
 
 def test_missing_default_group_is_an_error():
     with pytest.raises(isograd.UsageError, match=r"isograd\.init\(\)"):
-        channel_of(None)
+        comm_of(None)
 
 
 def test_init_goes_on_when_the_gpu_cannot_be_used(monkeypatch):

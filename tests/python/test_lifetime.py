@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import isograd
-from isograd._groups import channel_of
+from isograd._groups import comm_of
 from ranks import free_port, run_ranks
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -66,7 +66,7 @@ def test_init_can_be_repeated_and_leaves_nothing_open():
         for _ in range(4):
             assert isograd.init(timeout=timedelta(seconds=40)) is dist.group.WORLD
             assert (dist.get_rank(), dist.get_world_size(), sum_of_ranks()) == (rank, 3, 6)
-            assert channel_of(dist.new_group()).timeout == timedelta(seconds=40)
+            assert comm_of(dist.new_group()).timeout == timedelta(seconds=40)
             with pytest.raises(isograd.UsageError, match="already exists"):
                 isograd.init()
             dist.destroy_process_group()

@@ -52,7 +52,7 @@ TEST(Start, NoPeerCanBeTooEarlyWhereverAWorkerIsDelayed) {
           std::this_thread::sleep_for(delay);
         }
       };
-      rpc::start_agent(name_of(world.rank()), Internals::channel(world), {}, {before});
+      rpc::start_agent(name_of(world.rank()), Internals::comm(world), {}, {before});
       expect_right_gradients(world.rank());
       rpc::shutdown();
     }
@@ -68,7 +68,7 @@ TEST(Start, WouldRaceIfAWorkerServedBeforeItsServicesExist) {
         world.barrier();
       }
     };
-    rpc::start_agent(name_of(world.rank()), Internals::channel(world), {}, {before, true});
+    rpc::start_agent(name_of(world.rank()), Internals::comm(world), {}, {before, true});
     if (world.rank() == 0) {
       EXPECT_THAT(error_of<rpc::RemoteError>([] { rpc::rpc_sync(1, "isograd.explore"); }),
                   HasSubstr("No function"));

@@ -17,7 +17,7 @@ at::Tensor values(std::int64_t count, int tensor, int rank) {
 
 /// Random tensors, of which each rank leaves some out, go to their owners and come back.
 void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
-  Channel& channel = *Internals::channel(world);
+  Communicator& comm = *Internals::comm(world);
   std::mt19937 random(seed);
   Dealer dealer(world.size(), cut);
   Shipment shipment;
@@ -38,13 +38,13 @@ void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
         {split, world.rank() == absent ? at::Tensor() : values(count, tensor, world.rank()),
          at::empty({split.range(world.rank()).size})});
   }
-  Delivery::to_owners(channel, "the test", shipment, std::make_shared<double>(7)).finish();
+  Delivery::to_owners(comm, "the test", shipment, std::make_shared<double>(7)).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
     Portion& portion = shipment.portions[index];
     const auto [begin, size] = portion.split.range(world.rank());
     EXPECT_TRUE(portion.own.equal(means[index].narrow(0, begin, size))) << index;
   }
-  Delivery::from_owners(channel, "the test", shipment).finish();
+  Delivery::from_owners(comm, "the test", shipment).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
     const at::Tensor& whole = shipment.portions[index].whole;
     EXPECT_TRUE(!whole.defined() || whole.equal(means[index])) << index;

@@ -60,30 +60,30 @@ void check_paired(const char* call, const Backend::Tensors& outputs,
   }
 }
 
-void run_on(Channel& channel, const Operation& operation) {
-  channel.run(operation);
+void run_on(Communicator& comm, const Operation& operation) {
+  comm.run(operation);
 }
 
-void run_on(Channel& channel, const Plan& plan) {
-  channel.run(plan.call(), [&](const Session& session) { plan.perform(session); });
+void run_on(Communicator& comm, const Plan& plan) {
+  comm.run(plan.call(), [&](const CallScope& scope) { plan.perform(scope); });
 }
 
-CompletionPtr start_on(Channel& channel, Operation operation) {
-  return channel.start(std::move(operation));
+CompletionPtr start_on(Communicator& comm, Operation operation) {
+  return comm.start(std::move(operation));
 }
 
-CompletionPtr start_on(Channel& channel, Plan plan) {
+CompletionPtr start_on(Communicator& comm, Plan plan) {
   const char* call = plan.call();
-  return channel.start(call,
-                       [plan = std::move(plan)](const Session& session) { plan.perform(session); });
+  return comm.start(call,
+                    [plan = std::move(plan)](const CallScope& scope) { plan.perform(scope); });
 }
 
 /// Applies the timeout that a call may have, and makes the call block unless it is asynchronous.
 template <typename CallOptions>
-Backend::WorkPtr hand_over(c10::intrusive_ptr<BackendWork> work, const Channel& channel,
+Backend::WorkPtr hand_over(c10::intrusive_ptr<BackendWork> work, const Communicator& comm,
                            const CallOptions& options) {
   if (options.timeout > kNoTimeout) {
-    work->limit(channel.fabric().job, Deadline(options.timeout));
+    work->limit(comm.context().job, Deadline(options.timeout));
   }
   if (!options.asyncOp) {
     work->wait(kNoTimeout);
@@ -93,20 +93,20 @@ Backend::WorkPtr hand_over(c10::intrusive_ptr<BackendWork> work, const Channel& 
 
 }  // namespace
 
-Backend::Backend(std::shared_ptr<Channel> channel)
-    : c10d::Backend(channel->team().rank, channel->team().size()), channel_(std::move(channel)) {}
+Backend::Backend(std::shared_ptr<Communicator> comm)
+    : c10d::Backend(comm->info().rank, comm->info().size()), comm_(std::move(comm)) {}
 
-std::shared_ptr<Channel> Backend::channel() const {
+std::shared_ptr<Communicator> Backend::comm() const {
   const std::scoped_lock lock(mutex_);
-  if (!channel_) {
+  if (!comm_) {
     throw UsageError("The process group has been destroyed.");
   }
-  return channel_;
+  return comm_;
 }
 
 void Backend::shutdown() {
   std::unique_lock lock(mutex_);
-  const auto closing = std::move(channel_);
+  const auto closing = std::move(comm_);
   // Closing waits for pending calls, whose callbacks may come here.
   lock.unlock();
 }
@@ -114,8 +114,8 @@ void Backend::shutdown() {
 template <typename CallOptions, typename Describe>
 Backend::WorkPtr Backend::submit(OpType type, Tensors results, const CallOptions& options,
                                  Describe describe) {
-  const auto open = channel();
-  auto call = describe(open->team());
+  const auto open = comm();
+  auto call = describe(open->info());
   if constexpr (std::is_same_v<decltype(call), Operation>) {
     check_on_cpu(name_of(call.signature.kind), call.device());
   }
@@ -130,23 +130,24 @@ Backend::WorkPtr Backend::submit(OpType type, Tensors results, const CallOptions
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  return submit(OpType::BARRIER, {}, options, [](const Team&) { return Operation::barrier(); });
+  return submit(OpType::BARRIER, {}, options,
+                [](const GroupInfo&) { return Operation::barrier(); });
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
-  const auto open = channel();
-  const Team& team = open->team();
+  const auto open = comm();
+  const GroupInfo& info = open->info();
   const auto report = [&](Transfer::Direction direction, int peer) {
     return open->start_transfer(direction, at::empty({0}, at::kByte), peer, kMonitoredBarrierTag);
   };
-  if (team.rank != 0) {
+  if (info.rank != 0) {
     report(Transfer::Direction::Send, 0);
   } else {
-    const Deadline deadline(options.timeout > kNoTimeout ? options.timeout : team.timeout);
+    const Deadline deadline(options.timeout > kNoTimeout ? options.timeout : info.timeout);
     std::vector<int> late;
-    for (int rank = 1; rank < team.size(); ++rank) {
+    for (int rank = 1; rank < info.size(); ++rank) {
       if (!report(Transfer::Direction::Receive, rank)->settle(deadline)) {
-        late.push_back(team.members[rank]);
+        late.push_back(info.members[rank]);
       }
     }
     if (!late.empty()) {
@@ -160,14 +161,14 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return submit(OpType::BROADCAST, tensors, options, [&](const Team& team) {
-    return Operation::broadcast(team, only("broadcast", tensors), options.rootRank);
+  return submit(OpType::BROADCAST, tensors, options, [&](const GroupInfo& info) {
+    return Operation::broadcast(info, only("broadcast", tensors), options.rootRank);
   });
 }
 
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return submit(OpType::REDUCE, tensors, options, [&](const Team& team) {
-    return Operation::reduce(team, only("reduce", tensors), options.rootRank,
+  return submit(OpType::REDUCE, tensors, options, [&](const GroupInfo& info) {
+    return Operation::reduce(info, only("reduce", tensors), options.rootRank,
                              convert(options.reduceOp));
   });
 }
@@ -177,14 +178,14 @@ Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptio
   if (tensor.is_sparse()) {
     return allreduce_sparse(tensors, options);
   }
-  return submit(OpType::ALLREDUCE, tensors, options, [&](const Team&) {
+  return submit(OpType::ALLREDUCE, tensors, options, [&](const GroupInfo&) {
     return Operation::all_reduce(tensor, convert(options.reduceOp));
   });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
                                            const c10d::AllreduceOptions& options) {
-  const auto open = channel();
+  const auto open = comm();
   auto work = start_sparse_sum(*open, only("all_reduce", tensors), convert(options.reduceOp));
   ++calls_;
   return hand_over(std::move(work), *open, options);
@@ -192,8 +193,8 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
-  return submit(OpType::ALLREDUCE_COALESCED, tensors, options, [&](const Team& team) {
-    Plan plan("all_reduce_coalesced", team);
+  return submit(OpType::ALLREDUCE_COALESCED, tensors, options, [&](const GroupInfo& info) {
+    Plan plan("all_reduce_coalesced", info);
     plan.all_reduce(tensors, convert(options.reduceOp));
     return plan;
   });
@@ -202,8 +203,8 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
   const Tensors& parts = only("all_gather", outputs);
-  return submit(OpType::ALLGATHER, parts, options, [&](const Team& team) {
-    Plan plan("all_gather", team);
+  return submit(OpType::ALLGATHER, parts, options, [&](const GroupInfo& info) {
+    Plan plan("all_gather", info);
     plan.all_gather(parts, only("all_gather", inputs));
     return plan;
   });
@@ -212,7 +213,7 @@ Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
 Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                           const c10d::AllgatherOptions& options) {
   return submit(OpType::_ALLGATHER_BASE, {output}, options,
-                [&](const Team& team) { return Operation::all_gather(team, output, input); });
+                [&](const GroupInfo& info) { return Operation::all_gather(info, output, input); });
 }
 
 Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
@@ -226,8 +227,8 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
       results.push_back(of_rank[index]);
     }
   }
-  return submit(OpType::ALLGATHER_COALESCED, results, options, [&](const Team& team) {
-    Plan plan("all_gather_coalesced", team);
+  return submit(OpType::ALLGATHER_COALESCED, results, options, [&](const GroupInfo& info) {
+    Plan plan("all_gather_coalesced", info);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
       plan.all_gather(by_input[index], inputs[index]);
     }
@@ -237,11 +238,11 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
-  return submit(OpType::COALESCED, outputs, options, [&](const Team& team) {
-    Plan plan("all_gather_coalesced", team);
+  return submit(OpType::COALESCED, outputs, options, [&](const GroupInfo& info) {
+    Plan plan("all_gather_coalesced", info);
     check_paired(plan.call(), outputs, inputs);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      plan.add(Operation::all_gather(team, outputs[index], inputs[index]));
+      plan.add(Operation::all_gather(info, outputs[index], inputs[index]));
     }
     return plan;
   });
@@ -250,8 +251,8 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tens
 Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
   const Tensors parts = only_on_root("gather", outputs);
-  return submit(OpType::GATHER, parts, options, [&](const Team& team) {
-    Plan plan("gather", team);
+  return submit(OpType::GATHER, parts, options, [&](const GroupInfo& info) {
+    Plan plan("gather", info);
     plan.gather(parts, only("gather", inputs), options.rootRank);
     return plan;
   });
@@ -259,15 +260,15 @@ Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                              const c10d::GatherOptions& options) {
-  return submit(OpType::GATHER, {output}, options, [&](const Team& team) {
-    return Operation::gather(team, output, input, options.rootRank);
+  return submit(OpType::GATHER, {output}, options, [&](const GroupInfo& info) {
+    return Operation::gather(info, output, input, options.rootRank);
   });
 }
 
 Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
                                   const c10d::ScatterOptions& options) {
-  return submit(OpType::SCATTER, outputs, options, [&](const Team& team) {
-    Plan plan("scatter", team);
+  return submit(OpType::SCATTER, outputs, options, [&](const GroupInfo& info) {
+    Plan plan("scatter", info);
     plan.scatter(only("scatter", outputs), only_on_root("scatter", inputs), options.rootRank);
     return plan;
   });
@@ -275,8 +276,8 @@ Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
 
 Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
-  return submit(OpType::REDUCE_SCATTER, outputs, options, [&](const Team& team) {
-    Plan plan("reduce_scatter", team);
+  return submit(OpType::REDUCE_SCATTER, outputs, options, [&](const GroupInfo& info) {
+    Plan plan("reduce_scatter", info);
     plan.reduce_scatter(only(plan.call(), outputs), only(plan.call(), inputs),
                         convert(options.reduceOp));
     return plan;
@@ -285,18 +286,18 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
 
 Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                                const c10d::ReduceScatterOptions& options) {
-  return submit(OpType::_REDUCE_SCATTER_BASE, {output}, options, [&](const Team& team) {
-    return Operation::reduce_scatter(team, output, input, convert(options.reduceOp));
+  return submit(OpType::_REDUCE_SCATTER_BASE, {output}, options, [&](const GroupInfo& info) {
+    return Operation::reduce_scatter(info, output, input, convert(options.reduceOp));
   });
 }
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  return submit(OpType::COALESCED, outputs, options, [&](const Team& team) {
-    Plan plan("reduce_scatter_coalesced", team);
+  return submit(OpType::COALESCED, outputs, options, [&](const GroupInfo& info) {
+    Plan plan("reduce_scatter_coalesced", info);
     check_paired(plan.call(), outputs, inputs);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      plan.add(Operation::reduce_scatter(team, outputs[index], inputs[index],
+      plan.add(Operation::reduce_scatter(info, outputs[index], inputs[index],
                                          convert(options.reduceOp)));
     }
     return plan;
@@ -305,8 +306,8 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
 
 Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
-  return submit(OpType::ALLTOALL, outputs, options, [&](const Team& team) {
-    Plan plan("all_to_all", team);
+  return submit(OpType::ALLTOALL, outputs, options, [&](const GroupInfo& info) {
+    Plan plan("all_to_all", info);
     plan.all_to_all(outputs, inputs);
     return plan;
   });
@@ -316,8 +317,8 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                         std::vector<std::int64_t>& output_splits,
                                         std::vector<std::int64_t>& input_splits,
                                         const c10d::AllToAllOptions& options) {
-  return submit(OpType::ALLTOALL_BASE, {output}, options, [&](const Team& team) {
-    return Operation::all_to_all(team, output, input, output_splits, input_splits);
+  return submit(OpType::ALLTOALL_BASE, {output}, options, [&](const GroupInfo& info) {
+    return Operation::all_to_all(info, output, input, output_splits, input_splits);
   });
 }
 
@@ -326,8 +327,8 @@ Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
 }
 
 Backend::WorkPtr Backend::recv(Tensors& tensors, int from, int tag) {
-  // The channel would read -1 as any rank.
-  check_rank("recv", channel()->team(), from);
+  // The communicator would read -1 as any rank.
+  check_rank("recv", comm()->info(), from);
   return transfer(OpType::RECV, tensors, from, tag);
 }
 
@@ -345,7 +346,7 @@ Backend::WorkPtr Backend::transfer(OpType type, const Tensors& tensors, int peer
   check_on_cpu(call, only(call, tensors).device());
   const auto direction = sending ? Transfer::Direction::Send : Transfer::Direction::Receive;
   return c10::make_intrusive<BackendWork>(
-      type, tensors, channel()->start_transfer(direction, only(call, tensors), peer, tag));
+      type, tensors, comm()->start_transfer(direction, only(call, tensors), peer, tag));
 }
 
 }  // namespace isograd::python

@@ -7,22 +7,22 @@
 #include <mutex>
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd::python {
 
-/// Serves torch.distributed's calls on CPU tensors with a channel. A call whose `asyncOp` is false
-/// runs on the caller's thread. Thread-safe.
+/// Serves torch.distributed's calls on CPU tensors with a communicator. A call whose `asyncOp` is
+/// false runs on the caller's thread. Thread-safe.
 class Backend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-  explicit Backend(std::shared_ptr<Channel> channel);
+  explicit Backend(std::shared_ptr<Communicator> comm);
 
   /// Throws a `UsageError` after `shutdown`.
-  [[nodiscard]] std::shared_ptr<Channel> channel() const;
+  [[nodiscard]] std::shared_ptr<Communicator> comm() const;
 
   // NOLINTNEXTLINE(readability-const-return-type)
   [[nodiscard]] const std::string getBackendName() const override { return "isograd"; }
@@ -77,13 +77,13 @@ class Backend final : public c10d::Backend {
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
  private:
-  /// `describe` takes the channel's team, and returns an `Operation` or a `Plan`.
+  /// `describe` takes the communicator's team, and returns an `Operation` or a `Plan`.
   template <typename CallOptions, typename Describe>
   WorkPtr submit(c10d::OpType type, Tensors results, const CallOptions& options, Describe describe);
   WorkPtr transfer(c10d::OpType type, const Tensors& tensors, int peer, int tag);
 
   mutable std::mutex mutex_;
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Communicator> comm_;
   std::atomic<std::uint64_t> calls_{0};
 };
 

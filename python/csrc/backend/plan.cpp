@@ -66,70 +66,70 @@ void Plan::all_reduce(at::TensorList tensors, ReduceOp op) {
 
 void Plan::all_gather(at::TensorList outputs, const at::Tensor& input) {
   check_one_per_rank(outputs);
-  check_like(outputs[team_->rank], input);
+  check_like(outputs[info_->rank], input);
   if (have_one_size(outputs)) {
-    add(Operation::all_gather(*team_, unpacked(flat_like(outputs), outputs), input));
+    add(Operation::all_gather(*info_, unpacked(flat_like(outputs), outputs), input));
     return;
   }
-  for (int rank = 0; rank < team_->size(); ++rank) {
+  for (int rank = 0; rank < info_->size(); ++rank) {
     const at::Tensor part =
-        rank == team_->rank ? unpacked(packed(input), outputs[rank]) : outputs[rank];
-    add(Operation::broadcast(*team_, part, rank));
+        rank == info_->rank ? unpacked(packed(input), outputs[rank]) : outputs[rank];
+    add(Operation::broadcast(*info_, part, rank));
   }
 }
 
 void Plan::reduce_scatter(const at::Tensor& output, at::TensorList inputs, ReduceOp op) {
   check_one_per_rank(inputs);
-  check_like(inputs[team_->rank], output);
+  check_like(inputs[info_->rank], output);
   if (have_one_size(inputs)) {
-    add(Operation::reduce_scatter(*team_, output, packed(inputs), op));
+    add(Operation::reduce_scatter(*info_, output, packed(inputs), op));
     return;
   }
-  for (int rank = 0; rank < team_->size(); ++rank) {
+  for (int rank = 0; rank < info_->size(); ++rank) {
     const at::Tensor part =
-        rank == team_->rank ? unpacked(packed(inputs[rank]), output) : inputs[rank];
-    add(Operation::reduce(*team_, part, rank, op));
+        rank == info_->rank ? unpacked(packed(inputs[rank]), output) : inputs[rank];
+    add(Operation::reduce(*info_, part, rank, op));
   }
 }
 
 void Plan::all_to_all(at::TensorList outputs, at::TensorList inputs) {
   check_one_per_rank(outputs);
   check_one_per_rank(inputs);
-  add(Operation::all_to_all(*team_, unpacked(flat_like(outputs), outputs), packed(inputs),
+  add(Operation::all_to_all(*info_, unpacked(flat_like(outputs), outputs), packed(inputs),
                             sizes_of(outputs), sizes_of(inputs)));
 }
 
 void Plan::gather(at::TensorList outputs, const at::Tensor& input, int root) {
   at::Tensor whole;
-  if (team_->rank == root) {
+  if (info_->rank == root) {
     check_one_per_rank(outputs);
     for (const at::Tensor& output : outputs) {
       check_like(output, input);
     }
     whole = unpacked(flat_like(outputs), outputs);
   }
-  add(Operation::gather(*team_, whole, input, root));
+  add(Operation::gather(*info_, whole, input, root));
 }
 
 void Plan::scatter(const at::Tensor& output, at::TensorList inputs, int root) {
   at::Tensor whole;
-  if (team_->rank == root) {
+  if (info_->rank == root) {
     check_one_per_rank(inputs);
     for (const at::Tensor& input : inputs) {
       check_like(input, output);
     }
     whole = packed(inputs);
   }
-  add(Operation::scatter(*team_, output, whole, root));
+  add(Operation::scatter(*info_, output, whole, root));
 }
 
-void Plan::perform(const Session& session) const {
+void Plan::perform(const CallScope& scope) const {
   // An alias that was made in inference mode cannot be written on another thread. A new one can.
   for (const Copy& copy : before_) {
     alias_of(copy.to).copy_(copy.from);
   }
   for (const Operation& operation : operations_) {
-    session.perform(operation);
+    scope.perform(operation);
   }
   for (const Copy& copy : after_) {
     alias_of(copy.to).copy_(copy.from);
@@ -171,8 +171,8 @@ at::Tensor Plan::flat_like(at::TensorList parts) const {
 }
 
 void Plan::check_one_per_rank(at::TensorList parts) const {
-  if (std::ssize(parts) != team_->size()) {
-    throw UsageError(text(call_, " needs a list with one tensor for each of ", team_->size(),
+  if (std::ssize(parts) != info_->size()) {
+    throw UsageError(text(call_, " needs a list with one tensor for each of ", info_->size(),
                           " ranks, but got ", parts.size(), "."));
   }
 }

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 namespace isograd::python {
 
@@ -15,7 +15,7 @@ void check_on_cpu(const char* call, c10::Device device);
 class Plan {
  public:
   /// `call` names it in messages, and must be a literal.
-  Plan(const char* call, const Team& team) : call_(call), team_(&team) {}
+  Plan(const char* call, const GroupInfo& info) : call_(call), info_(&info) {}
 
   void add(Operation operation);
   void all_reduce(at::TensorList tensors, ReduceOp op);
@@ -28,7 +28,7 @@ class Plan {
   void scatter(const at::Tensor& output, at::TensorList inputs, int root);
 
   [[nodiscard]] const char* call() const { return call_; }
-  void perform(const Session& session) const;
+  void perform(const CallScope& scope) const;
 
  private:
   struct Copy {
@@ -45,7 +45,7 @@ class Plan {
   void check_like(const at::Tensor& part, const at::Tensor& own) const;
 
   const char* call_;
-  const Team* team_;
+  const GroupInfo* info_;
   std::vector<Copy> before_;
   std::vector<Operation> operations_;
   std::vector<Copy> after_;

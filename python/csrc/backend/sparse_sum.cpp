@@ -9,7 +9,7 @@
 
 namespace isograd::python {
 
-c10::intrusive_ptr<BackendWork> start_sparse_sum(Channel& channel, const at::Tensor& tensor,
+c10::intrusive_ptr<BackendWork> start_sparse_sum(Communicator& comm, const at::Tensor& tensor,
                                                  ReduceOp op) {
   if (!tensor.is_sparse() || !tensor.is_cpu()) {
     throw UsageError(text("A sparse all_reduce takes COO tensors on the CPU, but got a ",
@@ -19,15 +19,16 @@ c10::intrusive_ptr<BackendWork> start_sparse_sum(Channel& channel, const at::Ten
     throw UsageError(text("all_reduce cannot take the ", name_of(op), " of sparse ",
                           name_of(tensor.scalar_type()), " values. Use a dense tensor."));
   }
-  const double divisor = op == ReduceOp::Average ? channel.team().size() : 1;
-  // The channel's thread needs a tensor that Python has not seen, and is never in inference mode.
+  const double divisor = op == ReduceOp::Average ? comm.info().size() : 1;
+  // The communicator's thread needs a tensor that Python has not seen, and is never in inference
+  // mode.
   const c10::InferenceMode ordinary(false);
   const auto sum = std::make_shared<at::Tensor>(at::_sparse_coo_tensor_unsafe(
       alias_of(tensor._indices()), alias_of(tensor._values()), tensor.sizes(), tensor.options()));
   auto work = c10::make_intrusive<BackendWork>(
       c10d::OpType::_ALLREDUCE_SPARSE, std::vector{tensor},
-      channel.start("sparse all_reduce", [sum, divisor](const Session& session) {
-        *sum = all_reduce_sparse(session, *sum, divisor);
+      comm.start("sparse all_reduce", [sum, divisor](const CallScope& scope) {
+        *sum = all_reduce_sparse(scope, *sum, divisor);
       }));
   work->end_with([tensor, sum] {
     const c10::InferenceMode inference(tensor.is_inference());

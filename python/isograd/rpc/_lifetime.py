@@ -87,11 +87,11 @@ def init_rpc(
     _C.check_rpc_not_started()
     options = rpc_backend_options or TensorPipeRpcBackendOptions()
     timeout = duration(options.rpc_timeout)
-    channel = _meet(options.init_method, None if rank == -1 else rank, world_size)
-    _C.init_rpc(name, channel, options.num_worker_threads, timeout, options.device_maps)
+    comm = _meet(options.init_method, None if rank == -1 else rank, world_size)
+    _C.init_rpc(name, comm, options.num_worker_threads, timeout, options.device_maps)
 
 
-def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Channel:
+def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Communicator:
     address, _, query = init_method.partition("?")
     given = {name: values[-1] for name, values in parse_qs(query).items()}
     rank = _number(given, "rank") if rank is None else rank
@@ -101,13 +101,15 @@ def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Channel:
         # The default group's store may be holding the port that the environment names.
         if rank in (None, own[0]) and (size or _number(os.environ, "WORLD_SIZE")) == own[1]:
             store = PrefixStore("isograd.rpc", dist.distributed_c10d._get_default_store())
-            return _C.Channel.on_store(store, *own, None)
+            return _C.Communicator.on_store(store, *own, None)
     if (rank is None) != (size is None):
         rank = _number(os.environ, "RANK") if rank is None else rank
         size = _number(os.environ, "WORLD_SIZE") if size is None else size
         if size is None:
             raise _C.UsageError("init_rpc needs a world_size: workers cannot join later.")
-    return _C.Channel.from_launcher("" if address == "env://" else address, rank, size, None, False)
+    return _C.Communicator.from_launcher(
+        "" if address == "env://" else address, rank, size, None, False
+    )
 
 
 def _number(settings: Mapping[str, str], name: str) -> int | None:

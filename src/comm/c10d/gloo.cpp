@@ -27,13 +27,13 @@ void add_devices(c10d::ProcessGroupGloo::Options& options, const std::string& ad
 
 }  // namespace
 
-GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
+GlooGroup::GlooGroup(GroupInfo info) : info_(std::move(info)) {
   const QuietPipes quiet;
-  const StorePtr store = make_group_store(team_, "store");
+  const StorePtr store = make_group_store(info_, "store");
   const auto backend = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
-  set_up_library(team_, "Gloo",
-                 [=, rank = team_.rank, size = team_.size(), timeout = library_timeout(team_),
-                  address = team_.job->address()] {
+  set_up_library(info_, "Gloo",
+                 [=, rank = info_.rank, size = info_.size(), timeout = library_timeout(info_),
+                  address = info_.job->address()] {
                    // Gloo's threads inherit this policy. They then preempt nobody when they wake,
                    // which is faster where cores are shared.
                    // A refusal costs only speed.
@@ -47,11 +47,11 @@ GlooGroup::GlooGroup(Team team) : team_(std::move(team)) {
                  });
   backend_ = std::move(*backend);
   // Rank 0 may not take its store away while another rank still reads it.
-  team_.job->exchange("connected/" + team_.id, team_.members, "");
+  info_.job->exchange("connected/" + info_.id, info_.members, "");
 }
 
 GlooGroup::~GlooGroup() {
-  if (team_.job->status().failed()) {
+  if (info_.job->status().failed()) {
     // Gloo cannot cancel a call, and its destructor would wait for one that will never end.
     abandon(backend_.release());
   }

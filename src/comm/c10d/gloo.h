@@ -13,20 +13,20 @@ class Backend;
 
 namespace isograd {
 
-/// One of LibTorch's Gloo groups over a channel's ranks.
+/// One of LibTorch's Gloo groups over a communicator's ranks.
 class GlooGroup {
  public:
   /// Collective.
-  explicit GlooGroup(Team team);
+  explicit GlooGroup(GroupInfo info);
   GlooGroup(const GlooGroup&) = delete;
   GlooGroup& operator=(const GlooGroup&) = delete;
   ~GlooGroup();
 
-  [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] const GroupInfo& info() const { return info_; }
   [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
 
  private:
-  Team team_;
+  GroupInfo info_;
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 

@@ -35,7 +35,7 @@ const at::ThreadLocalState& blank_thread_state() {
 class GlooTransport final : public Transport {
  public:
   GlooTransport(std::shared_ptr<GlooGroup> group, GlooOptions options)
-      : group_(std::move(group)), options_(options), team_(group_->team()), size_(team_.size()) {}
+      : group_(std::move(group)), options_(options), info_(group_->info()), size_(info_.size()) {}
 
   [[nodiscard]] std::string_view name() const override { return "gloo"; }
 
@@ -49,8 +49,8 @@ class GlooTransport final : public Transport {
     std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
     const at::Tensor all = at::empty({size_ * own.numel()}, at::kByte);
     gather_bytes(call, all, own, Lookout::Stage::Greeting);
-    check_signatures(team_, call,
-                     {static_cast<const Signature*>(all.data_ptr()), team_.members.size()});
+    check_signatures(info_, call,
+                     {static_cast<const Signature*>(all.data_ptr()), info_.members.size()});
   }
 
   void broadcast(const Call& call, const at::Tensor& data) override {
@@ -111,7 +111,7 @@ class GlooTransport final : public Transport {
     deal(call, sent, at::tensor(at::IntArrayRef(input_counts.data(), input_counts.size())), ones,
          ones);
     for (int rank = 0; rank < size_; ++rank) {
-      check_count(team_, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
+      check_count(info_, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
     }
     deal(call, output, input, output_counts, input_counts);
   }
@@ -137,12 +137,12 @@ class GlooTransport final : public Transport {
 
     const Span span(Activity::Wait, "wait");
     await_library(
-        team_, end, [&] { return team_.need(call); }, (team_.whole ? *team_.whole : team_).members,
+        info_, end, [&] { return info_.need(call); }, (info_.whole ? *info_.whole : info_).members,
         stage);
     try {
       result->value();
     } catch (const std::exception& error) {
-      fail_in_library(team_, "Gloo", call.name(), team_.members, error);
+      fail_in_library(info_, "Gloo", call.name(), info_.members, error);
     }
   }
 
@@ -173,7 +173,7 @@ class GlooTransport final : public Transport {
   /// Sends each rank its share and reduces the own one here, which moves half of an all-reduce.
   void reduce_shares(const Call& call, const at::Tensor& output, const at::Tensor& input,
                      Counts counts, Reduction reduction) {
-    const std::int64_t own = counts[team_.rank];
+    const std::int64_t own = counts[info_.rank];
     const at::Tensor shares = at::empty({own * size_}, input.scalar_type());
     deal(call, shares, input, std::vector<std::int64_t>(size_, own), counts);
     std::vector<const std::byte*> terms(size_);
@@ -187,7 +187,7 @@ class GlooTransport final : public Transport {
 
   const std::shared_ptr<GlooGroup> group_;
   const GlooOptions options_;
-  const Team& team_;
+  const GroupInfo& info_;
   const int size_;
 };
 

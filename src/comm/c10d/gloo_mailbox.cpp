@@ -46,7 +46,7 @@ struct Errand {
 class GlooMailbox final : public Mailbox {
  public:
   explicit GlooMailbox(std::shared_ptr<GlooGroup> group)
-      : group_(std::move(group)), team_(group_->team()) {}
+      : group_(std::move(group)), info_(group_->info()) {}
 
   ~GlooMailbox() override {
     {
@@ -65,7 +65,7 @@ class GlooMailbox final : public Mailbox {
   void start(Transfer transfer) override {
     const QuietPipes quiet;
     const std::scoped_lock lock(mutex_);
-    Errand& errand = errands_.emplace_back(std::move(transfer), team_.timeout);
+    Errand& errand = errands_.emplace_back(std::move(transfer), info_.timeout);
     // Posting here, not on the errand's thread, keeps the caller's order.
     errand.error = attempt(errand, [&] { post(errand); });
     errand.thread = std::thread([this, &errand] { run(errand); });
@@ -89,7 +89,7 @@ class GlooMailbox final : public Mailbox {
       } catch (const Error&) {
         throw;
       } catch (const std::exception& error) {
-        fail_in_library(team_, "Gloo", errand.transfer.name(team_), errand.transfer.peers(team_),
+        fail_in_library(info_, "Gloo", errand.transfer.name(info_), errand.transfer.peers(info_),
                         error);
       }
     } catch (const Error&) {
@@ -99,7 +99,7 @@ class GlooMailbox final : public Mailbox {
   }
 
   void post(Errand& errand) {
-    team_.job->status().check();
+    info_.job->status().check();
     const Transfer& transfer = errand.transfer;
     c10d::Backend& backend = group_->backend();
     if (transfer.direction == Transfer::Direction::Receive) {
@@ -126,7 +126,7 @@ class GlooMailbox final : public Mailbox {
     }
     const auto work = errand.works[index];
     lock.unlock();
-    return work->wait(library_timeout(team_));
+    return work->wait(library_timeout(info_));
   }
 
   /// Returns the sender.
@@ -135,7 +135,7 @@ class GlooMailbox final : public Mailbox {
     const Transfer& transfer = errand.transfer;
     const int sender = transfer.peer == kAnyRank ? errand.works[0]->sourceRank() : transfer.peer;
     const auto& header = *static_cast<const Header*>(errand.header[0].data_ptr());
-    header.envelope.check(transfer, sender, team_);
+    header.envelope.check(transfer, sender, info_);
     if (transfer.data.numel() > 0) {
       errand.works.push_back(
           group_->backend().recv(errand.data, sender, static_cast<int>(header.data_tag)));
@@ -184,14 +184,14 @@ class GlooMailbox final : public Mailbox {
       return;
     }
     if (errand.deadline.passed()) {
-      fail_overdue(team_, transfer);
+      fail_overdue(info_, transfer);
     }
     // A receive from any rank can outlast the departure of some.
     const bool greeting = transfer.peer != kAnyRank && !errand.greeted;
     if (const auto missing =
-            errand.lookout.missing(*team_.job, transfer.peers(team_),
+            errand.lookout.missing(*info_.job, transfer.peers(info_),
                                    greeting ? Lookout::Stage::Greeting : Lookout::Stage::Data)) {
-      team_.job->fail_without(*missing, transfer.name(team_));
+      info_.job->fail_without(*missing, transfer.name(info_));
     }
   }
 
@@ -211,7 +211,7 @@ class GlooMailbox final : public Mailbox {
             ended.splice(ended.end(), errands_, current);
           }
         }
-        team_.job->status().check();
+        info_.job->status().check();
         std::ranges::for_each(errands_, [&](Errand& errand) { check(errand); });
       } catch (const Error&) {
         cancel_all(std::current_exception());
@@ -227,7 +227,7 @@ class GlooMailbox final : public Mailbox {
   }
 
   const std::shared_ptr<GlooGroup> group_;
-  const Team& team_;
+  const GroupInfo& info_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<Errand> errands_;

@@ -18,40 +18,40 @@ constexpr Milliseconds kGraceAfterLeaving{5000};
 
 }  // namespace
 
-StorePtr make_group_store(const Team& team, const std::string& purpose) {
+StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
   ServedStore served;
-  if (team.rank == 0) {
-    served = serve_store(team.job->address(), 0, team.timeout);
+  if (info.rank == 0) {
+    served = serve_store(info.job->address(), 0, info.timeout);
   }
-  const auto offers = team.job->exchange(text(purpose, "/", team.id), team.members,
-                                         text(team.job->address(), " ", served.port));
+  const auto offers = info.job->exchange(text(purpose, "/", info.id), info.members,
+                                         text(info.job->address(), " ", served.port));
   std::string address;
   std::uint16_t port = 0;
   std::istringstream(offers.front()) >> address >> port;
-  if (team.rank == 0) {
+  if (info.rank == 0) {
     return served.store;
   }
   const auto store = std::make_shared<StorePtr>();
-  set_up_library(team, "a group's store", [=, deadline = Deadline(library_timeout(team))] {
+  set_up_library(info, "a group's store", [=, deadline = Deadline(library_timeout(info))] {
     *store = connect_store(address, port, deadline);
   });
   return *store;
 }
 
-void await_library(const Team& team, const std::future<void>& end,
+void await_library(const GroupInfo& info, const std::future<void>& end,
                    const std::function<Need()>& need, std::span<const int> peers,
                    Lookout::Stage stage) {
-  Wait wait(*team.job, team.timeout, need);
+  Wait wait(*info.job, info.timeout, need);
   Lookout lookout;
   while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
     wait.check({});
-    if (const auto missing = lookout.missing(*team.job, peers, stage)) {
-      team.job->fail_without(*missing, need().call);
+    if (const auto missing = lookout.missing(*info.job, peers, stage)) {
+      info.job->fail_without(*missing, need().call);
     }
   }
 }
 
-void set_up_library(const Team& team, const char* library, std::function<void()> step,
+void set_up_library(const GroupInfo& info, const char* library, std::function<void()> step,
                     Milliseconds news_delay) {
   std::packaged_task<void()> task(std::move(step));
   std::future<void> result = task.get_future();
@@ -59,12 +59,12 @@ void set_up_library(const Team& team, const char* library, std::function<void()>
 
   const std::string call = text("the set-up of ", library);
   await_library(
-      team, result, [&] { return Need{.call = call, .ranks = team.members}; }, team.members,
+      info, result, [&] { return Need{.call = call, .ranks = info.members}; }, info.members,
       Lookout::Stage::Greeting);
   try {
     result.get();
   } catch (const std::exception& error) {
-    fail_in_library(team, library, call, team.members, error, news_delay);
+    fail_in_library(info, library, call, info.members, error, news_delay);
   }
 }
 
@@ -83,14 +83,14 @@ std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {
   return bytes;
 }
 
-Milliseconds library_timeout(const Team& team) {
-  return Deadline(team.timeout).remaining() + std::chrono::seconds(30);
+Milliseconds library_timeout(const GroupInfo& info) {
+  return Deadline(info.timeout).remaining() + std::chrono::seconds(30);
 }
 
-void fail_in_library(const Team& team, const char* library, const std::string& call,
+void fail_in_library(const GroupInfo& info, const char* library, const std::string& call,
                      std::span<const int> peers, const std::exception& error,
                      Milliseconds news_delay) {
-  Job& job = *team.job;
+  Job& job = *info.job;
   const Deadline deadline(news_delay);
   const auto fail_if_any = [&](Presence presence) {
     job.status().check();

@@ -22,20 +22,21 @@ constexpr Milliseconds kDeviceNewsDelay{15000};
 
 /// Collective. The first rank serves a store for one process group alone, so no other rank has to
 /// stay for it. `purpose` tells it from the team's other stores.
-StorePtr make_group_store(const Team& team, const std::string& purpose);
+StorePtr make_group_store(const GroupInfo& info, const std::string& purpose);
 
 /// Runs `step` of setting `library` up. Libraries cannot be interrupted, so it runs on a thread
 /// that is left behind if the job fails or a rank goes, and must own all that it uses.
-void set_up_library(const Team& team, const char* library, std::function<void()> step,
+void set_up_library(const GroupInfo& info, const char* library, std::function<void()> step,
                     Milliseconds news_delay = kNewsDelay);
 
 /// Longer than the team's, whose errors say more.
-Milliseconds library_timeout(const Team& team);
+Milliseconds library_timeout(const GroupInfo& info);
 
 /// Turns one of `library`'s errors into the job's failure. It names the first of `peers`, the ranks
 /// of the job that the call involves, that has gone.
-[[noreturn]] void fail_in_library(const Team& team, const char* library, const std::string& call,
-                                  std::span<const int> peers, const std::exception& error,
+[[noreturn]] void fail_in_library(const GroupInfo& info, const char* library,
+                                  const std::string& call, std::span<const int> peers,
+                                  const std::exception& error,
                                   Milliseconds news_delay = kNewsDelay);
 
 /// Takes a process group that must never be destroyed. It stays reachable, so that a leak checker
@@ -61,7 +62,7 @@ class Lookout {
 
 /// Blocks until a library's call has come to its `end`. Throws if the job fails first, or if one of
 /// `peers` goes.
-void await_library(const Team& team, const std::future<void>& end,
+void await_library(const GroupInfo& info, const std::future<void>& end,
                    const std::function<Need()>& need, std::span<const int> peers,
                    Lookout::Stage stage);
 

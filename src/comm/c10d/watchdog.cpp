@@ -11,8 +11,8 @@
 
 namespace isograd {
 
-Watchdog::Watchdog(Team team, BackendPtr backend, Calls calls)
-    : team_(std::move(team)), backend_(std::move(backend)), calls_(calls) {
+Watchdog::Watchdog(GroupInfo info, BackendPtr backend, Calls calls)
+    : info_(std::move(info)), backend_(std::move(backend)), calls_(calls) {
   // Handlers run latest first, so this one comes before that which shuts the device down.
   static std::once_flag once;
   std::call_once(once, [] { static_cast<void>(std::atexit(AtExit::run_all)); });
@@ -44,7 +44,7 @@ void Watchdog::stop() {
 }
 
 void Watchdog::launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue) {
-  const auto pending = std::make_shared<Pending>(Pending{call, Deadline(team_.timeout)});
+  const auto pending = std::make_shared<Pending>(Pending{call, Deadline(info_.timeout)});
   std::unique_lock lock(mutex_);
   pending_.push_back(pending);
   lock.unlock();
@@ -66,13 +66,13 @@ void Watchdog::check(std::unique_lock<std::mutex>& lock) {
   const std::string call =
       pending_.empty() ? "the calls on its device" : pending_.front()->call.name();
   lock.unlock();
-  Job& job = *team_.job;
+  Job& job = *info_.job;
   job.status().check();
-  if (const auto missing = lookout_.missing(job, team_.members, Lookout::Stage::Data)) {
+  if (const auto missing = lookout_.missing(job, info_.members, Lookout::Stage::Data)) {
     job.fail_without(*missing, call);
   }
   if (calls_ == Calls::Seen && backend_->getError() != c10d::ErrorType::SUCCESS) {
-    fail_in_library(team_, backend_->getBackendName().c_str(), call, team_.members,
+    fail_in_library(info_, backend_->getBackendName().c_str(), call, info_.members,
                     std::runtime_error("see its log on stderr."), kDeviceNewsDelay);
   }
   if (overdue) {
@@ -92,7 +92,7 @@ void Watchdog::watch() {
     } while (!closing_ || !pending_.empty());
   } catch (const Error& error) {
     // The thread that waits for the device may read what the calls left before it sees the error.
-    warn(text("rank ", team_.job->rank(), " aborts the ", backend_->getBackendName(),
+    warn(text("rank ", info_.job->rank(), " aborts the ", backend_->getBackendName(),
               " calls in flight, whose results are undefined. ", error.what()));
     abort();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

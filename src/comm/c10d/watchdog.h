@@ -22,8 +22,8 @@ class Watchdog {
   /// Whether all of the group's calls are made through `launch`.
   enum class Calls : std::uint8_t { Seen, Unseen };
 
-  /// `team`'s job must outlive this.
-  Watchdog(Team team, BackendPtr backend, Calls calls);
+  /// `info`'s job must outlive this.
+  Watchdog(GroupInfo info, BackendPtr backend, Calls calls);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
@@ -47,7 +47,7 @@ class Watchdog {
   /// Throws the job's failure if the pending calls cannot end.
   void check(std::unique_lock<std::mutex>& lock);
 
-  const Team team_;
+  const GroupInfo info_;
   const BackendPtr backend_;
   const Calls calls_;
   Lookout lookout_;

@@ -31,18 +31,18 @@ std::size_t slot_offset(int ranks, std::size_t chunk_bytes, std::uint64_t index)
 
 }  // namespace
 
-std::shared_ptr<Board> Board::connect(const Team& team, const std::shared_ptr<Host>& host,
+std::shared_ptr<Board> Board::connect(const GroupInfo& info, const std::shared_ptr<Host>& host,
                                       std::size_t chunk_bytes) {
-  const std::size_t chunk = round_up(chunk_bytes, std::size_t{16} * team.size());
+  const std::size_t chunk = round_up(chunk_bytes, std::size_t{16} * info.size());
   Mapping own;
-  if (host->shares_with(team.members)) {
+  if (host->shares_with(info.members)) {
     try {
-      own = host->heap()->allocate(slot_offset(team.size(), chunk, 2));
+      own = host->heap()->allocate(slot_offset(info.size(), chunk, 2));
       state_of(own).open = true;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the empty offer says so.
     }
   }
-  const auto offers = team.job->exchange("board/" + team.id, team.members,
+  const auto offers = info.job->exchange("board/" + info.id, info.members,
                                          own ? std::to_string(own.extent().offset) : "");
   if (std::ranges::any_of(offers, &std::string::empty)) {
     if (own) {
@@ -50,30 +50,30 @@ std::shared_ptr<Board> Board::connect(const Team& team, const std::shared_ptr<Ho
     }
     return nullptr;
   }
-  std::vector<Mapping> blocks(team.size());
-  for (int rank = 0; rank < team.size(); ++rank) {
-    if (rank != team.rank) {
-      blocks[rank] = host->map(team.members[rank], {std::stoull(offers[rank]), own.extent().bytes});
+  std::vector<Mapping> blocks(info.size());
+  for (int rank = 0; rank < info.size(); ++rank) {
+    if (rank != info.rank) {
+      blocks[rank] = host->map(info.members[rank], {std::stoull(offers[rank]), own.extent().bytes});
     }
   }
-  blocks[team.rank] = std::move(own);
-  return std::make_shared<Board>(team, host, chunk, std::move(blocks));
+  blocks[info.rank] = std::move(own);
+  return std::make_shared<Board>(info, host, chunk, std::move(blocks));
 }
 
-Board::Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+Board::Board(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
              std::vector<Mapping> blocks)
-    : team_(std::move(team)),
+    : info_(std::move(info)),
       host_(std::move(host)),
       chunk_bytes_(chunk_bytes),
       blocks_(std::move(blocks)) {}
 
 Board::~Board() {
-  state_of(blocks_[team_.rank]).open = false;
+  state_of(blocks_[info_.rank]).open = false;
   std::map<int, std::uint64_t> offsets;
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    offsets[team_.members[rank]] = blocks_[rank].extent().offset + offsetof(State, open);
+  for (int rank = 0; rank < info_.size(); ++rank) {
+    offsets[info_.members[rank]] = blocks_[rank].extent().offset + offsetof(State, open);
   }
-  extras_.push_back(std::move(blocks_[team_.rank]));
+  extras_.push_back(std::move(blocks_[info_.rank]));
   // The host owns the heap, which owns this function.
   host_->heap()->free_when(std::move(extras_), [offsets, owner = std::weak_ptr(host_)] {
     const std::shared_ptr<Host> host = owner.lock();
@@ -89,7 +89,7 @@ Board::Lane& Board::lane(int owner, int peer) const {
 
 Board::Slot& Board::slot(int owner, std::uint64_t step) const {
   return *reinterpret_cast<Slot*>(blocks_[owner].data() +
-                                  slot_offset(team_.size(), chunk_bytes_, step % 2));
+                                  slot_offset(info_.size(), chunk_bytes_, step % 2));
 }
 
 const Mapping& Board::allocate(std::size_t bytes) {
@@ -97,12 +97,12 @@ const Mapping& Board::allocate(std::size_t bytes) {
 }
 
 bool Board::has_gone(int rank) const {
-  return team_.job->status().presence(team_.members[rank]) != Presence::Here ||
+  return info_.job->status().presence(info_.members[rank]) != Presence::Here ||
          !state_of(blocks_[rank]).open;
 }
 
 void Board::mark_broken() {
-  state_of(blocks_[team_.rank]).broken = true;
+  state_of(blocks_[info_.rank]).broken = true;
 }
 
 bool Board::is_broken(int rank) const {

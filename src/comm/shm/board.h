@@ -11,11 +11,11 @@
 
 namespace isograd {
 
-/// A channel's shared memory: one block per rank, which only that rank writes to.
+/// A communicator's shared memory: one block per rank, which only that rank writes to.
 ///
 ///     | state | lane to rank 0 | lane to rank 1 | ... | slot 0 | slot 1 |
 ///
-/// Lanes serve the mailbox and slots the collectives. Ranks are those of the channel.
+/// Lanes serve the mailbox and slots the collectives. Ranks are those of the communicator.
 class Board {
  public:
   static constexpr std::size_t kLine = 64;
@@ -40,17 +40,17 @@ class Board {
   };
 
   /// Collective. Null on all ranks unless each can map every other's memory.
-  static std::shared_ptr<Board> connect(const Team& team, const std::shared_ptr<Host>& host,
+  static std::shared_ptr<Board> connect(const GroupInfo& info, const std::shared_ptr<Host>& host,
                                         std::size_t chunk_bytes);
 
-  Board(Team team, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+  Board(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
         std::vector<Mapping> blocks);
   Board(const Board&) = delete;
   Board& operator=(const Board&) = delete;
   /// The memory stays until the peers have closed their boards too.
   ~Board();
 
-  [[nodiscard]] const Team& team() const { return team_; }
+  [[nodiscard]] const GroupInfo& info() const { return info_; }
   [[nodiscard]] const Host& host() const { return *host_; }
   /// A multiple of 16 bytes for each rank, so it divides among them for any dtype.
   [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
@@ -67,7 +67,7 @@ class Board {
   [[nodiscard]] bool is_broken(int rank) const;
 
  private:
-  Team team_;
+  GroupInfo info_;
   std::shared_ptr<Host> host_;
   std::size_t chunk_bytes_;
   std::vector<Mapping> blocks_;

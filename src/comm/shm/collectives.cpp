@@ -74,9 +74,9 @@ class ShmTransport final : public Transport, PiecewiseTransport {
  public:
   explicit ShmTransport(std::shared_ptr<Board> board)
       : board_(std::move(board)),
-        team_(board_->team()),
-        rank_(team_.rank),
-        size_(team_.size()),
+        info_(board_->info()),
+        rank_(info_.rank),
+        size_(info_.size()),
         chunk_(board_->chunk_bytes()),
         signatures_(size_),
         terms_(size_),
@@ -219,7 +219,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     std::int64_t longest = 0;
     for (int rank = 0; rank < size_; ++rank) {
       const Counts sent(reinterpret_cast<const std::int64_t*>(incoming(rank)), size_);
-      check_count(team_, call, rank, sent[rank_], output_counts[rank]);
+      check_count(info_, call, rank, sent[rank_], output_counts[rank]);
       longest = std::max(longest, std::ranges::max(sent));
     }
 
@@ -266,11 +266,11 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     };
     // The last rank to arrive is sure to see all the others, so only such a rank wakes them.
     if (all_arrived()) {
-      for (const int member : team_.members) {
+      for (const int member : info_.members) {
         board_->host().wake(member);
       }
     } else if (const Span span(Activity::Wait, "wait"); !board_->host().spin(all_arrived)) {
-      Wait wait(*team_.job, team_.timeout, [&] { return team_.need(call); });
+      Wait wait(*info_.job, info_.timeout, [&] { return info_.need(call); });
       while (!board_->host().sleep(all_arrived)) {
         wait.check(late_ranks(call));
       }
@@ -278,16 +278,16 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     for (int rank = 0; rank < size_; ++rank) {
       signatures_[rank] = board_->slot(rank, step_).signature;
     }
-    check_signatures(team_, call, signatures_);
+    check_signatures(info_, call, signatures_);
   }
 
   /// Fails the job if one of them has gone.
   std::vector<int> late_ranks(const Call& call) {
     // The rank that this one waits for may have given up on another host, and its news be lost.
     for (const int member :
-         team_.whole ? std::span(team_.whole->members) : std::span<const int>()) {
-      if (team_.job->status().presence(member) == Presence::Silent) {
-        team_.job->fail_without(member, call.name());
+         info_.whole ? std::span(info_.whole->members) : std::span<const int>()) {
+      if (info_.job->status().presence(member) == Presence::Silent) {
+        info_.job->fail_without(member, call.name());
       }
     }
     std::vector<int> late;
@@ -296,9 +296,9 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       const bool gone = board_->has_gone(rank);
       if (!has_arrived(rank)) {
         if (gone) {
-          team_.job->fail_without(team_.members[rank], call.name());
+          info_.job->fail_without(info_.members[rank], call.name());
         }
-        late.push_back(team_.members[rank]);
+        late.push_back(info_.members[rank]);
       }
     }
     return late;
@@ -380,7 +380,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       }
       Mapping& block = view.blocks[location.block.offset];
       if (!block) {
-        block = board_->host().map(team_.members[rank], location.block);
+        block = board_->host().map(info_.members[rank], location.block);
       }
       tensors[rank] = block.data() + location.start;
     }
@@ -413,13 +413,13 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
     for (int rank = 0; rank < size_; ++rank) {
       if (board_->is_broken(rank)) {
-        team_.job->fail_without(team_.members[rank], call.name());
+        info_.job->fail_without(info_.members[rank], call.name());
       }
     }
   }
 
   const std::shared_ptr<Board> board_;
-  const Team& team_;
+  const GroupInfo& info_;
   const int rank_;
   const int size_;
   const std::size_t chunk_;

@@ -57,9 +57,9 @@ class ShmMailbox final : public Mailbox {
  public:
   explicit ShmMailbox(std::shared_ptr<Board> board)
       : board_(std::move(board)),
-        team_(board_->team()),
+        info_(board_->info()),
         ring_bytes_(2 * board_->chunk_bytes()),
-        routes_(team_.size()) {}
+        routes_(info_.size()) {}
 
   ~ShmMailbox() override {
     {
@@ -68,7 +68,7 @@ class ShmMailbox final : public Mailbox {
     }
     wanted_.notify_all();
     if (thread_.joinable()) {
-      board_->host().wake(team_.members[team_.rank]);
+      board_->host().wake(info_.members[info_.rank]);
       thread_.join();
     }
     fail_all(std::make_exception_ptr(UsageError("The group was destroyed during the call.")));
@@ -144,7 +144,7 @@ class ShmMailbox final : public Mailbox {
     {
       const std::scoped_lock lock(mutex_);
       try {
-        team_.job->status().check();
+        info_.job->status().check();
         action();
       } catch (const std::exception& cause) {
         error = fail_job(cause);
@@ -159,14 +159,14 @@ class ShmMailbox final : public Mailbox {
       fail_all(error);
     }
     if (error || !finished.empty()) {
-      board_->host().wake(team_.members[team_.rank]);  // Another thread may be waiting for these.
+      board_->host().wake(info_.members[info_.rank]);  // Another thread may be waiting for these.
     }
   }
 
   /// Returns the job's failure. Even a local error is fatal, since it leaves a message half moved.
   [[nodiscard]] std::exception_ptr fail_job(const std::exception& cause) const {
-    return team_.job->give_up(
-        Fault::Peer, text("Rank ", team_.job->rank(), " could not move a message: ", cause.what()));
+    return info_.job->give_up(
+        Fault::Peer, text("Rank ", info_.job->rank(), " could not move a message: ", cause.what()));
   }
 
   void fail_all(const std::exception_ptr& error) {
@@ -203,7 +203,7 @@ class ShmMailbox final : public Mailbox {
   void post(Transfer transfer) {
     const std::scoped_lock lock(mutex_);
     ++pending_;
-    Pending pending{std::move(transfer), Deadline(team_.timeout)};
+    Pending pending{std::move(transfer), Deadline(info_.timeout)};
     if (pending.transfer.direction == Transfer::Direction::Send) {
       routes_[pending.transfer.peer].sends.push_back(std::move(pending));
     } else {
@@ -229,11 +229,11 @@ class ShmMailbox final : public Mailbox {
     }
     bool moved = false;
     bool stalled = false;
-    for (int peer = 0; peer < team_.size(); ++peer) {
+    for (int peer = 0; peer < info_.size(); ++peer) {
       moved |= push(peer);
       stalled |= !routes_[peer].sends.empty();
     }
-    for (int peer = 0; peer < team_.size(); ++peer) {
+    for (int peer = 0; peer < info_.size(); ++peer) {
       // A stalled sender reads everything, so that ranks that all send first cannot deadlock.
       while ((stalled || is_awaited(peer)) && pull(peer)) {
         moved = true;
@@ -257,7 +257,7 @@ class ShmMailbox final : public Mailbox {
 
   bool push(int peer) {
     Route& route = routes_[peer];
-    Board::Lane& lane = board_->lane(team_.rank, peer);
+    Board::Lane& lane = board_->lane(info_.rank, peer);
     if (route.sends.empty()) {
       return false;
     }
@@ -268,7 +268,7 @@ class ShmMailbox final : public Mailbox {
     }
     const std::uint64_t before = lane.written.load();
     // One ring's worth at most, so that an asynchronous send returns soon.
-    const std::uint64_t limit = board_->lane(peer, team_.rank).consumed.load() + ring_bytes_;
+    const std::uint64_t limit = board_->lane(peer, info_.rank).consumed.load() + ring_bytes_;
     for (std::uint64_t written = before; !route.sends.empty() && written < limit;) {
       Pending& send = route.sends.front();
       const Envelope envelope = Envelope::of(send.transfer);
@@ -284,7 +284,7 @@ class ShmMailbox final : public Mailbox {
       send.sent += length;
       lane.written.store(written);
       if (!in_envelope || written == limit || send.sent == total) {
-        board_->host().wake(team_.members[peer]);
+        board_->host().wake(info_.members[peer]);
       }
       if (send.sent == total) {
         finished_.push_back({std::move(send.transfer), peer});
@@ -297,13 +297,13 @@ class ShmMailbox final : public Mailbox {
   /// Reads an envelope or some data from `peer`'s ring, if there is any.
   bool pull(int peer) {
     Route& route = routes_[peer];
-    const Board::Lane& lane = board_->lane(peer, team_.rank);
-    const std::uint64_t available = lane.written.load() - board_->lane(team_.rank, peer).consumed;
+    const Board::Lane& lane = board_->lane(peer, info_.rank);
+    const std::uint64_t available = lane.written.load() - board_->lane(info_.rank, peer).consumed;
     if (available < (route.arriving == nullptr ? sizeof(Envelope) : 1)) {
       return false;
     }
     if (!route.in_ring) {
-      route.in_ring = board_->host().map(team_.members[peer], lane.ring);
+      route.in_ring = board_->host().map(info_.members[peer], lane.ring);
     }
     if (route.arriving == nullptr) {
       Arrival& arrival = arrivals_.emplace_back();
@@ -329,14 +329,14 @@ class ShmMailbox final : public Mailbox {
   }
 
   void read(int peer, std::byte* to, std::size_t bytes) {
-    std::atomic<std::uint64_t>& consumed = board_->lane(team_.rank, peer).consumed;
+    std::atomic<std::uint64_t>& consumed = board_->lane(info_.rank, peer).consumed;
     for (std::size_t done = 0; done < bytes;) {
       const std::size_t length = run_length(consumed, bytes - done);
       std::memcpy(to + done, routes_[peer].in_ring.data() + (consumed % ring_bytes_), length);
       done += length;
       consumed += length;
     }
-    board_->host().wake(team_.members[peer]);
+    board_->host().wake(info_.members[peer]);
   }
 
   /// Gives `arrival` the first receive that matches it.
@@ -345,7 +345,7 @@ class ShmMailbox final : public Mailbox {
       return matches(pending.transfer, arrival.sender, arrival.envelope);
     });
     if (!arrival.receive && receive != receives_.end()) {
-      arrival.envelope.check(receive->transfer, arrival.sender, team_);
+      arrival.envelope.check(receive->transfer, arrival.sender, info_);
       arrival.receive = std::move(*receive);
       arrival.receive->transfer.peer = arrival.sender;
       receives_.erase(receive);
@@ -362,9 +362,9 @@ class ShmMailbox final : public Mailbox {
 
   /// Fails the job if a transfer is overdue or its peer has gone.
   void check_peers() {
-    std::vector<bool> gone(team_.size());
-    for (int peer = 0; peer < team_.size(); ++peer) {
-      gone[peer] = peer == team_.rank || board_->has_gone(peer);
+    std::vector<bool> gone(info_.size());
+    for (int peer = 0; peer < info_.size(); ++peer) {
+      gone[peer] = peer == info_.rank || board_->has_gone(peer);
     }
     // A rank may write its last message and go at once.
     if (advance_locked()) {
@@ -374,17 +374,17 @@ class ShmMailbox final : public Mailbox {
     for_each_pending([&](const Pending& pending) {
       const int peer = pending.transfer.peer;
       if (peer == kAnyRank ? all_gone : gone[peer]) {
-        const int missing = peer == kAnyRank ? (team_.rank + 1) % team_.size() : peer;
-        team_.job->fail_without(team_.members[missing], pending.transfer.name(team_));
+        const int missing = peer == kAnyRank ? (info_.rank + 1) % info_.size() : peer;
+        info_.job->fail_without(info_.members[missing], pending.transfer.name(info_));
       }
       if (pending.deadline.passed()) {
-        fail_overdue(team_, pending.transfer);
+        fail_overdue(info_, pending.transfer);
       }
     });
   }
 
   const std::shared_ptr<Board> board_;
-  const Team& team_;
+  const GroupInfo& info_;
   const std::size_t ring_bytes_;
   std::mutex mutex_;
   std::condition_variable wanted_;

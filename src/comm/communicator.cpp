@@ -1,4 +1,4 @@
-#include "comm/channel.h"
+#include "comm/communicator.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
@@ -52,65 +52,66 @@ void check_settings(Job& job, const Settings& settings) {
 
 }  // namespace
 
-const Team& Session::team() const {
-  return channel_.team();
+const GroupInfo& CallScope::info() const {
+  return comm_.info();
 }
 
-PiecewiseTransport* Session::piecewise() const {
-  return channel_.transport_->piecewise();
+PiecewiseTransport* CallScope::piecewise() const {
+  return comm_.transport_->piecewise();
 }
 
-void Session::perform(const Operation& operation) const {
-  Transport& host = *channel_.transport_;
+void CallScope::perform(const Operation& operation) const {
+  Transport& host = *comm_.transport_;
   if (operation.device().is_cpu()) {
-    operation.perform(host, team(), call(operation));
+    operation.perform(host, info(), call(operation));
     return;
   }
-  const DeviceLink& link = channel_.link_for(operation, call(operation));
-  if (Transport* communicator = link.communicator_for(operation.signature)) {
-    operation.compare(host, team(), call(operation));
-    operation.perform(*communicator, team(), call(operation));
+  const DeviceLink& link = comm_.link_for(operation, call(operation));
+  if (Transport* transport = link.transport_for(operation.signature)) {
+    operation.compare(host, info(), call(operation));
+    operation.perform(*transport, info(), call(operation));
     return;
   }
   StagedOperation staged(operation);
-  staged.await().perform(host, team(), call(operation));
+  staged.await().perform(host, info(), call(operation));
   staged.deliver();
 }
 
-std::shared_ptr<Channel> Channel::start_job(int rank, int size, const MeetingPoint& point,
-                                            const Settings& settings) {
+std::shared_ptr<Communicator> Communicator::start_job(int rank, int size, const MeetingPoint& point,
+                                                      const Settings& settings) {
   // Before the ranks meet, so that none can end the timeline before all have it open.
   const auto member = std::make_shared<Member>(trace::Recorder::enlist(settings.trace, rank, size));
   auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
   member->job = make_process_local<Job>(rank, size, std::move(monitor), settings);
-  Fabric fabric{settings, {member, member->job.get()}};
-  check_settings(*fabric.job, settings);
-  fabric.host = std::make_shared<Host>(*fabric.job);
-  return open(fabric, "world", fabric.job->everyone(), settings.timeout);
+  JobContext context{settings, {member, member->job.get()}};
+  check_settings(*context.job, settings);
+  context.host = std::make_shared<Host>(*context.job);
+  return open(context, "world", context.job->everyone(), settings.timeout);
 }
 
-std::shared_ptr<Channel> Channel::open(const Fabric& fabric, std::string id,
-                                       std::vector<int> members, Milliseconds timeout) {
-  const auto rank = std::ranges::find(members, fabric.job->rank()) - members.begin();
-  Team team{fabric.job.get(), std::move(id), std::move(members), static_cast<int>(rank), timeout};
-  return {new Channel(fabric, std::move(team)), [origin = Origin()](Channel* channel) {
+std::shared_ptr<Communicator> Communicator::open(const JobContext& context, std::string id,
+                                                 std::vector<int> members, Milliseconds timeout) {
+  const auto rank = std::ranges::find(members, context.job->rank()) - members.begin();
+  GroupInfo info{context.job.get(), std::move(id), std::move(members), static_cast<int>(rank),
+                 timeout};
+  return {new Communicator(context, std::move(info)), [origin = Origin()](Communicator* comm) {
             if (!origin.is_this_process()) {
               return;
             }
             if (Wait::on_background_thread()) {
               // A callback has dropped the last handle, perhaps on a thread that must be joined.
-              std::thread([channel] { delete channel; }).detach();
+              std::thread([comm] { delete comm; }).detach();
             } else {
-              delete channel;
+              delete comm;
             }
           }};
 }
 
-Channel::Channel(Fabric fabric, Team team)
-    : fabric_(std::move(fabric)),
-      shared_team_(std::make_shared<Team>(std::move(team))),
-      team_(*shared_team_),
-      ledger_(job(), team_.id) {
+Communicator::Communicator(JobContext context, GroupInfo info)
+    : context_(std::move(context)),
+      shared_info_(std::make_shared<GroupInfo>(std::move(info))),
+      info_(*shared_info_),
+      ledger_(job(), info_.id) {
   try {
     connect();
   } catch (const std::exception& error) {
@@ -121,31 +122,32 @@ Channel::Channel(Fabric fabric, Team team)
   at_exit_.emplace([this] { drain(); });
 }
 
-void Channel::connect() {
-  const bool may_share = fabric_.settings.transport == TransportChoice::Automatic;
-  if (const auto board =
-          may_share ? Board::connect(team_, fabric_.host, fabric_.settings.chunk_bytes) : nullptr) {
+void Communicator::connect() {
+  const bool may_share = context_.settings.transport == TransportChoice::Automatic;
+  if (const auto board = may_share
+                             ? Board::connect(info_, context_.host, context_.settings.chunk_bytes)
+                             : nullptr) {
     transport_ = make_shm_transport(board);
-    courier_.emplace(fabric_.job, shared_team_, ledger_, make_shm_mailbox(board));
+    courier_.emplace(context_.job, shared_info_, ledger_, make_shm_mailbox(board));
   } else {
-    const auto gloo = std::make_shared<GlooGroup>(team_);
-    const bool exact = fabric_.settings.exact;
-    transport_ = may_share && !exact ? make_layered_transport(shared_team_, gloo, fabric_.host,
-                                                              fabric_.settings.chunk_bytes)
+    const auto gloo = std::make_shared<GlooGroup>(info_);
+    const bool exact = context_.settings.exact;
+    transport_ = may_share && !exact ? make_layered_transport(shared_info_, gloo, context_.host,
+                                                              context_.settings.chunk_bytes)
                                      : nullptr;
     if (!transport_) {
       transport_ = make_gloo_transport(gloo, {.keeps_rank_order = exact});
     }
-    courier_.emplace(fabric_.job, shared_team_, ledger_, make_gloo_mailbox(gloo));
+    courier_.emplace(context_.job, shared_info_, ledger_, make_gloo_mailbox(gloo));
   }
 }
 
-Channel::~Channel() {
+Communicator::~Communicator() {
   at_exit_.reset();
   drain();
 }
 
-void Channel::drain() {
+void Communicator::drain() {
   std::vector<CompletionPtr> pending = courier_->take_sends();
   pending.push_back(queue_.last_pending());
   const Deadline deadline(kDrainLimit);
@@ -159,72 +161,72 @@ void Channel::drain() {
   }
 }
 
-at::Tensor Channel::allocate(std::int64_t count, at::ScalarType dtype) const {
+at::Tensor Communicator::allocate(std::int64_t count, at::ScalarType dtype) const {
   check_origin(origin_);
   return transport_->allocate(count, dtype);
 }
 
-std::shared_ptr<Channel> Channel::split(int color, int key) {
-  const at::Tensor choices = at::empty({team_.size(), 2}, at::kInt);
-  run(nullptr, [&](const Session& session) {
-    session.perform(Operation::barrier(Kind::Split));
-    session.perform(Operation::all_gather(team_, choices, at::tensor({color, key}, at::kInt)));
+std::shared_ptr<Communicator> Communicator::split(int color, int key) {
+  const at::Tensor choices = at::empty({info_.size(), 2}, at::kInt);
+  run(nullptr, [&](const CallScope& scope) {
+    scope.perform(Operation::barrier(Kind::Split));
+    scope.perform(Operation::all_gather(info_, choices, at::tensor({color, key}, at::kInt)));
   });
 
   const auto choice = choices.accessor<int, 2>();
   std::vector<int> members;
-  for (int rank = 0; rank < team_.size(); ++rank) {
+  for (int rank = 0; rank < info_.size(); ++rank) {
     if (choice[rank][0] == color) {
       members.push_back(rank);
     }
   }
   std::ranges::stable_sort(members, {}, [&](int rank) { return choice[rank][1]; });
   for (int& member : members) {
-    member = team_.members[member];
+    member = info_.members[member];
   }
-  return open(fabric_, text(team_.id, "/", ++children_, ":", color), members, team_.timeout);
+  return open(context_, text(info_.id, "/", ++children_, ":", color), members, info_.timeout);
 }
 
-std::shared_ptr<Channel> Channel::duplicate() {
+std::shared_ptr<Communicator> Communicator::duplicate() {
   run(Operation::barrier(Kind::Wrap));
-  return open(fabric_, text(team_.id, "/", ++children_), team_.members, team_.timeout);
+  return open(context_, text(info_.id, "/", ++children_), info_.members, info_.timeout);
 }
 
-Call Channel::count_call(const char* purpose, const Signature& signature) {
+Call Communicator::count_call(const char* purpose, const Signature& signature) {
   check_origin(origin_);
   return {signature, ledger_.count_collective(title_of(purpose, signature.kind)), purpose};
 }
 
-void Channel::execute(const Call& call, c10::function_ref<void(const Session&)> task) {
+void Communicator::execute(const Call& call, c10::function_ref<void(const CallScope&)> task) {
   job().status().check();
   try {
-    task(Session(*this, call.number, call.purpose));
+    task(CallScope(*this, call.number, call.purpose));
   } catch (const std::exception& error) {
     job().status().check();
     job().fail(Fault::Peer, text("Rank ", job().rank(), " failed inside a call: ", error.what()));
   }
 }
 
-void Channel::run(const Call& call, c10::function_ref<void(const Session&)> task) {
+void Communicator::run(const Call& call, c10::function_ref<void(const CallScope&)> task) {
   const Span span(Activity::Call, title_of(call.purpose, call.signature.kind), call.number);
   const CallQueue::Turn turn(queue_);
   execute(call, task);
 }
 
-void Channel::run(const Operation& operation, const char* purpose) {
+void Communicator::run(const Operation& operation, const char* purpose) {
   // For the library's own calls, the link is made as a part of them.
   if (purpose == nullptr && !operation.device().is_cpu()) {
     link_for(operation, purpose);
   }
   run(count_call(purpose, operation.signature),
-      [&](const Session& session) { session.perform(operation); });
+      [&](const CallScope& scope) { scope.perform(operation); });
 }
 
-void Channel::run(const char* purpose, c10::function_ref<void(const Session&)> task) {
+void Communicator::run(const char* purpose, c10::function_ref<void(const CallScope&)> task) {
   run(count_call(purpose), task);
 }
 
-CompletionPtr Channel::start(Operation operation, const char* purpose) {
+CompletionPtr Communicator::start(Operation operation, const char* purpose) {
   check_origin(origin_);
   operation.output = alias_of(operation.output);
   operation.input = alias_of(operation.input);
@@ -238,22 +240,22 @@ CompletionPtr Channel::start(Operation operation, const char* purpose) {
       guard.reset_stream(*stream);
     }
     const Call call = count_call(purpose, operation.signature);
-    return link.communicator_for(operation.signature) != nullptr ? launch(operation, link, call)
-                                                                 : stage(operation, link, call);
+    return link.transport_for(operation.signature) != nullptr ? launch(operation, link, call)
+                                                              : stage(operation, link, call);
   }
   const Call call = count_call(purpose, operation.signature);
-  return enqueue(call, [operation = std::move(operation)](const Session& session) {
-    session.perform(operation);
+  return enqueue(call, [operation = std::move(operation)](const CallScope& scope) {
+    scope.perform(operation);
   });
 }
 
-CompletionPtr Channel::start(const char* purpose, std::function<void(const Session&)> task) {
+CompletionPtr Communicator::start(const char* purpose, std::function<void(const CallScope&)> task) {
   return enqueue(count_call(purpose), std::move(task));
 }
 
-CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Session&)> task) {
+CompletionPtr Communicator::enqueue(const Call& call, std::function<void(const CallScope&)> task) {
   auto completion = std::make_shared<Completion>(
-      fabric_.job, [team = shared_team_, call] { return team->need(call); });
+      context_.job, [info = shared_info_, call] { return info->need(call); });
   // Once here, where torch's profiler listens, and once where it runs.
   const char* title = title_of(call.purpose, call.signature.kind);
   const Span start(Activity::Call, title, call.number);
@@ -266,21 +268,21 @@ CompletionPtr Channel::enqueue(const Call& call, std::function<void(const Sessio
   return completion;
 }
 
-const DeviceLink& Channel::link_for(const Operation& operation, const char* purpose) {
+const DeviceLink& Communicator::link_for(const Operation& operation, const char* purpose) {
   if (link_ == nullptr) {
     run(count_call(purpose, operation.signature),
-        [&](const Session& session) { link_for(operation, session.call(operation)); });
+        [&](const CallScope& scope) { link_for(operation, scope.call(operation)); });
   }
   return link_for(operation, Call());
 }
 
-const DeviceLink& Channel::link_for(const Operation& operation, const Call& call) {
+const DeviceLink& Communicator::link_for(const Operation& operation, const Call& call) {
   if (link_ == nullptr) {
     transport_->barrier(call);
     // A device's library has an order of its own.
     owned_link_ = std::make_unique<DeviceLink>(
-        team_, operation.device(),
-        fabric_.settings.exact ? TransportChoice::Gloo : fabric_.settings.transport);
+        info_, operation.device(),
+        context_.settings.exact ? TransportChoice::Gloo : context_.settings.transport);
     link_ = owned_link_.get();
   }
   const DeviceLink& link = *link_;
@@ -292,23 +294,23 @@ const DeviceLink& Channel::link_for(const Operation& operation, const Call& call
   return link;
 }
 
-CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link,
-                              const Call& call) {
+CompletionPtr Communicator::launch(const Operation& operation, const DeviceLink& link,
+                                   const Call& call) {
   // The check comes first, because the launch may block if the ranks' calls differ.
   const Operation outline{.signature = operation.signature,
                           .output_counts = operation.output_counts,
                           .input_counts = operation.input_counts};
-  CompletionPtr completion = enqueue(call, [this, outline](const Session& session) {
-    outline.compare(*transport_, team_, session.call(outline));
+  CompletionPtr completion = enqueue(call, [this, outline](const CallScope& scope) {
+    outline.compare(*transport_, info_, scope.call(outline));
   });
   try {
-    execute(call, [&](const Session&) { operation.perform(*link.communicator(), team_, call); });
+    execute(call, [&](const CallScope&) { operation.perform(*link.transport(), info_, call); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
   }
   // The reducer reuses a gradient's part of a bucket once nothing holds it, whatever is recorded.
   std::vector<at::Tensor> parts{operation.input, operation.output};
   std::erase_if(parts, [](const at::Tensor& t) { return !t.defined() || !is_part(t.storage()); });
-  completion->on_wait([job = fabric_.job, device = link.device(), end = mark(*link.stream()),
+  completion->on_wait([job = context_.job, device = link.device(), end = mark(*link.stream()),
                        parts = std::move(parts)]() mutable {
     job->status().check();
     follow(current_stream(device), *end, Safeguard::Result);
@@ -317,11 +319,12 @@ CompletionPtr Channel::launch(const Operation& operation, const DeviceLink& link
   return completion;
 }
 
-CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link, const Call& call) {
+CompletionPtr Communicator::stage(const Operation& operation, const DeviceLink& link,
+                                  const Call& call) {
   const auto staged = std::make_shared<StagedOperation>(operation);
   CompletionPtr completion =
-      enqueue(call, [staged, stream = link.stream()](const Session& session) {
-        session.perform(staged->await());
+      enqueue(call, [staged, stream = link.stream()](const CallScope& scope) {
+        scope.perform(staged->await());
         if (stream) {
           const c10::StreamGuard guard(*stream);
           staged->deliver();
@@ -331,15 +334,15 @@ CompletionPtr Channel::stage(const Operation& operation, const DeviceLink& link,
   return completion;
 }
 
-int Channel::run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer,
-                          int tag) {
+int Communicator::run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer,
+                               int tag) {
   check_origin(origin_);
   const Span span(Activity::Call, title_of(direction), peer);
   return courier_->run(direction, tensor, peer, tag);
 }
 
-CompletionPtr Channel::start_transfer(Transfer::Direction direction, const at::Tensor& tensor,
-                                      int peer, int tag) {
+CompletionPtr Communicator::start_transfer(Transfer::Direction direction, const at::Tensor& tensor,
+                                           int peer, int tag) {
   check_origin(origin_);
   const Span span(Activity::Call, title_of(direction), peer);
   return courier_->start(direction, tensor, peer, tag);

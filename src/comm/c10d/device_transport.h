@@ -13,10 +13,10 @@ namespace isograd {
 ///
 /// Unlike the host's transports, it only puts each call on the current stream, and compares no
 /// signatures. All ranks must launch the calls of all communicators in one order.
-std::unique_ptr<Transport> make_communicator(const Team& team, const Driver& driver,
-                                             c10::Device device);
+std::unique_ptr<Transport> make_device_transport(const GroupInfo& info, const Driver& driver,
+                                                 c10::Device device);
 
 /// Whether a communicator gives the result that the host's transports do, within rounding.
-bool communicator_can_do(const Signature& signature);
+bool device_transport_can_do(const Signature& signature);
 
 }  // namespace isograd

@@ -18,23 +18,23 @@
 
 namespace isograd {
 
-class Channel;
+class Communicator;
 class Host;
 
-/// What all channels of a job share.
-struct Fabric {
+/// What all communicators of a job share.
+struct JobContext {
   Settings settings;
   std::shared_ptr<Job> job;
   std::shared_ptr<Host> host;
 };
 
-/// Performs collectives as parts of one call on a channel.
-class Session {
+/// Performs collectives as parts of one call on a communicator.
+class CallScope {
  public:
-  Session(Channel& channel, std::uint64_t number, const char* purpose)
-      : channel_(channel), number_(number), purpose_(purpose) {}
+  CallScope(Communicator& comm, std::uint64_t number, const char* purpose)
+      : comm_(comm), number_(number), purpose_(purpose) {}
 
-  [[nodiscard]] const Team& team() const;
+  [[nodiscard]] const GroupInfo& info() const;
   /// Returns when the result can be used on the current stream.
   void perform(const Operation& operation) const;
 
@@ -45,32 +45,32 @@ class Session {
   }
 
  private:
-  Channel& channel_;
+  Communicator& comm_;
   std::uint64_t number_;
   const char* purpose_;
 };
 
 /// An ordered stream of calls among some ranks: what a `Group` is a handle to. Calls on different
-/// channels do not wait for each other. Thread-safe.
-class Channel {
+/// communicators do not wait for each other. Thread-safe.
+class Communicator {
  public:
-  /// Collective. Starts a job, and returns the channel of all its ranks.
-  static std::shared_ptr<Channel> start_job(int rank, int size, const MeetingPoint& point,
-                                            const Settings& settings);
-  /// Collective over `members`, which are ranks of the job. No other channel of theirs may have
-  /// `id`.
-  static std::shared_ptr<Channel> open(const Fabric& fabric, std::string id,
-                                       std::vector<int> members, Milliseconds timeout);
+  /// Collective. Starts a job, and returns the communicator of all its ranks.
+  static std::shared_ptr<Communicator> start_job(int rank, int size, const MeetingPoint& point,
+                                                 const Settings& settings);
+  /// Collective over `members`, which are ranks of the job. No other communicator of theirs may
+  /// have `id`.
+  static std::shared_ptr<Communicator> open(const JobContext& context, std::string id,
+                                            std::vector<int> members, Milliseconds timeout);
 
-  Channel(Fabric fabric, Team team);
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
+  Communicator(JobContext context, GroupInfo info);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
   /// Gives pending collectives and sends some time to end, because other ranks count on them.
-  ~Channel();
+  ~Communicator();
 
-  [[nodiscard]] const Fabric& fabric() const { return fabric_; }
-  [[nodiscard]] const Team& team() const { return team_; }
-  [[nodiscard]] Job& job() const { return *fabric_.job; }
+  [[nodiscard]] const JobContext& context() const { return context_; }
+  [[nodiscard]] const GroupInfo& info() const { return info_; }
+  [[nodiscard]] Job& job() const { return *context_.job; }
   [[nodiscard]] std::string_view transport_name() const { return transport_->name(); }
   /// Null until a collective has had tensors on a device.
   [[nodiscard]] const DeviceLink* device_link() const { return link_.load(); }
@@ -79,19 +79,19 @@ class Channel {
   [[nodiscard]] at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
 
   /// Collective. As `Group::split`.
-  std::shared_ptr<Channel> split(int color, int key);
-  /// Collective. Another channel over the same ranks.
-  std::shared_ptr<Channel> duplicate();
+  std::shared_ptr<Communicator> split(int color, int key);
+  /// Collective. Another communicator over the same ranks.
+  std::shared_ptr<Communicator> duplicate();
 
   void run(const Operation& operation, const char* purpose = nullptr);
   /// A call that a device carries is launched here, so that launches keep the program's order.
-  /// Only the channel's first call on a device blocks.
+  /// Only the communicator's first call on a device blocks.
   CompletionPtr start(Operation operation, const char* purpose = nullptr);
   /// A call made of several collectives. Messages name it `purpose`, which must be a literal. If
   /// `task` throws, the job fails, since the ranks may then be out of step. One that is started
   /// takes only CPU tensors.
-  void run(const char* purpose, c10::function_ref<void(const Session&)> task);
-  CompletionPtr start(const char* purpose, std::function<void(const Session&)> task);
+  void run(const char* purpose, c10::function_ref<void(const CallScope&)> task);
+  CompletionPtr start(const char* purpose, std::function<void(const CallScope&)> task);
 
   /// Returns the other rank.
   int run_transfer(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
@@ -99,14 +99,14 @@ class Channel {
                                int tag);
 
  private:
-  friend class Session;
+  friend class CallScope;
 
   void connect();
   /// The call goes by `purpose`, or by its kind if that is null.
   Call count_call(const char* purpose, const Signature& signature = {.kind = Kind::Split});
-  void run(const Call& call, c10::function_ref<void(const Session&)> task);
-  CompletionPtr enqueue(const Call& call, std::function<void(const Session&)> task);
-  void execute(const Call& call, c10::function_ref<void(const Session&)> task);
+  void run(const Call& call, c10::function_ref<void(const CallScope&)> task);
+  CompletionPtr enqueue(const Call& call, std::function<void(const CallScope&)> task);
+  void execute(const Call& call, c10::function_ref<void(const CallScope&)> task);
   /// Makes the link for `operation` if there is none, in a call of its own.
   const DeviceLink& link_for(const Operation& operation, const char* purpose);
   /// The same, as a part of `call`.
@@ -117,10 +117,10 @@ class Channel {
   void drain();
 
   const Origin origin_;
-  const Fabric fabric_;
-  /// Shared with completions, which may outlive the channel.
-  const std::shared_ptr<const Team> shared_team_;
-  const Team& team_;
+  const JobContext context_;
+  /// Shared with completions, which may outlive the communicator.
+  const std::shared_ptr<const GroupInfo> shared_info_;
+  const GroupInfo& info_;
   Ledger ledger_;
   std::unique_ptr<Transport> transport_;
   std::atomic<std::uint64_t> children_{0};
@@ -134,8 +134,8 @@ class Channel {
 
 /// The library's way into the public handles.
 struct Internals {
-  static Group group(std::shared_ptr<Channel> channel) { return Group(std::move(channel)); }
-  static const std::shared_ptr<Channel>& channel(const Group& group) { return group.channel_; }
+  static Group group(std::shared_ptr<Communicator> comm) { return Group(std::move(comm)); }
+  static const std::shared_ptr<Communicator>& comm(const Group& group) { return group.comm_; }
   static Work work(CompletionPtr completion) { return Work(std::move(completion)); }
 };
 

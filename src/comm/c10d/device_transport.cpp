@@ -1,4 +1,4 @@
-#include "comm/c10d/communicator.h"
+#include "comm/c10d/device_transport.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
@@ -81,34 +81,34 @@ class Terms {
   bool averaged_ = false;
 };
 
-BackendPtr connect(const Team& team, const Driver& driver, c10::Device device) {
-  const StorePtr store = make_group_store(team, "device store");
+BackendPtr connect(const GroupInfo& info, const Driver& driver, c10::Device device) {
+  const StorePtr store = make_group_store(info, "device store");
   const auto backend = std::make_shared<BackendPtr>();
-  const auto step = [=, &driver, rank = team.rank, size = team.size(),
-                     timeout = library_timeout(team)] {
+  const auto step = [=, &driver, rank = info.rank, size = info.size(),
+                     timeout = library_timeout(info)] {
     const c10::DeviceGuard guard(device);
     *backend = driver.connect(store, rank, size, device, timeout);
   };
-  set_up_library(team, driver.name(), step, kDeviceNewsDelay);
-  team.job->exchange("device connected/" + team.id, team.members, "");
+  set_up_library(info, driver.name(), step, kDeviceNewsDelay);
+  info.job->exchange("device connected/" + info.id, info.members, "");
   return std::move(*backend);
 }
 
-class Communicator final : public Transport {
+class DeviceTransport final : public Transport {
  public:
-  Communicator(const Team& team, const Driver& driver, c10::Device device)
-      : team_(team),
+  DeviceTransport(const GroupInfo& info, const Driver& driver, c10::Device device)
+      : info_(info),
         name_(driver.name()),
         device_(device),
-        backend_(connect(team, driver, device)) {
-    watchdog_.emplace(team, backend_, Watchdog::Calls::Seen);
+        backend_(connect(info, driver, device)) {
+    watchdog_.emplace(info, backend_, Watchdog::Calls::Seen);
   }
 
   /// Aborts, because an orderly shutdown would wait for the other ranks.
-  ~Communicator() override {
+  ~DeviceTransport() override {
     watchdog_->stop();
-    const bool failed = team_.job->status().failed();
-    std::this_thread::sleep_for(team_.size() > 1 && !failed ? kLinger : Milliseconds(0));
+    const bool failed = info_.job->status().failed();
+    std::this_thread::sleep_for(info_.size() > 1 && !failed ? kLinger : Milliseconds(0));
     watchdog_->abort();
     if (failed) {
       // Its destructor would join a thread that sleeps for a minute after an error.
@@ -133,7 +133,7 @@ class Communicator final : public Transport {
   }
 
   void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
-    const Terms terms(data, reduction, team_.size());
+    const Terms terms(data, reduction, info_.size());
     std::vector<at::Tensor> tensors{terms.data};
     launch<c10d::AllreduceOptions>(call, [&](auto& options) {
       options.reduceOp = terms.op();
@@ -152,7 +152,7 @@ class Communicator final : public Transport {
   /// The shares are equal, unless the call has a root, which gets everything.
   void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
                       Counts /*counts*/, Reduction reduction) override {
-    Terms terms(input, reduction, team_.size());
+    Terms terms(input, reduction, info_.size());
     if (const int root = call.signature.root; root >= 0) {
       std::vector<at::Tensor> tensors{terms.data.clone()};
       launch<c10d::ReduceOptions>(call, [&](auto& options) {
@@ -160,12 +160,12 @@ class Communicator final : public Transport {
         options.rootRank = root;
         return backend_->reduce(tensors, options);
       });
-      if (team_.rank == root) {
+      if (info_.rank == root) {
         terms.write(output, tensors.front());
       }
       return;
     }
-    at::Tensor share = at::empty({terms.data.numel() / team_.size()}, terms.data.options());
+    at::Tensor share = at::empty({terms.data.numel() / info_.size()}, terms.data.options());
     launch<c10d::ReduceScatterOptions>(call, [&](auto& options) {
       options.reduceOp = terms.op();
       return backend_->_reduce_scatter_base(share, terms.data, options);
@@ -195,11 +195,11 @@ class Communicator final : public Transport {
     try {
       watchdog_->launch(call, current_stream(device_), [&] { enqueue(options); });
     } catch (const std::exception& error) {
-      fail_in_library(team_, name_, call.name(), team_.members, error, kDeviceNewsDelay);
+      fail_in_library(info_, name_, call.name(), info_.members, error, kDeviceNewsDelay);
     }
   }
 
-  const Team& team_;
+  const GroupInfo& info_;
   const char* name_;
   const c10::Device device_;
   BackendPtr backend_;
@@ -208,12 +208,12 @@ class Communicator final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_communicator(const Team& team, const Driver& driver,
-                                             c10::Device device) {
-  return std::make_unique<Communicator>(team, driver, device);
+std::unique_ptr<Transport> make_device_transport(const GroupInfo& info, const Driver& driver,
+                                                 c10::Device device) {
+  return std::make_unique<DeviceTransport>(info, driver, device);
 }
 
-bool communicator_can_do(const Signature& signature) {
+bool device_transport_can_do(const Signature& signature) {
   const ReduceOp op = signature.op;
   if (signature.kind != Kind::AllReduce && signature.kind != Kind::Reduce &&
       signature.kind != Kind::ReduceScatter) {
