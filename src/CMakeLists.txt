@@ -22,7 +22,7 @@ add_library(isograd_plain OBJECT
   job/protocol.cpp
   job/protocol_exchange.cpp
   job/protocol_watch.cpp
-  job/pulse.cpp
+  job/heartbeat.cpp
   job/status.cpp
   job/wait.cpp
   pipeline/schedule.cpp
@@ -40,28 +40,28 @@ add_library(isograd SHARED
   comm/c10d/driver.cpp
   comm/c10d/gloo.cpp
   comm/c10d/gloo_collectives.cpp
-  comm/c10d/gloo_mailbox.cpp
+  comm/c10d/gloo_p2p.cpp
   comm/c10d/library.cpp
   comm/c10d/watchdog.cpp
   comm/communicator.cpp
-  comm/courier.cpp
+  comm/p2p.cpp
   comm/device_link.cpp
   comm/group.cpp
   comm/init.cpp
   comm/init_over.cpp
   comm/kernels.cpp
   comm/layered.cpp
-  comm/mailbox.cpp
+  comm/p2p_transport.cpp
   comm/operation.cpp
-  comm/portions.cpp
-  comm/shm/board.cpp
+  comm/coalesced.cpp
+  comm/shm/segment.cpp
   comm/shm/collectives.cpp
   comm/shm/host.cpp
-  comm/shm/mailbox.cpp
+  comm/shm/p2p.cpp
   comm/signature.cpp
   comm/sparse.cpp
   comm/staging.cpp
-  comm/suspects.cpp
+  comm/non_finite.cpp
   comm/transport.cpp
   data_parallel/batch_norm.cpp
   data_parallel/data_parallel.cpp

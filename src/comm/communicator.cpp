@@ -111,7 +111,7 @@ Communicator::Communicator(JobContext context, GroupInfo info)
     : context_(std::move(context)),
       shared_info_(std::make_shared<GroupInfo>(std::move(info))),
       info_(*shared_info_),
-      ledger_(job(), info_.id) {
+      counters_(job(), info_.id) {
   try {
     connect();
   } catch (const std::exception& error) {
@@ -124,11 +124,11 @@ Communicator::Communicator(JobContext context, GroupInfo info)
 
 void Communicator::connect() {
   const bool may_share = context_.settings.transport == TransportChoice::Automatic;
-  if (const auto board = may_share
-                             ? Board::connect(info_, context_.host, context_.settings.chunk_bytes)
-                             : nullptr) {
-    transport_ = make_shm_transport(board);
-    courier_.emplace(context_.job, shared_info_, ledger_, make_shm_mailbox(board));
+  if (const auto segment =
+          may_share ? ShmSegment::connect(info_, context_.host, context_.settings.chunk_bytes)
+                    : nullptr) {
+    transport_ = make_shm_transport(segment);
+    p2p_.emplace(context_.job, shared_info_, counters_, make_shm_p2p(segment));
   } else {
     const auto gloo = std::make_shared<GlooGroup>(info_);
     const bool exact = context_.settings.exact;
@@ -138,7 +138,7 @@ void Communicator::connect() {
     if (!transport_) {
       transport_ = make_gloo_transport(gloo, {.keeps_rank_order = exact});
     }
-    courier_.emplace(context_.job, shared_info_, ledger_, make_gloo_mailbox(gloo));
+    p2p_.emplace(context_.job, shared_info_, counters_, make_gloo_p2p(gloo));
   }
 }
 
@@ -148,7 +148,7 @@ Communicator::~Communicator() {
 }
 
 void Communicator::drain() {
-  std::vector<CompletionPtr> pending = courier_->take_sends();
+  std::vector<CompletionPtr> pending = p2p_->take_sends();
   pending.push_back(queue_.last_pending());
   const Deadline deadline(kDrainLimit);
   for (const CompletionPtr& completion : pending) {
@@ -194,7 +194,7 @@ std::shared_ptr<Communicator> Communicator::duplicate() {
 
 Call Communicator::count_call(const char* purpose, const Signature& signature) {
   check_origin(origin_);
-  return {signature, ledger_.count_collective(title_of(purpose, signature.kind)), purpose};
+  return {signature, counters_.count_collective(title_of(purpose, signature.kind)), purpose};
 }
 
 void Communicator::execute(const Call& call, c10::function_ref<void(const CallScope&)> task) {
@@ -338,14 +338,14 @@ int Communicator::run_transfer(Transfer::Direction direction, const at::Tensor& 
                                int tag) {
   check_origin(origin_);
   const Span span(Activity::Call, title_of(direction), peer);
-  return courier_->run(direction, tensor, peer, tag);
+  return p2p_->run(direction, tensor, peer, tag);
 }
 
 CompletionPtr Communicator::start_transfer(Transfer::Direction direction, const at::Tensor& tensor,
                                            int peer, int tag) {
   check_origin(origin_);
   const Span span(Activity::Call, title_of(direction), peer);
-  return courier_->start(direction, tensor, peer, tag);
+  return p2p_->start(direction, tensor, peer, tag);
 }
 
 }  // namespace isograd

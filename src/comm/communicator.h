@@ -10,9 +10,9 @@
 
 #include "base/settings.h"
 #include "comm/call_queue.h"
-#include "comm/courier.h"
 #include "comm/device_link.h"
 #include "comm/operation.h"
+#include "comm/p2p.h"
 #include "job/job.h"
 #include "job/rendezvous.h"
 
@@ -75,7 +75,7 @@ class Communicator {
   /// Null until a collective has had tensors on a device.
   [[nodiscard]] const DeviceLink* device_link() const { return link_.load(); }
   /// Null unless the transport can find them at little cost.
-  [[nodiscard]] Suspects* suspects() const { return transport_->suspects(); }
+  [[nodiscard]] NonFiniteDetector* detector() const { return transport_->detector(); }
   [[nodiscard]] at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
 
   /// Collective. As `Group::split`.
@@ -121,13 +121,13 @@ class Communicator {
   /// Shared with completions, which may outlive the communicator.
   const std::shared_ptr<const GroupInfo> shared_info_;
   const GroupInfo& info_;
-  Ledger ledger_;
+  CallCounters counters_;
   std::unique_ptr<Transport> transport_;
   std::atomic<std::uint64_t> children_{0};
   std::unique_ptr<const DeviceLink> owned_link_;
   std::atomic<const DeviceLink*> link_{nullptr};
   // These have threads, which use the members above.
-  std::optional<Courier> courier_;
+  std::optional<P2P> p2p_;
   CallQueue queue_;
   std::optional<AtExit> at_exit_;
 };

@@ -20,7 +20,7 @@ class Job;
 /// The end of an asynchronous call. Whoever carries out the call keeps its deadline. Thread-safe.
 class Completion {
  public:
-  Completion(std::shared_ptr<Job> job, std::function<Need()> need)
+  Completion(std::shared_ptr<Job> job, std::function<WaitTarget()> need)
       : job_(std::move(job)), need_(std::move(need)) {}
 
   /// Wakes the waiters and then runs the callbacks. Called once.
@@ -37,7 +37,7 @@ class Completion {
   /// Blocks until `done`, or until the deadline if there is one, and returns `done()`.
   bool settle(std::optional<Deadline> deadline = std::nullopt) const;
 
-  [[nodiscard]] Need need() const { return need_(); }
+  [[nodiscard]] WaitTarget need() const { return need_(); }
   /// These two need `done`.
   [[nodiscard]] std::exception_ptr error() const { return error_; }
   /// The other rank of a send or receive.
@@ -45,7 +45,7 @@ class Completion {
 
  private:
   const std::shared_ptr<Job> job_;
-  const std::function<Need()> need_;
+  const std::function<WaitTarget()> need_;
   const Origin origin_;
   mutable std::mutex mutex_;
   mutable std::condition_variable finished_;

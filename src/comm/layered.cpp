@@ -112,8 +112,8 @@ class LayeredTransport final : public Transport {
     std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), std::int64_t{0});
 
     // The leader gets the host's sums, with the parts of each host's ranks side by side.
-    std::vector<Runs> parts(hosts_[own_.host].size());
-    Runs own;
+    std::vector<ByteSpans> parts(hosts_[own_.host].size());
+    ByteSpans own;
     std::vector<std::int64_t> host_counts(hosts_.size());
     std::int64_t placed = 0;
     std::int64_t own_start = 0;
@@ -180,7 +180,7 @@ class LayeredTransport final : public Transport {
   }
 
  private:
-  static Run run_of(const at::Tensor& tensor, std::int64_t start, std::int64_t count) {
+  static ByteSpan run_of(const at::Tensor& tensor, std::int64_t start, std::int64_t count) {
     return {static_cast<std::byte*>(tensor.data_ptr()) + (start * tensor.itemsize()),
             count * tensor.itemsize()};
   }
@@ -236,9 +236,10 @@ std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const Gr
     return nullptr;
   }
   const Seat own = seats_of(hosts, info->size())[info->rank];
-  const auto board =
-      Board::connect(layer_of(info, text("host ", own.host), hosts[own.host]), host, chunk_bytes);
-  const auto verdicts = info->job->exchange("layers/" + info->id, info->members, board ? "" : "no");
+  const auto segment = ShmSegment::connect(layer_of(info, text("host ", own.host), hosts[own.host]),
+                                           host, chunk_bytes);
+  const auto verdicts =
+      info->job->exchange("layers/" + info->id, info->members, segment ? "" : "no");
   if (!std::ranges::all_of(verdicts, &std::string::empty)) {
     return nullptr;
   }
@@ -249,7 +250,7 @@ std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const Gr
     between = make_gloo_transport(std::make_shared<GlooGroup>(layer_of(info, "leaders", leaders)),
                                   options);
   }
-  return std::make_unique<LayeredTransport>(*info, std::move(hosts), make_shm_transport(board),
+  return std::make_unique<LayeredTransport>(*info, std::move(hosts), make_shm_transport(segment),
                                             std::move(between),
                                             make_gloo_transport(std::move(gloo), options));
 }

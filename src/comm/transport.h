@@ -18,7 +18,7 @@
 namespace isograd {
 
 class Job;
-class Suspects;
+class NonFiniteDetector;
 
 /// How long whatever is being closed waits for its pending calls.
 inline constexpr Milliseconds kDrainLimit{30000};
@@ -36,7 +36,7 @@ struct GroupInfo {
   std::shared_ptr<const GroupInfo> whole;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
-  [[nodiscard]] Need need(const Call& call) const {
+  [[nodiscard]] WaitTarget need(const Call& call) const {
     const GroupInfo& info = whole ? *whole : *this;
     return {.call = call.name(), .comm = info.id, .ranks = info.members, .count = call.number};
   }
@@ -46,12 +46,12 @@ struct GroupInfo {
 using Counts = std::span<const std::int64_t>;
 
 /// Memory that is read as zeros, and not written to, if it has no address.
-struct Run {
+struct ByteSpan {
   std::byte* data = nullptr;
   std::size_t bytes = 0;
 };
 /// Taken as one sequence of elements.
-using Runs = std::vector<Run>;
+using ByteSpans = std::vector<ByteSpan>;
 
 /// Writes what a rank is about to send, so that it leaves while it is in cache. It is told how many
 /// elements from the start are needed by now, which may be more than there are. Null if all exist.
@@ -64,11 +64,11 @@ class PiecewiseTransport {
   virtual ~PiecewiseTransport() = default;
 
   /// `own` has runs of the same sizes as this rank's part.
-  virtual void reduce_parts(const Call& call, const Runs& own, std::span<const Runs> parts,
-                            Reduction reduction) = 0;
+  virtual void reduce_parts(const Call& call, const ByteSpans& own,
+                            std::span<const ByteSpans> parts, Reduction reduction) = 0;
   /// Leaves this rank's part alone.
-  virtual void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own,
-                            const Producer& produce) = 0;
+  virtual void gather_parts(const Call& call, std::span<const ByteSpans> parts,
+                            const ByteSpans& own, const Producer& produce) = 0;
 };
 
 /// Carries a communicator's collectives.
@@ -86,7 +86,7 @@ class Transport {
 
   /// Null if tensors must be packed.
   virtual PiecewiseTransport* piecewise() { return nullptr; }
-  virtual Suspects* suspects() { return nullptr; }
+  virtual NonFiniteDetector* detector() { return nullptr; }
 
   virtual void barrier(const Call& call) = 0;
   virtual void broadcast(const Call& call, const at::Tensor& data) = 0;

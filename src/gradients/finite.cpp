@@ -1,7 +1,7 @@
 #include "gradients/finite.h"
 
 #include "base/text.h"
-#include "comm/suspects.h"
+#include "comm/non_finite.h"
 #include "gradients/sharded_gradient.h"
 
 namespace isograd {
@@ -26,22 +26,22 @@ bool is_finite(const at::Tensor& gradient) {
 }  // namespace
 
 FiniteCheck::FiniteCheck(Communicator& comm, const Census& census) : comm_(comm), census_(census) {
-  if (Suspects* suspects = comm_.suspects()) {
-    suspects->set_watching(true);
+  if (NonFiniteDetector* detector = comm_.detector()) {
+    detector->set_watching(true);
   }
 }
 
 void FiniteCheck::see(std::size_t parameter, const at::Tensor& gradient, bool bypasses_comm) {
   if (!has_warned_ && gradient.defined() && gradient.is_cpu() &&
-      (comm_.suspects() == nullptr || bypasses_comm || gradient.is_sparse()) &&
+      (comm_.detector() == nullptr || bypasses_comm || gradient.is_sparse()) &&
       !is_finite(gradient)) {
     warn({comm_.info().rank}, parameter);
   }
 }
 
 void FiniteCheck::end_step() {
-  Suspects* suspects = comm_.suspects();
-  const std::vector<int> ranks = suspects != nullptr ? suspects->take() : std::vector<int>();
+  NonFiniteDetector* detector = comm_.detector();
+  const std::vector<int> ranks = detector != nullptr ? detector->take() : std::vector<int>();
   // The sum may have been that of an aborted step, which has left no gradient.
   for (std::size_t index = 0; !ranks.empty() && !has_warned_ && index < census_.parameters().size();
        ++index) {
@@ -55,8 +55,8 @@ void FiniteCheck::end_step() {
 
 void FiniteCheck::warn(const std::vector<int>& ranks, std::size_t parameter) {
   has_warned_ = true;
-  if (Suspects* suspects = comm_.suspects()) {
-    suspects->set_watching(false);
+  if (NonFiniteDetector* detector = comm_.detector()) {
+    detector->set_watching(false);
   }
   const GroupInfo& info = comm_.info();
   comm_.job().announce(

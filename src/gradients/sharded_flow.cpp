@@ -170,28 +170,27 @@ void ShardedFlow::clear_stale() {
   }
 }
 
-Shipment ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
+ShardBatch ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
   const bool other_streams = has_streams(bucket.device) && streams_->join();
-  Shipment shipment{bucket.dtype, bucket.device};
+  ShardBatch batch{bucket.dtype, bucket.device};
   for (const BucketPlan::Slot& slot : bucket.slots) {
     ShardedGradient& gradient = attach(slot.parameter);
-    Portion portion{.split = gradient.split(), .own = gradient.claim(bucket.dtype)};
+    TensorShard shard{.split = gradient.split(), .own = gradient.claim(bucket.dtype)};
     if (const at::Tensor local = std::exchange(gradient.local, {}); local.defined()) {
       if (other_streams) {
         use_here(local);
       }
-      portion.whole = plain_as(local, bucket.dtype);
+      shard.whole = plain_as(local, bucket.dtype);
     }
     landing.emplace_back(slot.parameter, at::Tensor());
-    if (!portion.own.defined()) {
-      portion.own = landing.back().second =
-          at::empty({portion.split.range(comm_->info().rank).size},
-                    at::device(bucket.device).dtype(bucket.dtype));
+    if (!shard.own.defined()) {
+      shard.own = landing.back().second = at::empty({shard.split.range(comm_->info().rank).size},
+                                                    at::device(bucket.device).dtype(bucket.dtype));
     }
-    shipment.portions.push_back(std::move(portion));
+    batch.shards.push_back(std::move(shard));
   }
-  note_transients(c10::fmap(shipment.portions, [](const Portion& each) { return each.whole; }));
-  return shipment;
+  note_transients(c10::fmap(batch.shards, [](const TensorShard& each) { return each.whole; }));
+  return batch;
 }
 
 void ShardedFlow::land(const Landing& landing, double divisor) {
@@ -205,27 +204,27 @@ void ShardedFlow::land(const Landing& landing, double divisor) {
 void ShardedFlow::reduce(const BucketPlan& bucket, const std::shared_ptr<const double>& divisor) {
   const Span span(Activity::Bucket, "bucket");
   Landing landing;
-  const Shipment shipment = ship(bucket, landing);
+  const ShardBatch batch = ship(bucket, landing);
   comm_->run(kShardedPurpose,
-             [&](const CallScope& scope) { reduce_to_owners(scope, shipment, *divisor); });
+             [&](const CallScope& scope) { reduce_scatter_coalesced(scope, batch, *divisor); });
   land(landing, *divisor);
 }
 
 void ShardedFlow::start(const BucketPlan& bucket) {
   const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(sent_));
   Landing landing;
-  Delivery delivery =
-      Delivery::to_owners(*comm_, kShardedPurpose, ship(bucket, landing), early_divisor_);
-  in_flight_.emplace_back(std::move(delivery), std::move(landing));
+  ShardWork work =
+      ShardWork::reduce_scatter(*comm_, kShardedPurpose, ship(bucket, landing), early_divisor_);
+  in_flight_.emplace_back(std::move(work), std::move(landing));
 }
 
 void ShardedFlow::finish_oldest() {
-  auto [delivery, landing] = std::move(in_flight_.front());
+  auto [work, landing] = std::move(in_flight_.front());
   in_flight_.pop_front();
   if (streams_) {
     streams_->join();
   }
-  delivery.finish();
+  work.finish();
   land(landing, *early_divisor_);
 }
 
@@ -270,11 +269,11 @@ void ShardedFlow::flush(std::size_t count) {
 
 void ShardedFlow::flush_blanks() {
   for (; sent_ < early_.size(); ++sent_) {
-    Shipment blank{early_[sent_].dtype, early_[sent_].device};
+    ShardBatch blank{early_[sent_].dtype, early_[sent_].device};
     for (const BucketPlan::Slot& slot : early_[sent_].slots) {
-      blank.portions.push_back({.split = entries_[slot.parameter].split});
+      blank.shards.push_back({.split = entries_[slot.parameter].split});
     }
-    Delivery::to_owners(*comm_, kShardedPurpose, std::move(blank), early_divisor_);
+    ShardWork::reduce_scatter(*comm_, kShardedPurpose, std::move(blank), early_divisor_);
   }
 }
 

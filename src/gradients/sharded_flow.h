@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "comm/portions.h"
+#include "comm/coalesced.h"
 #include "device/streams.h"
 #include "gradients/arrivals.h"
 #include "gradients/flow.h"
@@ -68,7 +68,7 @@ class ShardedFlow {
   using Landing = std::vector<std::pair<std::size_t, at::Tensor>>;
 
   ShardedGradient& attach(std::size_t parameter);
-  Shipment ship(const BucketPlan& bucket, Landing& landing);
+  ShardBatch ship(const BucketPlan& bucket, Landing& landing);
   void land(const Landing& landing, double divisor);
   void reduce(const BucketPlan& bucket, const std::shared_ptr<const double>& divisor);
   void start(const BucketPlan& bucket);
@@ -95,7 +95,7 @@ class ShardedFlow {
   /// For each early bucket, how many gradients it waits for.
   std::vector<std::size_t> missing_;
   std::size_t sent_ = 0;
-  std::deque<std::pair<Delivery, Landing>> in_flight_;
+  std::deque<std::pair<ShardWork, Landing>> in_flight_;
   /// Whether this pass still waits for its buckets.
   bool patient_ = true;
   bool clearing_due_ = false;

@@ -8,7 +8,7 @@
 namespace isograd {
 namespace {
 
-bool holds_up(const Blockage& other, int waiter, const Need& need) {
+bool holds_up(const Blockage& other, int waiter, const WaitTarget& need) {
   const auto progress = other.progress.find(need.comm);
   return progress != other.progress.end() && is_behind(progress->second, waiter, need);
 }
@@ -27,7 +27,7 @@ std::string describe(const std::map<int, Blockage>& blocked, std::vector<int> cy
 
 }  // namespace
 
-bool is_behind(const Progress& progress, int waiter, const Need& need) {
+bool is_behind(const Progress& progress, int waiter, const WaitTarget& need) {
   if (need.counted == Counted::Collectives) {
     return progress.collectives < need.count;
   }
@@ -40,7 +40,7 @@ std::optional<std::string> find_deadlock(const std::map<int, Blockage>& blocked,
   std::vector<std::size_t> next_edge{0};
   std::set<int> seen{start};
   while (!path.empty()) {
-    const Need& need = blocked.at(path.back()).need;
+    const WaitTarget& need = blocked.at(path.back()).need;
     if (next_edge.back() == need.ranks.size()) {
       path.pop_back();
       next_edge.pop_back();

@@ -20,7 +20,7 @@ struct Progress {
 enum class Counted : std::uint8_t { Collectives, Sends, Receives };
 
 /// What must happen before a call can end: `ranks` must have started `count` calls on `comm`.
-struct Need {
+struct WaitTarget {
   /// The call, as messages name it.
   std::string call;
   std::string comm;
@@ -32,11 +32,11 @@ struct Need {
 
 /// Whether a rank with `progress` on the need's communicator has yet to do what `waiter` needs of
 /// it.
-bool is_behind(const Progress& progress, int waiter, const Need& need);
+bool is_behind(const Progress& progress, int waiter, const WaitTarget& need);
 
 /// A snapshot of a blocked thread.
 struct Blockage {
-  Need need;
+  WaitTarget need;
   /// By communicator. Holds only the communicators that this thread used last, since another thread
   /// could advance the others.
   std::map<std::string, Progress> progress;

@@ -86,7 +86,8 @@ std::vector<std::string> Job::exchange(const std::string& key, const std::vector
     return values.wait_for(limit) == std::future_status::ready;
   };
   const std::string call = "the set-up of a group";
-  Wait wait(*this, timeout_, [&] { return Need{.call = call, .comm = key, .ranks = members}; });
+  Wait wait(*this, timeout_,
+            [&] { return WaitTarget{.call = call, .comm = key, .ranks = members}; });
   std::optional<Deadline> relay;
   while (!ready(Wait::kPoll)) {
     // The hub sends the values before the news that a member went after receiving them.
@@ -160,18 +161,18 @@ void Job::announce(std::string key, std::string warning) {
   monitor_ ? monitor_->announce(std::move(key), std::move(warning)) : warn(warning);
 }
 
-std::optional<LastCall> Job::last_call_if_behind(const Need& need, int waiter) {
+std::optional<LastCall> Job::last_call_if_behind(const WaitTarget& need, int waiter) {
   const char* name = "init";
   Clock::time_point time;
   const std::scoped_lock lock(ledgers_mutex_);
-  for (const Ledger* ledger : ledgers_) {
-    const std::scoped_lock ledger_lock(ledger->mutex_);
-    if (ledger->comm_ == need.comm && !is_behind(ledger->progress_, waiter, need)) {
+  for (const CallCounters* counters : ledgers_) {
+    const std::scoped_lock ledger_lock(counters->mutex_);
+    if (counters->comm_ == need.comm && !is_behind(counters->progress_, waiter, need)) {
       return std::nullopt;
     }
-    if (ledger->last_time_ > time) {
-      name = ledger->last_name_;
-      time = ledger->last_time_;
+    if (counters->last_time_ > time) {
+      name = counters->last_name_;
+      time = counters->last_time_;
     }
   }
   const auto age = std::chrono::round<std::chrono::seconds>(Clock::now() - time);
@@ -180,47 +181,47 @@ std::optional<LastCall> Job::last_call_if_behind(const Need& need, int waiter) {
       static_cast<std::uint64_t>(time.time_since_epoch().count())};
 }
 
-void Job::report_blocked(Need need) {
+void Job::report_blocked(WaitTarget need) {
   Blockage blockage{.need = std::move(need)};
   const std::scoped_lock lock(ledgers_mutex_);
-  for (const Ledger* ledger : ledgers_) {
-    const std::scoped_lock ledger_lock(ledger->mutex_);
-    if (ledger->user_ == acting_thread()) {
-      blockage.progress[ledger->comm_] = ledger->progress_;
+  for (const CallCounters* counters : ledgers_) {
+    const std::scoped_lock ledger_lock(counters->mutex_);
+    if (counters->user_ == acting_thread()) {
+      blockage.progress[counters->comm_] = counters->progress_;
     }
   }
   monitor_->report(std::move(blockage));
 }
 
-Ledger::Ledger(Job& job, std::string comm) : job_(job), comm_(std::move(comm)) {
+CallCounters::CallCounters(Job& job, std::string comm) : job_(job), comm_(std::move(comm)) {
   const std::scoped_lock lock(job_.ledgers_mutex_);
   job_.ledgers_.insert(this);
 }
 
-Ledger::~Ledger() {
+CallCounters::~CallCounters() {
   const std::scoped_lock lock(job_.ledgers_mutex_);
   job_.ledgers_.erase(this);
 }
 
-void Ledger::note(const char* name) {
+void CallCounters::note(const char* name) {
   user_ = acting_thread();
   last_name_ = name;
   last_time_ = Clock::now();
 }
 
-std::uint64_t Ledger::count_collective(const char* name) {
+std::uint64_t CallCounters::count_collective(const char* name) {
   const std::scoped_lock lock(mutex_);
   note(name);
   return ++progress_.collectives;
 }
 
-void Ledger::count_send(int receiver) {
+void CallCounters::count_send(int receiver) {
   const std::scoped_lock lock(mutex_);
   note("send");
   ++progress_.sends[receiver];
 }
 
-void Ledger::count_receive(std::span<const int> possible_senders) {
+void CallCounters::count_receive(std::span<const int> possible_senders) {
   const std::scoped_lock lock(mutex_);
   note("recv");
   for (const int sender : possible_senders) {

@@ -19,7 +19,7 @@
 
 namespace isograd {
 
-class Ledger;
+class CallCounters;
 
 /// How long the news of a failure or a departure may take to follow its effects.
 inline constexpr Milliseconds kNewsDelay{1000};
@@ -59,13 +59,13 @@ class Job {
   void announce(std::string key, std::string warning);
 
  private:
-  friend class Ledger;
+  friend class CallCounters;
   friend class Wait;
 
   void introduce();
   void leave();
-  std::optional<LastCall> last_call_if_behind(const Need& need, int waiter);
-  void report_blocked(Need need);
+  std::optional<LastCall> last_call_if_behind(const WaitTarget& need, int waiter);
+  void report_blocked(WaitTarget need);
 
   const int rank_;
   const Milliseconds timeout_;
@@ -76,18 +76,18 @@ class Job {
   std::vector<int> neighbours_;
   int host_cores_ = 1;
   std::mutex ledgers_mutex_;
-  std::set<const Ledger*> ledgers_;
+  std::set<const CallCounters*> ledgers_;
   AtExit at_exit_;
 };
 
 /// Counts the calls that this rank starts on one communicator, to find deadlocks and late ranks.
 /// Thread-safe.
-class Ledger {
+class CallCounters {
  public:
-  Ledger(Job& job, std::string comm);
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
-  ~Ledger();
+  CallCounters(Job& job, std::string comm);
+  CallCounters(const CallCounters&) = delete;
+  CallCounters& operator=(const CallCounters&) = delete;
+  ~CallCounters();
 
   /// Returns the call's number, from 1. `name` must be a literal.
   std::uint64_t count_collective(const char* name);

@@ -29,11 +29,11 @@ std::vector<int> unpack_ranks(const Json& runs, int size) {
   return ranks;
 }
 
-Json pack(const Need& need) {
+Json pack(const WaitTarget& need) {
   return Json::array({need.call, need.comm, pack_ranks(need.ranks), need.counted, need.count});
 }
 
-Need unpack_need(const Json& packed, int size) {
+WaitTarget unpack_need(const Json& packed, int size) {
   return {packed.at(0), packed.at(1), unpack_ranks(packed.at(2), size), packed.at(3), packed.at(4)};
 }
 

@@ -19,8 +19,8 @@ Json pack_ranks(const std::vector<int>& ranks);
 /// Keeps only ranks of a job of `size`.
 std::vector<int> unpack_ranks(const Json& runs, int size);
 
-Json pack(const Need& need);
-Need unpack_need(const Json& packed, int size);
+Json pack(const WaitTarget& need);
+WaitTarget unpack_need(const Json& packed, int size);
 Json pack(const Blockage& blockage);
 Blockage unpack_blockage(const Json& packed, int size);
 

@@ -61,7 +61,7 @@ void Monitor::report(std::optional<Blockage> blockage) {
   protocol_->links.post([this, blockage = std::move(blockage)] { protocol_->report(blockage); });
 }
 
-void Monitor::report_overdue(Need need, double seconds) {
+void Monitor::report_overdue(WaitTarget need, double seconds) {
   protocol_->links.post(
       [this, need = std::move(need), seconds] { protocol_->report_overdue(need, seconds); });
 }

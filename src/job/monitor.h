@@ -34,7 +34,7 @@ struct Roster {
   std::vector<std::string> hosts;
   Milliseconds peer_timeout{};
   /// Empty if this rank has done what `waiter` needs. Runs on the monitor's thread.
-  std::function<std::optional<LastCall>(const Need&, int waiter)> last_call_if_behind;
+  std::function<std::optional<LastCall>(const WaitTarget&, int waiter)> last_call_if_behind;
 };
 
 /// A rank's end of the job's control plane. Thread-safe.
@@ -71,7 +71,7 @@ class Monitor {
   /// Says what this rank is blocked in, or that it no longer is.
   void report(std::optional<Blockage> blockage);
   /// Has all ranks print who is keeping a call waiting.
-  void report_overdue(Need need, double seconds);
+  void report_overdue(WaitTarget need, double seconds);
   /// Has each rank print one of the warnings that any rank announces under `key`.
   void announce(std::string key, std::string warning);
   /// The bytes that it has sent and received.

@@ -42,7 +42,7 @@ std::vector<int> Monitor::Protocol::unattached() const {
 
 void Monitor::Protocol::begin(Roster roster) {
   roster_ = std::move(roster);
-  pulse_.emplace(roster_.peer_timeout);
+  heartbeat_.emplace(roster_.peer_timeout);
   greeted_.clear();
   elect();
   beat();
@@ -116,7 +116,7 @@ void Monitor::Protocol::greet(LinkId id, const Json& hello) {
     fail({Fault::Mismatch,
           text("The world size differs between ranks: rank ", rank_, " has ", size_, ", rank ",
                rank, " has ", size, ". Start every rank with the same one.")});
-  } else if (!pulse_ && rank_ == 0 && (rank == 0 || link_of_.contains(rank))) {
+  } else if (!heartbeat_ && rank_ == 0 && (rank == 0 || link_of_.contains(rank))) {
     fail({Fault::Mismatch, text("Two processes claim rank ", rank,
                                 ". Give each its own rank, and each job its own address.")});
   } else {
@@ -139,8 +139,8 @@ void Monitor::Protocol::handle(int sender, const Json& message) {
   if (status.presence(sender) == Presence::Silent) {
     return;
   }
-  if (pulse_) {
-    pulse_->hear(sender);
+  if (heartbeat_) {
+    heartbeat_->hear(sender);
   }
   const std::string type = message.at("type");
   if (type == "welcome") {
@@ -227,7 +227,7 @@ void Monitor::Protocol::pass_on_departures() {
 }
 
 void Monitor::Protocol::elect() {
-  if (!pulse_ || status.presence(hub_) == Presence::Here) {
+  if (!heartbeat_ || status.presence(hub_) == Presence::Here) {
     return;
   }
   while (status.presence(hub_) != Presence::Here) {

@@ -6,10 +6,10 @@
 #include <mutex>
 #include <set>
 
+#include "job/heartbeat.h"
 #include "job/links.h"
 #include "job/messages.h"
 #include "job/monitor.h"
-#include "job/pulse.h"
 
 namespace isograd {
 
@@ -33,7 +33,7 @@ class Monitor::Protocol {
 
   // protocol_watch.cpp: ranks that are blocked, late or silent.
   void report(const std::optional<Blockage>& blockage);
-  void report_overdue(const Need& need, double seconds);
+  void report_overdue(const WaitTarget& need, double seconds);
   void announce(const std::string& key, const std::string& warning);
 
   Status status;
@@ -81,7 +81,7 @@ class Monitor::Protocol {
   bool leaving_ = false;
   /// Both are empty until `begin`.
   Roster roster_;
-  std::optional<Pulse> pulse_;
+  std::optional<Heartbeat> heartbeat_;
   /// Until then, where the ranks that have attached listen.
   std::map<int, Endpoint> greeted_;
   /// Two ranks that dial each other at once have two links, and send on the first.

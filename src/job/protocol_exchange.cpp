@@ -33,7 +33,7 @@ void Monitor::Protocol::collect(int sender, const Json& offer) {
     if (member == rank_) {
       reply["is_member"] = true;
     } else {
-      const Endpoint& endpoint = pulse_ ? roster_.endpoints[member] : greeted_[member];
+      const Endpoint& endpoint = heartbeat_ ? roster_.endpoints[member] : greeted_[member];
       reply["next"].push_back({member, endpoint.address, endpoint.port});
     }
   }

@@ -44,18 +44,18 @@ void Monitor::Protocol::beat() {
       send(rank, {{"type", "beat"}});
     }
   }
-  const Pulse::Findings findings = pulse_->beat(watched);
+  const Heartbeat::Findings findings = heartbeat_->beat(watched);
   if (!findings.quiet.empty()) {
     const std::string warning =
         text("Nothing has been heard from ", describe(findings.quiet), " for ",
-             seconds_of(pulse_->warning_time()), " s: frozen, or cut off from rank ", rank_,
-             ". That is an error after ", seconds_of(pulse_->limit()), " s.");
+             seconds_of(heartbeat_->warning_time()), " s: frozen, or cut off from rank ", rank_,
+             ". That is an error after ", seconds_of(heartbeat_->limit()), " s.");
     announce("quiet " + rank_list(findings.quiet), warning);
   }
   for (const int rank : findings.lost) {
     depart(rank, Presence::Silent);
   }
-  links.post([this] { beat(); }, pulse_->period());
+  links.post([this] { beat(); }, heartbeat_->period());
 }
 
 void Monitor::Protocol::report(const std::optional<Blockage>& blockage) {
@@ -74,15 +74,15 @@ void Monitor::Protocol::note_blocked(int sender, const Json& message) {
   }
 }
 
-void Monitor::Protocol::report_overdue(const Need& need, double seconds) {
+void Monitor::Protocol::report_overdue(const WaitTarget& need, double seconds) {
   send(hub_, {{"type", "overdue"}, {"need", pack(need)}, {"seconds", seconds}});
 }
 
 void Monitor::Protocol::inquire(int waiter, const Json& message) {
-  Need need = unpack_need(message.at("need"), size_);
+  WaitTarget need = unpack_need(message.at("need"), size_);
   const std::string key =
       text(need.comm, " ", need.count, " ", need.counted == Counted::Collectives ? -1 : waiter);
-  if (!pulse_ || inquiries_.contains(key)) {
+  if (!heartbeat_ || inquiries_.contains(key)) {
     return;
   }
   const std::vector<int> members = std::exchange(need.ranks, {});
@@ -99,9 +99,9 @@ void Monitor::Protocol::inquire(int waiter, const Json& message) {
 }
 
 void Monitor::Protocol::answer(const Json& question) {
-  const Need need = unpack_need(question.at("need"), size_);
+  const WaitTarget need = unpack_need(question.at("need"), size_);
   // An exchange goes by its key.
-  if (!pulse_ || need.comm.empty() || offers_.contains(need.comm)) {
+  if (!heartbeat_ || need.comm.empty() || offers_.contains(need.comm)) {
     return;
   }
   if (const std::optional<LastCall> last =

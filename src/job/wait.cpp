@@ -17,7 +17,7 @@ thread_local bool background = false;
 
 }  // namespace
 
-Wait::Wait(Job& job, Milliseconds timeout, std::function<Need()> need)
+Wait::Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> need)
     : job_(job),
       need_(std::move(need)),
       deadline_(timeout),

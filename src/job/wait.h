@@ -17,7 +17,7 @@ class Wait {
   static constexpr Milliseconds kPoll{20};
 
   /// `need` is called only if the wait grows long.
-  Wait(Job& job, Milliseconds timeout, std::function<Need()> need);
+  Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> need);
   Wait(const Wait&) = delete;
   Wait& operator=(const Wait&) = delete;
   ~Wait();
@@ -37,7 +37,7 @@ class Wait {
 
  private:
   Job& job_;
-  std::function<Need()> need_;
+  std::function<WaitTarget()> need_;
   Deadline deadline_;
   Deadline report_at_;
   Deadline overdue_at_;

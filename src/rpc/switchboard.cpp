@@ -151,7 +151,7 @@ class Switchboard::Engine {
 
   void give_up(int worker, const std::string& cause) {
     if (peers_[worker].incoming) {
-      suspects_.try_emplace(worker, Deadline(kNewsDelay), cause);
+      detector_.try_emplace(worker, Deadline(kNewsDelay), cause);
     } else {
       lose(worker, cause);
     }
@@ -199,7 +199,7 @@ class Switchboard::Engine {
           accept(door);
         }
       }
-      for (const auto& [worker, suspicion] : suspects_) {
+      for (const auto& [worker, suspicion] : detector_) {
         if (suspicion.first.passed()) {
           lose(worker, suspicion.second);
         }
@@ -388,7 +388,7 @@ class Switchboard::Engine {
   std::vector<Peer> peers_;
   /// Oldest first.
   std::list<ConnectionPtr> strangers_;
-  std::map<int, std::pair<Deadline, std::string>> suspects_;
+  std::map<int, std::pair<Deadline, std::string>> detector_;
   std::thread thread_;
 };
 // NOLINTEND(misc-no-recursion)

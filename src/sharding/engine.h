@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "comm/portions.h"
+#include "comm/coalesced.h"
 #include "sharding/dealer.h"
 #include "sharding/rule.h"
 #include "sharding/split_weights.h"

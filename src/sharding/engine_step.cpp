@@ -47,7 +47,7 @@ constexpr std::size_t kLongSliceBytes = std::size_t{256} << 10;
 using Deferred = ska::flat_hash_map<const c10::TensorImpl*, Rule::Piecemeal>;
 
 /// Makes the deferred updates of a shipment as their elements are needed.
-Producer producer_of(const Shipment& shipment, const Deferred& deferred) {
+Producer producer_of(const ShardBatch& batch, const Deferred& deferred) {
   struct Task {
     const Rule::Piecemeal* update;
     /// Among all that this rank sends.
@@ -57,12 +57,13 @@ Producer producer_of(const Shipment& shipment, const Deferred& deferred) {
   };
   std::deque<Task> tasks;
   std::int64_t start = 0;
-  for (const Portion& portion : deferred.empty() ? std::span<const Portion>() : shipment.portions) {
-    if (const auto found = deferred.find(portion.own.unsafeGetTensorImpl());
+  for (const TensorShard& shard :
+       deferred.empty() ? std::span<const TensorShard>() : batch.shards) {
+    if (const auto found = deferred.find(shard.own.unsafeGetTensorImpl());
         found != deferred.end()) {
-      tasks.push_back({&found->second, start, portion.own.numel()});
+      tasks.push_back({&found->second, start, shard.own.numel()});
     }
-    start += portion.own.defined() ? portion.own.numel() : 0;
+    start += shard.own.defined() ? shard.own.numel() : 0;
   }
   return [tasks = std::move(tasks)](std::int64_t needed) mutable {
     while (!tasks.empty() && tasks.front().start + tasks.front().done < needed) {
@@ -213,7 +214,7 @@ void Engine::step(const LossScale& loss_scale) {
     }
   });
   updates.reserve(entries_.size());
-  Shipments shipments;
+  ShardBatcher batcher;
   for (Entry& entry : entries_) {
     if (!entry.parameter.grad().defined()) {
       continue;
@@ -225,8 +226,8 @@ void Engine::step(const LossScale& loss_scale) {
           loss_scale.scale == 1 ? std::move(gradient) : gradient / loss_scale.scale;
     }
     if (weights.whole.defined()) {
-      shipments.add(weights.whole.scalar_type(), weights.whole.device(),
-                    {entry.split, weights.whole, weights.own});
+      batcher.add(weights.whole.scalar_type(), weights.whole.device(),
+                  {entry.split, weights.whole, weights.own});
     }
   }
   ++revision_;
@@ -252,9 +253,9 @@ void Engine::step(const LossScale& loss_scale) {
         entry->master = entry->master.defined() ? alias_of(entry->slice) : at::Tensor();
       }
     }
-    for (const Shipment& shipment : shipments.all()) {
+    for (const ShardBatch& batch : batcher.all()) {
       if (scope.info().size() > 1) {
-        gather_from_owners(scope, shipment, producer_of(shipment, deferred));
+        all_gather_coalesced(scope, batch, producer_of(batch, deferred));
       }
     }
   });

@@ -91,8 +91,9 @@ void Gatherer::hold(Need need, const Visit& visit) {
   const c10::NoGradGuard no_grad;
   Unit& unit = units_[visit.unit];
   if (prefetch_ && prefetch_->unit == visit.unit) {
-    if (const std::vector<at::Tensor> rooms = end_prefetch(); !rooms.empty() && !unit.gathered) {
-      install(unit, rooms);
+    if (const std::vector<at::Tensor> gathered = end_prefetch();
+        !gathered.empty() && !unit.gathered) {
+      install(unit, gathered);
     }
   }
   ++unit.holds;
@@ -218,8 +219,9 @@ void Gatherer::negotiate(Request own) {
     if (std::ranges::any_of(requests, [&](const Request& other) {
           return other.same_as(chosen) && other.lacks_weights != 0;
         })) {
-      std::vector<at::Tensor> rooms;
-      gather(units_[chosen.unit], own.same_as(chosen) && own.lacks_weights != 0 ? &rooms : nullptr);
+      std::vector<at::Tensor> gathered;
+      gather(units_[chosen.unit],
+             own.same_as(chosen) && own.lacks_weights != 0 ? &gathered : nullptr);
     }
     look_ahead(requests);
     if (own.same_as(chosen)) {
@@ -269,42 +271,44 @@ void Gatherer::look_ahead(const std::vector<Request>& requests) {
   }
   end_prefetch();
   Prefetch prefetch{*next};
-  Shipments shipments = ship(units_[*next], units_[*next].gathered ? nullptr : &prefetch.rooms);
-  for (Shipment& shipment : shipments.all()) {
-    prefetch.deliveries.push_back(Delivery::from_owners(*comm_, kGathering, std::move(shipment)));
+  ShardBatcher batcher =
+      add_to_batch(units_[*next], units_[*next].gathered ? nullptr : &prefetch.gathered);
+  for (ShardBatch& batch : batcher.all()) {
+    prefetch.works.push_back(ShardWork::all_gather(*comm_, kGathering, std::move(batch)));
   }
   prefetch_ = std::move(prefetch);
 }
 
-Shipments Gatherer::ship(const Unit& unit, std::vector<at::Tensor>* rooms) {
-  Shipments shipments;
+ShardBatcher Gatherer::add_to_batch(const Unit& unit, std::vector<at::Tensor>* gathered) {
+  ShardBatcher batcher;
   for (const auto& weights : unit.weights) {
-    weights->ship(shipments,
-                  rooms != nullptr ? rooms->emplace_back(weights->make_room()) : at::Tensor());
+    weights->add_to_batch(batcher, gathered != nullptr
+                                       ? gathered->emplace_back(weights->allocate_unsharded())
+                                       : at::Tensor());
   }
-  return shipments;
+  return batcher;
 }
 
-void Gatherer::gather(Unit& unit, std::vector<at::Tensor>* rooms) {
-  Shipments shipments = ship(unit, rooms);
+void Gatherer::gather(Unit& unit, std::vector<at::Tensor>* gathered) {
+  ShardBatcher batcher = add_to_batch(unit, gathered);
   comm_->run(kGathering, [&](const CallScope& scope) {
-    for (const Shipment& shipment : shipments.all()) {
-      gather_from_owners(scope, shipment);
+    for (const ShardBatch& batch : batcher.all()) {
+      all_gather_coalesced(scope, batch);
     }
   });
-  if (rooms != nullptr) {
-    install(unit, *rooms);
+  if (gathered != nullptr) {
+    install(unit, *gathered);
   }
 }
 
-void Gatherer::install(Unit& unit, const std::vector<at::Tensor>& rooms) {
-  for (std::size_t index = 0; index < rooms.size(); ++index) {
-    unit.weights[index]->install(rooms[index]);
-    if (has_streams(rooms[index].device())) {
-      unit.stream = current_stream(rooms[index].device());
+void Gatherer::install(Unit& unit, const std::vector<at::Tensor>& gathered) {
+  for (std::size_t index = 0; index < gathered.size(); ++index) {
+    unit.weights[index]->install(gathered[index]);
+    if (has_streams(gathered[index].device())) {
+      unit.stream = current_stream(gathered[index].device());
     }
   }
-  note_transients(rooms);
+  note_transients(gathered);
   unit.gathered = true;
 }
 
@@ -313,10 +317,10 @@ std::vector<at::Tensor> Gatherer::end_prefetch() {
   if (!prefetch) {
     return {};
   }
-  for (Delivery& delivery : prefetch->deliveries) {
-    delivery.finish();
+  for (ShardWork& work : prefetch->works) {
+    work.finish();
   }
-  return std::move(prefetch->rooms);
+  return std::move(prefetch->gathered);
 }
 
 void Gatherer::prepare_write(std::size_t unit) {

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/portions.h"
+#include "comm/coalesced.h"
 #include "gradients/reducer.h"
 #include "sharding/split_weights.h"
 
@@ -95,8 +95,8 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   };
   struct Prefetch {
     std::size_t unit = 0;
-    std::vector<at::Tensor> rooms;
-    std::vector<Delivery> deliveries;
+    std::vector<at::Tensor> gathered;
+    std::vector<ShardWork> works;
   };
 
   void hold(Need need, const Visit& visit);
@@ -111,10 +111,10 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   [[nodiscard]] std::string describe(const Request& request) const;
   void look_ahead(const std::vector<Request>& requests);
 
-  /// With no `rooms`, this rank only sends.
-  static Shipments ship(const Unit& unit, std::vector<at::Tensor>* rooms);
-  void gather(Unit& unit, std::vector<at::Tensor>* rooms);
-  static void install(Unit& unit, const std::vector<at::Tensor>& rooms);
+  /// With no `gathered`, this rank only sends.
+  static ShardBatcher add_to_batch(const Unit& unit, std::vector<at::Tensor>* gathered);
+  void gather(Unit& unit, std::vector<at::Tensor>* gathered);
+  static void install(Unit& unit, const std::vector<at::Tensor>& gathered);
   std::vector<at::Tensor> end_prefetch();
   void prepare_write(std::size_t unit);
 

@@ -76,22 +76,22 @@ const at::Tensor& SplitWeights::own_to_write() {
 
 void SplitWeights::resplit(const Split& split) {
   own_to_write();
-  const at::Tensor whole = make_room();
-  Shipments shipments;
-  ship(shipments, whole);
+  const at::Tensor whole = allocate_unsharded();
+  ShardBatcher batcher;
+  add_to_batch(batcher, whole);
   comm_->run("the division of a parameter",
-             [&](const CallScope& scope) { gather_from_owners(scope, shipments.all().front()); });
+             [&](const CallScope& scope) { all_gather_coalesced(scope, batcher.all().front()); });
   split_ = split;
   keep_own_range(whole);
 }
 
-at::Tensor SplitWeights::make_room() const {
+at::Tensor SplitWeights::allocate_unsharded() const {
   const c10::InferenceMode ordinary(false);
   return at::empty(sizes_, own_.options());
 }
 
-void SplitWeights::ship(Shipments& shipments, const at::Tensor& whole) const {
-  shipments.add(own_.scalar_type(), own_.device(), {split_, whole, own_});
+void SplitWeights::add_to_batch(ShardBatcher& batcher, const at::Tensor& whole) const {
+  batcher.add(own_.scalar_type(), own_.device(), {split_, whole, own_});
 }
 
 void SplitWeights::install(const at::Tensor& whole) {

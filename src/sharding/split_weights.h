@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "comm/portions.h"
+#include "comm/coalesced.h"
 #include "device/storage.h"
 
 namespace isograd {
@@ -50,10 +50,10 @@ class SplitWeights {
   /// Collective. Divides the values anew.
   void resplit(const Split& split);
 
-  /// New memory for all values, for `ship`.
-  [[nodiscard]] at::Tensor make_room() const;
+  /// New memory for all values, for `add_to_batch`.
+  [[nodiscard]] at::Tensor allocate_unsharded() const;
   /// Adds this rank's part in a gather. `whole` is undefined on a rank that only sends.
-  void ship(Shipments& shipments, const at::Tensor& whole) const;
+  void add_to_batch(ShardBatcher& batcher, const at::Tensor& whole) const;
   /// Gives the parameter the values that have been gathered.
   void install(const at::Tensor& whole);
   /// Tells the allocator of the current stream's use of them.

@@ -11,8 +11,8 @@
 #include <thread>
 
 #include "base/network.h"
+#include "job/heartbeat.h"
 #include "job/links.h"
-#include "job/pulse.h"
 
 namespace isograd::testing {
 namespace {
@@ -96,17 +96,17 @@ TEST(Monitor, NoRanksTrafficGrowsWithTheSquareOfTheWorld) {
   EXPECT_LT(large, 24 * small) << large << " and " << small;
 }
 
-TEST(Pulse, WarnsAfterTenSecondsAndGivesUpAtTheLimit) {
-  Pulse pulse(60s);
+TEST(Heartbeat, WarnsAfterTenSecondsAndGivesUpAtTheLimit) {
+  Heartbeat heartbeat(60s);
   std::vector<int> quiet_at;
   std::vector<int> lost_at;
   for (int second = 0; second < 100; ++second) {
-    pulse.hear(1);
-    const Pulse::Findings findings = pulse.beat(std::vector{1, 2});
+    heartbeat.hear(1);
+    const Heartbeat::Findings findings = heartbeat.beat(std::vector{1, 2});
     quiet_at.insert(quiet_at.end(), findings.quiet.size(), second);
     lost_at.insert(lost_at.end(), findings.lost.size(), second);
   }
-  EXPECT_EQ(pulse.period(), 1s);
+  EXPECT_EQ(heartbeat.period(), 1s);
   EXPECT_EQ(quiet_at, std::vector{10});
   EXPECT_EQ(lost_at, std::vector{60});
 }

@@ -23,21 +23,21 @@ using ::testing::HasSubstr;
 
 struct End {
   void serve() {
-    board.serve({.frame =
-                     [this](int /*from*/, const Frame& frame) {
-                       std::string bytes = frame.head;
-                       for (const Blob& blob : frame.blobs) {
-                         bytes.append(static_cast<const char*>(blob.data.get()), blob.size);
-                       }
-                       const std::scoped_lock lock(mutex);
-                       frames.push_back(bytes);
-                     },
-                 .lost =
-                     [this](int /*worker*/, const std::string& cause) {
-                       const std::scoped_lock lock(mutex);
-                       loss = cause;
-                     },
-                 .tick = [] {}});
+    segment.serve({.frame =
+                       [this](int /*from*/, const Frame& frame) {
+                         std::string bytes = frame.head;
+                         for (const Blob& blob : frame.blobs) {
+                           bytes.append(static_cast<const char*>(blob.data.get()), blob.size);
+                         }
+                         const std::scoped_lock lock(mutex);
+                         frames.push_back(bytes);
+                       },
+                   .lost =
+                       [this](int /*worker*/, const std::string& cause) {
+                         const std::scoped_lock lock(mutex);
+                         loss = cause;
+                       },
+                   .tick = [] {}});
   }
   std::vector<std::string> received() {
     const std::scoped_lock lock(mutex);
@@ -51,22 +51,22 @@ struct End {
   std::mutex mutex;
   std::vector<std::string> frames;
   std::string loss;
-  Switchboard board{kLoopback};
+  Switchboard segment{kLoopback};
 };
 
 struct Connection : ::testing::TestWithParam<bool> {
   void introduce(const std::string& senders_key, const std::string& receivers_key) {
-    std::vector<Address> addresses{sender.board.address(), receiver.board.address()};
+    std::vector<Address> addresses{sender.segment.address(), receiver.segment.address()};
     if (GetParam()) {
       addresses[1].host_identity = "another host";
     }
-    sender.board.introduce(0, addresses, senders_key);
-    receiver.board.introduce(1, addresses, receivers_key);
+    sender.segment.introduce(0, addresses, senders_key);
+    receiver.segment.introduce(1, addresses, receivers_key);
   }
 
   /// A plain connection to the receiver.
   Descriptor dial() {
-    const Address& address = receiver.board.address();
+    const Address& address = receiver.segment.address();
     Descriptor socket(::socket(GetParam() ? AF_INET : AF_UNIX, SOCK_STREAM, 0));
     const sockaddr_in tcp{AF_INET, htons(address.port), {htonl(INADDR_LOOPBACK)}};
     sockaddr_un local{AF_UNIX};
@@ -122,16 +122,16 @@ TEST_P(Connection, KeepsFramesWholeAndInOrderEvenIfTheReceiverIsLate) {
                                        (3 * kSlots * kSlotBytes) + 5};
   for (int index = 0; index < 24; ++index) {
     if (index == 8) {
-      EXPECT_GT(sender.board.backlog_bytes(1), 0U);
+      EXPECT_GT(sender.segment.backlog_bytes(1), 0U);
       receiver.serve();
     } else if (index == 12) {
-      ASSERT_TRUE(eventually([&] { return sender.board.backlog_bytes(1) == 0; }));
+      ASSERT_TRUE(eventually([&] { return sender.segment.backlog_bytes(1) == 0; }));
     }
     const std::size_t first = sizes[index % sizes.size()];
     std::string bytes(first + sizes[random() % sizes.size()], '\0');
     std::ranges::generate(bytes, [&] { return static_cast<char>(random()); });
     const Bytes all = std::as_bytes(std::span(bytes));
-    sender.board.send(1, {std::to_string(index), {all.first(first), all.subspan(first)}});
+    sender.segment.send(1, {std::to_string(index), {all.first(first), all.subspan(first)}});
     expected.push_back(std::to_string(index) + bytes);
     std::ranges::fill(bytes, 'x');
   }
@@ -143,7 +143,7 @@ TEST_P(Connection, OfAnotherJobIsRefused) {
   introduce("one key", "another");
   sender.serve();
   receiver.serve();
-  sender.board.send(1, {"payload"});
+  sender.segment.send(1, {"payload"});
   EXPECT_TRUE(eventually([&] { return !sender.lost().empty(); }));
   EXPECT_TRUE(receiver.received().empty());
   EXPECT_EQ(receiver.lost(), "");
@@ -160,7 +160,7 @@ TEST_P(Connection, OfAStrangerGetsNothingAndHoldsNobodyUp) {
   // A hello that was right for an earlier connection.
   EXPECT_EQ(visit("key", prefix(2) + "hi", challenge).second, 0U);
 
-  sender.board.send(1, {"payload"});
+  sender.segment.send(1, {"payload"});
   ASSERT_TRUE(eventually([&] { return !receiver.received().empty(); }));
   EXPECT_EQ(receiver.received(), std::vector<std::string>{"payload"});
   EXPECT_EQ(receiver.lost(), "");
@@ -181,11 +181,11 @@ INSTANTIATE_TEST_SUITE_P(Rpc, Connection, ::testing::Bool(),
 TEST(Dialler, SendsNothingToAListenerThatLacksTheKey) {
   const Listener listener = listen_on(kLoopback, 0);
   End sender;
-  sender.board.introduce(0,
-                         {sender.board.address(), {"another host", "", kLoopback, listener.port}},
-                         "the secret itself");
+  sender.segment.introduce(
+      0, {sender.segment.address(), {"another host", "", kLoopback, listener.port}},
+      "the secret itself");
   sender.serve();
-  sender.board.send(1, {"payload"});
+  sender.segment.send(1, {"payload"});
   const Descriptor socket(::accept(listener.socket.get(), nullptr, nullptr));
   const std::string challenge_and_answer(sizeof(Nonce) + sizeof(Proof), 'x');
   ::send(socket.get(), challenge_and_answer.data(), challenge_and_answer.size(), MSG_NOSIGNAL);

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "comm/c10d/library.h"
-#include "comm/mailbox.h"
+#include "comm/p2p_transport.h"
 
 namespace c10d {
 class Backend;
@@ -39,6 +39,6 @@ struct GlooOptions {
 
 std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group,
                                                GlooOptions options);
-std::unique_ptr<Mailbox> make_gloo_mailbox(std::shared_ptr<GlooGroup> group);
+std::unique_ptr<P2PTransport> make_gloo_p2p(std::shared_ptr<GlooGroup> group);
 
 }  // namespace isograd

@@ -48,7 +48,7 @@ class GlooTransport final : public Transport {
     const at::Tensor own = at::empty({sizeof(Signature)}, at::kByte);
     std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
     const at::Tensor all = at::empty({size_ * own.numel()}, at::kByte);
-    gather_bytes(call, all, own, Lookout::Stage::Greeting);
+    gather_bytes(call, all, own, PeerWatch::Stage::Greeting);
     check_signatures(info_, call,
                      {static_cast<const Signature*>(all.data_ptr()), info_.members.size()});
   }
@@ -126,7 +126,7 @@ class GlooTransport final : public Transport {
   }
 
   template <typename Start>
-  void await(const Call& call, Start start, Lookout::Stage stage = Lookout::Stage::Data) {
+  void await(const Call& call, Start start, PeerWatch::Stage stage = PeerWatch::Stage::Data) {
     auto ended = std::make_shared<std::promise<void>>();
     const std::future<void> end = ended->get_future();
     const c10::intrusive_ptr<c10::ivalue::Future> result = [&] {
@@ -147,7 +147,7 @@ class GlooTransport final : public Transport {
   }
 
   void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input,
-                    Lookout::Stage stage = Lookout::Stage::Data) {
+                    PeerWatch::Stage stage = PeerWatch::Stage::Data) {
     if (input.numel() > 0) {
       at::Tensor all = bytes_for_gloo(output);
       at::Tensor own = bytes_for_gloo(input);

@@ -39,13 +39,13 @@ StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
 }
 
 void await_library(const GroupInfo& info, const std::future<void>& end,
-                   const std::function<Need()>& need, std::span<const int> peers,
-                   Lookout::Stage stage) {
+                   const std::function<WaitTarget()>& need, std::span<const int> peers,
+                   PeerWatch::Stage stage) {
   Wait wait(*info.job, info.timeout, need);
-  Lookout lookout;
+  PeerWatch peer_watch;
   while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
     wait.check({});
-    if (const auto missing = lookout.missing(*info.job, peers, stage)) {
+    if (const auto missing = peer_watch.missing(*info.job, peers, stage)) {
       info.job->fail_without(*missing, need().call);
     }
   }
@@ -59,8 +59,8 @@ void set_up_library(const GroupInfo& info, const char* library, std::function<vo
 
   const std::string call = text("the set-up of ", library);
   await_library(
-      info, result, [&] { return Need{.call = call, .ranks = info.members}; }, info.members,
-      Lookout::Stage::Greeting);
+      info, result, [&] { return WaitTarget{.call = call, .ranks = info.members}; }, info.members,
+      PeerWatch::Stage::Greeting);
   try {
     result.get();
   } catch (const std::exception& error) {
@@ -112,7 +112,7 @@ void fail_in_library(const GroupInfo& info, const char* library, const std::stri
                 error.what()));
 }
 
-std::optional<int> Lookout::missing(const Job& job, std::span<const int> peers, Stage stage) {
+std::optional<int> PeerWatch::missing(const Job& job, std::span<const int> peers, Stage stage) {
   for (const int peer : peers) {
     const Presence presence = job.status().presence(peer);
     if (is_dead(presence) || (presence == Presence::Left && stage == Stage::Greeting)) {

@@ -48,7 +48,7 @@ std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes);
 
 /// Watches the peers of one call, because a library misses the end of a rank whose forked children
 /// keep its sockets open.
-class Lookout {
+class PeerWatch {
  public:
   /// A greeting is a signature or a header: a few bytes, which take no time once all have come.
   enum class Stage : std::uint8_t { Greeting, Data };
@@ -63,7 +63,7 @@ class Lookout {
 /// Blocks until a library's call has come to its `end`. Throws if the job fails first, or if one of
 /// `peers` goes.
 void await_library(const GroupInfo& info, const std::future<void>& end,
-                   const std::function<Need()>& need, std::span<const int> peers,
-                   Lookout::Stage stage);
+                   const std::function<WaitTarget()>& need, std::span<const int> peers,
+                   PeerWatch::Stage stage);
 
 }  // namespace isograd

@@ -50,7 +50,7 @@ class Watchdog {
   const GroupInfo info_;
   const BackendPtr backend_;
   const Calls calls_;
-  Lookout lookout_;
+  PeerWatch peer_watch_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<Pending>> pending_;

@@ -11,9 +11,9 @@
 #include <cstring>
 #include <map>
 
+#include "comm/non_finite.h"
 #include "comm/shm/cursor.h"
 #include "comm/shm/shm.h"
-#include "comm/suspects.h"
 #include "job/job.h"
 #include "job/wait.h"
 #include "trace/span.h"
@@ -50,8 +50,8 @@ struct Part {
   }
   /// One of `ranks` shares, cut at cache lines.
   [[nodiscard]] Part share(int rank, int ranks) const {
-    const std::size_t lines = (bytes + Board::kLine - 1) / Board::kLine;
-    return piece(rank, (lines + ranks - 1) / ranks * Board::kLine);
+    const std::size_t lines = (bytes + ShmSegment::kLine - 1) / ShmSegment::kLine;
+    return piece(rank, (lines + ranks - 1) / ranks * ShmSegment::kLine);
   }
 };
 
@@ -72,12 +72,12 @@ std::size_t rounds_for(std::size_t bytes, std::size_t length) {
 
 class ShmTransport final : public Transport, PiecewiseTransport {
  public:
-  explicit ShmTransport(std::shared_ptr<Board> board)
-      : board_(std::move(board)),
-        info_(board_->info()),
+  explicit ShmTransport(std::shared_ptr<ShmSegment> segment)
+      : segment_(std::move(segment)),
+        info_(segment_->info()),
         rank_(info_.rank),
         size_(info_.size()),
-        chunk_(board_->chunk_bytes()),
+        chunk_(segment_->chunk_bytes()),
         signatures_(size_),
         terms_(size_),
         views_(size_) {}
@@ -85,7 +85,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   [[nodiscard]] std::string_view name() const override { return "shm"; }
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
-    const std::shared_ptr<Heap>& heap = board_->host().heap();
+    const std::shared_ptr<Heap>& heap = segment_->host().heap();
     std::shared_ptr<Mapping> block;
     try {
       block = std::make_shared<Mapping>(heap->allocate(count * c10::elementSize(dtype)));
@@ -97,7 +97,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   PiecewiseTransport* piecewise() override { return this; }
-  Suspects* suspects() override { return &suspects_; }
+  NonFiniteDetector* detector() override { return &detector_; }
 
   void barrier(const Call& call) override { step(call); }
 
@@ -117,7 +117,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
-    std::vector<Runs> parts;
+    std::vector<ByteSpans> parts;
     parts.reserve(size_);
     for (int rank = 0; rank < size_; ++rank) {
       parts.push_back({{bytes_of(output) + (rank * input.nbytes()), input.nbytes()}});
@@ -126,7 +126,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     copy_bytes(parts[rank_].front().data, bytes_of(input), input.nbytes());
   }
 
-  void gather_parts(const Call& call, std::span<const Runs> parts, const Runs& own,
+  void gather_parts(const Call& call, std::span<const ByteSpans> parts, const ByteSpans& own,
                     const Producer& produce) override {
     std::vector<Cursor> outputs(parts.begin(), parts.end());
     Cursor input(own);
@@ -140,7 +140,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       step(call);
       for (int distance = 1; distance < size_; ++distance) {
         const int rank = (rank_ + distance) % size_;
-        outputs[rank].advance(chunk_, [&](Run piece, std::size_t offset) {
+        outputs[rank].advance(chunk_, [&](ByteSpan piece, std::size_t offset) {
           if (piece.data != nullptr && longest * size_ >= kUncachedBytes) {
             copy_past_the_cache(piece.data, incoming(rank) + offset, piece.bytes);
           } else if (piece.data != nullptr) {
@@ -160,8 +160,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
              [&](int rank) { return rank == rank_ ? bytes_of(data) : incoming(rank); });
       return;
     }
-    board_->slot(rank_, step_ + 1).location =
-        board_->host().heap()->locate(bytes_of(data), whole.bytes).value_or(Location{});
+    segment_->slot(rank_, step_ + 1).location =
+        segment_->host().heap()->locate(bytes_of(data), whole.bytes).value_or(Location{});
     step(call);
     if (const auto tensors = shared_tensors(bytes_of(data)); !tensors.empty()) {
       all_reduce_in_place(call, tensors, whole, reduction);
@@ -172,14 +172,14 @@ class ShmTransport final : public Transport, PiecewiseTransport {
 
   void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
-    std::vector<Runs> parts;
+    std::vector<ByteSpans> parts;
     for (const Part part : parts_of(counts, input.element_size())) {
       parts.push_back({{bytes_of(input) + part.start, part.bytes}});
     }
     reduce_parts(call, {{bytes_of(output), parts[rank_].front().bytes}}, parts, reduction);
   }
 
-  void reduce_parts(const Call& call, const Runs& own, std::span<const Runs> parts,
+  void reduce_parts(const Call& call, const ByteSpans& own, std::span<const ByteSpans> parts,
                     Reduction reduction) override {
     std::vector<Cursor> inputs(parts.begin(), parts.end());
     Cursor output(own);
@@ -192,7 +192,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
         }
       }
       step(call);
-      output.advance(length, [&](Run piece, std::size_t offset) {
+      output.advance(length, [&](ByteSpan piece, std::size_t offset) {
         const std::size_t place = (rank_ * length) + offset;
         const std::byte* term = inputs[rank_].take(piece.bytes).data;
         if (term == nullptr) {
@@ -247,13 +247,13 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   };
 
   /// The staging area that the next step publishes.
-  std::byte* outgoing() { return board_->slot(rank_, step_ + 1).staging(); }
+  std::byte* outgoing() { return segment_->slot(rank_, step_ + 1).staging(); }
   /// What `rank` published in the last step.
-  std::byte* incoming(int rank) { return board_->slot(rank, step_).staging(); }
-  bool has_arrived(int rank) { return board_->slot(rank, step_).step.load() >= step_; }
+  std::byte* incoming(int rank) { return segment_->slot(rank, step_).staging(); }
+  bool has_arrived(int rank) { return segment_->slot(rank, step_).step.load() >= step_; }
 
   void step(const Call& call) {
-    Board::Slot& own = board_->slot(rank_, ++step_);
+    ShmSegment::Slot& own = segment_->slot(rank_, ++step_);
     own.signature = call.signature;
     own.step.store(step_);
 
@@ -267,16 +267,16 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     // The last rank to arrive is sure to see all the others, so only such a rank wakes them.
     if (all_arrived()) {
       for (const int member : info_.members) {
-        board_->host().wake(member);
+        segment_->host().wake(member);
       }
-    } else if (const Span span(Activity::Wait, "wait"); !board_->host().spin(all_arrived)) {
+    } else if (const Span span(Activity::Wait, "wait"); !segment_->host().spin(all_arrived)) {
       Wait wait(*info_.job, info_.timeout, [&] { return info_.need(call); });
-      while (!board_->host().sleep(all_arrived)) {
+      while (!segment_->host().sleep(all_arrived)) {
         wait.check(late_ranks(call));
       }
     }
     for (int rank = 0; rank < size_; ++rank) {
-      signatures_[rank] = board_->slot(rank, step_).signature;
+      signatures_[rank] = segment_->slot(rank, step_).signature;
     }
     check_signatures(info_, call, signatures_);
   }
@@ -293,7 +293,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     std::vector<int> late;
     for (int rank = 0; rank < size_; ++rank) {
       // In this order: a rank may publish its last step and go at once.
-      const bool gone = board_->has_gone(rank);
+      const bool gone = segment_->has_gone(rank);
       if (!has_arrived(rank)) {
         if (gone) {
           info_.job->fail_without(info_.members[rank], call.name());
@@ -311,12 +311,12 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       terms_[rank] = term_of(rank);
     }
     const at::ScalarType dtype = call.signature.dtype;
-    suspects_.reduce(terms_, out, bytes / c10::elementSize(dtype), dtype, reduction);
+    detector_.reduce(terms_, out, bytes / c10::elementSize(dtype), dtype, reduction);
   }
 
   template <typename TermOf>
-  void reduce_past_the_cache(const Call& call, Reduction reduction, Run out, TermOf term_of) {
-    alignas(Board::kLine) std::array<std::byte, 8192> block;
+  void reduce_past_the_cache(const Call& call, Reduction reduction, ByteSpan out, TermOf term_of) {
+    alignas(ShmSegment::kLine) std::array<std::byte, 8192> block;
     for (std::size_t done = 0; done < out.bytes; done += block.size()) {
       const std::size_t bytes = std::min(block.size(), out.bytes - done);
       reduce(call, reduction, block.data(), bytes, [&](int rank) { return term_of(rank) + done; });
@@ -364,7 +364,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   /// Every rank's tensor, after a step that published their locations. Empty if one is not shared.
   std::vector<std::byte*> shared_tensors(std::byte* own) {
     for (int rank = 0; rank < size_; ++rank) {
-      if (board_->slot(rank, step_).location.block.bytes == 0) {
+      if (segment_->slot(rank, step_).location.block.bytes == 0) {
         return {};
       }
     }
@@ -373,14 +373,14 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       if (rank == rank_) {
         continue;
       }
-      const Location location = board_->slot(rank, step_).location;
+      const Location location = segment_->slot(rank, step_).location;
       View& view = views_[rank];
       if (std::exchange(view.frees, location.frees) != location.frees) {
         view.blocks.clear();
       }
       Mapping& block = view.blocks[location.block.offset];
       if (!block) {
-        block = board_->host().map(info_.members[rank], location.block);
+        block = segment_->host().map(info_.members[rank], location.block);
       }
       tensors[rank] = block.data() + location.start;
     }
@@ -408,17 +408,17 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       }
       step(call);  // The caller may write to its tensor only when nobody reads it.
     } catch (...) {
-      board_->mark_broken();
+      segment_->mark_broken();
       throw;
     }
     for (int rank = 0; rank < size_; ++rank) {
-      if (board_->is_broken(rank)) {
+      if (segment_->is_broken(rank)) {
         info_.job->fail_without(info_.members[rank], call.name());
       }
     }
   }
 
-  const std::shared_ptr<Board> board_;
+  const std::shared_ptr<ShmSegment> segment_;
   const GroupInfo& info_;
   const int rank_;
   const int size_;
@@ -427,13 +427,13 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   std::vector<Signature> signatures_;
   std::vector<const std::byte*> terms_;
   std::vector<View> views_;
-  Suspects suspects_;
+  NonFiniteDetector detector_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_shm_transport(std::shared_ptr<Board> board) {
-  return std::make_unique<ShmTransport>(std::move(board));
+std::unique_ptr<Transport> make_shm_transport(std::shared_ptr<ShmSegment> segment) {
+  return std::make_unique<ShmTransport>(std::move(segment));
 }
 
 }  // namespace isograd

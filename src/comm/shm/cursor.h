@@ -13,10 +13,10 @@ namespace isograd {
 /// Walks through runs, some bytes at a time.
 class Cursor {
  public:
-  explicit Cursor(const Runs& runs) : run_(runs.begin()), end_(runs.end()) {}
+  explicit Cursor(const ByteSpans& runs) : run_(runs.begin()), end_(runs.end()) {}
 
   /// The next piece of at most `limit` bytes that lies in one run. Empty at the end.
-  Run take(std::size_t limit) {
+  ByteSpan take(std::size_t limit) {
     while (run_ != end_ && done_ == run_->bytes) {
       ++run_;
       done_ = 0;
@@ -24,8 +24,8 @@ class Cursor {
     if (run_ == end_) {
       return {};
     }
-    const Run piece{run_->data == nullptr ? nullptr : run_->data + done_,
-                    std::min(limit, run_->bytes - done_)};
+    const ByteSpan piece{run_->data == nullptr ? nullptr : run_->data + done_,
+                         std::min(limit, run_->bytes - done_)};
     done_ += piece.bytes;
     return piece;
   }
@@ -34,14 +34,14 @@ class Cursor {
   template <typename Visit>
   void advance(std::size_t bytes, Visit visit) {
     std::size_t offset = 0;
-    for (Run piece; (piece = take(bytes - offset)).bytes > 0; offset += piece.bytes) {
+    for (ByteSpan piece; (piece = take(bytes - offset)).bytes > 0; offset += piece.bytes) {
       visit(piece, offset);
     }
   }
 
   /// Copies the next `bytes` bytes to where another rank will read them.
   void stage(std::byte* to, std::size_t bytes) {
-    advance(bytes, [&](Run piece, std::size_t offset) {
+    advance(bytes, [&](ByteSpan piece, std::size_t offset) {
       if (piece.data == nullptr) {
         std::memset(to + offset, 0, piece.bytes);
       } else if (run_->bytes >= kStreamedBytes) {
@@ -57,17 +57,17 @@ class Cursor {
   /// no cache, that is slower than a way through memory, which bounds a long run's speed anyway.
   static constexpr std::size_t kStreamedBytes = std::size_t{1} << 20;
 
-  Runs::const_iterator run_;
-  Runs::const_iterator end_;
+  ByteSpans::const_iterator run_;
+  ByteSpans::const_iterator end_;
   std::size_t done_ = 0;
 };
 
 /// In bytes.
-inline std::size_t longest_of(std::span<const Runs> parts) {
+inline std::size_t longest_of(std::span<const ByteSpans> parts) {
   std::size_t longest = 0;
-  for (const Runs& runs : parts) {
+  for (const ByteSpans& runs : parts) {
     std::size_t bytes = 0;
-    for (const Run& run : runs) {
+    for (const ByteSpan& run : runs) {
       bytes += run.bytes;
     }
     longest = std::max(longest, bytes);

@@ -1,4 +1,4 @@
-#include "comm/portions.h"
+#include "comm/coalesced.h"
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -20,7 +20,7 @@ void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
   Communicator& comm = *Internals::comm(world);
   std::mt19937 random(seed);
   Dealer dealer(world.size(), cut);
-  Shipment shipment;
+  ShardBatch batch;
   std::vector<at::Tensor> means;
   for (int tensor = 0; tensor < 12; ++tensor) {
     // Shared memory stages a long range in another way.
@@ -34,19 +34,19 @@ void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
       means.back() += rank == absent ? at::zeros({count}) : values(count, tensor, rank);
     }
     means.back() /= 7;
-    shipment.portions.push_back(
+    batch.shards.push_back(
         {split, world.rank() == absent ? at::Tensor() : values(count, tensor, world.rank()),
          at::empty({split.range(world.rank()).size})});
   }
-  Delivery::to_owners(comm, "the test", shipment, std::make_shared<double>(7)).finish();
+  ShardWork::reduce_scatter(comm, "the test", batch, std::make_shared<double>(7)).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
-    Portion& portion = shipment.portions[index];
-    const auto [begin, size] = portion.split.range(world.rank());
-    EXPECT_TRUE(portion.own.equal(means[index].narrow(0, begin, size))) << index;
+    TensorShard& shard = batch.shards[index];
+    const auto [begin, size] = shard.split.range(world.rank());
+    EXPECT_TRUE(shard.own.equal(means[index].narrow(0, begin, size))) << index;
   }
-  Delivery::from_owners(comm, "the test", shipment).finish();
+  ShardWork::all_gather(comm, "the test", batch).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
-    const at::Tensor& whole = shipment.portions[index].whole;
+    const at::Tensor& whole = batch.shards[index].whole;
     EXPECT_TRUE(!whole.defined() || whole.equal(means[index])) << index;
   }
 }

@@ -22,17 +22,17 @@ namespace {
 constexpr int kFirstDataTag = kTagLimit;
 
 struct Header {
-  Envelope envelope;
+  MessageHeader envelope;
   std::int64_t data_tag = 0;
 };
 
-struct Errand {
-  Errand(Transfer transfer, Milliseconds timeout)
+struct PendingTransfer {
+  PendingTransfer(Transfer transfer, Milliseconds timeout)
       : transfer(std::move(transfer)), deadline(timeout) {}
 
   Transfer transfer;
   Deadline deadline;
-  Lookout lookout;
+  PeerWatch peer_watch;
   std::vector<at::Tensor> header{at::empty({sizeof(Header)}, at::kByte)};
   std::vector<at::Tensor> data{transfer.data};
   // Under the mailbox's lock.
@@ -43,12 +43,12 @@ struct Errand {
   std::thread thread;
 };
 
-class GlooMailbox final : public Mailbox {
+class GlooP2PTransport final : public P2PTransport {
  public:
-  explicit GlooMailbox(std::shared_ptr<GlooGroup> group)
+  explicit GlooP2PTransport(std::shared_ptr<GlooGroup> group)
       : group_(std::move(group)), info_(group_->info()) {}
 
-  ~GlooMailbox() override {
+  ~GlooP2PTransport() override {
     {
       const std::scoped_lock lock(mutex_);
       closing_ = true;
@@ -65,10 +65,10 @@ class GlooMailbox final : public Mailbox {
   void start(Transfer transfer) override {
     const QuietPipes quiet;
     const std::scoped_lock lock(mutex_);
-    Errand& errand = errands_.emplace_back(std::move(transfer), info_.timeout);
+    PendingTransfer& pending = pending_transfers_.emplace_back(std::move(transfer), info_.timeout);
     // Posting here, not on the errand's thread, keeps the caller's order.
-    errand.error = attempt(errand, [&] { post(errand); });
-    errand.thread = std::thread([this, &errand] { run(errand); });
+    pending.error = attempt(pending, [&] { post(pending); });
+    pending.thread = std::thread([this, &pending] { run(pending); });
     if (!watcher_.joinable()) {
       watcher_ = std::thread([this] { watch(); });
     }
@@ -82,14 +82,14 @@ class GlooMailbox final : public Mailbox {
  private:
   /// Returns the job's failure if `action` throws.
   template <typename Action>
-  std::exception_ptr attempt(const Errand& errand, Action action) {
+  std::exception_ptr attempt(const PendingTransfer& pending, Action action) {
     try {
       try {
         action();
       } catch (const Error&) {
         throw;
       } catch (const std::exception& error) {
-        fail_in_library(info_, "Gloo", errand.transfer.name(info_), errand.transfer.peers(info_),
+        fail_in_library(info_, "Gloo", pending.transfer.name(info_), pending.transfer.peers(info_),
                         error);
       }
     } catch (const Error&) {
@@ -98,128 +98,129 @@ class GlooMailbox final : public Mailbox {
     return nullptr;
   }
 
-  void post(Errand& errand) {
+  void post(PendingTransfer& pending) {
     info_.job->status().check();
-    const Transfer& transfer = errand.transfer;
+    const Transfer& transfer = pending.transfer;
     c10d::Backend& backend = group_->backend();
     if (transfer.direction == Transfer::Direction::Receive) {
-      errand.works = {transfer.peer == kAnyRank
-                          ? backend.recvAnysource(errand.header, transfer.tag)
-                          : backend.recv(errand.header, transfer.peer, transfer.tag)};
+      pending.works = {transfer.peer == kAnyRank
+                           ? backend.recvAnysource(pending.header, transfer.tag)
+                           : backend.recv(pending.header, transfer.peer, transfer.tag)};
       return;
     }
     const int data_tag = kFirstDataTag + static_cast<int>(sends_++ % kFirstDataTag);
-    const Header header{Envelope::of(transfer), data_tag};
-    std::memcpy(errand.header[0].data_ptr(), &header, sizeof header);
-    errand.works = {backend.send(errand.header, transfer.peer, transfer.tag)};
+    const Header header{MessageHeader::of(transfer), data_tag};
+    std::memcpy(pending.header[0].data_ptr(), &header, sizeof header);
+    pending.works = {backend.send(pending.header, transfer.peer, transfer.tag)};
     if (transfer.data.numel() > 0) {
-      errand.works.push_back(backend.send(errand.data, transfer.peer, data_tag));
+      pending.works.push_back(backend.send(pending.data, transfer.peer, data_tag));
     }
   }
 
   /// Waits for the errand's `index`th work, if it has one. False if the errand was cancelled.
-  bool await(Errand& errand, std::size_t index) {
+  bool await(PendingTransfer& pending, std::size_t index) {
     std::unique_lock lock(mutex_);
-    errand.greeted = index > 0;
-    if (errand.error || index >= errand.works.size()) {
-      return !errand.error;
+    pending.greeted = index > 0;
+    if (pending.error || index >= pending.works.size()) {
+      return !pending.error;
     }
-    const auto work = errand.works[index];
+    const auto work = pending.works[index];
     lock.unlock();
     return work->wait(library_timeout(info_));
   }
 
   /// Returns the sender.
-  int ask_for_data(Errand& errand) {
+  int ask_for_data(PendingTransfer& pending) {
     const std::scoped_lock lock(mutex_);
-    const Transfer& transfer = errand.transfer;
-    const int sender = transfer.peer == kAnyRank ? errand.works[0]->sourceRank() : transfer.peer;
-    const auto& header = *static_cast<const Header*>(errand.header[0].data_ptr());
+    const Transfer& transfer = pending.transfer;
+    const int sender = transfer.peer == kAnyRank ? pending.works[0]->sourceRank() : transfer.peer;
+    const auto& header = *static_cast<const Header*>(pending.header[0].data_ptr());
     header.envelope.check(transfer, sender, info_);
     if (transfer.data.numel() > 0) {
-      errand.works.push_back(
-          group_->backend().recv(errand.data, sender, static_cast<int>(header.data_tag)));
+      pending.works.push_back(
+          group_->backend().recv(pending.data, sender, static_cast<int>(header.data_tag)));
     }
     return sender;
   }
 
-  void run(Errand& errand) {
+  void run(PendingTransfer& pending) {
     Wait::mark_background_thread();
-    int peer = errand.transfer.peer;
+    int peer = pending.transfer.peer;
     bool whole = false;
-    std::exception_ptr error = attempt(errand, [&] {
-      if (await(errand, 0)) {
-        if (errand.transfer.direction == Transfer::Direction::Receive) {
-          peer = ask_for_data(errand);
+    std::exception_ptr error = attempt(pending, [&] {
+      if (await(pending, 0)) {
+        if (pending.transfer.direction == Transfer::Direction::Receive) {
+          peer = ask_for_data(pending);
         }
-        whole = await(errand, 1);
+        whole = await(pending, 1);
       }
     });
     std::unique_lock lock(mutex_);
-    if (!whole && errand.error) {
-      error = errand.error;
+    if (!whole && pending.error) {
+      error = pending.error;
     }
-    errand.works.clear();
+    pending.works.clear();
     lock.unlock();
-    errand.transfer.finish(peer, error);
+    pending.transfer.finish(peer, error);
     lock.lock();
-    errand.ended = true;
+    pending.ended = true;
     changed_.notify_all();
   }
 
   void cancel_all(const std::exception_ptr& error) {
-    for (Errand& errand : errands_) {
-      if (!errand.error) {
-        errand.error = error;
-        for (const auto& work : errand.works) {
+    for (PendingTransfer& pending : pending_transfers_) {
+      if (!pending.error) {
+        pending.error = error;
+        for (const auto& work : pending.works) {
           work->abort();
         }
       }
     }
   }
 
-  void check(Errand& errand) {
-    const Transfer& transfer = errand.transfer;
-    if (errand.works.empty()) {
+  void check(PendingTransfer& pending) {
+    const Transfer& transfer = pending.transfer;
+    if (pending.works.empty()) {
       return;
     }
-    if (errand.deadline.passed()) {
+    if (pending.deadline.passed()) {
       fail_overdue(info_, transfer);
     }
     // A receive from any rank can outlast the departure of some.
-    const bool greeting = transfer.peer != kAnyRank && !errand.greeted;
-    if (const auto missing =
-            errand.lookout.missing(*info_.job, transfer.peers(info_),
-                                   greeting ? Lookout::Stage::Greeting : Lookout::Stage::Data)) {
+    const bool greeting = transfer.peer != kAnyRank && !pending.greeted;
+    if (const auto missing = pending.peer_watch.missing(
+            *info_.job, transfer.peers(info_),
+            greeting ? PeerWatch::Stage::Greeting : PeerWatch::Stage::Data)) {
       info_.job->fail_without(*missing, transfer.name(info_));
     }
   }
 
   void watch() {
     std::unique_lock lock(mutex_);
-    while (!closing_ || !errands_.empty()) {
-      if (errands_.empty()) {
+    while (!closing_ || !pending_transfers_.empty()) {
+      if (pending_transfers_.empty()) {
         changed_.wait(lock);
       } else {
         changed_.wait_for(lock, Wait::kPoll);
       }
-      std::list<Errand> ended;
+      std::list<PendingTransfer> ended;
       try {
-        for (auto errand = errands_.begin(); errand != errands_.end();) {
-          const auto current = errand++;
+        for (auto pending = pending_transfers_.begin(); pending != pending_transfers_.end();) {
+          const auto current = pending++;
           if (current->ended) {
-            ended.splice(ended.end(), errands_, current);
+            ended.splice(ended.end(), pending_transfers_, current);
           }
         }
         info_.job->status().check();
-        std::ranges::for_each(errands_, [&](Errand& errand) { check(errand); });
+        std::ranges::for_each(pending_transfers_,
+                              [&](PendingTransfer& pending) { check(pending); });
       } catch (const Error&) {
         cancel_all(std::current_exception());
       }
       // Dropping a tensor may take Python's lock.
       lock.unlock();
-      for (Errand& errand : ended) {
-        errand.thread.join();
+      for (PendingTransfer& pending : ended) {
+        pending.thread.join();
       }
       ended.clear();
       lock.lock();
@@ -230,7 +231,7 @@ class GlooMailbox final : public Mailbox {
   const GroupInfo& info_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Errand> errands_;
+  std::list<PendingTransfer> pending_transfers_;
   std::uint64_t sends_ = 0;
   bool closing_ = false;
   std::thread watcher_;
@@ -238,8 +239,8 @@ class GlooMailbox final : public Mailbox {
 
 }  // namespace
 
-std::unique_ptr<Mailbox> make_gloo_mailbox(std::shared_ptr<GlooGroup> group) {
-  return std::make_unique<GlooMailbox>(std::move(group));
+std::unique_ptr<P2PTransport> make_gloo_p2p(std::shared_ptr<GlooGroup> group) {
+  return std::make_unique<GlooP2PTransport>(std::move(group));
 }
 
 }  // namespace isograd

@@ -1,15 +1,15 @@
-#include "job/pulse.h"
+#include "job/heartbeat.h"
 
 #include <algorithm>
 
 namespace isograd {
 
-Pulse::Pulse(Milliseconds limit)
+Heartbeat::Heartbeat(Milliseconds limit)
     : limit_(limit),
       warning_time_(std::min<Milliseconds>(std::chrono::seconds(10), limit / 2)),
       period_(std::clamp<Milliseconds>(limit / 10, Milliseconds(1), std::chrono::seconds(1))) {}
 
-Pulse::Findings Pulse::beat(std::span<const int> watched) {
+Heartbeat::Findings Heartbeat::beat(std::span<const int> watched) {
   Findings findings;
   for (const int rank : watched) {
     // The first beat may follow a message at once.

@@ -11,10 +11,10 @@ namespace isograd {
 /// Notices the ranks that have fallen silent.
 ///
 /// It counts beats and reads no clock, so a process that was itself stopped blames nobody for it.
-class Pulse {
+class Heartbeat {
  public:
   /// A rank is given up after `limit`.
-  explicit Pulse(Milliseconds limit);
+  explicit Heartbeat(Milliseconds limit);
 
   /// Between two beats.
   [[nodiscard]] Milliseconds period() const { return period_; }

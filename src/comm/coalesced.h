@@ -14,7 +14,7 @@ namespace isograd {
 
 /// Both tensors are plain. An undefined one is read as zeros, and what would be written to it is
 /// dropped.
-struct Portion {
+struct TensorShard {
   Split split;
   at::Tensor whole;
   /// This rank's range, in any shape. It may lie in its place in `whole` for a gather.
@@ -22,39 +22,39 @@ struct Portion {
 };
 
 /// What one call carries. All ranks pass the same splits.
-struct Shipment {
+struct ShardBatch {
   at::ScalarType dtype = at::kFloat;
   c10::Device device = c10::kCPU;
-  std::vector<Portion> portions;
+  std::vector<TensorShard> shards;
 };
 
 /// Sorts portions into shipments of a size that suits a call.
-class Shipments {
+class ShardBatcher {
  public:
-  void add(at::ScalarType dtype, c10::Device device, Portion portion);
-  [[nodiscard]] std::vector<Shipment>& all() { return all_; }
+  void add(at::ScalarType dtype, c10::Device device, TensorShard shard);
+  [[nodiscard]] std::vector<ShardBatch>& all() { return all_; }
 
  private:
-  std::vector<Shipment> all_;
+  std::vector<ShardBatch> all_;
   std::vector<std::int64_t> bytes_;
 };
 
 /// Sets each `own` to its range of the sum of the ranks' `whole`, divided by `divisor`.
-void reduce_to_owners(const CallScope& scope, const Shipment& shipment, double divisor);
+void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor);
 /// Fills each `whole` with the ranks' `own`, which `produce` writes in the order of the portions.
-void gather_from_owners(const CallScope& scope, const Shipment& shipment,
-                        const Producer& produce = nullptr);
+void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
+                          const Producer& produce = nullptr);
 
-class Packing;
+class PackedBatch;
 
 /// One of those calls, started. On a device, all ranks must start the same ones. Another thread
 /// drops the shipment, so it must have no tensor that Python has seen.
-class Delivery {
+class ShardWork {
  public:
   /// A task that is already on the communicator may write `divisor`.
-  static Delivery to_owners(Communicator& comm, const char* purpose, Shipment shipment,
-                            std::shared_ptr<const double> divisor);
-  static Delivery from_owners(Communicator& comm, const char* purpose, Shipment shipment);
+  static ShardWork reduce_scatter(Communicator& comm, const char* purpose, ShardBatch batch,
+                                  std::shared_ptr<const double> divisor);
+  static ShardWork all_gather(Communicator& comm, const char* purpose, ShardBatch batch);
 
   /// Blocks until `finish` need not, or until the deadline, and returns whether it need not.
   [[nodiscard]] bool settle(Deadline deadline) const;
@@ -62,12 +62,12 @@ class Delivery {
   void finish();
 
  private:
-  Delivery() = default;
+  ShardWork() = default;
   void start(Communicator& comm, const char* purpose);
 
   std::vector<CompletionPtr> completions_;
   /// Null on the CPU, where the communicator's thread does everything.
-  std::shared_ptr<Packing> packing_;
+  std::shared_ptr<PackedBatch> packed_batch_;
   std::shared_ptr<const double> divisor_;
   int ranks_ = 1;
 };

@@ -1,4 +1,4 @@
-#include "comm/shm/board.h"
+#include "comm/shm/segment.h"
 
 #include <isograd/error.h>
 
@@ -11,7 +11,7 @@ namespace isograd {
 namespace {
 
 /// A freed block reads as zeros, and so as closed.
-struct alignas(Board::kLine) State {
+struct alignas(ShmSegment::kLine) State {
   std::atomic<bool> open;
   std::atomic<bool> broken;
 };
@@ -25,14 +25,15 @@ std::size_t round_up(std::size_t value, std::size_t unit) {
 }
 
 std::size_t slot_offset(int ranks, std::size_t chunk_bytes, std::uint64_t index) {
-  return sizeof(State) + (ranks * sizeof(Board::Lane)) +
-         (index * (sizeof(Board::Slot) + round_up(chunk_bytes, Board::kLine)));
+  return sizeof(State) + (ranks * sizeof(ShmSegment::Lane)) +
+         (index * (sizeof(ShmSegment::Slot) + round_up(chunk_bytes, ShmSegment::kLine)));
 }
 
 }  // namespace
 
-std::shared_ptr<Board> Board::connect(const GroupInfo& info, const std::shared_ptr<Host>& host,
-                                      std::size_t chunk_bytes) {
+std::shared_ptr<ShmSegment> ShmSegment::connect(const GroupInfo& info,
+                                                const std::shared_ptr<Host>& host,
+                                                std::size_t chunk_bytes) {
   const std::size_t chunk = round_up(chunk_bytes, std::size_t{16} * info.size());
   Mapping own;
   if (host->shares_with(info.members)) {
@@ -57,17 +58,17 @@ std::shared_ptr<Board> Board::connect(const GroupInfo& info, const std::shared_p
     }
   }
   blocks[info.rank] = std::move(own);
-  return std::make_shared<Board>(info, host, chunk, std::move(blocks));
+  return std::make_shared<ShmSegment>(info, host, chunk, std::move(blocks));
 }
 
-Board::Board(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
-             std::vector<Mapping> blocks)
+ShmSegment::ShmSegment(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+                       std::vector<Mapping> blocks)
     : info_(std::move(info)),
       host_(std::move(host)),
       chunk_bytes_(chunk_bytes),
       blocks_(std::move(blocks)) {}
 
-Board::~Board() {
+ShmSegment::~ShmSegment() {
   state_of(blocks_[info_.rank]).open = false;
   std::map<int, std::uint64_t> offsets;
   for (int rank = 0; rank < info_.size(); ++rank) {
@@ -83,29 +84,29 @@ Board::~Board() {
   });
 }
 
-Board::Lane& Board::lane(int owner, int peer) const {
+ShmSegment::Lane& ShmSegment::lane(int owner, int peer) const {
   return reinterpret_cast<Lane*>(blocks_[owner].data() + sizeof(State))[peer];
 }
 
-Board::Slot& Board::slot(int owner, std::uint64_t step) const {
+ShmSegment::Slot& ShmSegment::slot(int owner, std::uint64_t step) const {
   return *reinterpret_cast<Slot*>(blocks_[owner].data() +
                                   slot_offset(info_.size(), chunk_bytes_, step % 2));
 }
 
-const Mapping& Board::allocate(std::size_t bytes) {
+const Mapping& ShmSegment::allocate(std::size_t bytes) {
   return extras_.emplace_back(host_->heap()->allocate(bytes));
 }
 
-bool Board::has_gone(int rank) const {
+bool ShmSegment::has_gone(int rank) const {
   return info_.job->status().presence(info_.members[rank]) != Presence::Here ||
          !state_of(blocks_[rank]).open;
 }
 
-void Board::mark_broken() {
+void ShmSegment::mark_broken() {
   state_of(blocks_[info_.rank]).broken = true;
 }
 
-bool Board::is_broken(int rank) const {
+bool ShmSegment::is_broken(int rank) const {
   return state_of(blocks_[rank]).broken;
 }
 

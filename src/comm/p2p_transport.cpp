@@ -1,4 +1,4 @@
-#include "comm/mailbox.h"
+#include "comm/p2p_transport.h"
 
 #include "base/text.h"
 #include "job/job.h"
@@ -15,12 +15,12 @@ std::span<const int> Transfer::peers(const GroupInfo& info) const {
   return peer == kAnyRank ? members : members.subspan(peer, 1);
 }
 
-Envelope Envelope::of(const Transfer& transfer) {
+MessageHeader MessageHeader::of(const Transfer& transfer) {
   return {transfer.data.numel(), transfer.tag,
           static_cast<std::int32_t>(transfer.data.scalar_type())};
 }
 
-void Envelope::check(const Transfer& receive, int sender, const GroupInfo& info) const {
+void MessageHeader::check(const Transfer& receive, int sender, const GroupInfo& info) const {
   const auto sent_dtype = static_cast<at::ScalarType>(dtype);
   if (count != receive.data.numel() || sent_dtype != receive.data.scalar_type()) {
     info.job->fail(Fault::Mismatch,

@@ -16,7 +16,7 @@ namespace isograd {
 ///     | state | lane to rank 0 | lane to rank 1 | ... | slot 0 | slot 1 |
 ///
 /// Lanes serve the mailbox and slots the collectives. Ranks are those of the communicator.
-class Board {
+class ShmSegment {
  public:
   static constexpr std::size_t kLine = 64;
 
@@ -40,15 +40,16 @@ class Board {
   };
 
   /// Collective. Null on all ranks unless each can map every other's memory.
-  static std::shared_ptr<Board> connect(const GroupInfo& info, const std::shared_ptr<Host>& host,
-                                        std::size_t chunk_bytes);
+  static std::shared_ptr<ShmSegment> connect(const GroupInfo& info,
+                                             const std::shared_ptr<Host>& host,
+                                             std::size_t chunk_bytes);
 
-  Board(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
-        std::vector<Mapping> blocks);
-  Board(const Board&) = delete;
-  Board& operator=(const Board&) = delete;
+  ShmSegment(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+             std::vector<Mapping> blocks);
+  ShmSegment(const ShmSegment&) = delete;
+  ShmSegment& operator=(const ShmSegment&) = delete;
   /// The memory stays until the peers have closed their boards too.
-  ~Board();
+  ~ShmSegment();
 
   [[nodiscard]] const GroupInfo& info() const { return info_; }
   [[nodiscard]] const Host& host() const { return *host_; }

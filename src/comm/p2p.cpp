@@ -1,4 +1,4 @@
-#include "comm/courier.h"
+#include "comm/p2p.h"
 
 #include <isograd/error.h>
 
@@ -9,15 +9,15 @@ namespace isograd {
 
 using Direction = Transfer::Direction;
 
-Courier::Courier(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, Ledger& ledger,
-                 std::unique_ptr<Mailbox> mailbox)
+P2P::P2P(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, CallCounters& counters,
+         std::unique_ptr<P2PTransport> transport)
     : job_(std::move(job)),
       info_(std::move(info)),
-      ledger_(ledger),
+      counters_(counters),
       traffic_(std::make_shared<std::vector<Traffic>>(info_->size())),
-      mailbox_(std::move(mailbox)) {}
+      transport_(std::move(transport)) {}
 
-void Courier::check(Direction direction, const at::Tensor& tensor, int peer, int tag) const {
+void P2P::check(Direction direction, const at::Tensor& tensor, int peer, int tag) const {
   const bool sending = direction == Direction::Send;
   const char* call = sending ? "send" : "recv";
   (sending ? check_readable : check_writable)(call, tensor);
@@ -33,7 +33,7 @@ void Courier::check(Direction direction, const at::Tensor& tensor, int peer, int
   }
 }
 
-Courier::Order Courier::prepare(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+P2P::Order P2P::prepare(Direction direction, const at::Tensor& tensor, int peer, int tag) {
   check(direction, tensor, peer, tag);
   Order order{.transfer = {.direction = direction, .peer = peer, .tag = tag}};
   order.completion = std::make_shared<Completion>(job_, need_of(order.transfer));
@@ -41,11 +41,11 @@ Courier::Order Courier::prepare(Direction direction, const at::Tensor& tensor, i
   return order;
 }
 
-void Courier::prepare_send(Order& order, const at::Tensor& tensor) {
+void P2P::prepare_send(Order& order, const at::Tensor& tensor) {
   order.transfer.data = tensor.is_cpu()
                             ? plain(alias_of(tensor))
                             : order.source.emplace(tensor, HostCopy::Start::WithValues).host();
-  ledger_.count_send(info_->members[order.transfer.peer]);
+  counters_.count_send(info_->members[order.transfer.peer]);
   order.transfer.finish = [completion = order.completion, traffic = traffic_](
                               int other, const std::exception_ptr& error) {
     ++(*traffic)[other].sent;
@@ -53,7 +53,7 @@ void Courier::prepare_send(Order& order, const at::Tensor& tensor) {
   };
 }
 
-void Courier::prepare_receive(Order& order, const at::Tensor& tensor) {
+void P2P::prepare_receive(Order& order, const at::Tensor& tensor) {
   at::Tensor own = alias_of(tensor);
   if (!tensor.is_cpu()) {
     HostCopy copy(tensor, HostCopy::Start::Blank);
@@ -61,7 +61,7 @@ void Courier::prepare_receive(Order& order, const at::Tensor& tensor) {
     order.completion->on_wait([copy = std::move(copy)]() mutable { copy.deliver(); });
   }
   order.transfer.data = plain(own);
-  ledger_.count_receive(order.transfer.peers(*info_));
+  counters_.count_receive(order.transfer.peers(*info_));
   order.transfer.finish = [completion = order.completion, own, data = order.transfer.data,
                            traffic = traffic_](int other, const std::exception_ptr& error) {
     if (!error) {
@@ -74,26 +74,26 @@ void Courier::prepare_receive(Order& order, const at::Tensor& tensor) {
   };
 }
 
-std::function<Need()> Courier::need_of(const Transfer& transfer) const {
+std::function<WaitTarget()> P2P::need_of(const Transfer& transfer) const {
   const bool sending = transfer.direction == Direction::Send;
   // The other rank must start one more call than those that have been matched. Zero needs nothing.
   std::uint64_t count = 0;
-  if (sending && !mailbox_->buffers()) {
+  if (sending && !transport_->buffers()) {
     count = (*traffic_)[transfer.peer].sent + 1;
   } else if (!sending && transfer.peer != kAnyRank) {
     count = (*traffic_)[transfer.peer].received + 1;
   }
   return [info = info_, transfer, sending, count] {
     const std::span<const int> peers = transfer.peers(*info);
-    return Need{.call = transfer.name(*info),
-                .comm = info->id,
-                .ranks = {peers.begin(), peers.end()},
-                .counted = sending ? Counted::Receives : Counted::Sends,
-                .count = count};
+    return WaitTarget{.call = transfer.name(*info),
+                      .comm = info->id,
+                      .ranks = {peers.begin(), peers.end()},
+                      .counted = sending ? Counted::Receives : Counted::Sends,
+                      .count = count};
   };
 }
 
-int Courier::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+int P2P::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
   Order order = prepare(direction, tensor, peer, tag);
   if (const CompletionPtr earlier = outbox_.last_pending();
       earlier && direction == Direction::Send) {
@@ -104,13 +104,13 @@ int Courier::run(Direction direction, const at::Tensor& tensor, int peer, int ta
   }
   {
     Wait wait(*job_, info_->timeout, [&] { return order.completion->need(); });
-    mailbox_->drive(std::move(order.transfer), [&] { wait.watch(); });
+    transport_->drive(std::move(order.transfer), [&] { wait.watch(); });
   }
   order.completion->wait();
   return order.completion->peer();
 }
 
-CompletionPtr Courier::start(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+CompletionPtr P2P::start(Direction direction, const at::Tensor& tensor, int peer, int tag) {
   Order order = prepare(direction, tensor, peer, tag);
   CompletionPtr completion = order.completion;
   const bool sending = direction == Direction::Send;
@@ -124,11 +124,12 @@ CompletionPtr Courier::start(Direction direction, const at::Tensor& tensor, int 
         order.transfer.finish(order.transfer.peer, std::current_exception());
         return;
       }
-      mailbox_->start(order.transfer);
+      transport_->start(order.transfer);
     };
-    outbox_.push(post, std::make_shared<Completion>(job_, [] { return Need{.call = "send"}; }));
+    outbox_.push(post,
+                 std::make_shared<Completion>(job_, [] { return WaitTarget{.call = "send"}; }));
   } else {
-    mailbox_->start(std::move(order.transfer));
+    transport_->start(std::move(order.transfer));
   }
   if (sending && !completion->done()) {
     const std::scoped_lock lock(sends_mutex_);
@@ -138,7 +139,7 @@ CompletionPtr Courier::start(Direction direction, const at::Tensor& tensor, int 
   return completion;
 }
 
-std::vector<CompletionPtr> Courier::take_sends() {
+std::vector<CompletionPtr> P2P::take_sends() {
   const std::scoped_lock lock(sends_mutex_);
   return std::exchange(sends_, {});
 }

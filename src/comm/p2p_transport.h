@@ -35,10 +35,10 @@ struct Transfer {
 };
 
 /// Carries a communicator's sends and receives, independently of its collectives. Thread-safe.
-class Mailbox {
+class P2PTransport {
  public:
   /// Fails the transfers that are still pending.
-  virtual ~Mailbox() = default;
+  virtual ~P2PTransport() = default;
 
   /// Whether a send can end before its receive has started.
   [[nodiscard]] virtual bool buffers() const = 0;
@@ -51,12 +51,12 @@ class Mailbox {
 };
 
 /// What precedes a message's data.
-struct Envelope {
+struct MessageHeader {
   std::int64_t count = 0;
   std::int32_t tag = 0;
   std::int32_t dtype = 0;
 
-  static Envelope of(const Transfer& transfer);
+  static MessageHeader of(const Transfer& transfer);
   /// Fails the job unless `receive` fits this message from the communicator's rank `sender`.
   void check(const Transfer& receive, int sender, const GroupInfo& info) const;
 };

@@ -29,7 +29,7 @@ struct Pending {
 /// A message whose envelope has been read.
 struct Arrival {
   int sender = 0;
-  Envelope envelope;
+  MessageHeader envelope;
   std::size_t bytes = 0;
   std::size_t received = 0;
   /// Holds the data unless a receive was waiting for it.
@@ -45,7 +45,7 @@ struct Route {
   Arrival* arriving = nullptr;
 };
 
-bool matches(const Transfer& receive, int sender, const Envelope& envelope) {
+bool matches(const Transfer& receive, int sender, const MessageHeader& envelope) {
   return receive.tag == envelope.tag && (receive.peer == kAnyRank || receive.peer == sender);
 }
 
@@ -53,22 +53,22 @@ std::byte* bytes_of(const Transfer& transfer) {
   return static_cast<std::byte*>(transfer.data.data_ptr());
 }
 
-class ShmMailbox final : public Mailbox {
+class ShmP2PTransport final : public P2PTransport {
  public:
-  explicit ShmMailbox(std::shared_ptr<Board> board)
-      : board_(std::move(board)),
-        info_(board_->info()),
-        ring_bytes_(2 * board_->chunk_bytes()),
+  explicit ShmP2PTransport(std::shared_ptr<ShmSegment> segment)
+      : segment_(std::move(segment)),
+        info_(segment_->info()),
+        ring_bytes_(2 * segment_->chunk_bytes()),
         routes_(info_.size()) {}
 
-  ~ShmMailbox() override {
+  ~ShmP2PTransport() override {
     {
       const std::scoped_lock lock(mutex_);
       closing_ = true;
     }
     wanted_.notify_all();
     if (thread_.joinable()) {
-      board_->host().wake(info_.members[info_.rank]);
+      segment_->host().wake(info_.members[info_.rank]);
       thread_.join();
     }
     fail_all(std::make_exception_ptr(UsageError("The group was destroyed during the call.")));
@@ -126,10 +126,10 @@ class ShmMailbox final : public Mailbox {
         continue;
       }
       const Span span(Activity::Wait, "wait");
-      if (board_->host().spin(moved)) {
+      if (segment_->host().spin(moved)) {
         continue;
       }
-      while (!board_->host().sleep(moved)) {
+      while (!segment_->host().sleep(moved)) {
         guarded([&] { check_peers(); });
         while_idle();
       }
@@ -159,7 +159,7 @@ class ShmMailbox final : public Mailbox {
       fail_all(error);
     }
     if (error || !finished.empty()) {
-      board_->host().wake(info_.members[info_.rank]);  // Another thread may be waiting for these.
+      segment_->host().wake(info_.members[info_.rank]);  // Another thread may be waiting for these.
     }
   }
 
@@ -257,21 +257,21 @@ class ShmMailbox final : public Mailbox {
 
   bool push(int peer) {
     Route& route = routes_[peer];
-    Board::Lane& lane = board_->lane(info_.rank, peer);
+    ShmSegment::Lane& lane = segment_->lane(info_.rank, peer);
     if (route.sends.empty()) {
       return false;
     }
     if (route.out_ring == nullptr) {
-      const Mapping& ring = board_->allocate(ring_bytes_);
+      const Mapping& ring = segment_->allocate(ring_bytes_);
       route.out_ring = ring.data();
       lane.ring = ring.extent();
     }
     const std::uint64_t before = lane.written.load();
     // One ring's worth at most, so that an asynchronous send returns soon.
-    const std::uint64_t limit = board_->lane(peer, info_.rank).consumed.load() + ring_bytes_;
+    const std::uint64_t limit = segment_->lane(peer, info_.rank).consumed.load() + ring_bytes_;
     for (std::uint64_t written = before; !route.sends.empty() && written < limit;) {
       Pending& send = route.sends.front();
-      const Envelope envelope = Envelope::of(send.transfer);
+      const MessageHeader envelope = MessageHeader::of(send.transfer);
       const std::size_t total = sizeof envelope + send.transfer.data.nbytes();
       const bool in_envelope = send.sent < sizeof envelope;
       const std::byte* from = in_envelope
@@ -284,7 +284,7 @@ class ShmMailbox final : public Mailbox {
       send.sent += length;
       lane.written.store(written);
       if (!in_envelope || written == limit || send.sent == total) {
-        board_->host().wake(info_.members[peer]);
+        segment_->host().wake(info_.members[peer]);
       }
       if (send.sent == total) {
         finished_.push_back({std::move(send.transfer), peer});
@@ -297,19 +297,19 @@ class ShmMailbox final : public Mailbox {
   /// Reads an envelope or some data from `peer`'s ring, if there is any.
   bool pull(int peer) {
     Route& route = routes_[peer];
-    const Board::Lane& lane = board_->lane(peer, info_.rank);
-    const std::uint64_t available = lane.written.load() - board_->lane(info_.rank, peer).consumed;
-    if (available < (route.arriving == nullptr ? sizeof(Envelope) : 1)) {
+    const ShmSegment::Lane& lane = segment_->lane(peer, info_.rank);
+    const std::uint64_t available = lane.written.load() - segment_->lane(info_.rank, peer).consumed;
+    if (available < (route.arriving == nullptr ? sizeof(MessageHeader) : 1)) {
       return false;
     }
     if (!route.in_ring) {
-      route.in_ring = board_->host().map(info_.members[peer], lane.ring);
+      route.in_ring = segment_->host().map(info_.members[peer], lane.ring);
     }
     if (route.arriving == nullptr) {
       Arrival& arrival = arrivals_.emplace_back();
       route.arriving = &arrival;
       arrival.sender = peer;
-      read(peer, reinterpret_cast<std::byte*>(&arrival.envelope), sizeof(Envelope));
+      read(peer, reinterpret_cast<std::byte*>(&arrival.envelope), sizeof(MessageHeader));
       arrival.bytes = arrival.envelope.count *
                       c10::elementSize(static_cast<at::ScalarType>(arrival.envelope.dtype));
       claim(arrival);
@@ -329,14 +329,14 @@ class ShmMailbox final : public Mailbox {
   }
 
   void read(int peer, std::byte* to, std::size_t bytes) {
-    std::atomic<std::uint64_t>& consumed = board_->lane(info_.rank, peer).consumed;
+    std::atomic<std::uint64_t>& consumed = segment_->lane(info_.rank, peer).consumed;
     for (std::size_t done = 0; done < bytes;) {
       const std::size_t length = run_length(consumed, bytes - done);
       std::memcpy(to + done, routes_[peer].in_ring.data() + (consumed % ring_bytes_), length);
       done += length;
       consumed += length;
     }
-    board_->host().wake(info_.members[peer]);
+    segment_->host().wake(info_.members[peer]);
   }
 
   /// Gives `arrival` the first receive that matches it.
@@ -364,7 +364,7 @@ class ShmMailbox final : public Mailbox {
   void check_peers() {
     std::vector<bool> gone(info_.size());
     for (int peer = 0; peer < info_.size(); ++peer) {
-      gone[peer] = peer == info_.rank || board_->has_gone(peer);
+      gone[peer] = peer == info_.rank || segment_->has_gone(peer);
     }
     // A rank may write its last message and go at once.
     if (advance_locked()) {
@@ -383,7 +383,7 @@ class ShmMailbox final : public Mailbox {
     });
   }
 
-  const std::shared_ptr<Board> board_;
+  const std::shared_ptr<ShmSegment> segment_;
   const GroupInfo& info_;
   const std::size_t ring_bytes_;
   std::mutex mutex_;
@@ -402,8 +402,8 @@ class ShmMailbox final : public Mailbox {
 
 }  // namespace
 
-std::unique_ptr<Mailbox> make_shm_mailbox(std::shared_ptr<Board> board) {
-  return std::make_unique<ShmMailbox>(std::move(board));
+std::unique_ptr<P2PTransport> make_shm_p2p(std::shared_ptr<ShmSegment> segment) {
+  return std::make_unique<ShmP2PTransport>(std::move(segment));
 }
 
 }  // namespace isograd

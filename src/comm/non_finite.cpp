@@ -1,4 +1,4 @@
-#include "comm/suspects.h"
+#include "comm/non_finite.h"
 
 #include <algorithm>
 #include <optional>
@@ -10,8 +10,8 @@ constexpr std::size_t kBlockBytes = std::size_t{8} << 10;
 
 }  // namespace
 
-void Suspects::reduce(std::span<const std::byte* const> terms, std::byte* out, std::size_t count,
-                      at::ScalarType dtype, Reduction reduction) {
+void NonFiniteDetector::reduce(std::span<const std::byte* const> terms, std::byte* out,
+                               std::size_t count, at::ScalarType dtype, Reduction reduction) {
   if (!watching_ || c10::isIntegralType(dtype, /*includeBool=*/true)) {
     reduce_terms(terms, out, count, dtype, reduction);
     return;
@@ -32,8 +32,8 @@ void Suspects::reduce(std::span<const std::byte* const> terms, std::byte* out, s
   }
 }
 
-void Suspects::blame(std::span<const std::byte* const> terms, const std::byte* out,
-                     std::size_t count, at::ScalarType dtype) {
+void NonFiniteDetector::blame(std::span<const std::byte* const> terms, const std::byte* out,
+                              std::size_t count, at::ScalarType dtype) {
   std::optional<int> overwritten;
   bool is_explained = false;
   const std::scoped_lock lock(mutex_);
@@ -50,7 +50,7 @@ void Suspects::blame(std::span<const std::byte* const> terms, const std::byte* o
   }
 }
 
-std::vector<int> Suspects::take() {
+std::vector<int> NonFiniteDetector::take() {
   const std::scoped_lock lock(mutex_);
   std::vector<int> ranks(ranks_.begin(), ranks_.end());
   ranks_.clear();

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "comm/call_queue.h"
-#include "comm/mailbox.h"
+#include "comm/p2p_transport.h"
 #include "comm/staging.h"
 #include "job/job.h"
 
@@ -15,10 +15,10 @@ namespace isograd {
 
 /// A communicator's sends and receives. It checks them, and takes tensors of any layout and device
 /// to and from the mailbox, those of a device through the host. Thread-safe.
-class Courier {
+class P2P {
  public:
-  Courier(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, Ledger& ledger,
-          std::unique_ptr<Mailbox> mailbox);
+  P2P(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, CallCounters& counters,
+      std::unique_ptr<P2PTransport> transport);
 
   /// Returns the other rank.
   int run(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
@@ -44,18 +44,18 @@ class Courier {
   Order prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
   void prepare_send(Order& order, const at::Tensor& tensor);
   void prepare_receive(Order& order, const at::Tensor& tensor);
-  [[nodiscard]] std::function<Need()> need_of(const Transfer& transfer) const;
+  [[nodiscard]] std::function<WaitTarget()> need_of(const Transfer& transfer) const;
 
   const std::shared_ptr<Job> job_;
   /// Shared with completions, which may outlive the communicator.
   const std::shared_ptr<const GroupInfo> info_;
-  Ledger& ledger_;
+  CallCounters& counters_;
   /// By the other rank. Shared with transfers.
   const std::shared_ptr<std::vector<Traffic>> traffic_;
   std::mutex sends_mutex_;
   std::vector<CompletionPtr> sends_;
   // These have threads, which use the members above.
-  const std::unique_ptr<Mailbox> mailbox_;
+  const std::unique_ptr<P2PTransport> transport_;
   /// Sends that wait for a device, and those made after them, which may not overtake.
   CallQueue outbox_;
 };

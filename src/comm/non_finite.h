@@ -11,7 +11,7 @@ namespace isograd {
 
 /// Finds the ranks whose terms of a sum are not finite. It reads each result while that is still in
 /// the nearest cache, and the terms only if it is not finite. Thread-safe.
-class Suspects {
+class NonFiniteDetector {
  public:
   /// It starts out not watching.
   void set_watching(bool watching) { watching_ = watching; }

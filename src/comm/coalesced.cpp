@@ -1,0 +1,289 @@
+#include "comm/coalesced.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <optional>
+#include <span>
+
+#include "device/streams.h"
+
+namespace isograd {
+namespace {
+
+constexpr std::int64_t kBatchBytes = std::int64_t{32} << 20;
+/// A larger tensor with one owner travels alone, because every rank's row would be padded to it.
+constexpr std::int64_t kLongestPadding = 16384;
+
+std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
+  return tensor.defined() ? static_cast<std::byte*>(tensor.data_ptr()) + offset : nullptr;
+}
+
+/// A shipment as a `PiecewiseTransport` takes it.
+struct Pieces {
+  Pieces(Kind kind, const ShardBatch& batch, const GroupInfo& info)
+      : outline{.signature = {.kind = kind, .dtype = batch.dtype, .count = 0}}, parts(info.size()) {
+    const std::size_t element = c10::elementSize(batch.dtype);
+    for (const auto& [split, whole, own_range] : batch.shards) {
+      outline.signature.count += split.count;
+      for (int rank = split.first; rank < split.first + split.owners(); ++rank) {
+        const auto [begin, size] = split.range(rank);
+        parts[rank].push_back({address_of(whole, begin * element), size * element});
+      }
+      if (split.is_owner(info.rank)) {
+        own.push_back({address_of(own_range), parts[info.rank].back().bytes});
+      }
+    }
+  }
+
+  Operation outline;
+  std::vector<ByteSpans> parts;
+  ByteSpans own;
+};
+
+}  // namespace
+
+/// A shipment as ordinary collectives take it. Works on the current stream.
+class PackedBatch {
+ public:
+  enum class Way : std::uint8_t { ReduceScatter, AllGather };
+
+  PackedBatch(Way way, ShardBatch batch, const GroupInfo& info)
+      : way_(way), batch_(std::move(batch)), info_(info) {
+    lay_out();
+    const auto options = at::device(batch_.device).dtype(batch_.dtype);
+    CopyBatch copies;
+    for (FlatBuffer& buffer : buffers_) {
+      const std::int64_t rows = buffer.root ? 1 : info.size();
+      buffer.rows = way == Way::ReduceScatter ? at::zeros({rows, buffer.width}, options)
+                                              : at::empty({rows, buffer.width}, options);
+      buffer.own_row = buffer.root ? buffer.rows : at::empty({buffer.width}, options);
+      pair_up(
+          buffer, way == Way::ReduceScatter ? &TensorShard::whole : &TensorShard::own,
+          [&](const at::Tensor& packed, const at::Tensor& given) { copies.add(packed, given); });
+    }
+    copies.finish();
+    for (TensorShard& shard : batch_.shards) {
+      (way == Way::ReduceScatter ? shard.whole : shard.own).reset();
+    }
+  }
+
+  [[nodiscard]] std::vector<Operation> operations() const {
+    std::vector<Operation> operations;
+    for (const auto& [places, width, root, rows, own_row] : buffers_) {
+      if (way_ == Way::ReduceScatter) {
+        operations.push_back(
+            root ? Operation::reduce(info_, rows, *root, ReduceOp::Average)
+                 : Operation::reduce_scatter(info_, own_row, rows, ReduceOp::Average));
+      } else {
+        operations.push_back(root ? Operation::broadcast(info_, rows, *root)
+                                  : Operation::all_gather(info_, rows, own_row));
+      }
+    }
+    return operations;
+  }
+
+  /// For a reduction that has been started, whose operations keep their inputs.
+  void drop_inputs() {
+    for (FlatBuffer& buffer : buffers_) {
+      buffer.rows.reset();
+    }
+  }
+
+  /// After the operations.
+  void unpack(double factor = 1) const {
+    CopyBatch copies;
+    for (const FlatBuffer& buffer : buffers_) {
+      const at::Tensor& result = way_ == Way::ReduceScatter ? buffer.own_row : buffer.rows;
+      use_here(result);
+      if (factor != 1) {
+        result.mul_(factor);
+      }
+      pair_up(buffer, way_ == Way::ReduceScatter ? &TensorShard::own : &TensorShard::whole,
+              [&](const at::Tensor& packed, const at::Tensor& given) {
+                use_here(given);
+                copies.add(given, packed);
+              });
+    }
+    copies.finish();
+  }
+
+ private:
+  struct Place {
+    std::size_t shard;
+    std::int64_t column;
+  };
+  /// A matrix with a row for each rank, or only that of `root`. A portion has the same columns in
+  /// the rows of all its owners.
+  struct FlatBuffer {
+    std::vector<Place> places;
+    std::int64_t width = 0;
+    std::optional<int> root;
+    at::Tensor rows;
+    at::Tensor own_row;
+  };
+
+  void lay_out() {
+    FlatBuffer shared;
+    std::vector<std::int64_t> filled(info_.size());
+    for (std::size_t index = 0; index < batch_.shards.size(); ++index) {
+      const Split& split = batch_.shards[index].split;
+      if (split.owners() == 1 && split.count > kLongestPadding && info_.size() > 1) {
+        buffers_.push_back({.places = {{index, 0}}, .width = split.count, .root = split.first});
+      } else if (split.count > 0) {
+        const auto rows = std::span(filled).subspan(split.first, split.owners());
+        shared.places.push_back({index, std::ranges::max(rows)});
+        std::ranges::fill(rows, shared.places.back().column + std::min(split.share, split.count));
+      }
+    }
+    shared.width = std::ranges::max(filled);
+    if (shared.width > 0) {
+      buffers_.push_back(std::move(shared));
+    }
+  }
+
+  /// Calls `visit` with each part of the sheet that stands for the portions' `side`, and with the
+  /// part of that side.
+  template <typename Visit>
+  void pair_up(const FlatBuffer& buffer, at::Tensor TensorShard::* side, Visit visit) const {
+    for (const auto& [index, column] : buffer.places) {
+      const Split& split = batch_.shards[index].split;
+      const at::Tensor& given = batch_.shards[index].*side;
+      if (!given.defined()) {
+        continue;
+      }
+      if (side == &TensorShard::own) {
+        if (const std::int64_t size = split.range(info_.rank).size; size > 0) {
+          visit(window(buffer.own_row, column, {size}), window(given, 0, {size}));
+        }
+        continue;
+      }
+      const std::int64_t start = (buffer.root ? 0 : split.first * buffer.width) + column;
+      const std::int64_t full = split.owners() - 1;
+      if (full > 0) {
+        visit(buffer.rows.as_strided({full, split.share}, {buffer.width, 1}, start),
+              window(given, 0, {full, split.share}));
+      }
+      const std::int64_t rest = split.count - (full * split.share);
+      visit(window(buffer.rows, start + (full * buffer.width), {rest}),
+            window(given, full * split.share, {rest}));
+    }
+  }
+
+  const Way way_;
+  ShardBatch batch_;
+  const GroupInfo& info_;
+  std::vector<FlatBuffer> buffers_;
+};
+
+void ShardBatcher::add(at::ScalarType dtype, c10::Device device, TensorShard shard) {
+  const auto bytes = static_cast<std::int64_t>(shard.split.count * c10::elementSize(dtype));
+  std::size_t index = all_.size();
+  while (index > 0 && (all_[index - 1].dtype != dtype || all_[index - 1].device != device)) {
+    --index;
+  }
+  if (index == 0 || bytes_[index - 1] + bytes > kBatchBytes) {
+    all_.push_back({dtype, device});
+    bytes_.push_back(0);
+    index = all_.size();
+  }
+  all_[index - 1].shards.push_back(std::move(shard));
+  bytes_[index - 1] += bytes;
+}
+
+void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor) {
+  if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
+    const Pieces pieces(Kind::ReduceScatter, batch, scope.info());
+    transport->reduce_parts(scope.call(pieces.outline), pieces.own, pieces.parts,
+                            {ReduceOp::Average, divisor});
+    return;
+  }
+  const PackedBatch packed_batch(PackedBatch::Way::ReduceScatter, batch, scope.info());
+  for (Operation& operation : packed_batch.operations()) {
+    operation.divisor = divisor;
+    scope.perform(operation);
+  }
+  packed_batch.unpack();
+}
+
+void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
+                          const Producer& produce) {
+  if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
+    const Pieces pieces(Kind::AllGather, batch, scope.info());
+    transport->gather_parts(scope.call(pieces.outline), pieces.parts, pieces.own, produce);
+    const ByteSpans& places = pieces.parts[scope.info().rank];
+    for (std::size_t index = 0; index < places.size(); ++index) {
+      if (const ByteSpan& own = pieces.own[index];
+          places[index].data != nullptr && places[index].data != own.data) {
+        std::copy_n(own.data, own.bytes, places[index].data);
+      }
+    }
+    return;
+  }
+  if (produce) {
+    produce(INT64_MAX);
+  }
+  const PackedBatch packed_batch(PackedBatch::Way::AllGather, batch, scope.info());
+  for (const Operation& operation : packed_batch.operations()) {
+    scope.perform(operation);
+  }
+  packed_batch.unpack();
+}
+
+ShardWork ShardWork::reduce_scatter(Communicator& comm, const char* purpose, ShardBatch batch,
+                                    std::shared_ptr<const double> divisor) {
+  ShardWork work;
+  if (batch.device.is_cpu()) {
+    work.completions_ = {
+        comm.start(purpose, [batch = std::move(batch), divisor](const CallScope& scope) mutable {
+          reduce_scatter_coalesced(scope, std::exchange(batch, {}), *divisor);
+        })};
+    return work;
+  }
+  // A launch cannot wait for the divisor, so `finish` corrects for an unusual one.
+  work.divisor_ = std::move(divisor);
+  work.packed_batch_ =
+      std::make_shared<PackedBatch>(PackedBatch::Way::ReduceScatter, std::move(batch), comm.info());
+  work.start(comm, purpose);
+  work.packed_batch_->drop_inputs();
+  return work;
+}
+
+ShardWork ShardWork::all_gather(Communicator& comm, const char* purpose, ShardBatch batch) {
+  ShardWork work;
+  if (batch.device.is_cpu()) {
+    work.completions_ = {
+        comm.start(purpose, [batch = std::move(batch)](const CallScope& scope) mutable {
+          all_gather_coalesced(scope, std::exchange(batch, {}));
+        })};
+    return work;
+  }
+  work.packed_batch_ =
+      std::make_shared<PackedBatch>(PackedBatch::Way::AllGather, std::move(batch), comm.info());
+  work.start(comm, purpose);
+  return work;
+}
+
+void ShardWork::start(Communicator& comm, const char* purpose) {
+  ranks_ = comm.info().size();
+  for (Operation& operation : packed_batch_->operations()) {
+    completions_.push_back(comm.start(std::move(operation), purpose));
+  }
+}
+
+bool ShardWork::settle(Deadline deadline) const {
+  return completions_.empty() || completions_.back()->done() ||
+         (!deadline.passed() && completions_.back()->settle(deadline));
+}
+
+void ShardWork::finish() {
+  for (const CompletionPtr& completion : completions_) {
+    completion->wait();
+  }
+  if (packed_batch_ && !completions_.empty()) {
+    packed_batch_->unpack(divisor_ ? ranks_ / *divisor_ : 1);
+  }
+}
+
+}  // namespace isograd
