@@ -26,7 +26,7 @@ add_library(isograd_plain OBJECT
   job/status.cpp
   job/wait.cpp
   pipeline/schedule.cpp
-  sharding/dealer.cpp
+  sharding/partitioner.cpp
   trace/recorder.cpp
   trace/timeline.cpp)
 isograd_target(isograd_plain)
@@ -99,17 +99,17 @@ add_library(isograd SHARED
   pipeline/post.cpp
   pipeline/runner.cpp
   sharding/clipping.cpp
-  sharding/engine.cpp
+  sharding/sharded_optimizer_impl.cpp
   sharding/engine_step.cpp
   sharding/fields.cpp
-  sharding/fused_rule.cpp
-  sharding/gatherer.cpp
-  sharding/gathering.cpp
+  sharding/fused_optimizer.cpp
+  sharding/unsharder.cpp
+  sharding/unshard_scope.cpp
   sharding/partial_model.cpp
-  sharding/rule.cpp
+  sharding/local_optimizer.cpp
   sharding/sharded_model.cpp
   sharding/sharded_optimizer.cpp
-  sharding/split_weights.cpp
+  sharding/sharded_param.cpp
   sharding/torch_optimizer.cpp
   sharding/whole_states.cpp
   trace/span.cpp)

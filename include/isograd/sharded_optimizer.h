@@ -9,7 +9,7 @@
 
 namespace isograd {
 
-class Engine;
+class ShardedOptimizerImpl;
 
 /// An optimizer whose state and work are divided among a group's ranks.
 ///
@@ -51,7 +51,7 @@ class ShardedOptimizer final : public torch::optim::Optimizer {
  private:
   friend struct ShardingInternals;
 
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<ShardedOptimizerImpl> impl_;
 };
 
 }  // namespace isograd

@@ -80,12 +80,12 @@ ReducerPtr make_reducer(const py::object& module, std::set<std::string> ignored,
 }
 
 ReducerPtr make_sharded_reducer(
-    std::vector<std::shared_ptr<Engine>> optimizers,
+    std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers,
     const std::vector<std::pair<py::object, std::vector<std::string>>>& listed,
     const py::object& module, std::set<std::string> ignored, const ReducerOptions& options) {
   auto model = model_of(module, std::move(ignored), Repeats::Listed);
   const auto modules = c10::fmap(
-      listed, [](const auto& entry) { return ListedModule{entry.first.ptr(), entry.second}; });
+      listed, [](const auto& entry) { return UnitSpec{entry.first.ptr(), entry.second}; });
   const py::gil_scoped_release no_gil;
   return dropped_without_gil(
       shard_model(std::move(model), std::move(optimizers), modules, options));

@@ -6,7 +6,7 @@
 #include <set>
 #include <string_view>
 
-#include "sharding/engine.h"
+#include "sharding/sharded_optimizer_impl.h"
 #include "shared_object.h"
 #include "values.h"
 
@@ -129,9 +129,9 @@ py::object always(const py::object& object) {
   return py::cpp_function([object] { return object; });
 }
 
-class PythonRule final : public View<Rule> {
+class PythonLocalOptimizer final : public View<LocalOptimizer> {
  public:
-  explicit PythonRule(const py::object& inner)
+  explicit PythonLocalOptimizer(const py::object& inner)
       : View(always(inner.attr("optimizer"))), inner_(share(inner)) {}
 
   void add_group(std::vector<at::Tensor> parameters) override {
@@ -156,21 +156,21 @@ std::shared_ptr<Optimizer> view_of(const py::object& optimizer) {
   // Frameworks wrap optimizers.
   for (py::object inner;
        py::isinstance(inner = py::getattr(found, "optimizer", py::none()), base) &&
-       py::hasattr(inner, "_ready_engine");) {
+       py::hasattr(inner, "_ready_impl");) {
     found = inner;
   }
-  if (py::hasattr(found, "_ready_engine")) {
-    return found.attr("_ready_engine")().cast<std::shared_ptr<Engine>>();
+  if (py::hasattr(found, "_ready_impl")) {
+    return found.attr("_ready_impl")().cast<std::shared_ptr<ShardedOptimizerImpl>>();
   }
   return std::make_shared<View<Optimizer>>(always(found));
 }
 
-std::shared_ptr<Optimizer> front_of(const py::object& optimizer) {
+std::shared_ptr<Optimizer> outer_optimizer_of(const py::object& optimizer) {
   return std::make_shared<View<Optimizer>>(py::weakref(optimizer));
 }
 
-std::unique_ptr<Rule> rule_of(const py::object& inner) {
-  return std::make_unique<PythonRule>(inner);
+std::unique_ptr<LocalOptimizer> local_optimizer_of(const py::object& inner) {
+  return std::make_unique<PythonLocalOptimizer>(inner);
 }
 
 }  // namespace isograd::python

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "sharding/rule.h"
+#include "sharding/local_optimizer.h"
 
 namespace isograd::python {
 
@@ -13,8 +13,8 @@ namespace isograd::python {
 /// For a `torch.optim.Optimizer`, plain or sharded.
 std::shared_ptr<Optimizer> view_of(const py::object& optimizer);
 /// For the groups of a sharded one, which this does not keep alive.
-std::shared_ptr<Optimizer> front_of(const py::object& optimizer);
+std::shared_ptr<Optimizer> outer_optimizer_of(const py::object& optimizer);
 /// `inner` has the `optimizer`, and the methods `add_group(parameters)` and `step()`.
-std::unique_ptr<Rule> rule_of(const py::object& inner);
+std::unique_ptr<LocalOptimizer> local_optimizer_of(const py::object& inner);
 
 }  // namespace isograd::python

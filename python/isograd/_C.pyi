@@ -81,7 +81,7 @@ class Reducer:
     ) -> None: ...
     @staticmethod
     def sharded(
-        optimizers: Sequence[Engine],
+        optimizers: Sequence[ShardedOptimizerImpl],
         listed: Sequence[tuple[nn.Module, list[str]]],
         module: nn.Module,
         ignored: set[str],
@@ -101,8 +101,8 @@ class Reducer:
     def shadow_step(self) -> bool: ...
     def end_join(self, ran_to_the_end: bool, /) -> None: ...
 
-class Engine:
-    """See src/sharding/engine.h."""
+class ShardedOptimizerImpl:
+    """See src/sharding/sharded_optimizer_impl.h."""
 
     def __init__(
         self,
@@ -127,17 +127,19 @@ class Engine:
     def set_states(self, states: Sequence[dict[str, Any]], /) -> None: ...
 
 def refuse_whole_model_optimizer(kind: str, /) -> NoReturn: ...
-def shard_weights(part: nn.Module, ignored: set[str], path: str, optimizer: Engine, /) -> None: ...
-def has_split_weights(tensor: Tensor, /) -> bool: ...
+def shard_weights(
+    part: nn.Module, ignored: set[str], path: str, optimizer: ShardedOptimizerImpl, /
+) -> None: ...
+def is_sharded_param(tensor: Tensor, /) -> bool: ...
 
-class Gathering:
+class UnshardScope:
     def end(self, outputs: Sequence[Tensor], edited: bool, /) -> None: ...
 
 class Targets:
     """The units that have any of `parameters`, or only that of a `listed` module."""
 
     def __init__(self, parameters: Sequence[Tensor], listed: nn.Module | None, /) -> None: ...
-    def gather(self) -> Gathering: ...
+    def gather(self) -> UnshardScope: ...
 
 class PipelineOptions:
     def __init__(

@@ -31,7 +31,7 @@ class _Hooks:
 
     def __init__(self) -> None:
         # None stands for a use that gathers nothing, or that failed to.
-        self._uses: list[_C.Gathering | None] = []
+        self._uses: list[_C.UnshardScope | None] = []
 
     def _begin(self, *, gather: bool = True) -> None:
         self._uses.append(None)
@@ -49,8 +49,8 @@ class _Hooks:
     @_disable_dynamo
     def after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         tensors = list(tensors_in(output))
-        if any(map(_C.has_split_weights, tensors)):
-            output = _pytree.tree_map_only(torch.Tensor, _lasting, output)
+        if any(map(_C.is_sharded_param, tensors)):
+            output = _pytree.tree_map_only(torch.Tensor, _copy_if_sharded, output)
             tensors = list(tensors_in(output))
         self._end(tensors)
         return output
@@ -64,7 +64,7 @@ class _Hooks:
         if self._uses[-1] is not None:
             for name, value in state.items():
                 if name.startswith(prefix) and isinstance(value, torch.Tensor):
-                    state[name] = _lasting(value)
+                    state[name] = _copy_if_sharded(value)
         self._end([])
 
     def before_load(self, *arguments: Any) -> None:
@@ -80,6 +80,6 @@ class _Hooks:
         )
 
 
-def _lasting(tensor: torch.Tensor) -> torch.Tensor:
+def _copy_if_sharded(tensor: torch.Tensor) -> torch.Tensor:
     """A view of sharded parameters would lose its values with them."""
-    return tensor.clone() if _C.has_split_weights(tensor) else tensor
+    return tensor.clone() if _C.is_sharded_param(tensor) else tensor

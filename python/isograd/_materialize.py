@@ -17,7 +17,7 @@ def materialize(
     listed: Collection[nn.Module],
     device: torch.device,
     initialize: Initializer | None,
-    engine: _C.Engine,
+    impl: _C.ShardedOptimizerImpl,
 ) -> None:
     """Collective. Visits children before their parents, the order in which constructors end."""
     paths = {module: path for path, module in reversed(list(model.named_modules()))}
@@ -46,7 +46,7 @@ def materialize(
         if module in listed:
             # A tied parameter may yet be initialised through another module.
             tied = {name for name, parameter in module.named_parameters() if uses[parameter] > 1}
-            _C.shard_weights(module, tied, paths[module], engine)
+            _C.shard_weights(module, tied, paths[module], impl)
 
     model.apply(visit)
 

@@ -44,7 +44,7 @@ class ShardedDataParallel(DistributedDataParallel):
                 f"ShardedDataParallel needs a ShardedOptimizer or several, but got {optimizer!r}."
             )
         listed = _places_of(shard_parameters, module)
-        materialize(module, listed, torch.device(device), initialize, optimizers[0]._own_engine())
+        materialize(module, listed, torch.device(device), initialize, optimizers[0]._own_impl())
         self._optimizers = optimizers
         self._listed = listed
         super().__init__(
@@ -60,9 +60,9 @@ class ShardedDataParallel(DistributedDataParallel):
             _listed_modules.attach(each)
 
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
-        engines = [each._own_engine() for each in self._optimizers]
+        impls = [each._own_impl() for each in self._optimizers]
         listed = list(self._listed.items())
-        return _C.Reducer.sharded(engines, listed, self.module, self.parameters_to_ignore, options)
+        return _C.Reducer.sharded(impls, listed, self.module, self.parameters_to_ignore, options)
 
     @contextlib.contextmanager
     def gathered(self, module: nn.Module | None = None) -> Iterator[None]:

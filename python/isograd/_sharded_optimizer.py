@@ -46,7 +46,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             raise _C.UsageError("ShardedOptimizer cannot be differentiated. Leave the option out.")
 
         self.process_group = group_or_default(process_group)
-        self._engine: _C.Engine | None = None
+        self._impl: _C.ShardedOptimizerImpl | None = None
         self._consolidated: tuple[int, list[dict[str, Any]]] | None = None
         self._step_arguments: dict[str, Any] = {}
         # The class checks its arguments, and fills in its defaults.
@@ -55,7 +55,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         Joinable.__init__(self)
 
         front = weakref.proxy(self)
-        self._engine = _C.Engine(
+        self._impl = _C.ShardedOptimizerImpl(
             self,
             name,
             optimizer_class is getattr(torch.optim, name, None),
@@ -64,27 +64,27 @@ class ShardedOptimizer(Optimizer, Joinable):
         )
         # ShardedDataParallel gives such parameters their memory.
         if not any(parameter.is_meta for parameter in self._parameters()):
-            self._engine.follow_groups()
+            self._impl.follow_groups()
 
     def _parameters(self) -> list[torch.Tensor]:
         """In the order of the state."""
         return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
 
-    def _own_engine(self) -> _C.Engine:
-        assert self._engine is not None
-        return self._engine
+    def _own_impl(self) -> _C.ShardedOptimizerImpl:
+        assert self._impl is not None
+        return self._impl
 
-    def _ready_engine(self) -> _C.Engine:
+    def _ready_impl(self) -> _C.ShardedOptimizerImpl:
         """With the groups and settings as they are now."""
-        self._own_engine().follow_groups()
-        return self._own_engine()
+        self._own_impl().follow_groups()
+        return self._own_impl()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective."""
         super().add_param_group(param_group)
-        if self._engine is not None and not any(p.is_meta for p in self._parameters()):
+        if self._impl is not None and not any(p.is_meta for p in self._parameters()):
             try:
-                self._engine.follow_groups()
+                self._impl.follow_groups()
             except BaseException:
                 self.param_groups.pop()
                 raise
@@ -107,33 +107,33 @@ class ShardedOptimizer(Optimizer, Joinable):
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self._step_arguments = arguments
         self._consolidated = None
-        self._own_engine().step(1.0 if scale is None else float(scale), bool(overflow))
+        self._own_impl().step(1.0 if scale is None else float(scale), bool(overflow))
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Collective. Scales this optimizer's gradients to a joint norm of at most `max_norm`.
 
         Returns the norm that they had, which is the same on all ranks.
         """
-        norm = self._own_engine().gradient_norm(float(norm_type), None)
-        self._own_engine().clip(norm, float(max_norm))
+        norm = self._own_impl().gradient_norm(float(norm_type), None)
+        self._own_impl().clip(norm, float(max_norm))
         return norm
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Collective. Gathers the state for `state_dict` on rank `to`, or with None on all."""
-        engine = self._own_engine()
-        states = engine.gather_states(to)
+        impl = self._own_impl()
+        states = impl.gather_states(to)
         receives = to in (None, self.process_group.rank())
-        self._consolidated = (engine.revision, states) if receives else None
+        self._consolidated = (impl.revision, states) if receives else None
 
     def state_dict(self) -> dict[str, Any]:
         """Local. What the plain optimizer would load, on the CPU.
 
         With several ranks, it needs a `consolidate_state_dict` since the last step.
         """
-        engine = self._ready_engine()
+        impl = self._ready_impl()
         if self.process_group.size() == 1:
             self.consolidate_state_dict()
-        if self._consolidated is None or self._consolidated[0] != engine.revision:
+        if self._consolidated is None or self._consolidated[0] != impl.revision:
             raise _C.UsageError(
                 "This rank has only a share of the optimizer's state. Use isograd.save, or call "
                 "consolidate_state_dict on all ranks first, for this one and after the last step."
@@ -142,7 +142,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         indices = dict.fromkeys(i for group in packed["param_groups"] for i in group["params"])
         states = zip(indices, self._consolidated[1], strict=True)
         packed["state"] = {index: dict(state) for index, state in states if state}
-        for group, settings in zip(packed["param_groups"], engine.settings(), strict=True):
+        for group, settings in zip(packed["param_groups"], impl.settings(), strict=True):
             group.update({name: value for name, value in settings.items() if name not in group})
         return packed
 
@@ -155,7 +155,7 @@ class ShardedOptimizer(Optimizer, Joinable):
                 f"The state has groups of {sizes[0]} parameters, but the optimizer of {sizes[1]}."
             )
         indices = dict.fromkeys(index for group in groups for index in group["params"])
-        self._ready_engine().set_states([state_dict["state"].get(i, {}) for i in indices])
+        self._ready_impl().set_states([state_dict["state"].get(i, {}) for i in indices])
         groups = [self.defaults | group for group in groups]
         super().load_state_dict({"state": {}, "param_groups": groups})
 

@@ -39,10 +39,10 @@ class OSS(ShardedOptimizer):
 
     def partition_parameters(self) -> list[list[dict[str, Any]]]:
         """For each rank, the groups with the parameters that it owns all or a range of."""
-        engine = self._ready_engine()
+        impl = self._ready_impl()
         return [
             [
-                group | {"params": [p for p in group["params"] if rank in range(*engine.owners(p))]}
+                group | {"params": [p for p in group["params"] if rank in range(*impl.owners(p))]}
                 for group in self.param_groups
             ]
             for rank in range(self.world_size)
@@ -60,14 +60,14 @@ class OSS(ShardedOptimizer):
         """
         counted = list(filter_params_fn(self._parameters())) if filter_params_fn else None
         order = float(norm_type)
-        norm = self._own_engine().gradient_norm(order, counted)
+        norm = self._own_impl().gradient_norm(order, counted)
         if self.world_size < dist.get_world_size():
             norms = norm.new_zeros(dist.get_world_size())
             if self.rank == 0:
                 norms[self.global_rank] = norm
             dist.all_reduce(norms)
             norm = torch.linalg.vector_norm(norms, order)
-        self._own_engine().clip(norm, float(max_norm))
+        self._own_impl().clip(norm, float(max_norm))
         return norm
 
     def consolidate_state_dict(self, recipient_rank: int | None = 0) -> None:

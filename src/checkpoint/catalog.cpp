@@ -41,20 +41,20 @@ Stored parse_stored(const std::string& key, const Json& json, int parts) {
   if (dtype == kDtypes.end()) {
     throw Malformed(text("the dtype of ", key, " is unknown"));
   }
-  Stored stored{.dtype = &*dtype, .split = {.count = 1}};
+  Stored stored{.dtype = &*dtype, .spec = {.count = 1}};
   // Counts a zero as one, because the strides of an empty tensor must not overflow either.
   std::int64_t room = kMostBytes / stored.item_bytes();
   for (const Json& length : array_in(json.at("shape"), "the shape of " + key)) {
     stored.shape.push_back(integer_in(length, "a length of " + key, 0, room));
     room /= std::max<std::int64_t>(stored.shape.back(), 1);
-    stored.split.count *= stored.shape.back();
+    stored.spec.count *= stored.shape.back();
   }
-  Split& split = stored.split;
-  split.first =
+  ShardSpec& spec = stored.spec;
+  spec.first =
       static_cast<int>(integer_in(json.at("first"), "the first part of " + key, 0, parts - 1));
-  const std::int64_t left = parts - split.first;
-  const std::int64_t least = std::max<std::int64_t>((split.count + left - 1) / left, 1);
-  split.share = integer_in(json.at("share"), "the share of " + key, least, kMostBytes);
+  const std::int64_t left = parts - spec.first;
+  const std::int64_t least = std::max<std::int64_t>((spec.count + left - 1) / left, 1);
+  spec.shard_size = integer_in(json.at("share"), "the share of " + key, least, kMostBytes);
   return stored;
 }
 
@@ -69,8 +69,8 @@ std::string Stored::describe() const {
   return text(c10::IntArrayRef(shape), " ", dtype->name);
 }
 
-Split whole_on(int rank, std::int64_t count) {
-  return {.count = count, .share = std::max<std::int64_t>(count, 1), .first = rank};
+ShardSpec whole_on(int rank, std::int64_t count) {
+  return {.count = count, .shard_size = std::max<std::int64_t>(count, 1), .first = rank};
 }
 
 Json print_catalog(const Catalog& catalog) {
@@ -78,8 +78,8 @@ Json print_catalog(const Catalog& catalog) {
   for (const auto& [key, stored] : catalog) {
     json[key] = {{"dtype", stored.dtype->name},
                  {"shape", stored.shape},
-                 {"first", stored.split.first},
-                 {"share", stored.split.share}};
+                 {"first", stored.spec.first},
+                 {"share", stored.spec.shard_size}};
   }
   return json;
 }

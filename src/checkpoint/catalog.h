@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "checkpoint/json.h"
-#include "comm/split.h"
+#include "comm/shard_spec.h"
 
 namespace isograd::checkpoint {
 
@@ -30,12 +30,12 @@ const Dtype* dtype_of(at::ScalarType type);
 struct Stored {
   const Dtype* dtype = nullptr;
   std::vector<std::int64_t> shape;
-  Split split;
+  ShardSpec spec;
 
   [[nodiscard]] std::int64_t item_bytes() const {
     return static_cast<std::int64_t>(c10::elementSize(dtype->type));
   }
-  [[nodiscard]] std::int64_t bytes() const { return split.count * item_bytes(); }
+  [[nodiscard]] std::int64_t bytes() const { return spec.count * item_bytes(); }
   /// "[2, 3] float32".
   [[nodiscard]] std::string describe() const;
   bool operator==(const Stored&) const = default;
@@ -45,7 +45,7 @@ struct Stored {
 using Catalog = std::map<std::string, Stored>;
 
 /// Gives `rank` all of `count` elements.
-Split whole_on(int rank, std::int64_t count);
+ShardSpec whole_on(int rank, std::int64_t count);
 
 Json print_catalog(const Catalog& catalog);
 /// Throws `Malformed` unless `parts` parts with `bytes` bytes in all could hold the tensors.

@@ -57,7 +57,7 @@ void write_model(const File& file, const Header& header, Reader& reader) {
   for (const auto& [name, slot] : header.slots) {
     const std::string& key = *key_in(reader.manifest().model->at(name));
     const std::int64_t start = std::ssize(printed) + slot.offset;
-    reader.request(key, {0, reader.manifest().tensors.at(key).split.count},
+    reader.request(key, {0, reader.manifest().tensors.at(key).spec.count},
                    [&file, start](std::int64_t index, const at::Tensor& elements) {
                      file.write(start + index * elements.element_size(), bytes_of(elements));
                    });

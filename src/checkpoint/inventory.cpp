@@ -10,8 +10,8 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/values.h"
-#include "sharding/dealer.h"
-#include "sharding/split_weights.h"
+#include "sharding/partitioner.h"
+#include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -21,15 +21,15 @@ constexpr std::int64_t kSampleSize = 16;
 constexpr std::int64_t kLeastPieceBytes = std::int64_t{1} << 20;
 
 /// `range` is `rank`'s part of a tensor with the shape of `parameter`.
-Piece range_piece(const at::Tensor& range, const at::Tensor& parameter, const Split& split,
+Piece range_piece(const at::Tensor& range, const at::Tensor& parameter, const ShardSpec& spec,
                   int rank, const std::string& key) {
   check_storable(range, key);
-  const Split::Range own = split.range(rank);
+  const ShardSpec::Range own = spec.range(rank);
   if (range.numel() != own.size) {
     throw UsageError(text(key, " has ", range.numel(), " elements, but this rank owns ", own.size,
                           " of the parameter's."));
   }
-  return {{dtype_of(range.scalar_type()), parameter.sizes().vec(), split}, range, own.begin};
+  return {{dtype_of(range.scalar_type()), parameter.sizes().vec(), spec}, range, own.begin};
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ Inventory::Inventory(const Subject& subject, const c10::IValue& extra, int rank)
 }
 
 void Inventory::add(const std::string& key, Piece piece) {
-  if (rank_ == holders_.first || rank_ == piece.stored.split.first) {
+  if (rank_ == holders_.first || rank_ == piece.stored.spec.first) {
     manifest_.tensors[key] = piece.stored;
   }
   add_piece(pieces_, key, std::move(piece));
@@ -89,8 +89,8 @@ Record Inventory::add_model(const Subject& subject) {
       record[entry.name] = add_value(entry.value, place, holders_.first);
     } else {
       const auto store = [&](const std::string& key, const at::Tensor& tensor) {
-        if (const SplitWeights* weights = SplitWeights::of(tensor)) {
-          add(key, range_piece(weights->own(), tensor, weights->split(), rank_, key));
+        if (const ShardedParam* weights = ShardedParam::of(tensor)) {
+          add(key, range_piece(weights->own(), tensor, weights->spec(), rank_, key));
         } else {
           add_replicated(key, tensor);
           replicated_parameters_.push_back(tensor);
@@ -103,14 +103,14 @@ Record Inventory::add_model(const Subject& subject) {
 }
 
 Record Inventory::add_state(const Fields& state, const std::string& name,
-                            const at::Tensor& parameter, const std::optional<Split>& split) {
+                            const at::Tensor& parameter, const std::optional<ShardSpec>& spec) {
   const auto store = [&](const std::string& key, const at::Tensor& tensor) {
-    if (!split) {
+    if (!spec) {
       add_replicated(key, tensor);
-    } else if (split->owners() > 1 && tensor.dim() > 0) {
-      add(key, range_piece(tensor, parameter, *split, rank_, key));
+    } else if (spec->owners() > 1 && tensor.dim() > 0) {
+      add(key, range_piece(tensor, parameter, *spec, rank_, key));
     } else {
-      add(key, whole_piece(tensor, split->first, key));
+      add(key, whole_piece(tensor, spec->first, key));
     }
   };
   Record record;
@@ -142,12 +142,12 @@ SavedOptimizer Inventory::add_optimizer(const Subject& subject) {
         continue;
       }
       saved.groups.back().parameters.push_back(names[group][index]);
-      std::optional<Split> split = optimizer.split_of(parameter);
-      if (split) {
-        split->first += holders_.first;
+      std::optional<ShardSpec> spec = optimizer.spec_of(parameter);
+      if (spec) {
+        spec->first += holders_.first;
       }
-      Record record = add_state(*state, names[group][index], parameter, split);
-      if (!record.empty() && rank_ == (split ? split->first : holders_.first)) {
+      Record record = add_state(*state, names[group][index], parameter, spec);
+      if (!record.empty() && rank_ == (spec ? spec->first : holders_.first)) {
         saved.states[names[group][index]] = std::move(record);
       }
     }
@@ -184,35 +184,35 @@ Pieces Inventory::pieces_for(const Catalog& agreed) const {
     if (stored.dtype != piece.stored.dtype || stored.shape != piece.stored.shape) {
       refuse(key, piece.stored.describe(), stored.describe());
     }
-    if (!replicated_.contains(key) && stored.split != piece.stored.split) {
+    if (!replicated_.contains(key) && stored.spec != piece.stored.spec) {
       refuse(key, "sharded in one way", "in another");
     }
-    if (stored.split.is_owner(rank_)) {
+    if (stored.spec.is_owner(rank_)) {
       piece.stored = stored;
       pieces.emplace(key, std::move(piece));
     }
   }
   for (const auto& [key, stored] : agreed) {
-    if (stored.split.is_owner(rank_) && !pieces.contains(key)) {
+    if (stored.spec.is_owner(rank_) && !pieces.contains(key)) {
       refuse(key, "missing", stored.describe());
     }
   }
   return pieces;
 }
 
-void deal(Catalog& catalog, const std::set<std::string>& keys, Holders holders) {
+void assign_writers(Catalog& catalog, const std::set<std::string>& keys, Holders holders) {
   const int ranks = holders.count;
   std::vector<std::int64_t> loads(ranks);
   for (const std::string& key : keys) {
     Stored& stored = catalog.at(key);
-    Split& split = stored.split;
+    ShardSpec& spec = stored.spec;
     const auto pieces = std::clamp<std::int64_t>(stored.bytes() / kLeastPieceBytes, 1, ranks);
-    split.share = std::max<std::int64_t>((split.count + pieces - 1) / pieces, 1);
-    split.first = idlest(loads, split.owners());
-    for (int rank = split.first; split.is_owner(rank); ++rank) {
-      loads[rank] += split.range(rank).size * stored.item_bytes();
+    spec.shard_size = std::max<std::int64_t>((spec.count + pieces - 1) / pieces, 1);
+    spec.first = least_loaded(loads, spec.owners());
+    for (int rank = spec.first; spec.is_owner(rank); ++rank) {
+      loads[rank] += spec.range(rank).size * stored.item_bytes();
     }
-    split.first += holders.first;
+    spec.first += holders.first;
   }
 }
 

@@ -35,7 +35,7 @@ class Inventory {
   Json add_value(const c10::IValue& value, const std::string& place, int writer);
   Record add_model(const Subject& subject);
   Record add_state(const Fields& state, const std::string& name, const at::Tensor& parameter,
-                   const std::optional<Split>& split);
+                   const std::optional<ShardSpec>& spec);
   SavedOptimizer add_optimizer(const Subject& subject);
 
   int rank_;
@@ -47,6 +47,6 @@ class Inventory {
 };
 
 /// Has `holders` write about equally much of the tensors under `keys`, in few pieces.
-void deal(Catalog& catalog, const std::set<std::string>& keys, Holders holders);
+void assign_writers(Catalog& catalog, const std::set<std::string>& keys, Holders holders);
 
 }  // namespace isograd::checkpoint

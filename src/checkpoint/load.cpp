@@ -15,7 +15,7 @@
 #include "checkpoint/reader.h"
 #include "checkpoint/values.h"
 #include "comm/signature.h"
-#include "sharding/split_weights.h"
+#include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -100,8 +100,8 @@ Target target_for(const Entry& entry, const Manifest& manifest, int rank) {
                       " in the model, but was saved as ",
                       stored != nullptr ? stored->describe() : "something other than a tensor"));
   }
-  if (SplitWeights* weights = SplitWeights::of(tensor)) {
-    return {*key, tensor, weights->own_to_write(), weights->split().range(rank).begin};
+  if (ShardedParam* weights = ShardedParam::of(tensor)) {
+    return {*key, tensor, weights->own_to_write(), weights->spec().range(rank).begin};
   }
   if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     throw Misfit(text("the elements of the model's '", entry.name, "' share their memory"));
@@ -163,8 +163,8 @@ std::vector<Target> fit_model(const std::vector<Entry>& entries,
 
 /// In the form that `Optimizer::set_states` takes.
 Fields request_state(const Record& saved, const at::Tensor& parameter,
-                     const std::optional<Split>& split, int rank, Reader& reader) {
-  const bool in_ranges = split && split->owners() > 1;
+                     const std::optional<ShardSpec>& spec, int rank, Reader& reader) {
+  const bool in_ranges = spec && spec->owners() > 1;
   const auto fetch = [&](const std::string& key) {
     const Stored& stored = reader.manifest().tensors.at(key);
     const bool like_parameter = parameter.sizes() == stored.shape;
@@ -175,7 +175,8 @@ Fields request_state(const Record& saved, const at::Tensor& parameter,
     if (!like_parameter) {
       return reader.tensor(key);
     }
-    const Split::Range range = in_ranges ? split->range(rank) : Split::Range{0, parameter.numel()};
+    const ShardSpec::Range range =
+        in_ranges ? spec->range(rank) : ShardSpec::Range{0, parameter.numel()};
     // Fused kernels need the state in the parameter's layout.
     at::Tensor tensor =
         in_ranges ? at::empty({range.size}, stored.dtype->type)
@@ -186,7 +187,7 @@ Fields request_state(const Record& saved, const at::Tensor& parameter,
     return tensor;
   };
   Fields state;
-  if (!split || split->is_owner(rank)) {
+  if (!spec || spec->is_owner(rank)) {
     for (const auto& [field, encoded] : saved) {
       state[field] = decode(encoded, fetch);
     }
@@ -242,7 +243,7 @@ Snapshot fit_optimizer(const Subject& subject, int rank, Reader& reader) {
       const auto state = saved.states.find(own[index]);
       snapshot.states.push_back(
           request_state(state != saved.states.end() ? state->second : Record(), parameter,
-                        optimizer.split_of(parameter), rank, reader));
+                        optimizer.spec_of(parameter), rank, reader));
     }
   }
   return snapshot;

@@ -15,9 +15,9 @@ namespace {
 constexpr std::int64_t kBlockBytes = std::int64_t{1} << 20;
 
 Header::Slot slot_for(const Stored& stored, int rank) {
-  const std::int64_t size = stored.split.range(rank).size;
+  const std::int64_t size = stored.spec.range(rank).size;
   Header::Slot slot{.tag = std::string(stored.dtype->tag),
-                    .shape = stored.split.owners() == 1 ? stored.shape : std::vector{size},
+                    .shape = stored.spec.owners() == 1 ? stored.shape : std::vector{size},
                     .bytes = size * stored.item_bytes()};
   if (slot.tag.empty()) {
     slot.tag = "U8";
@@ -52,7 +52,7 @@ class Blocks {
 
 /// Returns the checksums.
 std::string write_piece(const File& file, std::int64_t offset, const Piece& piece, int rank) {
-  const Split::Range own = piece.stored.split.range(rank);
+  const ShardSpec::Range own = piece.stored.spec.range(rank);
   const Blocks blocks(piece.stored, own.size);
   std::string checksums;
   for (std::int64_t block = 0; block * blocks.length() < own.size; ++block) {
@@ -121,7 +121,7 @@ std::int64_t Part::bytes_under(const std::string& key) const {
   return slot == header_.slots.end() ? 0 : slot->second.bytes;
 }
 
-void Part::read(const std::string& key, const Stored& stored, Split::Range range,
+void Part::read(const std::string& key, const Stored& stored, ShardSpec::Range range,
                 const Sink& sink) const {
   const Header::Slot expected = slot_for(stored, rank_);
   const auto slot = header_.slots.find(key);
@@ -133,7 +133,7 @@ void Part::read(const std::string& key, const Stored& stored, Split::Range range
     throw_damaged(path(), text("it lacks its piece of ", key, ", which is ", stored.describe()));
   }
 
-  const Split::Range own = stored.split.range(rank_);
+  const ShardSpec::Range own = stored.spec.range(rank_);
   const Blocks blocks(stored, own.size);
   const std::int64_t end = std::min(range.begin + range.size - own.begin, own.size);
   for (std::int64_t next = std::max<std::int64_t>(range.begin - own.begin, 0); next < end;) {

@@ -56,7 +56,7 @@ class Part {
   [[nodiscard]] std::int64_t bytes_under(const std::string& key) const;
   /// Verifies the elements in `range` that this part has, and passes them to `sink`, if there is
   /// one. The part's rank must be an owner.
-  void read(const std::string& key, const Stored& stored, Split::Range range,
+  void read(const std::string& key, const Stored& stored, ShardSpec::Range range,
             const Sink& sink) const;
 
  private:

@@ -16,12 +16,12 @@ namespace {
 constexpr const char* kIndex = "rank_state.json";
 
 at::Tensor read_whole(const Part& part, int rank, const std::string& key, const Stored& stored) {
-  if (stored.split != whole_on(rank, stored.split.count)) {
+  if (stored.spec != whole_on(rank, stored.spec.count)) {
     throw Malformed(text(key, " is said to lie in another part"));
   }
   at::Tensor tensor = at::empty(stored.shape, stored.dtype->type);
   part.read(
-      key, stored, {0, stored.split.count},
+      key, stored, {0, stored.spec.count},
       [&](std::int64_t index, const at::Tensor& elements) { copy_in(tensor, index, elements); });
   return tensor;
 }

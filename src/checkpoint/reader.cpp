@@ -23,7 +23,7 @@ std::string read_manifest(const Path& folder) {
   return Manifest::read(manifest_file(folder));
 }
 
-bool overlap(Split::Range one, Split::Range other) {
+bool overlap(ShardSpec::Range one, ShardSpec::Range other) {
   return one.begin < other.begin + other.size && other.begin < one.begin + one.size;
 }
 
@@ -41,7 +41,7 @@ Published::Published(const Path& folder, const Deadline& deadline)
 Reader::Reader(Path folder, const Manifest& manifest)
     : folder_(std::move(folder)), manifest_(manifest) {}
 
-void Reader::request(const std::string& key, Split::Range range, Sink sink) {
+void Reader::request(const std::string& key, ShardSpec::Range range, Sink sink) {
   if (range.size > 0) {
     requests_.push_back({manifest_.tensors.find(key), range, std::move(sink)});
   }
@@ -73,7 +73,7 @@ void Reader::run() {
     std::optional<Part> part;
     for (const Request& request : requests) {
       const auto& [key, stored] = *request.tensor;
-      if (!overlap(stored.split.range(rank), request.range)) {
+      if (!overlap(stored.spec.range(rank), request.range)) {
         continue;
       }
       if (!part) {

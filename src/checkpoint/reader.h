@@ -32,7 +32,7 @@ class Reader {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
   /// With no `sink`, the range is only verified.
-  void request(const std::string& key, Split::Range range, Sink sink);
+  void request(const std::string& key, ShardSpec::Range range, Sink sink);
   /// Has `target` filled with as many elements as it has, from `begin` on.
   void request(const std::string& key, std::int64_t begin, const at::Tensor& target);
   /// A tensor on the CPU that will be filled.
@@ -46,7 +46,7 @@ class Reader {
  private:
   struct Request {
     Catalog::const_iterator tensor;
-    Split::Range range;
+    ShardSpec::Range range;
     Sink sink;
   };
 

@@ -71,8 +71,8 @@ Manifest merge(const Inventory& inventory, const std::vector<std::string>& texts
     }
   }
   for (int first = 0; replicas_agree && first < ranks; first += replicas) {
-    deal(manifest.tensors, reports[first].at("replicated").get<std::set<std::string>>(),
-         {first, replicas});
+    assign_writers(manifest.tensors, reports[first].at("replicated").get<std::set<std::string>>(),
+                   {first, replicas});
   }
   if (!replicas_agree) {
     warn(

@@ -9,13 +9,13 @@
 #include "comm/communicator.h"
 #include "gradients/reducer.h"
 #include "pipeline/executor.h"
-#include "sharding/split_weights.h"
+#include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
 namespace {
 
-const SplitWeights* weights_of(const Entry& entry) {
-  return entry.role == Entry::Role::Parameter ? SplitWeights::of(entry.value.toTensor()) : nullptr;
+const ShardedParam* weights_of(const Entry& entry) {
+  return entry.role == Entry::Role::Parameter ? ShardedParam::of(entry.value.toTensor()) : nullptr;
 }
 
 void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std::string& what) {
@@ -44,7 +44,7 @@ std::shared_ptr<Communicator> Subject::comm() const {
     return nullptr;
   }
   for (const Entry& entry : *model) {
-    if (const SplitWeights* weights = weights_of(entry)) {
+    if (const ShardedParam* weights = weights_of(entry)) {
       return weights->comm();
     }
   }
@@ -98,7 +98,7 @@ void Subject::check() const {
   }
   for (const Entry& entry : *model) {
     const std::string place = text("The model's '", entry.name, "'");
-    if (const SplitWeights* weights = weights_of(entry)) {
+    if (const ShardedParam* weights = weights_of(entry)) {
       check_same_ranks(used->info(), weights->comm()->info(), text("'", entry.name, "'"));
       check_storable(weights->own(), place);
     } else if (entry.role != Entry::Role::Value) {

@@ -25,13 +25,13 @@ struct Pieces {
   Pieces(Kind kind, const ShardBatch& batch, const GroupInfo& info)
       : outline{.signature = {.kind = kind, .dtype = batch.dtype, .count = 0}}, parts(info.size()) {
     const std::size_t element = c10::elementSize(batch.dtype);
-    for (const auto& [split, whole, own_range] : batch.shards) {
-      outline.signature.count += split.count;
-      for (int rank = split.first; rank < split.first + split.owners(); ++rank) {
-        const auto [begin, size] = split.range(rank);
+    for (const auto& [spec, whole, own_range] : batch.shards) {
+      outline.signature.count += spec.count;
+      for (int rank = spec.first; rank < spec.first + spec.owners(); ++rank) {
+        const auto [begin, size] = spec.range(rank);
         parts[rank].push_back({address_of(whole, begin * element), size * element});
       }
-      if (split.is_owner(info.rank)) {
+      if (spec.is_owner(info.rank)) {
         own.push_back({address_of(own_range), parts[info.rank].back().bytes});
       }
     }
@@ -128,13 +128,14 @@ class PackedBatch {
     FlatBuffer shared;
     std::vector<std::int64_t> filled(info_.size());
     for (std::size_t index = 0; index < batch_.shards.size(); ++index) {
-      const Split& split = batch_.shards[index].split;
-      if (split.owners() == 1 && split.count > kLongestPadding && info_.size() > 1) {
-        buffers_.push_back({.places = {{index, 0}}, .width = split.count, .root = split.first});
-      } else if (split.count > 0) {
-        const auto rows = std::span(filled).subspan(split.first, split.owners());
+      const ShardSpec& spec = batch_.shards[index].spec;
+      if (spec.owners() == 1 && spec.count > kLongestPadding && info_.size() > 1) {
+        buffers_.push_back({.places = {{index, 0}}, .width = spec.count, .root = spec.first});
+      } else if (spec.count > 0) {
+        const auto rows = std::span(filled).subspan(spec.first, spec.owners());
         shared.places.push_back({index, std::ranges::max(rows)});
-        std::ranges::fill(rows, shared.places.back().column + std::min(split.share, split.count));
+        std::ranges::fill(rows,
+                          shared.places.back().column + std::min(spec.shard_size, spec.count));
       }
     }
     shared.width = std::ranges::max(filled);
@@ -148,26 +149,26 @@ class PackedBatch {
   template <typename Visit>
   void pair_up(const FlatBuffer& buffer, at::Tensor TensorShard::* side, Visit visit) const {
     for (const auto& [index, column] : buffer.places) {
-      const Split& split = batch_.shards[index].split;
+      const ShardSpec& spec = batch_.shards[index].spec;
       const at::Tensor& given = batch_.shards[index].*side;
       if (!given.defined()) {
         continue;
       }
       if (side == &TensorShard::own) {
-        if (const std::int64_t size = split.range(info_.rank).size; size > 0) {
+        if (const std::int64_t size = spec.range(info_.rank).size; size > 0) {
           visit(window(buffer.own_row, column, {size}), window(given, 0, {size}));
         }
         continue;
       }
-      const std::int64_t start = (buffer.root ? 0 : split.first * buffer.width) + column;
-      const std::int64_t full = split.owners() - 1;
+      const std::int64_t start = (buffer.root ? 0 : spec.first * buffer.width) + column;
+      const std::int64_t full = spec.owners() - 1;
       if (full > 0) {
-        visit(buffer.rows.as_strided({full, split.share}, {buffer.width, 1}, start),
-              window(given, 0, {full, split.share}));
+        visit(buffer.rows.as_strided({full, spec.shard_size}, {buffer.width, 1}, start),
+              window(given, 0, {full, spec.shard_size}));
       }
-      const std::int64_t rest = split.count - (full * split.share);
+      const std::int64_t rest = spec.count - (full * spec.shard_size);
       visit(window(buffer.rows, start + (full * buffer.width), {rest}),
-            window(given, full * split.share, {rest}));
+            window(given, full * spec.shard_size, {rest}));
     }
   }
 
@@ -178,7 +179,7 @@ class PackedBatch {
 };
 
 void ShardBatcher::add(at::ScalarType dtype, c10::Device device, TensorShard shard) {
-  const auto bytes = static_cast<std::int64_t>(shard.split.count * c10::elementSize(dtype));
+  const auto bytes = static_cast<std::int64_t>(shard.spec.count * c10::elementSize(dtype));
   std::size_t index = all_.size();
   while (index > 0 && (all_[index - 1].dtype != dtype || all_[index - 1].device != device)) {
     --index;

@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "comm/split.h"
+#include "comm/shard_spec.h"
 
 namespace isograd {
 
 /// Both tensors are plain. An undefined one is read as zeros, and what would be written to it is
 /// dropped.
 struct TensorShard {
-  Split split;
+  ShardSpec spec;
   at::Tensor whole;
   /// This rank's range, in any shape. It may lie in its place in `whole` for a gather.
   at::Tensor own;

@@ -46,12 +46,12 @@ DataParallel::DataParallel(Subject subject, const Recipients& recipients,
     reducer_->connect();
     return;
   }
-  std::vector<std::shared_ptr<Engine>> engines;
-  engines.reserve(recipients.optimizers_.size());
+  std::vector<std::shared_ptr<ShardedOptimizerImpl>> impls;
+  impls.reserve(recipients.optimizers_.size());
   for (const ShardedOptimizer* optimizer : recipients.optimizers_) {
-    engines.push_back(ShardingInternals::engine(*optimizer));
+    impls.push_back(ShardingInternals::impl(*optimizer));
   }
-  reducer_ = shard_model(std::move(subject.model), std::move(engines),
+  reducer_ = shard_model(std::move(subject.model), std::move(impls),
                          locate(subject.root, options.shard_parameters), all);
 }
 

@@ -100,8 +100,8 @@ std::unique_ptr<Model> model_of(const torch::jit::Module& module) {
   return std::make_unique<ScriptModel>(module);
 }
 
-std::vector<ListedModule> locate(const torch::nn::Module* root,
-                                 const std::vector<std::shared_ptr<torch::nn::Module>>& modules) {
+std::vector<UnitSpec> locate(const torch::nn::Module* root,
+                             const std::vector<std::shared_ptr<torch::nn::Module>>& modules) {
   std::multimap<const torch::nn::Module*, std::string> places;
   if (root != nullptr && !modules.empty()) {
     places.emplace(root, "");
@@ -109,7 +109,7 @@ std::vector<ListedModule> locate(const torch::nn::Module* root,
       places.emplace(item.value().get(), item.key());
     }
   }
-  std::vector<ListedModule> listed;
+  std::vector<UnitSpec> listed;
   for (const auto& module : modules) {
     listed.push_back({module.get()});
     for (auto [place, end] = places.equal_range(module.get()); place != end; ++place) {

@@ -15,7 +15,7 @@ std::unique_ptr<Model> model_of(std::shared_ptr<const torch::nn::Module> module)
 std::unique_ptr<Model> model_of(const torch::jit::Module& module);
 
 /// Finds `modules` under `root`, which may be null.
-std::vector<ListedModule> locate(const torch::nn::Module* root,
-                                 const std::vector<std::shared_ptr<torch::nn::Module>>& modules);
+std::vector<UnitSpec> locate(const torch::nn::Module* root,
+                             const std::vector<std::shared_ptr<torch::nn::Module>>& modules);
 
 }  // namespace isograd

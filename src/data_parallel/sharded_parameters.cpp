@@ -2,8 +2,8 @@
 #include <torch/nn/module.h>
 
 #include "data_parallel/modules.h"
-#include "sharding/gathering.h"
 #include "sharding/sharded_model.h"
+#include "sharding/unshard_scope.h"
 
 namespace isograd {
 namespace {
@@ -19,12 +19,12 @@ void shard_parameters(const torch::nn::Module& module, const Group& group) {
 }
 
 void detail::run_gathered(const torch::nn::Module& module, const std::function<Outputs()>& action) {
-  Gathering gathering(Gathering::targets_of(borrowed(module)->tensors().parameters, &module));
+  UnshardScope gathering(UnshardScope::targets_of(borrowed(module)->tensors().parameters, &module));
   std::vector<at::Tensor> outputs;
   for (at::Tensor* output : action()) {
-    outputs.push_back(*output = Gathering::lasting(*output));
+    outputs.push_back(*output = UnshardScope::copy_if_sharded(*output));
   }
-  using Changes = SplitWeights::Changes;
+  using Changes = ShardedParam::Changes;
   gathering.end(outputs, outputs.empty() ? Changes::Expected : Changes::IfAutogradSawAny);
 }
 

@@ -5,26 +5,26 @@
 namespace isograd {
 namespace {
 
-struct Loan {
+struct StorageContext {
   c10::Storage whole;
-  std::shared_ptr<Keeper> keeper;
+  std::shared_ptr<StorageOwner> owner;
 };
 
-void end_loan(void* loan) {
-  delete static_cast<Loan*>(loan);
+void delete_context(void* context) {
+  delete static_cast<StorageContext*>(context);
 }
 
 c10::DataPtr& pointer_of(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
 }
 
-Loan* loan_of(const c10::Storage& storage) {
-  return storage ? pointer_of(storage).cast_context<Loan>(&end_loan) : nullptr;
+StorageContext* context_of(const c10::Storage& storage) {
+  return storage ? pointer_of(storage).cast_context<StorageContext>(&delete_context) : nullptr;
 }
 
-Loan* loan_of(const at::Tensor& tensor) {
+StorageContext* context_of(const at::Tensor& tensor) {
   const bool has_storage = tensor.defined() && !is_lazy(tensor.device()) && tensor.has_storage();
-  return has_storage ? loan_of(tensor.unsafeGetTensorImpl()->unsafe_storage()) : nullptr;
+  return has_storage ? context_of(tensor.unsafeGetTensorImpl()->unsafe_storage()) : nullptr;
 }
 
 // Older versions of LibTorch can set this private flag but not clear it. The arguments of an
@@ -36,61 +36,61 @@ struct AccessFlag {
 };
 template struct AccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
-void lend(const c10::Storage& storage, c10::Storage memory) {
-  Loan* loan = loan_of(storage);
-  if (loan == nullptr) {
+void set_memory(const c10::Storage& storage, c10::Storage memory) {
+  StorageContext* context = context_of(storage);
+  if (context == nullptr) {
     return;  // A call such as share_memory_ has given it memory of its own.
   }
   void* address = memory ? memory.mutable_data() : nullptr;
   refuses_access(*storage.unsafeGetStorageImpl()) = !memory;
-  loan->whole = std::move(memory);
-  storage.set_data_ptr_noswap(
-      c10::DataPtr(address, pointer_of(storage).release_context(), &end_loan, storage.device()));
+  context->whole = std::move(memory);
+  storage.set_data_ptr_noswap(c10::DataPtr(address, pointer_of(storage).release_context(),
+                                           &delete_context, storage.device()));
 }
 
 }  // namespace
 
 c10::Storage part_of(const c10::Storage& whole, void* address, std::size_t bytes) {
   return {c10::Storage::use_byte_size_t(), bytes,
-          c10::DataPtr(address, new Loan{whole}, &end_loan, whole.device())};
+          c10::DataPtr(address, new StorageContext{whole}, &delete_context, whole.device())};
 }
 
 bool is_part(const c10::Storage& storage) {
-  const Loan* loan = loan_of(storage);
-  return loan != nullptr && !loan->keeper;
+  const StorageContext* context = context_of(storage);
+  return context != nullptr && !context->owner;
 }
 
 c10::Storage whole_of(const c10::Storage& storage) {
-  const Loan* loan = loan_of(storage);
-  return loan != nullptr ? loan->whole : storage;
+  const StorageContext* context = context_of(storage);
+  return context != nullptr ? context->whole : storage;
 }
 
-c10::Storage sealed_storage(std::size_t bytes, c10::Device device, std::shared_ptr<Keeper> keeper,
-                            std::string message) {
-  c10::Storage storage(
-      c10::Storage::use_byte_size_t(), bytes,
-      c10::DataPtr(nullptr, new Loan{.keeper = std::move(keeper)}, &end_loan, device));
+c10::Storage sealed_storage(std::size_t bytes, c10::Device device,
+                            std::shared_ptr<StorageOwner> owner, std::string message) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                       c10::DataPtr(nullptr, new StorageContext{.owner = std::move(owner)},
+                                    &delete_context, device));
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
       std::move(message));
   return storage;
 }
 
 void unseal(const c10::Storage& storage, c10::Storage memory) {
-  lend(storage, std::move(memory));
+  set_memory(storage, std::move(memory));
 }
 
 void seal(const c10::Storage& storage) {
-  lend(storage, {});
+  set_memory(storage, {});
 }
 
 bool is_sealed(const at::Tensor& tensor) {
-  const Loan* loan = loan_of(tensor);
-  return loan != nullptr && !loan->whole;
+  const StorageContext* context = context_of(tensor);
+  return context != nullptr && !context->whole;
 }
 
-Keeper* keeper_of(const at::Tensor& tensor) {
-  const Loan* loan = loan_of(tensor);
-  return loan != nullptr ? loan->keeper.get() : nullptr;
+StorageOwner* storage_owner(const at::Tensor& tensor) {
+  const StorageContext* context = context_of(tensor);
+  return context != nullptr ? context->owner.get() : nullptr;
 }
 
 }  // namespace isograd

@@ -18,21 +18,21 @@ bool is_part(const c10::Storage& storage);
 c10::Storage whole_of(const c10::Storage& storage);
 
 /// Has the values of a storage that can be sealed, and lives as long as it does.
-class Keeper {
+class StorageOwner {
  public:
-  virtual ~Keeper() = default;
+  virtual ~StorageOwner() = default;
 };
 
 /// A storage with no memory. While it is sealed, reading or writing any tensor on it throws an
 /// error with `message`.
-c10::Storage sealed_storage(std::size_t bytes, c10::Device device, std::shared_ptr<Keeper> keeper,
-                            std::string message);
+c10::Storage sealed_storage(std::size_t bytes, c10::Device device,
+                            std::shared_ptr<StorageOwner> owner, std::string message);
 /// Lends such a storage all of `memory`, until it is sealed again.
 void unseal(const c10::Storage& storage, c10::Storage memory);
 void seal(const c10::Storage& storage);
 
 /// These take any tensor. The keeper is null unless `sealed_storage` made the tensor's storage.
 bool is_sealed(const at::Tensor& tensor);
-Keeper* keeper_of(const at::Tensor& tensor);
+StorageOwner* storage_owner(const at::Tensor& tensor);
 
 }  // namespace isograd

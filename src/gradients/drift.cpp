@@ -22,8 +22,8 @@ constexpr int kChecksumBits = 23;
 /// Sharded weights have one copy, and reading a lazy device's would cut its graph.
 bool is_checked(const at::Tensor& parameter) {
   return !is_lazy(parameter.device()) && parameter.has_storage() &&
-         !parameter.key_set().has(c10::DispatchKey::Python) && keeper_of(parameter) == nullptr &&
-         parameter.is_non_overlapping_and_dense();
+         !parameter.key_set().has(c10::DispatchKey::Python) &&
+         storage_owner(parameter) == nullptr && parameter.is_non_overlapping_and_dense();
 }
 
 /// The `index`th window, as flat pieces of the parameters' memory.
@@ -61,7 +61,7 @@ void DriftCheck::vote(Ballot& ballot) {
   }
   std::uint64_t hash = 0;
   at::Tensor on_device;
-  for (const at::Tensor& piece : pieces_of(census_.parameters(), step_ % kWindows)) {
+  for (const at::Tensor& piece : pieces_of(snapshot_.parameters(), step_ % kWindows)) {
     if (piece.is_cpu()) {
       hash = c10::hash_combine(hash, checksum(piece));
     } else {
@@ -102,7 +102,7 @@ void DriftCheck::find_the_difference(bool is_running) {
   const GroupInfo& info = comm_.info();
   std::vector<std::int64_t> own{
       static_cast<std::int64_t>(is_running ? standing_ : Standing::Exempt)};
-  for (const at::Tensor& parameter : census_.parameters()) {
+  for (const at::Tensor& parameter : snapshot_.parameters()) {
     own.push_back(is_checked(parameter) ? static_cast<std::int64_t>(checksum(parameter)) : 0);
   }
   const at::Tensor all = at::empty({info.size(), std::ssize(own)}, at::kLong);
@@ -128,13 +128,13 @@ void DriftCheck::find_the_difference(bool is_running) {
     return std::pair(common, odd);
   };
   for (const Standing worst : {Standing::Sound, Standing::HasJoined}) {
-    for (std::size_t parameter = 0; parameter < census_.parameters().size(); ++parameter) {
+    for (std::size_t parameter = 0; parameter < snapshot_.parameters().size(); ++parameter) {
       const auto [common, odd] = sides(parameter, worst);
       if (odd.empty()) {
         continue;
       }
       const std::string finding =
-          text("The parameter ", census_.name(parameter), " has drifted on ", rank_list(odd),
+          text("The parameter ", snapshot_.name(parameter), " has drifted on ", rank_list(odd),
                ": it differs from that of ", rank_list(common));
       if (worst == Standing::Sound) {
         comm_.job().fail(Fault::Mismatch,

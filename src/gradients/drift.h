@@ -19,7 +19,8 @@ class DriftCheck {
   static constexpr std::size_t kDeviceDelay = 8;
 
   /// Both must outlive it.
-  DriftCheck(Communicator& comm, const Census& census) : comm_(comm), census_(census) {}
+  DriftCheck(Communicator& comm, const ParameterSnapshot& snapshot)
+      : comm_(comm), snapshot_(snapshot) {}
 
   /// Local. For a rank that has not joined.
   void vote(Ballot& ballot);
@@ -33,7 +34,7 @@ class DriftCheck {
   void find_the_difference(bool is_running);
 
   Communicator& comm_;
-  const Census& census_;
+  const ParameterSnapshot& snapshot_;
   std::int64_t step_ = 0;
   Standing standing_ = Standing::Sound;
   /// The device's checksums that are on their way, by step.

@@ -25,7 +25,8 @@ bool is_finite(const at::Tensor& gradient) {
 
 }  // namespace
 
-FiniteCheck::FiniteCheck(Communicator& comm, const Census& census) : comm_(comm), census_(census) {
+FiniteCheck::FiniteCheck(Communicator& comm, const ParameterSnapshot& snapshot)
+    : comm_(comm), snapshot_(snapshot) {
   if (NonFiniteDetector* detector = comm_.detector()) {
     detector->set_watching(true);
   }
@@ -43,9 +44,9 @@ void FiniteCheck::end_step() {
   NonFiniteDetector* detector = comm_.detector();
   const std::vector<int> ranks = detector != nullptr ? detector->take() : std::vector<int>();
   // The sum may have been that of an aborted step, which has left no gradient.
-  for (std::size_t index = 0; !ranks.empty() && !has_warned_ && index < census_.parameters().size();
-       ++index) {
-    const at::Tensor& gradient = census_.parameters()[index].grad();
+  for (std::size_t index = 0;
+       !ranks.empty() && !has_warned_ && index < snapshot_.parameters().size(); ++index) {
+    const at::Tensor& gradient = snapshot_.parameters()[index].grad();
     ShardedGradient* sharded = ShardedGradient::of(gradient);
     if (gradient.defined() && !is_finite(sharded != nullptr ? sharded->own() : gradient)) {
       warn(ranks, index);
@@ -61,7 +62,7 @@ void FiniteCheck::warn(const std::vector<int>& ranks, std::size_t parameter) {
   const GroupInfo& info = comm_.info();
   comm_.job().announce(
       "not finite " + info.id,
-      text("The gradient of ", census_.name(parameter), " is not finite on ",
+      text("The gradient of ", snapshot_.name(parameter), " is not finite on ",
            rank_list(c10::fmap(ranks, [&](int rank) { return info.members[rank]; })),
            ", and so the average will not be. Look at that batch, unless a loss scaler is seeking "
            "its scale. This is said once."));

@@ -16,7 +16,7 @@ namespace isograd {
 class FiniteCheck {
  public:
   /// Both must outlive it.
-  FiniteCheck(Communicator& comm, const Census& census);
+  FiniteCheck(Communicator& comm, const ParameterSnapshot& snapshot);
 
   /// For each gradient before it is accumulated. It may be undefined.
   void see(std::size_t parameter, const at::Tensor& gradient, bool bypasses_comm);
@@ -27,7 +27,7 @@ class FiniteCheck {
   void warn(const std::vector<int>& ranks, std::size_t parameter);
 
   Communicator& comm_;
-  const Census& census_;
+  const ParameterSnapshot& snapshot_;
   bool has_warned_ = false;
 };
 

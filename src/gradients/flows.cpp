@@ -5,21 +5,21 @@
 namespace isograd {
 
 Flows::Flows(const std::vector<at::Tensor>& parameters,
-             const std::vector<std::optional<Split>>& splits,
+             const std::vector<std::optional<ShardSpec>>& specs,
              const std::shared_ptr<Communicator>& comm, GradientFlow::Options options)
-    : first_sharded_(std::ranges::count(splits, false, &std::optional<Split>::has_value)) {
+    : first_sharded_(std::ranges::count(specs, false, &std::optional<ShardSpec>::has_value)) {
   std::vector<at::Tensor> whole;
   std::vector<at::Tensor> sharded;
-  std::vector<Split> their_splits;
+  std::vector<ShardSpec> their_specs;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
-    places_.push_back(splits[index] ? first_sharded_ + sharded.size() : whole.size());
-    (splits[index] ? sharded : whole).push_back(parameters[index]);
-    if (splits[index]) {
-      their_splits.push_back(*splits[index]);
+    places_.push_back(specs[index] ? first_sharded_ + sharded.size() : whole.size());
+    (specs[index] ? sharded : whole).push_back(parameters[index]);
+    if (specs[index]) {
+      their_specs.push_back(*specs[index]);
     }
   }
   if (!sharded.empty()) {
-    sharded_.emplace(std::move(sharded), std::move(their_splits), comm, options);
+    sharded_.emplace(std::move(sharded), std::move(their_specs), comm, options);
     // Ranks could fill the early buckets of two flows in different orders.
     options.overlap = false;
   }

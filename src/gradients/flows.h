@@ -14,7 +14,8 @@ namespace isograd {
 class Flows {
  public:
   /// Collective if there is a split.
-  Flows(const std::vector<at::Tensor>& parameters, const std::vector<std::optional<Split>>& splits,
+  Flows(const std::vector<at::Tensor>& parameters,
+        const std::vector<std::optional<ShardSpec>>& specs,
         const std::shared_ptr<Communicator>& comm, GradientFlow::Options options);
 
   void set_hook(BucketHook hook) { whole_->set_hook(std::move(hook)); }

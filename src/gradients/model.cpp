@@ -11,7 +11,7 @@
 
 namespace isograd {
 
-Census::Census(const Model& model) {
+ParameterSnapshot::ParameterSnapshot(const Model& model) {
   const std::vector<at::Tensor> listed = model.tensors().parameters;
   const std::vector<std::string> names = model.names().parameters;
   std::unordered_set<const c10::TensorImpl*> seen;
@@ -38,7 +38,7 @@ Census::Census(const Model& model) {
   }
 }
 
-bool Census::matches(const std::vector<at::Tensor>& listed) const {
+bool ParameterSnapshot::matches(const std::vector<at::Tensor>& listed) const {
   return std::ranges::equal(listings_, listed, [](const Listing& then, const at::Tensor& now) {
     return then.tensor == now.unsafeGetTensorImpl() && then.dtype == now.scalar_type() &&
            then.device == now.device() && now.sizes().equals(then.sizes) &&

@@ -24,11 +24,11 @@ class Model {
 };
 
 /// A model's distinct parameters, as they were at one moment.
-class Census {
+class ParameterSnapshot {
  public:
-  Census() = default;
+  ParameterSnapshot() = default;
   /// Throws a `UsageError` for a parameter that cannot be trained in parallel.
-  explicit Census(const Model& model);
+  explicit ParameterSnapshot(const Model& model);
 
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_; }
   [[nodiscard]] const std::string& name(std::size_t parameter) const { return names_[parameter]; }

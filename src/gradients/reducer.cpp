@@ -52,7 +52,7 @@ void Reducer::end_join(bool ran_to_the_end) {
   connect();
   const at::Tensor root = at::full({}, ran_to_the_end ? comm_->info().rank : 0, at::kInt);
   comm_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
-  broadcast(census_.parameters(), root.item<int>());
+  broadcast(snapshot_.parameters(), root.item<int>());
   if (options_.broadcast_buffers) {
     broadcast(model_->tensors().buffers, root.item<int>());
   }
@@ -99,7 +99,7 @@ void Reducer::track(const at::Tensor& output, Forward forward) {
     }
     const std::scoped_lock lock(self->mutex_);
     // A frozen model, such as the discriminator in a generator's step, has nothing to exchange.
-    if (trainable(self->census_.parameters()) || trainable(self->model_->tensors().parameters)) {
+    if (trainable(self->snapshot_.parameters()) || trainable(self->model_->tensors().parameters)) {
       in_hook(self->rethrow(), [&] { self->enter_pass(forward); });
     }
   });
@@ -107,7 +107,7 @@ void Reducer::track(const at::Tensor& output, Forward forward) {
 
 void Reducer::inspect_model() {
   ModelLists<at::Tensor> tensors = model_->tensors();
-  if (!census_.matches(tensors.parameters)) {
+  if (!snapshot_.matches(tensors.parameters)) {
     flow_->suspend();
   } else if (options_.sharding && edition_ != options_.sharding->edition()) {
     start_flow();
@@ -148,8 +148,8 @@ GradientFlow::Pace Reducer::pace() const {
       if (older == this) {
         break;
       }
-      if (older != nullptr && has_streams(older->census_.device()) &&
-          trainable(older->census_.parameters())) {
+      if (older != nullptr && has_streams(older->snapshot_.device()) &&
+          trainable(older->snapshot_.parameters())) {
         return GradientFlow::Pace::AtTheFlush;
       }
     }
@@ -166,7 +166,7 @@ void Reducer::enter_pass(Forward forward) {
     inspect_model();
     hooks_->refresh();
     flow_->begin_pass(pace());
-    if (weighting_.begin_pass(census_.parameters())) {
+    if (weighting_.begin_pass(snapshot_.parameters())) {
       flow_->include_all();
     }
   }
@@ -215,7 +215,7 @@ void Reducer::end_pass() {
     return;
   }
   if (!flow_->is_open()) {
-    weighting_.end_pass(census_.parameters(), nullptr);
+    weighting_.end_pass(snapshot_.parameters(), nullptr);
     return;
   }
   if (before_step_) {
@@ -238,7 +238,7 @@ void Reducer::abort_backward(Clearing clearing) noexcept {
       flow_->open(blank_ballot(0), weighting_.divisor());
     }
     flow_->flush_anything();
-    Ballot ballot = blank_ballot(census_.parameters().size());
+    Ballot ballot = blank_ballot(snapshot_.parameters().size());
     ballot.claim(Claim::Aborted);
     comm_->start(kClosing, [ballot](const CallScope& scope) { ballot.count(scope); });
   } catch (const std::exception& error) {
@@ -298,7 +298,7 @@ Ballot Reducer::blank_ballot(std::size_t parameters) const {
 }
 
 Ballot Reducer::exchange() {
-  Ballot ballot = blank_ballot(census_.parameters().size());
+  Ballot ballot = blank_ballot(snapshot_.parameters().size());
   if (flow_->is_suspended()) {
     ballot.claim(Claim::ModelChanged);
   }
@@ -328,7 +328,7 @@ bool Reducer::close() {
     if (drift_) {
       drift_->end_step(result, running_);
     }
-    weighting_.end_pass(census_.parameters(), &result);
+    weighting_.end_pass(snapshot_.parameters(), &result);
     broadcast_buffers(result);
     return result.any(Claim::Running);
   } catch (const StepAbortedError&) {
@@ -362,14 +362,14 @@ void Reducer::adopt_changed_model(const Ballot& result) {
   const bool changed_everywhere =
       std::ssize(result.ranks(Claim::ModelChanged)) == comm_->info().size();
   const bool spoilt = !changed_everywhere && flow_->has_early_buckets();
-  Census census(*model_);
+  ParameterSnapshot snapshot(*model_);
   comm_->run("the comparison of the models", [&](const CallScope& scope) {
-    require_equal(scope, describe_parameters(census), "Change the model alike on every rank.");
-    require_equal(scope, describe_values(census),
+    require_equal(scope, describe_parameters(snapshot), "Change the model alike on every rank.");
+    require_equal(scope, describe_values(snapshot),
                   "Give a new parameter the same values on every rank, or wrap the model again.");
   });
-  census_ = std::move(census);
-  hooks_.emplace(census_.parameters(), static_cast<GradientListener&>(*this));
+  snapshot_ = std::move(snapshot);
+  hooks_.emplace(snapshot_.parameters(), static_cast<GradientListener&>(*this));
   start_flow();
   flow_->include_all();
   if (spoilt) {

@@ -86,7 +86,7 @@ class Reducer final : GradientListener, public BackwardListener {
   void send_buckets(std::size_t count);
 
   [[nodiscard]] const Communicator& comm();
-  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return census_.parameters(); }
+  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return snapshot_.parameters(); }
   [[nodiscard]] bool is_sharded() const { return options_.sharding != nullptr; }
   /// Whether communication runs beside the computation. Needs `connect`.
   [[nodiscard]] bool overlaps() const;
@@ -126,7 +126,7 @@ class Reducer final : GradientListener, public BackwardListener {
   const Origin origin_;
   const std::unique_ptr<Model> model_;
   const ReducerOptions options_;
-  Census census_;
+  ParameterSnapshot snapshot_;
   Parent parent_;
   /// This and `flow_` are set by `connect`.
   std::shared_ptr<Communicator> comm_;

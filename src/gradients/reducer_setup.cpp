@@ -54,7 +54,8 @@ std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent pa
   reducer->self_ = reducer;
   reducer->take_over();
   reducer->enrolment_.emplace(reducer);
-  reducer->hooks_.emplace(reducer->census_.parameters(), static_cast<GradientListener&>(*reducer));
+  reducer->hooks_.emplace(reducer->snapshot_.parameters(),
+                          static_cast<GradientListener&>(*reducer));
   return reducer;
 }
 
@@ -62,12 +63,12 @@ Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
                  const ReducerOptions& options)
     : model_(std::move(model)),
       options_(checked(options)),
-      census_(*model_),
+      snapshot_(*model_),
       parent_(std::move(parent)) {}
 
 void Reducer::take_over() {
   std::unordered_set<const c10::TensorImpl*> own;
-  for (const at::Tensor& parameter : census_.parameters()) {
+  for (const at::Tensor& parameter : snapshot_.parameters()) {
     own.insert(parameter.unsafeGetTensorImpl());
   }
   const auto is_own = [&](const at::Tensor& tensor) {
@@ -83,13 +84,13 @@ void Reducer::take_over() {
     if (!other) {
       continue;
     }
-    const std::vector<at::Tensor>& theirs = other->census_.parameters();
+    const std::vector<at::Tensor>& theirs = other->snapshot_.parameters();
     if (!theirs.empty() && std::ranges::all_of(theirs, is_own)) {
       replaced.push_back(other);
     } else if (const auto shared = std::ranges::find_if(theirs, is_contested);
                shared != theirs.end()) {
       throw UsageError(text("Another parallel model already has this parameter, as ",
-                            other->census_.name(shared - theirs.begin()),
+                            other->snapshot_.name(shared - theirs.begin()),
                             ". Destroy that wrapper first, or wrap one module that holds both."));
     }
   }
@@ -111,7 +112,7 @@ void Reducer::connect() {
   }
   comm_ = parent_()->duplicate();
   weighting_.set_ranks(comm_->info().size());
-  std::vector<std::string> lines = describe_parameters(census_);
+  std::vector<std::string> lines = describe_parameters(snapshot_);
   if (options_.broadcast_buffers || options_.share_initial_buffers) {
     std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
   }
@@ -121,21 +122,21 @@ void Reducer::connect() {
     cpu_overlap_pays_ = overlap_pays(scope, *comm_);
   });
   if (options_.share_initial_parameters) {
-    broadcast(census_.parameters(), 0);
+    broadcast(snapshot_.parameters(), 0);
   }
   if (options_.share_initial_buffers) {
     broadcast(model_->tensors().buffers, 0);
   }
-  if (has_streams(census_.device())) {
+  if (has_streams(snapshot_.device())) {
     // The first forward pass may use any stream.
-    finish(current_stream(census_.device()), Safeguard::Result);
+    finish(current_stream(snapshot_.device()), Safeguard::Result);
     comm_->job().status().check();
   }
   if (options_.check_drift && comm_->info().size() > 1) {
-    drift_.emplace(*comm_, census_);
+    drift_.emplace(*comm_, snapshot_);
   }
   if (options_.check_finite && comm_->info().size() > 1) {
-    finite_.emplace(*comm_, census_);
+    finite_.emplace(*comm_, snapshot_);
   }
   start_flow();
   parent_ = nullptr;
@@ -150,7 +151,7 @@ std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
   const auto is_it = [&](const at::Tensor& other) { return other.is_same(parameter); };
   for (const auto& listener : Enrolment::listeners()) {
     if (const auto reducer = std::dynamic_pointer_cast<Reducer>(listener);
-        reducer && std::ranges::any_of(reducer->census_.parameters(), is_it)) {
+        reducer && std::ranges::any_of(reducer->snapshot_.parameters(), is_it)) {
       reducer->connect();
       return reducer->comm_;
     }
@@ -159,7 +160,7 @@ std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
 }
 
 bool Reducer::overlaps() const {
-  const c10::Device device = census_.device();
+  const c10::Device device = snapshot_.device();
   const bool pays = has_streams(device) ? comm_->info().size() > 1 : cpu_overlap_pays_;
   // A lazy device has computed nothing while backward runs.
   return options_.overlap.value_or(pays) && !is_lazy(device);
@@ -167,14 +168,14 @@ bool Reducer::overlaps() const {
 
 void Reducer::start_flow() {
   using Storage = GradientStore::Storage;
-  std::vector<std::optional<Split>> splits(census_.parameters().size());
+  std::vector<std::optional<ShardSpec>> specs(snapshot_.parameters().size());
   if (const auto& sharding = options_.sharding) {
     edition_ = sharding->edition();
-    std::ranges::transform(census_.parameters(), splits.begin(),
-                           [&](const at::Tensor& tensor) { return sharding->split_of(tensor); });
+    std::ranges::transform(snapshot_.parameters(), specs.begin(),
+                           [&](const at::Tensor& tensor) { return sharding->spec_of(tensor); });
   }
   flow_.emplace(
-      census_.parameters(), splits, comm_,
+      snapshot_.parameters(), specs, comm_,
       GradientFlow::Options{
           .bucket_bytes = options_.bucket_bytes,
           .overlap = overlaps(),

@@ -94,12 +94,12 @@ std::string describe_place(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::vector<std::string> describe_parameters(const Census& census) {
+std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot) {
   std::vector<std::string> lines;
-  for (const at::Tensor& parameter : census.parameters()) {
+  for (const at::Tensor& parameter : snapshot.parameters()) {
     lines.push_back(
-        text("the parameter ", census.name(lines.size()), " as ", name_of(parameter.scalar_type()),
-             " ", parameter.sizes(), describe_place(parameter),
+        text("the parameter ", snapshot.name(lines.size()), " as ",
+             name_of(parameter.scalar_type()), " ", parameter.sizes(), describe_place(parameter),
              parameter.is_contiguous() ? "" : text(" with strides ", parameter.strides())));
   }
   return lines;
@@ -115,10 +115,10 @@ std::vector<std::string> describe_buffers(const Model& model) {
   return lines;
 }
 
-std::vector<std::string> describe_values(const Census& census) {
+std::vector<std::string> describe_values(const ParameterSnapshot& snapshot) {
   std::vector<std::string> lines;
-  for (const at::Tensor& parameter : census.parameters()) {
-    lines.push_back(text("the parameter ", census.name(lines.size()), " with the checksum ",
+  for (const at::Tensor& parameter : snapshot.parameters()) {
+    lines.push_back(text("the parameter ", snapshot.name(lines.size()), " with the checksum ",
                          std::hex, is_sealed(parameter) ? 0 : checksum(parameter)));
   }
   return lines;

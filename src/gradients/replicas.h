@@ -15,10 +15,10 @@
 namespace isograd {
 
 /// One line each, with name, dtype, sizes and strides.
-std::vector<std::string> describe_parameters(const Census& census);
+std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot);
 std::vector<std::string> describe_buffers(const Model& model);
 /// One line for each parameter, with a checksum of its values.
-std::vector<std::string> describe_values(const Census& census);
+std::vector<std::string> describe_values(const ParameterSnapshot& snapshot);
 
 /// Of the values of a tensor on any device.
 std::uint64_t checksum(const at::Tensor& tensor);

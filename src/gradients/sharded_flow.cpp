@@ -25,7 +25,7 @@ constexpr int kMostMisses = 2;
 
 }  // namespace
 
-ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> splits,
+ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<ShardSpec> specs,
                          std::shared_ptr<Communicator> comm, const GradientFlow::Options& options)
     : comm_(std::move(comm)), options_(options), arrivals_(parameters.size()) {
   // The first step must save memory too, so it starts from a guess that all ranks share.
@@ -35,7 +35,7 @@ ShardedFlow::ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> 
     if (has_streams(parameters[index].device())) {
       streams_.emplace(parameters[index].device());
     }
-    entries_.push_back({.parameter = std::move(parameters[index]), .split = splits[index]});
+    entries_.push_back({.parameter = std::move(parameters[index]), .spec = specs[index]});
     order_.push_back(parameters.size() - 1 - index);
   }
   comm_->run(Operation::all_reduce(trainable, ReduceOp::Max), kShardedPurpose);
@@ -50,7 +50,7 @@ Plan ShardedFlow::plan_for(const std::vector<std::size_t>& parameters) const {
   for (const std::size_t index : parameters) {
     const at::Tensor& parameter = entries_[index].parameter;
     wanted.push_back({.parameter = index,
-                      .count = entries_[index].split.count,
+                      .count = entries_[index].spec.count,
                       .dtype = parameter.scalar_type(),
                       .regular = true,
                       .device = parameter.device()});
@@ -104,14 +104,14 @@ ShardedGradient& ShardedFlow::attach(std::size_t parameter) {
   }
   at::Tensor& current = entry.parameter.mutable_grad();
   if (ShardedGradient* gradient = ShardedGradient::of(current)) {
-    if (gradient->split() != entry.split) {
+    if (gradient->spec() != entry.spec) {
       throw UsageError("A gradient was sharded for another optimizer. Call zero_grad first.");
     }
     entry.placeholder = current;
     return *gradient;
   }
   if (!entry.storage || entry.storage.use_count() > 1) {
-    entry.storage = ShardedGradient::create(entry.parameter, entry.split, comm_);
+    entry.storage = ShardedGradient::create(entry.parameter, entry.spec, comm_);
   }
   entry.placeholder = ShardedGradient::placeholder(entry.storage, entry.parameter);
   ShardedGradient& gradient = *ShardedGradient::of(entry.placeholder);
@@ -175,7 +175,7 @@ ShardBatch ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
   ShardBatch batch{bucket.dtype, bucket.device};
   for (const BucketPlan::Slot& slot : bucket.slots) {
     ShardedGradient& gradient = attach(slot.parameter);
-    TensorShard shard{.split = gradient.split(), .own = gradient.claim(bucket.dtype)};
+    TensorShard shard{.spec = gradient.spec(), .own = gradient.claim(bucket.dtype)};
     if (const at::Tensor local = std::exchange(gradient.local, {}); local.defined()) {
       if (other_streams) {
         use_here(local);
@@ -184,7 +184,7 @@ ShardBatch ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
     }
     landing.emplace_back(slot.parameter, at::Tensor());
     if (!shard.own.defined()) {
-      shard.own = landing.back().second = at::empty({shard.split.range(comm_->info().rank).size},
+      shard.own = landing.back().second = at::empty({shard.spec.range(comm_->info().rank).size},
                                                     at::device(bucket.device).dtype(bucket.dtype));
     }
     batch.shards.push_back(std::move(shard));
@@ -271,7 +271,7 @@ void ShardedFlow::flush_blanks() {
   for (; sent_ < early_.size(); ++sent_) {
     ShardBatch blank{early_[sent_].dtype, early_[sent_].device};
     for (const BucketPlan::Slot& slot : early_[sent_].slots) {
-      blank.shards.push_back({.split = entries_[slot.parameter].split});
+      blank.shards.push_back({.spec = entries_[slot.parameter].spec});
     }
     ShardWork::reduce_scatter(*comm_, kShardedPurpose, std::move(blank), early_divisor_);
   }

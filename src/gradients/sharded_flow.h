@@ -25,7 +25,7 @@ class ShardedFlow {
  public:
   using Pace = GradientFlow::Pace;
 
-  ShardedFlow(std::vector<at::Tensor> parameters, std::vector<Split> splits,
+  ShardedFlow(std::vector<at::Tensor> parameters, std::vector<ShardSpec> specs,
               std::shared_ptr<Communicator> comm, const GradientFlow::Options& options);
 
   void begin_pass(Pace pace);
@@ -49,7 +49,7 @@ class ShardedFlow {
  private:
   struct Entry {
     at::Tensor parameter;
-    Split split;
+    ShardSpec spec;
     /// That of the last placeholder, whose memory the next one reuses if nothing else holds it.
     c10::Storage storage;
     /// Set from a pass's first use on. It becomes `.grad` only once some rank has a gradient.

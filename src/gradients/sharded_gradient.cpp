@@ -19,7 +19,7 @@ constexpr const char* kRefusal =
 
 at::Tensor& zero(at::Tensor& placeholder) {
   ShardedGradient* gradient = ShardedGradient::of(placeholder);
-  TORCH_CHECK(gradient != nullptr && gradient->split().count == placeholder.numel(), kRefusal);
+  TORCH_CHECK(gradient != nullptr && gradient->spec().count == placeholder.numel(), kRefusal);
   gradient->clear();
   return placeholder;
 }
@@ -43,25 +43,26 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 
 }  // namespace
 
-c10::DimVector own_sizes(at::IntArrayRef sizes, const Split& split, int rank) {
-  return split.owners() == 1 && split.is_owner(rank) ? c10::DimVector(sizes)
-                                                     : c10::DimVector{split.range(rank).size};
+c10::DimVector own_sizes(at::IntArrayRef sizes, const ShardSpec& spec, int rank) {
+  return spec.owners() == 1 && spec.is_owner(rank) ? c10::DimVector(sizes)
+                                                   : c10::DimVector{spec.range(rank).size};
 }
 
 ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
-  Keeper* keeper =
-      gradient.defined() && gradient.key_set().has(kPlaceholderKey) ? keeper_of(gradient) : nullptr;
+  StorageOwner* owner = gradient.defined() && gradient.key_set().has(kPlaceholderKey)
+                            ? storage_owner(gradient)
+                            : nullptr;
   // A step asks several times for each parameter, and dynamic_cast is slow.
-  return keeper != nullptr && typeid(*keeper) == typeid(ShardedGradient)
-             ? static_cast<ShardedGradient*>(keeper)
+  return owner != nullptr && typeid(*owner) == typeid(ShardedGradient)
+             ? static_cast<ShardedGradient*>(owner)
              : nullptr;
 }
 
-c10::Storage ShardedGradient::create(const at::Tensor& parameter, const Split& split,
+c10::Storage ShardedGradient::create(const at::Tensor& parameter, const ShardSpec& spec,
                                      const std::shared_ptr<Communicator>& comm) {
   return sealed_storage(parameter.numel() * c10::elementSize(widened(parameter.scalar_type())),
                         parameter.device(),
-                        std::make_shared<ShardedGradient>(parameter, split, comm), kRefusal);
+                        std::make_shared<ShardedGradient>(parameter, spec, comm), kRefusal);
 }
 
 at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::Tensor& parameter) {
@@ -73,12 +74,12 @@ at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::T
   return tensor;
 }
 
-ShardedGradient::ShardedGradient(const at::Tensor& parameter, const Split& split,
+ShardedGradient::ShardedGradient(const at::Tensor& parameter, const ShardSpec& spec,
                                  const std::shared_ptr<Communicator>& comm)
-    : split_(split),
-      begin_(split.range(comm->info().rank).begin),
+    : spec_(spec),
+      begin_(spec.range(comm->info().rank).begin),
       comm_(comm),
-      sizes_(own_sizes(parameter.sizes(), split, comm->info().rank)),
+      sizes_(own_sizes(parameter.sizes(), spec, comm->info().rank)),
       options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}
 
 const at::Tensor& ShardedGradient::memory() {

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "comm/communicator.h"
-#include "comm/split.h"
+#include "comm/shard_spec.h"
 #include "device/storage.h"
 
 namespace isograd {
@@ -15,20 +15,20 @@ namespace isograd {
 ///
 /// The parameter's `.grad` is a placeholder that keeps it, so whatever resets `.grad` drops it. The
 /// placeholder can be zeroed, and unscaled as loss scalers do. Any other use of its values throws.
-class ShardedGradient final : public Keeper {
+class ShardedGradient final : public StorageOwner {
  public:
   /// Null unless `gradient`, which may be undefined, is a placeholder.
   static ShardedGradient* of(const at::Tensor& gradient);
 
   /// The storage of a new gradient of zeros, for `placeholder`.
-  static c10::Storage create(const at::Tensor& parameter, const Split& split,
+  static c10::Storage create(const at::Tensor& parameter, const ShardSpec& spec,
                              const std::shared_ptr<Communicator>& comm);
   static at::Tensor placeholder(const c10::Storage& storage, const at::Tensor& parameter);
 
-  ShardedGradient(const at::Tensor& parameter, const Split& split,
+  ShardedGradient(const at::Tensor& parameter, const ShardSpec& spec,
                   const std::shared_ptr<Communicator>& comm);
 
-  [[nodiscard]] const Split& split() const { return split_; }
+  [[nodiscard]] const ShardSpec& spec() const { return spec_; }
   /// Where this rank's range begins.
   [[nodiscard]] std::int64_t begin() const { return begin_; }
   /// This rank's range of the reduced gradient, in at least 32 bits: in the parameter's shape if
@@ -60,7 +60,7 @@ class ShardedGradient final : public Keeper {
  private:
   const at::Tensor& memory();
 
-  const Split split_;
+  const ShardSpec spec_;
   const std::int64_t begin_;
   const std::weak_ptr<Communicator> comm_;
   const c10::DimVector sizes_;
@@ -73,6 +73,6 @@ class ShardedGradient final : public Keeper {
 };
 
 /// The sizes in which `rank` keeps its range of a tensor of `sizes`.
-c10::DimVector own_sizes(at::IntArrayRef sizes, const Split& split, int rank);
+c10::DimVector own_sizes(at::IntArrayRef sizes, const ShardSpec& spec, int rank);
 
 }  // namespace isograd

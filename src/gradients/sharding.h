@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "comm/split.h"
+#include "comm/shard_spec.h"
 
 namespace isograd {
 
@@ -15,7 +15,7 @@ class Sharding {
   virtual ~Sharding() = default;
 
   /// Empty for a parameter whose gradient every rank gets whole.
-  [[nodiscard]] virtual std::optional<Split> split_of(const at::Tensor& parameter) const = 0;
+  [[nodiscard]] virtual std::optional<ShardSpec> spec_of(const at::Tensor& parameter) const = 0;
   /// Changes whenever the splits do.
   [[nodiscard]] virtual std::uint64_t edition() const = 0;
 

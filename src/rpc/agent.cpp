@@ -145,7 +145,7 @@ void Agent::send(int to, Header header, Letter& letter, const TracePtr& trace) {
 }
 
 std::uint64_t Agent::send_request(const Request& request, const Values& arguments,
-                                  std::uint64_t keeper, const TracePtr& trace,
+                                  std::uint64_t owner, const TracePtr& trace,
                                   Calls::Settle settle) {
   if (request.to < 0 || request.to >= size()) {
     throw UsageError(text("There is no worker of rank ", request.to, ": there are ", size(), "."));
@@ -165,8 +165,7 @@ std::uint64_t Agent::send_request(const Request& request, const Values& argument
   }
   const std::uint64_t id = calls_.open(std::move(call));
   if (id != 0) {
-    send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .keeper = keeper}, letter,
-         trace);
+    send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .owner = owner}, letter, trace);
   }
   return id;
 }
@@ -191,7 +190,7 @@ c10::IValue Agent::call(const Request& request, const Values& arguments) {
   return read_answer(request.to, *frame.get(), trace);
 }
 
-FuturePtr Agent::start(const Request& request, const Values& arguments, std::uint64_t keeper) {
+FuturePtr Agent::start(const Request& request, const Values& arguments, std::uint64_t owner) {
   const Span span(Activity::RemoteCall, title_of(request), request.to);
   FuturePtr future = detail::make_future();
   const TracePtr trace = trace_for_a_call();
@@ -207,7 +206,7 @@ FuturePtr Agent::start(const Request& request, const Values& arguments, std::uin
     complete(*future, result, error);
   };
   // Moved on, so that the switchboard's thread never drops what may need Python's lock.
-  send_request(request, arguments, keeper, trace,
+  send_request(request, arguments, owner, trace,
                [this, next = Calls::Settle(settle)](std::shared_ptr<Frame> frame,
                                                     std::exception_ptr error) mutable {
                  chores_.post(1, std::bind_front(std::exchange(next, nullptr), std::move(frame),
@@ -300,8 +299,8 @@ void Agent::run(int caller, Frame& frame) {
     if (errand.header.tag.context != 0) {
       errand.trace = service_->join(caller, errand.header.tag);
     }
-    if (errand.header.keeper != 0) {
-      errand.keeper = references_.keep(caller, errand.header.keeper);
+    if (errand.header.owner != 0) {
+      errand.owner = references_.keep(caller, errand.header.owner);
     }
     const TraceScope scope(errand.trace);
     // Also undoes a function's own setting, which the thread's next one must not inherit.
@@ -328,8 +327,8 @@ void Agent::run(int caller, Frame& frame) {
 }
 
 void Agent::finish(const Errand& errand, const c10::IValue& result, std::exception_ptr error) {
-  if (errand.keeper) {
-    complete(*errand.keeper->value(), result, error);
+  if (errand.owner) {
+    complete(*errand.owner->value(), result, error);
   }
   if (errand.header.kind == Kind::Notice) {
     if (error) {
@@ -343,7 +342,7 @@ void Agent::finish(const Errand& errand, const c10::IValue& result, std::excepti
       // Python refuses to pickle what would lose its gradient only while it is recording.
       const TraceScope scope(errand.trace);
       const c10::AutoGradMode grad_mode(true);
-      letter.emplace("", Values{errand.header.keeper != 0 ? c10::IValue() : result});
+      letter.emplace("", Values{errand.header.owner != 0 ? c10::IValue() : result});
     }
   } catch (...) {
     error = std::current_exception();

@@ -68,7 +68,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
 
   /// As `rpc_sync`, `rpc_async` and `remote`.
   c10::IValue call(const Request& request, const Values& arguments);
-  FuturePtr start(const Request& request, const Values& arguments, std::uint64_t keeper = 0);
+  FuturePtr start(const Request& request, const Values& arguments, std::uint64_t owner = 0);
   ReferencePtr create(const Request& request, const Values& arguments);
   /// Calls one of the library's own functions, with no answer and no trace.
   void notify(int to, const std::string& function, const Values& arguments);
@@ -82,11 +82,11 @@ class Agent : public std::enable_shared_from_this<Agent> {
     Header header;
     TracePtr trace;
     /// Null unless the result stays here.
-    ReferencePtr keeper;
+    ReferencePtr owner;
   };
 
   /// Returns as `Calls::open` does.
-  std::uint64_t send_request(const Request& request, const Values& arguments, std::uint64_t keeper,
+  std::uint64_t send_request(const Request& request, const Values& arguments, std::uint64_t owner,
                              const TracePtr& trace, Calls::Settle settle);
   void send(int to, Header header, Letter& letter, const TracePtr& trace);
   Values read_values(int from, MessageReader& reader, const TracePtr& trace,

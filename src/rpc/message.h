@@ -45,7 +45,7 @@ struct Header {
   /// The caller's number for the call.
   std::uint64_t call = 0;
   /// The reference that keeps the result on the callee, or zero.
-  std::uint64_t keeper = 0;
+  std::uint64_t owner = 0;
   Tag tag;
 };
 

@@ -20,9 +20,9 @@
 #include "device/streams.h"
 #include "gradients/sharded_gradient.h"
 #include "sharding/clipping.h"
-#include "sharding/engine.h"
 #include "sharding/fields.h"
 #include "sharding/partial_model.h"
+#include "sharding/sharded_optimizer_impl.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -44,12 +44,12 @@ void aim(at::Tensor& slice, const at::Tensor& values) {
 constexpr std::size_t kLongSliceBytes = std::size_t{256} << 10;
 
 /// By this rank's range of the weights.
-using Deferred = ska::flat_hash_map<const c10::TensorImpl*, Rule::Piecemeal>;
+using Deferred = ska::flat_hash_map<const c10::TensorImpl*, LocalOptimizer::ChunkedUpdate>;
 
 /// Makes the deferred updates of a shipment as their elements are needed.
 Producer producer_of(const ShardBatch& batch, const Deferred& deferred) {
   struct Task {
-    const Rule::Piecemeal* update;
+    const LocalOptimizer::ChunkedUpdate* update;
     /// Among all that this rank sends.
     std::int64_t start;
     std::int64_t size;
@@ -80,7 +80,7 @@ Producer producer_of(const ShardBatch& batch, const Deferred& deferred) {
 
 }  // namespace
 
-void Engine::widen(Entry& entry, const at::Tensor& own) {
+void ShardedOptimizerImpl::widen(Entry& entry, const at::Tensor& own) {
   if (const at::ScalarType dtype = widened(own.scalar_type());
       dtype != own.scalar_type() && !entry.master.defined()) {
     entry.master = plain_as(own, dtype);
@@ -88,21 +88,21 @@ void Engine::widen(Entry& entry, const at::Tensor& own) {
   }
 }
 
-Engine::Weights Engine::open(Entry& entry) const {
+ShardedOptimizerImpl::Weights ShardedOptimizerImpl::open(Entry& entry) const {
   Weights weights;
-  if (SplitWeights* split = SplitWeights::of(entry.parameter)) {
-    if (split->split() != entry.split) {
-      split->resplit(entry.split);
+  if (ShardedParam* spec = ShardedParam::of(entry.parameter)) {
+    if (spec->spec() != entry.spec) {
+      spec->repartition(entry.spec);
     }
-    weights.own = window(split->own_to_write(), 0, entry.sizes);
+    weights.own = window(spec->own_to_write(), 0, entry.sizes);
   } else {
     weights.whole = plain(entry.parameter);
   }
-  if (!entry.split.is_owner(rank_)) {
+  if (!entry.spec.is_owner(rank_)) {
     return weights;
   }
   if (weights.whole.defined()) {
-    weights.own = window(weights.whole, entry.split.range(rank_).begin, entry.sizes);
+    weights.own = window(weights.whole, entry.spec.range(rank_).begin, entry.sizes);
   }
   const at::Tensor& own = weights.own;
   if (entry.master.defined() && widened(own.scalar_type()) != own.scalar_type()) {
@@ -119,29 +119,29 @@ Engine::Weights Engine::open(Entry& entry) const {
   return weights;
 }
 
-at::Tensor Engine::own_gradient(const Entry& entry) const {
+at::Tensor ShardedOptimizerImpl::own_gradient(const Entry& entry) const {
   const at::Tensor& gradient = entry.parameter.grad();
   const at::ScalarType dtype = widened(entry.parameter.scalar_type());
   if (ShardedGradient* sharded = ShardedGradient::of(gradient)) {
-    if (sharded->split() != entry.split) {
+    if (sharded->spec() != entry.spec) {
       throw UsageError(
           "A gradient has been sharded for another optimizer. Give the parallel model this one.");
     }
     const at::Tensor& own = sharded->own();
     return own.scalar_type() == dtype ? own : own.to(dtype);
   }
-  if (!entry.split.is_owner(rank_)) {
+  if (!entry.spec.is_owner(rank_)) {
     return {};
   }
-  if (gradient.is_sparse() && !method_.elementwise) {
+  if (gradient.is_sparse() && !local_factory_.elementwise) {
     return gradient.detach().to(dtype);
   }
   const at::Tensor own = window(plain_as(gradient, gradient.scalar_type()),
-                                entry.split.range(rank_).begin, entry.sizes);
+                                entry.spec.range(rank_).begin, entry.sizes);
   return own.scalar_type() == dtype ? own : plain_as(own, dtype);
 }
 
-std::vector<std::string> Engine::describe_step(const LossScale& loss_scale) const {
+std::vector<std::string> ShardedOptimizerImpl::describe_step(const LossScale& loss_scale) const {
   std::vector<std::string> lines{text("the loss scale ", describe(loss_scale.scale))};
   for (std::size_t group = 0; group < followed_.size(); ++group) {
     const Followed& followed = followed_[group];
@@ -154,7 +154,8 @@ std::vector<std::string> Engine::describe_step(const LossScale& loss_scale) cons
   return lines;
 }
 
-bool Engine::agree_on_step(const CallScope& scope, const LossScale& loss_scale) const {
+bool ShardedOptimizerImpl::agree_on_step(const CallScope& scope,
+                                         const LossScale& loss_scale) const {
   std::size_t hash = c10::get_hash(loss_scale.scale);
   for (const Followed& followed : followed_) {
     hash = c10::hash_combine(hash, followed.hash);
@@ -172,7 +173,7 @@ bool Engine::agree_on_step(const CallScope& scope, const LossScale& loss_scale) 
   return result[2] != 0;
 }
 
-void Engine::look_for_unequal_gradients(const CallScope& scope) const {
+void ShardedOptimizerImpl::look_for_unequal_gradients(const CallScope& scope) const {
   double sum = 0;
   for (const Entry& entry : entries_) {
     if (const at::Tensor& gradient = entry.parameter.grad();
@@ -190,7 +191,7 @@ void Engine::look_for_unequal_gradients(const CallScope& scope) const {
   }
 }
 
-void Engine::step(const LossScale& loss_scale) {
+void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
   const Span span(Activity::Update, "update");
   follow_groups();
   const c10::NoGradGuard no_grad;
@@ -227,7 +228,7 @@ void Engine::step(const LossScale& loss_scale) {
     }
     if (weights.whole.defined()) {
       batcher.add(weights.whole.scalar_type(), weights.whole.device(),
-                  {entry.split, weights.whole, weights.own});
+                  {entry.spec, weights.whole, weights.own});
     }
   }
   ++revision_;
@@ -239,12 +240,12 @@ void Engine::step(const LossScale& loss_scale) {
     for (const auto& [entry, weights] : updates) {
       if (defers && weights.whole.defined() && entry->slice.defined() && !entry->master.defined() &&
           weights.own.is_cpu() && weights.own.nbytes() >= kLongSliceBytes) {
-        if (Rule::Piecemeal update = rule_->defer(entry->slice)) {
+        if (LocalOptimizer::ChunkedUpdate update = local_->defer(entry->slice)) {
           deferred.emplace(weights.own.unsafeGetTensorImpl(), std::move(update));
         }
       }
     }
-    rule_->step();
+    local_->step();
     for (const auto& [entry, weights] : updates) {
       entry->updated = true;
       // An optimizer may also give its parameter other memory.
@@ -267,8 +268,8 @@ void Engine::step(const LossScale& loss_scale) {
   }
 }
 
-at::Tensor Engine::gradient_norm(double norm_type,
-                                 const std::optional<std::vector<at::Tensor>>& counted) {
+at::Tensor ShardedOptimizerImpl::gradient_norm(
+    double norm_type, const std::optional<std::vector<at::Tensor>>& counted) {
   JointNorm norm(norm_type);
   follow_groups();
   const c10::NoGradGuard no_grad;
@@ -290,7 +291,7 @@ at::Tensor Engine::gradient_norm(double norm_type,
   return norm.total(*comm_, JointNorm::Meeting::OnTheDevice);
 }
 
-void Engine::clip(const at::Tensor& norm, double max_norm) {
+void ShardedOptimizerImpl::clip(const at::Tensor& norm, double max_norm) {
   std::vector<at::Tensor> gradients;
   for (const Entry& entry : entries_) {
     if (const at::Tensor& gradient = entry.parameter.grad(); gradient.defined()) {

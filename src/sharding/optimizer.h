@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/split.h"
+#include "comm/shard_spec.h"
 
 namespace isograd {
 
@@ -52,7 +52,7 @@ class Optimizer {
 
   /// These are empty and null unless the optimizer is sharded. A split numbers the communicator's
   /// ranks.
-  [[nodiscard]] virtual std::optional<Split> split_of(const at::Tensor& /*parameter*/) const {
+  [[nodiscard]] virtual std::optional<ShardSpec> spec_of(const at::Tensor& /*parameter*/) const {
     return std::nullopt;
   }
   [[nodiscard]] virtual std::shared_ptr<Communicator> comm() const { return nullptr; }

@@ -10,7 +10,7 @@
 #include "comm/agreement.h"
 #include "device/streams.h"
 #include "gradients/replicas.h"
-#include "sharding/dealer.h"
+#include "sharding/partitioner.h"
 
 namespace isograd {
 namespace {
@@ -19,13 +19,13 @@ constexpr const char* kModelComparison = "the comparison of the models";
 
 class ShardedModel final : public Sharding {
  public:
-  explicit ShardedModel(std::vector<std::shared_ptr<Engine>> optimizers)
+  explicit ShardedModel(std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers)
       : optimizers_(std::move(optimizers)) {}
 
-  [[nodiscard]] std::optional<Split> split_of(const at::Tensor& parameter) const override {
+  [[nodiscard]] std::optional<ShardSpec> spec_of(const at::Tensor& parameter) const override {
     for (const auto& optimizer : optimizers_) {
-      if (const auto split = optimizer->split_of(parameter)) {
-        return split;
+      if (const auto spec = optimizer->spec_of(parameter)) {
+        return spec;
       }
     }
     return std::nullopt;
@@ -39,9 +39,9 @@ class ShardedModel final : public Sharding {
     return parameters;
   }
 
-  [[nodiscard]] bool gathers() const override { return gatherer != nullptr; }
-  void end_pass() override { gatherer->end_pass(); }
-  void abort_pass() override { gatherer->abort_pass(); }
+  [[nodiscard]] bool gathers() const override { return unsharder != nullptr; }
+  void end_pass() override { unsharder->end_pass(); }
+  void abort_pass() override { unsharder->abort_pass(); }
 
   /// Has the optimizers let go of the whole weights that have been sharded.
   void follow_weights() const {
@@ -50,26 +50,26 @@ class ShardedModel final : public Sharding {
     }
   }
 
-  std::shared_ptr<Gatherer> gatherer;
+  std::shared_ptr<Unsharder> unsharder;
 
  private:
-  std::vector<std::shared_ptr<Engine>> optimizers_;
+  std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers_;
 };
 
 struct Unit {
-  Gatherer::Module module;
+  Unsharder::Module module;
   std::vector<std::string> names;
 };
 
-std::string name_of(const ListedModule& module) {
+std::string name_of(const UnitSpec& module) {
   return module.paths.front().empty() ? "the whole model" : "the module " + module.paths.front();
 }
 
 /// Leaves out the listed modules that have no parameter of their own.
-std::vector<Unit> units_of(const Model& model, const std::vector<ListedModule>& listed) {
+std::vector<Unit> units_of(const Model& model, const std::vector<UnitSpec>& listed) {
   std::map<std::string, std::size_t> by_path;
   std::vector<Unit> units;
-  for (const ListedModule& module : listed) {
+  for (const UnitSpec& module : listed) {
     if (module.paths.empty()) {
       throw UsageError(text("Entry ", units.size(),
                             " of shard_parameters is not a module of the model. List submodules."));
@@ -100,7 +100,7 @@ std::vector<Unit> units_of(const Model& model, const std::vector<ListedModule>& 
     if (home && home.mapped() < units.size()) {
       units[home.mapped()].module.parameters.push_back(tensors[index]);
       units[home.mapped()].names.push_back(names[index]);
-    } else if (home && SplitWeights::of(tensors[index]) != nullptr) {
+    } else if (home && ShardedParam::of(tensors[index]) != nullptr) {
       throw UsageError(text("The parameter ", names[index],
                             " is sharded already, so shard_parameters must list one module that "
                             "holds all of its uses."));
@@ -110,22 +110,22 @@ std::vector<Unit> units_of(const Model& model, const std::vector<ListedModule>& 
   return units;
 }
 
-void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers,
-                      const Census& census) {
+void check_optimizers(const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
+                      const ParameterSnapshot& snapshot) {
   if (optimizers.empty()) {
     throw UsageError("A sharded model needs at least one ShardedOptimizer.");
   }
   std::vector<bool> trains(optimizers.size());
-  for (std::size_t parameter = 0; parameter < census.parameters().size(); ++parameter) {
+  for (std::size_t parameter = 0; parameter < snapshot.parameters().size(); ++parameter) {
     int owners = 0;
     for (std::size_t index = 0; index < optimizers.size(); ++index) {
-      if (optimizers[index]->split_of(census.parameters()[parameter])) {
+      if (optimizers[index]->spec_of(snapshot.parameters()[parameter])) {
         trains[index] = true;
         ++owners;
       }
     }
     if (owners > 1) {
-      throw UsageError(text("The parameter ", census.name(parameter),
+      throw UsageError(text("The parameter ", snapshot.name(parameter),
                             " is in several of the optimizers. Give it to one."));
     }
   }
@@ -139,12 +139,12 @@ void check_optimizers(const std::vector<std::shared_ptr<Engine>>& optimizers,
   }
 }
 
-void split_weights(const at::Tensor& parameter, const std::string& name, const Split& split,
+void split_weights(const at::Tensor& parameter, const std::string& name, const ShardSpec& spec,
                    const std::shared_ptr<Communicator>& comm) {
   if (is_lazy(parameter.device())) {
     throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
   }
-  SplitWeights::create(parameter, name, split, comm);
+  ShardedParam::create(parameter, name, spec, comm);
 }
 
 /// The first forward pass may use any stream.
@@ -157,14 +157,13 @@ void finish_on(c10::Device device) {
 }  // namespace
 
 std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
-                                     std::vector<std::shared_ptr<Engine>> optimizers,
-                                     const std::vector<ListedModule>& listed,
-                                     ReducerOptions options) {
+                                     std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers,
+                                     const std::vector<UnitSpec>& listed, ReducerOptions options) {
   for (const auto& optimizer : optimizers) {
     optimizer->follow_groups();
   }
-  const Census census(*model);
-  check_optimizers(optimizers, census);
+  const ParameterSnapshot snapshot(*model);
+  check_optimizers(optimizers, snapshot);
   const std::vector<Unit> units = units_of(*model, listed);
   std::shared_ptr<Communicator> comm = optimizers.front()->comm();
   const auto sharding = std::make_shared<ShardedModel>(std::move(optimizers));
@@ -180,23 +179,24 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
   comm->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, lines, "List the same modules, in the same order, on every rank.");
   });
-  Dealer dealer(comm->info().size(), Dealer::Cut::Slices);
-  std::vector<Gatherer::Module> modules;
+  Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
+  std::vector<Unsharder::Module> modules;
   for (const auto& [module, names] : units) {
     for (std::size_t index = 0; index < names.size(); ++index) {
       const at::Tensor& parameter = module.parameters[index];
-      if (const SplitWeights* weights = SplitWeights::of(parameter)) {
+      if (const ShardedParam* weights = ShardedParam::of(parameter)) {
         check_same_ranks(*weights, *comm);
         continue;
       }
-      const std::optional<Split> split = sharding->split_of(parameter);
-      split_weights(parameter, names[index], split ? *split : dealer.deal(parameter.numel()), comm);
+      const std::optional<ShardSpec> spec = sharding->spec_of(parameter);
+      split_weights(parameter, names[index], spec ? *spec : partitioner.assign(parameter.numel()),
+                    comm);
     }
     modules.push_back(module);
   }
   if (!modules.empty()) {
-    sharding->gatherer = Gatherer::create(modules, *comm, reducer);
-    finish_on(census.device());
+    sharding->unsharder = Unsharder::create(modules, *comm, reducer);
+    finish_on(snapshot.device());
     sharding->follow_weights();
   }
   return reducer;
@@ -204,20 +204,20 @@ std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
 
 void shard_weights(const Model& part, const std::string& path,
                    const std::shared_ptr<Communicator>& comm) {
-  const Census census(part);
+  const ParameterSnapshot snapshot(part);
   comm->run(kModelComparison, [&](const CallScope& scope) {
-    require_equal(scope, describe_parameters(census), "Build the same model on every rank.");
-    broadcast_tensors(scope, census.parameters(), 0);
+    require_equal(scope, describe_parameters(snapshot), "Build the same model on every rank.");
+    broadcast_tensors(scope, snapshot.parameters(), 0);
   });
-  Dealer dealer(comm->info().size(), Dealer::Cut::Slices);
-  for (std::size_t index = 0; index < census.parameters().size(); ++index) {
-    if (const at::Tensor& parameter = census.parameters()[index];
-        SplitWeights::of(parameter) == nullptr) {
-      split_weights(parameter, text(path, path.empty() ? "" : ".", census.name(index)),
-                    dealer.deal(parameter.numel()), comm);
+  Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
+  for (std::size_t index = 0; index < snapshot.parameters().size(); ++index) {
+    if (const at::Tensor& parameter = snapshot.parameters()[index];
+        ShardedParam::of(parameter) == nullptr) {
+      split_weights(parameter, text(path, path.empty() ? "" : ".", snapshot.name(index)),
+                    partitioner.assign(parameter.numel()), comm);
     }
   }
-  finish_on(census.device());
+  finish_on(snapshot.device());
 }
 
 }  // namespace isograd

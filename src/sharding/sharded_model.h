@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "gradients/reducer.h"
-#include "sharding/engine.h"
-#include "sharding/gatherer.h"
+#include "sharding/sharded_optimizer_impl.h"
+#include "sharding/unsharder.h"
 
 namespace isograd {
 
 /// A module whose parameters are to be sharded, with those of its descendants.
-struct ListedModule {
+struct UnitSpec {
   const void* identity = nullptr;
   /// Where it is in the model, such as "blocks.3", or empty for the model itself. A module that is
   /// in several places has them all.
@@ -22,9 +22,8 @@ struct ListedModule {
 /// optimizers' parameters to their owners. A parameter's weights are sharded too if, wherever it is
 /// in the model, the nearest listed module around it is the same one.
 std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
-                                     std::vector<std::shared_ptr<Engine>> optimizers,
-                                     const std::vector<ListedModule>& listed,
-                                     ReducerOptions options);
+                                     std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers,
+                                     const std::vector<UnitSpec>& listed, ReducerOptions options);
 
 /// Collective. Gives the parameters of a part of a model rank 0's values, and shards those that are
 /// not sharded yet. Messages put `path` before their names.

@@ -23,13 +23,13 @@ ShardedOptimizer::ShardedOptimizer(const std::vector<torch::optim::OptimizerPara
                                    const torch::optim::OptimizerOptions& defaults,
                                    const Group& group, const Factory& factory)
     : torch::optim::Optimizer(groups, defaults.clone()),
-      engine_(std::make_shared<Engine>(plain_view_of(*this), method_of(*this, factory),
-                                       *Internals::comm(group))) {
-  engine_->follow_groups();
+      impl_(std::make_shared<ShardedOptimizerImpl>(plain_view_of(*this), factory_of(*this, factory),
+                                                   *Internals::comm(group))) {
+  impl_->follow_groups();
 }
 
 ShardedOptimizer::~ShardedOptimizer() {
-  engine_->drop_front();
+  impl_->detach_outer();
 }
 
 at::Tensor ShardedOptimizer::step(LossClosure closure) {
@@ -38,13 +38,13 @@ at::Tensor ShardedOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_gradients(true);
     loss = closure();
   }
-  engine_->step();
+  impl_->step();
   return loss;
 }
 
 at::Tensor ShardedOptimizer::clip_grad_norm(double max_norm, double norm_type) {
-  at::Tensor norm = engine_->gradient_norm(norm_type);
-  engine_->clip(norm, max_norm);
+  at::Tensor norm = impl_->gradient_norm(norm_type);
+  impl_->clip(norm, max_norm);
   return norm;
 }
 

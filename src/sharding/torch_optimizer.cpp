@@ -196,10 +196,10 @@ class View : public Interface {
   const Repeats repeats_;
 };
 
-class TorchRule final : public View<Rule> {
+class TorchLocalOptimizer final : public View<LocalOptimizer> {
  public:
-  TorchRule(std::unique_ptr<optim::Optimizer> inner, const optim::Optimizer& front)
-      : View(*inner, Repeats::Dropped), inner_(std::move(inner)), front_(front) {}
+  TorchLocalOptimizer(std::unique_ptr<optim::Optimizer> inner, const optim::Optimizer& outer)
+      : View(*inner, Repeats::Dropped), inner_(std::move(inner)), outer_(outer) {}
 
   void add_group(std::vector<at::Tensor> parameters) override {
     const std::size_t group = inner_->param_groups().size();
@@ -219,20 +219,20 @@ class TorchRule final : public View<Rule> {
 
  private:
   [[nodiscard]] std::unique_ptr<optim::OptimizerOptions> options_of(std::size_t group) const {
-    return front_.param_groups().at(group).options().clone();
+    return outer_.param_groups().at(group).options().clone();
   }
 
   const std::unique_ptr<optim::Optimizer> inner_;
-  const optim::Optimizer& front_;
+  const optim::Optimizer& outer_;
 };
 
 }  // namespace
 
 std::shared_ptr<Optimizer> view_of(optim::Optimizer& optimizer) {
   if (const auto* sharded = dynamic_cast<const ShardedOptimizer*>(&optimizer)) {
-    const std::shared_ptr<Engine>& engine = ShardingInternals::engine(*sharded);
-    engine->follow_groups();
-    return engine;
+    const std::shared_ptr<ShardedOptimizerImpl>& impl = ShardingInternals::impl(*sharded);
+    impl->follow_groups();
+    return impl;
   }
   return std::make_shared<View<Optimizer>>(optimizer, View<Optimizer>::Repeats::Dropped);
 }
@@ -241,41 +241,42 @@ std::unique_ptr<Optimizer> plain_view_of(optim::Optimizer& optimizer) {
   return std::make_unique<View<Optimizer>>(optimizer, View<Optimizer>::Repeats::Kept);
 }
 
-Method method_of(const optim::Optimizer& front, const ShardedOptimizer::Factory& factory) {
-  const auto rules_from = [&front](const ShardedOptimizer::Factory& make) {
-    return [&front, make](const std::vector<std::vector<at::Tensor>>& slices) {
+LocalOptimizerFactory factory_of(const optim::Optimizer& outer,
+                                 const ShardedOptimizer::Factory& factory) {
+  const auto rules_from = [&outer](const ShardedOptimizer::Factory& make) {
+    return [&outer, make](const std::vector<std::vector<at::Tensor>>& slices) {
       std::vector<optim::OptimizerParamGroup> groups;
       groups.reserve(slices.size());
       for (const std::vector<at::Tensor>& group : slices) {
-        groups.emplace_back(group, front.param_groups().at(groups.size()).options().clone());
+        groups.emplace_back(group, outer.param_groups().at(groups.size()).options().clone());
       }
-      return std::make_unique<TorchRule>(make(groups), front);
+      return std::make_unique<TorchLocalOptimizer>(make(groups), outer);
     };
   };
-  if (typeid(front.defaults()) == typeid(optim::LBFGSOptions)) {
+  if (typeid(outer.defaults()) == typeid(optim::LBFGSOptions)) {
     refuse_whole_model_optimizer("LBFGS");
   }
   if (factory) {
     const std::unique_ptr<optim::Optimizer> empty =
-        factory({{std::vector<at::Tensor>(), front.defaults().clone()}});
+        factory({{std::vector<at::Tensor>(), outer.defaults().clone()}});
     if (!empty) {
       throw UsageError("The ShardedOptimizer's factory returned no optimizer.");
     }
     return {class_of(*empty), rules_from(factory)};
   }
-  Method method;
-  if (!if_known(front.defaults(), [&]<typename Algorithm>(Algorithm algorithm) {
-        const auto defaults = static_cast<const typename Algorithm::Options&>(front.defaults());
+  LocalOptimizerFactory local_factory;
+  if (!if_known(outer.defaults(), [&]<typename Algorithm>(Algorithm algorithm) {
+        const auto defaults = static_cast<const typename Algorithm::Options&>(outer.defaults());
         const auto make = [defaults](const std::vector<optim::OptimizerParamGroup>& groups) {
           return std::make_unique<typename Algorithm::Type>(groups, defaults);
         };
         make({});  // It checks the options.
-        method = standard_method(algorithm.kind, rules_from(make));
+        local_factory = standard_factory(algorithm.kind, rules_from(make));
       })) {
     throw UsageError(
         "ShardedOptimizer does not know which optimizer takes these options. Give it a factory.");
   }
-  return method;
+  return local_factory;
 }
 
 }  // namespace isograd

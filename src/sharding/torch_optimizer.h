@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "sharding/engine.h"
+#include "sharding/sharded_optimizer_impl.h"
 
 namespace isograd {
 
@@ -16,13 +16,14 @@ std::shared_ptr<Optimizer> view_of(torch::optim::Optimizer& optimizer);
 /// The same, with a `ShardedOptimizer` taken for a plain one with no state.
 std::unique_ptr<Optimizer> plain_view_of(torch::optim::Optimizer& optimizer);
 
-/// For the groups of `front`, which must outlive the result's rules. With no `factory`, the type of
+/// For the groups of `outer`, which must outlive the result's rules. With no `factory`, the type of
 /// its options must be one of LibTorch's.
-Method method_of(const torch::optim::Optimizer& front, const ShardedOptimizer::Factory& factory);
+LocalOptimizerFactory factory_of(const torch::optim::Optimizer& outer,
+                                 const ShardedOptimizer::Factory& factory);
 
 struct ShardingInternals {
-  static const std::shared_ptr<Engine>& engine(const ShardedOptimizer& optimizer) {
-    return optimizer.engine_;
+  static const std::shared_ptr<ShardedOptimizerImpl>& impl(const ShardedOptimizer& optimizer) {
+    return optimizer.impl_;
   }
 };
 

@@ -10,13 +10,13 @@
 namespace isograd {
 namespace {
 
-bool is_range(const c10::IValue& value, const Split& split) {
-  return split.owners() > 1 && value.isTensor() && value.toTensor().dim() > 0;
+bool is_range(const c10::IValue& value, const ShardSpec& spec) {
+  return spec.owners() > 1 && value.isTensor() && value.toTensor().dim() > 0;
 }
 
-std::vector<at::Tensor> parameters_of(const Engine& engine) {
+std::vector<at::Tensor> parameters_of(const ShardedOptimizerImpl& impl) {
   std::vector<at::Tensor> parameters;
-  for (const Optimizer::Group& group : engine.groups()) {
+  for (const Optimizer::Group& group : impl.groups()) {
     parameters.insert(parameters.end(), group.parameters.begin(), group.parameters.end());
   }
   return parameters;
@@ -38,12 +38,12 @@ std::string encode(const std::vector<Fields>& states) {
 
 }  // namespace
 
-std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) {
-  const GroupInfo& info = engine.comm()->info();
+std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int> recipient) {
+  const GroupInfo& info = impl.comm()->info();
   check_rank("consolidate_state_dict", info, recipient.value_or(0));
-  engine.follow_groups();
-  const std::vector<at::Tensor> parameters = parameters_of(engine);
-  const std::string own = encode(engine.states());
+  impl.follow_groups();
+  const std::vector<at::Tensor> parameters = parameters_of(impl);
+  const std::string own = encode(impl.states());
   const bool receives = recipient.value_or(info.rank) == info.rank;
   std::vector<Fields> states(receives ? parameters.size() : 0);
 
@@ -52,9 +52,9 @@ std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) 
     for (const c10::IValue& item : items.toTupleRef().elements()) {
       const auto& parts = item.toTupleRef().elements();
       const at::Tensor& parameter = parameters.at(parts[0].toInt());
-      const Split split = engine.split_of(parameter).value();
+      const ShardSpec spec = impl.spec_of(parameter).value();
       c10::IValue& field = states[parts[0].toInt()][parts[1].toStringRef()];
-      if (!is_range(parts[2], split)) {
+      if (!is_range(parts[2], spec)) {
         field = parts[2];
         continue;
       }
@@ -62,11 +62,11 @@ std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) 
       if (field.isNone()) {
         field = at::empty(parameter.sizes(), range.options());
       }
-      const auto [begin, size] = split.range(rank);
+      const auto [begin, size] = spec.range(rank);
       window(field.toTensor(), begin, {size}).copy_(range);
     }
   };
-  engine.comm()->run("consolidate_state_dict", [&](const CallScope& scope) {
+  impl.comm()->run("consolidate_state_dict", [&](const CallScope& scope) {
     for (int rank = 0; rank < info.size(); ++rank) {
       const std::string bytes = broadcast_text(scope, rank == info.rank ? own : "", rank);
       if (receives) {
@@ -77,33 +77,33 @@ std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient) 
   return states;
 }
 
-void set_whole_states(Engine& engine, std::vector<Fields> states) {
-  const std::vector<at::Tensor> parameters = parameters_of(engine);
+void set_whole_states(ShardedOptimizerImpl& impl, std::vector<Fields> states) {
+  const std::vector<at::Tensor> parameters = parameters_of(impl);
   if (states.size() != parameters.size()) {
     throw UsageError(text("The state is that of ", states.size(),
                           " parameters, but the optimizer has ", parameters.size(), "."));
   }
-  const int rank = engine.comm()->info().rank;
+  const int rank = impl.comm()->info().rank;
   for (std::size_t index = 0; index < states.size(); ++index) {
-    const Split split = engine.split_of(parameters[index]).value();
+    const ShardSpec spec = impl.spec_of(parameters[index]).value();
     for (auto& [name, value] : states[index]) {
-      if (is_range(value, split) && value.toTensor().sizes() != parameters[index].sizes()) {
+      if (is_range(value, spec) && value.toTensor().sizes() != parameters[index].sizes()) {
         throw UsageError(text("The ", name, " of parameter ", index, " has the sizes ",
                               value.toTensor().sizes(), ", but the parameter has ",
                               parameters[index].sizes(), "."));
       }
-      if (value.isTensor() && split.is_owner(rank)) {
+      if (value.isTensor() && spec.is_owner(rank)) {
         const at::Tensor whole = value.toTensor().detach();
-        const auto [begin, size] = split.range(rank);
+        const auto [begin, size] = spec.range(rank);
         value =
-            (is_range(value, split) ? whole.reshape({-1}).narrow(0, begin, size) : whole).clone();
+            (is_range(value, spec) ? whole.reshape({-1}).narrow(0, begin, size) : whole).clone();
       }
     }
-    if (!split.is_owner(rank)) {
+    if (!spec.is_owner(rank)) {
       states[index].clear();
     }
   }
-  engine.set_states(std::move(states));
+  impl.set_states(std::move(states));
 }
 
 }  // namespace isograd

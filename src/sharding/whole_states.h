@@ -5,14 +5,14 @@
 #include <optional>
 #include <vector>
 
-#include "sharding/engine.h"
+#include "sharding/sharded_optimizer_impl.h"
 
 namespace isograd {
 
 /// Collective. Copies on the CPU for `recipient`, or for all ranks if there is none. The other
 /// ranks get nothing.
-std::vector<Fields> gather_states(Engine& engine, std::optional<int> recipient);
+std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int> recipient);
 /// Local. Keeps copies of this rank's part.
-void set_whole_states(Engine& engine, std::vector<Fields> states);
+void set_whole_states(ShardedOptimizerImpl& impl, std::vector<Fields> states);
 
 }  // namespace isograd

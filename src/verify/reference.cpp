@@ -111,7 +111,7 @@ void seed_for(int replica, c10::Device device) {
 }
 
 Reference::Reference(Specimen& specimen, int replicas)
-    : specimen_(specimen), census_(specimen.model()), gradients_(census_.parameters().size()) {
+    : specimen_(specimen), snapshot_(specimen.model()), gradients_(snapshot_.parameters().size()) {
   for (const at::Tensor& buffer : specimen.model().tensors().buffers) {
     buffers_.push_back(buffer.detach().clone());
   }
@@ -123,7 +123,7 @@ Reference::Reference(Specimen& specimen, int replicas)
     dtype_ = coarser(dtype_, coarsest_under(loss.value));
     backward(loss);
     add_gradients(weights_.emplace_back(loss.count.value_or(1)));
-    distinct.insert(c10::fmap(census_.parameters(), [](const at::Tensor& parameter) {
+    distinct.insert(c10::fmap(snapshot_.parameters(), [](const at::Tensor& parameter) {
       return parameter.grad().defined() ? checksum(values_of(parameter.grad())) : 0;
     }));
   }
@@ -158,7 +158,7 @@ Reference::Reference(Specimen& specimen, int replicas)
 
 void Reference::add_gradients(double weight) {
   for (std::size_t parameter = 0; parameter < gradients_.size(); ++parameter) {
-    if (const at::Tensor& own = census_.parameters()[parameter].grad(); own.defined()) {
+    if (const at::Tensor& own = snapshot_.parameters()[parameter].grad(); own.defined()) {
       auto& [sum, terms, sparse_dimensions] = gradients_[parameter];
       const bool stays_sparse = own.is_sparse() && (!sum.defined() || sparse_dimensions > 0);
       sparse_dimensions = stays_sparse ? own.sparse_dim() : 0;
@@ -188,14 +188,14 @@ Loss Reference::forward(int replica) {
        ++index) {
     take_values(buffers[index], buffers_[index]);
   }
-  for (const at::Tensor& parameter : census_.parameters()) {
+  for (const at::Tensor& parameter : snapshot_.parameters()) {
     parameter.mutable_grad().reset();
   }
-  seed_for(replica, census_.device());
-  const std::vector<at::Tensor> before = random_state(census_.device());
+  seed_for(replica, snapshot_.device());
+  const std::vector<at::Tensor> before = random_state(snapshot_.device());
   const c10::AutoGradMode grad_mode(true);
   Loss loss = specimen_.loss(replica);
-  is_random_ |= !std::ranges::equal(before, random_state(census_.device()), &at::Tensor::equal);
+  is_random_ |= !std::ranges::equal(before, random_state(snapshot_.device()), &at::Tensor::equal);
   if (!loss.value.defined() || loss.value.numel() != 1 || !loss.value.is_floating_point() ||
       loss.count.value_or(0) < 0) {
     throw UsageError(text("The loss of replica ", replica,
@@ -219,12 +219,12 @@ std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, a
     auto uses = uses_under(loss.value);
     for (auto& [parameter, each] : samples) {
       const NodePtr accumulator =
-          autograd::impl::try_get_grad_accumulator(census_.parameters()[parameter]);
+          autograd::impl::try_get_grad_accumulator(snapshot_.parameters()[parameter]);
       watch(uses[accumulator.get()], each.elements, weights_[replica], each.uses);
     }
     backward(loss);
     for (auto& [parameter, each] : samples) {
-      each.replicas.push_back(sample_of(census_.parameters()[parameter].grad(), each.elements));
+      each.replicas.push_back(sample_of(snapshot_.parameters()[parameter].grad(), each.elements));
     }
   }
 
@@ -240,7 +240,7 @@ std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, a
 }
 
 std::vector<at::Tensor> Reference::update(const std::vector<at::Tensor>& gradients) {
-  std::vector<at::Tensor> parameters = census_.parameters();
+  std::vector<at::Tensor> parameters = snapshot_.parameters();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     at::Tensor& parameter = parameters[index];
     parameter.mutable_grad().reset();

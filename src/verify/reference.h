@@ -56,7 +56,7 @@ class Reference {
   Loss forward(int replica);
 
   Specimen& specimen_;
-  const Census census_;
+  const ParameterSnapshot snapshot_;
   /// Copies of the first values.
   std::vector<at::Tensor> buffers_;
   std::vector<double> weights_;

@@ -29,9 +29,10 @@ std::string message_of(const Difference& difference, const std::string& explanat
 
 }  // namespace
 
-std::vector<Difference> merge(const Findings& findings, const Census& census, Communicator& comm) {
+std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot& snapshot,
+                              Communicator& comm) {
   const GroupInfo& info = comm.info();
-  const auto count = std::ssize(census.parameters());
+  const auto count = std::ssize(snapshot.parameters());
   const at::Tensor errors = at::zeros({2, count}, at::kDouble);
   // One more than the cause, or zero.
   const at::Tensor own = at::zeros({2, count}, at::kByte);
@@ -52,7 +53,7 @@ std::vector<Difference> merge(const Findings& findings, const Census& census, Co
     for (const Of of : {Of::Gradient, Of::Weight}) {
       const auto row = static_cast<int>(of);
       for (std::int64_t column = 0; column < count; ++column) {
-        Difference difference{.name = census.name(column), .of = of, .error = error[row][column]};
+        Difference difference{.name = snapshot.name(column), .of = of, .error = error[row][column]};
         for (int rank = 0; rank < info.size(); ++rank) {
           if (causes[rank][row][column] != 0) {
             difference.ranks.push_back(rank);

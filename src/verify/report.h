@@ -22,7 +22,8 @@ struct Finding {
 using Findings = std::map<std::pair<Difference::Of, std::size_t>, Finding>;
 
 /// Collective. Merges the ranks' findings.
-std::vector<Difference> merge(const Findings& findings, const Census& census, Communicator& comm);
+std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot& snapshot,
+                              Communicator& comm);
 
 /// Of a verification that is complete apart from this.
 std::string summary_of(const Verification& result, int replicas);

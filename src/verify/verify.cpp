@@ -17,7 +17,7 @@
 #include "device/streams.h"
 #include "gradients/replicas.h"
 #include "gradients/sharded_gradient.h"
-#include "sharding/split_weights.h"
+#include "sharding/sharded_param.h"
 #include "verify/measures.h"
 #include "verify/reference.h"
 #include "verify/report.h"
@@ -49,10 +49,9 @@ Piece weight_of(const at::Tensor& parameter) {
   if (!parameter.is_floating_point() && !parameter.is_complex()) {
     return {};
   }
-  const SplitWeights* split = SplitWeights::of(parameter);
-  return split != nullptr
-             ? Piece{split->own(), split->split().range(split->comm()->info().rank).begin}
-             : Piece{parameter};
+  const ShardedParam* spec = ShardedParam::of(parameter);
+  return spec != nullptr ? Piece{spec->own(), spec->spec().range(spec->comm()->info().rank).begin}
+                         : Piece{parameter};
 }
 
 /// One distributed step beside its reference.
@@ -62,8 +61,8 @@ class Trial {
   Trial(const Request& request, Communicator& comm, int replicas, Dropout dropout)
       : request_(request), comm_(comm), has_stages_(replicas != comm.info().size()) {
     all_or_none(comm, "make its models", [&] { make_models(dropout); });
-    if (census_.device() != c10::kCPU) {
-      device_state_ = random_state(census_.device());
+    if (snapshot_.device() != c10::kCPU) {
+      device_state_ = random_state(snapshot_.device());
     }
     share_values();
     all_or_none(comm, "run the batches alone", [&] { reference_.emplace(*alone_, replicas); });
@@ -73,7 +72,7 @@ class Trial {
   Trial& operator=(const Trial&) = delete;
   ~Trial() {
     if (!device_state_.empty()) {
-      set_random_state(census_.device(), device_state_);
+      set_random_state(snapshot_.device(), device_state_);
     }
   }
 
@@ -83,7 +82,7 @@ class Trial {
   /// Whether one process has a gradient for the parameter of this name.
   [[nodiscard]] bool uses(const std::string& name) const {
     for (std::size_t index = 0; index < size(); ++index) {
-      if (census_.name(index) == name) {
+      if (snapshot_.name(index) == name) {
         return reference_->gradient(index).values.defined();
       }
     }
@@ -92,21 +91,21 @@ class Trial {
 
   /// Collective. Call it once.
   std::vector<Difference> run() {
-    seed_for(comm_.info().rank, census_.device());
+    seed_for(comm_.info().rank, snapshot_.device());
     const c10::AutoGradMode grad_mode(true);
     const auto is_sharded = [](const at::Tensor& parameter) {
       return ShardedGradient::of(parameter.grad()) != nullptr;
     };
-    if (!subject_->step() && std::ranges::any_of(census_.parameters(), is_sharded)) {
+    if (!subject_->step() && std::ranges::any_of(snapshot_.parameters(), is_sharded)) {
       throw UsageError("verify's step has sharded the gradients. Have it return its optimizer.");
     }
     const std::vector<at::Tensor> gradients = collect(gradient_of);
     compare_weights(gradients, compare_gradients(gradients));
-    return merge(findings_, census_, comm_);
+    return merge(findings_, snapshot_, comm_);
   }
 
  private:
-  [[nodiscard]] std::size_t size() const { return census_.parameters().size(); }
+  [[nodiscard]] std::size_t size() const { return snapshot_.parameters().size(); }
 
   [[nodiscard]] Tolerance gradient_tolerance() const {
     return {reference_->dtype(), request_.tolerance};
@@ -131,20 +130,20 @@ class Trial {
         (*specimen)->stop_training();
       }
     }
-    census_ = Census(subject_->model());
-    const Census other(alone_->model());
-    if (describe_parameters(other) != describe_parameters(census_) ||
+    snapshot_ = ParameterSnapshot(subject_->model());
+    const ParameterSnapshot other(alone_->model());
+    if (describe_parameters(other) != describe_parameters(snapshot_) ||
         describe_buffers(alone_->model()) != describe_buffers(subject_->model())) {
       throw UsageError("verify got two different models. The factory must always make the same.");
     }
     for (std::size_t index = 0; index < size(); ++index) {
-      const at::Tensor& parameter = census_.parameters()[index];
+      const at::Tensor& parameter = snapshot_.parameters()[index];
       if (parameter.is_same(other.parameters()[index])) {
-        throw UsageError(text("verify got the parameter ", census_.name(index),
+        throw UsageError(text("verify got the parameter ", snapshot_.name(index),
                               " twice. The factory must make a new model each time."));
       }
       if (is_sealed(parameter) || is_lazy(parameter.device())) {
-        throw UsageError(text("verify cannot read the parameter ", census_.name(index),
+        throw UsageError(text("verify cannot read the parameter ", snapshot_.name(index),
                               ". The factory must make a whole model on an eager device."));
       }
       parameter.mutable_grad().reset();
@@ -154,7 +153,7 @@ class Trial {
   void share_values() {
     comm_.run(kPurpose, [&](const CallScope& scope) {
       const char* remedy = "Give verify the same factory on every rank.";
-      require_equal(scope, describe_parameters(census_), remedy);
+      require_equal(scope, describe_parameters(snapshot_), remedy);
       require_equal(scope, describe_buffers(subject_->model()), remedy);
       const ModelLists<at::Tensor> from = subject_->model().tensors();
       const ModelLists<at::Tensor> to = alone_->model().tensors();
@@ -166,7 +165,7 @@ class Trial {
         }
       }
     });
-    before_ = c10::fmap(census_.parameters(), values_of);
+    before_ = c10::fmap(snapshot_.parameters(), values_of);
   }
 
   /// Otherwise each rank could pass against a reference of its own.
@@ -189,7 +188,7 @@ class Trial {
   std::vector<at::Tensor> collect(Piece (*piece_of)(const at::Tensor&)) {
     std::vector<Piece> pieces;
     all_or_none(comm_, "read its gradients",
-                [&] { pieces = c10::fmap(census_.parameters(), piece_of); });
+                [&] { pieces = c10::fmap(snapshot_.parameters(), piece_of); });
     const std::vector<std::int64_t> sharded =
         reduce([&](std::size_t index) { return pieces[index].begin ? 1 : 0; }, ReduceOp::Max);
     std::vector<at::Tensor> all(size());
@@ -313,14 +312,14 @@ class Trial {
         held.push_back(index);
       }
     }
-    subject_->update(c10::fmap(held, [&](std::size_t at) { return census_.parameters()[at]; }));
+    subject_->update(c10::fmap(held, [&](std::size_t at) { return snapshot_.parameters()[at]; }));
     const std::vector<at::Tensor> actual = collect(weight_of);
     std::vector<at::Tensor> updated;
     all_or_none(comm_, "update one process's weights",
                 [&] { updated = reference_->update(trusted); });
     for (const std::size_t index : held) {
       const at::Tensor expected = values_of(updated[index]);
-      const Tolerance tolerance(census_.parameters()[index].scalar_type(), request_.tolerance);
+      const Tolerance tolerance(snapshot_.parameters()[index].scalar_type(), request_.tolerance);
       if (!actual[index].defined() ||
           tolerance.admits_weight(actual[index], expected, before_[index])) {
         continue;
@@ -346,7 +345,7 @@ class Trial {
   std::unique_ptr<Specimen> alone_;
   std::unique_ptr<Specimen> subject_;
   /// Of the subject, from before its step.
-  Census census_;
+  ParameterSnapshot snapshot_;
   std::vector<at::Tensor> before_;
   std::vector<at::Tensor> device_state_;
   std::optional<Reference> reference_;

@@ -8,7 +8,7 @@
 #include <torch/optim.h>
 
 #include "device/trial.h"
-#include "sharding/gatherer.h"
+#include "sharding/unsharder.h"
 
 namespace isograd::testing {
 namespace {
@@ -43,7 +43,7 @@ enum class Stalled : std::uint8_t { Construction, Forward, Backward, Reduction, 
 c10::Stream communication_stream(Stalled stalled, const at::Tensor& parameter) {
   const DeviceLink* link = stalled == Stalled::Reduction
                                ? Reducer::comm_of(parameter)->device_link()
-                               : SplitWeights::deed_of(parameter)->gatherer->comm().device_link();
+                               : ShardedParam::deed_of(parameter)->unsharder->comm().device_link();
   return link->stream().value();
 }
 

@@ -228,7 +228,7 @@ def test_listed_modules_may_nest_and_share_weights(with_root):
         listed += [module] if with_root else [module.embedding, module.head]
         optimizer = isograd.ShardedOptimizer(module.parameters(), optim.SGD, lr=0.1)
         model = isograd.ShardedDataParallel(module, optimizer, listed)
-        assert isograd._C.has_split_weights(module.head.weight) == with_root
+        assert isograd._C.is_sharded_param(module.head.weight) == with_root
         train_like_one_process(model, optimizer, reference)
 
     run_ranks(3, run)
@@ -243,7 +243,7 @@ def test_a_model_on_the_meta_device_is_built_a_module_at_a_time():
         def initialize(part):
             nonlocal most_whole
             real = [p for p in module.blocks.parameters() if not p.is_meta]
-            most_whole = max(most_whole, sum(not isograd._C.has_split_weights(p) for p in real))
+            most_whole = max(most_whole, sum(not isograd._C.is_sharded_param(p) for p in real))
             for parameter in part.parameters(recurse=False):
                 parameter.normal_(std=0.1)
 

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "sharding/dealer.h"
+#include "sharding/partitioner.h"
 #include "support/ranks.h"
 
 namespace isograd::testing {
@@ -16,10 +16,10 @@ at::Tensor values(std::int64_t count, int tensor, int rank) {
 }
 
 /// Random tensors, of which each rank leaves some out, go to their owners and come back.
-void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
+void round_trip(const Group& world, Partitioner::Cut cut, unsigned seed) {
   Communicator& comm = *Internals::comm(world);
   std::mt19937 random(seed);
-  Dealer dealer(world.size(), cut);
+  Partitioner partitioner(world.size(), cut);
   ShardBatch batch;
   std::vector<at::Tensor> means;
   for (int tensor = 0; tensor < 12; ++tensor) {
@@ -28,20 +28,20 @@ void round_trip(const Group& world, Dealer::Cut cut, unsigned seed) {
                                    ? 270'001 * world.size()
                                    : static_cast<std::int64_t>(random() % (1U << (random() % 17)));
     const int absent = static_cast<int>(random() % (2 * world.size()));
-    const Split split = dealer.deal(count);
+    const ShardSpec spec = partitioner.assign(count);
     means.push_back(at::zeros({count}));
     for (int rank = 0; rank < world.size(); ++rank) {
       means.back() += rank == absent ? at::zeros({count}) : values(count, tensor, rank);
     }
     means.back() /= 7;
     batch.shards.push_back(
-        {split, world.rank() == absent ? at::Tensor() : values(count, tensor, world.rank()),
-         at::empty({split.range(world.rank()).size})});
+        {spec, world.rank() == absent ? at::Tensor() : values(count, tensor, world.rank()),
+         at::empty({spec.range(world.rank()).size})});
   }
   ShardWork::reduce_scatter(comm, "the test", batch, std::make_shared<double>(7)).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
     TensorShard& shard = batch.shards[index];
-    const auto [begin, size] = shard.split.range(world.rank());
+    const auto [begin, size] = shard.spec.range(world.rank());
     EXPECT_TRUE(shard.own.equal(means[index].narrow(0, begin, size))) << index;
   }
   ShardWork::all_gather(comm, "the test", batch).finish();
@@ -57,8 +57,8 @@ TEST(Portions, ReachTheirOwnersAndComeBackExactly) {
       run_ranks({ranks, {{"ISOGRAD_TRANSPORT", transport}, {"ISOGRAD_CHUNK_BYTES", "5000"}}},
                 [](const Group& world) {
                   for (unsigned seed = 0; seed < 10; ++seed) {
-                    round_trip(world, Dealer::Cut::Slices, seed);
-                    round_trip(world, Dealer::Cut::WholeTensors, seed);
+                    round_trip(world, Partitioner::Cut::Slices, seed);
+                    round_trip(world, Partitioner::Cut::WholeTensors, seed);
                   }
                 });
     }

@@ -88,8 +88,9 @@ TEST(ShardedOptimizer, LongSlicesGetTheBitsOfAWholeUpdate) {
           at::Tensor loss = torch::zeros({});
           for (const at::Tensor& parameter : model->parameters()) {
             // Their mean is exact, and that of rank 0.
-            const int share = group.size() == 1 ? 0 : ((world.rank() + 1) % 3) - 1;
-            loss = loss + (parameter * (torch::randint(-99, 99, parameter.sizes()) + share)).sum();
+            const int shard_size = group.size() == 1 ? 0 : ((world.rank() + 1) % 3) - 1;
+            loss = loss +
+                   (parameter * (torch::randint(-99, 99, parameter.sizes()) + shard_size)).sum();
           }
           loss.backward();
           optimizer.step();

@@ -1,6 +1,6 @@
 #include <torch/torch.h>
 
-#include "sharding/split_weights.h"
+#include "sharding/sharded_param.h"
 #include "sharding/twins.h"
 
 namespace isograd::testing {
@@ -147,7 +147,7 @@ TEST_P(WithShardedParameters, AModelCanBeShardedAsItIsBuilt) {
         if (sharding) {
           shard_parameters(*layer, world);
           EXPECT_TRUE(gathered_children(*net).empty());
-          EXPECT_LT(SplitWeights::of(layer->weight)->own().numel(), kWidth * kWidth / 2);
+          EXPECT_LT(ShardedParam::of(layer->weight)->own().numel(), kWidth * kWidth / 2);
         }
       }
       sharding = false;

@@ -119,7 +119,7 @@ void ShardedTwins::compare_gradients() const {
     }
     at::Tensor expected = parameter->grad().to_dense().reshape({-1});
     if (ShardedGradient* sharded = ShardedGradient::of(actual)) {
-      const auto [begin, size] = sharded->split().range(world.rank());
+      const auto [begin, size] = sharded->spec().range(world.rank());
       expected = expected.narrow(0, begin, size);
       actual = sharded->own();
     }

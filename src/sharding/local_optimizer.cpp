@@ -1,4 +1,4 @@
-#include "sharding/rule.h"
+#include "sharding/local_optimizer.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
@@ -10,7 +10,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "sharding/fused_rule.h"
+#include "sharding/fused_optimizer.h"
 
 namespace isograd {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 constexpr int kTrialSteps = 8;
 
 /// The first tensor, after steps in which the second one's gradients are scaled by `factor`.
-at::Tensor try_out(const Method& method, double factor) {
+at::Tensor try_out(const LocalOptimizerFactory& local_factory, double factor) {
   // The optimizer may draw random numbers: the same in each trial, and none of the program's.
   at::Generator shared = at::detail::getDefaultCPUGenerator();
   const auto restore =
@@ -27,46 +27,47 @@ at::Tensor try_out(const Method& method, double factor) {
   const at::Generator own = at::detail::createCPUGenerator(0);
   const auto noise = [&] { return at::randn({4, 4}, own, at::kFloat); };
   const std::vector<at::Tensor> tensors{noise().requires_grad_(), noise().requires_grad_()};
-  const std::unique_ptr<Rule> rule = method.make({tensors});
+  const std::unique_ptr<LocalOptimizer> local = local_factory.make({tensors});
   // A schedule may start from zero.
-  if (const Fields settings = rule->groups().front().settings; settings.contains("lr") &&
-                                                               settings.at("lr").isDouble() &&
-                                                               settings.at("lr").toDouble() == 0) {
-    rule->set_settings(0, {{"lr", 1e-3}});
+  if (const Fields settings = local->groups().front().settings; settings.contains("lr") &&
+                                                                settings.at("lr").isDouble() &&
+                                                                settings.at("lr").toDouble() == 0) {
+    local->set_settings(0, {{"lr", 1e-3}});
   }
   const c10::NoGradGuard no_grad;
   for (int step = 0; step < kTrialSteps; ++step) {
     tensors[0].mutable_grad() = tensors[0] + noise();
     tensors[1].mutable_grad() = (tensors[1] + noise()) * (step % 2 == 0 ? factor : 1);
-    rule->step();
+    local->step();
   }
   return tensors[0];
 }
 
 }  // namespace
 
-Method standard_method(std::string kind, decltype(Method::make) make) {
+LocalOptimizerFactory standard_factory(std::string kind,
+                                       decltype(LocalOptimizerFactory::make) make) {
   static const std::set<std::string> elementwise{"ASGD",  "Adadelta", "Adagrad", "Adamax",
                                                  "NAdam", "RAdam",    "RMSprop", "Rprop"};
   if (kind == "LBFGS") {
     refuse_whole_model_optimizer(kind);
   }
   if (kind == "SGD" || kind == "Adam" || kind == "AdamW") {
-    return {kind, [kind](const auto& groups) { return make_fused_rule(kind, groups); }, true};
+    return {kind, [kind](const auto& groups) { return make_fused_optimizer(kind, groups); }, true};
   }
   const bool known = elementwise.contains(kind);
   return {std::move(kind), std::move(make), known};
 }
 
-void refuse_coupling(const Method& method) {
+void refuse_coupling(const LocalOptimizerFactory& local_factory) {
   bool coupled = false;
   try {
-    const at::Tensor first = try_out(method, 1);
-    coupled = first.equal(try_out(method, 1)) && !first.equal(try_out(method, 1000));
+    const at::Tensor first = try_out(local_factory, 1);
+    coupled = first.equal(try_out(local_factory, 1)) && !first.equal(try_out(local_factory, 1000));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it wants other tensors.
   }
   if (coupled) {
-    refuse_whole_model_optimizer(method.kind);
+    refuse_whole_model_optimizer(local_factory.kind);
   }
 }
 

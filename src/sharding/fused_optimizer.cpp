@@ -1,4 +1,4 @@
-#include "sharding/fused_rule.h"
+#include "sharding/fused_optimizer.h"
 
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
@@ -47,9 +47,9 @@ double number(const Fields& settings, const char* name) {
   return number_of(settings.contains(name) ? settings.at(name) : c10::IValue(), name);
 }
 
-class FusedRule final : public Rule {
+class FusedOptimizer final : public LocalOptimizer {
  public:
-  explicit FusedRule(std::string kind) : kind_(std::move(kind)), is_sgd_(kind_ == "SGD") {}
+  explicit FusedOptimizer(std::string kind) : kind_(std::move(kind)), is_sgd_(kind_ == "SGD") {}
 
   [[nodiscard]] std::string kind() const override { return kind_; }
 
@@ -117,7 +117,7 @@ class FusedRule final : public Rule {
     }
   }
 
-  Piecemeal defer(const at::Tensor& parameter) override {
+  ChunkedUpdate defer(const at::Tensor& parameter) override {
     if (parameter.is_complex()) {
       return nullptr;
     }
@@ -229,13 +229,13 @@ class FusedRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> make_fused_rule(const std::string& kind,
-                                      const std::vector<std::vector<at::Tensor>>& groups) {
-  auto rule = std::make_unique<FusedRule>(kind);
+std::unique_ptr<LocalOptimizer> make_fused_optimizer(
+    const std::string& kind, const std::vector<std::vector<at::Tensor>>& groups) {
+  auto local = std::make_unique<FusedOptimizer>(kind);
   for (const std::vector<at::Tensor>& parameters : groups) {
-    rule->add_group(parameters);
+    local->add_group(parameters);
   }
-  return rule;
+  return local;
 }
 
 }  // namespace isograd

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "comm/coalesced.h"
-#include "sharding/dealer.h"
-#include "sharding/rule.h"
-#include "sharding/split_weights.h"
+#include "sharding/local_optimizer.h"
+#include "sharding/partitioner.h"
+#include "sharding/sharded_param.h"
 
 namespace isograd {
 
@@ -25,11 +25,12 @@ struct LossScale {
 
 /// A sharded optimizer: each rank updates its ranges of the parameters, and has state only for
 /// those. A gradient may be whole or sharded, and so may the weights. One thread at a time.
-class Engine final : public Optimizer {
+class ShardedOptimizerImpl final : public Optimizer {
  public:
-  /// Collective. `front` is the user's optimizer, whose groups and settings this one follows; its
+  /// Collective. `outer` is the user's optimizer, whose groups and settings this one follows; its
   /// state is not used. Call `follow_groups` next.
-  Engine(std::shared_ptr<Optimizer> front, Method method, Communicator& parent);
+  ShardedOptimizerImpl(std::shared_ptr<Optimizer> outer, LocalOptimizerFactory local_factory,
+                       Communicator& parent);
 
   /// Takes in the groups that the front has got since the last call, and is collective if there are
   /// any. The other collective calls begin with it.
@@ -46,22 +47,22 @@ class Engine final : public Optimizer {
   /// Local. Scales the gradients so that `norm` would become at most `max_norm`.
   void clip(const at::Tensor& norm, double max_norm);
   /// Local. For a front that is going away.
-  void drop_front() { front_.reset(); }
+  void detach_outer() { outer_.reset(); }
   /// Changes with the state.
   [[nodiscard]] std::uint64_t revision() const { return revision_; }
 
-  [[nodiscard]] std::string kind() const override { return method_.kind; }
+  [[nodiscard]] std::string kind() const override { return local_factory_.kind; }
   [[nodiscard]] std::vector<Group> groups() const override;
   void set_settings(std::size_t group, const Fields& settings) override;
   [[nodiscard]] std::vector<Fields> states() const override;
   void set_states(std::vector<Fields> states) override;
-  [[nodiscard]] std::optional<Split> split_of(const at::Tensor& parameter) const override;
+  [[nodiscard]] std::optional<ShardSpec> spec_of(const at::Tensor& parameter) const override;
   [[nodiscard]] std::shared_ptr<Communicator> comm() const override { return comm_; }
 
  private:
   struct Entry {
     at::Tensor parameter;
-    Split split;
+    ShardSpec spec;
     /// Those of this rank's range.
     c10::DimVector sizes;
     /// What the rule takes for the parameter: the range itself, or `master`. Only an owner has one.
@@ -104,12 +105,12 @@ class Engine final : public Optimizer {
   Weights open(Entry& entry) const;
   [[nodiscard]] at::Tensor own_gradient(const Entry& entry) const;
 
-  std::shared_ptr<Optimizer> front_;
-  const Method method_;
+  std::shared_ptr<Optimizer> outer_;
+  const LocalOptimizerFactory local_factory_;
   const std::shared_ptr<Communicator> comm_;
   const int rank_;
-  Dealer dealer_;
-  std::unique_ptr<Rule> rule_;
+  Partitioner partitioner_;
+  std::unique_ptr<LocalOptimizer> local_;
   std::vector<Followed> followed_;
   /// In the order of the groups.
   std::vector<Entry> entries_;

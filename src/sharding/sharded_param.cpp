@@ -1,4 +1,4 @@
-#include "sharding/split_weights.h"
+#include "sharding/sharded_param.h"
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
@@ -20,20 +20,20 @@ c10::DimVector dense_strides(const at::Tensor& tensor) {
 
 }  // namespace
 
-SplitWeights::Deed* SplitWeights::deed_of(const at::Tensor& parameter) {
-  return dynamic_cast<Deed*>(keeper_of(parameter));
+ShardedParam::Deed* ShardedParam::deed_of(const at::Tensor& parameter) {
+  return dynamic_cast<Deed*>(storage_owner(parameter));
 }
 
-SplitWeights* SplitWeights::of(const at::Tensor& parameter) {
+ShardedParam* ShardedParam::of(const at::Tensor& parameter) {
   const Deed* deed = deed_of(parameter);
   return deed != nullptr ? deed->weights.get() : nullptr;
 }
 
-void SplitWeights::create(const at::Tensor& parameter, const std::string& name, const Split& split,
-                          std::shared_ptr<Communicator> comm) {
+void ShardedParam::create(const at::Tensor& parameter, const std::string& name,
+                          const ShardSpec& spec, std::shared_ptr<Communicator> comm) {
   const auto deed = std::make_shared<Deed>();
-  deed->weights = std::make_shared<SplitWeights>(parameter, split, std::move(comm));
-  SplitWeights& weights = *deed->weights;
+  deed->weights = std::make_shared<ShardedParam>(parameter, spec, std::move(comm));
+  ShardedParam& weights = *deed->weights;
   const c10::Storage storage = sealed_storage(
       parameter.nbytes(), parameter.device(), deed,
       text("The parameter ", name,
@@ -47,9 +47,9 @@ void SplitWeights::create(const at::Tensor& parameter, const std::string& name, 
   parameter.set_data(released);
 }
 
-SplitWeights::SplitWeights(const at::Tensor& parameter, const Split& split,
+ShardedParam::ShardedParam(const at::Tensor& parameter, const ShardSpec& spec,
                            std::shared_ptr<Communicator> comm)
-    : split_(split),
+    : spec_(spec),
       comm_(std::move(comm)),
       sizes_(parameter.sizes()),
       strides_(dense_strides(parameter)),
@@ -58,43 +58,43 @@ SplitWeights::SplitWeights(const at::Tensor& parameter, const Split& split,
   keep_own_range(parameter);
 }
 
-void SplitWeights::keep_own_range(const at::Tensor& whole) {
+void ShardedParam::keep_own_range(const at::Tensor& whole) {
   const c10::InferenceMode ordinary(false);
-  const auto [begin, size] = split_.range(comm_->info().rank);
+  const auto [begin, size] = spec_.range(comm_->info().rank);
   if (!own_.defined() || own_.numel() != size) {
     own_ = alias_of(at::empty({size}, at::device(whole.device()).dtype(whole.dtype())));
   }
   copy_values(own_, window(plain(whole), begin, {size}));
 }
 
-const at::Tensor& SplitWeights::own_to_write() {
+const at::Tensor& ShardedParam::own_to_write() {
   if (before_write_) {
     before_write_();
   }
   return own_;
 }
 
-void SplitWeights::resplit(const Split& split) {
+void ShardedParam::repartition(const ShardSpec& spec) {
   own_to_write();
   const at::Tensor whole = allocate_unsharded();
   ShardBatcher batcher;
   add_to_batch(batcher, whole);
   comm_->run("the division of a parameter",
              [&](const CallScope& scope) { all_gather_coalesced(scope, batcher.all().front()); });
-  split_ = split;
+  spec_ = spec;
   keep_own_range(whole);
 }
 
-at::Tensor SplitWeights::allocate_unsharded() const {
+at::Tensor ShardedParam::allocate_unsharded() const {
   const c10::InferenceMode ordinary(false);
   return at::empty(sizes_, own_.options());
 }
 
-void SplitWeights::add_to_batch(ShardBatcher& batcher, const at::Tensor& whole) const {
-  batcher.add(own_.scalar_type(), own_.device(), {split_, whole, own_});
+void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& whole) const {
+  batcher.add(own_.scalar_type(), own_.device(), {spec_, whole, own_});
 }
 
-void SplitWeights::install(const at::Tensor& whole) {
+void ShardedParam::install(const at::Tensor& whole) {
   gathered_ = whole;
   if (!whole.strides().equals(strides_)) {
     const c10::InferenceMode ordinary(false);
@@ -107,11 +107,11 @@ void SplitWeights::install(const at::Tensor& whole) {
   }
 }
 
-void SplitWeights::use_here() const {
+void ShardedParam::use_here() const {
   isograd::use_here(gathered_);
 }
 
-void SplitWeights::release(Changes changes) {
+void ShardedParam::release(Changes changes) {
   if (changes == Changes::Expected || gathered_version_ != version_.current_version()) {
     use_here();
     keep_own_range(gathered_);
@@ -122,7 +122,7 @@ void SplitWeights::release(Changes changes) {
   gathered_.reset();
 }
 
-void check_same_ranks(const SplitWeights& weights, const Communicator& comm) {
+void check_same_ranks(const ShardedParam& weights, const Communicator& comm) {
   if (weights.comm()->info().members != comm.info().members) {
     throw UsageError(text("A parameter is sharded over ", rank_list(weights.comm()->info().members),
                           ", but the optimizer over ", rank_list(comm.info().members),

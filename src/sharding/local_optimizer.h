@@ -12,7 +12,7 @@ namespace isograd {
 
 /// An ordinary optimizer, over one rank's ranges. Its groups stand for those of the user's
 /// optimizer with the same indices, and may be empty.
-class Rule : public Optimizer {
+class LocalOptimizer : public Optimizer {
  public:
   virtual void add_group(std::vector<at::Tensor> parameters) = 0;
   /// Updates the parameters that have a gradient.
@@ -20,16 +20,17 @@ class Rule : public Optimizer {
 
   /// Updates the elements from `begin` to `end`, which are multiples of `kVectorElements` or the
   /// parameter's size.
-  using Piecemeal = std::function<void(std::int64_t begin, std::int64_t end)>;
+  using ChunkedUpdate = std::function<void(std::int64_t begin, std::int64_t end)>;
   /// Takes the gradient of a plain parameter, and leaves its update to the result. Null if the rule
   /// cannot divide an update, and then nothing has changed.
-  virtual Piecemeal defer(const at::Tensor& /*parameter*/) { return nullptr; }
+  virtual ChunkedUpdate defer(const at::Tensor& /*parameter*/) { return nullptr; }
 };
 
 /// How a sharded optimizer makes its rule.
-struct Method {
+struct LocalOptimizerFactory {
   std::string kind;
-  std::function<std::unique_ptr<Rule>(const std::vector<std::vector<at::Tensor>>& groups)> make;
+  std::function<std::unique_ptr<LocalOptimizer>(const std::vector<std::vector<at::Tensor>>& groups)>
+      make;
 
   /// Whether an element's update is known to depend on no other element.
   bool elementwise = false;
@@ -37,11 +38,12 @@ struct Method {
 
 /// The method for LibTorch's or torch's own class named `kind`, which runs on fused kernels where
 /// there are some and comes from `make` otherwise.
-Method standard_method(std::string kind, decltype(Method::make) make);
+LocalOptimizerFactory standard_factory(std::string kind,
+                                       decltype(LocalOptimizerFactory::make) make);
 
 /// Throws a `UsageError` if a trial on two small tensors shows that one's update depends on the
 /// other's gradient.
-void refuse_coupling(const Method& method);
+void refuse_coupling(const LocalOptimizerFactory& local_factory);
 [[noreturn]] void refuse_whole_model_optimizer(const std::string& kind);
 
 }  // namespace isograd

@@ -13,7 +13,7 @@
 
 #include "comm/coalesced.h"
 #include "gradients/reducer.h"
-#include "sharding/split_weights.h"
+#include "sharding/sharded_param.h"
 
 namespace isograd {
 
@@ -22,13 +22,13 @@ namespace isograd {
 /// Before each use the ranks exchange what they need. In forward that must be the same unit. In
 /// backward their graphs may differ, so a rank sends its ranges for any other's need, until its own
 /// is met or all have reached the end of the pass.
-class Gatherer final : public std::enable_shared_from_this<Gatherer> {
+class Unsharder final : public std::enable_shared_from_this<Unsharder> {
  public:
   struct Module {
     /// Only compared with others.
     const void* identity = nullptr;
     std::string name;
-    /// They have `SplitWeights`.
+    /// They have `ShardedParam`.
     std::vector<at::Tensor> parameters;
   };
   /// One use of a unit.
@@ -41,9 +41,9 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   };
 
   /// Collective. The parameters keep the result alive. It prefetches if `reducer` overlaps.
-  static std::shared_ptr<Gatherer> create(const std::vector<Module>& modules, Communicator& parent,
-                                          const std::shared_ptr<Reducer>& reducer);
-  Gatherer(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer);
+  static std::shared_ptr<Unsharder> create(const std::vector<Module>& modules, Communicator& parent,
+                                           const std::shared_ptr<Reducer>& reducer);
+  Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer);
 
   [[nodiscard]] const Communicator& comm() const { return *comm_; }
   [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
@@ -52,7 +52,7 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   Visit enter(std::size_t unit);
   /// Local. A backward pass that reaches one of `outputs` gathers the weights again.
   void leave(const Visit& visit, std::span<const at::Tensor> outputs,
-             SplitWeights::Changes changes);
+             ShardedParam::Changes changes);
 
   /// As those of `Sharding`.
   void end_pass();
@@ -77,7 +77,7 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
   struct Unit {
     const void* identity = nullptr;
     std::string name;
-    std::vector<std::shared_ptr<SplitWeights>> weights;
+    std::vector<std::shared_ptr<ShardedParam>> weights;
     int holds = 0;
     bool gathered = false;
     bool edited = false;
@@ -99,8 +99,8 @@ class Gatherer final : public std::enable_shared_from_this<Gatherer> {
     std::vector<ShardWork> works;
   };
 
-  void hold(Need need, const Visit& visit);
-  void let_go(std::size_t unit);
+  void unshard(Need need, const Visit& visit);
+  void reshard(std::size_t unit);
   void reach(const Visit& visit, std::uint64_t node);
   template <typename Predicate>
   void end_holds(Predicate ends);

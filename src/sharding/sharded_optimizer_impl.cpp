@@ -1,6 +1,6 @@
 // How the engine follows the user's groups and keeps its state. engine_step.cpp has the update.
 
-#include "sharding/engine.h"
+#include "sharding/sharded_optimizer_impl.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/util/hash.h>
@@ -20,11 +20,11 @@ namespace {
 
 constexpr const char* kComparison = "the comparison of the optimizers";
 
-Method checked(Method method) {
-  if (!method.elementwise) {
-    refuse_coupling(method);
+LocalOptimizerFactory checked(LocalOptimizerFactory local_factory) {
+  if (!local_factory.elementwise) {
+    refuse_coupling(local_factory);
   }
-  return method;
+  return local_factory;
 }
 
 bool same_tensors(const std::vector<at::Tensor>& first, const std::vector<at::Tensor>& second) {
@@ -32,7 +32,7 @@ bool same_tensors(const std::vector<at::Tensor>& first, const std::vector<at::Te
 }
 
 void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
-  if (const SplitWeights* weights = SplitWeights::of(parameter)) {
+  if (const ShardedParam* weights = ShardedParam::of(parameter)) {
     check_same_ranks(*weights, comm);
     return;
   }
@@ -44,19 +44,22 @@ void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<Optimizer> front, Method method, Communicator& parent)
-    : front_(std::move(front)),
-      method_(checked(std::move(method))),
+ShardedOptimizerImpl::ShardedOptimizerImpl(std::shared_ptr<Optimizer> outer,
+                                           LocalOptimizerFactory local_factory,
+                                           Communicator& parent)
+    : outer_(std::move(outer)),
+      local_factory_(checked(std::move(local_factory))),
       comm_(parent.duplicate()),
       rank_(comm_->info().rank),
-      dealer_(comm_->info().size(),
-              method_.elementwise ? Dealer::Cut::Slices : Dealer::Cut::WholeTensors) {}
+      partitioner_(comm_->info().size(), local_factory_.elementwise
+                                             ? Partitioner::Cut::Slices
+                                             : Partitioner::Cut::WholeTensors) {}
 
-void Engine::follow_groups() {
-  if (!front_) {
+void ShardedOptimizerImpl::follow_groups() {
+  if (!outer_) {
     throw UsageError("The ShardedOptimizer has been destroyed. Keep it as long as it is in use.");
   }
-  const std::vector<Group> groups = front_->groups();
+  const std::vector<Group> groups = outer_->groups();
   for (std::size_t group = 0; group < followed_.size(); ++group) {
     if (group >= groups.size() || !same_tensors(groups[group].parameters, followed_[group].given)) {
       throw UsageError(text("The parameters of the ShardedOptimizer's group ", group,
@@ -69,15 +72,15 @@ void Engine::follow_groups() {
   }
   // A slice from before its parameter was sharded would keep the whole weights alive.
   for (const Entry& entry : entries_) {
-    const SplitWeights* weights = SplitWeights::of(entry.parameter);
-    if (weights != nullptr && weights->split() == entry.split && entry.slice.defined() &&
+    const ShardedParam* weights = ShardedParam::of(entry.parameter);
+    if (weights != nullptr && weights->spec() == entry.spec && entry.slice.defined() &&
         !entry.master.defined() && !entry.slice.is_alias_of(weights->own())) {
       entry.slice.set_data(window(weights->own(), 0, entry.sizes));
     }
   }
 }
 
-void Engine::follow_settings(std::size_t group, const Fields& settings) {
+void ShardedOptimizerImpl::follow_settings(std::size_t group, const Fields& settings) {
   Followed& followed = followed_[group];
   // Only the changes, because the rule may keep something of its own in its settings.
   Fields changes;
@@ -90,7 +93,7 @@ void Engine::follow_settings(std::size_t group, const Fields& settings) {
   if (changes.empty() && settings.size() == followed.settings.size()) {
     return;
   }
-  rule_->set_settings(group, changes);
+  local_->set_settings(group, changes);
   followed.settings = settings;
   followed.hash = 0;
   for (const auto& [name, value] : settings) {
@@ -98,10 +101,10 @@ void Engine::follow_settings(std::size_t group, const Fields& settings) {
   }
 }
 
-void Engine::add_groups(const std::vector<Group>& groups) {
+void ShardedOptimizerImpl::add_groups(const std::vector<Group>& groups) {
   const std::size_t first = followed_.size();
   std::vector<Followed> added;
-  std::vector<std::string> lines{method_.kind};
+  std::vector<std::string> lines{local_factory_.kind};
   ska::flat_hash_map<const c10::TensorImpl*, std::size_t> homes;
   for (std::size_t group = first; group < groups.size(); ++group) {
     Followed& followed = added.emplace_back(Followed{.given = groups[group].parameters});
@@ -127,16 +130,16 @@ void Engine::add_groups(const std::vector<Group>& groups) {
   });
 
   const c10::NoGradGuard no_grad;
-  Dealer dealer = dealer_;
+  Partitioner partitioner = partitioner_;
   std::vector<Entry> entries;
   std::vector<std::vector<at::Tensor>> slices(added.size());
   for (std::size_t group = 0; group < added.size(); ++group) {
     for (const at::Tensor& parameter : added[group].parameters) {
-      const Split split =
-          dealer.deal(parameter.numel(),
-                      parameter.requires_grad() ? Dealer::Use::Trainable : Dealer::Use::Frozen);
+      const ShardSpec spec = partitioner.assign(parameter.numel(), parameter.requires_grad()
+                                                                       ? Partitioner::Use::Trainable
+                                                                       : Partitioner::Use::Frozen);
       Entry& entry =
-          entries.emplace_back(Entry{parameter, split, own_sizes(parameter.sizes(), split, rank_)});
+          entries.emplace_back(Entry{parameter, spec, own_sizes(parameter.sizes(), spec, rank_)});
       open(entry);
       if (entry.slice.defined()) {
         slices[group].push_back(entry.slice);
@@ -145,13 +148,13 @@ void Engine::add_groups(const std::vector<Group>& groups) {
   }
   all_or_none(*comm_, "make its optimizer", [&] {
     if (first == 0) {
-      rule_ = method_.make(slices);
+      local_ = local_factory_.make(slices);
     } else {
-      std::ranges::for_each(slices, [&](const auto& group) { rule_->add_group(group); });
+      std::ranges::for_each(slices, [&](const auto& group) { local_->add_group(group); });
     }
   });
 
-  dealer_ = dealer;
+  partitioner_ = partitioner;
   for (Entry& entry : entries) {
     indices_.emplace(entry.parameter.unsafeGetTensorImpl(), entries_.size());
     entries_.push_back(std::move(entry));
@@ -163,7 +166,8 @@ void Engine::add_groups(const std::vector<Group>& groups) {
   ++revision_;
 }
 
-std::vector<std::string> Engine::describe_settings(std::size_t group, const Fields& settings) {
+std::vector<std::string> ShardedOptimizerImpl::describe_settings(std::size_t group,
+                                                                 const Fields& settings) {
   std::vector<std::string> lines;
   for (const auto& [name, value] : settings) {
     lines.push_back(text(name, "=", describe(value), " in group ", group));
@@ -171,8 +175,8 @@ std::vector<std::string> Engine::describe_settings(std::size_t group, const Fiel
   return lines;
 }
 
-std::vector<Optimizer::Group> Engine::groups() const {
-  std::vector<Group> groups = rule_ ? rule_->groups() : std::vector<Group>();
+std::vector<Optimizer::Group> ShardedOptimizerImpl::groups() const {
+  std::vector<Group> groups = local_ ? local_->groups() : std::vector<Group>();
   groups.resize(followed_.size());
   for (std::size_t group = 0; group < groups.size(); ++group) {
     groups[group].parameters = followed_[group].parameters;
@@ -180,13 +184,13 @@ std::vector<Optimizer::Group> Engine::groups() const {
   return groups;
 }
 
-void Engine::set_settings(std::size_t group, const Fields& settings) {
-  front_->set_settings(group, settings);
-  rule_->set_settings(group, settings);
+void ShardedOptimizerImpl::set_settings(std::size_t group, const Fields& settings) {
+  outer_->set_settings(group, settings);
+  local_->set_settings(group, settings);
 }
 
-std::vector<Fields> Engine::states() const {
-  std::vector<Fields> own = rule_ ? rule_->states() : std::vector<Fields>();
+std::vector<Fields> ShardedOptimizerImpl::states() const {
+  std::vector<Fields> own = local_ ? local_->states() : std::vector<Fields>();
   std::vector<Fields> states(entries_.size());
   auto next = own.begin();
   for (std::size_t index = 0; index < entries_.size(); ++index) {
@@ -202,7 +206,7 @@ std::vector<Fields> Engine::states() const {
   return states;
 }
 
-void Engine::set_states(std::vector<Fields> states) {
+void ShardedOptimizerImpl::set_states(std::vector<Fields> states) {
   const c10::NoGradGuard no_grad;
   std::vector<Fields> own;
   std::vector<at::Tensor> masters(entries_.size());
@@ -220,8 +224,8 @@ void Engine::set_states(std::vector<Fields> states) {
     }
     own.push_back(std::move(states[index]));
   }
-  if (rule_) {
-    rule_->set_states(std::move(own));
+  if (local_) {
+    local_->set_states(std::move(own));
   }
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     Entry& entry = entries_[index];
@@ -236,9 +240,9 @@ void Engine::set_states(std::vector<Fields> states) {
   ++revision_;
 }
 
-std::optional<Split> Engine::split_of(const at::Tensor& parameter) const {
+std::optional<ShardSpec> ShardedOptimizerImpl::spec_of(const at::Tensor& parameter) const {
   const auto found = indices_.find(parameter.unsafeGetTensorImpl());
-  return found != indices_.end() ? std::optional(entries_[found->second].split) : std::nullopt;
+  return found != indices_.end() ? std::optional(entries_[found->second].spec) : std::nullopt;
 }
 
 }  // namespace isograd

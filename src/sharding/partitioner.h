@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/split.h"
+#include "comm/shard_spec.h"
 
 namespace isograd {
 
@@ -13,22 +13,22 @@ namespace isograd {
 inline constexpr std::int64_t kVectorElements = 64;
 
 /// The first of the `width` neighbouring ranks whose loads add up to the least.
-int idlest(const std::vector<std::int64_t>& loads, int width);
+int least_loaded(const std::vector<std::int64_t>& loads, int width);
 
 /// Divides tensors among ranks, so that each gets about as many elements. The splits depend only on
 /// the calls.
-class Dealer {
+class Partitioner {
  public:
   enum class Cut : std::uint8_t { Slices, WholeTensors };
   /// Each kind is balanced by itself, because only trainable tensors bring work and state.
   enum class Use : std::uint8_t { Trainable, Frozen };
 
   /// No slice is shorter but a tensor's last, because each costs some time whatever its size.
-  static constexpr std::int64_t kShortestShare = 4096;
+  static constexpr std::int64_t kMinShardSize = 4096;
 
-  Dealer(int ranks, Cut cut);
+  Partitioner(int ranks, Cut cut);
 
-  Split deal(std::int64_t count, Use use = Use::Trainable);
+  ShardSpec assign(std::int64_t count, Use use = Use::Trainable);
 
  private:
   Cut cut_;

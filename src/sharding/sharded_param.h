@@ -12,33 +12,34 @@
 
 namespace isograd {
 
-class Gatherer;
+class Unsharder;
 
 /// A parameter whose values are divided among ranks. It cannot be read while it is released.
 ///
 /// The parameter keeps one storage, which has memory only while it is gathered, so the views that
 /// autograd saved in forward have their values again in backward.
-class SplitWeights {
+class ShardedParam {
  public:
   /// Belongs to the parameter's storage, so its values last as long as it does.
-  struct Deed final : Keeper {
-    std::shared_ptr<SplitWeights> weights;
+  struct Deed final : StorageOwner {
+    std::shared_ptr<ShardedParam> weights;
     /// Null until a parallel model has the parameter.
-    std::shared_ptr<Gatherer> gatherer;
+    std::shared_ptr<Unsharder> unsharder;
     std::size_t unit = 0;
   };
 
   /// Null for an ordinary tensor.
   static Deed* deed_of(const at::Tensor& parameter);
-  static SplitWeights* of(const at::Tensor& parameter);
+  static ShardedParam* of(const at::Tensor& parameter);
 
   /// Local. Keeps this rank's range of `parameter`, which messages call `name`, and releases it.
-  static void create(const at::Tensor& parameter, const std::string& name, const Split& split,
+  static void create(const at::Tensor& parameter, const std::string& name, const ShardSpec& spec,
                      std::shared_ptr<Communicator> comm);
-  SplitWeights(const at::Tensor& parameter, const Split& split, std::shared_ptr<Communicator> comm);
+  ShardedParam(const at::Tensor& parameter, const ShardSpec& spec,
+               std::shared_ptr<Communicator> comm);
 
   /// Over the ranks of `comm`.
-  [[nodiscard]] const Split& split() const { return split_; }
+  [[nodiscard]] const ShardSpec& spec() const { return spec_; }
   [[nodiscard]] const std::shared_ptr<Communicator>& comm() const { return comm_; }
   /// This rank's range: flat, of the parameter's dtype and on its device.
   [[nodiscard]] const at::Tensor& own() const { return own_; }
@@ -48,7 +49,7 @@ class SplitWeights {
   /// Runs before such a write, and may throw.
   void on_write(std::function<void()> action) { before_write_ = std::move(action); }
   /// Collective. Divides the values anew.
-  void resplit(const Split& split);
+  void repartition(const ShardSpec& spec);
 
   /// New memory for all values, for `add_to_batch`.
   [[nodiscard]] at::Tensor allocate_unsharded() const;
@@ -66,7 +67,7 @@ class SplitWeights {
  private:
   void keep_own_range(const at::Tensor& whole);
 
-  Split split_;
+  ShardSpec spec_;
   const std::shared_ptr<Communicator> comm_;
   c10::DimVector sizes_;
   c10::DimVector strides_;
@@ -80,6 +81,6 @@ class SplitWeights {
 };
 
 /// Throws a `UsageError` unless the weights are divided among the ranks of `comm`.
-void check_same_ranks(const SplitWeights& weights, const Communicator& comm);
+void check_same_ranks(const ShardedParam& weights, const Communicator& comm);
 
 }  // namespace isograd

@@ -1,4 +1,4 @@
-#include "sharding/gatherer.h"
+#include "sharding/unsharder.h"
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/ops/empty.h>
@@ -28,44 +28,45 @@ bool in_backward() {
 
 }  // namespace
 
-std::shared_ptr<Gatherer> Gatherer::create(const std::vector<Module>& modules, Communicator& parent,
-                                           const std::shared_ptr<Reducer>& reducer) {
-  auto gatherer = std::make_shared<Gatherer>(parent.duplicate(), reducer);
+std::shared_ptr<Unsharder> Unsharder::create(const std::vector<Module>& modules,
+                                             Communicator& parent,
+                                             const std::shared_ptr<Reducer>& reducer) {
+  auto unsharder = std::make_shared<Unsharder>(parent.duplicate(), reducer);
   for (const Module& module : modules) {
-    const std::size_t index = gatherer->units_.size();
-    Unit& unit = gatherer->units_.emplace_back(Unit{module.identity, module.name});
+    const std::size_t index = unsharder->units_.size();
+    Unit& unit = unsharder->units_.emplace_back(Unit{module.identity, module.name});
     for (const at::Tensor& parameter : module.parameters) {
-      SplitWeights::Deed& deed = *SplitWeights::deed_of(parameter);
+      ShardedParam::Deed& deed = *ShardedParam::deed_of(parameter);
       deed.weights->own_to_write();
-      deed.weights->on_write([weak = std::weak_ptr(gatherer), index] {
+      deed.weights->on_write([weak = std::weak_ptr(unsharder), index] {
         if (const auto self = weak.lock()) {
           self->prepare_write(index);
         }
       });
-      deed.gatherer = gatherer;
+      deed.unsharder = unsharder;
       deed.unit = index;
       unit.weights.push_back(deed.weights);
     }
   }
-  return gatherer;
+  return unsharder;
 }
 
-Gatherer::Gatherer(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer)
+Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer)
     : comm_(std::move(comm)),
       reducer_(reducer),
       prefetches_(reducer->overlaps()),
       rethrow_(reducer->rethrow()) {}
 
-Gatherer::Visit Gatherer::enter(std::size_t unit) {
+Unsharder::Visit Unsharder::enter(std::size_t unit) {
   const std::scoped_lock lock(mutex_);
   // Checkpoints call modules again during backward, on the ranks whose graphs have them.
   const Visit visit{unit, in_backward() ? visits_ : ++visits_, at::sequence_number::peek()};
-  hold(in_backward() ? Need::Backward : Need::Forward, visit);
+  unshard(in_backward() ? Need::Backward : Need::Forward, visit);
   return visit;
 }
 
-void Gatherer::leave(const Visit& visit, std::span<const at::Tensor> outputs,
-                     SplitWeights::Changes changes) {
+void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs,
+                      ShardedParam::Changes changes) {
   const std::scoped_lock lock(mutex_);
   const auto watch = [&](const at::Tensor& tensor) {
     if (const auto& node = tensor.grad_fn(); node && node->sequence_nr() >= visit.first_node) {
@@ -83,11 +84,11 @@ void Gatherer::leave(const Visit& visit, std::span<const at::Tensor> outputs,
       }
     }
   }
-  units_[visit.unit].edited |= changes == SplitWeights::Changes::Expected;
-  let_go(visit.unit);
+  units_[visit.unit].edited |= changes == ShardedParam::Changes::Expected;
+  reshard(visit.unit);
 }
 
-void Gatherer::hold(Need need, const Visit& visit) {
+void Unsharder::unshard(Need need, const Visit& visit) {
   const c10::NoGradGuard no_grad;
   Unit& unit = units_[visit.unit];
   if (prefetch_ && prefetch_->unit == visit.unit) {
@@ -103,7 +104,7 @@ void Gatherer::hold(Need need, const Visit& visit) {
                .visit = visit.number,
                .lacks_weights = unit.gathered ? 0 : 1});
   } catch (...) {
-    let_go(visit.unit);
+    reshard(visit.unit);
     if (heard_abort_) {
       Enrolment::abort_all();
     }
@@ -117,13 +118,13 @@ void Gatherer::hold(Need need, const Visit& visit) {
   }
 }
 
-void Gatherer::let_go(std::size_t unit) {
+void Unsharder::reshard(std::size_t unit) {
   Unit& held = units_[unit];
   if (--held.holds > 0 || !std::exchange(held.gathered, false)) {
     return;
   }
   const c10::NoGradGuard no_grad;
-  using Changes = SplitWeights::Changes;
+  using Changes = ShardedParam::Changes;
   const Changes changes =
       std::exchange(held.edited, false) ? Changes::Expected : Changes::IfAutogradSawAny;
   if (prefetch_ && prefetch_->unit == unit) {
@@ -135,14 +136,14 @@ void Gatherer::let_go(std::size_t unit) {
 }
 
 template <typename Predicate>
-void Gatherer::end_holds(Predicate ends) {
+void Unsharder::end_holds(Predicate ends) {
   const std::scoped_lock lock(mutex_);
   for (const BackwardHold& each : std::exchange(backward_holds_, {})) {
-    ends(each) ? let_go(each.visit.unit) : backward_holds_.push_back(each);
+    ends(each) ? reshard(each.visit.unit) : backward_holds_.push_back(each);
   }
 }
 
-void Gatherer::reach(const Visit& visit, std::uint64_t node) {
+void Unsharder::reach(const Visit& visit, std::uint64_t node) {
   const std::scoped_lock lock(mutex_);
   const int task = autograd::get_current_graph_task_id();
   if (std::ranges::any_of(backward_holds_, [&](const BackwardHold& other) {
@@ -165,19 +166,19 @@ void Gatherer::reach(const Visit& visit, std::uint64_t node) {
   end_holds(
       [&](const BackwardHold& each) { return is_passed(each) && each.visit.unit != visit.unit; });
   const bool lasting = c10::GradMode::is_enabled();
-  hold(Need::Backward, visit);
+  unshard(Need::Backward, visit);
   end_holds(is_passed);
   backward_holds_.push_back({visit, task, lasting});
 }
 
-void Gatherer::end_pass() {
+void Unsharder::end_pass() {
   const std::scoped_lock lock(mutex_);
   end_holds([](const BackwardHold&) { return true; });
   negotiate({.need = static_cast<std::int64_t>(Need::Nothing)});
   end_prefetch();
 }
 
-void Gatherer::abort_pass() {
+void Unsharder::abort_pass() {
   const std::scoped_lock lock(mutex_);
   last_.reset();
   end_holds([](const BackwardHold&) { return true; });
@@ -190,7 +191,7 @@ void Gatherer::abort_pass() {
   });
 }
 
-std::vector<Gatherer::Request> Gatherer::exchange(const CallScope& scope, const Request& own) {
+std::vector<Unsharder::Request> Unsharder::exchange(const CallScope& scope, const Request& own) {
   const GroupInfo& info = scope.info();
   const at::Tensor sent = at::empty({sizeof(Request)}, at::kByte);
   const at::Tensor received = at::empty({info.size() * sent.numel()}, at::kByte);
@@ -200,7 +201,7 @@ std::vector<Gatherer::Request> Gatherer::exchange(const CallScope& scope, const 
   return {requests, requests + info.size()};
 }
 
-void Gatherer::negotiate(Request own) {
+void Unsharder::negotiate(Request own) {
   const std::shared_ptr<Reducer> reducer = own.is(Need::Forward) ? nullptr : reducer_.lock();
   while (true) {
     own.ready_buckets = !reducer                ? 0
@@ -230,7 +231,7 @@ void Gatherer::negotiate(Request own) {
   }
 }
 
-const Gatherer::Request& Gatherer::choose(const std::vector<Request>& requests) const {
+const Unsharder::Request& Unsharder::choose(const std::vector<Request>& requests) const {
   const Request& first = *std::ranges::max_element(requests, {}, [](const Request& request) {
     return std::tuple(request.is(Need::Aborted), request.is(Need::Backward),
                       request.is(Need::Backward) ? request.visit : 0);
@@ -250,12 +251,12 @@ const Gatherer::Request& Gatherer::choose(const std::vector<Request>& requests) 
   return first;
 }
 
-std::string Gatherer::describe(const Request& request) const {
+std::string Unsharder::describe(const Request& request) const {
   return request.is(Need::Nothing) ? "has ended its backward pass"
                                    : text("calls ", units_[request.unit].name);
 }
 
-void Gatherer::look_ahead(const std::vector<Request>& requests) {
+void Unsharder::look_ahead(const std::vector<Request>& requests) {
   const Request& now = requests.front();
   const bool agreed = !now.is(Need::Nothing) &&
                       std::ranges::all_of(requests, [&](const auto& r) { return r.same_as(now); });
@@ -279,7 +280,7 @@ void Gatherer::look_ahead(const std::vector<Request>& requests) {
   prefetch_ = std::move(prefetch);
 }
 
-ShardBatcher Gatherer::add_to_batch(const Unit& unit, std::vector<at::Tensor>* gathered) {
+ShardBatcher Unsharder::add_to_batch(const Unit& unit, std::vector<at::Tensor>* gathered) {
   ShardBatcher batcher;
   for (const auto& weights : unit.weights) {
     weights->add_to_batch(batcher, gathered != nullptr
@@ -289,7 +290,7 @@ ShardBatcher Gatherer::add_to_batch(const Unit& unit, std::vector<at::Tensor>* g
   return batcher;
 }
 
-void Gatherer::gather(Unit& unit, std::vector<at::Tensor>* gathered) {
+void Unsharder::gather(Unit& unit, std::vector<at::Tensor>* gathered) {
   ShardBatcher batcher = add_to_batch(unit, gathered);
   comm_->run(kGathering, [&](const CallScope& scope) {
     for (const ShardBatch& batch : batcher.all()) {
@@ -301,7 +302,7 @@ void Gatherer::gather(Unit& unit, std::vector<at::Tensor>* gathered) {
   }
 }
 
-void Gatherer::install(Unit& unit, const std::vector<at::Tensor>& gathered) {
+void Unsharder::install(Unit& unit, const std::vector<at::Tensor>& gathered) {
   for (std::size_t index = 0; index < gathered.size(); ++index) {
     unit.weights[index]->install(gathered[index]);
     if (has_streams(gathered[index].device())) {
@@ -312,7 +313,7 @@ void Gatherer::install(Unit& unit, const std::vector<at::Tensor>& gathered) {
   unit.gathered = true;
 }
 
-std::vector<at::Tensor> Gatherer::end_prefetch() {
+std::vector<at::Tensor> Unsharder::end_prefetch() {
   std::optional<Prefetch> prefetch = std::exchange(prefetch_, std::nullopt);
   if (!prefetch) {
     return {};
@@ -323,7 +324,7 @@ std::vector<at::Tensor> Gatherer::end_prefetch() {
   return std::move(prefetch->gathered);
 }
 
-void Gatherer::prepare_write(std::size_t unit) {
+void Unsharder::prepare_write(std::size_t unit) {
   const std::scoped_lock lock(mutex_);
   end_prefetch();
   end_holds([](const BackwardHold& each) { return each.lasting; });

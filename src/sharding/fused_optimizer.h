@@ -4,13 +4,13 @@
 #include <string>
 #include <vector>
 
-#include "sharding/rule.h"
+#include "sharding/local_optimizer.h"
 
 namespace isograd {
 
 /// "SGD", "Adam" or "AdamW" on LibTorch's fused kernels, for plain tensors of at least 32 bits.
 /// The groups have no settings until `set_settings`.
-std::unique_ptr<Rule> make_fused_rule(const std::string& kind,
-                                      const std::vector<std::vector<at::Tensor>>& groups);
+std::unique_ptr<LocalOptimizer> make_fused_optimizer(
+    const std::string& kind, const std::vector<std::vector<at::Tensor>>& groups);
 
 }  // namespace isograd
