@@ -73,7 +73,7 @@ add_library(isograd SHARED
   device/tensors.cpp
   gradients/arrivals.cpp
   gradients/backward.cpp
-  gradients/ballot.cpp
+  gradients/step_summary.cpp
   gradients/bucket.cpp
   gradients/drift.cpp
   gradients/finite.cpp

@@ -96,13 +96,13 @@ class PackedBatch {
     CopyBatch copies;
     for (const FlatBuffer& buffer : buffers_) {
       const at::Tensor& result = way_ == Way::ReduceScatter ? buffer.own_row : buffer.rows;
-      use_here(result);
+      record_stream(result);
       if (factor != 1) {
         result.mul_(factor);
       }
       pair_up(buffer, way_ == Way::ReduceScatter ? &TensorShard::own : &TensorShard::whole,
               [&](const at::Tensor& packed, const at::Tensor& given) {
-                use_here(given);
+                record_stream(given);
                 copies.add(given, packed);
               });
     }
@@ -156,7 +156,7 @@ class PackedBatch {
       }
       if (side == &TensorShard::own) {
         if (const std::int64_t size = spec.range(info_.rank).size; size > 0) {
-          visit(window(buffer.own_row, column, {size}), window(given, 0, {size}));
+          visit(flat_view(buffer.own_row, column, {size}), flat_view(given, 0, {size}));
         }
         continue;
       }
@@ -164,11 +164,11 @@ class PackedBatch {
       const std::int64_t full = spec.owners() - 1;
       if (full > 0) {
         visit(buffer.rows.as_strided({full, spec.shard_size}, {buffer.width, 1}, start),
-              window(given, 0, {full, spec.shard_size}));
+              flat_view(given, 0, {full, spec.shard_size}));
       }
       const std::int64_t rest = spec.count - (full * spec.shard_size);
-      visit(window(buffer.rows, start + (full * buffer.width), {rest}),
-            window(given, full * spec.shard_size, {rest}));
+      visit(flat_view(buffer.rows, start + (full * buffer.width), {rest}),
+            flat_view(given, full * spec.shard_size, {rest}));
     }
   }
 

@@ -234,9 +234,9 @@ CompletionPtr Communicator::start(Operation operation, const char* purpose) {
     const DeviceLink& link = link_for(operation, purpose);
     c10::OptionalStreamGuard guard;
     if (const auto stream = link.stream()) {
-      follow(*stream, current_stream(link.device()), Safeguard::Input);
-      record_use(operation.input, *stream);
-      record_use(operation.output, *stream);
+      wait_stream(*stream, current_stream(link.device()), Safeguard::Input);
+      record_stream(operation.input, *stream);
+      record_stream(operation.output, *stream);
       guard.reset_stream(*stream);
     }
     const Call call = count_call(purpose, operation.signature);
@@ -310,10 +310,10 @@ CompletionPtr Communicator::launch(const Operation& operation, const DeviceLink&
   // The reducer reuses a gradient's part of a bucket once nothing holds it, whatever is recorded.
   std::vector<at::Tensor> parts{operation.input, operation.output};
   std::erase_if(parts, [](const at::Tensor& t) { return !t.defined() || !is_part(t.storage()); });
-  completion->on_wait([job = context_.job, device = link.device(), end = mark(*link.stream()),
-                       parts = std::move(parts)]() mutable {
+  completion->on_wait([job = context_.job, device = link.device(),
+                       end = record_event(*link.stream()), parts = std::move(parts)]() mutable {
     job->status().check();
-    follow(current_stream(device), *end, Safeguard::Result);
+    wait_event(current_stream(device), *end, Safeguard::Result);
     parts.clear();
   });
   return completion;

@@ -90,7 +90,7 @@ class LayeredTransport final : public Transport {
 
   void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
     barrier(call);
-    const at::Tensor wide = plain_as(data, widened(data.scalar_type()));
+    const at::Tensor wide = contiguous_as(data, widened(data.scalar_type()));
     const Call sum = stage(call, wide.scalar_type());
     within_->all_reduce(sum, wide, partial(reduction));
     if (between_) {
@@ -105,7 +105,7 @@ class LayeredTransport final : public Transport {
   void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
     barrier(call);
-    const at::Tensor terms = plain_as(input, widened(input.scalar_type()));
+    const at::Tensor terms = contiguous_as(input, widened(input.scalar_type()));
     const Call sum = stage(call, terms.scalar_type());
     const at::Tensor sums = at::empty({between_ ? terms.numel() : 0}, terms.scalar_type());
     std::vector<std::int64_t> starts(counts.size());
@@ -140,7 +140,7 @@ class LayeredTransport final : public Transport {
     }
     hand_round(call, block);
     if (counts[hosts_[own_.host][own_.place]] > 0) {
-      copy_values(output, window(block, own_start, output.sizes()));
+      copy_values(output, flat_view(block, own_start, output.sizes()));
     }
   }
 
@@ -168,8 +168,8 @@ class LayeredTransport final : public Transport {
     }
     hand_round(call, all);
     for (int rank = 0; rank < std::ssize(seats_) && !is_in_order; ++rank) {
-      copy_values(window(output, rank * count, {count}),
-                  window(all, slot_of(rank) * count, {count}));
+      copy_values(flat_view(output, rank * count, {count}),
+                  flat_view(all, slot_of(rank) * count, {count}));
     }
   }
 

@@ -259,12 +259,12 @@ void Operation::perform(Transport& transport, const GroupInfo& info, const Call&
   }
   const Reduction reduction{signature.op, divisor.value_or(info.size())};
   const auto nothing = [&] { return at::empty({0}, at::device(device()).dtype(signature.dtype)); };
-  const at::Tensor out = output.defined() ? plain(output) : nothing();
+  const at::Tensor out = output.defined() ? contiguous(output) : nothing();
   at::Tensor in;
   if (signature.kind != Kind::AllReduce) {
-    in = input.defined() ? plain(input) : nothing();
+    in = input.defined() ? contiguous(input) : nothing();
     if (overlap(in, out)) {
-      in = plain_copy(in);
+      in = contiguous_copy(in);
     }
   }
   switch (signature.kind) {

@@ -43,7 +43,7 @@ P2P::Order P2P::prepare(Direction direction, const at::Tensor& tensor, int peer,
 
 void P2P::prepare_send(Order& order, const at::Tensor& tensor) {
   order.transfer.data = tensor.is_cpu()
-                            ? plain(alias_of(tensor))
+                            ? contiguous(alias_of(tensor))
                             : order.source.emplace(tensor, HostCopy::Start::WithValues).host();
   counters_.count_send(info_->members[order.transfer.peer]);
   order.transfer.finish = [completion = order.completion, traffic = traffic_](
@@ -60,7 +60,7 @@ void P2P::prepare_receive(Order& order, const at::Tensor& tensor) {
     own = copy.host();
     order.completion->on_wait([copy = std::move(copy)]() mutable { copy.deliver(); });
   }
-  order.transfer.data = plain(own);
+  order.transfer.data = contiguous(own);
   counters_.count_receive(order.transfer.peers(*info_));
   order.transfer.finish = [completion = order.completion, own, data = order.transfer.data,
                            traffic = traffic_](int other, const std::exception_ptr& error) {

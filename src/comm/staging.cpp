@@ -12,10 +12,10 @@ HostCopy::HostCopy(const at::Tensor& tensor, Start start)
   host_ = alias_of(at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(streams)));
   if (start == Start::WithValues) {
     const at::AutoDispatchBelowADInplaceOrView unseen;
-    host_.copy_(streams ? plain(tensor_) : tensor_.cpu(), /*non_blocking=*/streams);
+    host_.copy_(streams ? contiguous(tensor_) : tensor_.cpu(), /*non_blocking=*/streams);
   }
   if (streams) {
-    last_use_ = mark(current_stream(device_));
+    last_use_ = record_event(current_stream(device_));
   }
 }
 
@@ -35,18 +35,18 @@ void HostCopy::deliver() {
     return;
   }
   const c10::Stream stream = current_stream(device_);
-  follow(stream, *last_use_, Safeguard::Result);
+  wait_event(stream, *last_use_, Safeguard::Result);
   if (!tensor.defined()) {
     return;
   }
-  record_use(tensor, stream);
+  record_stream(tensor, stream);
   const at::Tensor target =
-      is_plain(tensor) ? alias_of(tensor) : at::empty(tensor.sizes(), tensor.options());
+      is_contiguous(tensor) ? alias_of(tensor) : at::empty(tensor.sizes(), tensor.options());
   target.copy_(host, /*non_blocking=*/true);
-  if (!is_plain(tensor)) {
+  if (!is_contiguous(tensor)) {
     copy_values(tensor, target);
   }
-  last_use_ = mark(stream);
+  last_use_ = record_event(stream);
 }
 
 StagedOperation::StagedOperation(const Operation& operation) : on_host_(operation) {

@@ -11,7 +11,7 @@ namespace isograd {
 
 /// Unlike an ordinary copy, this neither fetches the target's old bytes nor evicts anything. A
 /// later store may publish the result to another thread.
-inline void copy_past_the_cache(void* to, const void* from, std::size_t bytes) {
+inline void copy_non_temporal(void* to, const void* from, std::size_t bytes) {
   auto* out = static_cast<std::byte*>(to);
   const auto* in = static_cast<const std::byte*>(from);
 #ifdef __SSE2__

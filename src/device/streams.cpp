@@ -41,7 +41,7 @@ c10::Stream side_stream(c10::Device device) {
       .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
 }
 
-EventPtr mark(c10::Stream stream) {
+EventPtr record_event(c10::Stream stream) {
   EventPtr event(new c10::Event(stream.device_type()), [device = stream.device()](c10::Event* old) {
     try {
       const c10::DeviceGuard guard(device);
@@ -63,40 +63,40 @@ void wait_on_host(const c10::Event& event) {
   event.synchronize();
 }
 
-void finish(c10::Stream stream, Safeguard reason) {
+void synchronize(c10::Stream stream, Safeguard reason) {
   if (applies(reason)) {
     stream.synchronize();
   }
 }
 
-void follow(c10::Stream stream, const c10::Event& event, Safeguard reason) {
+void wait_event(c10::Stream stream, const c10::Event& event, Safeguard reason) {
   if (applies(reason)) {
     event.block(stream);
   }
 }
 
-void follow(c10::Stream stream, c10::Stream earlier, Safeguard reason) {
+void wait_stream(c10::Stream stream, c10::Stream earlier, Safeguard reason) {
   if (stream != earlier) {
-    follow(stream, *mark(earlier), reason);
+    wait_event(stream, *record_event(earlier), reason);
   }
 }
 
-void record_use(const at::Tensor& tensor, c10::Stream stream) {
+void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (!tensor.defined() || tensor.device() != stream.device() || !applies(Safeguard::Memory)) {
     return;
   }
   if (tensor.is_sparse()) {
-    record_use(tensor._indices(), stream);
-    record_use(tensor._values(), stream);
+    record_stream(tensor._indices(), stream);
+    record_stream(tensor._values(), stream);
   } else if (tensor.has_storage() && !is_sealed(tensor)) {
     c10::impl::VirtualGuardImpl(stream.device_type())
         .recordDataPtrOnStream(whole_of(tensor.storage()).data_ptr(), stream);
   }
 }
 
-void use_here(const at::Tensor& tensor) {
+void record_stream(const at::Tensor& tensor) {
   if (tensor.defined() && has_streams(tensor.device())) {
-    record_use(tensor, current_stream(tensor.device()));
+    record_stream(tensor, current_stream(tensor.device()));
   }
 }
 
@@ -115,7 +115,7 @@ bool StreamSet::join() {
   add();
   const c10::Stream current = current_stream(device_);
   for (const c10::Stream stream : streams_) {
-    follow(current, stream, Safeguard::Gradients);
+    wait_stream(current, stream, Safeguard::Gradients);
   }
   return streams_.size() > 1;
 }

@@ -24,7 +24,7 @@ c10::Stream side_stream(c10::Device device);
 
 using EventPtr = std::shared_ptr<c10::Event>;
 /// An event that ends when the work now on `stream` has.
-EventPtr mark(c10::Stream stream);
+EventPtr record_event(c10::Stream stream);
 /// These, and dropping an `EventPtr`, are safe on a thread that has chosen no device, where CUDA
 /// would otherwise take memory on device 0.
 bool has_ended(const c10::Event& event);
@@ -43,14 +43,14 @@ enum class Safeguard : std::uint8_t {
 };
 
 /// Puts `stream`'s later work behind `event`. The host does not wait.
-void follow(c10::Stream stream, const c10::Event& event, Safeguard reason);
-void follow(c10::Stream stream, c10::Stream earlier, Safeguard reason);
+void wait_event(c10::Stream stream, const c10::Event& event, Safeguard reason);
+void wait_stream(c10::Stream stream, c10::Stream earlier, Safeguard reason);
 /// Puts all later work on any stream behind that now on `stream`, by blocking.
-void finish(c10::Stream stream, Safeguard reason);
+void synchronize(c10::Stream stream, Safeguard reason);
 /// Tells the allocator that `stream` uses `tensor`, which may be undefined, sparse or on the CPU.
-void record_use(const at::Tensor& tensor, c10::Stream stream);
+void record_stream(const at::Tensor& tensor, c10::Stream stream);
 /// The same for the current stream of the tensor's device, if it has streams.
-void use_here(const at::Tensor& tensor);
+void record_stream(const at::Tensor& tensor);
 
 /// Leaves `safeguard` out in this process, so that a test can show that it would notice.
 void omit_for_test(Safeguard safeguard);

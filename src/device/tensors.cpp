@@ -47,27 +47,27 @@ at::Tensor alias_of(const at::Tensor& tensor) {
   return alias;
 }
 
-at::Tensor window(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes) {
+at::Tensor flat_view(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes) {
   at::Tensor alias = on_storage_of(tensor);
   alias.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   alias.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset() + begin);
   return alias;
 }
 
-bool is_plain(const at::Tensor& tensor) {
+bool is_contiguous(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-at::Tensor plain_copy(const at::Tensor& tensor) {
+at::Tensor contiguous_copy(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options()).copy_(alias_of(tensor));
 }
 
-at::Tensor plain(const at::Tensor& tensor) {
-  return is_plain(tensor) ? tensor : plain_copy(tensor);
+at::Tensor contiguous(const at::Tensor& tensor) {
+  return is_contiguous(tensor) ? tensor : contiguous_copy(tensor);
 }
 
-at::Tensor plain_as(const at::Tensor& tensor, at::ScalarType dtype) {
-  if (has_elements_in_memory(tensor) && is_plain(tensor) && tensor.scalar_type() == dtype) {
+at::Tensor contiguous_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  if (has_elements_in_memory(tensor) && is_contiguous(tensor) && tensor.scalar_type() == dtype) {
     return alias_of(tensor);
   }
   at::Tensor copy = at::empty(tensor.sizes(), at::device(tensor.device()).dtype(dtype));
@@ -88,7 +88,7 @@ void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {
   } else if (to.is_cpu() && laid_out_alike(to, from) &&
              (to.nbytes() < kParallelCopyBytes || at::get_num_threads() == 1)) {
     if (read == NextRead::Late) {
-      copy_past_the_cache(to.data_ptr(), from.const_data_ptr(), to.nbytes());
+      copy_non_temporal(to.data_ptr(), from.const_data_ptr(), to.nbytes());
     } else {
       std::memmove(to.data_ptr(), from.const_data_ptr(), to.nbytes());
     }

@@ -15,15 +15,15 @@ namespace isograd {
 at::Tensor alias_of(const at::Tensor& tensor);
 
 /// As `alias_of`, for the elements of a plain tensor from `begin` on, in a shape of `sizes`.
-at::Tensor window(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes);
+at::Tensor flat_view(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes);
 
 /// Whether the elements lie in row-major order, as they are to be read.
-bool is_plain(const at::Tensor& tensor);
-at::Tensor plain_copy(const at::Tensor& tensor);
+bool is_contiguous(const at::Tensor& tensor);
+at::Tensor contiguous_copy(const at::Tensor& tensor);
 /// `tensor` if it is plain, and otherwise a plain copy.
-at::Tensor plain(const at::Tensor& tensor);
+at::Tensor contiguous(const at::Tensor& tensor);
 /// A plain alias or copy with elements of `dtype`, of a tensor that may be sparse.
-at::Tensor plain_as(const at::Tensor& tensor, at::ScalarType dtype);
+at::Tensor contiguous_as(const at::Tensor& tensor, at::ScalarType dtype);
 
 /// float32 for the narrower floats, and `dtype` itself for any other.
 at::ScalarType widened(at::ScalarType dtype);

@@ -14,7 +14,7 @@
 namespace isograd {
 namespace {
 
-using Total = Ballot::Total;
+using Total = StepSummary::Total;
 
 /// The squares of 65,535 such checksums add up to less than 2^63.
 constexpr int kChecksumBits = 23;
@@ -39,7 +39,7 @@ std::vector<at::Tensor> pieces_of(const std::vector<at::Tensor>& parameters, std
     const std::int64_t first = std::max<std::int64_t>(begin, 0);
     const std::int64_t count = std::min(end, parameter.numel()) - first;
     if (count > 0 && is_checked(parameter)) {
-      pieces.push_back(window(parameter, first, {count}));
+      pieces.push_back(flat_view(parameter, first, {count}));
     }
     begin -= parameter.numel();
     end -= parameter.numel();
@@ -55,7 +55,7 @@ at::Tensor sum_of_bits(const at::Tensor& piece) {
 
 }  // namespace
 
-void DriftCheck::vote(Ballot& ballot) {
+void DriftCheck::vote(StepSummary& summary) {
   if (standing_ == Standing::Exempt) {
     return;
   }
@@ -80,14 +80,14 @@ void DriftCheck::vote(Ballot& ballot) {
     hash = c10::hash_combine(hash, checksum(pending_.front().second.host()));
   }
   const auto value = static_cast<std::int64_t>(hash % (std::uint64_t{1} << kChecksumBits));
-  ballot.set(Total::Checksums, 1);
-  ballot.set(Total::ChecksumSum, value);
-  ballot.set(Total::ChecksumSquares, value * value);
+  summary.set(Total::Checksums, 1);
+  summary.set(Total::ChecksumSum, value);
+  summary.set(Total::ChecksumSquares, value * value);
 }
 
-void DriftCheck::end_step(const Ballot& result, bool is_running) {
+void DriftCheck::end_step(const StepSummary& result, bool is_running) {
   ++step_;
-  if (!is_running && standing_ == Standing::Sound && result.any(Ballot::Claim::Running)) {
+  if (!is_running && standing_ == Standing::Sound && result.any(StepSummary::Claim::Running)) {
     standing_ = Standing::HasJoined;
   }
   // Their variance is zero only if all are equal, and every rank comes to the same verdict.

@@ -5,8 +5,8 @@
 
 #include "comm/communicator.h"
 #include "comm/staging.h"
-#include "gradients/ballot.h"
 #include "gradients/model.h"
+#include "gradients/step_summary.h"
 
 namespace isograd {
 
@@ -23,10 +23,10 @@ class DriftCheck {
       : comm_(comm), snapshot_(snapshot) {}
 
   /// Local. For a rank that has not joined.
-  void vote(Ballot& ballot);
+  void vote(StepSummary& summary);
   /// Collective if the checksums differ, and then fails the job. A difference only on ranks that
   /// have once joined gets a warning, since their optimizers have missed steps.
-  void end_step(const Ballot& result, bool is_running);
+  void end_step(const StepSummary& result, bool is_running);
 
  private:
   enum class Standing : std::uint8_t { Sound, HasJoined, Exempt };

@@ -18,7 +18,7 @@ bool is_finite(const at::Tensor& gradient) {
   }
   const at::Tensor dense = gradient.is_cpu() && gradient.is_non_overlapping_and_dense()
                                ? gradient
-                               : plain_copy(gradient.detach().cpu());
+                               : contiguous_copy(gradient.detach().cpu());
   return are_finite(static_cast<const std::byte*>(dense.const_data_ptr()), dense.numel(),
                     dense.scalar_type());
 }

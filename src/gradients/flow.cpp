@@ -12,7 +12,7 @@
 namespace isograd {
 namespace {
 
-using Mark = Ballot::Mark;
+using Mark = StepSummary::Mark;
 
 constexpr const char* kPurpose = "the reduction of gradients in backward()";
 
@@ -22,13 +22,13 @@ void average(const CallScope& scope, const at::Tensor& tensor, double divisor) {
   scope.perform(operation);
 }
 
-bool needs_bucket(const Ballot& result, std::size_t parameter) {
+bool needs_bucket(const StepSummary& result, std::size_t parameter) {
   return result.any(parameter, Mark::Used) && result.any(parameter, Mark::Dense);
 }
 
 }  // namespace
 
-void count_ahead(Communicator& comm, Ballot opening, Divisor divisor,
+void count_ahead(Communicator& comm, StepSummary opening, Divisor divisor,
                  std::shared_ptr<double> result) {
   comm.start(kPurpose, [opening = std::move(opening), divisor,
                         result = std::move(result)](const CallScope& scope) {
@@ -68,7 +68,7 @@ void GradientFlow::begin_pass(Pace pace) {
   }
 }
 
-void GradientFlow::open(Ballot opening, Divisor divisor) {
+void GradientFlow::open(StepSummary opening, Divisor divisor) {
   early_divisor_ = std::make_shared<double>(1);
   const auto on_cpu = [](const Bucket& bucket) { return bucket.plan().device.is_cpu(); };
   if (std::ranges::any_of(std::span(store_.buckets()).first(early_), on_cpu)) {
@@ -138,7 +138,7 @@ void GradientFlow::keep(std::size_t parameter) {
 
 void GradientFlow::restore(std::size_t parameter) {
   if (const at::Tensor kept = std::exchange(states_[parameter].kept, {}); kept.defined()) {
-    use_here(kept);
+    record_stream(kept);
     copy_values(store_.slot(parameter), kept);
   }
 }
@@ -198,26 +198,26 @@ void GradientFlow::flush_anything() {
   }
 }
 
-void GradientFlow::vote(Ballot& ballot) const {
+void GradientFlow::vote(StepSummary& summary) const {
   for (std::size_t parameter = 0; parameter < states_.size(); ++parameter) {
     const State& state = states_[parameter];
     const at::Tensor& gradient = parameters_[parameter].grad();
     if (state.fresh && gradient.defined()) {
-      ballot.mark(parameter, Mark::Used);
+      summary.mark(parameter, Mark::Used);
     }
     if (state.sent || (gradient.defined() && !gradient.is_sparse())) {
-      ballot.mark(parameter, Mark::Dense);
+      summary.mark(parameter, Mark::Dense);
     }
     if (state.sent) {
-      ballot.mark(parameter, Mark::Late);
+      summary.mark(parameter, Mark::Late);
     }
     if (arrivals_.is_irregular(parameter)) {
-      ballot.mark(parameter, Mark::Irregular);
+      summary.mark(parameter, Mark::Irregular);
     }
   }
 }
 
-void GradientFlow::complete(const Ballot& result, double divisor) {
+void GradientFlow::complete(const StepSummary& result, double divisor) {
   std::vector<bool> due(states_.size());
   for (std::size_t parameter = 0; parameter < due.size(); ++parameter) {
     due[parameter] = needs_bucket(result, parameter);
@@ -235,7 +235,7 @@ void GradientFlow::complete(const Ballot& result, double divisor) {
   end_step();
 }
 
-void GradientFlow::finish_early(const Ballot& result, double divisor, std::vector<bool>& due) {
+void GradientFlow::finish_early(const StepSummary& result, double divisor, std::vector<bool>& due) {
   const int ranks = comm_.info().size();
   for (std::size_t index = 0; index < sent_.size(); ++index) {
     Bucket& bucket = store_.buckets()[index];
@@ -269,7 +269,7 @@ void GradientFlow::add_late(std::size_t parameter, double divisor) {
   store_.slot(parameter).add_(late);
 }
 
-void GradientFlow::update_plan(const Ballot& result) {
+void GradientFlow::update_plan(const StepSummary& result) {
   bool changed = false;
   for (PlanEntry& entry : entries_) {
     if (entry.regular && result.any(entry.parameter, Mark::Irregular)) {

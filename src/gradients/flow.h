@@ -10,8 +10,8 @@
 
 #include "gradients/arrivals.h"
 #include "gradients/backward.h"
-#include "gradients/ballot.h"
 #include "gradients/gradient_store.h"
+#include "gradients/step_summary.h"
 #include "gradients/weighting.h"
 
 namespace isograd {
@@ -23,7 +23,7 @@ using BucketHook = std::function<void(std::size_t index, std::size_t buckets, Bu
 
 /// Starts a count of `opening`, which sets `result` to the divisor before the communicator's next
 /// call.
-void count_ahead(Communicator& comm, Ballot opening, Divisor divisor,
+void count_ahead(Communicator& comm, StepSummary opening, Divisor divisor,
                  std::shared_ptr<double> result);
 
 /// Takes one model's gradients through a step: into their buckets, across the ranks, and back.
@@ -54,7 +54,7 @@ class GradientFlow {
   void begin_pass(Pace pace);
   /// Lets the early buckets of this pass leave, after a count of `opening` that gives their
   /// divisor.
-  void open(Ballot opening, Divisor divisor);
+  void open(StepSummary opening, Divisor divisor);
   void before_gradient(std::size_t parameter, const at::Tensor& gradient);
   void after_gradient(std::size_t parameter);
   /// Counts every gradient that exists as part of this step.
@@ -68,9 +68,9 @@ class GradientFlow {
   void flush_blanks();
   /// As `flush_blanks`, before an abort. Short of memory, it sends the buckets as they are.
   void flush_anything();
-  void vote(Ballot& ballot) const;
+  void vote(StepSummary& summary) const;
   /// Collective. Leaves the reduced gradients in the parameters.
-  void complete(const Ballot& result, double divisor);
+  void complete(const StepSummary& result, double divisor);
   /// Ends the step, and clears all gradients. Buckets may still be in flight.
   void abort(Clearing clearing);
 
@@ -95,9 +95,9 @@ class GradientFlow {
   void clear_gradients();
   void keep(std::size_t parameter);
   void restore(std::size_t parameter);
-  void finish_early(const Ballot& result, double divisor, std::vector<bool>& due);
+  void finish_early(const StepSummary& result, double divisor, std::vector<bool>& due);
   void add_late(std::size_t parameter, double divisor);
-  void update_plan(const Ballot& result);
+  void update_plan(const StepSummary& result);
   void apply_plan();
   void reduce_deferred(const std::vector<bool>& due, double divisor);
   void reduce_sparse(std::size_t parameter, double divisor);

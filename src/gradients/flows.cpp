@@ -33,7 +33,7 @@ void Flows::begin_pass(GradientFlow::Pace pace) {
   }
 }
 
-void Flows::open(const Ballot& opening, Divisor divisor) {
+void Flows::open(const StepSummary& opening, Divisor divisor) {
   whole_->open(opening, divisor);
   if (sharded_) {
     sharded_->open(opening, divisor);
@@ -94,15 +94,15 @@ void Flows::flush_anything() {
   }
 }
 
-void Flows::vote(Ballot& ballot) const {
-  whole_->vote(ballot);
+void Flows::vote(StepSummary& summary) const {
+  whole_->vote(summary);
   if (sharded_) {
-    Ballot rest = ballot.from(first_sharded_);
+    StepSummary rest = summary.from(first_sharded_);
     sharded_->vote(rest);
   }
 }
 
-void Flows::complete(const Ballot& result, double divisor) {
+void Flows::complete(const StepSummary& result, double divisor) {
   whole_->complete(result, divisor);
   if (sharded_) {
     sharded_->complete(result.from(first_sharded_), divisor);

@@ -21,7 +21,7 @@ class Flows {
   void set_hook(BucketHook hook) { whole_->set_hook(std::move(hook)); }
 
   void begin_pass(GradientFlow::Pace pace);
-  void open(const Ballot& opening, Divisor divisor);
+  void open(const StepSummary& opening, Divisor divisor);
   void before_gradient(std::size_t parameter, const at::Tensor& gradient);
   void after_gradient(std::size_t parameter);
   /// From here on the plan no longer fits the model. Gradients stay where autograd puts them, for
@@ -37,8 +37,8 @@ class Flows {
 
   void flush();
   void flush_anything();
-  void vote(Ballot& ballot) const;
-  void complete(const Ballot& result, double divisor);
+  void vote(StepSummary& summary) const;
+  void complete(const StepSummary& result, double divisor);
   void abort(Clearing clearing);
 
   [[nodiscard]] bool is_open() const { return whole_->is_open(); }

@@ -120,7 +120,7 @@ void GradientStore::note_filled(std::size_t bucket) {
 
 void GradientStore::record_uses(Bucket& bucket) {
   for (const c10::Stream stream : streams_->streams()) {
-    record_use(bucket.flat(), stream);
+    record_stream(bucket.flat(), stream);
   }
 }
 
@@ -131,7 +131,7 @@ void GradientStore::acquire(std::size_t bucket) {
   record_uses(buckets_[bucket]);
   const c10::Stream stream = current_stream(streams_->device());
   for (const BucketPlan::Slot& slot : buckets_[bucket].plan().slots) {
-    record_use(entries_[slot.parameter].parameter.grad(), stream);
+    record_stream(entries_[slot.parameter].parameter.grad(), stream);
   }
 }
 
@@ -146,7 +146,7 @@ void GradientStore::acquire_all() {
   }
   const c10::Stream stream = current_stream(streams_->device());
   for (const Entry& entry : entries_) {
-    record_use(entry.parameter.grad(), stream);
+    record_stream(entry.parameter.grad(), stream);
   }
 }
 

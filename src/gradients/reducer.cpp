@@ -15,7 +15,7 @@
 namespace isograd {
 namespace {
 
-using Claim = Ballot::Claim;
+using Claim = StepSummary::Claim;
 
 constexpr const char* kClosing = "the exchange at the end of backward()";
 
@@ -171,7 +171,7 @@ void Reducer::enter_pass(Forward forward) {
     }
   }
   if (sync_ && forward == Forward::Synchronised && !flow_->is_open()) {
-    flow_->open(blank_ballot(0), weighting_.divisor());
+    flow_->open(blank_summary(0), weighting_.divisor());
   }
 }
 
@@ -235,12 +235,12 @@ void Reducer::abort_backward(Clearing clearing) noexcept {
       options_.sharding->abort_pass();
     }
     if (!flow_->is_open()) {
-      flow_->open(blank_ballot(0), weighting_.divisor());
+      flow_->open(blank_summary(0), weighting_.divisor());
     }
     flow_->flush_anything();
-    Ballot ballot = blank_ballot(snapshot_.parameters().size());
-    ballot.claim(Claim::Aborted);
-    comm_->start(kClosing, [ballot](const CallScope& scope) { ballot.count(scope); });
+    StepSummary summary = blank_summary(snapshot_.parameters().size());
+    summary.claim(Claim::Aborted);
+    comm_->start(kClosing, [summary](const CallScope& scope) { summary.count(scope); });
   } catch (const std::exception& error) {
     give_up(comm_->job(), "to abort a step", error);
   }
@@ -263,7 +263,7 @@ void Reducer::end_step() {
 bool Reducer::step_without_a_pass() {
   inspect_model();
   flow_->begin_pass(pace());
-  flow_->open(blank_ballot(0), weighting_.divisor());
+  flow_->open(blank_summary(0), weighting_.divisor());
   return close();
 }
 
@@ -288,34 +288,34 @@ bool Reducer::shadow_step() {
   }
 }
 
-Ballot Reducer::blank_ballot(std::size_t parameters) const {
-  Ballot ballot(comm_->info(), parameters);
+StepSummary Reducer::blank_summary(std::size_t parameters) const {
+  StepSummary summary(comm_->info(), parameters);
   if (running_) {
-    ballot.claim(Claim::Running);
+    summary.claim(Claim::Running);
   }
-  weighting_.vote(ballot);
-  return ballot;
+  weighting_.vote(summary);
+  return summary;
 }
 
-Ballot Reducer::exchange() {
-  Ballot ballot = blank_ballot(snapshot_.parameters().size());
+StepSummary Reducer::exchange() {
+  StepSummary summary = blank_summary(snapshot_.parameters().size());
   if (flow_->is_suspended()) {
-    ballot.claim(Claim::ModelChanged);
+    summary.claim(Claim::ModelChanged);
   }
-  flow_->vote(ballot);
+  flow_->vote(summary);
   if (drift_ && running_ && !flow_->is_suspended()) {
-    drift_->vote(ballot);
+    drift_->vote(summary);
   }
-  ballot.set(Ballot::Total::BufferFingerprint, fingerprint(buffers_));
-  comm_->run(kClosing, [&](const CallScope& scope) { ballot.count(scope); });
-  return ballot;
+  summary.set(StepSummary::Total::BufferFingerprint, fingerprint(buffers_));
+  comm_->run(kClosing, [&](const CallScope& scope) { summary.count(scope); });
+  return summary;
 }
 
 bool Reducer::close() {
   const c10::NoGradGuard no_grad;
   try {
     flow_->flush();
-    Ballot result = exchange();
+    StepSummary result = exchange();
     refuse_bad_step(result);
     if (result.any(Claim::ModelChanged)) {
       adopt_changed_model(result);
@@ -344,7 +344,7 @@ bool Reducer::close() {
   }
 }
 
-void Reducer::refuse_bad_step(const Ballot& result) const {
+void Reducer::refuse_bad_step(const StepSummary& result) const {
   const GroupInfo& info = comm_->info();
   if (result.any(Claim::Aborted)) {
     throw StepAbortedError(describe_abort(in_the_job(info, result.ranks(Claim::Aborted))));
@@ -358,7 +358,7 @@ void Reducer::refuse_bad_step(const Ballot& result) const {
   }
 }
 
-void Reducer::adopt_changed_model(const Ballot& result) {
+void Reducer::adopt_changed_model(const StepSummary& result) {
   const bool changed_everywhere =
       std::ssize(result.ranks(Claim::ModelChanged)) == comm_->info().size();
   const bool spoilt = !changed_everywhere && flow_->has_early_buckets();
@@ -379,11 +379,11 @@ void Reducer::adopt_changed_model(const Ballot& result) {
   }
 }
 
-void Reducer::broadcast_buffers(const Ballot& result) {
+void Reducer::broadcast_buffers(const StepSummary& result) {
   const std::vector<at::Tensor> buffers = std::exchange(buffers_, {});
   const std::vector<int> running = result.ranks(Claim::Running);
   const std::int64_t expected = std::int64_t{fingerprint(buffers)} * comm_->info().size();
-  if (result.total(Ballot::Total::BufferFingerprint) != expected) {
+  if (result.total(StepSummary::Total::BufferFingerprint) != expected) {
     const std::vector<std::string> lines = describe_buffers(*model_);
     comm_->run("the comparison of the models", [&](const CallScope& scope) {
       require_equal(scope, lines, "Turn broadcast_buffers off if the ranks' buffers may differ.");

@@ -112,13 +112,13 @@ class Reducer final : GradientListener, public BackwardListener {
   void enter_pass(Forward forward);
   void inspect_model();
   [[nodiscard]] GradientFlow::Pace pace() const;
-  [[nodiscard]] Ballot blank_ballot(std::size_t parameters) const;
-  Ballot exchange();
+  [[nodiscard]] StepSummary blank_summary(std::size_t parameters) const;
+  StepSummary exchange();
   /// Returns whether any rank was running.
   bool close();
-  void refuse_bad_step(const Ballot& result) const;
-  void adopt_changed_model(const Ballot& result);
-  void broadcast_buffers(const Ballot& result);
+  void refuse_bad_step(const StepSummary& result) const;
+  void adopt_changed_model(const StepSummary& result);
+  void broadcast_buffers(const StepSummary& result);
   void drop_step(Clearing clearing = Clearing::Now);
 
   /// Not `enable_shared_from_this`, with which pybind11 would ignore the binding's own deleter.

@@ -129,7 +129,7 @@ void Reducer::connect() {
   }
   if (has_streams(snapshot_.device())) {
     // The first forward pass may use any stream.
-    finish(current_stream(snapshot_.device()), Safeguard::Result);
+    synchronize(current_stream(snapshot_.device()), Safeguard::Result);
     comm_->job().status().check();
   }
   if (options_.check_drift && comm_->info().size() > 1) {

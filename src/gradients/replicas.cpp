@@ -42,7 +42,7 @@ void broadcast_parcel(const CallScope& scope, std::span<const at::Tensor> tensor
     scope.perform(Operation::broadcast(scope.info(), parcel, root));
   }
   for (const at::Tensor& tensor : tensors) {
-    const at::Tensor dense = plain(tensor);
+    const at::Tensor dense = contiguous(tensor);
     if (sending) {
       std::memcpy(position, dense.const_data_ptr(), dense.nbytes());
     } else {
@@ -125,7 +125,7 @@ std::vector<std::string> describe_values(const ParameterSnapshot& snapshot) {
 }
 
 std::uint64_t checksum(const at::Tensor& tensor) {
-  const at::Tensor dense = plain(tensor.cpu());
+  const at::Tensor dense = contiguous(tensor.cpu());
   return XXH3_64bits(dense.const_data_ptr(), dense.nbytes());
 }
 

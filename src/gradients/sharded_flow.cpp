@@ -11,7 +11,7 @@
 namespace isograd {
 namespace {
 
-using Mark = Ballot::Mark;
+using Mark = StepSummary::Mark;
 
 constexpr const char* kShardedPurpose = "the reduction of sharded gradients in backward()";
 
@@ -90,7 +90,7 @@ void ShardedFlow::begin_pass(Pace pace) {
   }
 }
 
-void ShardedFlow::open(Ballot opening, Divisor divisor) {
+void ShardedFlow::open(StepSummary opening, Divisor divisor) {
   early_divisor_ = std::make_shared<double>(1);
   if (!early_.empty()) {
     count_ahead(*comm_, std::move(opening), divisor, early_divisor_);
@@ -131,7 +131,7 @@ void ShardedFlow::before_gradient(std::size_t parameter, const at::Tensor& gradi
   at::Tensor local = std::exchange(attach(parameter).local, {});
   Entry& entry = entries_[parameter];
   if (local.defined() && has_streams(local.device()) && streams_->join()) {
-    use_here(local);
+    record_stream(local);
   }
   entry.parameter.mutable_grad() = std::move(local);
   entry.fresh = true;
@@ -178,9 +178,9 @@ ShardBatch ShardedFlow::ship(const BucketPlan& bucket, Landing& landing) {
     TensorShard shard{.spec = gradient.spec(), .own = gradient.claim(bucket.dtype)};
     if (const at::Tensor local = std::exchange(gradient.local, {}); local.defined()) {
       if (other_streams) {
-        use_here(local);
+        record_stream(local);
       }
-      shard.whole = plain_as(local, bucket.dtype);
+      shard.whole = contiguous_as(local, bucket.dtype);
     }
     landing.emplace_back(slot.parameter, at::Tensor());
     if (!shard.own.defined()) {
@@ -277,23 +277,23 @@ void ShardedFlow::flush_blanks() {
   }
 }
 
-void ShardedFlow::vote(Ballot& ballot) const {
+void ShardedFlow::vote(StepSummary& summary) const {
   for (std::size_t parameter = 0; parameter < entries_.size(); ++parameter) {
     const Entry& entry = entries_[parameter];
     const ShardedGradient* gradient = ShardedGradient::of(entry.parameter.grad());
     if (entry.fresh && gradient != nullptr) {
-      ballot.mark(parameter, Mark::Used);
+      summary.mark(parameter, Mark::Used);
     }
     if (gradient != nullptr && gradient->local.defined()) {
-      ballot.mark(parameter, Mark::Late);
+      summary.mark(parameter, Mark::Late);
     }
     if (arrivals_.is_irregular(parameter)) {
-      ballot.mark(parameter, Mark::Irregular);
+      summary.mark(parameter, Mark::Irregular);
     }
   }
 }
 
-void ShardedFlow::complete(const Ballot& result, double divisor) {
+void ShardedFlow::complete(const StepSummary& result, double divisor) {
   while (!in_flight_.empty()) {
     finish_oldest();
   }
@@ -317,7 +317,7 @@ void ShardedFlow::complete(const Ballot& result, double divisor) {
   end_step();
 }
 
-void ShardedFlow::update_plan(const Ballot& result) {
+void ShardedFlow::update_plan(const StepSummary& result) {
   const auto is_used = [&](std::size_t index) { return result.any(index, Mark::Used); };
   if (std::ranges::none_of(order_, is_used)) {
     return;

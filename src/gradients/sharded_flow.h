@@ -29,7 +29,7 @@ class ShardedFlow {
               std::shared_ptr<Communicator> comm, const GradientFlow::Options& options);
 
   void begin_pass(Pace pace);
-  void open(Ballot opening, Divisor divisor);
+  void open(StepSummary opening, Divisor divisor);
   void before_gradient(std::size_t parameter, const at::Tensor& gradient);
   void after_gradient(std::size_t parameter);
   void include_all();
@@ -40,8 +40,8 @@ class ShardedFlow {
   /// Sends up to `count` early buckets. It may block, so all ranks must be about to send as many.
   void flush(std::size_t count = SIZE_MAX);
   void flush_blanks();
-  void vote(Ballot& ballot) const;
-  void complete(const Ballot& result, double divisor);
+  void vote(StepSummary& summary) const;
+  void complete(const StepSummary& result, double divisor);
   void abort(Clearing clearing);
 
   [[nodiscard]] bool has_early_buckets() const { return !early_.empty(); }
@@ -74,7 +74,7 @@ class ShardedFlow {
   void start(const BucketPlan& bucket);
   void finish_oldest();
   void send_full_buckets();
-  void update_plan(const Ballot& result);
+  void update_plan(const StepSummary& result);
   [[nodiscard]] Plan plan_for(const std::vector<std::size_t>& parameters) const;
   void set_early(const std::vector<std::size_t>& parameters);
   void clear_gradients();

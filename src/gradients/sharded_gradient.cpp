@@ -4,7 +4,7 @@
 #include <isograd/error.h>
 #include <torch/library.h>
 
-#include "device/lasting.h"
+#include "device/huge_pages.h"
 #include "device/streams.h"
 
 namespace isograd {
@@ -84,10 +84,10 @@ ShardedGradient::ShardedGradient(const at::Tensor& parameter, const ShardSpec& s
 
 const at::Tensor& ShardedGradient::memory() {
   if (!own_.defined()) {
-    own_ = alias_of(lasting(sizes_, options_));
+    own_ = alias_of(empty_huge_pages(sizes_, options_));
   }
   if (has_streams(options_.device())) {
-    use_here(own_);
+    record_stream(own_);
   }
   return own_;
 }
@@ -111,8 +111,8 @@ at::Tensor ShardedGradient::claim(at::ScalarType dtype) {
 void ShardedGradient::add(const at::Tensor& range) {
   const bool had_values = std::exchange(has_values_, true);
   if (range.defined()) {
-    use_here(range);
-    const at::Tensor shaped = window(range, 0, sizes_);
+    record_stream(range);
+    const at::Tensor shaped = flat_view(range, 0, sizes_);
     had_values ? memory().add_(shaped) : memory().copy_(shaped);
   }
 }

@@ -10,8 +10,8 @@
 namespace isograd {
 namespace {
 
-using Claim = Ballot::Claim;
-using Total = Ballot::Total;
+using Claim = StepSummary::Claim;
+using Total = StepSummary::Total;
 
 bool is_zero(const at::Tensor& gradient) {
   if (!gradient.defined()) {
@@ -31,22 +31,22 @@ std::int64_t version_of(const at::Tensor& gradient) {
 
 }  // namespace
 
-std::int64_t Divisor::samples(const Ballot& ballot) const {
-  return ballot.total(Total::Samples) + (ballot.total(Total::Carried) > 0 ? carried_samples : 0);
+std::int64_t Divisor::samples(const StepSummary& summary) const {
+  return summary.total(Total::Samples) + (summary.total(Total::Carried) > 0 ? carried_samples : 0);
 }
 
-double Divisor::of(const Ballot& ballot) const {
-  if (ballot.any(Claim::Counted)) {
+double Divisor::of(const StepSummary& summary) const {
+  if (summary.any(Claim::Counted)) {
     // A sum over no samples is zero already.
-    return static_cast<double>(std::max<std::int64_t>(samples(ballot), 1));
+    return static_cast<double>(std::max<std::int64_t>(samples(summary), 1));
   }
   if (mean == Mean::None) {
     return 1;
   }
-  if (mean == Mean::OverAllRanks || !ballot.any(Claim::Running)) {
+  if (mean == Mean::OverAllRanks || !summary.any(Claim::Running)) {
     return ranks;
   }
-  return static_cast<double>(ballot.ranks(Claim::Contributing).size());
+  return static_cast<double>(summary.ranks(Claim::Contributing).size());
 }
 
 bool Weighting::were_cleared(std::span<const at::Tensor> parameters) const {
@@ -94,27 +94,27 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   const auto on_accelerator = [](const at::Tensor& tensor) { return has_streams(tensor.device()); };
   if (const auto found = std::ranges::find_if(parameters, on_accelerator);
       found != parameters.end()) {
-    finish(current_stream(found->device()), Safeguard::Gradients);
+    synchronize(current_stream(found->device()), Safeguard::Gradients);
   }
   carrying_ = factor > 0;
   return carrying_;
 }
 
-void Weighting::vote(Ballot& ballot) const {
+void Weighting::vote(StepSummary& summary) const {
   if (counted_) {
-    ballot.claim(Claim::Counted);
+    summary.claim(Claim::Counted);
   }
   if (uncounted_) {
-    ballot.claim(Claim::Uncounted);
+    summary.claim(Claim::Uncounted);
   }
   if (counted_ || uncounted_) {
-    ballot.claim(Claim::Contributing);
+    summary.claim(Claim::Contributing);
   }
-  ballot.set(Total::Samples, samples_);
-  ballot.set(Total::Carried, carrying_ ? 1 : 0);
+  summary.set(Total::Samples, samples_);
+  summary.set(Total::Carried, carrying_ ? 1 : 0);
 }
 
-void Weighting::end_pass(std::span<const at::Tensor> parameters, const Ballot* result) {
+void Weighting::end_pass(std::span<const at::Tensor> parameters, const StepSummary* result) {
   const bool counted = counted_;
   if (result != nullptr) {
     const std::int64_t total = result->any(Claim::Counted) ? divisor_.samples(*result) : 0;

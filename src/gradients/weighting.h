@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "gradients/ballot.h"
+#include "gradients/step_summary.h"
 
 namespace isograd {
 
@@ -21,8 +21,8 @@ struct Divisor {
   /// The samples behind the gradients that earlier steps have left.
   std::int64_t carried_samples = 0;
 
-  [[nodiscard]] std::int64_t samples(const Ballot& ballot) const;
-  [[nodiscard]] double of(const Ballot& ballot) const;
+  [[nodiscard]] std::int64_t samples(const StepSummary& summary) const;
+  [[nodiscard]] double of(const StepSummary& summary) const;
 };
 
 /// Keeps the number of samples behind the gradients, since they were last cleared.
@@ -37,9 +37,9 @@ class Weighting {
   /// Call before a pass adds to any gradient. Returns whether it has turned the gradients of an
   /// earlier counted step back into this rank's part of their sum, to be divided anew.
   bool begin_pass(std::span<const at::Tensor> parameters);
-  void vote(Ballot& ballot) const;
+  void vote(StepSummary& summary) const;
   /// Call after each pass, with the result if the pass ended a step.
-  void end_pass(std::span<const at::Tensor> parameters, const Ballot* result);
+  void end_pass(std::span<const at::Tensor> parameters, const StepSummary* result);
   /// Call when the gradients have been cleared.
   void reset();
 

@@ -170,7 +170,7 @@ std::string Holdings::compare_copies(const League& league) const {
     const Holding& holding = holdings_[league.members[index]];
     std::uint64_t sum = 0;
     if (!holding.is_buffer) {
-      const at::Tensor flat = plain(alias_of(holding.tensor)).view({-1});
+      const at::Tensor flat = contiguous(alias_of(holding.tensor)).view({-1});
       const std::int64_t stride = (flat.numel() / kSampleSize) + 1;
       sum = checksum(flat.slice(0, comparisons_ % stride, flat.numel(), stride)) +
             (holding.tensor.requires_grad() ? 1 : 0);

@@ -70,8 +70,8 @@ void Post::send(const Message& message, int to, int tag) {
   std::vector<std::int64_t> words = describe(message);
   words.resize(std::max<std::size_t>(words.size(), kFirstWords));
   const at::Tensor description = at::tensor(words);
-  start(window(description, 0, {kFirstWords}), to, tag);
-  start(window(description, kFirstWords, {description.numel() - kFirstWords}), to, tag);
+  start(flat_view(description, 0, {kFirstWords}), to, tag);
+  start(flat_view(description, kFirstWords, {description.numel() - kFirstWords}), to, tag);
   for (const at::Tensor& tensor : message.value_or(std::vector<at::Tensor>())) {
     start(tensor, to, tag);
   }

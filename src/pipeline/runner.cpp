@@ -157,7 +157,7 @@ void Runner::backward(const Action& action) {
     differentiate(action, record, *gradients);
     for (const at::Tensor& input : part > 0 ? record.inputs : Tensors()) {
       const bool has_one = input.defined() && input.grad().defined();
-      passed.push_back(has_one ? plain_as(input.grad(), input.scalar_type()) : at::Tensor());
+      passed.push_back(has_one ? contiguous_as(input.grad(), input.scalar_type()) : at::Tensor());
     }
   });
   if (part > 0) {
@@ -178,7 +178,7 @@ void Runner::differentiate(const Action& action, Record& record, const Tensors& 
     for (const Holding& holding : holdings_.all()) {
       if (holding.is_buffer && holding.parts.contains(action.part) &&
           holding.tensor.has_storage()) {
-        buffers.emplace_back(holding.tensor, plain_copy(holding.tensor));
+        buffers.emplace_back(holding.tensor, contiguous_copy(holding.tensor));
       }
     }
     const auto restore_random = c10::make_scope_exit(

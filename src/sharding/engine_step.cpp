@@ -83,7 +83,7 @@ Producer producer_of(const ShardBatch& batch, const Deferred& deferred) {
 void ShardedOptimizerImpl::widen(Entry& entry, const at::Tensor& own) {
   if (const at::ScalarType dtype = widened(own.scalar_type());
       dtype != own.scalar_type() && !entry.master.defined()) {
-    entry.master = plain_as(own, dtype);
+    entry.master = contiguous_as(own, dtype);
     aim(entry.slice, entry.master);
   }
 }
@@ -94,15 +94,15 @@ ShardedOptimizerImpl::Weights ShardedOptimizerImpl::open(Entry& entry) const {
     if (spec->spec() != entry.spec) {
       spec->repartition(entry.spec);
     }
-    weights.own = window(spec->own_to_write(), 0, entry.sizes);
+    weights.own = flat_view(spec->own_to_write(), 0, entry.sizes);
   } else {
-    weights.whole = plain(entry.parameter);
+    weights.whole = contiguous(entry.parameter);
   }
   if (!entry.spec.is_owner(rank_)) {
     return weights;
   }
   if (weights.whole.defined()) {
-    weights.own = window(weights.whole, entry.spec.range(rank_).begin, entry.sizes);
+    weights.own = flat_view(weights.whole, entry.spec.range(rank_).begin, entry.sizes);
   }
   const at::Tensor& own = weights.own;
   if (entry.master.defined() && widened(own.scalar_type()) != own.scalar_type()) {
@@ -136,9 +136,9 @@ at::Tensor ShardedOptimizerImpl::own_gradient(const Entry& entry) const {
   if (gradient.is_sparse() && !local_factory_.elementwise) {
     return gradient.detach().to(dtype);
   }
-  const at::Tensor own = window(plain_as(gradient, gradient.scalar_type()),
-                                entry.spec.range(rank_).begin, entry.sizes);
-  return own.scalar_type() == dtype ? own : plain_as(own, dtype);
+  const at::Tensor own = flat_view(contiguous_as(gradient, gradient.scalar_type()),
+                                   entry.spec.range(rank_).begin, entry.sizes);
+  return own.scalar_type() == dtype ? own : contiguous_as(own, dtype);
 }
 
 std::vector<std::string> ShardedOptimizerImpl::describe_step(const LossScale& loss_scale) const {
@@ -261,7 +261,7 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
     }
   });
   for (const auto& [entry, weights] : updates) {
-    if (weights.whole.defined() && !is_plain(entry->parameter)) {
+    if (weights.whole.defined() && !is_contiguous(entry->parameter)) {
       copy_values(entry->parameter, weights.whole);
     }
     entry->parameter.unsafeGetTensorImpl()->bump_version();

@@ -12,7 +12,7 @@
 #include <tuple>
 
 #include "base/text.h"
-#include "device/lasting.h"
+#include "device/huge_pages.h"
 #include "device/tensors.h"
 #include "sharding/fields.h"
 
@@ -132,7 +132,7 @@ class FusedOptimizer final : public LocalOptimizer {
                                                                        std::int64_t end) {
       const auto cut = [&](const std::vector<at::Tensor>& list) {
         return c10::fmap(list,
-                         [&](const auto& each) { return window(each, begin, {end - begin}); });
+                         [&](const auto& each) { return flat_view(each, begin, {end - begin}); });
       };
       kernel({cut(whole.parameters),
               cut(whole.gradients),
@@ -158,7 +158,7 @@ class FusedOptimizer final : public LocalOptimizer {
       at::Tensor& buffer = state.buffers.at(index);
       // The kernels trust their arguments, and the model may have been converted since.
       buffer = buffer.defined() ? fitted(buffer, parameter)
-                                : lasting(parameter.sizes(), parameter.options()).zero_();
+                                : empty_huge_pages(parameter.sizes(), parameter.options()).zero_();
       batch.buffers.at(index).push_back(as_real(buffer));
     }
   }

@@ -150,7 +150,7 @@ void split_weights(const at::Tensor& parameter, const std::string& name, const S
 /// The first forward pass may use any stream.
 void finish_on(c10::Device device) {
   if (has_streams(device)) {
-    finish(current_stream(device), Safeguard::Result);
+    synchronize(current_stream(device), Safeguard::Result);
   }
 }
 

@@ -75,7 +75,7 @@ void ShardedOptimizerImpl::follow_groups() {
     const ShardedParam* weights = ShardedParam::of(entry.parameter);
     if (weights != nullptr && weights->spec() == entry.spec && entry.slice.defined() &&
         !entry.master.defined() && !entry.slice.is_alias_of(weights->own())) {
-      entry.slice.set_data(window(weights->own(), 0, entry.sizes));
+      entry.slice.set_data(flat_view(weights->own(), 0, entry.sizes));
     }
   }
 }

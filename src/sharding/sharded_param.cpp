@@ -64,7 +64,7 @@ void ShardedParam::keep_own_range(const at::Tensor& whole) {
   if (!own_.defined() || own_.numel() != size) {
     own_ = alias_of(at::empty({size}, at::device(whole.device()).dtype(whole.dtype())));
   }
-  copy_values(own_, window(plain(whole), begin, {size}));
+  copy_values(own_, flat_view(contiguous(whole), begin, {size}));
 }
 
 const at::Tensor& ShardedParam::own_to_write() {
@@ -107,13 +107,13 @@ void ShardedParam::install(const at::Tensor& whole) {
   }
 }
 
-void ShardedParam::use_here() const {
-  isograd::use_here(gathered_);
+void ShardedParam::record_stream() const {
+  isograd::record_stream(gathered_);
 }
 
 void ShardedParam::release(Changes changes) {
   if (changes == Changes::Expected || gathered_version_ != version_.current_version()) {
-    use_here();
+    record_stream();
     keep_own_range(gathered_);
   }
   if (const c10::Storage storage{storage_.lock()}) {

@@ -58,7 +58,7 @@ class ShardedParam {
   /// Gives the parameter the values that have been gathered.
   void install(const at::Tensor& whole);
   /// Tells the allocator of the current stream's use of them.
-  void use_here() const;
+  void record_stream() const;
 
   enum class Changes : std::uint8_t { IfAutogradSawAny, Expected };
   /// Keeps any changes to this rank's range, and frees the rest.

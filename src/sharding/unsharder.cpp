@@ -111,9 +111,9 @@ void Unsharder::unshard(Need need, const Visit& visit) {
     throw;
   }
   if (unit.stream && *unit.stream != current_stream(unit.stream->device())) {
-    follow(current_stream(unit.stream->device()), *unit.stream, Safeguard::Result);
+    wait_stream(current_stream(unit.stream->device()), *unit.stream, Safeguard::Result);
     for (const auto& weights : unit.weights) {
-      weights->use_here();
+      weights->record_stream();
     }
   }
 }

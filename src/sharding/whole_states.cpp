@@ -63,7 +63,7 @@ std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int>
         field = at::empty(parameter.sizes(), range.options());
       }
       const auto [begin, size] = spec.range(rank);
-      window(field.toTensor(), begin, {size}).copy_(range);
+      flat_view(field.toTensor(), begin, {size}).copy_(range);
     }
   };
   impl.comm()->run("consolidate_state_dict", [&](const CallScope& scope) {

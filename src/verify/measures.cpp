@@ -38,7 +38,8 @@ Precision precision_of(at::ScalarType dtype) {
 }  // namespace
 
 at::Tensor values_of(const at::Tensor& tensor) {
-  const at::Tensor dense = plain_copy(plain_as(tensor, widened(tensor.scalar_type())).cpu());
+  const at::Tensor dense =
+      contiguous_copy(contiguous_as(tensor, widened(tensor.scalar_type())).cpu());
   return (dense.is_complex() ? at::view_as_real(dense) : dense).flatten();
 }
 

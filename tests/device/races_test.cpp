@@ -18,7 +18,7 @@ constexpr int kCalmSteps = 3;
 
 /// As a user orders streams, which no twin leaves out.
 void after(c10::Stream stream, c10::Stream earlier) {
-  mark(earlier)->block(stream);
+  record_event(earlier)->block(stream);
 }
 
 enum class Held : std::uint8_t { Accumulators, Communication };

@@ -54,7 +54,7 @@ template <typename Plain, typename Options>
   const std::vector streams{rank.new_stream(), rank.new_stream(), rank.new_stream()};
   const auto move_to = [&, guard = std::make_shared<c10::StreamGuard>(streams[0])](Stalled next) {
     const c10::Stream stream = streams.at(static_cast<std::size_t>(next));
-    mark(current_stream(rank.device))->block(stream);
+    record_event(current_stream(rank.device))->block(stream);
     guard->reset_stream(stream);
   };
   const auto model = std::make_shared<Layers>(rank.device);

@@ -105,7 +105,7 @@ TEST_P(OnTheDevice, ASteadyStepDoesNotWaitForTheDevice) {
           for (int count = 0; count < 3; ++count) {
             rig::hold(stream);
           }
-          held = mark(stream);
+          held = record_event(stream);
         }
         for (const bool sync : {false, true}) {
           trial.reducer->set_sync(sync);

@@ -49,7 +49,7 @@ void Watchdog::launch(const Call& call, c10::Stream stream, c10::function_ref<vo
   pending_.push_back(pending);
   lock.unlock();
   enqueue();
-  EventPtr end = mark(stream);
+  EventPtr end = record_event(stream);
   lock.lock();
   pending->end = std::move(end);
 }

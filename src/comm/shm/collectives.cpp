@@ -142,7 +142,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
         const int rank = (rank_ + distance) % size_;
         outputs[rank].advance(chunk_, [&](ByteSpan piece, std::size_t offset) {
           if (piece.data != nullptr && longest * size_ >= kUncachedBytes) {
-            copy_past_the_cache(piece.data, incoming(rank) + offset, piece.bytes);
+            copy_non_temporal(piece.data, incoming(rank) + offset, piece.bytes);
           } else if (piece.data != nullptr) {
             std::memcpy(piece.data, incoming(rank) + offset, piece.bytes);
           }
@@ -320,7 +320,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     for (std::size_t done = 0; done < out.bytes; done += block.size()) {
       const std::size_t bytes = std::min(block.size(), out.bytes - done);
       reduce(call, reduction, block.data(), bytes, [&](int rank) { return term_of(rank) + done; });
-      copy_past_the_cache(out.data + done, block.data(), bytes);
+      copy_non_temporal(out.data + done, block.data(), bytes);
     }
   }
 

@@ -45,7 +45,7 @@ class Cursor {
       if (piece.data == nullptr) {
         std::memset(to + offset, 0, piece.bytes);
       } else if (run_->bytes >= kStreamedBytes) {
-        copy_past_the_cache(to + offset, piece.data, piece.bytes);
+        copy_non_temporal(to + offset, piece.data, piece.bytes);
       } else {
         std::memcpy(to + offset, piece.data, piece.bytes);
       }

@@ -11,7 +11,7 @@ namespace isograd {
 
 /// An uninitialised tensor that every step will sweep. On the CPU it asks for huge pages, which
 /// spare most misses of the address cache.
-inline at::Tensor lasting(at::IntArrayRef sizes, const at::TensorOptions& options) {
+inline at::Tensor empty_huge_pages(at::IntArrayRef sizes, const at::TensorOptions& options) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   at::Tensor tensor = at::empty(sizes, options);
   if (tensor.is_cpu() && tensor.nbytes() >= kHugePage) {

@@ -1,4 +1,4 @@
-#include "gradients/ballot.h"
+#include "gradients/step_summary.h"
 
 #include <ATen/ops/zeros.h>
 
@@ -8,13 +8,13 @@ namespace {
 constexpr std::size_t kTotals = 6;
 constexpr std::size_t kClaims = 6;
 
-unsigned shift_of(Ballot::Mark mark) {
+unsigned shift_of(StepSummary::Mark mark) {
   return 16 * static_cast<unsigned>(mark);
 }
 
 }  // namespace
 
-Ballot::Ballot(const GroupInfo& info, std::size_t parameters)
+StepSummary::StepSummary(const GroupInfo& info, std::size_t parameters)
     : rank_(info.rank),
       size_(info.size()),
       words_per_claim_((info.members.size() + 63) / 64),
@@ -23,37 +23,37 @@ Ballot::Ballot(const GroupInfo& info, std::size_t parameters)
           at::kLong)),
       words_(static_cast<std::uint64_t*>(tensor_.data_ptr())) {}
 
-std::uint64_t& Ballot::claim_word(Claim claim, int rank) const {
+std::uint64_t& StepSummary::claim_word(Claim claim, int rank) const {
   return words_[kTotals + (static_cast<std::size_t>(claim) * words_per_claim_) + (rank / 64)];
 }
 
-std::uint64_t& Ballot::mark_word(std::size_t parameter) const {
+std::uint64_t& StepSummary::mark_word(std::size_t parameter) const {
   return words_[kTotals + (kClaims * words_per_claim_) + first_parameter_ + parameter];
 }
 
-Ballot Ballot::from(std::size_t parameter) const {
-  Ballot rest = *this;
+StepSummary StepSummary::from(std::size_t parameter) const {
+  StepSummary rest = *this;
   rest.first_parameter_ += parameter;
   return rest;
 }
 
-void Ballot::claim(Claim claim) {
+void StepSummary::claim(Claim claim) {
   claim_word(claim, rank_) |= std::uint64_t{1} << (rank_ % 64);
 }
 
-void Ballot::mark(std::size_t parameter, Mark mark) {
+void StepSummary::mark(std::size_t parameter, Mark mark) {
   mark_word(parameter) |= std::uint64_t{1} << shift_of(mark);
 }
 
-void Ballot::set(Total total, std::int64_t value) {
+void StepSummary::set(Total total, std::int64_t value) {
   words_[static_cast<std::size_t>(total)] = value;
 }
 
-void Ballot::count(const CallScope& scope) const {
+void StepSummary::count(const CallScope& scope) const {
   scope.perform(Operation::all_reduce(tensor_, ReduceOp::Sum));
 }
 
-std::vector<int> Ballot::ranks(Claim claim) const {
+std::vector<int> StepSummary::ranks(Claim claim) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < size_; ++rank) {
     if (((claim_word(claim, rank) >> (rank % 64)) & 1U) != 0) {
@@ -63,11 +63,11 @@ std::vector<int> Ballot::ranks(Claim claim) const {
   return ranks;
 }
 
-bool Ballot::any(std::size_t parameter, Mark mark) const {
+bool StepSummary::any(std::size_t parameter, Mark mark) const {
   return ((mark_word(parameter) >> shift_of(mark)) & 0xffffU) != 0;
 }
 
-std::int64_t Ballot::total(Total total) const {
+std::int64_t StepSummary::total(Total total) const {
   return static_cast<std::int64_t>(words_[static_cast<std::size_t>(total)]);
 }
 

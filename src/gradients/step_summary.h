@@ -12,7 +12,7 @@ namespace isograd {
 
 /// What the ranks tell each other about a step. Each fills in its own, and one sum of integers
 /// turns that into the result, which is the same on all.
-class Ballot {
+class StepSummary {
  public:
   /// What can be true of a rank.
   enum class Claim : std::uint8_t {
@@ -46,10 +46,10 @@ class Ballot {
     ChecksumSquares,
   };
 
-  Ballot(const GroupInfo& info, std::size_t parameters);
+  StepSummary(const GroupInfo& info, std::size_t parameters);
 
   /// The same ballot, with `parameter` as its first.
-  [[nodiscard]] Ballot from(std::size_t parameter) const;
+  [[nodiscard]] StepSummary from(std::size_t parameter) const;
 
   void claim(Claim claim);
   void mark(std::size_t parameter, Mark mark);
