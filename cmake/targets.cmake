@@ -1,7 +1,7 @@
 # Settings that all of the project's targets share.
 
-# Applies the project's compiler options. They are the same everywhere, or the precompiled header
-# would be refused.
+# Applies the project's compiler options. Targets that share a precompiled header must have the
+# same ones, or the compiler would refuse it.
 function(isograd_target target)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF DEFINE_SYMBOL "")
   # Fused multiply-adds would round differently from LibTorch's own sums.
@@ -23,37 +23,75 @@ endfunction()
 
 # Compiles the target's sources of each folder as one unit. Every unit instantiates LibTorch's
 # templates again, which takes longer than the code of most files.
+#
+# Before version 4, CMake's own unity files name their sources by absolute paths, so ccache could
+# not share their objects between checkouts.
 function(isograd_unite target)
-  set_target_properties(${target} PROPERTIES
-    UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    # GCC takes an included source for a header.
-    set_target_properties(${target} PROPERTIES
-      UNITY_BUILD_CODE_BEFORE_INCLUDE "#pragma GCC diagnostic ignored \"-Wsubobject-linkage\"")
-  endif()
   get_target_property(sources ${target} SOURCES)
-  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  set(compiled "")
+  set(groups "")
   foreach(source IN LISTS sources)
+    set(is_apart TRUE)
+    if(source MATCHES "\\.cpp$")
+      get_source_file_property(options "${source}" COMPILE_OPTIONS)
+      get_source_file_property(definitions "${source}" COMPILE_DEFINITIONS)
+      get_source_file_property(is_apart "${source}" SKIP_UNITY_BUILD_INCLUSION)
+    endif()
+    if(is_apart OR options OR definitions)
+      list(APPEND compiled "${source}")
+      continue()
+    endif()
     cmake_path(ABSOLUTE_PATH source NORMALIZE)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME folder)
     string(MAKE_C_IDENTIFIER "${folder}" group)
-    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+    list(APPEND groups ${group})
+    list(APPEND members_of_${group} "${source}")
   endforeach()
+
+  list(REMOVE_DUPLICATES groups)
+  foreach(group IN LISTS groups)
+    list(LENGTH members_of_${group} count)
+    if(count EQUAL 1)
+      list(APPEND compiled "${members_of_${group}}")
+      continue()
+    endif()
+    set(text "")
+    if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+      # GCC takes an included source for a header.
+      set(text "#pragma GCC diagnostic ignored \"-Wsubobject-linkage\"\n")
+    endif()
+    foreach(source IN LISTS members_of_${group})
+      cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+      string(APPEND text "#include \"${source}\"\n")
+    endforeach()
+    set(unit ${CMAKE_CURRENT_BINARY_DIR}/${target}.unity/${group}.cpp)
+    file(CONFIGURE OUTPUT ${unit} CONTENT "@text@" @ONLY)
+    set_source_files_properties(${unit} PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR})
+    list(APPEND compiled ${unit})
+  endforeach()
+  set_target_properties(${target} PROPERTIES SOURCES "${compiled}" UNITY_BUILD OFF)
 endfunction()
+
+# Defines the target `name`, which precompiles LibTorch's header with the current folder's options.
+function(isograd_precompiled_header name)
+  file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
+  add_library(${name} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/precompiled.cpp)
+  isograd_target(${name})
+  target_link_libraries(${name} PRIVATE isograd::torch)
+  target_precompile_headers(${name} PRIVATE <torch/torch.h>)
+endfunction()
+
+# The precompiled header of the current folder and its subfolders. tests/ sets one of its own.
+set(isograd_header_to_reuse isograd_precompiled)
+isograd_precompiled_header(isograd_precompiled)
 
 # As isograd_target, for a target that includes LibTorch: adds the precompiled header, and unites
 # the sources once subfolders have added theirs.
 function(isograd_torch_target target)
   isograd_target(${target})
-  target_precompile_headers(${target} REUSE_FROM isograd_precompiled)
+  target_precompile_headers(${target} REUSE_FROM ${isograd_header_to_reuse})
   if(CMAKE_UNITY_BUILD OR NOT DEFINED CMAKE_UNITY_BUILD)
     cmake_language(EVAL CODE "cmake_language(DEFER CALL isograd_unite ${target})")
   endif()
 endfunction()
-
-file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
-add_library(isograd_precompiled OBJECT ${PROJECT_BINARY_DIR}/precompiled.cpp)
-isograd_target(isograd_precompiled)
-target_link_libraries(isograd_precompiled PRIVATE isograd::torch)
-target_precompile_headers(isograd_precompiled PRIVATE <torch/torch.h>)

@@ -63,6 +63,7 @@ __path__.insert(0, "@CMAKE_CURRENT_SOURCE_DIR@/isograd")
 __file__ = f"{__path__[0]}/__init__.py"
 with open(__file__) as _source:
     exec(compile(_source.read(), __file__, "exec"))
+cmake_prefix_path = "@PROJECT_BINARY_DIR@/lib/cmake"
 ]] @ONLY)
 set(metadata ${site}/isograd-${PROJECT_VERSION}.dist-info)
 file(CONFIGURE OUTPUT ${metadata}/METADATA
@@ -71,7 +72,13 @@ file(CONFIGURE OUTPUT ${metadata}/entry_points.txt
   CONTENT "[torch.distributed.backends]\nisograd = isograd._backend:register\n")
 
 if(ISOGRAD_BUILD_TESTS)
-  add_test(NAME Python COMMAND ${Python_EXECUTABLE} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(Python PROPERTIES TIMEOUT 1800 ENVIRONMENT_MODIFICATION
-    "PYTHONPATH=path_list_prepend:${site};PATH=path_list_prepend:$<TARGET_FILE_DIR:isograd_cli>")
+  file(GLOB test_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/python/test_*.py)
+  foreach(file IN LISTS test_files)
+    string(REGEX REPLACE ".*/test_(.*)\\.py$" "Python.\\1" name ${file})
+    add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -p no:cacheprovider ${file}
+      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    # The cost makes CTest start these long entries first, and fill the gaps with short ones.
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 100 ENVIRONMENT_MODIFICATION
+      "PYTHONPATH=path_list_prepend:${site};PATH=path_list_prepend:$<TARGET_FILE_DIR:isograd_cli>")
+  endforeach()
 endif()

@@ -19,7 +19,7 @@ from tools.environments import (
     is_supported,
     side_package,
 )
-from tools.host import ROOT, Command, DevError, run, say
+from tools.host import ROOT, Command, DevError, parallel_jobs, run, say
 
 _ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
 # What examples/python imports. Its tests and mypy need these.
@@ -71,6 +71,8 @@ def _test(options: argparse.Namespace) -> None:
         build.folder,
         "--output-on-failure",
         "--no-tests=error",
+        # One more than the cores, because many tests wait for a time-out.
+        f"-j{parallel_jobs() + 1}",
     ]
     _become([*ctest, *options.passed_on], build)
 

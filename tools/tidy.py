@@ -55,21 +55,21 @@ class Unit:
         return hashlib.sha256("\0".join(parts).replace(str(root), "").encode()).hexdigest()
 
 
-def commands_in(folder: Path) -> dict[Path, str]:
+def commands_in(folder: Path, root: Path) -> dict[Path, str]:
     """By source. One that is compiled with others gets their command, to be checked alone."""
     commands = {}
     for entry in json.loads((folder / "compile_commands.json").read_text()):
         file = Path(entry["file"])
-        names = [file.name]
-        if file.parent.name == "Unity":
+        names = [str(file)]
+        if file.parent.suffix == ".unity":
             names = re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)
-        commands.update({(file.parent / name).resolve(): entry["command"] for name in names})
+        commands.update({(root / name).resolve(): entry["command"] for name in names})
     return commands
 
 
 def check(files: Sequence[Path], program: Path, build: Build) -> bool:
     """Checks the sources among `files`, and each header through a source that includes it."""
-    commands = commands_in(build.folder)
+    commands = commands_in(build.folder, ROOT)
     known = [Unit.parse(path, command) for path, command in commands.items() if _is_ours(path)]
 
     units = [unit for unit in known if unit.source in files]

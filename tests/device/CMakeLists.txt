@@ -12,7 +12,11 @@ isograd_test(simulated PREFIX Simulated.
 target_link_libraries(test_simulated PRIVATE device_tests pipeline_twins)
 
 if(TARGET isograd_cuda)
-  isograd_test(cuda PREFIX Cuda. cuda_rig.cpp)
+  # Without a driver each case would load LibTorch's CUDA libraries only to skip.
+  if(NOT EXISTS /dev/nvidiactl AND NOT EXISTS /dev/dxg)
+    set(entries AS_ONE All)
+  endif()
+  isograd_test(cuda PREFIX Cuda. ${entries} cuda_rig.cpp)
   target_link_libraries(test_cuda PRIVATE device_tests pipeline_twins isograd::torch_cuda)
   add_dependencies(test_cuda isograd_cuda)
 endif()

@@ -14,6 +14,7 @@
 #include "base/environment.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "support/port.h"
 #include "support/ranks.h"
 
 namespace isograd::testing {
@@ -66,7 +67,7 @@ class Start : public ::testing::Test {
   const ScratchFolder folder;
   const fs::path path = folder.path() / "meeting";
   const std::string file = "file://" + path.string();
-  const std::uint16_t port = listen_on(kLoopback, 0).port;
+  const std::uint16_t port = reserve_port();
   const std::string tcp = text("tcp://127.0.0.1:", port);
 };
 

@@ -1,20 +1,25 @@
-"""Prepares the process from which `ranks.run_ranks` forks, and the shared fixtures."""
+"""The shared fixtures, and a quicker start for the test process."""
 
+import gc
 import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
-# The first optimizer would import it in every rank, which takes seconds.
-import torch._dynamo
+from nodes import Nodes, cannot_run
 
-from nodes import Nodes
 
-# A forked child cannot use an OpenMP pool that its parent has started.
-torch.set_num_threads(1)
+def pytest_configure():
+    # Importing torch makes so many objects that searching them for cycles takes seconds.
+    gc.disable()
+
+
+def pytest_collection_finish():
+    # Later searches pass over what is frozen, also those in the ranks and at exit.
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture
@@ -30,7 +35,7 @@ def hosts():
         if subprocess.run(
             " && ".join(steps), shell=True, capture_output=True, check=False
         ).returncode:
-            pytest.skip("This needs iproute2 and the right to make network namespaces.")
+            cannot_run("This needs iproute2 and the right to make network namespaces.")
         yield names
     finally:
         for name in names:

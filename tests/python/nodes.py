@@ -6,11 +6,22 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from typing import NoReturn
+
+import pytest
 
 NAMES = ("node09", "node10")
 ADDRESSES = ("10.0.0.1", "10.0.0.2")
 
 _ENTER = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
+
+
+def cannot_run(reason: str) -> NoReturn:
+    """Skips a test of several hosts, or fails it if ISOGRAD_REQUIRE_HOSTS is 1."""
+    __tracebackhide__ = True
+    if os.environ.get("ISOGRAD_REQUIRE_HOSTS") == "1":
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 class Nodes:

@@ -13,12 +13,21 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
+import torch
+
+# The first optimizer would import it in every rank, which takes seconds.
+import torch._dynamo
 import torch.distributed as dist
 
 import isograd  # noqa: F401
 
+# A forked child cannot use an OpenMP pool that its parent has started.
+torch.set_num_threads(1)
+
 # How long the other ranks get to report after one has failed.
 _GRACE_SECONDS = 3
+
+_reservations: list[socket.socket] = []
 
 
 def run_ranks(
@@ -75,8 +84,16 @@ def run_ranks(
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A loopback port at which nothing listens, and which other tests cannot take.
+
+    The kernel does not hand out a port that is bound. A server can still listen at it if it sets
+    SO_REUSEADDR, as those of isograd and torch do.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def _be_rank(run: Callable[[int], Any], rank: int, report: Path, destroy: bool) -> NoReturn:

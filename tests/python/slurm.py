@@ -4,9 +4,7 @@ import getpass
 import shutil
 import time
 
-import pytest
-
-from nodes import ADDRESSES, NAMES, Nodes
+from nodes import ADDRESSES, NAMES, Nodes, cannot_run
 
 _PROGRAMS = ("mungekey", "munged", "slurmctld", "slurmd", "sinfo", "srun", "sbatch", "salloc")
 
@@ -38,7 +36,7 @@ PartitionName=all Nodes=ALL Default=YES
 def start_slurm(nodes: Nodes) -> dict[str, str]:
     """Returns the variables with which Slurm's commands find the cluster."""
     if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
-        pytest.skip(f"This needs Slurm and MUNGE, but there is no {missing[0]}.")
+        cannot_run(f"This needs Slurm and MUNGE, but there is no {missing[0]}.")
     folder = nodes.folder
     variables = {"SLURM_CONF": str(folder / "slurm.conf")}
     (folder / "slurm.conf").write_text(

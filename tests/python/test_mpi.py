@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from doctor import DOCTOR, assert_healthy
-from nodes import ADDRESSES, NAMES, output_of
+from nodes import ADDRESSES, NAMES, cannot_run, output_of
 
 FIRST, SECOND = NAMES
 ONE_HOST = f"{FIRST}:4"
@@ -35,7 +35,7 @@ class Mpi:
             self._mpirun = ["mpirun.mpich", "-launcher", "rsh", "-launcher-exec", shell]
             self._mpirun += ["-genv", "UCX_TLS", "self,tcp", "-hosts"]
             if not (shutil.which("mpirun.mpich") and shutil.which(self._program)):
-                pytest.skip("This needs Debian's mpich and libmpich-dev when CMake runs.")
+                cannot_run("This needs Debian's mpich and libmpich-dev when CMake runs.")
 
     def start(self, hosts, command):
         return self._nodes.start(0, [*self._mpirun, hosts, "-n", "4", *command])

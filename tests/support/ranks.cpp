@@ -11,12 +11,29 @@
 #include <optional>
 #include <vector>
 
+#include "base/settings.h"
 #include "support/hosts.h"
 
 namespace isograd::testing {
 namespace {
 
 constexpr unsigned kSecondsUntilHung = 240;
+
+// Destroying LibTorch's operator tables at exit takes longer than most tests do, in every rank.
+// This handler ends the process before that, but after the handlers and static objects that the
+// test and the library have added. If another thread is left, exit runs in full, because that
+// thread could still use what is destroyed. LeakSanitizer needs the full exit too.
+#ifndef __SANITIZE_ADDRESS__
+void end_early_if_single_threaded(int status, void* /*unused*/) {
+  std::error_code error;
+  if (std::distance(std::filesystem::directory_iterator("/proc/self/task", error), {}) == 1) {
+    static_cast<void>(std::fflush(nullptr));
+    ::_exit(status);
+  }
+}
+
+[[maybe_unused]] const int kEarlyEnd = ::on_exit(end_early_if_single_threaded, nullptr);
+#endif
 
 // NOLINTBEGIN(concurrency-mt-unsafe): a forked child has one thread.
 [[noreturn]] void be_rank(const Ranks& ranks, int rank, const std::function<void(int)>& body) {
@@ -57,7 +74,11 @@ ScratchFolder::~ScratchFolder() {
 void fork_ranks(const Ranks& ranks, const std::function<void(int)>& body) {
   std::optional<Hosts> hosts;
   if (!ranks.hosts.empty() && !hosts.emplace().exist()) {
-    GTEST_SKIP() << "This needs iproute2 and the right to make network namespaces.";
+    const char* reason = "This needs iproute2 and the right to make network namespaces.";
+    if (variable("ISOGRAD_REQUIRE_HOSTS") == "1") {
+      GTEST_FAIL() << reason;
+    }
+    GTEST_SKIP() << reason;
   }
   static_cast<void>(std::fflush(nullptr));
   std::vector<pid_t> children;

@@ -34,7 +34,8 @@ struct Ranks {
   std::map<std::string, std::string> environment;
   /// The ranks that the test ends with SIGKILL.
   std::set<int> killed;
-  /// Each rank's host, 0 or 1, if they are to be on two. The test is skipped where it cannot be.
+  /// Each rank's host, 0 or 1, if they are to be on two. Where they cannot be, the test is
+  /// skipped, or fails if ISOGRAD_REQUIRE_HOSTS is 1.
   std::vector<int> hosts;
 };
 

@@ -15,11 +15,12 @@ FILES = {
 
 class CommandsTest(unittest.TestCase):
     def test_sources_that_are_compiled_as_one_are_checked_apart(self):
-        unit = "build/Unity/unity_src_cxx.cxx"
-        root = make_checkout(self, {unit: '#include "../../a.cpp"\n\n#include "../../b.cpp"\n'})
+        unit = "build/library.unity/src.cpp"
+        root = make_checkout(self, {unit: '#include "a.cpp"\n\n#include "b.cpp"\n'})
         entries = [{"file": str(root / name), "command": name} for name in (unit, "c.cpp")]
         (root / "build/compile_commands.json").write_text(json.dumps(entries))
-        found = {file.name: command for file, command in commands_in(root / "build").items()}
+        commands = commands_in(root / "build", root)
+        found = {file.name: command for file, command in commands.items()}
         self.assertEqual(found, {"a.cpp": unit, "b.cpp": unit, "c.cpp": "c.cpp"})
 
 
