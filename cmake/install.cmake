@@ -22,11 +22,16 @@ endif()
 install(DIRECTORY include/isograd TYPE INCLUDE)
 install(EXPORT isograd-targets NAMESPACE isograd:: DESTINATION ${package_dir})
 
-configure_package_config_file(cmake/isograd-config.cmake.in isograd-config.cmake
-  INSTALL_DESTINATION ${package_dir})
-write_basic_package_version_file(isograd-config-version.cmake COMPATIBILITY AnyNewerVersion)
+# The build tree is a package too. Only its file of targets differs from the installed one.
+set(built_package_dir ${PROJECT_BINARY_DIR}/lib/cmake/isograd)
+export(EXPORT isograd-targets NAMESPACE isograd:: FILE ${built_package_dir}/isograd-targets.cmake)
+configure_file(cmake/isograd-torch.cmake ${built_package_dir}/isograd-torch.cmake COPYONLY)
+configure_package_config_file(cmake/isograd-config.cmake.in
+  ${built_package_dir}/isograd-config.cmake INSTALL_DESTINATION ${package_dir})
+write_basic_package_version_file(${built_package_dir}/isograd-config-version.cmake
+  COMPATIBILITY AnyNewerVersion)
 install(FILES
-  cmake/isograd-torch.cmake
-  ${PROJECT_BINARY_DIR}/isograd-config.cmake
-  ${PROJECT_BINARY_DIR}/isograd-config-version.cmake
+  ${built_package_dir}/isograd-torch.cmake
+  ${built_package_dir}/isograd-config.cmake
+  ${built_package_dir}/isograd-config-version.cmake
   DESTINATION ${package_dir})
