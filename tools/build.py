@@ -93,5 +93,7 @@ def _ccache() -> list[str]:
         "CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime",
         # Takes the headers from the compiler's dependency file, so a miss preprocesses only once.
         "CCACHE_DEPEND=1",
+        # Hashes the precompiled header once, instead of once for each object.
+        "CCACHE_INODECACHE=1",
         "ccache",
     ]
