@@ -12,7 +12,7 @@ add_library(isograd_plain OBJECT
   comm/completion.cpp
   comm/shm/file_exchange.cpp
   comm/shm/heap.cpp
-  device/workers.cpp
+  compat/autograd_threads.cpp
   job/deadlock.cpp
   job/job.cpp
   job/links.cpp
@@ -63,12 +63,15 @@ add_library(isograd SHARED
   comm/staging.cpp
   comm/non_finite.cpp
   comm/transport.cpp
+  compat/autograd.cpp
+  compat/gradient_hooks.cpp
+  compat/placeholder.cpp
+  compat/storage.cpp
   data_parallel/batch_norm.cpp
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
   data_parallel/sampler.cpp
   data_parallel/sharded_parameters.cpp
-  device/storage.cpp
   device/streams.cpp
   device/tensors.cpp
   gradients/arrivals.cpp
@@ -80,7 +83,6 @@ add_library(isograd SHARED
   gradients/flow.cpp
   gradients/flows.cpp
   gradients/gradient_store.cpp
-  gradients/hooks.cpp
   gradients/model.cpp
   gradients/plan.cpp
   gradients/reducer.cpp

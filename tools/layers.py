@@ -8,6 +8,7 @@ from tools.includes import closure, includes_of, locate
 # A folder of src/ includes only from itself and from the rows above it.
 _ROWS = (
     ("base",),
+    ("compat",),
     ("device",),
     ("trace",),
     ("job",),

@@ -11,7 +11,7 @@
 #include "comm/c10d/gloo.h"
 #include "comm/layered.h"
 #include "comm/shm/shm.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 #include "job/wait.h"
 #include "trace/recorder.h"
 #include "trace/span.h"

@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "comm/communicator.h"
-#include "device/workers.h"
+#include "compat/autograd_threads.h"
 
 namespace isograd {
 namespace {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "device/storage.h"
+#include "compat/storage.h"
 
 namespace isograd {
 namespace {

@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 
-#include "device/autograd.h"
+#include "compat/autograd.h"
 #include "rpc/service.h"
 
 namespace isograd::dist_autograd {

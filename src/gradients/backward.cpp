@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "base/text.h"
-#include "device/autograd.h"
-#include "device/workers.h"
+#include "compat/autograd.h"
+#include "compat/autograd_threads.h"
 #include "trace/span.h"
 
 namespace isograd {

@@ -4,7 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "comm/communicator.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 #include "device/streams.h"
 
 namespace isograd {

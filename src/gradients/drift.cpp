@@ -8,7 +8,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 #include "gradients/replicas.h"
 
 namespace isograd {

@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "comm/operation.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 
 namespace isograd {
 

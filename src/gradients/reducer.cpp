@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
-#include "device/workers.h"
+#include "compat/autograd_threads.h"
 #include "gradients/replicas.h"
 
 namespace isograd {

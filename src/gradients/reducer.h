@@ -9,11 +9,11 @@
 #include <optional>
 
 #include "comm/communicator.h"
+#include "compat/gradient_hooks.h"
 #include "gradients/backward.h"
 #include "gradients/drift.h"
 #include "gradients/finite.h"
 #include "gradients/flows.h"
-#include "gradients/hooks.h"
 #include "gradients/model.h"
 #include "gradients/sharding.h"
 #include "gradients/weighting.h"

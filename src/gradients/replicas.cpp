@@ -14,7 +14,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 
 namespace isograd {
 namespace {

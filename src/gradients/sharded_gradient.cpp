@@ -2,16 +2,13 @@
 
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
 #include <isograd/error.h>
-#include <torch/library.h>
 
+#include "compat/placeholder.h"
 #include "device/huge_pages.h"
 #include "device/streams.h"
 
 namespace isograd {
 namespace {
-
-/// LibTorch leaves this key, which comes before autograd's, to other libraries.
-constexpr c10::DispatchKey kPlaceholderKey = c10::DispatchKey::DeferredInit;
 
 constexpr const char* kRefusal =
     "This gradient is sharded: no rank holds all of it, so it can be cleared but not read or "
@@ -30,16 +27,13 @@ void zero_each(at::TensorList tensors) {
   }
 }
 
-TORCH_LIBRARY_IMPL(aten, DeferredInit, library) {
-  library.impl("zero_", zero);
-  library.impl("_foreach_zero_", zero_each);
-  library.impl("_amp_foreach_non_finite_check_and_unscale_", ShardedGradient::unscale);
-}
-
-// The other operators throw when they reach for the sealed memory.
-TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
-  library.fallback(torch::CppFunction::makeFallthrough());
-}
+const torch::Library kPlaceholderKernels = [] {
+  torch::Library kernels = placeholder_kernels();
+  kernels.impl("zero_", zero);
+  kernels.impl("_foreach_zero_", zero_each);
+  kernels.impl("_amp_foreach_non_finite_check_and_unscale_", ShardedGradient::unscale);
+  return kernels;
+}();
 
 }  // namespace
 
@@ -49,9 +43,7 @@ c10::DimVector own_sizes(at::IntArrayRef sizes, const ShardSpec& spec, int rank)
 }
 
 ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
-  StorageOwner* owner = gradient.defined() && gradient.key_set().has(kPlaceholderKey)
-                            ? storage_owner(gradient)
-                            : nullptr;
+  StorageOwner* owner = is_placeholder(gradient) ? storage_owner(gradient) : nullptr;
   // A step asks several times for each parameter, and dynamic_cast is slow.
   return owner != nullptr && typeid(*owner) == typeid(ShardedGradient)
              ? static_cast<ShardedGradient*>(owner)
@@ -66,12 +58,8 @@ c10::Storage ShardedGradient::create(const at::Tensor& parameter, const ShardSpe
 }
 
 at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::Tensor& parameter) {
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(storage),
-      c10::DispatchKeySet({parameter.options().computeDispatchKey(), kPlaceholderKey}),
-      c10::scalarTypeToTypeMeta(widened(parameter.scalar_type())));
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(parameter.sizes());
-  return tensor;
+  return make_placeholder(storage, parameter.options().dtype(widened(parameter.scalar_type())),
+                          parameter.sizes());
 }
 
 ShardedGradient::ShardedGradient(const at::Tensor& parameter, const ShardSpec& spec,

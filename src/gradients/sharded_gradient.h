@@ -7,7 +7,7 @@
 
 #include "comm/communicator.h"
 #include "comm/shard_spec.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 
 namespace isograd {
 

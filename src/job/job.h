@@ -14,7 +14,7 @@
 #include "base/deadline.h"
 #include "base/process.h"
 #include "base/settings.h"
-#include "device/workers.h"
+#include "compat/autograd_threads.h"
 #include "job/monitor.h"
 
 namespace isograd {

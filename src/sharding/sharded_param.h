@@ -8,7 +8,7 @@
 #include <string>
 
 #include "comm/coalesced.h"
-#include "device/storage.h"
+#include "compat/storage.h"
 
 namespace isograd {
 

@@ -13,7 +13,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "device/autograd.h"
+#include "compat/autograd.h"
 #include "device/random.h"
 #include "device/tensors.h"
 #include "gradients/replicas.h"

@@ -4,8 +4,8 @@
 #include <isograd/sync_batch_norm.h>
 #include <torch/nn/modules/batchnorm.h>
 
+#include "compat/autograd_threads.h"
 #include "device/trial.h"
-#include "device/workers.h"
 #include "support/checkpoint.h"
 
 namespace isograd::testing {

@@ -3,7 +3,7 @@
 #include <torch/autograd.h>
 #include <torch/utils.h>
 
-#include "device/autograd.h"
+#include "compat/autograd.h"
 
 namespace isograd::testing {
 namespace {

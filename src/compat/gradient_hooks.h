@@ -3,10 +3,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
-#include <functional>
 #include <vector>
 
-#include "device/autograd.h"
+#include "compat/autograd.h"
 
 namespace isograd {
 
@@ -47,13 +46,5 @@ class GradientHooks {
   GradientListener& listener_;
   std::vector<Entry> entries_;
 };
-
-/// Calls `action` before each run of the `grad_fn` that `tensor` has now.
-void before_node(const at::Tensor& tensor, std::function<void()> action);
-/// Calls `action` whenever a backward pass that accumulates into every leaf reaches `tensor`, which
-/// must have a `grad_fn`.
-void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action);
-/// The actions of `when_backward_reaches` at `node`, for a pass that accumulates afterwards.
-std::vector<std::function<void()>> actions_at(torch::autograd::Node& node);
 
 }  // namespace isograd

@@ -1,4 +1,4 @@
-#include "device/workers.h"
+#include "compat/autograd_threads.h"
 
 #include <pthread.h>
 

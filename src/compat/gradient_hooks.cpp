@@ -1,6 +1,4 @@
-#include "gradients/hooks.h"
-
-#include <torch/csrc/autograd/graph_task.h>
+#include "compat/gradient_hooks.h"
 
 #include <memory>
 
@@ -22,20 +20,6 @@ class PreHook final : public OurHook {
 
  private:
   Action action_;
-};
-
-struct WhenReached final : OurHook {
-  explicit WhenReached(std::function<void()> action) : action(std::move(action)) {}
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    // autograd::grad and backward(inputs=...) list the nodes that they need.
-    const auto* needed = autograd::get_current_graph_task_exec_info();
-    if (needed != nullptr && needed->empty()) {
-      action();
-    }
-    return gradients;
-  }
-
-  const std::function<void()> action;
 };
 
 class AfterGradient final : public autograd::FunctionPostHook {
@@ -137,25 +121,6 @@ void GradientHooks::unhook(Entry& entry) {
     erase_hook(entry.accumulator->pre_hooks(), entry.before);
     erase_hook(entry.accumulator->post_hooks(), entry.after);
   }
-}
-
-void before_node(const at::Tensor& tensor, std::function<void()> action) {
-  tensor.grad_fn()->add_pre_hook(
-      pre_hook([action = std::move(action)](const autograd::variable_list&) { action(); }));
-}
-
-void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action) {
-  tensor.grad_fn()->add_pre_hook(std::make_unique<WhenReached>(std::move(action)));
-}
-
-std::vector<std::function<void()>> actions_at(autograd::Node& node) {
-  std::vector<std::function<void()>> actions;
-  for (const auto& hook : node.pre_hooks()) {
-    if (const auto* ours = dynamic_cast<const WhenReached*>(hook.get())) {
-      actions.push_back(ours->action);
-    }
-  }
-  return actions;
 }
 
 }  // namespace isograd

@@ -1,6 +1,4 @@
-#include "device/storage.h"
-
-#include "device/streams.h"
+#include "compat/storage.h"
 
 namespace isograd {
 namespace {
@@ -23,7 +21,9 @@ StorageContext* context_of(const c10::Storage& storage) {
 }
 
 StorageContext* context_of(const at::Tensor& tensor) {
-  const bool has_storage = tensor.defined() && !is_lazy(tensor.device()) && tensor.has_storage();
+  // A lazy tensor claims to have a storage, but throws when it is asked for it.
+  const bool has_storage =
+      tensor.defined() && !tensor.is_lazy() && !tensor.is_xla() && tensor.has_storage();
   return has_storage ? context_of(tensor.unsafeGetTensorImpl()->unsafe_storage()) : nullptr;
 }
 

@@ -1,0 +1,29 @@
+#include "compat/placeholder.h"
+
+#include "compat/tensor.h"
+
+namespace isograd {
+namespace {
+
+constexpr c10::DispatchKey kPlaceholderKey = c10::DispatchKey::DeferredInit;
+
+TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace
+
+at::Tensor make_placeholder(c10::Storage sealed, const at::TensorOptions& options,
+                            at::IntArrayRef sizes) {
+  return tensor_on(std::move(sealed), options, sizes, 0, c10::DispatchKeySet(kPlaceholderKey));
+}
+
+bool is_placeholder(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.key_set().has(kPlaceholderKey);
+}
+
+torch::Library placeholder_kernels() {
+  return {torch::Library::IMPL, "aten", kPlaceholderKey, __FILE__, __LINE__};
+}
+
+}  // namespace isograd
