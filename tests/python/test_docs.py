@@ -1,5 +1,7 @@
 """Runs the manual's Python, and checks its links and its reference. tests/docs has its C++."""
 
+import contextlib
+import datetime
 import enum
 import inspect
 import os
