@@ -4,12 +4,24 @@
 #include <ATen/ops/full.h>
 #include <isograd/error.h>
 
+#include <algorithm>
 #include <sstream>
 
 #include "base/text.h"
 #include "device/errors.h"
+#include "job/job.h"
 
 namespace isograd {
+
+void all_gather_bytes(const CallScope& scope, std::span<std::byte> all,
+                      std::span<const std::byte> own) {
+  // The tensors own their memory, as a transport may still use it after a failed call has thrown.
+  const at::Tensor input = at::empty({std::ssize(own)}, at::kByte);
+  const at::Tensor output = at::empty({std::ssize(all)}, at::kByte);
+  std::ranges::copy(own, static_cast<std::byte*>(input.data_ptr()));
+  scope.perform(Operation::all_gather(scope.info(), output, input));
+  std::copy_n(static_cast<const std::byte*>(output.const_data_ptr()), all.size(), all.begin());
+}
 
 std::string broadcast_text(const CallScope& scope, const std::string& value, int root) {
   const at::Tensor length = at::full({}, static_cast<std::int64_t>(value.size()), at::kLong);
