@@ -30,7 +30,7 @@ isograd_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)
 add_library(isograd_gloo_headers INTERFACE IMPORTED)
 if(NOT EXISTS "${isograd_torch_root}/include/gloo/context.h")
   target_include_directories(isograd_gloo_headers INTERFACE
-    ${PROJECT_SOURCE_DIR}/src/comm/c10d/declarations)
+    ${PROJECT_SOURCE_DIR}/src/compat/declarations)
 endif()
 
 if(ISOGRAD_BUILD_TESTS)

@@ -130,10 +130,10 @@ target_include_directories(isograd_internal INTERFACE .)
 target_link_libraries(isograd_internal INTERFACE isograd)
 
 # Never built. It gives the stand-ins for Gloo's headers compile commands, for clang-tidy.
-file(GLOB_RECURSE declarations comm/c10d/declarations/*.h)
+file(GLOB_RECURSE declarations compat/declarations/*.h)
 set_source_files_properties(${declarations} PROPERTIES LANGUAGE CXX)
 add_library(isograd_gloo_declarations OBJECT EXCLUDE_FROM_ALL ${declarations})
-target_include_directories(isograd_gloo_declarations PRIVATE comm/c10d/declarations)
+target_include_directories(isograd_gloo_declarations PRIVATE compat/declarations)
 
 if(TARGET isograd_nccl_headers)
   # Loaded at the first CUDA tensor. Its definitions rule out the precompiled header.

@@ -38,6 +38,7 @@ function(isograd_test name)
 endfunction()
 
 add_subdirectory(base)
+add_subdirectory(compat)
 add_subdirectory(job)
 add_subdirectory(comm)
 add_subdirectory(gradients)

@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools import layers, tidy
+from tools import internals, layers, tidy
 from tools.build import Build
 from tools.environments import tool_folder
 from tools.host import CACHE, ROOT, Command, DevError, say
@@ -72,6 +72,7 @@ def _by_language(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
 def _layers_hold(files: Sequence[Path]) -> bool:
     problems = [problem for file in files for problem in layers.violations(file, ROOT)]
+    problems += [problem for file in files for problem in internals.violations(file, ROOT)]
     for problem in problems:
         print(problem, flush=True)
     return not problems

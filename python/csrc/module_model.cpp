@@ -3,6 +3,7 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "compat/tensor.h"
 #include "shared_object.h"
 
 namespace isograd::python {
@@ -50,16 +51,16 @@ class Walk {
  private:
   static void remove(const std::set<std::string>& ignored, std::vector<at::Tensor>& tensors,
                      std::vector<std::string>& names) {
-    std::set<const c10::TensorImpl*> unwanted;
+    std::set<TensorId> unwanted;
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (ignored.contains(names[i])) {
-        unwanted.insert(tensors[i].unsafeGetTensorImpl());
+        unwanted.insert(id_of(tensors[i]));
       }
     }
     const auto all_tensors = std::exchange(tensors, {});
     const auto all_names = std::exchange(names, {});
     for (std::size_t i = 0; i < all_names.size(); ++i) {
-      if (!unwanted.contains(all_tensors[i].unsafeGetTensorImpl())) {
+      if (!unwanted.contains(id_of(all_tensors[i]))) {
         tensors.push_back(all_tensors[i]);
         names.push_back(all_names[i]);
       }

@@ -1,7 +1,7 @@
 #include "comm/staging.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
+#include "compat/tensor.h"
 
 namespace isograd {
 
@@ -11,7 +11,7 @@ HostCopy::HostCopy(const at::Tensor& tensor, Start start)
   // Only with pinned memory does a copy leave the host free.
   host_ = alias_of(at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(streams)));
   if (start == Start::WithValues) {
-    const at::AutoDispatchBelowADInplaceOrView unseen;
+    const UntrackedGuard untracked;
     host_.copy_(streams ? contiguous(tensor_) : tensor_.cpu(), /*non_blocking=*/streams);
   }
   if (streams) {

@@ -32,8 +32,9 @@ int current_task();
 /// Runs `callback` when the current task has succeeded. If the task throws, autograd destroys the
 /// callback without running it.
 void at_end_of_task(std::function<void()> callback);
-/// For such a callback. In a nested task, has `action` run in the enclosing task, after the node
-/// that started the nested one, and returns true. Returns false in the outermost task.
+/// Call it from a callback of `at_end_of_task`. In a nested task, has `action` run in the enclosing
+/// task, after the node that started the nested one, and returns true. Returns false in the
+/// outermost task.
 bool defer_to_enclosing_task(std::function<void()> action);
 
 /// Each node gets the next number of the thread that makes it, and a task runs its nodes from the
@@ -47,7 +48,8 @@ void before_node(const at::Tensor& tensor, std::function<void()> action);
 /// As `before_node`, but only in a pass that accumulates into every leaf: not in `autograd::grad`
 /// or in `backward(inputs=...)`.
 void when_backward_reaches(const at::Tensor& tensor, std::function<void()> action);
-/// The actions of `when_backward_reaches` at `node`, for a pass that accumulates afterwards.
+/// The actions that `when_backward_reaches` has put on `node`. A pass that captures gradients and
+/// accumulates them itself must run these, because autograd will not.
 std::vector<std::function<void()>> actions_at(torch::autograd::Node& node);
 
 }  // namespace isograd

@@ -14,7 +14,7 @@ std::atomic<std::thread::id> training_thread;
 }  // namespace
 
 bool on_autograd_worker() {
-  // LibTorch has no call that tells.
+  // LibTorch has no call for this, but it names its threads.
   thread_local const bool worker = [] {
     std::array<char, 16> name{};
     ::pthread_getname_np(::pthread_self(), name.data(), name.size());

@@ -6,11 +6,13 @@
 
 namespace isograd {
 
+/// Whether the calling thread is one of autograd's device threads.
 bool on_autograd_worker();
 
 /// Says that the calling thread is the one that will call `backward()`.
 void note_training_thread();
-/// The thread whose program the calling one runs: itself, unless it is autograd's.
+/// The thread on whose behalf the calling one works: itself or, for one of autograd's, the thread
+/// that last called `note_training_thread`.
 std::thread::id acting_thread();
 
 }  // namespace isograd

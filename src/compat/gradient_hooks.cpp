@@ -69,8 +69,9 @@ GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters, Gradient
     if (!can_have_gradient(parameters[index])) {
       continue;
     }
-    // If every accumulator is replaced, only a hook on the tensor itself still runs. It cannot do
-    // the others' work, because a user's first register_hook removes it.
+    // The tripwire is a hook on the tensor itself, which still runs after the accumulator has been
+    // replaced, and hooks the new one. It cannot do the accumulator hooks' work, because a user's
+    // first register_hook removes it.
     auto tripwire = pre_hook([this, index](const autograd::variable_list&) { refresh(index); });
     entries_[index].tripwire = tripwire.get();
     refresh(index);

@@ -9,7 +9,8 @@
 
 namespace isograd {
 
-/// Hears of each gradient that autograd accumulates, by the parameter's index.
+/// Is called before and after autograd accumulates into a parameter's `.grad`. Parameters go by
+/// their index.
 class GradientListener {
  public:
   virtual ~GradientListener() = default;
@@ -26,8 +27,8 @@ class GradientHooks {
   GradientHooks& operator=(const GradientHooks&) = delete;
   ~GradientHooks();
 
-  /// Follows the parameters that have a new accumulator, as they do after a change of dtype or
-  /// device.
+  /// Moves the hooks of each parameter that has a new accumulator, as it does after a change of
+  /// dtype or device.
   void refresh();
 
  private:

@@ -21,9 +21,8 @@ StorageContext* context_of(const c10::Storage& storage) {
 }
 
 StorageContext* context_of(const at::Tensor& tensor) {
-  // A lazy tensor claims to have a storage, but throws when it is asked for it.
-  const bool has_storage =
-      tensor.defined() && !tensor.is_lazy() && !tensor.is_xla() && tensor.has_storage();
+  // The storage of a lazy tensor refuses to give an address, but its deleter can be read.
+  const bool has_storage = tensor.defined() && tensor.has_storage();
   return has_storage ? context_of(tensor.unsafeGetTensorImpl()->unsafe_storage()) : nullptr;
 }
 

@@ -10,14 +10,16 @@
 
 namespace isograd {
 
-/// Keeps `whole` alive.
+/// A storage for the `bytes` of `whole` at `address`, which keeps `whole` alive. Its use count
+/// tells whether any tensor still refers to that range.
 c10::Storage part_of(const c10::Storage& whole, void* address, std::size_t bytes);
 bool is_part(const c10::Storage& storage);
-/// The storage that the allocator knows, which is `storage` itself unless it is a part. Null for a
-/// sealed one.
+/// The storage that owns the memory, and that the allocator knows: `storage` itself unless it
+/// borrows. Null for a sealed storage.
 c10::Storage whole_of(const c10::Storage& storage);
 
-/// Has the values of a storage that can be sealed, and lives as long as it does.
+/// An object that is attached to a sealed storage and lives as long as the storage does. A subclass
+/// keeps whatever is needed to restore the values, such as this rank's shard.
 class StorageOwner {
  public:
   virtual ~StorageOwner() = default;
@@ -27,11 +29,11 @@ class StorageOwner {
 /// error with `message`.
 c10::Storage sealed_storage(std::size_t bytes, c10::Device device,
                             std::shared_ptr<StorageOwner> owner, std::string message);
-/// Lends such a storage all of `memory`, until it is sealed again.
+/// Lends a storage from `sealed_storage` all of `memory`, until it is sealed again.
 void unseal(const c10::Storage& storage, c10::Storage memory);
 void seal(const c10::Storage& storage);
 
-/// These take any tensor. The keeper is null unless `sealed_storage` made the tensor's storage.
+/// These take any tensor. The owner is null unless `sealed_storage` made the tensor's storage.
 bool is_sealed(const at::Tensor& tensor);
 StorageOwner* storage_owner(const at::Tensor& tensor);
 

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <cstdint>
 
 namespace isograd {
@@ -65,6 +66,15 @@ inline VersionCounter version_counter_of(const at::Tensor& tensor) {
 /// Tells autograd that `tensor` has been changed in place.
 inline void bump_version(const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->bump_version();
+}
+
+/// While this lives, the thread's operators record no graph and bump no version counter.
+using UntrackedGuard = at::AutoDispatchBelowADInplaceOrView;
+
+/// Gives `to` the flags with which `from` conjugates or negates the values in its memory.
+inline void copy_conj_and_neg(const at::Tensor& to, const at::Tensor& from) {
+  to._set_conj(from.is_conj());
+  to._set_neg(from.is_neg());
 }
 
 /// Whether Python handles the tensor's operators, through `__torch_dispatch__`.

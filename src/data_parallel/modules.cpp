@@ -5,16 +5,10 @@
 #include <torch/nn/module.h>
 
 #include <map>
+#include "compat/module.h"
 
 namespace isograd {
 namespace {
-
-/// `Module::parameters` builds every name, which would cost more than a small model's reduction.
-struct OwnParameters : torch::nn::Module {
-  static const auto& of(const torch::nn::Module& module) {
-    return module.*&OwnParameters::parameters_;
-  }
-};
 
 class FrontendModel final : public Model {
  public:
@@ -33,7 +27,7 @@ class FrontendModel final : public Model {
  private:
   // NOLINTNEXTLINE(misc-no-recursion)
   static void collect(const torch::nn::Module& module, ModelLists<at::Tensor>& lists) {
-    for (const auto& parameter : OwnParameters::of(module)) {
+    for (const auto& parameter : own_parameters(module)) {
       if (parameter.value().defined()) {
         lists.parameters.push_back(parameter.value());
       }

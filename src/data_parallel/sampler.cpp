@@ -1,4 +1,3 @@
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randperm.h>
@@ -10,6 +9,7 @@
 
 #include <algorithm>
 
+#include "compat/generator.h"
 #include "data_parallel/share.h"
 
 namespace isograd {
@@ -19,7 +19,7 @@ std::vector<std::size_t> share_of(std::size_t dataset_size, int rank, int ranks,
   const auto size = static_cast<std::int64_t>(dataset_size);
   // The generator reads only 32 bits of its seed, so all bits are mixed into those.
   const at::Generator generator =
-      at::detail::createCPUGenerator(c10::twang_mix64(c10::twang_mix64(options.seed) + epoch));
+      make_cpu_generator(c10::twang_mix64(c10::twang_mix64(options.seed) + epoch));
   const at::Tensor order =
       options.shuffle ? at::randperm(size, generator, at::kLong) : at::arange(size, at::kLong);
   const auto index = order.accessor<std::int64_t, 1>();

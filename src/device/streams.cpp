@@ -2,11 +2,11 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <atomic>
 
+#include "compat/accelerator.h"
 #include "compat/storage.h"
 
 namespace isograd {
@@ -33,12 +33,11 @@ bool is_lazy(c10::Device device) {
 }
 
 c10::Stream current_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  return stream_of(device);
 }
 
 c10::Stream side_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type())
-      .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+  return pooled_stream(device);
 }
 
 EventPtr record_event(c10::Stream stream) {
@@ -89,8 +88,7 @@ void record_stream(const at::Tensor& tensor, c10::Stream stream) {
     record_stream(tensor._indices(), stream);
     record_stream(tensor._values(), stream);
   } else if (tensor.has_storage() && !is_sealed(tensor)) {
-    c10::impl::VirtualGuardImpl(stream.device_type())
-        .recordDataPtrOnStream(whole_of(tensor.storage()).data_ptr(), stream);
+    record_use(whole_of(tensor.storage()), stream);
   }
 }
 

@@ -1,12 +1,12 @@
 #include "device/tensors.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 
 #include <cstring>
 
+#include "compat/tensor.h"
 #include "device/bytes.h"
 #include "device/streams.h"
 
@@ -17,7 +17,7 @@ namespace {
 constexpr std::size_t kParallelCopyBytes = std::size_t{256} << 10;
 
 bool has_elements_in_memory(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor._is_zerotensor();
+  return tensor.layout() == at::kStrided && !is_zero_tensor(tensor);
 }
 
 /// Whether copying the bytes copies the values.
@@ -27,31 +27,20 @@ bool laid_out_alike(const at::Tensor& to, const at::Tensor& from) {
          to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() && to.numel() > 0;
 }
 
-at::Tensor on_storage_of(const at::Tensor& tensor) {
-  return at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
-      tensor.dtype());
-}
-
 }  // namespace
 
 at::Tensor alias_of(const at::Tensor& tensor) {
   if (!tensor.defined() || is_lazy(tensor.device())) {
     return tensor;
   }
-  at::Tensor alias = on_storage_of(tensor);
-  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                     tensor.storage_offset());
-  alias._set_conj(tensor.is_conj());
-  alias._set_neg(tensor.is_neg());
+  at::Tensor alias = strided_tensor_on(tensor.storage(), tensor.options(), tensor.sizes(),
+                                       tensor.strides(), tensor.storage_offset());
+  copy_conj_and_neg(alias, tensor);
   return alias;
 }
 
 at::Tensor flat_view(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes) {
-  at::Tensor alias = on_storage_of(tensor);
-  alias.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  alias.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset() + begin);
-  return alias;
+  return tensor_on(tensor.storage(), tensor.options(), sizes, tensor.storage_offset() + begin);
 }
 
 bool is_contiguous(const at::Tensor& tensor) {
@@ -81,7 +70,7 @@ at::ScalarType widened(at::ScalarType dtype) {
 
 void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {
   if (is_lazy(to.device())) {
-    const at::AutoDispatchBelowADInplaceOrView unseen;
+    const UntrackedGuard untracked;
     to.copy_(from);
   } else if (!has_elements_in_memory(from)) {
     alias_of(to).zero_().add_(from.detach());

@@ -1,13 +1,13 @@
 #include "trace/span.h"
 
 #include <ATen/record_function.h>
-#include <torch/csrc/profiler/orchestration/observer.h>
 #include <unistd.h>
 
 #include <array>
 #include <optional>
 #include <string>
 
+#include "compat/profiler.h"
 #include "trace/recorder.h"
 
 namespace isograd {
@@ -20,12 +20,6 @@ const char* category_of(Activity activity) {
   static constexpr std::array kNames{"backward", "bucket",   "call", "wait",
                                      "update",   "pipeline", "rpc",  "serving"};
   return kNames.at(static_cast<std::size_t>(activity));
-}
-
-bool profiler_keeps_a_stack() {
-  using Type = torch::profiler::impl::ActiveProfilerType;
-  const Type type = torch::profiler::impl::profilerType();
-  return type == Type::NVTX || type == Type::ITT;
 }
 
 }  // namespace
@@ -47,7 +41,7 @@ Span::Span(Activity activity, std::string_view name, std::int64_t number) {
   if (callbacks && (activity != Activity::Backward || !profiler_keeps_a_stack())) {
     at::RecordFunction& profiled = open_->profiled.emplace(*std::move(callbacks));
     if (activity == Activity::Backward) {
-      profiled._setAsync();
+      mark_asynchronous(profiled);
     }
     profiled.before("isograd: " + std::string(name));
   }

@@ -1,4 +1,3 @@
-#include <ATen/ThreadLocalState.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
@@ -9,6 +8,7 @@
 #include <future>
 
 #include "comm/c10d/gloo.h"
+#include "compat/thread_state.h"
 #include "job/job.h"
 #include "trace/span.h"
 
@@ -22,14 +22,6 @@ at::Tensor bytes_for_gloo(const at::Tensor& tensor) {
   return at::from_blob(
       tensor.data_ptr(), {static_cast<std::int64_t>(tensor.nbytes())},
       [storage = tensor.storage()](void*) {}, at::kByte);
-}
-
-/// Gloo's calls copy their caller's thread-local state. That may hold Python objects, and Gloo's
-/// thread would then need Python's lock, even while the interpreter shuts down.
-const at::ThreadLocalState& blank_thread_state() {
-  static const auto* const state =
-      std::async(std::launch::async, [] { return new at::ThreadLocalState; }).get();
-  return *state;
 }
 
 class GlooTransport final : public Transport {
@@ -130,7 +122,9 @@ class GlooTransport final : public Transport {
     auto ended = std::make_shared<std::promise<void>>();
     const std::future<void> end = ended->get_future();
     const c10::intrusive_ptr<c10::ivalue::Future> result = [&] {
-      const at::ThreadLocalStateGuard blank(blank_thread_state());
+      // Gloo copies its caller's thread-local state. That may hold Python objects, and Gloo's
+      // thread would then need the GIL, even while the interpreter shuts down.
+      const BlankThreadState blank;
       return start()->getFuture();
     }();
     result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });

@@ -2,19 +2,13 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
-// torch 2.16 has only the second of its two implementations.
-#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
-#define ISOGRAD_FIRST_NCCL
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#else
-#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
-#endif
 
 #include <iomanip>
 #include <mutex>
 #include <sstream>
 
 #include "comm/c10d/driver.h"
+#include "compat/nccl.h"
 
 namespace isograd {
 namespace {
@@ -55,17 +49,6 @@ class SetUpStore final : public c10d::HashStore {
   StorePtr shared_;
 };
 
-/// LibTorch would end the process on an error. isograd's watchdog raises one that names the rank.
-class NcclGroup final : public c10d::ProcessGroupNCCL {
- public:
-  NcclGroup(const StorePtr& store, int rank, int size, c10::intrusive_ptr<Options> options)
-      : ProcessGroupNCCL(store, rank, size, std::move(options)) {
-    asyncErrorHandling_ = c10d::NoHandling;
-  }
-};
-#else
-/// Only the environment can keep this one from ending the process.
-using NcclGroup = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
 class NcclDriver final : public Driver {
