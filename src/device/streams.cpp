@@ -4,25 +4,11 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <atomic>
 
 #include "compat/accelerator.h"
 #include "compat/storage.h"
 
 namespace isograd {
-namespace {
-
-std::atomic<unsigned> omitted{0};
-
-unsigned bit_of(Safeguard safeguard) {
-  return 1U << static_cast<unsigned>(safeguard);
-}
-
-bool applies(Safeguard safeguard) {
-  return (omitted.load(std::memory_order_relaxed) & bit_of(safeguard)) == 0;
-}
-
-}  // namespace
 
 bool has_streams(c10::Device device) {
   return !device.is_cpu() && at::accelerator::isAccelerator(device.type());
@@ -62,26 +48,20 @@ void wait_on_host(const c10::Event& event) {
   event.synchronize();
 }
 
-void synchronize(c10::Stream stream, Safeguard reason) {
-  if (applies(reason)) {
-    stream.synchronize();
-  }
+// The three functions that order streams are weak, so the compiler inlines none of them and every
+// call goes through the dynamic linker. The stream tests can then stand between the library and
+// these definitions, and show that they would notice a missing call.
+
+[[gnu::weak]] void synchronize(c10::Stream stream, Safeguard /*reason*/) {
+  stream.synchronize();
 }
 
-void wait_event(c10::Stream stream, const c10::Event& event, Safeguard reason) {
-  if (applies(reason)) {
-    event.block(stream);
-  }
+[[gnu::weak]] void wait_event(c10::Stream stream, const c10::Event& event, Safeguard /*reason*/) {
+  event.block(stream);
 }
 
-void wait_stream(c10::Stream stream, c10::Stream earlier, Safeguard reason) {
-  if (stream != earlier) {
-    wait_event(stream, *record_event(earlier), reason);
-  }
-}
-
-void record_stream(const at::Tensor& tensor, c10::Stream stream) {
-  if (!tensor.defined() || tensor.device() != stream.device() || !applies(Safeguard::Memory)) {
+[[gnu::weak]] void record_stream(const at::Tensor& tensor, c10::Stream stream) {
+  if (!tensor.defined() || tensor.device() != stream.device()) {
     return;
   }
   if (tensor.is_sparse()) {
@@ -92,14 +72,16 @@ void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   }
 }
 
+void wait_stream(c10::Stream stream, c10::Stream earlier, Safeguard reason) {
+  if (stream != earlier) {
+    wait_event(stream, *record_event(earlier), reason);
+  }
+}
+
 void record_stream(const at::Tensor& tensor) {
   if (tensor.defined() && has_streams(tensor.device())) {
     record_stream(tensor, current_stream(tensor.device()));
   }
-}
-
-void omit_for_test(Safeguard safeguard) {
-  omitted |= bit_of(safeguard);
 }
 
 void StreamSet::add() {

@@ -30,7 +30,8 @@ EventPtr record_event(c10::Stream stream);
 bool has_ended(const c10::Event& event);
 void wait_on_host(const c10::Event& event);
 
-/// Why work on one stream is tied to another.
+/// Why work on one stream must wait for another. The library treats all reasons alike. They let a
+/// test leave out the waits for one reason, and show that the result is then wrong.
 enum class Safeguard : std::uint8_t {
   /// Communication follows the work that made its input.
   Input,
@@ -51,9 +52,6 @@ void synchronize(c10::Stream stream, Safeguard reason);
 void record_stream(const at::Tensor& tensor, c10::Stream stream);
 /// The same for the current stream of the tensor's device, if it has streams.
 void record_stream(const at::Tensor& tensor);
-
-/// Leaves `safeguard` out in this process, so that a test can show that it would notice.
-void omit_for_test(Safeguard safeguard);
 
 /// The streams that have worked on some tensors of one accelerator.
 class StreamSet {

@@ -2,9 +2,9 @@ isograd_test(tensors tensors_test.cpp)
 
 add_library(device_tests OBJECT
   ../compat/accelerator_test.cpp drift_test.cpp group_test.cpp pipeline_test.cpp races_test.cpp
-  rig.cpp rpc_test.cpp sharding_test.cpp training_test.cpp trial.cpp)
+  rig.cpp rpc_test.cpp safeguards.cpp sharding_test.cpp training_test.cpp trial.cpp)
 isograd_torch_target(device_tests)
-target_link_libraries(device_tests PUBLIC rpc_workers)
+target_link_libraries(device_tests PUBLIC rpc_workers ${CMAKE_DL_LIBS})
 
 # A process has one accelerator, so each device has a program of its own.
 isograd_test(simulated PREFIX Simulated.

@@ -41,6 +41,10 @@ void hold(c10::Stream stream);
 
 }  // namespace rig
 
+/// From now on, the library's calls for `safeguard` do nothing in this process. A race test's twin
+/// uses it to show that the test would notice.
+void omit_for_test(Safeguard safeguard);
+
 /// One rank of a test.
 struct Rank {
   Group world;
