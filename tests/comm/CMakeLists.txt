@@ -1,3 +1,3 @@
-isograd_test(comm arguments_test.cpp conformance_test.cpp fault_test.cpp)
+isograd_test(comm arguments_test.cpp conformance_test.cpp fault_test.cpp heap_test.cpp)
 # Apart, because these compute in the test's own process, which must not fork afterwards.
 isograd_test(kernels kernels_test.cpp)

@@ -13,6 +13,16 @@
 
 namespace isograd {
 
+namespace {
+
+/// Returns the pages of `extent` to the system. The range then reads as zeros.
+void punch_hole(int file, Extent extent) {
+  ::fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(extent.offset),
+              static_cast<off_t>(extent.bytes));
+}
+
+}  // namespace
+
 Mapping::Mapping(int file, Extent extent, Access access) : extent_(extent) {
   const int protection = access == Access::Read ? PROT_READ : PROT_READ | PROT_WRITE;
   void* data = ::mmap(nullptr, extent.bytes, protection, MAP_SHARED | MAP_POPULATE, file,
@@ -61,18 +71,23 @@ Mapping Heap::allocate(std::size_t bytes) {
       throw_system_error(text("reserve ", extent.bytes, " bytes of shared memory"));
     }
   }
-  Mapping block(file(), extent, Mapping::Access::ReadWrite);
-  const std::scoped_lock lock(mutex_);
-  blocks_.emplace(reinterpret_cast<std::uintptr_t>(block.data()), extent);
-  return block;
+  try {
+    Mapping block(file(), extent, Mapping::Access::ReadWrite);
+    const std::scoped_lock lock(mutex_);
+    blocks_.emplace(reinterpret_cast<std::uintptr_t>(block.data()), extent);
+    return block;
+  } catch (...) {
+    // Offsets are never used again, so nothing else would free the reservation.
+    punch_hole(file(), extent);
+    throw;
+  }
 }
 
 void Heap::free(Mapping block) {
   if (!block || !origin_.is_this_process()) {
     return;
   }
-  ::fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-              static_cast<off_t>(block.extent().offset), static_cast<off_t>(block.extent().bytes));
+  punch_hole(file(), block.extent());
   const std::scoped_lock lock(mutex_);
   blocks_.erase(reinterpret_cast<std::uintptr_t>(block.data()));
   ++frees_;
