@@ -22,7 +22,7 @@ std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
 
 /// A shipment as a `PiecewiseTransport` takes it.
 struct Pieces {
-  Pieces(Kind kind, const ShardBatch& batch, const GroupInfo& info)
+  Pieces(CollectiveKind kind, const ShardBatch& batch, const GroupInfo& info)
       : outline{.signature = {.kind = kind, .dtype = batch.dtype, .count = 0}}, parts(info.size()) {
     const std::size_t element = c10::elementSize(batch.dtype);
     for (const auto& [spec, whole, own_range] : batch.shards) {
@@ -195,7 +195,7 @@ void ShardBatcher::add(at::ScalarType dtype, c10::Device device, TensorShard sha
 
 void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
-    const Pieces pieces(Kind::ReduceScatter, batch, scope.info());
+    const Pieces pieces(CollectiveKind::ReduceScatter, batch, scope.info());
     transport->reduce_parts(scope.call(pieces.outline), pieces.own, pieces.parts,
                             {ReduceOp::Average, divisor});
     return;
@@ -211,7 +211,7 @@ void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, d
 void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
                           const Producer& produce) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
-    const Pieces pieces(Kind::AllGather, batch, scope.info());
+    const Pieces pieces(CollectiveKind::AllGather, batch, scope.info());
     transport->gather_parts(scope.call(pieces.outline), pieces.parts, pieces.own, produce);
     const ByteSpans& places = pieces.parts[scope.info().rank];
     for (std::size_t index = 0; index < places.size(); ++index) {

@@ -27,7 +27,7 @@ struct Member {
   std::shared_ptr<Job> job;
 };
 
-const char* title_of(const char* purpose, Kind kind) {
+const char* title_of(const char* purpose, CollectiveKind kind) {
   return purpose != nullptr ? purpose : name_of(kind);
 }
 
@@ -169,7 +169,7 @@ at::Tensor Communicator::allocate(std::int64_t count, at::ScalarType dtype) cons
 std::shared_ptr<Communicator> Communicator::split(int color, int key) {
   const at::Tensor choices = at::empty({info_.size(), 2}, at::kInt);
   run(nullptr, [&](const CallScope& scope) {
-    scope.perform(Operation::barrier(Kind::Split));
+    scope.perform(Operation::barrier(CollectiveKind::SplitGroup));
     scope.perform(Operation::all_gather(info_, choices, at::tensor({color, key}, at::kInt)));
   });
 
@@ -188,16 +188,17 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
 }
 
 std::shared_ptr<Communicator> Communicator::duplicate() {
-  run(Operation::barrier(Kind::Wrap));
+  run(Operation::barrier(CollectiveKind::DuplicateGroup));
   return open(context_, text(info_.id, "/", ++children_), info_.members, info_.timeout);
 }
 
-Call Communicator::count_call(const char* purpose, const Signature& signature) {
+CollectiveCall Communicator::count_call(const char* purpose, const Signature& signature) {
   check_origin(origin_);
   return {signature, counters_.count_collective(title_of(purpose, signature.kind)), purpose};
 }
 
-void Communicator::execute(const Call& call, c10::function_ref<void(const CallScope&)> task) {
+void Communicator::execute(const CollectiveCall& call,
+                           c10::function_ref<void(const CallScope&)> task) {
   job().status().check();
   try {
     task(CallScope(*this, call.number, call.purpose));
@@ -207,7 +208,7 @@ void Communicator::execute(const Call& call, c10::function_ref<void(const CallSc
   }
 }
 
-void Communicator::run(const Call& call, c10::function_ref<void(const CallScope&)> task) {
+void Communicator::run(const CollectiveCall& call, c10::function_ref<void(const CallScope&)> task) {
   const Span span(Activity::Call, title_of(call.purpose, call.signature.kind), call.number);
   const CallQueue::Turn turn(queue_);
   execute(call, task);
@@ -239,11 +240,11 @@ CompletionPtr Communicator::start(Operation operation, const char* purpose) {
       record_stream(operation.output, *stream);
       guard.reset_stream(*stream);
     }
-    const Call call = count_call(purpose, operation.signature);
+    const CollectiveCall call = count_call(purpose, operation.signature);
     return link.transport_for(operation.signature) != nullptr ? launch(operation, link, call)
                                                               : stage(operation, link, call);
   }
-  const Call call = count_call(purpose, operation.signature);
+  const CollectiveCall call = count_call(purpose, operation.signature);
   return enqueue(call, [operation = std::move(operation)](const CallScope& scope) {
     scope.perform(operation);
   });
@@ -253,7 +254,8 @@ CompletionPtr Communicator::start(const char* purpose, std::function<void(const 
   return enqueue(count_call(purpose), std::move(task));
 }
 
-CompletionPtr Communicator::enqueue(const Call& call, std::function<void(const CallScope&)> task) {
+CompletionPtr Communicator::enqueue(const CollectiveCall& call,
+                                    std::function<void(const CallScope&)> task) {
   auto completion = std::make_shared<Completion>(
       context_.job, [info = shared_info_, call] { return info->need(call); });
   // Once here, where torch's profiler listens, and once where it runs.
@@ -273,10 +275,10 @@ const DeviceLink& Communicator::link_for(const Operation& operation, const char*
     run(count_call(purpose, operation.signature),
         [&](const CallScope& scope) { link_for(operation, scope.call(operation)); });
   }
-  return link_for(operation, Call());
+  return link_for(operation, CollectiveCall());
 }
 
-const DeviceLink& Communicator::link_for(const Operation& operation, const Call& call) {
+const DeviceLink& Communicator::link_for(const Operation& operation, const CollectiveCall& call) {
   if (link_ == nullptr) {
     transport_->barrier(call);
     // A device's library has an order of its own.
@@ -295,7 +297,7 @@ const DeviceLink& Communicator::link_for(const Operation& operation, const Call&
 }
 
 CompletionPtr Communicator::launch(const Operation& operation, const DeviceLink& link,
-                                   const Call& call) {
+                                   const CollectiveCall& call) {
   // The check comes first, because the launch may block if the ranks' calls differ.
   const Operation outline{.signature = operation.signature,
                           .output_counts = operation.output_counts,
@@ -320,7 +322,7 @@ CompletionPtr Communicator::launch(const Operation& operation, const DeviceLink&
 }
 
 CompletionPtr Communicator::stage(const Operation& operation, const DeviceLink& link,
-                                  const Call& call) {
+                                  const CollectiveCall& call) {
   const auto staged = std::make_shared<StagedOperation>(operation);
   CompletionPtr completion =
       enqueue(call, [staged, stream = link.stream()](const CallScope& scope) {

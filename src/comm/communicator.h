@@ -40,7 +40,7 @@ class CallScope {
 
   /// For a call that goes to the CPU's transport directly, if it takes pieces.
   [[nodiscard]] PiecewiseTransport* piecewise() const;
-  [[nodiscard]] Call call(const Operation& operation) const {
+  [[nodiscard]] CollectiveCall call(const Operation& operation) const {
     return {operation.signature, number_, purpose_};
   }
 
@@ -103,17 +103,20 @@ class Communicator {
 
   void connect();
   /// The call goes by `purpose`, or by its kind if that is null.
-  Call count_call(const char* purpose, const Signature& signature = {.kind = Kind::Split});
-  void run(const Call& call, c10::function_ref<void(const CallScope&)> task);
-  CompletionPtr enqueue(const Call& call, std::function<void(const CallScope&)> task);
-  void execute(const Call& call, c10::function_ref<void(const CallScope&)> task);
+  CollectiveCall count_call(const char* purpose,
+                            const Signature& signature = {.kind = CollectiveKind::SplitGroup});
+  void run(const CollectiveCall& call, c10::function_ref<void(const CallScope&)> task);
+  CompletionPtr enqueue(const CollectiveCall& call, std::function<void(const CallScope&)> task);
+  void execute(const CollectiveCall& call, c10::function_ref<void(const CallScope&)> task);
   /// Makes the link for `operation` if there is none, in a call of its own.
   const DeviceLink& link_for(const Operation& operation, const char* purpose);
   /// The same, as a part of `call`.
-  const DeviceLink& link_for(const Operation& operation, const Call& call);
+  const DeviceLink& link_for(const Operation& operation, const CollectiveCall& call);
   /// These start a call on the link's stream, which is current: on the device, or through the host.
-  CompletionPtr launch(const Operation& operation, const DeviceLink& link, const Call& call);
-  CompletionPtr stage(const Operation& operation, const DeviceLink& link, const Call& call);
+  CompletionPtr launch(const Operation& operation, const DeviceLink& link,
+                       const CollectiveCall& call);
+  CompletionPtr stage(const Operation& operation, const DeviceLink& link,
+                      const CollectiveCall& call);
   void drain();
 
   const Origin origin_;

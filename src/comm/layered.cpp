@@ -38,7 +38,7 @@ std::vector<Seat> seats_of(const Hosts& hosts, int size) {
 }
 
 /// For a stage of a call whose signatures have been compared.
-Call stage(Call call, at::ScalarType dtype, int root = 0) {
+CollectiveCall stage(CollectiveCall call, at::ScalarType dtype, int root = 0) {
   call.signature.dtype = dtype;
   call.signature.root = root;
   return call;
@@ -66,7 +66,7 @@ class LayeredTransport final : public Transport {
     return within_->allocate(count, dtype);
   }
 
-  void barrier(const Call& call) override {
+  void barrier(const CollectiveCall& call) override {
     within_->barrier(call);
     if (between_) {
       between_->barrier(call);
@@ -74,7 +74,7 @@ class LayeredTransport final : public Transport {
     within_->barrier(call);
   }
 
-  void broadcast(const Call& call, const at::Tensor& data) override {
+  void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
     barrier(call);
     const Seat root = seats_[call.signature.root];
     if (root.host == own_.host) {
@@ -88,10 +88,11 @@ class LayeredTransport final : public Transport {
     }
   }
 
-  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+  void all_reduce(const CollectiveCall& call, const at::Tensor& data,
+                  Reduction reduction) override {
     barrier(call);
     const at::Tensor wide = contiguous_as(data, widened(data.scalar_type()));
-    const Call sum = stage(call, wide.scalar_type());
+    const CollectiveCall sum = stage(call, wide.scalar_type());
     within_->all_reduce(sum, wide, partial(reduction));
     if (between_) {
       between_->all_reduce(sum, wide, reduction);
@@ -102,11 +103,11 @@ class LayeredTransport final : public Transport {
     hand_round(call, data);
   }
 
-  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
     barrier(call);
     const at::Tensor terms = contiguous_as(input, widened(input.scalar_type()));
-    const Call sum = stage(call, terms.scalar_type());
+    const CollectiveCall sum = stage(call, terms.scalar_type());
     const at::Tensor sums = at::empty({between_ ? terms.numel() : 0}, terms.scalar_type());
     std::vector<std::int64_t> starts(counts.size());
     std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), std::int64_t{0});
@@ -144,7 +145,8 @@ class LayeredTransport final : public Transport {
     }
   }
 
-  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+  void all_gather(const CollectiveCall& call, const at::Tensor& output,
+                  const at::Tensor& input) override {
     barrier(call);
     const std::int64_t count = input.numel();
     if (count == 0) {
@@ -173,7 +175,7 @@ class LayeredTransport final : public Transport {
     }
   }
 
-  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void all_to_all(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                   Counts output_counts, Counts input_counts) override {
     barrier(call);
     flat_->all_to_all(call, output, input, output_counts, input_counts);
@@ -186,7 +188,7 @@ class LayeredTransport final : public Transport {
   }
 
   /// Gives the host's other ranks the leader's values.
-  void hand_round(const Call& call, const at::Tensor& data) {
+  void hand_round(const CollectiveCall& call, const at::Tensor& data) {
     if (hosts_[own_.host].size() > 1) {
       within_->broadcast(stage(call, data.scalar_type()), data);
     }

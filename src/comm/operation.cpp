@@ -13,7 +13,7 @@
 namespace isograd {
 namespace {
 
-Operation operation_on(Kind kind, const at::Tensor& tensor) {
+Operation operation_on(CollectiveKind kind, const at::Tensor& tensor) {
   return {.signature = {.kind = kind,
                         .dtype = tensor.scalar_type(),
                         .device = tensor.device().type(),
@@ -34,7 +34,7 @@ void set_root(Operation& operation, const GroupInfo& info, int root) {
   operation.signature.root = root;
 }
 
-void check_one_device(Kind kind, const at::Tensor& first, const at::Tensor& second) {
+void check_one_device(CollectiveKind kind, const at::Tensor& first, const at::Tensor& second) {
   if (first.device() != second.device()) {
     throw UsageError(text(name_of(kind), " got one tensor on ", first.device(), " and one on ",
                           second.device(), "."));
@@ -42,7 +42,7 @@ void check_one_device(Kind kind, const at::Tensor& first, const at::Tensor& seco
 }
 
 /// Checks that `whole` holds one `part` per rank.
-void check_parts(Kind kind, const GroupInfo& info, const at::Tensor& whole,
+void check_parts(CollectiveKind kind, const GroupInfo& info, const at::Tensor& whole,
                  const at::Tensor& part) {
   check_one_device(kind, whole, part);
   if (whole.scalar_type() != part.scalar_type() || whole.numel() != part.numel() * info.size()) {
@@ -125,13 +125,13 @@ void check_rank(const char* call, const GroupInfo& info, int rank) {
   }
 }
 
-Operation Operation::barrier(Kind kind) {
+Operation Operation::barrier(CollectiveKind kind) {
   return {.signature = {.kind = kind}};
 }
 
 Operation Operation::all_reduce(const at::Tensor& tensor, ReduceOp op) {
   check_writable("all_reduce", tensor);
-  Operation operation = operation_on(Kind::AllReduce, tensor);
+  Operation operation = operation_on(CollectiveKind::AllReduce, tensor);
   set_reduction(operation, op);
   operation.output = tensor;
   return operation;
@@ -140,7 +140,7 @@ Operation Operation::all_reduce(const at::Tensor& tensor, ReduceOp op) {
 Operation Operation::reduce(const GroupInfo& info, const at::Tensor& tensor, int root,
                             ReduceOp op) {
   (info.rank == root ? check_writable : check_readable)("reduce", tensor);
-  Operation operation = operation_on(Kind::Reduce, tensor);
+  Operation operation = operation_on(CollectiveKind::Reduce, tensor);
   set_reduction(operation, op);
   set_root(operation, info, root);
   operation.output = info.rank == root ? tensor : at::Tensor();
@@ -151,7 +151,7 @@ Operation Operation::reduce(const GroupInfo& info, const at::Tensor& tensor, int
 
 Operation Operation::broadcast(const GroupInfo& info, const at::Tensor& tensor, int root) {
   (info.rank == root ? check_readable : check_writable)("broadcast", tensor);
-  Operation operation = operation_on(Kind::Broadcast, tensor);
+  Operation operation = operation_on(CollectiveKind::Broadcast, tensor);
   set_root(operation, info, root);
   (info.rank == root ? operation.input : operation.output) = tensor;
   return operation;
@@ -161,8 +161,8 @@ Operation Operation::all_gather(const GroupInfo& info, const at::Tensor& output,
                                 const at::Tensor& input) {
   check_writable("all_gather", output);
   check_readable("all_gather", input);
-  check_parts(Kind::AllGather, info, output, input);
-  Operation operation = operation_on(Kind::AllGather, input);
+  check_parts(CollectiveKind::AllGather, info, output, input);
+  Operation operation = operation_on(CollectiveKind::AllGather, input);
   operation.output = output;
   operation.input = input;
   return operation;
@@ -171,11 +171,11 @@ Operation Operation::all_gather(const GroupInfo& info, const at::Tensor& output,
 Operation Operation::gather(const GroupInfo& info, const at::Tensor& output,
                             const at::Tensor& input, int root) {
   check_readable("gather", input);
-  Operation operation = operation_on(Kind::Gather, input);
+  Operation operation = operation_on(CollectiveKind::Gather, input);
   set_root(operation, info, root);
   if (info.rank == root) {
     check_writable("gather", output);
-    check_parts(Kind::Gather, info, output, input);
+    check_parts(CollectiveKind::Gather, info, output, input);
     operation.output = output;
   }
   operation.input = input;
@@ -187,11 +187,11 @@ Operation Operation::gather(const GroupInfo& info, const at::Tensor& output,
 Operation Operation::scatter(const GroupInfo& info, const at::Tensor& output,
                              const at::Tensor& input, int root) {
   check_writable("scatter", output);
-  Operation operation = operation_on(Kind::Scatter, output);
+  Operation operation = operation_on(CollectiveKind::Scatter, output);
   set_root(operation, info, root);
   if (info.rank == root) {
     check_readable("scatter", input);
-    check_parts(Kind::Scatter, info, input, output);
+    check_parts(CollectiveKind::Scatter, info, input, output);
     operation.input = input;
   }
   operation.output = output;
@@ -204,8 +204,8 @@ Operation Operation::reduce_scatter(const GroupInfo& info, const at::Tensor& out
                                     const at::Tensor& input, ReduceOp op) {
   check_writable("reduce_scatter", output);
   check_readable("reduce_scatter", input);
-  check_parts(Kind::ReduceScatter, info, input, output);
-  Operation operation = operation_on(Kind::ReduceScatter, input);
+  check_parts(CollectiveKind::ReduceScatter, info, input, output);
+  Operation operation = operation_on(CollectiveKind::ReduceScatter, input);
   set_reduction(operation, op);
   operation.output = output;
   operation.input = input;
@@ -218,12 +218,12 @@ Operation Operation::all_to_all(const GroupInfo& info, const at::Tensor& output,
                                 at::IntArrayRef input_splits) {
   check_writable("all_to_all", output);
   check_readable("all_to_all", input);
-  check_one_device(Kind::AllToAll, output, input);
+  check_one_device(CollectiveKind::AllToAll, output, input);
   if (output.scalar_type() != input.scalar_type()) {
     throw UsageError(text("all_to_all got an input of ", name_of(input.scalar_type()),
                           " and an output of ", name_of(output.scalar_type()), "."));
   }
-  return {.signature = {.kind = Kind::AllToAll,
+  return {.signature = {.kind = CollectiveKind::AllToAll,
                         .dtype = input.scalar_type(),
                         .device = input.device().type()},
           .output = output,
@@ -237,14 +237,14 @@ c10::Device Operation::device() const {
   return tensor.defined() ? tensor.device() : c10::kCPU;
 }
 
-void Operation::compare(Transport& host, const GroupInfo& info, const Call& call) const {
+void Operation::compare(Transport& host, const GroupInfo& info, const CollectiveCall& call) const {
   host.barrier(call);
-  if (signature.kind != Kind::AllToAll) {
+  if (signature.kind != CollectiveKind::AllToAll) {
     return;
   }
   const std::vector<std::int64_t> ones(info.size(), 1);
   const at::Tensor sent = at::empty({info.size()}, at::kLong);
-  Call exchange = call;
+  CollectiveCall exchange = call;
   exchange.signature.dtype = at::kLong;
   host.all_to_all(exchange, sent, at::tensor(input_counts), ones, ones);
   for (int rank = 0; rank < info.size(); ++rank) {
@@ -252,7 +252,8 @@ void Operation::compare(Transport& host, const GroupInfo& info, const Call& call
   }
 }
 
-void Operation::perform(Transport& transport, const GroupInfo& info, const Call& call) const {
+void Operation::perform(Transport& transport, const GroupInfo& info,
+                        const CollectiveCall& call) const {
   if (signature.dtype == at::ScalarType::Undefined) {
     transport.barrier(call);
     return;
@@ -261,24 +262,24 @@ void Operation::perform(Transport& transport, const GroupInfo& info, const Call&
   const auto nothing = [&] { return at::empty({0}, at::device(device()).dtype(signature.dtype)); };
   const at::Tensor out = output.defined() ? contiguous(output) : nothing();
   at::Tensor in;
-  if (signature.kind != Kind::AllReduce) {
+  if (signature.kind != CollectiveKind::AllReduce) {
     in = input.defined() ? contiguous(input) : nothing();
     if (overlap(in, out)) {
       in = contiguous_copy(in);
     }
   }
   switch (signature.kind) {
-    case Kind::AllReduce:
+    case CollectiveKind::AllReduce:
       transport.all_reduce(call, out, reduction);
       break;
-    case Kind::Broadcast:
+    case CollectiveKind::Broadcast:
       transport.broadcast(call, input.defined() ? in : out);
       break;
-    case Kind::AllGather:
+    case CollectiveKind::AllGather:
       transport.all_gather(call, out, in);
       break;
-    case Kind::Reduce:
-    case Kind::ReduceScatter:
+    case CollectiveKind::Reduce:
+    case CollectiveKind::ReduceScatter:
       transport.reduce_scatter(call, out, in, input_counts, reduction);
       break;
     default:

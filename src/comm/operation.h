@@ -23,7 +23,7 @@ struct Operation {
   /// What `ReduceOp::Average` divides by, if not by the number of ranks.
   std::optional<double> divisor;
 
-  static Operation barrier(Kind kind = Kind::Barrier);
+  static Operation barrier(CollectiveKind kind = CollectiveKind::Barrier);
   static Operation all_reduce(const at::Tensor& tensor, ReduceOp op);
   static Operation reduce(const GroupInfo& info, const at::Tensor& tensor, int root, ReduceOp op);
   static Operation broadcast(const GroupInfo& info, const at::Tensor& tensor, int root);
@@ -41,9 +41,9 @@ struct Operation {
 
   [[nodiscard]] c10::Device device() const;
   /// Copies strided or overlapping tensors into the form that a transport takes, and calls it.
-  void perform(Transport& transport, const GroupInfo& info, const Call& call) const;
+  void perform(Transport& transport, const GroupInfo& info, const CollectiveCall& call) const;
   /// Blocks. Makes on `host` only the checks of `perform`, for a call that a device carries.
-  void compare(Transport& host, const GroupInfo& info, const Call& call) const;
+  void compare(Transport& host, const GroupInfo& info, const CollectiveCall& call) const;
 };
 
 /// Throw a `UsageError`, naming `call`, unless a transport can read or write `tensor`.

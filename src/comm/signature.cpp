@@ -37,7 +37,7 @@ std::string describe_call(const Signature& signature, const Signature& other) {
 
 }  // namespace
 
-const char* name_of(Kind kind) {
+const char* name_of(CollectiveKind kind) {
   static constexpr std::array kNames{"all_reduce",
                                      "reduce",
                                      "broadcast",
@@ -48,7 +48,7 @@ const char* name_of(Kind kind) {
                                      "all_to_all",
                                      "barrier",
                                      "split",
-                                     "the constructor of a parallel model"};
+                                     "the constructor of an isograd object"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -70,11 +70,11 @@ std::string describe_elements(std::int64_t count, at::ScalarType dtype) {
   return text(count, " ", name_of(dtype));
 }
 
-std::string Call::name() const {
+std::string CollectiveCall::name() const {
   return purpose == nullptr ? text(name_of(signature.kind), " #", number) : purpose;
 }
 
-std::string describe_mismatch(const Call& call, std::span<const Signature> signatures,
+std::string describe_mismatch(const CollectiveCall& call, std::span<const Signature> signatures,
                               std::span<const int> members) {
   const Signature& first = signatures.front();
   const auto odd = std::ranges::find_if(signatures, [&](const auto& s) { return s != first; });

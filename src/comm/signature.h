@@ -10,7 +10,7 @@
 
 namespace isograd {
 
-enum class Kind : std::uint8_t {
+enum class CollectiveKind : std::uint8_t {
   AllReduce,
   Reduce,
   Broadcast,
@@ -20,13 +20,13 @@ enum class Kind : std::uint8_t {
   ReduceScatter,
   AllToAll,
   Barrier,
-  Split,
-  Wrap,
+  SplitGroup,
+  DuplicateGroup,
 };
 
 /// What all ranks must agree on in a collective. Plain bytes with no padding.
 struct Signature {
-  Kind kind = Kind::Barrier;
+  CollectiveKind kind = CollectiveKind::Barrier;
   ReduceOp op = ReduceOp::Sum;
   at::ScalarType dtype = at::ScalarType::Undefined;
   c10::DeviceType device = c10::kCPU;
@@ -37,7 +37,7 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 };
 
-const char* name_of(Kind kind);
+const char* name_of(CollectiveKind kind);
 const char* name_of(ReduceOp op);
 /// As Python names it: "float32".
 std::string name_of(at::ScalarType dtype);
@@ -45,7 +45,7 @@ std::string name_of(at::ScalarType dtype);
 std::string describe_elements(std::int64_t count, at::ScalarType dtype);
 
 /// A collective in progress.
-struct Call {
+struct CollectiveCall {
   Signature signature;
   /// Its position among the calls on its communicator, from 1.
   std::uint64_t number = 0;
@@ -57,7 +57,7 @@ struct Call {
 };
 
 /// The message for signatures that are not all equal. `members` are their ranks in the job.
-std::string describe_mismatch(const Call& call, std::span<const Signature> signatures,
+std::string describe_mismatch(const CollectiveCall& call, std::span<const Signature> signatures,
                               std::span<const int> members);
 
 /// The message for a receiver that expects other data than was sent. Ranks are those of the job.

@@ -55,7 +55,7 @@ StagedOperation::StagedOperation(const Operation& operation) : on_host_(operatio
     on_host_.input = input_.emplace(operation.input, Start::WithValues).host();
   }
   if (operation.output.defined()) {
-    const bool in_place = operation.signature.kind == Kind::AllReduce;
+    const bool in_place = operation.signature.kind == CollectiveKind::AllReduce;
     on_host_.output =
         output_.emplace(operation.output, in_place ? Start::WithValues : Start::Blank).host();
   }
@@ -64,7 +64,7 @@ StagedOperation::StagedOperation(const Operation& operation) : on_host_(operatio
 const Operation& StagedOperation::await() const {
   if (input_) {
     input_->await();
-  } else if (on_host_.signature.kind == Kind::AllReduce) {
+  } else if (on_host_.signature.kind == CollectiveKind::AllReduce) {
     output_->await();
   }
   return on_host_;

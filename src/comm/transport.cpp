@@ -6,14 +6,14 @@
 
 namespace isograd {
 
-void check_signatures(const GroupInfo& info, const Call& call,
+void check_signatures(const GroupInfo& info, const CollectiveCall& call,
                       std::span<const Signature> signatures) {
   if (std::ranges::any_of(signatures, [&](const auto& other) { return other != call.signature; })) {
     info.job->fail(Fault::Mismatch, describe_mismatch(call, signatures, info.members));
   }
 }
 
-void check_count(const GroupInfo& info, const Call& call, int sender, std::int64_t sent,
+void check_count(const GroupInfo& info, const CollectiveCall& call, int sender, std::int64_t sent,
                  std::int64_t expected) {
   if (sent != expected) {
     const at::ScalarType dtype = call.signature.dtype;

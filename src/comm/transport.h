@@ -36,7 +36,7 @@ struct GroupInfo {
   std::shared_ptr<const GroupInfo> whole;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
-  [[nodiscard]] WaitTarget need(const Call& call) const {
+  [[nodiscard]] WaitTarget need(const CollectiveCall& call) const {
     const GroupInfo& info = whole ? *whole : *this;
     return {.call = call.name(), .comm = info.id, .ranks = info.members, .count = call.number};
   }
@@ -64,10 +64,10 @@ class PiecewiseTransport {
   virtual ~PiecewiseTransport() = default;
 
   /// `own` has runs of the same sizes as this rank's part.
-  virtual void reduce_parts(const Call& call, const ByteSpans& own,
+  virtual void reduce_parts(const CollectiveCall& call, const ByteSpans& own,
                             std::span<const ByteSpans> parts, Reduction reduction) = 0;
   /// Leaves this rank's part alone.
-  virtual void gather_parts(const Call& call, std::span<const ByteSpans> parts,
+  virtual void gather_parts(const CollectiveCall& call, std::span<const ByteSpans> parts,
                             const ByteSpans& own, const Producer& produce) = 0;
 };
 
@@ -88,25 +88,27 @@ class Transport {
   virtual PiecewiseTransport* piecewise() { return nullptr; }
   virtual NonFiniteDetector* detector() { return nullptr; }
 
-  virtual void barrier(const Call& call) = 0;
-  virtual void broadcast(const Call& call, const at::Tensor& data) = 0;
-  virtual void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) = 0;
-  virtual void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) = 0;
+  virtual void barrier(const CollectiveCall& call) = 0;
+  virtual void broadcast(const CollectiveCall& call, const at::Tensor& data) = 0;
+  virtual void all_reduce(const CollectiveCall& call, const at::Tensor& data,
+                          Reduction reduction) = 0;
+  virtual void all_gather(const CollectiveCall& call, const at::Tensor& output,
+                          const at::Tensor& input) = 0;
   /// `counts` divides `input` among the ranks, and is the same on all of them.
-  virtual void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
-                              Counts counts, Reduction reduction) = 0;
+  virtual void reduce_scatter(const CollectiveCall& call, const at::Tensor& output,
+                              const at::Tensor& input, Counts counts, Reduction reduction) = 0;
   /// Also fails the job if a rank expects another count than is sent to it.
-  virtual void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
-                          Counts output_counts, Counts input_counts) = 0;
+  virtual void all_to_all(const CollectiveCall& call, const at::Tensor& output,
+                          const at::Tensor& input, Counts output_counts, Counts input_counts) = 0;
 };
 
 /// Fails the job unless all `signatures`, which are by rank, are equal.
-void check_signatures(const GroupInfo& info, const Call& call,
+void check_signatures(const GroupInfo& info, const CollectiveCall& call,
                       std::span<const Signature> signatures);
 
 /// Fails the job unless this rank expects as many elements as the communicator's rank `sender`
 /// sends.
-void check_count(const GroupInfo& info, const Call& call, int sender, std::int64_t sent,
+void check_count(const GroupInfo& info, const CollectiveCall& call, int sender, std::int64_t sent,
                  std::int64_t expected);
 
 }  // namespace isograd

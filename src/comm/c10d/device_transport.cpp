@@ -122,9 +122,9 @@ class DeviceTransport final : public Transport {
     return at::empty({count}, at::device(device_).dtype(dtype));
   }
 
-  void barrier(const Call& /*call*/) override {}
+  void barrier(const CollectiveCall& /*call*/) override {}
 
-  void broadcast(const Call& call, const at::Tensor& data) override {
+  void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
     std::vector<at::Tensor> tensors{as_bytes(data)};
     launch<c10d::BroadcastOptions>(call, [&](auto& options) {
       options.rootRank = call.signature.root;
@@ -132,7 +132,8 @@ class DeviceTransport final : public Transport {
     });
   }
 
-  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+  void all_reduce(const CollectiveCall& call, const at::Tensor& data,
+                  Reduction reduction) override {
     const Terms terms(data, reduction, info_.size());
     std::vector<at::Tensor> tensors{terms.data};
     launch<c10d::AllreduceOptions>(call, [&](auto& options) {
@@ -142,7 +143,8 @@ class DeviceTransport final : public Transport {
     terms.write(data, terms.data);
   }
 
-  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+  void all_gather(const CollectiveCall& call, const at::Tensor& output,
+                  const at::Tensor& input) override {
     at::Tensor all = as_bytes(output);
     at::Tensor own = as_bytes(input);
     launch<c10d::AllgatherOptions>(
@@ -150,7 +152,7 @@ class DeviceTransport final : public Transport {
   }
 
   /// The shares are equal, unless the call has a root, which gets everything.
-  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts /*counts*/, Reduction reduction) override {
     Terms terms(input, reduction, info_.size());
     if (const int root = call.signature.root; root >= 0) {
@@ -173,7 +175,7 @@ class DeviceTransport final : public Transport {
     terms.write(output, share);
   }
 
-  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void all_to_all(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                   Counts output_counts, Counts input_counts) override {
     at::Tensor received = as_bytes(output);
     at::Tensor sent = as_bytes(input);
@@ -186,7 +188,7 @@ class DeviceTransport final : public Transport {
 
  private:
   template <typename Options, typename Enqueue>
-  void launch(const Call& call, Enqueue enqueue) {
+  void launch(const CollectiveCall& call, Enqueue enqueue) {
     if (call.signature.count == 0) {
       return;
     }
@@ -215,8 +217,8 @@ std::unique_ptr<Transport> make_device_transport(const GroupInfo& info, const Dr
 
 bool device_transport_can_do(const Signature& signature) {
   const ReduceOp op = signature.op;
-  if (signature.kind != Kind::AllReduce && signature.kind != Kind::Reduce &&
-      signature.kind != Kind::ReduceScatter) {
+  if (signature.kind != CollectiveKind::AllReduce && signature.kind != CollectiveKind::Reduce &&
+      signature.kind != CollectiveKind::ReduceScatter) {
     return true;
   }
   switch (signature.dtype) {

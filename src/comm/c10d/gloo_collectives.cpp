@@ -36,7 +36,7 @@ class GlooTransport final : public Transport {
   }
 
   /// Gloo aborts or gives garbage if calls differ, so every call starts with this.
-  void barrier(const Call& call) override {
+  void barrier(const CollectiveCall& call) override {
     const at::Tensor own = at::empty({sizeof(Signature)}, at::kByte);
     std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
     const at::Tensor all = at::empty({size_ * own.numel()}, at::kByte);
@@ -45,7 +45,7 @@ class GlooTransport final : public Transport {
                      {static_cast<const Signature*>(all.data_ptr()), info_.members.size()});
   }
 
-  void broadcast(const Call& call, const at::Tensor& data) override {
+  void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
     greet(call);
     if (data.numel() > 0) {
       std::vector<at::Tensor> tensors{bytes_for_gloo(data)};
@@ -53,12 +53,14 @@ class GlooTransport final : public Transport {
     }
   }
 
-  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+  void all_gather(const CollectiveCall& call, const at::Tensor& output,
+                  const at::Tensor& input) override {
     greet(call);
     gather_bytes(call, output, input);
   }
 
-  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+  void all_reduce(const CollectiveCall& call, const at::Tensor& data,
+                  Reduction reduction) override {
     greet(call);
     if (data.numel() == 0) {
       return;
@@ -89,13 +91,13 @@ class GlooTransport final : public Transport {
     std::memcpy(data.data_ptr(), all.data_ptr(), data.nbytes());
   }
 
-  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
     greet(call);
     reduce_shares(call, output, input, counts, reduction);
   }
 
-  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void all_to_all(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                   Counts output_counts, Counts input_counts) override {
     greet(call);
     const std::vector<std::int64_t> ones(size_, 1);
@@ -111,14 +113,15 @@ class GlooTransport final : public Transport {
  private:
   c10d::Backend& backend() { return group_->backend(); }
 
-  void greet(const Call& call) {
+  void greet(const CollectiveCall& call) {
     if (!options_.trusts_the_caller) {
       barrier(call);
     }
   }
 
   template <typename Start>
-  void await(const Call& call, Start start, PeerWatch::Stage stage = PeerWatch::Stage::Data) {
+  void await(const CollectiveCall& call, Start start,
+             PeerWatch::Stage stage = PeerWatch::Stage::Data) {
     auto ended = std::make_shared<std::promise<void>>();
     const std::future<void> end = ended->get_future();
     const c10::intrusive_ptr<c10::ivalue::Future> result = [&] {
@@ -140,7 +143,7 @@ class GlooTransport final : public Transport {
     }
   }
 
-  void gather_bytes(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void gather_bytes(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                     PeerWatch::Stage stage = PeerWatch::Stage::Data) {
     if (input.numel() > 0) {
       at::Tensor all = bytes_for_gloo(output);
@@ -149,7 +152,7 @@ class GlooTransport final : public Transport {
     }
   }
 
-  void deal(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void deal(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
             Counts output_counts, Counts input_counts) {
     // Gloo wants an address even for no bytes.
     const auto bytes = [](const at::Tensor& tensor) {
@@ -165,7 +168,7 @@ class GlooTransport final : public Transport {
   }
 
   /// Sends each rank its share and reduces the own one here, which moves half of an all-reduce.
-  void reduce_shares(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void reduce_shares(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                      Counts counts, Reduction reduction) {
     const std::int64_t own = counts[info_.rank];
     const at::Tensor shares = at::empty({own * size_}, input.scalar_type());

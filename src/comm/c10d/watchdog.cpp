@@ -43,7 +43,8 @@ void Watchdog::stop() {
   std::call_once(joined_, [this] { thread_.join(); });
 }
 
-void Watchdog::launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue) {
+void Watchdog::launch(const CollectiveCall& call, c10::Stream stream,
+                      c10::function_ref<void()> enqueue) {
   const auto pending = std::make_shared<Pending>(Pending{call, Deadline(info_.timeout)});
   std::unique_lock lock(mutex_);
   pending_.push_back(pending);

@@ -29,7 +29,7 @@ class Watchdog {
   ~Watchdog();
 
   /// Runs `enqueue`, which puts `call` on `stream`, and watches the call until it has ended there.
-  void launch(const Call& call, c10::Stream stream, c10::function_ref<void()> enqueue);
+  void launch(const CollectiveCall& call, c10::Stream stream, c10::function_ref<void()> enqueue);
   /// Gives the device some time to end the calls, because other ranks count on them, and stops.
   void stop();
   /// Aborts the group, unless that has happened.
@@ -37,7 +37,7 @@ class Watchdog {
 
  private:
   struct Pending {
-    Call call;
+    CollectiveCall call;
     Deadline deadline;
     /// Null while the host is still inside the launch, where it may be waiting for other ranks.
     EventPtr end;

@@ -99,9 +99,9 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   PiecewiseTransport* piecewise() override { return this; }
   NonFiniteDetector* detector() override { return &detector_; }
 
-  void barrier(const Call& call) override { step(call); }
+  void barrier(const CollectiveCall& call) override { step(call); }
 
-  void broadcast(const Call& call, const at::Tensor& data) override {
+  void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
     const Part whole{0, data.nbytes()};
     const int root = call.signature.root;
     for (std::size_t round = 0; round < rounds_for(whole.bytes, chunk_); ++round) {
@@ -116,7 +116,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  void all_gather(const Call& call, const at::Tensor& output, const at::Tensor& input) override {
+  void all_gather(const CollectiveCall& call, const at::Tensor& output,
+                  const at::Tensor& input) override {
     std::vector<ByteSpans> parts;
     parts.reserve(size_);
     for (int rank = 0; rank < size_; ++rank) {
@@ -126,8 +127,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     copy_bytes(parts[rank_].front().data, bytes_of(input), input.nbytes());
   }
 
-  void gather_parts(const Call& call, std::span<const ByteSpans> parts, const ByteSpans& own,
-                    const Producer& produce) override {
+  void gather_parts(const CollectiveCall& call, std::span<const ByteSpans> parts,
+                    const ByteSpans& own, const Producer& produce) override {
     std::vector<Cursor> outputs(parts.begin(), parts.end());
     Cursor input(own);
     const std::size_t longest = longest_of(parts);
@@ -151,7 +152,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  void all_reduce(const Call& call, const at::Tensor& data, Reduction reduction) override {
+  void all_reduce(const CollectiveCall& call, const at::Tensor& data,
+                  Reduction reduction) override {
     const Part whole{0, data.nbytes()};
     if (whole.bytes <= std::min(chunk_, 2 * kOneStepBytes / size_)) {
       copy_bytes(outgoing(), bytes_of(data), whole.bytes);
@@ -170,7 +172,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  void reduce_scatter(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
     std::vector<ByteSpans> parts;
     for (const Part part : parts_of(counts, input.element_size())) {
@@ -179,8 +181,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     reduce_parts(call, {{bytes_of(output), parts[rank_].front().bytes}}, parts, reduction);
   }
 
-  void reduce_parts(const Call& call, const ByteSpans& own, std::span<const ByteSpans> parts,
-                    Reduction reduction) override {
+  void reduce_parts(const CollectiveCall& call, const ByteSpans& own,
+                    std::span<const ByteSpans> parts, Reduction reduction) override {
     std::vector<Cursor> inputs(parts.begin(), parts.end());
     Cursor output(own);
     const std::size_t length = chunk_ / size_;
@@ -211,7 +213,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  void all_to_all(const Call& call, const at::Tensor& output, const at::Tensor& input,
+  void all_to_all(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                   Counts output_counts, Counts input_counts) override {
     const std::size_t element_bytes = c10::elementSize(call.signature.dtype);
     std::memcpy(outgoing(), input_counts.data(), input_counts.size_bytes());
@@ -252,7 +254,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   std::byte* incoming(int rank) { return segment_->slot(rank, step_).staging(); }
   bool has_arrived(int rank) { return segment_->slot(rank, step_).step.load() >= step_; }
 
-  void step(const Call& call) {
+  void step(const CollectiveCall& call) {
     ShmSegment::Slot& own = segment_->slot(rank_, ++step_);
     own.signature = call.signature;
     own.step.store(step_);
@@ -282,7 +284,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   /// Fails the job if one of them has gone.
-  std::vector<int> late_ranks(const Call& call) {
+  std::vector<int> late_ranks(const CollectiveCall& call) {
     // The rank that this one waits for may have given up on another host, and its news be lost.
     for (const int member :
          info_.whole ? std::span(info_.whole->members) : std::span<const int>()) {
@@ -305,7 +307,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   template <typename TermOf>
-  void reduce(const Call& call, Reduction reduction, std::byte* out, std::size_t bytes,
+  void reduce(const CollectiveCall& call, Reduction reduction, std::byte* out, std::size_t bytes,
               TermOf term_of) {
     for (int rank = 0; rank < size_; ++rank) {
       terms_[rank] = term_of(rank);
@@ -315,7 +317,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   template <typename TermOf>
-  void reduce_past_the_cache(const Call& call, Reduction reduction, ByteSpan out, TermOf term_of) {
+  void reduce_past_the_cache(const CollectiveCall& call, Reduction reduction, ByteSpan out,
+                             TermOf term_of) {
     alignas(ShmSegment::kLine) std::array<std::byte, 8192> block;
     for (std::size_t done = 0; done < out.bytes; done += block.size()) {
       const std::size_t bytes = std::min(block.size(), out.bytes - done);
@@ -337,7 +340,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
 
   /// One step per chunk: a slot carries this rank's reduced share of one chunk, in its own place,
   /// and its terms for the other ranks' shares of the next.
-  void all_reduce_staged(const Call& call, std::byte* data, Part whole, Reduction reduction) {
+  void all_reduce_staged(const CollectiveCall& call, std::byte* data, Part whole,
+                         Reduction reduction) {
     const std::size_t length = chunk_ / size_;
     std::vector<Part> shares(size_);
     for (int rank = 0; rank < size_; ++rank) {
@@ -389,8 +393,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
 
   /// Each rank reduces its share of a chunk into its own tensor, and then copies the other shares
   /// from their owners while they are still in cache.
-  void all_reduce_in_place(const Call& call, const std::vector<std::byte*>& tensors, Part whole,
-                           Reduction reduction) {
+  void all_reduce_in_place(const CollectiveCall& call, const std::vector<std::byte*>& tensors,
+                           Part whole, Reduction reduction) {
     std::byte* data = tensors[rank_];
     const std::size_t length = chunk_ * size_;
     try {
