@@ -45,13 +45,13 @@ void step(std::int64_t context, std::vector<at::Tensor> parameters, const py::fu
 }  // namespace
 
 void bind_dist_autograd(py::module_& module) {
-  struct Handle {
+  struct ContextHandle {
     std::optional<Context> context;
   };
-  py::class_<Handle>(module, "Context")
+  py::class_<ContextHandle>(module, "Context")
       .def(py::init())
-      .def("open", [](Handle& self) { return self.context.emplace().id(); })
-      .def("release", [](Handle& self) { self.context.reset(); }, WithoutGil());
+      .def("open", [](ContextHandle& self) { return self.context.emplace().id(); })
+      .def("release", [](ContextHandle& self) { self.context.reset(); }, WithoutGil());
   module.def("dist_backward", backward);
   module.def("get_gradients", get_gradients);
   module.def("check_context", dist_autograd::check_context);

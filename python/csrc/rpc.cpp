@@ -52,14 +52,14 @@ c10::IValue serve(const rpc::Values& arguments) {
                                           : hold(std::move(outcome));
 }
 
-struct Call {
+struct PythonCall {
   /// `function` is a callable, or the name of one that a C++ worker has registered.
-  Call(int to, py::handle function, const py::tuple& args, py::handle kwargs, Timeout timeout)
+  PythonCall(int to, py::handle function, const py::tuple& args, py::handle kwargs, Timeout timeout)
       : request{.to = to, .timeout = timeout} {
     if (py::isinstance<py::str>(function)) {
       request.function = function.cast<std::string>();
       for (const py::handle argument : args) {
-        arguments.push_back(plain_value(argument, text("args[", arguments.size(), "]")));
+        arguments.push_back(cpp_argument(argument, text("args[", arguments.size(), "]")));
       }
     } else {
       request.function = kPython;
@@ -68,7 +68,7 @@ struct Call {
     }
   }
 
-  rpc::Request request;
+  rpc::CallRequest request;
   rpc::Values arguments;
 };
 
@@ -80,14 +80,14 @@ auto on_agent(Action action) {
 
 py::object call(int to, py::handle function, const py::tuple& args, py::handle kwargs,
                 Timeout timeout) {
-  const Call call(to, function, args, kwargs, timeout);
+  const PythonCall call(to, function, args, kwargs, timeout);
   return from_rpc(
       on_agent([&](rpc::Agent& agent) { return agent.call(call.request, call.arguments); }));
 }
 
 void start(int to, py::handle function, const py::tuple& args, py::handle kwargs, Timeout timeout,
            py::object future) {
-  const Call call(to, function, args, kwargs, timeout);
+  const PythonCall call(to, function, args, kwargs, timeout);
   const auto complete = [target = share(std::move(future))](c10::ivalue::Future& done) {
     const py::gil_scoped_acquire gil;
     try {
@@ -102,7 +102,7 @@ void start(int to, py::handle function, const py::tuple& args, py::handle kwargs
 
 ReferenceHandle create(int to, py::handle function, const py::tuple& args, py::handle kwargs,
                        Timeout timeout) {
-  const Call call(to, function, args, kwargs, timeout);
+  const PythonCall call(to, function, args, kwargs, timeout);
   return {on_agent([&](rpc::Agent& agent) { return agent.create(call.request, call.arguments); })};
 }
 
@@ -142,7 +142,7 @@ void bind_rpc(py::module_& module) {
   bind_reference(module);
   py::class_<Promise>(module, "Promise")
       .def(py::init())
-      .def("keep", [](const Promise& self, py::object outcome) {
+      .def("set_result", [](const Promise& self, py::object outcome) {
         const c10::IValue value = hold(std::move(outcome));
         without_gil([&] { self.future->markCompleted(value); });
       });
@@ -167,7 +167,7 @@ void bind_rpc(py::module_& module) {
   module.def("rpc_sync", call);
   module.def("rpc_async", start);
   module.def("remote", create);
-  module.def("is_recording", [] { return rpc::TraceScope::current() != nullptr; });
+  module.def("is_recording", [] { return rpc::ObserverScope::current() != nullptr; });
   module.def("count_references", [] { return rpc::current_agent()->references().count(); });
 }
 

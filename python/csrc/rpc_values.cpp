@@ -85,7 +85,7 @@ c10::IValue pickled(py::handle object) {
   return pickle_of(pickling("dump")(object));
 }
 
-c10::IValue plain_value(py::handle object, const std::string& name) {
+c10::IValue cpp_argument(py::handle object, const std::string& name) {
   return to_value(object, name, reference_in);
 }
 

@@ -19,7 +19,7 @@ py::object pickling(const char* name);
 c10::IValue hold(py::object object);
 c10::IValue pickled(py::handle object);
 /// For a C++ function's argument.
-c10::IValue plain_value(py::handle object, const std::string& name);
+c10::IValue cpp_argument(py::handle object, const std::string& name);
 
 py::object from_rpc(const c10::IValue& value);
 

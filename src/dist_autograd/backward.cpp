@@ -38,7 +38,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
           continue;
         }
         others_.insert(worker);
-        const rpc::Request request{.to = worker, .function = kExplore, .title = "backward"};
+        const rpc::CallRequest request{.to = worker, .function = kExplore, .title = "backward"};
         const rpc::Values arguments = Convert::to_values(context_, pass_->id(), share);
         if (worker == shares.rbegin()->first) {
           add(Convert::from_value<std::vector<Source>>(agent_.call(request, arguments)));
@@ -135,7 +135,7 @@ void backward(std::int64_t context_id, const std::vector<at::Tensor>& roots,
   const std::shared_ptr<Pass> pass = record->join_pass(*agent, rpc::unique_id(agent->self()));
   const auto end = c10::make_scope_exit([&] { record->end_pass(pass->id()); });
   // The calls below are in the context, so that every worker with gradients keeps it for this one.
-  const rpc::TraceScope scope(record);
+  const rpc::ObserverScope scope(record);
   const c10::AutoGradMode grad_mode(true);
 
   const auto leader = std::make_shared<Leader>(*agent, context_id, pass);

@@ -62,7 +62,7 @@ void Contexts::release(std::int64_t id, int from, std::int64_t count) {
   update(id, from, -count, Release::Yes);
 }
 
-rpc::TracePtr Contexts::join(int from, const rpc::Tag& tag) {
+rpc::CallObserverPtr Contexts::join(int from, const rpc::AutogradTag& tag) {
   if (tag.context < 0 || rpc::maker_of(tag.context) >= agent_.size()) {
     rpc::refuse_malformed("a context names no worker");
   }
@@ -121,7 +121,7 @@ struct Context::State {
   const Origin origin;
   const std::weak_ptr<rpc::Agent> agent;
   const std::shared_ptr<Record> record;
-  const rpc::TraceScope scope{record};
+  const rpc::ObserverScope scope{record};
 };
 
 Context::Context() : state_(std::make_unique<State>(rpc::current_agent())) {}

@@ -15,7 +15,7 @@ namespace isograd::dist_autograd {
 ///
 /// A release goes the way that the requests went, and says how many there were. A worker remembers
 /// a released context until that many have come, so a late one cannot bring it back.
-class Contexts final : public rpc::Service {
+class Contexts final : public rpc::AutogradService {
  public:
   explicit Contexts(rpc::Agent& agent);
   static Contexts& of(rpc::Agent& agent) { return static_cast<Contexts&>(agent.service()); }
@@ -30,7 +30,7 @@ class Contexts final : public rpc::Service {
   std::shared_ptr<Record> get(std::int64_t id);
   std::size_t count();
 
-  rpc::TracePtr join(int from, const rpc::Tag& tag) override;
+  rpc::CallObserverPtr join(int from, const rpc::AutogradTag& tag) override;
   void lose(int worker) override;
   void stop() override;
 

@@ -46,7 +46,7 @@ void check_context(std::int64_t context_id) {
 void step_with_gradients(std::int64_t context_id, std::vector<at::Tensor> parameters,
                          c10::function_ref<void()> step) {
   static std::mutex turn;
-  rpc::Pool::step_aside();
+  rpc::ThreadPool::release_permit();
   const auto record = Contexts::of(*rpc::current_agent()).find(context_id);
   const Gradients gradients = record ? record->gradients() : Gradients();
   const InPlaceOfGrad stand_ins(std::move(parameters), gradients);

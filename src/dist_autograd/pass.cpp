@@ -144,8 +144,8 @@ std::vector<at::Tensor> Pass::differentiate(bool retain_graph) {
 }
 
 void Pass::run(bool retain_graph) {
-  rpc::Pool::step_aside();
-  const rpc::TraceScope untraced(nullptr);
+  rpc::ThreadPool::release_permit();
+  const rpc::ObserverScope unobserved(nullptr);
   std::vector<at::Tensor> gradients;
   try {
     check();

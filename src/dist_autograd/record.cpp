@@ -44,7 +44,8 @@ autograd::variable_list Arrival::apply(autograd::variable_list&& gradients) {
   return autograd::variable_list(num_outputs());
 }
 
-rpc::Tag Record::sent(rpc::Kind kind, int to, const std::vector<at::Tensor>& tensors) {
+rpc::AutogradTag Record::sent(rpc::MessageKind kind, int to,
+                              const std::vector<at::Tensor>& tensors) {
   autograd::edge_list edges;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
@@ -55,7 +56,7 @@ rpc::Tag Record::sent(rpc::Kind kind, int to, const std::vector<at::Tensor>& ten
   if (closed_) {
     return {};
   }
-  if (kind == rpc::Kind::Request) {
+  if (kind == rpc::MessageKind::Request) {
     ++requests_[to];
   }
   const std::int64_t time = next_time();
@@ -65,7 +66,8 @@ rpc::Tag Record::sent(rpc::Kind kind, int to, const std::vector<at::Tensor>& ten
   return {id_, time};
 }
 
-void Record::received(int from, const rpc::Tag& tag, const std::vector<at::Tensor>& tensors) {
+void Record::received(int from, const rpc::AutogradTag& tag,
+                      const std::vector<at::Tensor>& tensors) {
   const std::int64_t time = next_time(tag.time);
   NodePtr arrival;
   for (const at::Tensor& tensor : tensors) {

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "compat/autograd.h"
-#include "rpc/service.h"
+#include "rpc/autograd_service.h"
 
 namespace isograd::dist_autograd {
 
@@ -38,14 +38,16 @@ struct Arrival final : torch::autograd::Node {
 };
 
 /// One worker's share of a context. Thread-safe.
-class Record final : public rpc::Trace, public std::enable_shared_from_this<Record> {
+class Record final : public rpc::CallObserver, public std::enable_shared_from_this<Record> {
  public:
   explicit Record(std::int64_t id) : id_(id) {}
 
   [[nodiscard]] std::int64_t id() const { return id_; }
 
-  rpc::Tag sent(rpc::Kind kind, int to, const std::vector<at::Tensor>& tensors) override;
-  void received(int from, const rpc::Tag& tag, const std::vector<at::Tensor>& tensors) override;
+  rpc::AutogradTag sent(rpc::MessageKind kind, int to,
+                        const std::vector<at::Tensor>& tensors) override;
+  void received(int from, const rpc::AutogradTag& tag,
+                const std::vector<at::Tensor>& tensors) override;
 
   /// Where the gradients of the message that left at `time` go.
   torch::autograd::edge_list departure(std::int64_t time);

@@ -1,19 +1,19 @@
 target_sources(isograd PRIVATE
   agent.cpp
-  calls.cpp
+  connection_manager.cpp
   frame.cpp
+  frame_receiver.cpp
+  frame_sender.cpp
   functions.cpp
-  inlet.cpp
+  handshake.cpp
   message.cpp
-  outlet.cpp
-  pool.cpp
-  proof.cpp
-  quiet.cpp
+  pending_calls.cpp
   references.cpp
   rpc.cpp
   start.cpp
-  switchboard.cpp
   tensors.cpp
+  termination_detector.cpp
+  thread_pool.cpp
   values.cpp)
 target_link_libraries(isograd PRIVATE
   $<BUILD_INTERFACE:isograd_asio> $<BUILD_INTERFACE:OpenSSL::Crypto>)

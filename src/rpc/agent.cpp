@@ -13,7 +13,7 @@
 namespace isograd::rpc {
 namespace {
 
-constexpr int kChorePlaces = 8;
+constexpr int kInternalPermits = 8;
 constexpr int kNumberBits = 44;
 /// How long `stop` waits for a peer to take the last answers.
 constexpr Milliseconds kFlushLimit{5000};
@@ -40,13 +40,13 @@ Values describe(const std::exception_ptr& error) {
   }
 }
 
-const std::string& title_of(const Request& request) {
+const std::string& title_of(const CallRequest& request) {
   return request.title.empty() ? request.function : request.title;
 }
 
 /// Calls made with gradients off are not recorded.
-TracePtr trace_for_a_call() {
-  return c10::GradMode::is_enabled() ? TraceScope::current() : nullptr;
+CallObserverPtr observer_for_a_call() {
+  return c10::GradMode::is_enabled() ? ObserverScope::current() : nullptr;
 }
 
 void complete(c10::ivalue::Future& future, const c10::IValue& value,
@@ -68,23 +68,23 @@ int maker_of(std::uint64_t id) {
   return static_cast<int>(id >> kNumberBits);
 }
 
-TracePtr& TraceScope::current() {
-  thread_local TracePtr trace;
-  return trace;
+CallObserverPtr& ObserverScope::current() {
+  thread_local CallObserverPtr observer;
+  return observer;
 }
 
 Agent::Agent(std::shared_ptr<Communicator> comm, std::vector<std::string> names,
-             std::unique_ptr<Switchboard> switchboard, const Options& options)
+             std::unique_ptr<ConnectionManager> connections, const Options& options)
     : comm_(std::move(comm)),
       self_(comm_->info().rank),
       names_(std::move(names)),
       timeout_(options.rpc_timeout),
       devices_there_(names_.size()),
       devices_back_(names_.size()),
-      switchboard_(std::move(switchboard)),
+      connections_(std::move(connections)),
       calls_(labels_of(names_)),
-      functions_(options.num_worker_threads),
-      chores_(kChorePlaces) {
+      user_pool_(options.num_worker_threads),
+      internal_pool_(kInternalPermits) {
   for (const auto& [name, devices] : options.device_maps) {
     const auto worker = std::ranges::find(names_, name) - names_.begin();
     if (worker == size()) {
@@ -101,13 +101,13 @@ Agent::Agent(std::shared_ptr<Communicator> comm, std::vector<std::string> names,
 }
 
 void Agent::serve() {
-  switchboard_->serve({.frame = std::bind_front(&Agent::on_frame, this),
+  connections_->serve({.frame = std::bind_front(&Agent::on_frame, this),
                        .lost = std::bind_front(&Agent::on_loss, this),
                        .tick = std::bind_front(&Agent::on_tick, this)});
 }
 
 void Agent::stop() {
-  switchboard_->stop(kFlushLimit);
+  connections_->stop(kFlushLimit);
   for (int worker = 0; worker < size(); ++worker) {
     calls_.lose(worker, "is out of reach, because this worker has shut down");
   }
@@ -115,8 +115,8 @@ void Agent::stop() {
     service_->stop();
   }
   references_.stop();
-  functions_.stop(Pool::Queued::Dropped);
-  chores_.stop(Pool::Queued::Run);
+  user_pool_.stop(ThreadPool::Queued::Dropped);
+  internal_pool_.stop(ThreadPool::Queued::Finished);
   comm_.reset();
 }
 
@@ -133,49 +133,51 @@ Deadline Agent::deadline(std::optional<Milliseconds> timeout) const {
 }
 
 bool Agent::is_idle() {
-  return functions_.is_idle() && chores_.is_idle() && calls_.is_empty();
+  return user_pool_.is_idle() && internal_pool_.is_idle() && calls_.is_empty();
 }
 
-void Agent::send(int to, Header header, Letter& letter, const TracePtr& trace) {
-  references_.lend(to, letter.references());
-  if (trace) {
-    header.tag = trace->sent(header.kind, to, letter.tensors());
+void Agent::send(int to, MessageHeader header, MessageWriter& message,
+                 const CallObserverPtr& observer) {
+  references_.pin_for(to, message.references());
+  if (observer) {
+    header.tag = observer->sent(header.kind, to, message.tensors());
   }
-  switchboard_->send(to, letter.frame(header));
+  connections_->send(to, message.frame(header));
 }
 
-std::uint64_t Agent::send_request(const Request& request, const Values& arguments,
-                                  std::uint64_t owner, const TracePtr& trace,
-                                  Calls::Settle settle) {
+std::uint64_t Agent::send_request(const CallRequest& request, const Values& arguments,
+                                  std::uint64_t owner, const CallObserverPtr& observer,
+                                  PendingCalls::OnDone on_done) {
   if (request.to < 0 || request.to >= size()) {
     throw UsageError(text("There is no worker of rank ", request.to, ": there are ", size(), "."));
   }
-  Letter letter(request.function, arguments, devices_there_[request.to]);
-  Calls::Call call{.to = request.to,
-                   .what = title_of(request),
-                   .bytes = letter.size(),
-                   .deadline = deadline(request.timeout),
-                   .settle = std::move(settle)};
-  const std::optional<std::uint32_t> depth = Pool::depth();
+  MessageWriter message(request.function, arguments, devices_there_[request.to]);
+  PendingCalls::PendingCall call{.to = request.to,
+                                 .what = title_of(request),
+                                 .bytes = message.size(),
+                                 .deadline = deadline(request.timeout),
+                                 .on_done = std::move(on_done)};
+  const std::optional<std::uint32_t> depth = ThreadPool::depth();
   if (depth) {
     // The calls that fill the room may be waiting for this one.
-    Pool::step_aside();
-  } else if (!own_functions_.contains(request.function)) {
-    calls_.await_room(call, [&] { return switchboard_->backlog_bytes(request.to); });
+    ThreadPool::release_permit();
+  } else if (!builtins_.contains(request.function)) {
+    calls_.await_capacity(call, [&] { return connections_->backlog_bytes(request.to); });
   }
   const std::uint64_t id = calls_.open(std::move(call));
   if (id != 0) {
-    send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .owner = owner}, letter, trace);
+    send(request.to, {.depth = depth ? *depth + 1 : 0, .call = id, .owner = owner}, message,
+         observer);
   }
   return id;
 }
 
-c10::IValue Agent::call(const Request& request, const Values& arguments) {
+c10::IValue Agent::call(const CallRequest& request, const Values& arguments) {
   const Span span(Activity::RemoteCall, title_of(request), request.to);
   const auto answer = std::make_shared<std::promise<std::shared_ptr<Frame>>>();
-  const TracePtr trace = trace_for_a_call();
+  const CallObserverPtr observer = observer_for_a_call();
   const std::uint64_t id =
-      send_request(request, arguments, 0, trace,
+      send_request(request, arguments, 0, observer,
                    [answer](std::shared_ptr<Frame> frame, const std::exception_ptr& error) {
                      error ? answer->set_exception(error) : answer->set_value(std::move(frame));
                    });
@@ -187,58 +189,58 @@ c10::IValue Agent::call(const Request& request, const Values& arguments) {
     calls_.answer(request.to, id, nullptr);
     throw;
   }
-  return read_answer(request.to, *frame.get(), trace);
+  return read_answer(request.to, *frame.get(), observer);
 }
 
-FuturePtr Agent::start(const Request& request, const Values& arguments, std::uint64_t owner) {
+FuturePtr Agent::start(const CallRequest& request, const Values& arguments, std::uint64_t owner) {
   const Span span(Activity::RemoteCall, title_of(request), request.to);
   FuturePtr future = detail::make_future();
-  const TracePtr trace = trace_for_a_call();
-  const auto settle = [this, from = request.to, future, trace](const std::shared_ptr<Frame>& frame,
-                                                               std::exception_ptr error) {
-    const TraceScope scope(trace);
+  const CallObserverPtr observer = observer_for_a_call();
+  const auto on_done = [this, from = request.to, future, observer](
+                           const std::shared_ptr<Frame>& frame, std::exception_ptr error) {
+    const ObserverScope scope(observer);
     c10::IValue result;
     try {
-      result = error ? result : read_answer(from, *frame, trace);
+      result = error ? result : read_answer(from, *frame, observer);
     } catch (...) {
       error = std::current_exception();
     }
     complete(*future, result, error);
   };
   // Moved on, so that the switchboard's thread never drops what may need Python's lock.
-  send_request(request, arguments, owner, trace,
-               [this, next = Calls::Settle(settle)](std::shared_ptr<Frame> frame,
-                                                    std::exception_ptr error) mutable {
-                 chores_.post(1, std::bind_front(std::exchange(next, nullptr), std::move(frame),
-                                                 std::move(error)));
+  send_request(request, arguments, owner, observer,
+               [this, next = PendingCalls::OnDone(on_done)](std::shared_ptr<Frame> frame,
+                                                            std::exception_ptr error) mutable {
+                 internal_pool_.post(1, std::bind_front(std::exchange(next, nullptr),
+                                                        std::move(frame), std::move(error)));
                });
   return future;
 }
 
-ReferencePtr Agent::create(const Request& request, const Values& arguments) {
+ReferencePtr Agent::create(const CallRequest& request, const Values& arguments) {
   return references_.create(request.to,
                             [&](std::uint64_t id) { return start(request, arguments, id); });
 }
 
 void Agent::notify(int to, const std::string& function, const Values& arguments) {
-  Letter letter(function, arguments);
-  send(to, {.kind = Kind::Notice, .depth = 1}, letter, nullptr);
+  MessageWriter message(function, arguments);
+  send(to, {.kind = MessageKind::OneWay, .depth = 1}, message, nullptr);
 }
 
-Values Agent::read_values(int from, MessageReader& reader, const TracePtr& trace,
+Values Agent::read_values(int from, MessageReader& reader, const CallObserverPtr& observer,
                           const DeviceMap& devices) {
-  const std::vector<ReferencePtr> references = references_.borrow(from, reader.take_references());
+  const std::vector<ReferencePtr> references = references_.receive(from, reader.take_references());
   const std::vector<at::Tensor> tensors = reader.take_tensors(devices);
-  if (trace && reader.header().tag.context != 0) {
-    trace->received(from, reader.header().tag, tensors);
+  if (observer && reader.header().tag.context != 0) {
+    observer->received(from, reader.header().tag, tensors);
   }
   return reader.take_values(references, tensors);
 }
 
-c10::IValue Agent::read_answer(int from, Frame& frame, const TracePtr& trace) {
+c10::IValue Agent::read_answer(int from, Frame& frame, const CallObserverPtr& observer) {
   MessageReader reader(frame);
-  const Values values = read_values(from, reader, trace, devices_back_[from]);
-  if (reader.header().kind == Kind::Failure) {
+  const Values values = read_values(from, reader, observer, devices_back_[from]);
+  if (reader.header().kind == MessageKind::Failure) {
     throw RemoteError(names_[from], values.at(0).toStringRef(), values.at(1).toStringRef());
   }
   return values.at(0);
@@ -247,17 +249,17 @@ c10::IValue Agent::read_answer(int from, Frame& frame, const TracePtr& trace) {
 void Agent::on_frame(int from, Frame frame) {
   const auto shared = std::make_shared<Frame>(std::move(frame));
   const MessageReader reader(*shared);
-  const Header& header = reader.header();
-  if (header.kind == Kind::Request || header.kind == Kind::Notice) {
-    const bool is_own = own_functions_.contains(reader.function());
-    (is_own ? chores_ : functions_)
-        .post(is_own ? header.depth + 1 : header.depth,
+  const MessageHeader& header = reader.header();
+  if (header.kind == MessageKind::Request || header.kind == MessageKind::OneWay) {
+    const bool is_builtin = builtins_.contains(reader.function());
+    (is_builtin ? internal_pool_ : user_pool_)
+        .post(is_builtin ? header.depth + 1 : header.depth,
               [this, from, shared] { run(from, *shared); });
   } else if (!calls_.answer(from, header.call, shared)) {
     // The call has timed out, but the references in its answer were lent.
     post([this, from, shared] {
       try {
-        references_.borrow(from, MessageReader(*shared).take_references());
+        references_.receive(from, MessageReader(*shared).take_references());
       } catch (const Error& error) {
         warn(error.what());
       }
@@ -270,21 +272,21 @@ void Agent::on_loss(int worker, const std::string& cause) {
   post([this, worker] {
     service_->lose(worker);
     references_.lose(worker);
-    quiet_.review();
+    termination_.end_round_if_complete();
   });
 }
 
 void Agent::on_tick() {
   calls_.expire();
   // Callbacks may wait in ways that the pool cannot see, for calls that it has yet to complete.
-  chores_.widen_if_stalled();
+  internal_pool_.grow_if_stalled();
   // This finds the workers that are silent, or that never had a connection to this one.
   for (int worker = 0; worker < size(); ++worker) {
     const Presence presence = comm_->job().status().presence(comm_->info().members[worker]);
     if (presence != Presence::Here) {
-      switchboard_->give_up(worker, presence == Presence::Silent
-                                        ? "was frozen or cut off for ISOGRAD_PEER_TIMEOUT"
-                                        : "has died or shut down");
+      connections_->drop_worker(worker, presence == Presence::Silent
+                                            ? "was frozen or cut off for ISOGRAD_PEER_TIMEOUT"
+                                            : "has died or shut down");
     }
   }
 }
@@ -292,23 +294,23 @@ void Agent::on_tick() {
 void Agent::run(int caller, Frame& frame) {
   MessageReader reader(frame);
   const Span span(Activity::Serving, reader.function(), caller);
-  Errand errand{caller, reader.header()};
+  IncomingCall incoming{caller, reader.header()};
   c10::IValue result;
   std::exception_ptr error;
   try {
-    if (errand.header.tag.context != 0) {
-      errand.trace = service_->join(caller, errand.header.tag);
+    if (incoming.header.tag.context != 0) {
+      incoming.observer = service_->join(caller, incoming.header.tag);
     }
-    if (errand.header.owner != 0) {
-      errand.owner = references_.keep(caller, errand.header.owner);
+    if (incoming.header.owner != 0) {
+      incoming.owner = references_.begin_value(caller, incoming.header.owner);
     }
-    const TraceScope scope(errand.trace);
+    const ObserverScope scope(incoming.observer);
     // Also undoes a function's own setting, which the thread's next one must not inherit.
     const c10::AutoGradMode grad_mode(true);
-    Values arguments = read_values(caller, reader, errand.trace, {});
-    if (const auto own = own_functions_.find(reader.function()); own != own_functions_.end()) {
+    Values arguments = read_values(caller, reader, incoming.observer, {});
+    if (const auto builtin = builtins_.find(reader.function()); builtin != builtins_.end()) {
       arguments.insert(arguments.begin(), caller);
-      result = own->second(std::move(arguments));
+      result = builtin->second(std::move(arguments));
     } else {
       result = run_function(reader.function(), std::move(arguments));
     }
@@ -316,42 +318,44 @@ void Agent::run(int caller, Frame& frame) {
     error = std::current_exception();
   }
   if (!result.isFuture()) {
-    finish(errand, result, error);
+    finish(incoming, result, error);
     return;
   }
-  result.toFuture()->addCallback([weak = weak_from_this(), errand](c10::ivalue::Future& done) {
+  result.toFuture()->addCallback([weak = weak_from_this(), incoming](c10::ivalue::Future& done) {
     if (const auto self = weak.lock()) {
-      self->finish(errand, done.hasError() ? c10::IValue() : done.value(), done.exception_ptr());
+      self->finish(incoming, done.hasError() ? c10::IValue() : done.value(), done.exception_ptr());
     }
   });
 }
 
-void Agent::finish(const Errand& errand, const c10::IValue& result, std::exception_ptr error) {
-  if (errand.owner) {
-    complete(*errand.owner->value(), result, error);
+void Agent::finish(const IncomingCall& incoming, const c10::IValue& result,
+                   std::exception_ptr error) {
+  if (incoming.owner) {
+    complete(*incoming.owner->value(), result, error);
   }
-  if (errand.header.kind == Kind::Notice) {
+  if (incoming.header.kind == MessageKind::OneWay) {
     if (error) {
-      warn(text("A message from ", label(errand.caller), " failed: ", describe(error)[1]));
+      warn(text("A message from ", label(incoming.caller), " failed: ", describe(error)[1]));
     }
     return;
   }
-  std::optional<Letter> letter;
+  std::optional<MessageWriter> message;
   try {
     if (!error) {
       // Python refuses to pickle what would lose its gradient only while it is recording.
-      const TraceScope scope(errand.trace);
+      const ObserverScope scope(incoming.observer);
       const c10::AutoGradMode grad_mode(true);
-      letter.emplace("", Values{errand.header.owner != 0 ? c10::IValue() : result});
+      message.emplace("", Values{incoming.header.owner != 0 ? c10::IValue() : result});
     }
   } catch (...) {
     error = std::current_exception();
   }
   if (error) {
-    letter.emplace("", describe(error));
+    message.emplace("", describe(error));
   }
-  send(errand.caller, {.kind = error ? Kind::Failure : Kind::Result, .call = errand.header.call},
-       *letter, errand.trace);
+  send(incoming.caller,
+       {.kind = error ? MessageKind::Failure : MessageKind::Result, .call = incoming.header.call},
+       *message, incoming.observer);
 }
 
 }  // namespace isograd::rpc

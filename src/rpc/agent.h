@@ -12,13 +12,13 @@
 
 #include "base/process.h"
 #include "comm/communicator.h"
-#include "rpc/calls.h"
+#include "rpc/autograd_service.h"
+#include "rpc/connection_manager.h"
 #include "rpc/functions.h"
-#include "rpc/pool.h"
-#include "rpc/quiet.h"
+#include "rpc/pending_calls.h"
 #include "rpc/references.h"
-#include "rpc/service.h"
-#include "rpc/switchboard.h"
+#include "rpc/termination_detector.h"
+#include "rpc/thread_pool.h"
 
 namespace isograd::rpc {
 
@@ -26,7 +26,7 @@ namespace isograd::rpc {
 std::uint64_t unique_id(int worker);
 int maker_of(std::uint64_t id);
 
-struct Request {
+struct CallRequest {
   int to = 0;
   std::string function;
   std::optional<Milliseconds> timeout;
@@ -37,19 +37,19 @@ struct Request {
 /// One worker, from `init_rpc` to `shutdown`: it makes calls and serves them. Thread-safe.
 class Agent : public std::enable_shared_from_this<Agent> {
  public:
-  /// Local. `switchboard` must have been introduced. Throws a `UsageError` for a bad device map.
+  /// Local. `connections` must have been introduced. Throws a `UsageError` for a bad device map.
   Agent(std::shared_ptr<Communicator> comm, std::vector<std::string> names,
-        std::unique_ptr<Switchboard> switchboard, const Options& options);
+        std::unique_ptr<ConnectionManager> connections, const Options& options);
 
   /// Adds one of the library's own functions, whose first parameter is the caller. Before `serve`.
   template <typename Function>
   void define(const std::string& name, Function function) {
-    own_functions_.emplace(name, detail::untyped(std::function(std::move(function))));
+    builtins_.emplace(name, detail::untyped(std::function(std::move(function))));
   }
-  void add_service(std::unique_ptr<Service> service) { service_ = std::move(service); }
+  void add_service(std::unique_ptr<AutogradService> service) { service_ = std::move(service); }
   void serve();
-  /// As `Quiet::await`.
-  void await_quiet(Milliseconds timeout) { quiet_.await(timeout); }
+  /// As `TerminationDetector::await`.
+  void await_termination(Milliseconds timeout) { termination_.await(timeout); }
   /// As an abrupt `shutdown`. Once, for one that has served.
   void stop();
 
@@ -62,42 +62,43 @@ class Agent : public std::enable_shared_from_this<Agent> {
   [[nodiscard]] Milliseconds timeout() const { return timeout_; }
   [[nodiscard]] Deadline deadline(std::optional<Milliseconds> timeout) const;
   [[nodiscard]] References& references() { return references_; }
-  [[nodiscard]] Service& service() { return *service_; }
+  [[nodiscard]] AutogradService& service() { return *service_; }
   [[nodiscard]] bool is_idle();
   [[nodiscard]] std::uint64_t activity() const { return calls_.activity(); }
 
   /// As `rpc_sync`, `rpc_async` and `remote`.
-  c10::IValue call(const Request& request, const Values& arguments);
-  FuturePtr start(const Request& request, const Values& arguments, std::uint64_t owner = 0);
-  ReferencePtr create(const Request& request, const Values& arguments);
+  c10::IValue call(const CallRequest& request, const Values& arguments);
+  FuturePtr start(const CallRequest& request, const Values& arguments, std::uint64_t owner = 0);
+  ReferencePtr create(const CallRequest& request, const Values& arguments);
   /// Calls one of the library's own functions, with no answer and no trace.
   void notify(int to, const std::string& function, const Values& arguments);
-  /// Runs `chore`, which must not throw, on a thread that no user's function can hold up.
-  void post(std::function<void()> chore) { chores_.post(1, std::move(chore)); }
+  /// Runs `task`, which must not throw, on a thread that no user's function can hold up.
+  void post(std::function<void()> task) { internal_pool_.post(1, std::move(task)); }
 
  private:
   /// What is kept of a request while its function runs.
-  struct Errand {
+  struct IncomingCall {
     int caller = 0;
-    Header header;
-    TracePtr trace;
+    MessageHeader header;
+    CallObserverPtr observer;
     /// Null unless the result stays here.
     ReferencePtr owner;
   };
 
-  /// Returns as `Calls::open` does.
-  std::uint64_t send_request(const Request& request, const Values& arguments, std::uint64_t owner,
-                             const TracePtr& trace, Calls::Settle settle);
-  void send(int to, Header header, Letter& letter, const TracePtr& trace);
-  Values read_values(int from, MessageReader& reader, const TracePtr& trace,
+  /// Returns as `PendingCalls::open` does.
+  std::uint64_t send_request(const CallRequest& request, const Values& arguments,
+                             std::uint64_t owner, const CallObserverPtr& observer,
+                             PendingCalls::OnDone on_done);
+  void send(int to, MessageHeader header, MessageWriter& message, const CallObserverPtr& observer);
+  Values read_values(int from, MessageReader& reader, const CallObserverPtr& observer,
                      const DeviceMap& devices);
-  c10::IValue read_answer(int from, Frame& frame, const TracePtr& trace);
+  c10::IValue read_answer(int from, Frame& frame, const CallObserverPtr& observer);
 
   void on_frame(int from, Frame frame);
   void on_loss(int worker, const std::string& cause);
   void on_tick();
   void run(int caller, Frame& frame);
-  void finish(const Errand& errand, const c10::IValue& result, std::exception_ptr error);
+  void finish(const IncomingCall& incoming, const c10::IValue& result, std::exception_ptr error);
 
   std::shared_ptr<Communicator> comm_;
   const int self_;
@@ -106,15 +107,15 @@ class Agent : public std::enable_shared_from_this<Agent> {
   /// By worker: for the arguments that go to it, and for the results that come from it.
   std::vector<DeviceMap> devices_there_;
   std::vector<DeviceMap> devices_back_;
-  std::map<std::string, Body, std::less<>> own_functions_;
-  const std::unique_ptr<Switchboard> switchboard_;
-  Calls calls_;
+  std::map<std::string, FunctionBody, std::less<>> builtins_;
+  const std::unique_ptr<ConnectionManager> connections_;
+  PendingCalls calls_;
   References references_{*this};
-  Quiet quiet_{*this};
-  std::unique_ptr<Service> service_;
+  TerminationDetector termination_{*this};
+  std::unique_ptr<AutogradService> service_;
   /// For users' functions, and for all else that must not run on the switchboard's thread.
-  Pool functions_;
-  Pool chores_;
+  ThreadPool user_pool_;
+  ThreadPool internal_pool_;
 };
 
 }  // namespace isograd::rpc

@@ -14,9 +14,9 @@ namespace isograd::rpc {
   throw Error("A message is malformed: " + what + ".");
 }
 
-template <typename Plain>
-  requires std::is_trivially_copyable_v<Plain>
-void put(std::string& bytes, const Plain& value) {
+template <typename Trivial>
+  requires std::is_trivially_copyable_v<Trivial>
+void put(std::string& bytes, const Trivial& value) {
   bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
@@ -32,10 +32,10 @@ class ByteReader {
 
   [[nodiscard]] bool at_end() const { return rest_.empty(); }
 
-  /// Every pattern of bits must be a valid `Plain`.
-  template <typename Plain>
-  Plain take() {
-    Plain value{};
+  /// Every pattern of bits must be a valid `Trivial`.
+  template <typename Trivial>
+  Trivial take() {
+    Trivial value{};
     const std::string_view bytes = take_bytes(sizeof value);
     std::memcpy(&value, bytes.data(), bytes.size());
     return value;

@@ -50,29 +50,29 @@ std::vector<std::uint64_t> OutgoingFrame::prefix() const {
 }
 
 void FrameReader::restart() {
-  part_ = Part::Counts;
+  section_ = Section::Counts;
   space_ = std::as_writable_bytes(std::span(counts_));
 }
 
 std::size_t FrameReader::blob_size() const {
-  return part_ == Part::Blob ? frame_.blobs.back().size : 0;
+  return section_ == Section::Blob ? frame_.blobs.back().size : 0;
 }
 
 std::optional<Frame> FrameReader::advance(std::size_t count) {
   space_ = space_.subspan(count);
   while (space_.empty()) {
-    if (part_ == Part::Counts) {
+    if (section_ == Section::Counts) {
       check_counts(counts_[0], counts_[1]);
-      part_ = Part::Sizes;
+      section_ = Section::Sizes;
       sizes_.resize(counts_[1]);
       space_ = std::as_writable_bytes(std::span(sizes_));
-    } else if (part_ == Part::Sizes) {
+    } else if (section_ == Section::Sizes) {
       total_of(counts_[0], sizes_);
-      part_ = Part::Head;
+      section_ = Section::Head;
       frame_.head.resize(counts_[0]);
       space_ = std::as_writable_bytes(std::span(frame_.head));
     } else if (frame_.blobs.size() < sizes_.size()) {
-      part_ = Part::Blob;
+      section_ = Section::Blob;
       const std::size_t size = sizes_[frame_.blobs.size()];
       frame_.blobs.push_back({c10::GetCPUAllocator()->allocate(size), size});
       space_ = {static_cast<std::byte*>(frame_.blobs.back().data.get()), size};

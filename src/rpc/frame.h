@@ -64,11 +64,11 @@ class FrameReader {
   std::optional<Frame> advance(std::size_t count);
 
  private:
-  enum class Part : std::uint8_t { Counts, Sizes, Head, Blob };
+  enum class Section : std::uint8_t { Counts, Sizes, Head, Blob };
 
   void restart();
 
-  Part part_ = Part::Counts;
+  Section section_ = Section::Counts;
   std::span<std::byte> space_;
   std::array<std::uint64_t, 2> counts_{};
   std::vector<std::uint64_t> sizes_;

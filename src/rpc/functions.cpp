@@ -10,24 +10,24 @@
 namespace isograd::rpc {
 namespace {
 
-struct Function {
+struct RegisteredFunction {
   std::size_t arity = 0;
-  Body body;
+  FunctionBody body;
 };
 
-struct Registry {
+struct FunctionRegistry {
   std::mutex mutex;
   /// Entries stay for good.
-  std::map<std::string, Function, std::less<>> functions;
+  std::map<std::string, RegisteredFunction, std::less<>> functions;
 };
 
 /// Never destroyed: functions may run while the process exits.
-Registry& registry() {
-  static auto* const instance = new Registry;
+FunctionRegistry& registry() {
+  static auto* const instance = new FunctionRegistry;
   return *instance;
 }
 
-const Function& find(std::string_view name) {
+const RegisteredFunction& find(std::string_view name) {
   const std::scoped_lock lock(registry().mutex);
   const auto found = registry().functions.find(name);
   if (found == registry().functions.end()) {
@@ -39,19 +39,19 @@ const Function& find(std::string_view name) {
 
 }  // namespace
 
-void detail::define(const std::string& name, std::size_t arity, Body body) {
+void detail::define(const std::string& name, std::size_t arity, FunctionBody body) {
   const std::scoped_lock lock(registry().mutex);
   if (name.empty() || name.starts_with("isograd.")) {
     throw UsageError(text("A function cannot be registered as \"", name,
                           "\": a name must not be empty, or begin with \"isograd.\"."));
   }
-  if (!registry().functions.try_emplace(name, Function{arity, std::move(body)}).second) {
+  if (!registry().functions.try_emplace(name, RegisteredFunction{arity, std::move(body)}).second) {
     throw UsageError(text("A function is already registered as \"", name, "\"."));
   }
 }
 
 c10::IValue run_function(std::string_view name, Values arguments) {
-  const Function& function = find(name);
+  const RegisteredFunction& function = find(name);
   if (arguments.size() != function.arity) {
     throw UsageError(text("The function \"", name, "\" takes ", function.arity,
                           " arguments, but got ", arguments.size(), "."));

@@ -10,7 +10,7 @@
 namespace isograd::rpc {
 
 /// If it returns a future, that gives the result.
-using Body = std::function<c10::IValue(Values)>;
+using FunctionBody = std::function<c10::IValue(Values)>;
 
 /// Runs a function that this process has registered. Throws a `UsageError` if there is none of that
 /// name and number of arguments. Thread-safe.

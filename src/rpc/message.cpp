@@ -10,7 +10,7 @@
 namespace isograd::rpc {
 namespace {
 
-enum class Code : std::uint8_t {
+enum class ValueCode : std::uint8_t {
   None,
   False,
   True,
@@ -44,12 +44,13 @@ c10::impl::GenericDict dict_of(const Values& keys_and_values) {
 
 }  // namespace
 
-Letter::Letter(std::string_view function, const Values& values, const DeviceMap& devices) {
+MessageWriter::MessageWriter(std::string_view function, const Values& values,
+                             const DeviceMap& devices) {
   std::string body;
   put_values(body, values, 0);
 
   std::string& head = frame_.head;
-  put(head, Header());
+  put(head, MessageHeader());
   put_text(head, function);
   put<std::uint64_t>(head, references_.size());
   for (const ReferencePtr& reference : references_) {
@@ -66,13 +67,13 @@ Letter::Letter(std::string_view function, const Values& values, const DeviceMap&
   size_ = frame_.checked_size();
 }
 
-const OutgoingFrame& Letter::frame(const Header& header) {
+const OutgoingFrame& MessageWriter::frame(const MessageHeader& header) {
   std::memcpy(frame_.head.data(), &header, sizeof header);
   return frame_;
 }
 
 // NOLINTBEGIN(misc-no-recursion): bounded by kNestingLimit.
-void Letter::put_values(std::string& bytes, c10::ArrayRef<c10::IValue> values, int depth) {
+void MessageWriter::put_values(std::string& bytes, c10::ArrayRef<c10::IValue> values, int depth) {
   if (depth > kNestingLimit) {
     throw UsageError(text("A value is nested more than ", kNestingLimit, " levels deep."));
   }
@@ -82,19 +83,19 @@ void Letter::put_values(std::string& bytes, c10::ArrayRef<c10::IValue> values, i
   }
 }
 
-void Letter::put_value(std::string& bytes, const c10::IValue& value, int depth) {
+void MessageWriter::put_value(std::string& bytes, const c10::IValue& value, int depth) {
   if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
-    put(bytes, Code::None);
+    put(bytes, ValueCode::None);
   } else if (value.isBool()) {
-    put(bytes, value.toBool() ? Code::True : Code::False);
+    put(bytes, value.toBool() ? ValueCode::True : ValueCode::False);
   } else if (value.isInt()) {
-    put(bytes, Code::Int);
+    put(bytes, ValueCode::Int);
     put(bytes, value.toInt());
   } else if (value.isDouble()) {
-    put(bytes, Code::Double);
+    put(bytes, ValueCode::Double);
     put(bytes, value.toDouble());
   } else if (value.isString()) {
-    put(bytes, Code::String);
+    put(bytes, ValueCode::String);
     put_text(bytes, value.toStringRef());
   } else if (value.isTensor()) {
     const auto [entry, is_new] =
@@ -102,25 +103,25 @@ void Letter::put_value(std::string& bytes, const c10::IValue& value, int depth) 
     if (is_new) {
       tensors_.push_back(value.toTensor());
     }
-    put(bytes, Code::Tensor);
+    put(bytes, ValueCode::Tensor);
     put(bytes, entry->second);
   } else if (value.isList() || value.isTuple()) {
-    put(bytes, value.isList() ? Code::List : Code::Tuple);
+    put(bytes, value.isList() ? ValueCode::List : ValueCode::Tuple);
     put_values(bytes, detail::items_of(value), depth);
   } else if (value.isGenericDict()) {
     Values keys_and_values;
     for (const auto& item : value.toGenericDict()) {
       keys_and_values.insert(keys_and_values.end(), {item.key(), item.value()});
     }
-    put(bytes, Code::Dict);
+    put(bytes, ValueCode::Dict);
     put_values(bytes, keys_and_values, depth);
   } else if (const auto* pickle = detail::unbox<Pickle>(value)) {
-    put(bytes, Code::Pickle);
+    put(bytes, ValueCode::Pickle);
     put_text(bytes, pickle->bytes);
     put_values(bytes, pickle->attachments, depth);
   } else if (const auto* reference = detail::unbox<ReferencePtr>(value)) {
     static_cast<void>((*reference)->agent());  // It throws for one of an earlier `init_rpc`.
-    put(bytes, Code::Reference);
+    put(bytes, ValueCode::Reference);
     put<std::uint64_t>(bytes, references_.size());
     references_.push_back(*reference);
   } else if (const auto* boxed = value.isCapsule()
@@ -135,9 +136,9 @@ void Letter::put_value(std::string& bytes, const c10::IValue& value, int depth) 
 MessageReader::MessageReader(Frame& frame)
     : reader_(frame.head),
       blobs_(frame.blobs),
-      header_(reader_.take<Header>()),
+      header_(reader_.take<MessageHeader>()),
       function_(reader_.take_text()) {
-  if (header_.kind > Kind::Failure) {
+  if (header_.kind > MessageKind::Failure) {
     refuse_malformed("its kind is unknown");
   }
 }
@@ -181,30 +182,30 @@ Values MessageReader::take_list(int depth) {
 }
 
 c10::IValue MessageReader::take_value(int depth) {
-  switch (reader_.take<Code>()) {
-    case Code::None:
+  switch (reader_.take<ValueCode>()) {
+    case ValueCode::None:
       return {};
-    case Code::False:
+    case ValueCode::False:
       return false;
-    case Code::True:
+    case ValueCode::True:
       return true;
-    case Code::Int:
+    case ValueCode::Int:
       return reader_.take<std::int64_t>();
-    case Code::Double:
+    case ValueCode::Double:
       return reader_.take<double>();
-    case Code::String:
+    case ValueCode::String:
       return std::string(reader_.take_text());
-    case Code::Tensor:
+    case ValueCode::Tensor:
       return item_at(tensors_, reader_);
-    case Code::List:
+    case ValueCode::List:
       return detail::Convert::to_value(take_list(depth));
-    case Code::Tuple:
+    case ValueCode::Tuple:
       return c10::ivalue::Tuple::create(take_list(depth));
-    case Code::Dict:
+    case ValueCode::Dict:
       return dict_of(take_list(depth));
-    case Code::Reference:
+    case ValueCode::Reference:
       return detail::box(item_at(references_, reader_));
-    case Code::Pickle:
+    case ValueCode::Pickle:
       return detail::box(Pickle{std::string(reader_.take_text()), take_list(depth)});
   }
   refuse_malformed("a value is of an unknown kind");

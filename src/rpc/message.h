@@ -1,7 +1,7 @@
 #pragma once
 
-// A message is a frame whose head holds a `Header`, a function's name, the references, the tensors
-// and then the values, which refer to those two lists by position.
+// A message is a frame whose head holds a `MessageHeader`, a function's name, the references, the
+// tensors and then the values, which refer to those two lists by position.
 
 #include <isograd/detail/rpc_values.h>
 
@@ -23,30 +23,30 @@ using detail::Values;
 
 inline constexpr int kNestingLimit = 64;
 
-enum class Kind : std::uint32_t {
+enum class MessageKind : std::uint32_t {
   Request,
   /// A request that gets no answer.
-  Notice,
+  OneWay,
   Result,
   /// Its values are an exception's type and text.
   Failure,
 };
 
 /// Ties a message to a context of distributed autograd. Zeros for none.
-struct Tag {
+struct AutogradTag {
   std::int64_t context = 0;
   std::int64_t time = 0;
 };
 
-struct Header {
-  Kind kind = Kind::Request;
+struct MessageHeader {
+  MessageKind kind = MessageKind::Request;
   /// How many calls wait for this one.
   std::uint32_t depth = 0;
   /// The caller's number for the call.
   std::uint64_t call = 0;
   /// The reference that keeps the result on the callee, or zero.
   std::uint64_t owner = 0;
-  Tag tag;
+  AutogradTag tag;
 };
 
 struct ReferenceName {
@@ -61,16 +61,16 @@ struct Pickle {
 };
 
 /// A message that is ready to leave, but for its header.
-class Letter {
+class MessageWriter {
  public:
   /// Throws a `UsageError` for values that cannot travel, or that are beyond a limit.
-  Letter(std::string_view function, const Values& values, const DeviceMap& devices = {});
+  MessageWriter(std::string_view function, const Values& values, const DeviceMap& devices = {});
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
   /// Each once.
   [[nodiscard]] const std::vector<at::Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<ReferencePtr>& references() const { return references_; }
-  const OutgoingFrame& frame(const Header& header);
+  const OutgoingFrame& frame(const MessageHeader& header);
 
  private:
   void put_value(std::string& bytes, const c10::IValue& value, int depth);
@@ -90,7 +90,7 @@ class MessageReader {
  public:
   explicit MessageReader(Frame& frame);
 
-  [[nodiscard]] const Header& header() const { return header_; }
+  [[nodiscard]] const MessageHeader& header() const { return header_; }
   [[nodiscard]] std::string_view function() const { return function_; }
   std::vector<ReferenceName> take_references();
   std::vector<at::Tensor> take_tensors(const DeviceMap& devices);
@@ -103,7 +103,7 @@ class MessageReader {
 
   ByteReader reader_;
   std::span<Blob> blobs_;
-  Header header_;
+  MessageHeader header_;
   std::string_view function_;
   std::span<const ReferencePtr> references_;
   std::span<const at::Tensor> tensors_;

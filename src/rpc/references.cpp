@@ -8,11 +8,11 @@
 namespace isograd::rpc {
 namespace {
 
-constexpr const char* kBorrow = "isograd.borrow";
-constexpr const char* kRepay = "isograd.repay";
+constexpr const char* kPin = "isograd.borrow";
+constexpr const char* kUnpin = "isograd.repay";
 constexpr const char* kFetch = "isograd.to_here";
 
-using Repayments = std::vector<std::pair<std::uint64_t, std::int64_t>>;
+using Unpins = std::vector<std::pair<std::uint64_t, std::int64_t>>;
 
 }  // namespace
 
@@ -32,14 +32,14 @@ std::shared_ptr<Agent> detail::Reference::agent() const {
 }
 
 bool detail::Reference::is_confirmed() const {
-  return value_ || (creation_ ? creation_->hasValue() : debt_ > 0);
+  return value_ || (creation_ ? creation_->hasValue() : owner_pins_ > 0);
 }
 
 References::References(Agent& agent) : agent_(agent) {
-  agent.define(kBorrow, [this](int from, std::uint64_t id) { lend(from, {owned(id)}); });
-  agent.define(kRepay, [this](int from, const Repayments& repayments) {
-    for (const auto& [id, count] : repayments) {
-      change_loan(from, id, -count, nullptr);
+  agent.define(kPin, [this](int from, std::uint64_t id) { pin_for(from, {owned(id)}); });
+  agent.define(kUnpin, [this](int from, const Unpins& unpins) {
+    for (const auto& [id, count] : unpins) {
+      change_pins(from, id, -count, nullptr);
     }
   });
   agent.define(kFetch, [this](int /*from*/, std::uint64_t id) {
@@ -90,43 +90,43 @@ ReferencePtr References::own(c10::IValue value) {
 ReferencePtr References::create(int owner, const std::function<FuturePtr(std::uint64_t)>& make) {
   ReferencePtr reference = find_or_add({owner, unique_id(agent_.self())});
   reference->creation_ = make(reference->name().id);
-  reference->debt_ += owner == agent_.self() ? 0 : 1;
+  reference->owner_pins_ += owner == agent_.self() ? 0 : 1;
   return reference;
 }
 
-ReferencePtr References::keep(int creator, std::uint64_t id) {
+ReferencePtr References::begin_value(int creator, std::uint64_t id) {
   ReferencePtr reference = owned(id);
   if (creator != agent_.self()) {
-    lend(creator, {reference});
+    pin_for(creator, {reference});
   }
   return reference->is_begun_.exchange(true) ? nullptr : reference;
 }
 
-void References::change_loan(int borrower, std::uint64_t id, std::int64_t change,
+void References::change_pins(int holder, std::uint64_t id, std::int64_t change,
                              ReferencePtr reference) {
-  Loan ended;
+  Pin ended;
   const std::scoped_lock lock(mutex_);
-  if (stopped_ || agent_.is_lost(borrower)) {
+  if (stopped_ || agent_.is_lost(holder)) {
     return;
   }
-  Loan& loan = loans_[borrower][id];
+  Pin& pin = pins_[holder][id];
   if (reference) {
-    loan.reference.swap(reference);
+    pin.reference.swap(reference);
   }
-  loan.count += change;
-  if (loan.count == 0) {
-    ended = std::move(loan);
-    loans_[borrower].erase(id);
+  pin.count += change;
+  if (pin.count == 0) {
+    ended = std::move(pin);
+    pins_[holder].erase(id);
   }
 }
 
-void References::lend(int to, const std::vector<ReferencePtr>& references) {
+void References::pin_for(int to, const std::vector<ReferencePtr>& references) {
   for (const ReferencePtr& reference : references) {
-    change_loan(to, reference->name().id, 1, reference);
+    change_pins(to, reference->name().id, 1, reference);
   }
 }
 
-std::vector<ReferencePtr> References::borrow(int from, const std::vector<ReferenceName>& names) {
+std::vector<ReferencePtr> References::receive(int from, const std::vector<ReferenceName>& names) {
   std::vector<ReferencePtr> references;
   for (const ReferenceName& name : names) {
     if (name.owner < 0 || name.owner >= agent_.size() || maker_of(name.id) >= agent_.size()) {
@@ -135,40 +135,40 @@ std::vector<ReferencePtr> References::borrow(int from, const std::vector<Referen
     const bool is_mine = name.owner == agent_.self();
     const ReferencePtr& reference =
         references.emplace_back(is_mine ? owned(name.id) : find_or_add(name));
-    if (is_mine || from == agent_.self() || (from != name.owner && reference->debt_ > 0)) {
-      repay(from, name.id, 1);
+    if (is_mine || from == agent_.self() || (from != name.owner && reference->owner_pins_ > 0)) {
+      queue_unpin(from, name.id, 1);
     } else if (from == name.owner) {
-      ++reference->debt_;
+      ++reference->owner_pins_;
     } else {
-      const TraceScope untraced(nullptr);
+      const ObserverScope unobserved(nullptr);
       agent_
-          .start({.to = reference->owner(), .function = kBorrow, .timeout = kNoTimeout},
+          .start({.to = reference->owner(), .function = kPin, .timeout = kNoTimeout},
                  detail::Convert::to_values(name.id))
           ->addCallback([this, from, reference](c10::ivalue::Future& /*unused*/) {
-            ++reference->debt_;
-            repay(from, reference->name().id, 1);
+            ++reference->owner_pins_;
+            queue_unpin(from, reference->name().id, 1);
           });
     }
   }
   return references;
 }
 
-void References::repay(int lender, std::uint64_t id, std::int64_t count) {
+void References::queue_unpin(int pinned_on, std::uint64_t id, std::int64_t count) {
   std::unique_lock lock(mutex_);
-  const bool is_first = repayments_.empty();
-  repayments_[lender].emplace_back(id, count);
+  const bool is_first = unpins_.empty();
+  unpins_[pinned_on].emplace_back(id, count);
   lock.unlock();
   if (is_first) {
-    agent_.post([this] { send_repayments(); });
+    agent_.post([this] { send_unpins(); });
   }
 }
 
-void References::send_repayments() {
+void References::send_unpins() {
   std::unique_lock lock(mutex_);
-  auto due = std::exchange(repayments_, {});
+  auto due = std::exchange(unpins_, {});
   lock.unlock();
-  for (auto& [lender, repayments] : due) {
-    agent_.notify(lender, kRepay, detail::Convert::to_values(std::move(repayments)));
+  for (auto& [pinned_on, unpins] : due) {
+    agent_.notify(pinned_on, kUnpin, detail::Convert::to_values(std::move(unpins)));
   }
 }
 
@@ -181,8 +181,8 @@ void References::forget(const Reference& reference) {
       known_.erase(entry);
     }
   }
-  if (reference.debt_ > 0) {
-    repay(reference.owner(), reference.name().id, reference.debt_);
+  if (reference.owner_pins_ > 0) {
+    queue_unpin(reference.owner(), reference.name().id, reference.owner_pins_);
   }
 }
 
@@ -219,14 +219,14 @@ void References::lose(int worker) {
     check_creator(*reference);
   }
   std::unique_lock lock(mutex_);
-  const auto forgiven = loans_.extract(worker);
+  const auto dropped = pins_.extract(worker);
   lock.unlock();
 }
 
 void References::stop() {
   std::unique_lock lock(mutex_);
   stopped_ = true;
-  const auto forgiven = std::exchange(loans_, {});
+  const auto dropped = std::exchange(pins_, {});
   lock.unlock();
   for (const ReferencePtr& reference : all()) {
     if (reference->value()) {

@@ -46,7 +46,7 @@ class detail::Reference {
   const FuturePtr value_;
   FuturePtr creation_;
   /// How many of the owner's loans it repays at its end.
-  std::atomic<std::int64_t> debt_{0};
+  std::atomic<std::int64_t> owner_pins_{0};
   /// On the owner: whether the value is there or being made.
   std::atomic<bool> is_begun_{false};
 };
@@ -65,11 +65,11 @@ class References {
   /// For a value that `owner` is about to be asked for. `make` sends that call, given the id.
   ReferencePtr create(int owner, const std::function<FuturePtr(std::uint64_t)>& make);
   /// For the owner, when that call arrives. Null if the value has failed meanwhile.
-  ReferencePtr keep(int creator, std::uint64_t id);
+  ReferencePtr begin_value(int creator, std::uint64_t id);
 
   /// For the references of each message that is sent, and of each that is received.
-  void lend(int to, const std::vector<ReferencePtr>& references);
-  std::vector<ReferencePtr> borrow(int from, const std::vector<ReferenceName>& names);
+  void pin_for(int to, const std::vector<ReferencePtr>& references);
+  std::vector<ReferencePtr> receive(int from, const std::vector<ReferenceName>& names);
 
   /// As `RRef::to_here`.
   c10::IValue fetch(const ReferencePtr& reference, std::optional<Milliseconds> timeout);
@@ -84,7 +84,7 @@ class References {
  private:
   friend class detail::Reference;
 
-  struct Loan {
+  struct Pin {
     ReferencePtr reference;
     std::int64_t count = 0;
   };
@@ -92,9 +92,9 @@ class References {
   ReferencePtr find_or_add(const ReferenceName& name);
   /// The owner's reference, which may be asked for before the call that makes its value has come.
   ReferencePtr owned(std::uint64_t id);
-  void change_loan(int borrower, std::uint64_t id, std::int64_t change, ReferencePtr reference);
-  void repay(int lender, std::uint64_t id, std::int64_t count);
-  void send_repayments();
+  void change_pins(int holder, std::uint64_t id, std::int64_t change, ReferencePtr reference);
+  void queue_unpin(int pinned_on, std::uint64_t id, std::int64_t count);
+  void send_unpins();
   void forget(const Reference& reference);
   std::vector<ReferencePtr> all();
   /// Fails a value whose making can no longer begin.
@@ -105,9 +105,9 @@ class References {
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Reference>> known_;
   /// By borrower and id.
-  std::map<int, std::unordered_map<std::uint64_t, Loan>> loans_;
+  std::map<int, std::unordered_map<std::uint64_t, Pin>> pins_;
   /// By lender: ids and counts.
-  std::map<int, std::vector<std::pair<std::uint64_t, std::int64_t>>> repayments_;
+  std::map<int, std::vector<std::pair<std::uint64_t, std::int64_t>>> unpins_;
   bool stopped_ = false;
 };
 

@@ -11,7 +11,7 @@
 #include <sstream>
 
 #include "base/text.h"
-#include "rpc/proof.h"
+#include "rpc/handshake.h"
 
 namespace isograd::rpc {
 namespace {
@@ -21,7 +21,7 @@ constexpr int kProtocol = 1;
 constexpr std::size_t kLongestName = 127;
 constexpr std::size_t kShortestSecret = 16;
 
-struct Slot {
+struct AgentHolder {
   const Origin origin;
   std::mutex mutex;
   /// From the start of `init_rpc` to the end of `shutdown`.
@@ -32,43 +32,44 @@ struct Slot {
 };
 
 /// Never destroyed. A forked child leaves its parent's behind, and may start an agent of its own.
-Slot& slot() {
-  static std::atomic<Slot*> instance{new Slot};
-  if (Slot* old = instance; !old->origin.is_this_process()) {
-    instance.compare_exchange_strong(old, new Slot);
+AgentHolder& agent_holder() {
+  static std::atomic<AgentHolder*> instance{new AgentHolder};
+  if (AgentHolder* old = instance; !old->origin.is_this_process()) {
+    instance.compare_exchange_strong(old, new AgentHolder);
   }
   return *instance;
 }
 
 auto& service_maker() {
-  static std::function<std::unique_ptr<Service>(Agent&)> make;
+  static std::function<std::unique_ptr<AutogradService>(Agent&)> make;
   return make;
 }
 
 /// What a worker tells the others about itself.
-struct Card {
+struct WorkerDetails {
   int protocol = kProtocol;
   std::string name;
-  Address address;
+  WorkerAddress address;
   std::string token = random_token();
   /// Of the secret, if it has one.
-  std::string proof;
+  std::string secret_hmac;
 
   [[nodiscard]] std::string encode() const {
     return text(protocol, " ", std::quoted(name), " ", address.host_identity, " ",
-                address.socket_name, " ", address.ip, " ", address.port, " ", token, " ", proof);
+                address.socket_name, " ", address.ip, " ", address.port, " ", token, " ",
+                secret_hmac);
   }
-  static Card decode(const std::string& encoded) {
-    Card card;
-    std::istringstream(encoded) >> card.protocol >> std::quoted(card.name) >>
-        card.address.host_identity >> card.address.socket_name >> card.address.ip >>
-        card.address.port >> card.token >> card.proof;
-    return card;
+  static WorkerDetails decode(const std::string& encoded) {
+    WorkerDetails worker;
+    std::istringstream(encoded) >> worker.protocol >> std::quoted(worker.name) >>
+        worker.address.host_identity >> worker.address.socket_name >> worker.address.ip >>
+        worker.address.port >> worker.token >> worker.secret_hmac;
+    return worker;
   }
-  [[nodiscard]] std::string proof_of(const std::string& secret) const {
+  [[nodiscard]] std::string hmac_of(const std::string& secret) const {
     std::string digits;
     if (!secret.empty()) {
-      for (const unsigned byte : prove(secret, "card " + token)) {
+      for (const unsigned byte : hmac_sha256(secret, "card " + token)) {
         digits += text(std::hex, std::setfill('0'), std::setw(2), byte);
       }
     }
@@ -77,8 +78,8 @@ struct Card {
 };
 
 /// Runs `step`, and gives all workers its result. If it throws on one, it throws on all.
-std::vector<std::string> share(const GroupInfo& info, const char* key,
-                               const std::function<std::string()>& step) {
+std::vector<std::string> exchange_or_throw(const GroupInfo& info, const char* key,
+                                           const std::function<std::string()>& step) {
   std::string outcome;
   try {
     outcome = "+" + step();
@@ -98,9 +99,9 @@ std::vector<std::string> share(const GroupInfo& info, const char* key,
 }
 
 void check_arguments(const std::string& name, const Options& options) {
-  const auto is_allowed = [](unsigned char letter) {
-    return (letter < 128 && std::isalnum(letter) != 0) || letter == '_' || letter == ':' ||
-           letter == '-';
+  const auto is_allowed = [](unsigned char character) {
+    return (character < 128 && std::isalnum(character) != 0) || character == '_' ||
+           character == ':' || character == '-';
   };
   if (name.empty() || name.size() > kLongestName || !std::ranges::all_of(name, is_allowed)) {
     throw UsageError(text("A worker's name must be 1 to ", kLongestName,
@@ -124,19 +125,20 @@ void check_secret(const std::string& secret, bool spans_hosts) {
 }
 
 /// All workers come to the same verdict: if any two secrets differ, each differs from some other.
-void compare(const std::vector<Card>& cards, int self, const std::string& secret) {
+void compare(const std::vector<WorkerDetails>& workers, int self, const std::string& secret) {
   std::map<std::string, int> ranks;
-  for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    const Card& card = cards[rank];
-    if (card.protocol != kProtocol) {
-      throw UsageError(text("Rank ", rank, " speaks version ", card.protocol, " of RPC, and rank ",
-                            self, " version ", kProtocol, ". Use one release of isograd."));
+  for (int rank = 0; rank < std::ssize(workers); ++rank) {
+    const WorkerDetails& worker = workers[rank];
+    if (worker.protocol != kProtocol) {
+      throw UsageError(text("Rank ", rank, " speaks version ", worker.protocol,
+                            " of RPC, and rank ", self, " version ", kProtocol,
+                            ". Use one release of isograd."));
     }
-    if (const auto [first, is_new] = ranks.emplace(card.name, rank); !is_new) {
-      throw UsageError(text("The worker name \"", card.name, "\" is not unique: ranks ",
+    if (const auto [first, is_new] = ranks.emplace(worker.name, rank); !is_new) {
+      throw UsageError(text("The worker name \"", worker.name, "\" is not unique: ranks ",
                             first->second, " and ", rank, " both have it."));
     }
-    if (card.proof != card.proof_of(secret)) {
+    if (worker.secret_hmac != worker.hmac_of(secret)) {
       throw UsageError(text("ISOGRAD_SECRET differs between ranks ", self, " and ", rank,
                             ". Give all workers the same one."));
     }
@@ -144,7 +146,7 @@ void compare(const std::vector<Card>& cards, int self, const std::string& secret
 }
 
 void stop_agent(const ShutdownOptions& options) {
-  Slot& state = slot();
+  AgentHolder& state = agent_holder();
   std::unique_lock lock(state.mutex);
   if (!state.agent || std::exchange(state.is_stopping, true)) {
     return;
@@ -159,7 +161,7 @@ void stop_agent(const ShutdownOptions& options) {
     lock.unlock();
   });
   if (options.graceful) {
-    agent->await_quiet(options.timeout);
+    agent->await_termination(options.timeout);
   }
 }
 
@@ -188,28 +190,28 @@ void publish(const std::shared_ptr<Agent>& agent) {
   torch::autograd::Engine::get_default_engine();
   // Made anew, so that it runs before that of the agent's job. Destroyed with no lock held.
   auto at_exit = std::make_unique<AtExit>(stop_abruptly);
-  const std::scoped_lock lock(slot().mutex);
-  slot().agent = agent;
-  slot().at_exit.swap(at_exit);
+  const std::scoped_lock lock(agent_holder().mutex);
+  agent_holder().agent = agent;
+  agent_holder().at_exit.swap(at_exit);
   agent->serve();
 }
 
 }  // namespace
 
-void register_service(std::function<std::unique_ptr<Service>(Agent&)> make) {
+void register_service(std::function<std::unique_ptr<AutogradService>(Agent&)> make) {
   service_maker() = std::move(make);
 }
 
 std::shared_ptr<Agent> current_agent() {
-  const std::scoped_lock lock(slot().mutex);
-  if (!slot().agent) {
+  const std::scoped_lock lock(agent_holder().mutex);
+  if (!agent_holder().agent) {
     throw UsageError("RPC is not running in this process. Call init_rpc first.");
   }
-  return slot().agent;
+  return agent_holder().agent;
 }
 
 void check_not_started() {
-  if (slot().is_taken) {
+  if (agent_holder().is_taken) {
     throw UsageError("RPC is already initialized in this process. Call shutdown first.");
   }
 }
@@ -217,12 +219,12 @@ void check_not_started() {
 void start_agent(const std::string& name, const std::shared_ptr<Communicator>& comm,
                  const Options& options, const StartTest& test) {
   {
-    const std::scoped_lock lock(slot().mutex);
+    const std::scoped_lock lock(agent_holder().mutex);
     check_not_started();
-    slot().is_taken = true;
+    agent_holder().is_taken = true;
   }
-  auto give_back = c10::make_scope_exit([] { slot().is_taken = false; });
-  const auto begin = [&](Phase phase) {
+  auto undo_start = c10::make_scope_exit([] { agent_holder().is_taken = false; });
+  const auto begin = [&](StartupPhase phase) {
     if (test.before) {
       test.before(phase);
     }
@@ -230,48 +232,50 @@ void start_agent(const std::string& name, const std::shared_ptr<Communicator>& c
   const GroupInfo& info = comm->info();
   const std::string& secret = comm->context().settings.secret;
 
-  std::unique_ptr<Switchboard> switchboard;
-  const auto introduce = [&] {
-    begin(Phase::Listen);
+  std::unique_ptr<ConnectionManager> connections;
+  const auto listen_and_describe = [&] {
+    begin(StartupPhase::Listen);
     check_arguments(name, options);
     const bool spans_hosts = !std::ranges::all_of(info.members, [&](int rank) {
       return std::ranges::binary_search(info.job->neighbours(), rank);
     });
     check_secret(secret, spans_hosts);
-    switchboard = std::make_unique<Switchboard>(spans_hosts ? std::optional(info.job->address())
-                                                            : std::nullopt);
-    Card card{.name = name, .address = switchboard->address()};
-    card.proof = card.proof_of(secret);
-    begin(Phase::Introduce);
-    return card.encode();
+    connections = std::make_unique<ConnectionManager>(
+        spans_hosts ? std::optional(info.job->address()) : std::nullopt);
+    WorkerDetails worker{.name = name, .address = connections->address()};
+    worker.secret_hmac = worker.hmac_of(secret);
+    begin(StartupPhase::Exchange);
+    return worker.encode();
   };
-  const std::vector<Card> cards = c10::fmap(share(info, "cards", introduce), &Card::decode);
-  compare(cards, info.rank, secret);
+  const std::vector<WorkerDetails> workers =
+      c10::fmap(exchange_or_throw(info, "cards", listen_and_describe), &WorkerDetails::decode);
+  compare(workers, info.rank, secret);
   // The token keeps apart the jobs that have one secret, or none.
-  switchboard->introduce(info.rank, c10::fmap(cards, [](const Card& card) { return card.address; }),
-                         cards.front().token + secret);
+  connections->set_workers(
+      info.rank, c10::fmap(workers, [](const WorkerDetails& worker) { return worker.address; }),
+      workers.front().token + secret);
 
   std::shared_ptr<Agent> agent;
   const auto make_services = [&] {
-    agent =
-        std::make_shared<Agent>(comm, c10::fmap(cards, [](const Card& card) { return card.name; }),
-                                std::move(switchboard), options);
+    agent = std::make_shared<Agent>(
+        comm, c10::fmap(workers, [](const WorkerDetails& worker) { return worker.name; }),
+        std::move(connections), options);
     if (test.serves_early) {
       publish(agent);
     }
-    begin(Phase::MakeServices);
+    begin(StartupPhase::MakeServices);
     agent->add_service(service_maker()(*agent));
-    begin(Phase::Agree);
+    begin(StartupPhase::Agree);
     return std::string();
   };
   if (test.serves_early) {
     make_services();
   } else {
-    share(info, "ready", make_services);
-    begin(Phase::Serve);
+    exchange_or_throw(info, "ready", make_services);
+    begin(StartupPhase::Serve);
     publish(agent);
   }
-  give_back.release();
+  undo_start.release();
 }
 
 void init_rpc(const std::string& name, const Group& group, const Options& options) {
@@ -280,7 +284,7 @@ void init_rpc(const std::string& name, const Group& group, const Options& option
 
 void shutdown(const ShutdownOptions& options) {
   current_agent();
-  if (Pool::depth()) {
+  if (ThreadPool::depth()) {
     throw UsageError("shutdown would wait for the remote call or the callback that has called it.");
   }
   stop_agent(options);

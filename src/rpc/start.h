@@ -18,11 +18,11 @@ std::shared_ptr<Agent> current_agent();
 void check_not_started();
 
 /// The steps of `init_rpc`.
-enum class Phase : std::uint8_t { Listen, Introduce, MakeServices, Agree, Serve };
+enum class StartupPhase : std::uint8_t { Listen, Exchange, MakeServices, Agree, Serve };
 
 struct StartTest {
   /// Runs before each phase.
-  std::function<void(Phase)> before;
+  std::function<void(StartupPhase)> before;
   /// Serves from the introduction on and skips the agreement, so that a test can show that it would
   /// notice.
   bool serves_early = false;

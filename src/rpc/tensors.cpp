@@ -17,7 +17,7 @@ constexpr std::uint8_t kRequiresGradient = 1;
 constexpr std::uint8_t kSparse = 2;
 constexpr std::uint8_t kCoalesced = 4;
 
-struct Description {
+struct TensorDescription {
   std::uint8_t flags = 0;
   std::int8_t device_type = 0;
   std::int8_t device_index = 0;
@@ -98,7 +98,7 @@ at::Tensor take_sparse(ByteReader& reader, std::span<Blob>& blobs, bool is_coale
                                        is_coalesced);
 }
 
-at::Tensor moved(const at::Tensor& tensor, const Description& description,
+at::Tensor moved(const at::Tensor& tensor, const TensorDescription& description,
                  const DeviceMap& devices) {
   if (description.device_type < 0 || description.device_index < -1 ||
       description.device_type >= c10::COMPILE_TIME_MAX_DEVICE_TYPES) {
@@ -125,9 +125,10 @@ void put_tensor(std::string& bytes, std::vector<at::Tensor>& blobs, const at::Te
                 const DeviceMap& devices) {
   const c10::NoGradGuard no_grad;
   const at::Device device = mapped(tensor.device(), devices);
-  Description description{.flags = tensor.requires_grad() ? kRequiresGradient : std::uint8_t{0},
-                          .device_type = static_cast<std::int8_t>(device.type()),
-                          .device_index = static_cast<std::int8_t>(device.index())};
+  TensorDescription description{
+      .flags = tensor.requires_grad() ? kRequiresGradient : std::uint8_t{0},
+      .device_type = static_cast<std::int8_t>(device.type()),
+      .device_index = static_cast<std::int8_t>(device.index())};
   if (tensor.layout() != at::kSparse) {
     put(bytes, description);
     put_dense(bytes, blobs, tensor);
@@ -141,7 +142,7 @@ void put_tensor(std::string& bytes, std::vector<at::Tensor>& blobs, const at::Te
 }
 
 at::Tensor take_tensor(ByteReader& reader, std::span<Blob>& blobs, const DeviceMap& devices) {
-  const auto description = reader.take<Description>();
+  const auto description = reader.take<TensorDescription>();
   at::Tensor tensor = moved((description.flags & kSparse) != 0
                                 ? take_sparse(reader, blobs, (description.flags & kCoalesced) != 0)
                                 : take_dense(reader, blobs),

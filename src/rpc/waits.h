@@ -9,7 +9,7 @@
 #include "base/deadline.h"
 #include "base/interrupt.h"
 #include "job/wait.h"
-#include "rpc/pool.h"
+#include "rpc/thread_pool.h"
 #include "trace/span.h"
 
 namespace isograd::rpc {
@@ -34,7 +34,7 @@ inline bool await_until(c10::ivalue::Future& future, const Deadline& deadline) {
   if (future.completed()) {
     return true;
   }
-  Pool::step_aside();
+  ThreadPool::release_permit();
   const auto done = std::make_shared<std::promise<void>>();
   future.addCallback([done](c10::ivalue::Future& /*unused*/) { done->set_value(); });
   return await_interruptibly(done->get_future(), deadline);

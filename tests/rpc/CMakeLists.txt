@@ -2,8 +2,8 @@ add_library(rpc_workers STATIC workers.cpp)
 isograd_torch_target(rpc_workers)
 target_link_libraries(rpc_workers PUBLIC isograd_test_support)
 
-isograd_test(rpc calls_test.cpp message_test.cpp references_test.cpp start_test.cpp
-  switchboard_test.cpp)
+isograd_test(rpc calls_test.cpp connection_manager_test.cpp message_test.cpp
+  references_test.cpp start_test.cpp)
 target_link_libraries(test_rpc PRIVATE rpc_workers)
 
 # The Python tests call it.

@@ -1,4 +1,4 @@
-#include "rpc/calls.h"
+#include "rpc/pending_calls.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
@@ -151,8 +151,8 @@ TEST(Calls, BlockOnceTooManyAreUnansweredAndFunctionsCanAnswerLater) {
   };
   run_caller({{2}, {.num_worker_threads = 1}, prepare}, [] {
     std::vector<rpc::Future<int>> sums;
-    sums.reserve(rpc::Calls::kCountLimit);
-    for (std::size_t n = 0; n < rpc::Calls::kCountLimit; ++n) {
+    sums.reserve(rpc::PendingCalls::kCountLimit);
+    for (std::size_t n = 0; n < rpc::PendingCalls::kCountLimit; ++n) {
       sums.push_back(rpc_async<int>(1, "later", n));
     }
     EXPECT_THAT(error_of<TimeoutError>([] { rpc_async({1, 50ms}, "echo", 1); }),

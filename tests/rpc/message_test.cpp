@@ -16,8 +16,8 @@ using testing::error_of;
 using ::testing::HasSubstr;
 
 std::string stream_of(const Values& values) {
-  Letter letter("function", values);
-  const OutgoingFrame& frame = letter.frame({});
+  MessageWriter message("function", values);
+  const OutgoingFrame& frame = message.frame({});
   std::string stream;
   for (const std::uint64_t number : frame.prefix()) {
     put(stream, number);
@@ -96,9 +96,9 @@ TEST(Message, KeepsTensorsOfAnyDtypeAndLayout) {
 
 TEST(Message, SendsATensorOnceAndFromWhereItLies) {
   const at::Tensor tensor = at::arange(6.0).view({2, 3}).t();
-  Letter letter("", {tensor, tensor});
-  ASSERT_EQ(letter.frame({}).blobs.size(), 1U);
-  EXPECT_EQ(letter.frame({}).blobs[0].data(), tensor.const_data_ptr());
+  MessageWriter message("", {tensor, tensor});
+  ASSERT_EQ(message.frame({}).blobs.size(), 1U);
+  EXPECT_EQ(message.frame({}).blobs[0].data(), tensor.const_data_ptr());
   const auto [first, second] = round_trip(std::pair(tensor, tensor));
   EXPECT_TRUE(first.is_same(second));
 }

@@ -47,7 +47,7 @@ TEST(Start, NoPeerCanBeTooEarlyWhereverAWorkerIsDelayed) {
       std::mt19937 random(seed);
       const std::chrono::microseconds delay(random() % 20'000);
       const bool is_slow = world.rank() == seed / kPhases % 3;
-      const auto before = [&](rpc::Phase phase) {
+      const auto before = [&](rpc::StartupPhase phase) {
         if (is_slow && static_cast<int>(phase) == seed % kPhases) {
           std::this_thread::sleep_for(delay);
         }
@@ -63,8 +63,8 @@ TEST(Start, NoPeerCanBeTooEarlyWhereverAWorkerIsDelayed) {
 
 TEST(Start, WouldRaceIfAWorkerServedBeforeItsServicesExist) {
   run_ranks({2}, [](const Group& world) {
-    const auto before = [&](rpc::Phase phase) {
-      if (world.rank() == 1 && phase == rpc::Phase::MakeServices) {
+    const auto before = [&](rpc::StartupPhase phase) {
+      if (world.rank() == 1 && phase == rpc::StartupPhase::MakeServices) {
         world.barrier();
       }
     };

@@ -21,7 +21,7 @@ void register_basics() {
   rpc::register_function(
       "sleep", [](int pause) { std::this_thread::sleep_for(std::chrono::milliseconds(pause)); });
   rpc::register_function("die", [] { static_cast<void>(std::raise(SIGKILL)); });
-  rpc::register_function("census", [] {
+  rpc::register_function("count_live", [] {
     const auto agent = rpc::current_agent();
     return agent->references().count() + dist_autograd::Contexts::of(*agent).count();
   });
@@ -59,7 +59,7 @@ bool eventually(const std::function<bool()>& condition) {
 bool become_empty(const std::vector<int>& workers) {
   return eventually([&] {
     return std::ranges::all_of(workers,
-                               [](int to) { return rpc::rpc_sync<int>(to, "census") == 0; });
+                               [](int to) { return rpc::rpc_sync<int>(to, "count_live") == 0; });
   });
 }
 

@@ -17,7 +17,7 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 std::string name_of(int rank);
 
 /// Registers "echo", "add", "scale" (a tensor by a number), "sleep" (for milliseconds), "die" and
-/// "census", which counts the worker's references and contexts.
+/// "count_live", which counts the worker's references and contexts.
 void register_basics();
 
 struct Workers {

@@ -136,7 +136,7 @@ def _promise(future: Any) -> _C.Promise:
             f"A function with async_execution must return a Future, not {type(future).__name__}."
         )
     promise = _C.Promise()
-    future.add_done_callback(lambda done: promise.keep(serve(done.value, (), {})))
+    future.add_done_callback(lambda done: promise.set_result(serve(done.value, (), {})))
     return promise
 
 

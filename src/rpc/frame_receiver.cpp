@@ -1,4 +1,4 @@
-#include "rpc/inlet.h"
+#include "rpc/frame_receiver.h"
 
 #include <sys/socket.h>
 
@@ -9,11 +9,11 @@
 
 namespace isograd::rpc {
 
-bool Inlet::expects_slot() const {
+bool FrameReceiver::expects_slot() const {
   return ring_ && reader_.blob_size() >= kSharedBlobBytes;
 }
 
-std::size_t Inlet::take_slot() {
+std::size_t FrameReceiver::take_slot() {
   const std::size_t count = std::min(reader_.space().size(), kSlotBytes);
   std::memcpy(reader_.space().data(), ring_.data() + (next_slot_++ % kSlots * kSlotBytes), count);
   // At most kSlots of these are unread, so only a sender that has gone can refuse one.
@@ -21,7 +21,7 @@ std::size_t Inlet::take_slot() {
   return count;
 }
 
-bool Inlet::read(c10::function_ref<void(Frame)> deliver) {
+bool FrameReceiver::read(c10::function_ref<void(Frame)> deliver) {
   const auto advance = [&](std::size_t count) {
     if (std::optional<Frame> frame = reader_.advance(count)) {
       deliver(std::move(*frame));

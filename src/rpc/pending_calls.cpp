@@ -1,4 +1,4 @@
-#include "rpc/calls.h"
+#include "rpc/pending_calls.h"
 
 #include <isograd/error.h>
 
@@ -10,25 +10,26 @@
 
 namespace isograd::rpc {
 
-Calls::Calls(std::vector<std::string> labels) : callees_(labels.size()) {
+PendingCalls::PendingCalls(std::vector<std::string> labels) : callees_(labels.size()) {
   for (std::size_t worker = 0; worker < labels.size(); ++worker) {
     callees_[worker].label = std::move(labels[worker]);
   }
 }
 
-std::exception_ptr Calls::loss_of(const Call& call) const {
+std::exception_ptr PendingCalls::loss_of(const PendingCall& call) const {
   const Callee& callee = callees_[call.to];
   return std::make_exception_ptr(
       PeerError(text("No answer to ", call.what, ": ", callee.label, " ", callee.loss, ".")));
 }
 
-std::exception_ptr Calls::lateness_of(const Call& call) const {
+std::exception_ptr PendingCalls::lateness_of(const PendingCall& call) const {
   return std::make_exception_ptr(TimeoutError(
       text("No answer to ", call.what, " from ", callees_[call.to].label, " within ",
            call.deadline.seconds(), " s. It may still run there. Give the call more time.")));
 }
 
-void Calls::await_room(const Call& call, const std::function<std::size_t()>& backlog) {
+void PendingCalls::await_capacity(const PendingCall& call,
+                                  const std::function<std::size_t()>& backlog) {
   std::unique_lock lock(mutex_);
   const Callee& callee = callees_[call.to];
   // Calls that have timed out are no longer pending, but may still be in the backlog.
@@ -39,21 +40,21 @@ void Calls::await_room(const Call& call, const std::function<std::size_t()>& bac
                               " had no room for ", call.what, ": ", callee.pending.size(),
                               " earlier calls of this worker are still unanswered."));
     }
-    room_.wait_for(lock, Wait::kPoll);
+    capacity_freed_.wait_for(lock, Wait::kPoll);
     lock.unlock();
     check_interrupt();
     lock.lock();
   }
 }
 
-std::uint64_t Calls::open(Call call) {
+std::uint64_t PendingCalls::open(PendingCall call) {
   std::unique_lock lock(mutex_);
   ++activity_;
   Callee& callee = callees_[call.to];
   if (!callee.loss.empty()) {
     ++activity_;
     lock.unlock();
-    call.settle(nullptr, loss_of(call));
+    call.on_done(nullptr, loss_of(call));
     return 0;
   }
   callee.bytes += call.bytes;
@@ -61,27 +62,27 @@ std::uint64_t Calls::open(Call call) {
   return last_id_;
 }
 
-Calls::Call Calls::take(Callee& callee, std::uint64_t id) {
+PendingCalls::PendingCall PendingCalls::take(Callee& callee, std::uint64_t id) {
   ++activity_;
-  Call call = std::move(callee.pending.extract(id).mapped());
+  PendingCall call = std::move(callee.pending.extract(id).mapped());
   callee.bytes -= call.bytes;
-  room_.notify_all();
+  capacity_freed_.notify_all();
   return call;
 }
 
-bool Calls::answer(int from, std::uint64_t id, const std::shared_ptr<Frame>& frame) {
+bool PendingCalls::answer(int from, std::uint64_t id, const std::shared_ptr<Frame>& frame) {
   std::unique_lock lock(mutex_);
   if (!callees_[from].pending.contains(id)) {
     return false;
   }
-  const Call call = take(callees_[from], id);
+  const PendingCall call = take(callees_[from], id);
   lock.unlock();
-  call.settle(frame, nullptr);
+  call.on_done(frame, nullptr);
   return true;
 }
 
-void Calls::expire() {
-  std::vector<Call> late;
+void PendingCalls::expire() {
+  std::vector<PendingCall> late;
   {
     const std::scoped_lock lock(mutex_);
     for (Callee& callee : callees_) {
@@ -92,13 +93,13 @@ void Calls::expire() {
       }
     }
   }
-  for (const Call& call : late) {
-    call.settle(nullptr, lateness_of(call));
+  for (const PendingCall& call : late) {
+    call.on_done(nullptr, lateness_of(call));
   }
 }
 
-void Calls::lose(int worker, const std::string& cause) {
-  std::vector<Call> ended;
+void PendingCalls::lose(int worker, const std::string& cause) {
+  std::vector<PendingCall> ended;
   {
     const std::scoped_lock lock(mutex_);
     Callee& callee = callees_[worker];
@@ -109,17 +110,17 @@ void Calls::lose(int worker, const std::string& cause) {
       ended.push_back(take(callee, callee.pending.begin()->first));
     }
   }
-  for (const Call& call : ended) {
-    call.settle(nullptr, loss_of(call));
+  for (const PendingCall& call : ended) {
+    call.on_done(nullptr, loss_of(call));
   }
 }
 
-bool Calls::is_lost(int worker) {
+bool PendingCalls::is_lost(int worker) {
   const std::scoped_lock lock(mutex_);
   return !callees_[worker].loss.empty();
 }
 
-bool Calls::is_empty() {
+bool PendingCalls::is_empty() {
   const std::scoped_lock lock(mutex_);
   return std::ranges::all_of(callees_, [](const Callee& each) { return each.pending.empty(); });
 }

@@ -17,32 +17,32 @@
 namespace isograd::rpc {
 
 /// The calls that this worker has made and that have not ended. Thread-safe.
-class Calls {
+class PendingCalls {
  public:
   /// How many calls, and how many of their bytes, one worker may have to answer at a time.
   static constexpr std::size_t kCountLimit = 1024;
   static constexpr std::uint64_t kByteLimit = std::uint64_t{1} << 30;
 
   /// Gets either the answer or the error, once, with no lock held. It must not block.
-  using Settle = std::function<void(std::shared_ptr<Frame> answer, std::exception_ptr error)>;
+  using OnDone = std::function<void(std::shared_ptr<Frame> answer, std::exception_ptr error)>;
 
-  struct Call {
+  struct PendingCall {
     int to = 0;
     /// For messages.
     std::string what;
     std::uint64_t bytes = 0;
     Deadline deadline;
-    Settle settle;
+    OnDone on_done;
   };
 
   /// `labels` are how messages name each worker.
-  explicit Calls(std::vector<std::string> labels);
+  explicit PendingCalls(std::vector<std::string> labels);
 
   /// Blocks while the callee is at a limit. `backlog` gives the bytes that have yet to leave for
   /// it.
-  void await_room(const Call& call, const std::function<std::size_t()>& backlog);
+  void await_capacity(const PendingCall& call, const std::function<std::size_t()>& backlog);
   /// Returns the call's number, or zero if it has been settled with an error already.
-  std::uint64_t open(Call call);
+  std::uint64_t open(PendingCall call);
   /// Returns false if that call has ended.
   bool answer(int from, std::uint64_t id, const std::shared_ptr<Frame>& frame);
   /// Ends the calls whose time is up.
@@ -58,19 +58,19 @@ class Calls {
  private:
   struct Callee {
     std::string label;
-    std::map<std::uint64_t, Call> pending;
+    std::map<std::uint64_t, PendingCall> pending;
     std::uint64_t bytes = 0;
     /// Empty until it is lost.
     std::string loss;
   };
 
   /// Needs the lock.
-  Call take(Callee& callee, std::uint64_t id);
-  [[nodiscard]] std::exception_ptr loss_of(const Call& call) const;
-  [[nodiscard]] std::exception_ptr lateness_of(const Call& call) const;
+  PendingCall take(Callee& callee, std::uint64_t id);
+  [[nodiscard]] std::exception_ptr loss_of(const PendingCall& call) const;
+  [[nodiscard]] std::exception_ptr lateness_of(const PendingCall& call) const;
 
   std::mutex mutex_;
-  std::condition_variable room_;
+  std::condition_variable capacity_freed_;
   std::vector<Callee> callees_;
   std::uint64_t last_id_ = 0;
   std::atomic<std::uint64_t> activity_{0};

@@ -13,7 +13,7 @@
 namespace isograd::rpc {
 
 /// Where a worker listens.
-struct Address {
+struct WorkerAddress {
   /// Equal for workers that can share Unix sockets.
   std::string host_identity;
   /// In the abstract namespace, which leaves no file behind.
@@ -27,10 +27,10 @@ struct Address {
 ///
 /// A connection carries frames one way, and is dialled for the first of them. Nothing is read from
 /// it before both ends have proved that they know the key.
-class Switchboard {
+class ConnectionManager {
  public:
   /// These run on its thread, and must not block.
-  struct Handlers {
+  struct Callbacks {
     /// If it throws, the sender is lost.
     std::function<void(int from, Frame frame)> frame;
     /// Once for a worker, after all of its frames.
@@ -40,28 +40,28 @@ class Switchboard {
   static constexpr Milliseconds kTick{20};
 
   /// Listens, on `ip` too if there is one, but lets connections wait until `serve`.
-  explicit Switchboard(const std::optional<std::string>& ip);
-  Switchboard(const Switchboard&) = delete;
-  Switchboard& operator=(const Switchboard&) = delete;
-  ~Switchboard();
+  explicit ConnectionManager(const std::optional<std::string>& ip);
+  ConnectionManager(const ConnectionManager&) = delete;
+  ConnectionManager& operator=(const ConnectionManager&) = delete;
+  ~ConnectionManager();
 
-  [[nodiscard]] const Address& address() const;
+  [[nodiscard]] const WorkerAddress& address() const;
   /// Must come before all that follows.
-  void introduce(int self, std::vector<Address> workers, std::string key);
-  void serve(Handlers handlers);
+  void set_workers(int self, std::vector<WorkerAddress> workers, std::string key);
+  void serve(Callbacks callbacks);
 
-  /// As `Outlet::send`. A frame for a lost worker is dropped.
+  /// As `FrameSender::send`. A frame for a lost worker is dropped.
   void send(int to, const OutgoingFrame& frame);
   [[nodiscard]] std::size_t backlog_bytes(int to) const;
   /// Loses `worker`, once what it has sent has had time to arrive. For a handler alone.
-  void give_up(int worker, const std::string& cause);
+  void drop_worker(int worker, const std::string& cause);
 
   /// Waits for at most `limit` for the backlogs to leave. Then ends the thread and all connections.
   void stop(Milliseconds limit);
 
  private:
-  class Engine;
-  std::unique_ptr<Engine> engine_;
+  class Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace isograd::rpc

@@ -10,10 +10,10 @@
 namespace isograd::rpc {
 
 /// The receiving end of a connection. One thread at a time.
-class Inlet {
+class FrameReceiver {
  public:
   /// `socket` must outlive it. `ring` may be empty.
-  Inlet(int socket, Mapping ring) : socket_(socket), ring_(std::move(ring)) {}
+  FrameReceiver(int socket, Mapping ring) : socket_(socket), ring_(std::move(ring)) {}
 
   /// Takes some of what has arrived, without blocking. Returns false once the connection has ended,
   /// and throws for a frame that it cannot take.

@@ -14,17 +14,17 @@ class Agent;
 ///
 /// In each round every living worker waits until it is idle, and tells the lowest of them whether
 /// it has made or ended a call since the last round. If none has, they were all idle at one time.
-class Quiet {
+class TerminationDetector {
  public:
-  explicit Quiet(Agent& agent);
+  explicit TerminationDetector(Agent& agent);
 
   /// Blocks. Throws a `TimeoutError` if that moment does not come in time.
   void await(Milliseconds timeout);
   /// Ends the round if no living worker is missing from it.
-  void review();
+  void end_round_if_complete();
 
  private:
-  [[nodiscard]] int leader() const;
+  [[nodiscard]] int collector() const;
 
   Agent& agent_;
   std::mutex mutex_;

@@ -1,4 +1,4 @@
-#include "rpc/proof.h"
+#include "rpc/handshake.h"
 
 #include <isograd/error.h>
 #include <openssl/crypto.h>
@@ -18,27 +18,27 @@ Nonce make_nonce() {
   return nonce;
 }
 
-Proof prove(std::string_view key, std::string_view statement) {
-  Proof proof{};
+Hmac hmac_sha256(std::string_view key, std::string_view statement) {
+  Hmac hmac{};
   if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
-           reinterpret_cast<const unsigned char*>(statement.data()), statement.size(), proof.data(),
+           reinterpret_cast<const unsigned char*>(statement.data()), statement.size(), hmac.data(),
            nullptr) == nullptr) {
     throw Error("OpenSSL cannot compute HMAC-SHA-256.");
   }
-  return proof;
+  return hmac;
 }
 
-bool are_equal(const Proof& first, const Proof& second) {
+bool are_equal(const Hmac& first, const Hmac& second) {
   return CRYPTO_memcmp(first.data(), second.data(), first.size()) == 0;
 }
 
-Proof connection_proof(std::string_view key, Side side, int acceptor, const Nonce& challenge,
-                       const Hello& hello) {
-  std::string statement =
-      text(side == Side::Dialler ? "dialler " : "acceptor ", hello.worker, " ", acceptor, " ");
+Hmac handshake_hmac(std::string_view key, HandshakeRole role, int server, const Nonce& challenge,
+                    const Hello& hello) {
+  std::string statement = text(role == HandshakeRole::Client ? "dialler " : "acceptor ",
+                               hello.worker, " ", server, " ");
   statement.append(challenge.begin(), challenge.end());
   statement.append(hello.nonce.begin(), hello.nonce.end());
-  return prove(key, statement);
+  return hmac_sha256(key, statement);
 }
 
 }  // namespace isograd::rpc
