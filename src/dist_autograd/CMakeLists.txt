@@ -2,7 +2,7 @@ target_sources(isograd PRIVATE
   accumulation.cpp
   backward.cpp
   contexts.cpp
+  distributed_pass.cpp
+  local_context.cpp
   optimizer.cpp
-  pass.cpp
-  recipe.cpp
-  record.cpp)
+  optimizer_spec.cpp)

@@ -28,11 +28,11 @@ at::Tensor gradient_of(const at::Tensor& leaf, const Gradients& gradients) {
 }
 
 /// The leaves whose `.grad` has a stand-in.
-struct Claims {
+struct SwappedLeaves {
   std::mutex mutex;
   std::condition_variable released;
   std::unordered_set<const c10::TensorImpl*> leaves;
-} claims;
+} swapped;
 
 }  // namespace
 
@@ -40,14 +40,14 @@ InPlaceOfGrad::InPlaceOfGrad(std::vector<at::Tensor> leaves, const Gradients& gr
     : leaves_(std::move(leaves)) {
   displaced_.reserve(leaves_.size());
   {
-    std::unique_lock lock(claims.mutex);
-    claims.released.wait(lock, [&] {
+    std::unique_lock lock(swapped.mutex);
+    swapped.released.wait(lock, [&] {
       return std::ranges::none_of(leaves_, [](const at::Tensor& leaf) {
-        return claims.leaves.contains(leaf.unsafeGetTensorImpl());
+        return swapped.leaves.contains(leaf.unsafeGetTensorImpl());
       });
     });
     for (const at::Tensor& leaf : leaves_) {
-      claims.leaves.insert(leaf.unsafeGetTensorImpl());
+      swapped.leaves.insert(leaf.unsafeGetTensorImpl());
     }
   }
   for (const at::Tensor& leaf : leaves_) {
@@ -60,11 +60,11 @@ InPlaceOfGrad::~InPlaceOfGrad() {
   for (std::size_t index = leaves_.size(); index-- > 0;) {
     leaves_[index].mutable_grad() = std::move(displaced_[index]);
   }
-  const std::scoped_lock lock(claims.mutex);
+  const std::scoped_lock lock(swapped.mutex);
   for (const at::Tensor& leaf : leaves_) {
-    claims.leaves.erase(leaf.unsafeGetTensorImpl());
+    swapped.leaves.erase(leaf.unsafeGetTensorImpl());
   }
-  claims.released.notify_all();
+  swapped.released.notify_all();
 }
 
 void InPlaceOfGrad::read_into(Gradients& gradients) const {
@@ -137,8 +137,8 @@ void Accumulation::replay(std::vector<at::Tensor>& gradients) const {
   token.backward();
 }
 
-void Accumulation::add(Record& record, std::vector<at::Tensor> gradients) {
-  Gradients sums = record.gradients();
+void Accumulation::add(LocalContext& local_context, std::vector<at::Tensor> gradients) {
+  Gradients sums = local_context.gradients();
   if (std::vector<at::Tensor> leaves = watched(); !leaves.empty()) {
     const InPlaceOfGrad stand_ins(std::move(leaves), sums);
     replay(gradients);
@@ -155,7 +155,7 @@ void Accumulation::add(Record& record, std::vector<at::Tensor> gradients) {
       sums.insert_or_assign(leaf, sum);
     }
   }
-  record.set_gradients(sums);
+  local_context.set_gradients(sums);
 }
 
 void Accumulation::abandon() const {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "dist_autograd/record.h"
+#include "dist_autograd/local_context.h"
 
 namespace isograd::dist_autograd {
 
@@ -35,7 +35,7 @@ class Accumulation {
   [[nodiscard]] const torch::autograd::edge_list& leaves() const { return leaves_; }
 
   /// `gradients` are those of `leaves`. Collective if the pass has reached a wrapped model.
-  void add(Record& record, std::vector<at::Tensor> gradients);
+  void add(LocalContext& local_context, std::vector<at::Tensor> gradients);
   /// For a pass that has failed. Tells the other ranks of a wrapped model that it had reached.
   void abandon() const;
 

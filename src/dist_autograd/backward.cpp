@@ -5,7 +5,7 @@
 #include <isograd/dist_autograd.h>
 
 #include "dist_autograd/contexts.h"
-#include "dist_autograd/pass.h"
+#include "dist_autograd/distributed_pass.h"
 #include "rpc/start.h"
 
 namespace isograd::dist_autograd {
@@ -17,19 +17,19 @@ constexpr const char* kExplore = "isograd.explore";
 constexpr const char* kRun = "isograd.backward";
 constexpr const char* kAbort = "isograd.abort";
 
-class Leader : public std::enable_shared_from_this<Leader> {
+class PassInitiator : public std::enable_shared_from_this<PassInitiator> {
  public:
-  Leader(rpc::Agent& agent, std::int64_t context, std::shared_ptr<Pass> pass)
+  PassInitiator(rpc::Agent& agent, std::int64_t context, std::shared_ptr<DistributedPass> pass)
       : agent_(agent), context_(context), pass_(std::move(pass)) {}
 
-  void explore(std::vector<Source> frontier) {
+  void explore(std::vector<SentTensor> frontier) {
     while (!frontier.empty()) {
-      std::map<int, std::vector<Source>> shares;
-      for (const Source& source : std::exchange(frontier, {})) {
-        shares[std::get<0>(source)].push_back(source);
+      std::map<int, std::vector<SentTensor>> shares;
+      for (const SentTensor& sent_tensor : std::exchange(frontier, {})) {
+        shares[std::get<0>(sent_tensor)].push_back(sent_tensor);
       }
       std::vector<rpc::FuturePtr> answers;
-      const auto add = [&](const std::vector<Source>& found) {
+      const auto add = [&](const std::vector<SentTensor>& found) {
         frontier.insert(frontier.end(), found.begin(), found.end());
       };
       for (const auto& [worker, share] : shares) {
@@ -41,13 +41,13 @@ class Leader : public std::enable_shared_from_this<Leader> {
         const rpc::CallRequest request{.to = worker, .function = kExplore, .title = "backward"};
         const rpc::Values arguments = Convert::to_values(context_, pass_->id(), share);
         if (worker == shares.rbegin()->first) {
-          add(Convert::from_value<std::vector<Source>>(agent_.call(request, arguments)));
+          add(Convert::from_value<std::vector<SentTensor>>(agent_.call(request, arguments)));
         } else {
           answers.push_back(agent_.start(request, arguments));
         }
       }
       for (const rpc::FuturePtr& answer : answers) {
-        add(Convert::from_value<std::vector<Source>>(rpc::detail::await(*answer)));
+        add(Convert::from_value<std::vector<SentTensor>>(rpc::detail::await(*answer)));
       }
     }
   }
@@ -85,7 +85,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
  private:
   rpc::Agent& agent_;
   const std::int64_t context_;
-  const std::shared_ptr<Pass> pass_;
+  const std::shared_ptr<DistributedPass> pass_;
   std::set<int> others_;
   std::atomic<bool> has_failed_{false};
 };
@@ -94,16 +94,17 @@ class Leader : public std::enable_shared_from_this<Leader> {
 
 void define_backward(rpc::Agent& agent, Contexts& contexts) {
   const auto find = [&contexts](std::int64_t context, std::uint64_t id) {
-    const std::shared_ptr<Record> record = contexts.find(context);
-    return std::pair(record, record ? record->pass(id) : nullptr);
+    const std::shared_ptr<LocalContext> local_context = contexts.find(context);
+    return std::pair(local_context, local_context ? local_context->pass(id) : nullptr);
   };
   const auto aborted = [] { return StepAbortedError("The backward pass has failed elsewhere."); };
 
-  agent.define(kExplore, [&agent, &contexts](int /*leader*/, std::int64_t context, std::uint64_t id,
-                                             const std::vector<Source>& sent) {
-    return contexts.get(context)->join_pass(agent, id)->explore(sent);
-  });
-  agent.define(kRun, [=](int /*leader*/, std::int64_t context, std::uint64_t id, bool retain) {
+  agent.define(kExplore,
+               [&agent, &contexts](int /*initiator*/, std::int64_t context, std::uint64_t id,
+                                   const std::vector<SentTensor>& sent) {
+                 return contexts.get(context)->join_pass(agent, id)->explore(sent);
+               });
+  agent.define(kRun, [=](int /*initiator*/, std::int64_t context, std::uint64_t id, bool retain) {
     const auto found = find(context, id);
     if (!found.second) {
       throw aborted();
@@ -117,10 +118,10 @@ void define_backward(rpc::Agent& agent, Contexts& contexts) {
       pass->deliver(sent_at, std::move(gradients));
     }
   });
-  agent.define(kAbort, [=](int /*leader*/, std::int64_t context, std::uint64_t id) {
-    if (const auto [record, pass] = find(context, id); pass) {
+  agent.define(kAbort, [=](int /*initiator*/, std::int64_t context, std::uint64_t id) {
+    if (const auto [local_context, pass] = find(context, id); pass) {
       pass->abort(std::make_exception_ptr(aborted()));
-      record->end_pass(id);
+      local_context->end_pass(id);
     }
   });
 }
@@ -131,25 +132,26 @@ void backward(std::int64_t context_id, const std::vector<at::Tensor>& roots,
     throw UsageError("The backward pass has no roots. Give it the loss.");
   }
   const auto agent = rpc::current_agent();
-  const std::shared_ptr<Record> record = Contexts::of(*agent).get(context_id);
-  const std::shared_ptr<Pass> pass = record->join_pass(*agent, rpc::unique_id(agent->self()));
-  const auto end = c10::make_scope_exit([&] { record->end_pass(pass->id()); });
+  const std::shared_ptr<LocalContext> local_context = Contexts::of(*agent).get(context_id);
+  const std::shared_ptr<DistributedPass> pass =
+      local_context->join_pass(*agent, rpc::unique_id(agent->self()));
+  const auto end = c10::make_scope_exit([&] { local_context->end_pass(pass->id()); });
   // The calls below are in the context, so that every worker with gradients keeps it for this one.
-  const rpc::ObserverScope scope(record);
+  const rpc::ObserverScope scope(local_context);
   const c10::AutoGradMode grad_mode(true);
 
-  const auto leader = std::make_shared<Leader>(*agent, context_id, pass);
+  const auto initiator = std::make_shared<PassInitiator>(*agent, context_id, pass);
   std::vector<rpc::FuturePtr> runs;
   try {
-    leader->explore(pass->explore_roots(roots));
-    runs = leader->start_the_others(options.retain_graph);
+    initiator->explore(pass->explore_roots(roots));
+    runs = initiator->start_the_others(options.retain_graph);
   } catch (...) {
-    leader->fail(std::current_exception());
+    initiator->fail(std::current_exception());
   }
   try {
     pass->run(options.retain_graph);
   } catch (...) {
-    leader->fail(std::current_exception());
+    initiator->fail(std::current_exception());
   }
   for (const rpc::FuturePtr& run : runs) {
     rpc::detail::await(*run);

@@ -3,7 +3,7 @@
 #include <isograd/dist_autograd.h>
 
 #include "base/text.h"
-#include "dist_autograd/pass.h"
+#include "dist_autograd/distributed_pass.h"
 #include "rpc/start.h"
 
 namespace isograd::dist_autograd {
@@ -25,12 +25,13 @@ Contexts::Contexts(rpc::Agent& agent) : agent_(agent) {
   define_optimizer(agent);
 }
 
-std::shared_ptr<Record> Contexts::update(std::int64_t id, int from, std::int64_t change,
-                                         Release release) {
+std::shared_ptr<LocalContext> Contexts::update(std::int64_t id, int from, std::int64_t change,
+                                               Release release) {
   std::unique_lock lock(mutex_);
-  Entry& entry = entries_[id];
-  entry.record = entry.record ? entry.record : std::make_shared<Record>(id);
-  std::shared_ptr<Record> record = entry.record;
+  ContextEntry& entry = entries_[id];
+  entry.local_context =
+      entry.local_context ? entry.local_context : std::make_shared<LocalContext>(id);
+  std::shared_ptr<LocalContext> local_context = entry.local_context;
   const bool is_orphan = agent_.is_lost(from);
   entry.balances[from] += change;
   if (entry.balances[from] == 0 || is_orphan) {
@@ -46,14 +47,14 @@ std::shared_ptr<Record> Contexts::update(std::int64_t id, int from, std::int64_t
   }
   lock.unlock();
   if (is_released) {
-    for (const auto& [worker, count] : record->close()) {
+    for (const auto& [worker, count] : local_context->close()) {
       agent_.notify(worker, kRelease, {id, count});
     }
   }
-  return record;
+  return local_context;
 }
 
-std::shared_ptr<Record> Contexts::open() {
+std::shared_ptr<LocalContext> Contexts::open() {
   return update(static_cast<std::int64_t>(rpc::unique_id(agent_.self())), agent_.self(), 0,
                 Release::No);
 }
@@ -69,17 +70,17 @@ rpc::CallObserverPtr Contexts::join(int from, const rpc::AutogradTag& tag) {
   return update(tag.context, from, 1, Release::No);
 }
 
-std::map<std::int64_t, Contexts::Entry> Contexts::snapshot() {
+std::map<std::int64_t, Contexts::ContextEntry> Contexts::snapshot() {
   const std::scoped_lock lock(mutex_);
   return entries_;
 }
 
 void Contexts::lose(int worker) {
   for (const auto& [id, entry] : snapshot()) {
-    if (const auto pass = entry.record->pass(); pass && pass->leader() == worker) {
+    if (const auto pass = entry.local_context->pass(); pass && pass->initiator() == worker) {
       pass->abort(std::make_exception_ptr(PeerError(
           text("The backward pass of ", agent_.label(worker), " has lost that worker."))));
-      entry.record->end_pass(pass->id());
+      entry.local_context->end_pass(pass->id());
     }
     if (entry.balances.contains(worker) || rpc::maker_of(id) == worker) {
       update(id, worker, 0, Release::No);
@@ -90,23 +91,24 @@ void Contexts::lose(int worker) {
 void Contexts::stop() {
   // Every worker counts as lost by now, so a context that still comes is released at once.
   for (const auto& [id, entry] : snapshot()) {
-    entry.record->close();
+    entry.local_context->close();
   }
 }
 
-std::shared_ptr<Record> Contexts::find(std::int64_t id) {
+std::shared_ptr<LocalContext> Contexts::find(std::int64_t id) {
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(id);
-  return found == entries_.end() || found->second.is_released ? nullptr : found->second.record;
+  return found == entries_.end() || found->second.is_released ? nullptr
+                                                              : found->second.local_context;
 }
 
-std::shared_ptr<Record> Contexts::get(std::int64_t id) {
-  std::shared_ptr<Record> record = find(id);
-  if (!record) {
+std::shared_ptr<LocalContext> Contexts::get(std::int64_t id) {
+  std::shared_ptr<LocalContext> local_context = find(id);
+  if (!local_context) {
     throw UsageError(text("There is no autograd context ", id, " on ", agent_.label(agent_.self()),
                           ". It has been released, or none of its calls has come here."));
   }
-  return record;
+  return local_context;
 }
 
 std::size_t Contexts::count() {
@@ -116,12 +118,12 @@ std::size_t Contexts::count() {
 
 struct Context::State {
   explicit State(const std::shared_ptr<rpc::Agent>& running)
-      : agent(running), record(Contexts::of(*running).open()) {}
+      : agent(running), local_context(Contexts::of(*running).open()) {}
 
   const Origin origin;
   const std::weak_ptr<rpc::Agent> agent;
-  const std::shared_ptr<Record> record;
-  const rpc::ObserverScope scope{record};
+  const std::shared_ptr<LocalContext> local_context;
+  const rpc::ObserverScope scope{local_context};
 };
 
 Context::Context() : state_(std::make_unique<State>(rpc::current_agent())) {}
@@ -133,7 +135,7 @@ Context::~Context() {
 }
 
 std::int64_t Context::id() const {
-  return state_->record->id();
+  return state_->local_context->id();
 }
 
 c10::Dict<at::Tensor, at::Tensor> get_gradients(std::int64_t context_id) {

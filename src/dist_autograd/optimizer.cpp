@@ -6,7 +6,7 @@
 
 #include "dist_autograd/accumulation.h"
 #include "dist_autograd/contexts.h"
-#include "dist_autograd/recipe.h"
+#include "dist_autograd/optimizer_spec.h"
 #include "rpc/start.h"
 #include "trace/span.h"
 
@@ -47,8 +47,8 @@ void step_with_gradients(std::int64_t context_id, std::vector<at::Tensor> parame
                          c10::function_ref<void()> step) {
   static std::mutex turn;
   rpc::ThreadPool::release_permit();
-  const auto record = Contexts::of(*rpc::current_agent()).find(context_id);
-  const Gradients gradients = record ? record->gradients() : Gradients();
+  const auto local_context = Contexts::of(*rpc::current_agent()).find(context_id);
+  const Gradients gradients = local_context ? local_context->gradients() : Gradients();
   const InPlaceOfGrad stand_ins(std::move(parameters), gradients);
   const std::scoped_lock lock(turn);
   const Span span(Activity::Update, "update");
@@ -74,14 +74,14 @@ DistributedOptimizer::DistributedOptimizer(const Parameters& parameters,
   if (parameters.empty()) {
     throw UsageError("DistributedOptimizer got no parameters.");
   }
-  const OptimizerRecipe recipe = recipe_of(options);
+  const OptimizerSpec spec = optimizer_spec_of(options);
   std::map<int, Parameters> shares;
   for (const auto& parameter : parameters) {
     shares[parameter.owner().id].push_back(parameter);
   }
   for (const auto& [owner, share] : shares) {
     optimizers_.push_back(
-        rpc::rpc_sync<rpc::RRef<OptimizerPtr>>(owner, kMake, recipe.kind, recipe.settings, share));
+        rpc::rpc_sync<rpc::RRef<OptimizerPtr>>(owner, kMake, spec.kind, spec.settings, share));
   }
 }
 

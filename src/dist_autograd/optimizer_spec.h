@@ -11,14 +11,14 @@
 namespace isograd {
 
 /// One of LibTorch's optimizers, as plain values.
-struct OptimizerRecipe {
+struct OptimizerSpec {
   std::string kind;
   Fields settings;
 };
 
 /// Throws a `UsageError` for options of any other.
-OptimizerRecipe recipe_of(const torch::optim::OptimizerOptions& options);
-std::unique_ptr<torch::optim::Optimizer> make_optimizer(const OptimizerRecipe& recipe,
+OptimizerSpec optimizer_spec_of(const torch::optim::OptimizerOptions& options);
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const OptimizerSpec& spec,
                                                         const std::vector<at::Tensor>& parameters);
 
 }  // namespace isograd

@@ -13,8 +13,8 @@
 
 namespace isograd::dist_autograd {
 
-class Pass;
-class Record;
+class DistributedPass;
+class LocalContext;
 
 using Gradients = c10::Dict<at::Tensor, at::Tensor>;
 
@@ -22,25 +22,27 @@ using Gradients = c10::Dict<at::Tensor, at::Tensor>;
 ///
 /// Times are those of Lamport's clock: whatever depends on a message, on any worker, has a later
 /// time than its arrival. The sender knows the message by the time at which it left.
-struct Arrival final : torch::autograd::Node {
-  Arrival(std::weak_ptr<Record> record, int sender, std::int64_t sent_at, std::int64_t time)
-      : record(std::move(record)), sender(sender), sent_at(sent_at), time(time) {}
+struct RecvBackward final : torch::autograd::Node {
+  RecvBackward(std::weak_ptr<LocalContext> local_context, int sender, std::int64_t sent_at,
+               std::int64_t time)
+      : local_context(std::move(local_context)), sender(sender), sent_at(sent_at), time(time) {}
 
   [[nodiscard]] std::string name() const override { return "isograd::RemoteBackward"; }
   torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
 
-  const std::weak_ptr<Record> record;
+  const std::weak_ptr<LocalContext> local_context;
   const int sender;
   const std::int64_t sent_at;
   const std::int64_t time;
   /// Set while a pass runs that has reached it.
-  std::weak_ptr<Pass> pass;
+  std::weak_ptr<DistributedPass> pass;
 };
 
 /// One worker's share of a context. Thread-safe.
-class Record final : public rpc::CallObserver, public std::enable_shared_from_this<Record> {
+class LocalContext final : public rpc::CallObserver,
+                           public std::enable_shared_from_this<LocalContext> {
  public:
-  explicit Record(std::int64_t id) : id_(id) {}
+  explicit LocalContext(std::int64_t id) : id_(id) {}
 
   [[nodiscard]] std::int64_t id() const { return id_; }
 
@@ -50,12 +52,12 @@ class Record final : public rpc::CallObserver, public std::enable_shared_from_th
                 const std::vector<at::Tensor>& tensors) override;
 
   /// Where the gradients of the message that left at `time` go.
-  torch::autograd::edge_list departure(std::int64_t time);
+  torch::autograd::edge_list sent_edges(std::int64_t time);
 
   /// The pass `id`, which begins here if it has not. Throws a `UsageError` if another is under way.
-  std::shared_ptr<Pass> join_pass(rpc::Agent& agent, std::uint64_t id);
+  std::shared_ptr<DistributedPass> join_pass(rpc::Agent& agent, std::uint64_t id);
   /// Null if there is none, or if it is not the pass `id`.
-  std::shared_ptr<Pass> pass(std::optional<std::uint64_t> id = {});
+  std::shared_ptr<DistributedPass> pass(std::optional<std::uint64_t> id = {});
   void end_pass(std::uint64_t id);
 
   /// A copy of the table. The tensors are shared.
@@ -72,8 +74,8 @@ class Record final : public rpc::CallObserver, public std::enable_shared_from_th
   std::mutex mutex_;
   std::atomic<bool> closed_{false};
   std::map<int, std::int64_t> requests_;
-  std::map<std::int64_t, torch::autograd::edge_list> departures_;
-  std::shared_ptr<Pass> pass_;
+  std::map<std::int64_t, torch::autograd::edge_list> sent_edges_;
+  std::shared_ptr<DistributedPass> pass_;
   Gradients gradients_;
 };
 

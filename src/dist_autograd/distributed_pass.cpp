@@ -1,4 +1,4 @@
-#include "dist_autograd/pass.h"
+#include "dist_autograd/distributed_pass.h"
 
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
@@ -16,9 +16,10 @@ namespace autograd = torch::autograd;
 
 /// Gives the gradients of one message, or of none as the pass's last node. Its last edge, and its
 /// input, serve only to order it.
-struct Pass::Gate final : autograd::Node {
+struct DistributedPass::SendBackward final : autograd::Node {
   /// The lowest sequence number lets all work that is ready go first.
-  Gate(Pass& pass, std::int64_t sent_at, autograd::edge_list edges, const at::Tensor& token)
+  SendBackward(DistributedPass& pass, std::int64_t sent_at, autograd::edge_list edges,
+               const at::Tensor& token)
       : Node(0, std::move(edges)), pass(pass), sent_at(sent_at) {
     add_input_metadata(token);
   }
@@ -38,19 +39,19 @@ struct Pass::Gate final : autograd::Node {
     return gradients;
   }
 
-  Pass& pass;
+  DistributedPass& pass;
   const std::int64_t sent_at;
 };
 
-std::shared_ptr<Record> Pass::record() const {
-  std::shared_ptr<Record> record = record_.lock();
-  if (!record) {
+std::shared_ptr<LocalContext> DistributedPass::local_context() const {
+  std::shared_ptr<LocalContext> local_context = local_context_.lock();
+  if (!local_context) {
     throw UsageError("The context was released during its backward pass.");
   }
-  return record;
+  return local_context;
 }
 
-std::vector<Source> Pass::explore_roots(const std::vector<at::Tensor>& roots) {
+std::vector<SentTensor> DistributedPass::explore_roots(const std::vector<at::Tensor>& roots) {
   for (const at::Tensor& root : roots) {
     if (!root.defined() || !root.requires_grad() || root.numel() != 1 || root.is_complex()) {
       throw UsageError(text("Root ", roots_.size(),
@@ -62,38 +63,38 @@ std::vector<Source> Pass::explore_roots(const std::vector<at::Tensor>& roots) {
   return walk(roots_);
 }
 
-std::vector<Source> Pass::explore(const std::vector<Source>& sent) {
+std::vector<SentTensor> DistributedPass::explore(const std::vector<SentTensor>& sent) {
   autograd::edge_list starts;
   std::map<std::int64_t, autograd::edge_list> messages;
-  for (const auto& [worker, time, place] : sent) {
+  for (const auto& [worker, time, position] : sent) {
     autograd::edge_list& all = messages[time];
     if (all.empty()) {
-      all = record()->departure(time);
+      all = local_context()->sent_edges(time);
     }
-    departures_[time].resize(all.size());
-    starts.push_back(departures_[time].at(place) = all.at(place));
+    sent_edges_[time].resize(all.size());
+    starts.push_back(sent_edges_[time].at(position) = all.at(position));
   }
   return walk(std::move(starts));
 }
 
-std::vector<Source> Pass::walk(autograd::edge_list edges) {
-  std::vector<Source> found;
+std::vector<SentTensor> DistributedPass::walk(autograd::edge_list edges) {
+  std::vector<SentTensor> found;
   while (!edges.empty()) {
     const autograd::Edge edge = std::move(edges.back());
     edges.pop_back();
     if (!edge.is_valid()) {
       continue;
     }
-    if (const auto* arrival = dynamic_cast<const Arrival*>(edge.function.get())) {
-      if (arrival->record.lock() != record()) {
+    if (const auto* recv_node = dynamic_cast<const RecvBackward*>(edge.function.get())) {
+      if (recv_node->local_context.lock() != local_context()) {
         throw UsageError(text("The backward pass has reached a tensor that came from ",
-                              agent_.label(arrival->sender),
+                              agent_.label(recv_node->sender),
                               " in another context. Detach a tensor that outlives its context."));
       }
-      arrivals_.emplace(arrival->time, edge.function);
-      if (const Source source{arrival->sender, arrival->sent_at, edge.input_nr};
-          reached_.insert(source).second) {
-        found.push_back(source);
+      recv_nodes_.emplace(recv_node->time, edge.function);
+      if (const SentTensor sent_tensor{recv_node->sender, recv_node->sent_at, edge.input_nr};
+          reached_.insert(sent_tensor).second) {
+        found.push_back(sent_tensor);
       }
     }
     // It leads to no leaf, so autograd would leave it out.
@@ -110,28 +111,29 @@ std::vector<Source> Pass::walk(autograd::edge_list edges) {
   return found;
 }
 
-std::vector<at::Tensor> Pass::differentiate(bool retain_graph) {
+std::vector<at::Tensor> DistributedPass::differentiate(bool retain_graph) {
   const auto unlink = c10::make_scope_exit([this] {
-    for (const auto& [time, arrival] : arrivals_) {
-      static_cast<Arrival&>(*arrival).pass.reset();
-      arrival->next_edges().clear();
+    for (const auto& [time, recv_node] : recv_nodes_) {
+      static_cast<RecvBackward&>(*recv_node).pass.reset();
+      recv_node->next_edges().clear();
     }
   });
   // From the earliest time on, each arrival and each gate leads to the gate before it. Autograd
   // runs a node only if it leads to something that is asked for, so the end is asked for.
   const at::Tensor token = at::zeros({});
-  const autograd::Edge end(make_node<Gate>(*this, 0, autograd::edge_list(), token), 0);
-  std::map<std::int64_t, autograd::Edge> gates{{0, end}};
-  for (auto [time, edges] : departures_) {
-    edges.push_back(gates.rbegin()->second);
-    gates.emplace(time, autograd::Edge(make_node<Gate>(*this, time, std::move(edges), token), 0));
+  const autograd::Edge end(make_node<SendBackward>(*this, 0, autograd::edge_list(), token), 0);
+  std::map<std::int64_t, autograd::Edge> send_nodes{{0, end}};
+  for (auto [time, edges] : sent_edges_) {
+    edges.push_back(send_nodes.rbegin()->second);
+    send_nodes.emplace(
+        time, autograd::Edge(make_node<SendBackward>(*this, time, std::move(edges), token), 0));
   }
-  for (const auto& [time, arrival] : arrivals_) {
-    static_cast<Arrival&>(*arrival).pass = weak_from_this();
-    arrival->next_edges() = {std::prev(gates.lower_bound(time))->second};
+  for (const auto& [time, recv_node] : recv_nodes_) {
+    static_cast<RecvBackward&>(*recv_node).pass = weak_from_this();
+    recv_node->next_edges() = {std::prev(send_nodes.lower_bound(time))->second};
   }
   autograd::edge_list roots = roots_;
-  roots.insert(roots.end(), {gates.rbegin()->second, end});
+  roots.insert(roots.end(), {send_nodes.rbegin()->second, end});
   std::vector<at::Tensor> seeds = seeds_;
   seeds.insert(seeds.end(), {token, token});
   autograd::edge_list wanted = accumulation_.leaves();
@@ -143,7 +145,7 @@ std::vector<at::Tensor> Pass::differentiate(bool retain_graph) {
   return gradients;
 }
 
-void Pass::run(bool retain_graph) {
+void DistributedPass::run(bool retain_graph) {
   rpc::ThreadPool::release_permit();
   const rpc::ObserverScope unobserved(nullptr);
   std::vector<at::Tensor> gradients;
@@ -154,27 +156,28 @@ void Pass::run(bool retain_graph) {
     accumulation_.abandon();
     throw;
   }
-  accumulation_.add(*record(), std::move(gradients));
+  accumulation_.add(*local_context(), std::move(gradients));
 }
 
-void Pass::send_back(const Arrival& arrival, const std::vector<at::Tensor>& gradients) {
+void DistributedPass::send_back(const RecvBackward& recv_node,
+                                const std::vector<at::Tensor>& gradients) {
   std::vector<at::Tensor> on_host;
   on_host.reserve(gradients.size());
   for (const at::Tensor& gradient : gradients) {
     on_host.push_back(gradient.defined() ? gradient.detach().cpu() : gradient);
   }
-  agent_.notify(
-      arrival.sender, kGradients,
-      rpc::detail::Convert::to_values(record()->id(), id_, arrival.sent_at, std::move(on_host)));
+  agent_.notify(recv_node.sender, kGradients,
+                rpc::detail::Convert::to_values(local_context()->id(), id_, recv_node.sent_at,
+                                                std::move(on_host)));
 }
 
-void Pass::deliver(std::int64_t sent_at, std::vector<at::Tensor> gradients) {
+void DistributedPass::deliver(std::int64_t sent_at, std::vector<at::Tensor> gradients) {
   const std::scoped_lock lock(mutex_);
   delivered_.emplace(sent_at, std::move(gradients));
   changed_.notify_all();
 }
 
-std::vector<at::Tensor> Pass::await_gradients(std::int64_t sent_at) {
+std::vector<at::Tensor> DistributedPass::await_gradients(std::int64_t sent_at) {
   const Deadline deadline(agent_.timeout());
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, Wait::kPoll,
@@ -194,7 +197,7 @@ std::vector<at::Tensor> Pass::await_gradients(std::int64_t sent_at) {
   return std::move(delivered_.extract(sent_at).mapped());
 }
 
-void Pass::abort(std::exception_ptr error) {
+void DistributedPass::abort(std::exception_ptr error) {
   const std::scoped_lock lock(mutex_);
   if (!error_) {
     error_ = std::move(error);
@@ -202,7 +205,7 @@ void Pass::abort(std::exception_ptr error) {
   }
 }
 
-void Pass::check() {
+void DistributedPass::check() {
   const std::scoped_lock lock(mutex_);
   if (error_) {
     std::rethrow_exception(error_);

@@ -1,10 +1,10 @@
-#include "dist_autograd/record.h"
+#include "dist_autograd/local_context.h"
 
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include "base/text.h"
-#include "dist_autograd/pass.h"
+#include "dist_autograd/distributed_pass.h"
 
 namespace isograd::dist_autograd {
 namespace {
@@ -33,8 +33,8 @@ autograd::Edge edge_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-autograd::variable_list Arrival::apply(autograd::variable_list&& gradients) {
-  const std::shared_ptr<Pass> running = pass.lock();
+autograd::variable_list RecvBackward::apply(autograd::variable_list&& gradients) {
+  const std::shared_ptr<DistributedPass> running = pass.lock();
   if (!running) {
     throw UsageError(
         "backward() has reached a tensor that came from another worker, whose gradient would be "
@@ -44,8 +44,8 @@ autograd::variable_list Arrival::apply(autograd::variable_list&& gradients) {
   return autograd::variable_list(num_outputs());
 }
 
-rpc::AutogradTag Record::sent(rpc::MessageKind kind, int to,
-                              const std::vector<at::Tensor>& tensors) {
+rpc::AutogradTag LocalContext::sent(rpc::MessageKind kind, int to,
+                                    const std::vector<at::Tensor>& tensors) {
   autograd::edge_list edges;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
@@ -61,71 +61,72 @@ rpc::AutogradTag Record::sent(rpc::MessageKind kind, int to,
   }
   const std::int64_t time = next_time();
   if (!edges.empty()) {
-    departures_.emplace(time, std::move(edges));
+    sent_edges_.emplace(time, std::move(edges));
   }
   return {id_, time};
 }
 
-void Record::received(int from, const rpc::AutogradTag& tag,
-                      const std::vector<at::Tensor>& tensors) {
+void LocalContext::received(int from, const rpc::AutogradTag& tag,
+                            const std::vector<at::Tensor>& tensors) {
   const std::int64_t time = next_time(tag.time);
-  NodePtr arrival;
+  NodePtr recv_node;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
-      arrival = arrival ? arrival : make_node<Arrival>(weak_from_this(), from, tag.time, time);
+      recv_node =
+          recv_node ? recv_node : make_node<RecvBackward>(weak_from_this(), from, tag.time, time);
       tensor.set_requires_grad(false);
-      autograd::set_history(tensor, arrival);
+      autograd::set_history(tensor, recv_node);
     }
   }
 }
 
-autograd::edge_list Record::departure(std::int64_t time) {
+autograd::edge_list LocalContext::sent_edges(std::int64_t time) {
   const std::scoped_lock lock(mutex_);
-  const auto found = departures_.find(time);
-  if (found == departures_.end()) {
+  const auto found = sent_edges_.find(time);
+  if (found == sent_edges_.end()) {
     throw UsageError(text("Context ", id_, " has been released on this worker."));
   }
   return found->second;
 }
 
-std::shared_ptr<Pass> Record::join_pass(rpc::Agent& agent, std::uint64_t id) {
-  std::shared_ptr<Pass> earlier;
+std::shared_ptr<DistributedPass> LocalContext::join_pass(rpc::Agent& agent, std::uint64_t id) {
+  std::shared_ptr<DistributedPass> earlier;
   const std::scoped_lock lock(mutex_);
   if (pass_ && pass_->id() == id) {
     return pass_;
   }
   // The news that a worker's earlier pass has failed may come after its next one.
-  if (pass_ && (pass_->leader() == agent.self() || pass_->leader() != rpc::maker_of(id))) {
+  if (pass_ && (pass_->initiator() == agent.self() || pass_->initiator() != rpc::maker_of(id))) {
     throw UsageError(text("Context ", id_,
                           " has a backward pass under way. Give each of those that run at once a "
                           "context of its own."));
   }
-  earlier = std::exchange(pass_, std::make_shared<Pass>(agent, weak_from_this(), id));
+  earlier = std::exchange(pass_, std::make_shared<DistributedPass>(agent, weak_from_this(), id));
   if (earlier) {
     earlier->abort(std::make_exception_ptr(StepAbortedError("A later backward pass has begun.")));
   }
   return pass_;
 }
 
-std::shared_ptr<Pass> Record::pass(std::optional<std::uint64_t> id) {
+std::shared_ptr<DistributedPass> LocalContext::pass(std::optional<std::uint64_t> id) {
   const std::scoped_lock lock(mutex_);
   return pass_ && id.value_or(pass_->id()) == pass_->id() ? pass_ : nullptr;
 }
 
-void Record::end_pass(std::uint64_t id) {
-  std::shared_ptr<Pass> ended;
+void LocalContext::end_pass(std::uint64_t id) {
+  std::shared_ptr<DistributedPass> ended;
   const std::scoped_lock lock(mutex_);
   if (pass_ && pass_->id() == id) {
     ended.swap(pass_);
   }
 }
 
-Gradients Record::gradients() {
+Gradients LocalContext::gradients() {
   const std::scoped_lock lock(mutex_);
   return gradients_.copy();
 }
 
-void Record::set_gradients(const Gradients& gradients) {
+void LocalContext::set_gradients(const Gradients& gradients) {
   Gradients replaced = gradients;
   const std::scoped_lock lock(mutex_);
   if (!closed_) {
@@ -133,12 +134,12 @@ void Record::set_gradients(const Gradients& gradients) {
   }
 }
 
-std::map<int, std::int64_t> Record::close() {
+std::map<int, std::int64_t> LocalContext::close() {
   Gradients gradients;
   std::unique_lock lock(mutex_);
   closed_ = true;
   std::swap(gradients, gradients_);
-  const auto departures = std::exchange(departures_, {});
+  const auto sent_edges = std::exchange(sent_edges_, {});
   const auto pass = std::exchange(pass_, nullptr);
   auto requests = std::exchange(requests_, {});
   lock.unlock();

@@ -12,14 +12,14 @@
 #include <vector>
 
 #include "dist_autograd/accumulation.h"
-#include "dist_autograd/record.h"
+#include "dist_autograd/local_context.h"
 #include "rpc/agent.h"
 
 namespace isograd::dist_autograd {
 
 /// A tensor that was sent: by which worker, at what time, and at which place among those of the
 /// message that need a gradient.
-using Source = std::tuple<int, std::int64_t, std::uint32_t>;
+using SentTensor = std::tuple<int, std::int64_t, std::uint32_t>;
 
 inline constexpr const char* kGradients = "isograd.gradients";
 
@@ -29,25 +29,25 @@ inline constexpr const char* kGradients = "isograd.gradients";
 /// gradients. Each then makes one ordinary pass, in which a **gate** waits for each such message's.
 /// Extra edges put a gate behind all arrivals of a later time, so no ring of workers can be
 /// waiting.
-class Pass : public std::enable_shared_from_this<Pass> {
+class DistributedPass : public std::enable_shared_from_this<DistributedPass> {
  public:
-  Pass(rpc::Agent& agent, std::weak_ptr<Record> record, std::uint64_t id)
-      : agent_(agent), record_(std::move(record)), id_(id) {}
+  DistributedPass(rpc::Agent& agent, std::weak_ptr<LocalContext> local_context, std::uint64_t id)
+      : agent_(agent), local_context_(std::move(local_context)), id_(id) {}
 
   [[nodiscard]] std::uint64_t id() const { return id_; }
   /// The worker that has called `backward`.
-  [[nodiscard]] int leader() const { return rpc::maker_of(id_); }
+  [[nodiscard]] int initiator() const { return rpc::maker_of(id_); }
 
   /// These return the tensors of other messages that are reached for the first time. One thread at
   /// a time, and before `run`.
-  std::vector<Source> explore_roots(const std::vector<at::Tensor>& roots);
-  std::vector<Source> explore(const std::vector<Source>& sent);
+  std::vector<SentTensor> explore_roots(const std::vector<at::Tensor>& roots);
+  std::vector<SentTensor> explore(const std::vector<SentTensor>& sent);
 
   /// Blocks until this worker's gradients are in the context.
   void run(bool retain_graph);
 
   /// The rest is thread-safe.
-  void send_back(const Arrival& arrival, const std::vector<at::Tensor>& gradients);
+  void send_back(const RecvBackward& recv_node, const std::vector<at::Tensor>& gradients);
   void deliver(std::int64_t sent_at, std::vector<at::Tensor> gradients);
   /// Makes the gates throw `error`, unless they have an earlier one.
   void abort(std::exception_ptr error);
@@ -55,24 +55,24 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void check();
 
  private:
-  struct Gate;
+  struct SendBackward;
 
-  [[nodiscard]] std::shared_ptr<Record> record() const;
-  std::vector<Source> walk(torch::autograd::edge_list edges);
+  [[nodiscard]] std::shared_ptr<LocalContext> local_context() const;
+  std::vector<SentTensor> walk(torch::autograd::edge_list edges);
   std::vector<at::Tensor> await_gradients(std::int64_t sent_at);
   std::vector<at::Tensor> differentiate(bool retain_graph);
 
   rpc::Agent& agent_;
-  const std::weak_ptr<Record> record_;
+  const std::weak_ptr<LocalContext> local_context_;
   const std::uint64_t id_;
 
   torch::autograd::edge_list roots_;
   std::vector<at::Tensor> seeds_;
   std::unordered_set<const torch::autograd::Node*> visited_;
-  std::set<Source> reached_;
+  std::set<SentTensor> reached_;
   /// By time.
-  std::map<std::int64_t, NodePtr> arrivals_;
-  std::map<std::int64_t, torch::autograd::edge_list> departures_;
+  std::map<std::int64_t, NodePtr> recv_nodes_;
+  std::map<std::int64_t, torch::autograd::edge_list> sent_edges_;
   Accumulation accumulation_;
 
   std::mutex mutex_;
