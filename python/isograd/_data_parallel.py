@@ -180,7 +180,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
         twin = memo[id(self)] = object.__new__(type(self))
-        twin._restore(copy.deepcopy(self._plain_state(), memo), self.process_group)
+        twin._restore(copy.deepcopy(self._copyable_state(), memo), self.process_group)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -188,12 +188,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise _C.UsageError(
                 "Only a wrapper on the default process group can be pickled. Save its `module`."
             )
-        return self._plain_state()
+        return self._copyable_state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._restore(state, group_or_default(None))
 
-    def _plain_state(self) -> dict[str, Any]:
+    def _copyable_state(self) -> dict[str, Any]:
         own = ("_reducer", "process_group", "_join_config", "_compiled_call_impl")
         return {name: value for name, value in vars(self).items() if name not in own}
 

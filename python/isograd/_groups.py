@@ -10,7 +10,7 @@ from torch.distributed.constants import default_pg_timeout
 
 from isograd import _C
 
-_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Communicator] = (
+_companion_comms: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Communicator] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -36,15 +36,17 @@ def comm_of(group: dist.ProcessGroup | None) -> _C.Communicator:
     group = group_or_default(group)
     if own := own_comm(group):
         return own
-    if group not in _companions:
+    if group not in _companion_comms:
         store = PrefixStore("companion", group.get_group_store())
         options = getattr(_cpu_backend(group), "options", None)
         timeout = chosen_timeout(getattr(options, "_timeout", None))
         # A trace would otherwise call this process by its rank in the group.
         enlistment = _C.TraceEnlistment(dist.get_rank(), dist.get_world_size())
-        _companions[group] = _C.Communicator.on_store(store, group.rank(), group.size(), timeout)
+        _companion_comms[group] = _C.Communicator.on_store(
+            store, group.rank(), group.size(), timeout
+        )
         del enlistment
-    return _companions[group]
+    return _companion_comms[group]
 
 
 def own_comm(group: dist.ProcessGroup) -> _C.Communicator | None:

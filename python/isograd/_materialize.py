@@ -1,4 +1,4 @@
-"""Gives a model on the meta device its values, and shards each listed module once it has them."""
+"""Gives a model on the meta device its values, and shards each unit once it has them."""
 
 import itertools
 from collections import defaultdict
@@ -14,7 +14,7 @@ Initializer = Callable[[nn.Module], object]
 
 def materialize(
     model: nn.Module,
-    listed: Collection[nn.Module],
+    units: Collection[nn.Module],
     device: torch.device,
     initialize: Initializer | None,
     impl: _C.ShardedOptimizerImpl,
@@ -43,7 +43,7 @@ def materialize(
                 _give_memory(tensor, device)
             with torch.no_grad():
                 initialize(module) if initialize else _reset_of(module)()  # type: ignore[misc]
-        if module in listed:
+        if module in units:
             # A tied parameter may yet be initialised through another module.
             tied = {name for name, parameter in module.named_parameters() if uses[parameter] > 1}
             _C.shard_weights(module, tied, paths[module], impl)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from isograd import _C, _listed_modules
+from isograd import _C, _units
 from isograd._data_parallel import DistributedDataParallel
 from isograd._materialize import materialize
 from isograd._sharded_optimizer import ShardedOptimizer
@@ -43,10 +43,10 @@ class ShardedDataParallel(DistributedDataParallel):
             raise _C.UsageError(
                 f"ShardedDataParallel needs a ShardedOptimizer or several, but got {optimizer!r}."
             )
-        listed = _places_of(shard_parameters, module)
-        materialize(module, listed, torch.device(device), initialize, optimizers[0]._own_impl())
+        units = _paths_of(shard_parameters, module)
+        materialize(module, units, torch.device(device), initialize, optimizers[0]._own_impl())
         self._optimizers = optimizers
-        self._listed = listed
+        self._unit_paths = units
         super().__init__(
             module,
             broadcast_buffers=broadcast_buffers,
@@ -56,13 +56,13 @@ class ShardedDataParallel(DistributedDataParallel):
             check_drift=check_drift,
             check_finite=check_finite,
         )
-        for each in listed:
-            _listed_modules.attach(each)
+        for each in units:
+            _units.attach(each)
 
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
         impls = [each._own_impl() for each in self._optimizers]
-        listed = list(self._listed.items())
-        return _C.Reducer.sharded(impls, listed, self.module, self.parameters_to_ignore, options)
+        units = list(self._unit_paths.items())
+        return _C.Reducer.sharded(impls, units, self.module, self.parameters_to_ignore, options)
 
     @contextlib.contextmanager
     def gathered(self, module: nn.Module | None = None) -> Iterator[None]:
@@ -71,26 +71,26 @@ class ShardedDataParallel(DistributedDataParallel):
         Changes to them are kept, and must be the same on all ranks.
         """
         parameters = (self.module if module is None else module).parameters()
-        gathering = _C.Targets(list(parameters), None).gather()
+        scope = _C.Targets(list(parameters), None).gather()
         try:
             yield
         finally:
-            gathering.end([], True)
+            scope.end([], True)
 
-    def _plain_state(self) -> NoReturn:
+    def _copyable_state(self) -> NoReturn:
         raise _C.UsageError(
             "A ShardedDataParallel cannot be copied or pickled. Use isograd.save or its state_dict."
         )
 
 
-def _places_of(listed: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
-    if isinstance(listed, str) or not isinstance(listed, Iterable):
-        raise _C.UsageError(f"shard_parameters takes a list of submodules, but got {listed!r}.")
-    places: dict[nn.Module, list[str]] = {module: [] for module in listed}
+def _paths_of(units: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
+    if isinstance(units, str) or not isinstance(units, Iterable):
+        raise _C.UsageError(f"shard_parameters takes a list of submodules, but got {units!r}.")
+    found: dict[nn.Module, list[str]] = {module: [] for module in units}
     for path, module in model.named_modules(remove_duplicate=False):
-        if module in places:
-            places[module].append(path)
-    for module, paths in places.items():
+        if module in found:
+            found[module].append(path)
+    for module, paths in found.items():
         if not paths:
             raise _C.UsageError(f"shard_parameters has {module!r}, which is not in the model.")
         if type(module).forward is nn.Module.forward:
@@ -98,4 +98,4 @@ def _places_of(listed: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
                 f"shard_parameters has {paths[0]}, a {type(module).__name__}, which is never "
                 "called. List the modules in it."
             )
-    return places
+    return found

@@ -54,12 +54,12 @@ class ShardedOptimizer(Optimizer, Joinable):
         Optimizer.__init__(self, params, sample.defaults)
         Joinable.__init__(self)
 
-        front = weakref.proxy(self)
+        outer = weakref.proxy(self)
         self._impl = _C.ShardedOptimizerImpl(
             self,
             name,
             optimizer_class is getattr(torch.optim, name, None),
-            lambda groups: _Inner(front, optimizer_class, defaults, groups),
+            lambda groups: _LocalOptimizer(outer, optimizer_class, defaults, groups),
             comm_of(self.process_group),
         )
         # ShardedDataParallel gives such parameters their memory.
@@ -188,22 +188,22 @@ class _ShadowUpdates(JoinHook):
         Joinable.__init__(self._optimizer)
 
 
-class _Inner:
-    """The user's class, over this rank's ranges. Its groups start as copies of the front's."""
+class _LocalOptimizer:
+    """The user's class, over this rank's ranges. Its groups start as copies of the outer's."""
 
     def __init__(
         self,
-        front: ShardedOptimizer,
+        outer: ShardedOptimizer,
         optimizer_class: type[Optimizer],
         defaults: dict[str, Any],
         groups: Iterable[list[torch.Tensor]],
     ) -> None:
-        self._front = front
+        self._outer = outer
         copies = [self._group(index, parameters) for index, parameters in enumerate(groups)]
         self.optimizer = optimizer_class(copies, **defaults)
 
     def _group(self, index: int, parameters: list[torch.Tensor]) -> dict[str, Any]:
-        group = self._front.param_groups[index] | {"params": parameters}
+        group = self._outer.param_groups[index] | {"params": parameters}
         group.pop("param_names", None)
         return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in group.items()}
 
@@ -211,4 +211,4 @@ class _Inner:
         self.optimizer.add_param_group(self._group(len(self.optimizer.param_groups), parameters))
 
     def step(self) -> None:
-        self.optimizer.step(**self._front._step_arguments)
+        self.optimizer.step(**self._outer._step_arguments)

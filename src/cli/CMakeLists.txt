@@ -1,10 +1,10 @@
 # Starting and watching processes needs no LibTorch, so it is compiled without its header.
 add_library(isograd_launcher STATIC
   labels.cpp
+  output_forwarder.cpp
   output_queue.cpp
   process_tree.cpp
   program.cpp
-  relay.cpp
   signals.cpp
   spawn.cpp
   supervisor.cpp)

@@ -32,16 +32,17 @@ using Row = std::vector<std::string>;
 using Lines = std::vector<std::string>;
 using Microseconds = std::chrono::duration<double, std::micro>;
 
-constexpr std::chrono::minutes kPatience{1};
+constexpr std::chrono::minutes kDoctorTimeout{1};
 /// Terms run from 1 to this prime, so that a float holds their sum over any job exactly.
 constexpr int kPeriod = 251;
 
-struct Trial {
+struct AllReduceCheck {
   const char* name;
   std::int64_t elements;
   int rounds;
 };
-constexpr std::array kTrials{Trial{"1 KiB", 1 << 8, 50}, Trial{"16 MiB", 1 << 22, 5}};
+constexpr std::array kChecks{AllReduceCheck{"1 KiB", 1 << 8, 50},
+                             AllReduceCheck{"16 MiB", 1 << 22, 5}};
 
 /// Collective. Goes by the job's control links, so it does not depend on the transport under test.
 std::vector<Row> gather(const Group& world, const std::string& subject, const Row& own) {
@@ -126,8 +127,8 @@ struct Measurement {
 
 /// Collective. Terms differ between neighbouring elements, ranks and rounds, so that data which is
 /// misplaced or stale shows.
-Measurement measure(const Group& world, const Trial& trial) {
-  const at::Tensor phases = at::arange(trial.elements + 2 * kPeriod, at::kInt) % kPeriod;
+Measurement measure(const Group& world, const AllReduceCheck& check) {
+  const at::Tensor phases = at::arange(check.elements + 2 * kPeriod, at::kInt) % kPeriod;
   const at::Tensor terms = (phases + 1).to(at::kFloat);
   const at::Tensor period_sums = at::zeros({kPeriod}, at::kFloat);
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -137,15 +138,15 @@ Measurement measure(const Group& world, const Trial& trial) {
 
   Measurement result;
   std::vector<Microseconds> times;
-  const at::Tensor tensor = at::empty({trial.elements}, at::kFloat);
-  for (int round = 0; round < trial.rounds; ++round) {
-    tensor.copy_(terms.narrow(0, world.rank() % kPeriod + round, trial.elements));
+  const at::Tensor tensor = at::empty({check.elements}, at::kFloat);
+  for (int round = 0; round < check.rounds; ++round) {
+    tensor.copy_(terms.narrow(0, world.rank() % kPeriod + round, check.elements));
     world.barrier();
     const Clock::time_point start = Clock::now();
     world.all_reduce(tensor);
     times.emplace_back(Clock::now() - start);
 
-    const at::Tensor expected = sums.narrow(0, round, trial.elements);
+    const at::Tensor expected = sums.narrow(0, round, check.elements);
     if (result.fault.empty() && !tensor.equal(expected)) {
       const auto index = tensor.ne(expected).nonzero()[0].item<std::int64_t>();
       result.fault =
@@ -159,9 +160,9 @@ Measurement measure(const Group& world, const Trial& trial) {
 }
 
 /// Collective. Returns a line with the verdict and the slowest rank's time.
-std::string try_all_reduce(const Group& world, const Trial& trial, Lines& problems) {
-  const Measurement own = measure(world, trial);
-  const std::vector<Row> rows = gather(world, trial.name, {text(own.median.count()), own.fault});
+std::string try_all_reduce(const Group& world, const AllReduceCheck& check, Lines& problems) {
+  const Measurement own = measure(world, check);
+  const std::vector<Row> rows = gather(world, check.name, {text(own.median.count()), own.fault});
   double slowest = 0;
   std::vector<int> wrong;
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -171,11 +172,11 @@ std::string try_all_reduce(const Group& world, const Trial& trial, Lines& proble
     }
   }
   if (!wrong.empty()) {
-    problems.push_back(text("The all-reduce of ", trial.name, " gave a wrong sum on ",
+    problems.push_back(text("The all-reduce of ", check.name, " gave a wrong sum on ",
                             rank_list(wrong), ". On rank ", wrong.front(), ", ",
                             rows[wrong.front()][1], ". Do not train on these hosts."));
   }
-  return text("all-reduce of ", std::setw(6), trial.name, ": ", wrong.empty() ? "correct" : "WRONG",
+  return text("all-reduce of ", std::setw(6), check.name, ": ", wrong.empty() ? "correct" : "WRONG",
               ", ", std::fixed, std::setprecision(3), slowest / 1000, " ms\n");
 }
 
@@ -186,7 +187,7 @@ int doctor(std::string_view version) {
   at::set_num_threads(1);
   InitOptions options;
   if (!variable("ISOGRAD_TIMEOUT")) {
-    options.timeout = kPatience;
+    options.timeout = kDoctorTimeout;
   }
   const Group world = init(options);
   const auto print = [&](std::ostream& stream, const std::string& lines) {
@@ -197,8 +198,8 @@ int doctor(std::string_view version) {
 
   Lines problems;
   print(std::cout, survey(world, version, problems) + '\n');
-  for (const Trial& trial : kTrials) {
-    print(std::cout, try_all_reduce(world, trial, problems));
+  for (const AllReduceCheck& check : kChecks) {
+    print(std::cout, try_all_reduce(world, check, problems));
   }
   for (const std::string& problem : problems) {
     print(std::cerr, text("isograd: ", problem, '\n'));

@@ -12,12 +12,13 @@ std::string Labeller::add(std::string_view label, std::string_view text) {
   }
   for (const char c : text) {
     if (c == '\r') {
-      cursor_ = cursor_ == Cursor::OnEmptyLine ? cursor_ : Cursor::BackAtStart;
+      position_ = position_ == LinePosition::OnEmptyLine ? position_ : LinePosition::BackAtStart;
     } else {
-      if (cursor_ == Cursor::OnEmptyLine || (cursor_ == Cursor::BackAtStart && c != '\n')) {
+      if (position_ == LinePosition::OnEmptyLine ||
+          (position_ == LinePosition::BackAtStart && c != '\n')) {
         result += label;
       }
-      cursor_ = c == '\n' ? Cursor::OnEmptyLine : Cursor::AfterText;
+      position_ = c == '\n' ? LinePosition::OnEmptyLine : LinePosition::AfterText;
     }
     result += c;
   }
@@ -25,7 +26,8 @@ std::string Labeller::add(std::string_view label, std::string_view text) {
 }
 
 std::string_view Labeller::end_line() {
-  return std::exchange(cursor_, Cursor::OnEmptyLine) == Cursor::OnEmptyLine ? "" : "\n";
+  return std::exchange(position_, LinePosition::OnEmptyLine) == LinePosition::OnEmptyLine ? ""
+                                                                                          : "\n";
 }
 
 std::size_t finished_length(std::string_view text) {

@@ -16,9 +16,9 @@ class Labeller {
   [[nodiscard]] std::string_view end_line();
 
  private:
-  enum class Cursor : std::uint8_t { OnEmptyLine, AfterText, BackAtStart };
+  enum class LinePosition : std::uint8_t { OnEmptyLine, AfterText, BackAtStart };
 
-  Cursor cursor_ = Cursor::OnEmptyLine;
+  LinePosition position_ = LinePosition::OnEmptyLine;
   std::string label_;
 };
 

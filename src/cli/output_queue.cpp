@@ -14,37 +14,37 @@ void OutputQueue::push(int stream, std::string_view text) {
   // O_NONBLOCK would also affect the shell that shares the stream, but a pipe that polls as
   // writable takes PIPE_BUF bytes without blocking.
   for (std::size_t start = 0; start < text.size(); start += PIPE_BUF) {
-    pieces_.push_back({stream, std::string(text.substr(start, PIPE_BUF))});
+    queue_.push_back({stream, std::string(text.substr(start, PIPE_BUF))});
   }
   bytes_ += text.size();
 }
 
 void OutputQueue::write() {
-  while (!pieces_.empty()) {
-    Piece& piece = pieces_.front();
-    const std::size_t done = write(piece);
+  while (!queue_.empty()) {
+    QueuedText& queued = queue_.front();
+    const std::size_t done = write(queued);
     bytes_ -= done;
-    piece.text.erase(0, done);
-    if (!piece.text.empty()) {
+    queued.text.erase(0, done);
+    if (!queued.text.empty()) {
       return;
     }
-    pieces_.pop_front();
+    queue_.pop_front();
   }
 }
 
 pollfd OutputQueue::awaited() const {
-  return {.fd = pieces_.empty() ? -1 : pieces_.front().stream, .events = POLLOUT};
+  return {.fd = queue_.empty() ? -1 : queue_.front().stream, .events = POLLOUT};
 }
 
-std::size_t OutputQueue::write(const Piece& piece) {
-  if (failed_.contains(piece.stream)) {
-    return piece.text.size();
+std::size_t OutputQueue::write(const QueuedText& queued) {
+  if (failed_.contains(queued.stream)) {
+    return queued.text.size();
   }
-  pollfd stream{.fd = piece.stream, .events = POLLOUT};
+  pollfd stream{.fd = queued.stream, .events = POLLOUT};
   if (::poll(&stream, 1, 0) <= 0) {
     return 0;
   }
-  const ssize_t written = ::write(piece.stream, piece.text.data(), piece.text.size());
+  const ssize_t written = ::write(queued.stream, queued.text.data(), queued.text.size());
   if (written >= 0) {
     return written;
   }
@@ -52,12 +52,12 @@ std::size_t OutputQueue::write(const Piece& piece) {
   if (error == EAGAIN || error == EINTR) {
     return 0;
   }
-  failed_.insert(piece.stream);
+  failed_.insert(queued.stream);
   if (error != EPIPE) {
     push(STDERR_FILENO, text("isograd: dropping the job's output from here on: ",
                              std::system_category().message(error), ".\n"));
   }
-  return piece.text.size();
+  return queued.text.size();
 }
 
 }  // namespace isograd::cli

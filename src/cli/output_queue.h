@@ -23,15 +23,15 @@ class OutputQueue {
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
  private:
-  struct Piece {
+  struct QueuedText {
     int stream;
     std::string text;
   };
 
-  /// Returns how much of `piece` is done with.
-  std::size_t write(const Piece& piece);
+  /// Returns how much of `queued` is done with.
+  std::size_t write(const QueuedText& queued);
 
-  std::deque<Piece> pieces_;
+  std::deque<QueuedText> queue_;
   std::size_t bytes_ = 0;
   std::set<int> failed_;
 };

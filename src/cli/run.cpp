@@ -12,9 +12,9 @@
 #include "base/descriptor.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "cli/output_forwarder.h"
 #include "cli/process_tree.h"
 #include "cli/program.h"
-#include "cli/relay.h"
 #include "cli/signals.h"
 #include "cli/spawn.h"
 #include "cli/supervisor.h"
@@ -67,7 +67,7 @@ Environment rank_environment(int rank, const RunOptions& options, std::uint16_t 
   return variables;
 }
 
-Outcome launch(const RunOptions& options) {
+JobOutcome launch(const RunOptions& options) {
   const Program program = find_program(options.command);
   fill_standard_streams();
   if (!options.trace.empty()) {
@@ -78,24 +78,24 @@ Outcome launch(const RunOptions& options) {
   const ServedStore served = serve_store(kLoopback, 0, kStoreTimeout);
   const std::string secret = random_token();
   const SignalQueue signals;
-  Relay relay;
+  OutputForwarder forwarder;
   const ProcessTree tree;
 
   std::vector<pid_t> pids;
   for (int rank = 0; rank < options.ranks; ++rank) {
-    const RankOutput output = relay.connect(rank);
+    const RankOutput output = forwarder.connect(rank);
     pids.push_back(spawn(program, rank_environment(rank, options, served.port, secret),
                          {.in = rank == 0 ? STDIN_FILENO : null.get(),
                           .out = output.out.get(),
                           .err = output.err ? output.err.get() : output.out.get()}));
   }
-  return supervise(pids, tree, relay, signals, options.grace);
+  return supervise(pids, tree, forwarder, signals, options.grace);
 }
 
 }  // namespace
 
 int run(const RunOptions& options) {
-  const Outcome outcome = launch(options);
+  const JobOutcome outcome = launch(options);
   if (outcome.stop_signal != 0 && outcome.stop_signal != SIGQUIT) {
     // A shell leaves its script or loop only if the signal killed the command. SIGQUIT would also
     // dump a core, over that of a rank.

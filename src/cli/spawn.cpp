@@ -30,7 +30,7 @@ std::vector<char*> null_terminated(const std::vector<std::string>& words) {
 
 /// Runs between `fork` and `exec`, so it makes only async-signal-safe calls. Returns on failure.
 void prepare_and_exec(const char* path, char* const* arguments, char* const* variables,
-                      const Streams& streams, pid_t parent) {
+                      const StandardStreams& streams, pid_t parent) {
   // A signal that arrives before `exec` must not run the parent's handlers. Those that the caller
   // ignores stay ignored, as `nohup` expects.
   for (int number = 1; number < NSIG; ++number) {
@@ -83,7 +83,8 @@ Pipe make_pipe() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-pid_t spawn(const Program& program, const Environment& environment, const Streams& streams) {
+pid_t spawn(const Program& program, const Environment& environment,
+            const StandardStreams& streams) {
   std::vector<std::string> pairs;
   for (const auto& [name, value] : environment) {
     pairs.push_back(name + '=' + value);

@@ -23,7 +23,7 @@ struct Pipe {
 Pipe make_pipe();
 
 /// The descriptors that become a child's standard streams.
-struct Streams {
+struct StandardStreams {
   int in;
   int out;
   int err;
@@ -32,6 +32,6 @@ struct Streams {
 /// Starts `program` as a child that is killed when the calling thread ends, however it ends. The
 /// child stays in this process group, so it can read the terminal and gets Ctrl-C and Ctrl-Z from
 /// it. Safe beside other threads. Throws a `ProgramError` if the kernel refuses the program.
-pid_t spawn(const Program& program, const Environment& environment, const Streams& streams);
+pid_t spawn(const Program& program, const Environment& environment, const StandardStreams& streams);
 
 }  // namespace isograd::cli

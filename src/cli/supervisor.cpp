@@ -25,43 +25,43 @@ constexpr Milliseconds kTick{100};
 
 class Supervisor {
  public:
-  Supervisor(std::span<const pid_t> ranks, const ProcessTree& tree, Relay& relay,
+  Supervisor(std::span<const pid_t> ranks, const ProcessTree& tree, OutputForwarder& forwarder,
              const SignalQueue& signals, Milliseconds grace)
-      : tree_(tree), relay_(relay), signals_(signals), grace_(grace) {
+      : tree_(tree), forwarder_(forwarder), signals_(signals), grace_(grace) {
     for (int rank = 0; const pid_t pid : ranks) {
       running_[pid] = rank++;
     }
   }
 
-  Outcome run() {
-    while (phase_ != Phase::Over && !(running_.empty() && tree_.members().empty())) {
-      step();
+  JobOutcome run() {
+    while (phase_ != StopPhase::Over && !(running_.empty() && tree_.members().empty())) {
+      poll_once();
       escalate();
     }
-    relay_.disconnect();
+    forwarder_.disconnect();
     // Last, where the other ranks' errors cannot bury it.
     if (!first_failure_.empty()) {
-      relay_.announce(first_failure_);
+      forwarder_.announce(first_failure_);
     }
-    phase_ = Phase::Over;
+    phase_ = StopPhase::Over;
     const Deadline patience(kGiveUpWriting);
-    while (!relay_.all_written() && !(outcome_.stop_signal != 0 && patience.passed())) {
-      step();
+    while (!forwarder_.all_written() && !(outcome_.stop_signal != 0 && patience.passed())) {
+      poll_once();
     }
     return outcome_;
   }
 
  private:
-  enum class Phase : std::uint8_t { Running, Waiting, Terminating, Killing, Over };
+  enum class StopPhase : std::uint8_t { Running, Waiting, Terminating, Killing, Over };
 
-  void step() {
-    relay_.pump(signals_.descriptor(), kTick);
+  void poll_once() {
+    forwarder_.pump(signals_.descriptor(), kTick);
     while (const std::optional<Signal> signal = signals_.pop()) {
       if (signal->number == SIGCHLD) {
         // `waitpid` goes by the order of birth, but the signals tell the order of death.
         reap(signal->sender);
       } else if (signal->number == SIGWINCH) {
-        relay_.resize();
+        forwarder_.resize();
       } else if (is_stop_signal(signal->number)) {
         stop(*signal);
       }
@@ -76,12 +76,12 @@ class Supervisor {
     int status = 0;
     const pid_t pid = ::waitpid(which, &status, WNOHANG);
     if (const auto rank = running_.extract(pid)) {
-      if (status != 0 && phase_ == Phase::Running) {
+      if (status != 0 && phase_ == StopPhase::Running) {
         fail(rank.mapped(), status);
       }
       if (running_.empty()) {
-        enter(Phase::Waiting, grace_);
-        if (phase_ == Phase::Waiting && deadline_.remaining() > kLinger) {
+        enter(StopPhase::Waiting, grace_);
+        if (phase_ == StopPhase::Waiting && deadline_.remaining() > kLinger) {
           deadline_ = Deadline(kLinger);
         }
       }
@@ -96,14 +96,14 @@ class Supervisor {
                           killed ? text("was killed by ", signal_name(WTERMSIG(status)))
                                  : text("exited with status ", WEXITSTATUS(status)),
                           ".");
-    enter(Phase::Waiting, grace_);
+    enter(StopPhase::Waiting, grace_);
   }
 
   void stop(const Signal& signal) {
     if (outcome_.stop_signal != 0) {
       // Programs such as `timeout` send their signal twice, so only a key press hurries.
       if (signal.from_keyboard) {
-        enter(Phase::Killing, kGiveUpKilling);
+        enter(StopPhase::Killing, kGiveUpKilling);
       }
       return;
     }
@@ -111,31 +111,31 @@ class Supervisor {
     if (!signal.from_keyboard) {
       tree_.send(signal.number);
     }
-    enter(signal.number == SIGTERM ? Phase::Terminating : Phase::Waiting, grace_);
+    enter(signal.number == SIGTERM ? StopPhase::Terminating : StopPhase::Waiting, grace_);
   }
 
   void escalate() {
-    if (phase_ == Phase::Waiting && deadline_.passed()) {
+    if (phase_ == StopPhase::Waiting && deadline_.passed()) {
       announce_sending(SIGTERM);
       tree_.send(SIGTERM);
-      enter(Phase::Terminating, grace_);
-    } else if (phase_ == Phase::Terminating && deadline_.passed()) {
+      enter(StopPhase::Terminating, grace_);
+    } else if (phase_ == StopPhase::Terminating && deadline_.passed()) {
       announce_sending(SIGKILL);
-      enter(Phase::Killing, kGiveUpKilling);
-    } else if (phase_ == Phase::Killing && deadline_.passed()) {
+      enter(StopPhase::Killing, kGiveUpKilling);
+    } else if (phase_ == StopPhase::Killing && deadline_.passed()) {
       for (const pid_t pid : tree_.members()) {
-        relay_.announce(text("process ", pid, " survived SIGKILL."));
+        forwarder_.announce(text("process ", pid, " survived SIGKILL."));
       }
-      phase_ = Phase::Over;
+      phase_ = StopPhase::Over;
     }
     // On every turn, to catch what was forked during the last one.
-    if (phase_ == Phase::Killing) {
+    if (phase_ == StopPhase::Killing) {
       tree_.send(SIGKILL);
     }
   }
 
   /// Phases only advance.
-  void enter(Phase phase, Milliseconds duration) {
+  void enter(StopPhase phase, Milliseconds duration) {
     if (phase > phase_) {
       phase_ = phase;
       deadline_ = Deadline(duration);
@@ -150,30 +150,31 @@ class Supervisor {
     }
     std::ranges::sort(ranks);
     if (!tree_.members().empty()) {
-      relay_.announce(text("sending ", signal_name(signal), " to ",
-                           ranks.empty() ? "what the ranks left running" : rank_list(ranks), "."));
+      forwarder_.announce(text("sending ", signal_name(signal), " to ",
+                               ranks.empty() ? "what the ranks left running" : rank_list(ranks),
+                               "."));
     }
   }
 
   const ProcessTree& tree_;
-  Relay& relay_;
+  OutputForwarder& forwarder_;
   const SignalQueue& signals_;
   Milliseconds grace_;
 
   /// The rank of each process that has not ended.
   std::map<pid_t, int> running_;
-  Phase phase_ = Phase::Running;
+  StopPhase phase_ = StopPhase::Running;
   /// The end of the phase, for all but the first and the last.
   Deadline deadline_{Milliseconds::max()};
   std::string first_failure_;
-  Outcome outcome_;
+  JobOutcome outcome_;
 };
 
 }  // namespace
 
-Outcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree, Relay& relay,
-                  const SignalQueue& signals, Milliseconds grace) {
-  return Supervisor(ranks, tree, relay, signals, grace).run();
+JobOutcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree,
+                     OutputForwarder& forwarder, const SignalQueue& signals, Milliseconds grace) {
+  return Supervisor(ranks, tree, forwarder, signals, grace).run();
 }
 
 }  // namespace isograd::cli

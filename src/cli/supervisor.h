@@ -5,13 +5,13 @@
 #include <span>
 
 #include "base/deadline.h"
+#include "cli/output_forwarder.h"
 #include "cli/process_tree.h"
-#include "cli/relay.h"
 #include "cli/signals.h"
 
 namespace isograd::cli {
 
-struct Outcome {
+struct JobOutcome {
   /// That of the first rank to fail, with 128 + N for signal N; or 0.
   int status = 0;
   /// The signal to the launcher that stopped the job, or 0.
@@ -23,7 +23,7 @@ struct Outcome {
 /// The job winds down when a rank fails, when all ranks have ended, or when a stop signal arrives,
 /// which is passed on. What is still there after `grace` gets SIGTERM, and after `grace` again
 /// SIGKILL. A second Ctrl-C kills at once.
-Outcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree, Relay& relay,
-                  const SignalQueue& signals, Milliseconds grace);
+JobOutcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree,
+                     OutputForwarder& forwarder, const SignalQueue& signals, Milliseconds grace);
 
 }  // namespace isograd::cli

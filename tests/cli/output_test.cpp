@@ -26,7 +26,7 @@ TEST(RunOutput, KeepsARanksOrderWhenTheStreamsAreOne) {
 
 TEST(RunOutput, HoldsAnUnfinishedLineWhileOthersPrint) {
   Shell shell(job(2, R"(
-    if [ $RANK = 0 ]; then printf first; mark begun; await grep -q whole out; echo second
+    if [ $RANK = 0 ]; then printf first; save_pid begun; await grep -q whole out; echo second
     else await test -e begun; echo whole; fi)"));
   EXPECT_EQ(shell.wait(), 0);
   EXPECT_EQ(shell.read("out"), "[1] whole\n[0] firstsecond\n");

@@ -113,7 +113,7 @@ Shell::Shell(const std::string& script, Attach attach) {
   const fs::path helpers = folder_ / "helpers";
   fs::create_directory(helpers);
   write_program(helpers / "await", R"(until "$@"; do sleep 0.01; done)");
-  write_program(helpers / "mark", R"(echo $PPID > "$1.new" && mv "$1.new" "$1")");
+  write_program(helpers / "save_pid", R"(echo $PPID > "$1.new" && mv "$1.new" "$1")");
 
   if (attach == Attach::Terminal) {
     terminal_ = Descriptor(::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK));

@@ -25,7 +25,7 @@ std::string job(int ranks, std::string_view rank_script, std::string_view option
 
 /// A shell script that runs in an empty folder and a session of its own, with the `isograd` under
 /// test first on PATH. It and its children can call `await COMMAND…`, which retries until the
-/// command succeeds, and `mark NAME`, which puts the caller's process id in the file NAME.
+/// command succeeds, and `save_pid NAME`, which puts the caller's process id in the file NAME.
 class Shell {
  public:
   enum class Attach : std::uint8_t { Files, Terminal };
@@ -42,7 +42,7 @@ class Shell {
   /// With `Attach::Files`, stdout and stderr are the files "out" and "err".
   [[nodiscard]] std::string read(const std::string& file) const;
   void touch(const std::string& file) const;
-  /// Waits for a `mark`, and returns its process id.
+  /// Waits for a `save_pid`, and returns its process id.
   [[nodiscard]] pid_t marked(const std::string& name) const;
 
   /// With `Attach::Terminal`: all that was printed so far, and the keyboard.

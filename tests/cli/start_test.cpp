@@ -18,7 +18,7 @@ using ::testing::UnorderedElementsAre;
 
 /// A job whose ranks stay until the file "finish" appears.
 std::string waiting_job() {
-  return job(2, "echo $MASTER_PORT > port$RANK; mark rank$RANK; await test -e finish");
+  return job(2, "echo $MASTER_PORT > port$RANK; save_pid rank$RANK; await test -e finish");
 }
 
 std::uint16_t port_of(const Shell& shell) {
@@ -73,7 +73,7 @@ TEST(RunStart, GivesPythonFilesToThePythonOnPath) {
 
 TEST(RunStart, GivesStdinToRankZeroAlone) {
   Shell shell("echo input | " +
-              job(2, "[ $RANK = 1 ] || await test -e read1; cat; mark read$RANK"));
+              job(2, "[ $RANK = 1 ] || await test -e read1; cat; save_pid read$RANK"));
   EXPECT_EQ(shell.wait(), 0);
   EXPECT_EQ(shell.read("out"), "[0] input\n");
 }

@@ -20,9 +20,9 @@ constexpr const char* kEndlessGrace = "--grace 1000";
 /// signals that ask them to stop.
 constexpr const char* kFamily = R"(
     trap '' INT TERM HUP
-    sh -c 'mark child$RANK; exec sleep 300' &
-    (setsid sh -c 'mark orphan$RANK; exec sleep 300' &)
-    mark rank$RANK; exec sleep 300)";
+    sh -c 'save_pid child$RANK; exec sleep 300' &
+    (setsid sh -c 'save_pid orphan$RANK; exec sleep 300' &)
+    save_pid rank$RANK; exec sleep 300)";
 
 std::vector<pid_t> family_of(const Shell& shell, int rank) {
   return {shell.marked(text("rank", rank)), shell.marked(text("child", rank)),
@@ -50,7 +50,7 @@ TEST(RunStop, AFailureEndsTheWholeTreeOfABlockedRank) {
 
 TEST(RunStop, OthersMayPrintTheirErrorButTheFirstCounts) {
   Shell shell(job(2, R"(
-    if [ $RANK = 1 ]; then mark victim; kill -KILL $$; fi
+    if [ $RANK = 1 ]; then save_pid victim; kill -KILL $$; fi
     await test -e victim; await test ! -e /proc/$(cat victim); echo lost a peer >&2; exit 1)",
                   kEndlessGrace));
   EXPECT_EQ(shell.wait(), 128 + SIGKILL);
@@ -59,7 +59,7 @@ TEST(RunStop, OthersMayPrintTheirErrorButTheFirstCounts) {
 }
 
 TEST(RunStop, FindsTheFirstFailureAmongThoseItSeesAtOnce) {
-  Shell shell("exec " + job(3, "mark rank$RANK; await test -e fail$RANK; exit 1$RANK"));
+  Shell shell("exec " + job(3, "save_pid rank$RANK; await test -e fail$RANK; exit 1$RANK"));
   const std::vector pids{shell.marked("rank0"), shell.marked("rank1"), shell.marked("rank2")};
   shell.signal(SIGSTOP);
   for (const int rank : {1, 2, 0}) {
@@ -77,14 +77,14 @@ TEST(RunStop, ARankThatSucceedsEarlyStopsNobody) {
 }
 
 TEST(RunStop, SuccessLeavesNoProcessEither) {
-  Shell shell(
-      job(1, "setsid sh -c 'mark orphan; exec sleep 300' & await test -e orphan", kEndlessGrace));
+  Shell shell(job(1, "setsid sh -c 'save_pid orphan; exec sleep 300' & await test -e orphan",
+                  kEndlessGrace));
   EXPECT_EQ(shell.wait(), 0);
   EXPECT_FALSE(is_running(shell.marked("orphan")));
 }
 
 TEST(RunStop, SparesChildrenFromBeforeTheJob) {
-  Shell shell("sh -c 'mark earlier; exec sleep 300' & await test -e earlier; exec " +
+  Shell shell("sh -c 'save_pid earlier; exec sleep 300' & await test -e earlier; exec " +
               job(1, "true"));
   EXPECT_EQ(shell.wait(), 0);
   const pid_t earlier = shell.marked("earlier");
@@ -105,8 +105,9 @@ TEST(RunStop, ASignalEndsTheWholeTreeAndThenTheLauncher) {
 }
 
 TEST(RunStop, RanksGetTheSignalAndTimeToAct) {
-  Shell shell("exec " + job(1, "trap 'sleep 0.3; echo saved; exit' TERM; sleep 300 & mark up; wait",
-                            kEndlessGrace));
+  Shell shell("exec " +
+              job(1, "trap 'sleep 0.3; echo saved; exit' TERM; sleep 300 & save_pid up; wait",
+                  kEndlessGrace));
   std::ignore = shell.marked("up");
   shell.signal(SIGTERM);
   EXPECT_EQ(shell.wait(), -SIGTERM);
@@ -114,9 +115,10 @@ TEST(RunStop, RanksGetTheSignalAndTimeToAct) {
 }
 
 TEST(RunStop, ASecondControlCKillsAtOnce) {
-  Shell shell("exec " + job(1, "trap 'echo caught' INT; mark rank; while :; do sleep 0.05; done",
-                            kEndlessGrace),
-              Shell::Attach::Terminal);
+  Shell shell(
+      "exec " + job(1, "trap 'echo caught' INT; save_pid rank; while :; do sleep 0.05; done",
+                    kEndlessGrace),
+      Shell::Attach::Terminal);
   const pid_t rank = shell.marked("rank");
   shell.type("\x03");
   ASSERT_TRUE(shell.shows("[0] caught"));
@@ -133,7 +135,8 @@ TEST(RunStop, AnIgnoredHangUpStaysIgnored) {
 }
 
 TEST(RunStop, AStalledReaderDoesNotPreventStopping) {
-  Shell shell("mkfifo stalled; exec " + job(1, "seq 50000; mark rank; exec yes") + " 1<> stalled");
+  Shell shell("mkfifo stalled; exec " + job(1, "seq 50000; save_pid rank; exec yes") +
+              " 1<> stalled");
   const pid_t rank = shell.marked("rank");
   shell.signal(SIGTERM);
   EXPECT_EQ(shell.wait(), -SIGTERM);
@@ -141,7 +144,7 @@ TEST(RunStop, AStalledReaderDoesNotPreventStopping) {
 }
 
 TEST(RunStop, RanksDieWithAKilledLauncher) {
-  Shell shell("exec " + job(2, "trap '' HUP TERM; mark rank$RANK; exec sleep 300"));
+  Shell shell("exec " + job(2, "trap '' HUP TERM; save_pid rank$RANK; exec sleep 300"));
   const std::vector pids{shell.marked("rank0"), shell.marked("rank1")};
   shell.signal(SIGKILL);
   EXPECT_EQ(shell.wait(), -SIGKILL);

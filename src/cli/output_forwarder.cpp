@@ -1,4 +1,4 @@
-#include "cli/relay.h"
+#include "cli/output_forwarder.h"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -52,22 +52,22 @@ Pipe make_terminal() {
 
 }  // namespace
 
-Relay::Relay() {
-  sinks_.push_back({STDOUT_FILENO, ::isatty(STDOUT_FILENO) == 1});
+OutputForwarder::OutputForwarder() {
+  destinations_.push_back({STDOUT_FILENO, ::isatty(STDOUT_FILENO) == 1});
   if (!same_file(STDOUT_FILENO, STDERR_FILENO)) {
-    sinks_.push_back({STDERR_FILENO, ::isatty(STDERR_FILENO) == 1});
+    destinations_.push_back({STDERR_FILENO, ::isatty(STDERR_FILENO) == 1});
   }
 }
 
-RankOutput Relay::connect(int rank) {
+RankOutput OutputForwarder::connect(int rank) {
   const std::string label = text('[', rank, "] ");
-  return {add_source(0, label), sinks_.size() > 1 ? add_source(1, label) : Descriptor()};
+  return {add_source(0, label), destinations_.size() > 1 ? add_source(1, label) : Descriptor()};
 }
 
-void Relay::pump(int wake, Milliseconds limit) {
+void OutputForwarder::pump(int wake, Milliseconds limit) {
   const bool has_room = queue_.bytes() < kMostUnwritten;
   std::vector<pollfd> awaited;
-  for (const Source& source : sources_) {
+  for (const RankStream& source : sources_) {
     awaited.push_back({.fd = has_room ? source.input.get() : -1, .events = POLLIN});
     if (has_room && source.show_at) {
       limit = std::min(limit, source.show_at->remaining());
@@ -83,7 +83,7 @@ void Relay::pump(int wake, Milliseconds limit) {
   }
 
   for (std::size_t i = 0; i < sources_.size(); ++i) {
-    Source& source = sources_[i];
+    RankStream& source = sources_[i];
     if (awaited[i].revents != 0) {
       read(source);
     }
@@ -94,47 +94,47 @@ void Relay::pump(int wake, Milliseconds limit) {
   queue_.write();
 }
 
-void Relay::disconnect() {
-  for (Source& source : sources_) {
+void OutputForwarder::disconnect() {
+  for (RankStream& source : sources_) {
     while (source.input && read(source)) {
     }
     release(source, source.held.size());
   }
   sources_.clear();
-  for (Sink& sink : sinks_) {
-    queue_.push(sink.stream, sink.labeller.end_line());
+  for (Destination& destination : destinations_) {
+    queue_.push(destination.stream, destination.labeller.end_line());
   }
 }
 
-void Relay::announce(std::string_view message) {
-  Sink& sink = sinks_.back();
-  queue_.push(sink.stream, sink.labeller.add("isograd: ", text(message, '\n')));
+void OutputForwarder::announce(std::string_view message) {
+  Destination& destination = destinations_.back();
+  queue_.push(destination.stream, destination.labeller.add("isograd: ", text(message, '\n')));
 }
 
-void Relay::resize() const {
-  for (const Source& source : sources_) {
+void OutputForwarder::resize() const {
+  for (const RankStream& source : sources_) {
     resize(source);
   }
 }
 
-Descriptor Relay::add_source(std::size_t sink, const std::string& label) {
-  Pipe pipe = sinks_[sink].is_terminal ? make_terminal() : make_pipe();
+Descriptor OutputForwarder::add_source(std::size_t destination, const std::string& label) {
+  Pipe pipe = destinations_[destination].is_terminal ? make_terminal() : make_pipe();
   ::fcntl(pipe.read.get(), F_SETFL, O_NONBLOCK);
-  sources_.push_back({.input = std::move(pipe.read), .sink = sink, .label = label});
+  sources_.push_back({.input = std::move(pipe.read), .destination = destination, .label = label});
   resize(sources_.back());
   return std::move(pipe.write);
 }
 
-void Relay::resize(const Source& source) const {
+void OutputForwarder::resize(const RankStream& source) const {
   winsize size{};
-  if (::ioctl(sinks_[source.sink].stream, TIOCGWINSZ, &size) == 0 &&
+  if (::ioctl(destinations_[source.destination].stream, TIOCGWINSZ, &size) == 0 &&
       size.ws_col > source.label.size()) {
     size.ws_col -= source.label.size();
     ::ioctl(source.input.get(), TIOCSWINSZ, &size);
   }
 }
 
-bool Relay::read(Source& source) {
+bool OutputForwarder::read(RankStream& source) {
   std::array<char, kReadSize> buffer;
   const ssize_t count = TEMP_FAILURE_RETRY(::read(source.input.get(), buffer.data(), kReadSize));
   if (count <= 0) {
@@ -150,19 +150,19 @@ bool Relay::read(Source& source) {
   if (source.held.size() > kMostHeld) {
     release(source, source.held.size());
   }
-  if (sinks_[source.sink].is_terminal && !source.held.empty() && !source.show_at) {
+  if (destinations_[source.destination].is_terminal && !source.held.empty() && !source.show_at) {
     source.show_at.emplace(kHoldOnTerminal);
   }
   return true;
 }
 
-void Relay::release(Source& source, std::size_t length) {
+void OutputForwarder::release(RankStream& source, std::size_t length) {
   if (length == 0) {
     return;
   }
-  Sink& sink = sinks_[source.sink];
+  Destination& destination = destinations_[source.destination];
   const std::string_view part(source.held.data(), length);
-  queue_.push(sink.stream, sink.labeller.add(source.label, part));
+  queue_.push(destination.stream, destination.labeller.add(source.label, part));
   source.held.erase(0, length);
   source.show_at.reset();
 }

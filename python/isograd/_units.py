@@ -31,16 +31,16 @@ class _Hooks:
 
     def __init__(self) -> None:
         # None stands for a use that gathers nothing, or that failed to.
-        self._uses: list[_C.UnshardScope | None] = []
+        self._scopes: list[_C.UnshardScope | None] = []
 
     def _begin(self, *, gather: bool = True) -> None:
-        self._uses.append(None)
+        self._scopes.append(None)
         if gather:
-            self._uses[-1] = self.targets.gather()
+            self._scopes[-1] = self.targets.gather()
 
     def _end(self, outputs: list[torch.Tensor], *, edited: bool = False) -> None:
-        if self._uses and (gathering := self._uses.pop()):
-            gathering.end(outputs, edited)
+        if self._scopes and (scope := self._scopes.pop()):
+            scope.end(outputs, edited)
 
     @_disable_dynamo
     def before_forward(self, module: nn.Module, inputs: Any) -> None:
@@ -61,7 +61,7 @@ class _Hooks:
     def after_state_dict(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
     ) -> None:
-        if self._uses[-1] is not None:
+        if self._scopes[-1] is not None:
             for name, value in state.items():
                 if name.startswith(prefix) and isinstance(value, torch.Tensor):
                     state[name] = _copy_if_sharded(value)

@@ -24,9 +24,9 @@ struct RankOutput {
 /// For a stream that is a terminal, ranks get terminals too, and an unfinished line such as a
 /// prompt or a progress bar is shown after a moment. Otherwise they get pipes, and a line waits
 /// for its end.
-class Relay {
+class OutputForwarder {
  public:
-  Relay();
+  OutputForwarder();
 
   RankOutput connect(int rank);
 
@@ -43,30 +43,30 @@ class Relay {
   [[nodiscard]] bool all_written() const { return queue_.bytes() == 0; }
 
  private:
-  struct Sink {
+  struct Destination {
     int stream;
     bool is_terminal;
     Labeller labeller;
   };
 
-  struct Source {
+  struct RankStream {
     Descriptor input;
-    std::size_t sink;
+    std::size_t destination;
     std::string label;
     /// The unfinished line, and when to show it nevertheless.
     std::string held;
     std::optional<Deadline> show_at;
   };
 
-  Descriptor add_source(std::size_t sink, const std::string& label);
-  void resize(const Source& source) const;
+  Descriptor add_source(std::size_t destination, const std::string& label);
+  void resize(const RankStream& source) const;
   /// Returns whether there may be more to read.
-  bool read(Source& source);
-  void release(Source& source, std::size_t length);
+  bool read(RankStream& source);
+  void release(RankStream& source, std::size_t length);
 
   /// stdout, then stderr if it is another file.
-  std::vector<Sink> sinks_;
-  std::vector<Source> sources_;
+  std::vector<Destination> destinations_;
+  std::vector<RankStream> sources_;
   OutputQueue queue_;
 };
 
