@@ -64,6 +64,7 @@ add_library(isograd SHARED
   comm/non_finite.cpp
   comm/transport.cpp
   compat/autograd.cpp
+  compat/autograd_graph.cpp
   compat/gradient_hooks.cpp
   compat/placeholder.cpp
   compat/storage.cpp

@@ -50,14 +50,14 @@ c10::IValue convert(py::handle object, int depth, OtherToValue other) {
     throw UsageError(" is nested too deeply, or contains itself.");
   }
   if (PyList_Check(raw) || PyTuple_Check(raw)) {
-    c10::impl::GenericList items(c10::AnyType::get());
+    c10::List<c10::IValue> items(c10::AnyType::get());
     for (const py::handle value : object) {
       items.push_back(item(value, [&] { return items.size(); }));
     }
     return PyList_Check(raw) ? c10::IValue(items) : c10::ivalue::Tuple::create(items.vec());
   }
   if (py::isinstance(object, py::module_::import("collections.abc").attr("Mapping"))) {
-    c10::impl::GenericDict items(c10::AnyType::get(), c10::AnyType::get());
+    c10::Dict<c10::IValue, c10::IValue> items(c10::AnyType::get(), c10::AnyType::get());
     for (const py::handle key : object) {
       const auto shown = [&] { return py::repr(key).cast<std::string>(); };
       const c10::IValue name = item(key, shown);

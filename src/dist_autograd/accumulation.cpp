@@ -2,25 +2,15 @@
 
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <condition_variable>
 #include <unordered_set>
 
+#include "compat/tensor.h"
 #include "gradients/reducer.h"
 
 namespace isograd::dist_autograd {
 namespace {
-
-namespace autograd = torch::autograd;
-
-const at::Tensor& leaf_of(const autograd::Edge& edge) {
-  return static_cast<const autograd::AccumulateGrad&>(*edge.function).variable;
-}
-
-bool has_listener(const autograd::Edge& edge) {
-  return !edge.function->post_hooks().empty();
-}
 
 at::Tensor gradient_of(const at::Tensor& leaf, const Gradients& gradients) {
   const auto found = gradients.find(leaf);
@@ -31,7 +21,7 @@ at::Tensor gradient_of(const at::Tensor& leaf, const Gradients& gradients) {
 struct SwappedLeaves {
   std::mutex mutex;
   std::condition_variable released;
-  std::unordered_set<const c10::TensorImpl*> leaves;
+  std::unordered_set<TensorId> leaves;
 } swapped;
 
 }  // namespace
@@ -42,12 +32,11 @@ InPlaceOfGrad::InPlaceOfGrad(std::vector<at::Tensor> leaves, const Gradients& gr
   {
     std::unique_lock lock(swapped.mutex);
     swapped.released.wait(lock, [&] {
-      return std::ranges::none_of(leaves_, [](const at::Tensor& leaf) {
-        return swapped.leaves.contains(leaf.unsafeGetTensorImpl());
-      });
+      return std::ranges::none_of(
+          leaves_, [](const at::Tensor& leaf) { return swapped.leaves.contains(id_of(leaf)); });
     });
     for (const at::Tensor& leaf : leaves_) {
-      swapped.leaves.insert(leaf.unsafeGetTensorImpl());
+      swapped.leaves.insert(id_of(leaf));
     }
   }
   for (const at::Tensor& leaf : leaves_) {
@@ -62,7 +51,7 @@ InPlaceOfGrad::~InPlaceOfGrad() {
   }
   const std::scoped_lock lock(swapped.mutex);
   for (const at::Tensor& leaf : leaves_) {
-    swapped.leaves.erase(leaf.unsafeGetTensorImpl());
+    swapped.leaves.erase(id_of(leaf));
   }
   swapped.released.notify_all();
 }
@@ -78,26 +67,26 @@ void InPlaceOfGrad::read_into(Gradients& gradients) const {
 }
 
 void Accumulation::reach(const NodePtr& node) {
-  if (dynamic_cast<const autograd::AccumulateGrad*>(node.get()) != nullptr) {
-    leaves_.emplace_back(node, 0);
+  if (is_accumulator(node)) {
+    leaves_.push_back({node, 0});
   }
   std::ranges::move(actions_at(*node), std::back_inserter(actions_));
 }
 
 std::vector<at::Tensor> Accumulation::watched() const {
   std::vector<at::Tensor> leaves;
-  std::unordered_set<const c10::TensorImpl*> reached;
-  for (const autograd::Edge& edge : leaves_) {
-    if (has_listener(edge)) {
-      leaves.push_back(leaf_of(edge));
-      reached.insert(leaves.back().unsafeGetTensorImpl());
+  std::unordered_set<TensorId> reached;
+  for (const GraphEdge& edge : leaves_) {
+    if (has_post_hooks(edge.node)) {
+      leaves.push_back(leaf_of_accumulator(edge.node));
+      reached.insert(id_of(leaves.back()));
     }
   }
   if (leaves.empty() && actions_.empty()) {
     return {};
   }
   const auto is_reached = [&](const at::Tensor& parameter) {
-    return reached.contains(parameter.unsafeGetTensorImpl());
+    return reached.contains(id_of(parameter));
   };
   for (const auto& listener : Enrolment::listeners()) {
     const auto* reducer = dynamic_cast<const Reducer*>(listener.get());
@@ -120,17 +109,8 @@ void Accumulation::replay(std::vector<at::Tensor>& gradients) const {
       action();
     }
     for (std::size_t index = 0; index < leaves_.size(); ++index) {
-      if (has_listener(leaves_[index])) {
-        autograd::Node& accumulator = *leaves_[index].function;
-        autograd::variable_list inputs;
-        inputs.push_back(std::move(gradients[index]));
-        for (const auto& hook : accumulator.pre_hooks()) {
-          inputs = (*hook)(inputs);
-        }
-        const autograd::variable_list outputs = accumulator(autograd::variable_list(inputs));
-        for (const auto& hook : accumulator.post_hooks()) {
-          (*hook)(outputs, inputs);
-        }
+      if (has_post_hooks(leaves_[index].node)) {
+        run_accumulator(leaves_[index].node, std::move(gradients[index]));
       }
     }
   });
@@ -147,11 +127,9 @@ void Accumulation::add(LocalContext& local_context, std::vector<at::Tensor> grad
   const c10::NoGradGuard no_grad;
   for (std::size_t index = 0; index < leaves_.size(); ++index) {
     if (gradients[index].defined()) {
-      const at::Tensor& leaf = leaf_of(leaves_[index]);
+      const at::Tensor& leaf = leaf_of_accumulator(leaves_[index].node);
       at::Tensor sum = gradient_of(leaf, sums);
-      // It copies a gradient that something else shares, or that is laid out unlike the leaf.
-      autograd::AccumulateGrad::accumulateGrad(leaf, sum, gradients[index], /*num_expected_refs=*/1,
-                                               [&](at::Tensor&& fresh) { sum = std::move(fresh); });
+      accumulate_like_grad(leaf, sum, gradients[index]);
       sums.insert_or_assign(leaf, sum);
     }
   }

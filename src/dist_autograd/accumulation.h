@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "compat/autograd_graph.h"
 #include "dist_autograd/local_context.h"
 
 namespace isograd::dist_autograd {
@@ -32,7 +33,7 @@ class Accumulation {
  public:
   /// For each node of the pass, once.
   void reach(const NodePtr& node);
-  [[nodiscard]] const torch::autograd::edge_list& leaves() const { return leaves_; }
+  [[nodiscard]] const GraphEdges& leaves() const { return leaves_; }
 
   /// `gradients` are those of `leaves`. Collective if the pass has reached a wrapped model.
   void add(LocalContext& local_context, std::vector<at::Tensor> gradients);
@@ -44,7 +45,7 @@ class Accumulation {
   [[nodiscard]] std::vector<at::Tensor> watched() const;
   void replay(std::vector<at::Tensor>& gradients) const;
 
-  torch::autograd::edge_list leaves_;
+  GraphEdges leaves_;
   /// Of the wrappers' outputs that were reached.
   std::vector<std::function<void()>> actions_;
 };

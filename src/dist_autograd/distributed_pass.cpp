@@ -3,8 +3,6 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
 
 #include "base/interrupt.h"
 #include "base/text.h"
@@ -12,31 +10,16 @@
 
 namespace isograd::dist_autograd {
 
-namespace autograd = torch::autograd;
-
-/// Gives the gradients of one message, or of none as the pass's last node. Its last edge, and its
-/// input, serve only to order it.
-struct DistributedPass::SendBackward final : autograd::Node {
-  /// The lowest sequence number lets all work that is ready go first.
-  SendBackward(DistributedPass& pass, std::int64_t sent_at, autograd::edge_list edges,
-               const at::Tensor& token)
-      : Node(0, std::move(edges)), pass(pass), sent_at(sent_at) {
-    add_input_metadata(token);
-  }
+/// The node for one message that this worker sent. It waits for that message's gradients, and
+/// passes them to the tensors that were sent. Its input and its last edge carry no gradient: they
+/// only order it among the other nodes.
+struct DistributedPass::SendBackward final : BackwardFunction {
+  SendBackward(DistributedPass& pass, std::int64_t sent_at) : pass(pass), sent_at(sent_at) {}
 
   [[nodiscard]] std::string name() const override { return "isograd::AwaitGradients"; }
 
-  autograd::variable_list apply(autograd::variable_list&& /*token*/) override {
-    autograd::variable_list gradients = pass.await_gradients(sent_at);
-    gradients.resize(num_outputs());
-    for (std::size_t index = 0; index < gradients.size(); ++index) {
-      if (const autograd::Edge& edge = next_edge(index);
-          edge.is_valid() && gradients[index].defined()) {
-        gradients[index] =
-            gradients[index].to(edge.function->input_metadata(edge.input_nr).device());
-      }
-    }
-    return gradients;
+  std::vector<at::Tensor> backward(std::vector<at::Tensor> /*token*/) override {
+    return pass.await_gradients(sent_at);
   }
 
   DistributedPass& pass;
@@ -57,17 +40,17 @@ std::vector<SentTensor> DistributedPass::explore_roots(const std::vector<at::Ten
       throw UsageError(text("Root ", roots_.size(),
                             " of the backward pass must be a real scalar that requires grad."));
     }
-    roots_.push_back(autograd::impl::gradient_edge(root));
+    roots_.push_back(gradient_edge_of(root));
     seeds_.push_back(at::ones_like(root));
   }
   return walk(roots_);
 }
 
 std::vector<SentTensor> DistributedPass::explore(const std::vector<SentTensor>& sent) {
-  autograd::edge_list starts;
-  std::map<std::int64_t, autograd::edge_list> messages;
+  GraphEdges starts;
+  std::map<std::int64_t, GraphEdges> messages;
   for (const auto& [worker, time, position] : sent) {
-    autograd::edge_list& all = messages[time];
+    GraphEdges& all = messages[time];
     if (all.empty()) {
       all = local_context()->sent_edges(time);
     }
@@ -77,35 +60,33 @@ std::vector<SentTensor> DistributedPass::explore(const std::vector<SentTensor>& 
   return walk(std::move(starts));
 }
 
-std::vector<SentTensor> DistributedPass::walk(autograd::edge_list edges) {
+std::vector<SentTensor> DistributedPass::walk(GraphEdges edges) {
   std::vector<SentTensor> found;
   while (!edges.empty()) {
-    const autograd::Edge edge = std::move(edges.back());
+    const GraphEdge edge = std::move(edges.back());
     edges.pop_back();
-    if (!edge.is_valid()) {
+    if (!edge.node) {
       continue;
     }
-    if (const auto* recv_node = dynamic_cast<const RecvBackward*>(edge.function.get())) {
+    if (const auto* recv_node =
+            dynamic_cast<const RecvBackward*>(backward_function_of(edge.node))) {
       if (recv_node->local_context.lock() != local_context()) {
         throw UsageError(text("The backward pass has reached a tensor that came from ",
                               agent_.label(recv_node->sender),
                               " in another context. Detach a tensor that outlives its context."));
       }
-      recv_nodes_.emplace(recv_node->time, edge.function);
-      if (const SentTensor sent_tensor{recv_node->sender, recv_node->sent_at, edge.input_nr};
+      recv_nodes_.emplace(recv_node->time, edge.node);
+      if (const SentTensor sent_tensor{recv_node->sender, recv_node->sent_at, edge.input};
           reached_.insert(sent_tensor).second) {
         found.push_back(sent_tensor);
       }
     }
-    // It leads to no leaf, so autograd would leave it out.
-    if (const auto* refusal = dynamic_cast<const autograd::Error*>(edge.function.get());
-        refusal != nullptr && refusal->num_outputs() == 0) {
-      throw UsageError(refusal->msg);
+    if (const std::optional<std::string> error = deferred_error_at(edge.node)) {
+      throw UsageError(*error);
     }
-    if (visited_.insert(edge.function.get()).second) {
-      accumulation_.reach(edge.function);
-      edges.insert(edges.end(), edge.function->next_edges().begin(),
-                   edge.function->next_edges().end());
+    if (visited_.insert(edge.node.get()).second) {
+      accumulation_.reach(edge.node);
+      append_next_edges(edge.node, edges);
     }
   }
   return found;
@@ -114,33 +95,36 @@ std::vector<SentTensor> DistributedPass::walk(autograd::edge_list edges) {
 std::vector<at::Tensor> DistributedPass::differentiate(bool retain_graph) {
   const auto unlink = c10::make_scope_exit([this] {
     for (const auto& [time, recv_node] : recv_nodes_) {
-      static_cast<RecvBackward&>(*recv_node).pass.reset();
-      recv_node->next_edges().clear();
+      static_cast<RecvBackward&>(*backward_function_of(recv_node)).pass.reset();
+      replace_next_edges(recv_node, {});
     }
   });
-  // From the earliest time on, each arrival and each gate leads to the gate before it. Autograd
-  // runs a node only if it leads to something that is asked for, so the end is asked for.
+  // Every send node and receive node gets an edge to the latest send node of an earlier time, which
+  // must then wait for it. The chain ends in a node that never runs. The engine runs only the nodes
+  // that lead to a wanted gradient, so that end is wanted too.
   const at::Tensor token = at::zeros({});
-  const autograd::Edge end(make_node<SendBackward>(*this, 0, autograd::edge_list(), token), 0);
-  std::map<std::int64_t, autograd::Edge> send_nodes{{0, end}};
+  const auto make_send_node = [&](std::int64_t time, const GraphEdges& next) {
+    // It blocks, so all other work that is ready should go first.
+    return make_low_priority_node(std::make_unique<SendBackward>(*this, time), next, token);
+  };
+  const GraphEdge end = make_send_node(0, {});
+  std::map<std::int64_t, GraphEdge> send_nodes{{0, end}};
   for (auto [time, edges] : sent_edges_) {
     edges.push_back(send_nodes.rbegin()->second);
-    send_nodes.emplace(
-        time, autograd::Edge(make_node<SendBackward>(*this, time, std::move(edges), token), 0));
+    send_nodes.emplace(time, make_send_node(time, edges));
   }
   for (const auto& [time, recv_node] : recv_nodes_) {
-    static_cast<RecvBackward&>(*recv_node).pass = weak_from_this();
-    recv_node->next_edges() = {std::prev(send_nodes.lower_bound(time))->second};
+    static_cast<RecvBackward&>(*backward_function_of(recv_node)).pass = weak_from_this();
+    replace_next_edges(recv_node, {std::prev(send_nodes.lower_bound(time))->second});
   }
-  autograd::edge_list roots = roots_;
+  GraphEdges roots = roots_;
   roots.insert(roots.end(), {send_nodes.rbegin()->second, end});
   std::vector<at::Tensor> seeds = seeds_;
   seeds.insert(seeds.end(), {token, token});
-  autograd::edge_list wanted = accumulation_.leaves();
+  GraphEdges wanted = accumulation_.leaves();
   wanted.push_back(end);
 
-  std::vector<at::Tensor> gradients = autograd::Engine::get_default_engine().execute(
-      roots, seeds, retain_graph, /*create_graph=*/false, /*accumulate_grad=*/false, wanted);
+  std::vector<at::Tensor> gradients = compute_gradients(roots, seeds, wanted, retain_graph);
   gradients.pop_back();
   return gradients;
 }

@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "compat/autograd_graph.h"
 #include "dist_autograd/accumulation.h"
 #include "dist_autograd/local_context.h"
 #include "rpc/agent.h"
@@ -58,7 +59,7 @@ class DistributedPass : public std::enable_shared_from_this<DistributedPass> {
   struct SendBackward;
 
   [[nodiscard]] std::shared_ptr<LocalContext> local_context() const;
-  std::vector<SentTensor> walk(torch::autograd::edge_list edges);
+  std::vector<SentTensor> walk(GraphEdges edges);
   std::vector<at::Tensor> await_gradients(std::int64_t sent_at);
   std::vector<at::Tensor> differentiate(bool retain_graph);
 
@@ -66,13 +67,13 @@ class DistributedPass : public std::enable_shared_from_this<DistributedPass> {
   const std::weak_ptr<LocalContext> local_context_;
   const std::uint64_t id_;
 
-  torch::autograd::edge_list roots_;
+  GraphEdges roots_;
   std::vector<at::Tensor> seeds_;
-  std::unordered_set<const torch::autograd::Node*> visited_;
+  std::unordered_set<const void*> visited_;
   std::set<SentTensor> reached_;
   /// By time.
   std::map<std::int64_t, NodePtr> recv_nodes_;
-  std::map<std::int64_t, torch::autograd::edge_list> sent_edges_;
+  std::map<std::int64_t, GraphEdges> sent_edges_;
   Accumulation accumulation_;
 
   std::mutex mutex_;

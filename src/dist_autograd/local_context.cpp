@@ -1,15 +1,13 @@
 #include "dist_autograd/local_context.h"
 
-#include <torch/csrc/autograd/functions/basic_ops.h>
-#include <torch/csrc/autograd/functions/utils.h>
+#include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "dist_autograd/distributed_pass.h"
 
 namespace isograd::dist_autograd {
 namespace {
-
-namespace autograd = torch::autograd;
 
 /// A time later than `after`, and than all that this process has had.
 std::int64_t next_time(std::int64_t after = 0) {
@@ -20,20 +18,9 @@ std::int64_t next_time(std::int64_t after = 0) {
   return std::max(now, after) + 1;
 }
 
-/// Autograd refuses to give one for some views whose base has changed. That is then an error of the
-/// backward pass that needs it.
-autograd::Edge edge_of(const at::Tensor& tensor) {
-  try {
-    return autograd::impl::gradient_edge(tensor);
-  } catch (const c10::Error& error) {
-    const NodePtr refusal = make_node<autograd::Error>(error.what_without_backtrace());
-    return {refusal, refusal->add_input_metadata(tensor)};
-  }
-}
-
 }  // namespace
 
-autograd::variable_list RecvBackward::apply(autograd::variable_list&& gradients) {
+std::vector<at::Tensor> RecvBackward::backward(std::vector<at::Tensor> gradients) {
   const std::shared_ptr<DistributedPass> running = pass.lock();
   if (!running) {
     throw UsageError(
@@ -41,15 +28,16 @@ autograd::variable_list RecvBackward::apply(autograd::variable_list&& gradients)
         "lost. Use dist_autograd's backward, or detach that tensor.");
   }
   running->send_back(*this, gradients);
-  return autograd::variable_list(num_outputs());
+  return {};
 }
 
 rpc::AutogradTag LocalContext::sent(rpc::MessageKind kind, int to,
                                     const std::vector<at::Tensor>& tensors) {
-  autograd::edge_list edges;
+  GraphEdges edges;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
-      edges.push_back(edge_of(tensor));
+      // If autograd refuses the edge, only a backward pass that needs it fails.
+      edges.push_back(gradient_edge_or_error(tensor));
     }
   }
   const std::scoped_lock lock(mutex_);
@@ -72,15 +60,17 @@ void LocalContext::received(int from, const rpc::AutogradTag& tag,
   NodePtr recv_node;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
-      recv_node =
-          recv_node ? recv_node : make_node<RecvBackward>(weak_from_this(), from, tag.time, time);
+      if (!recv_node) {
+        recv_node = make_backward_node(
+            std::make_unique<RecvBackward>(weak_from_this(), from, tag.time, time));
+      }
       tensor.set_requires_grad(false);
-      autograd::set_history(tensor, recv_node);
+      set_grad_fn(tensor, recv_node);
     }
   }
 }
 
-autograd::edge_list LocalContext::sent_edges(std::int64_t time) {
+GraphEdges LocalContext::sent_edges(std::int64_t time) {
   const std::scoped_lock lock(mutex_);
   const auto found = sent_edges_.find(time);
   if (found == sent_edges_.end()) {

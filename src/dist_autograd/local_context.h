@@ -7,8 +7,11 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
 
-#include "compat/autograd.h"
+#include "compat/autograd_graph.h"
 #include "rpc/autograd_service.h"
 
 namespace isograd::dist_autograd {
@@ -22,13 +25,13 @@ using Gradients = c10::Dict<at::Tensor, at::Tensor>;
 ///
 /// Times are those of Lamport's clock: whatever depends on a message, on any worker, has a later
 /// time than its arrival. The sender knows the message by the time at which it left.
-struct RecvBackward final : torch::autograd::Node {
+struct RecvBackward final : BackwardFunction {
   RecvBackward(std::weak_ptr<LocalContext> local_context, int sender, std::int64_t sent_at,
                std::int64_t time)
       : local_context(std::move(local_context)), sender(sender), sent_at(sent_at), time(time) {}
 
   [[nodiscard]] std::string name() const override { return "isograd::RemoteBackward"; }
-  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
+  std::vector<at::Tensor> backward(std::vector<at::Tensor> gradients) override;
 
   const std::weak_ptr<LocalContext> local_context;
   const int sender;
@@ -52,7 +55,7 @@ class LocalContext final : public rpc::CallObserver,
                 const std::vector<at::Tensor>& tensors) override;
 
   /// Where the gradients of the message that left at `time` go.
-  torch::autograd::edge_list sent_edges(std::int64_t time);
+  GraphEdges sent_edges(std::int64_t time);
 
   /// The pass `id`, which begins here if it has not. Throws a `UsageError` if another is under way.
   std::shared_ptr<DistributedPass> join_pass(rpc::Agent& agent, std::uint64_t id);
@@ -74,7 +77,7 @@ class LocalContext final : public rpc::CallObserver,
   std::mutex mutex_;
   std::atomic<bool> closed_{false};
   std::map<int, std::int64_t> requests_;
-  std::map<std::int64_t, torch::autograd::edge_list> sent_edges_;
+  std::map<std::int64_t, GraphEdges> sent_edges_;
   std::shared_ptr<DistributedPass> pass_;
   Gradients gradients_;
 };

@@ -34,8 +34,8 @@ const Item& item_at(std::span<const Item> items, ByteReader& reader) {
   return items[position];
 }
 
-c10::impl::GenericDict dict_of(const Values& keys_and_values) {
-  c10::impl::GenericDict items(c10::AnyType::get(), c10::AnyType::get());
+c10::Dict<c10::IValue, c10::IValue> dict_of(const Values& keys_and_values) {
+  c10::Dict<c10::IValue, c10::IValue> items(c10::AnyType::get(), c10::AnyType::get());
   for (std::size_t index = 0; index + 1 < keys_and_values.size(); index += 2) {
     items.insert(keys_and_values[index], keys_and_values[index + 1]);
   }
@@ -98,8 +98,7 @@ void MessageWriter::put_value(std::string& bytes, const c10::IValue& value, int 
     put(bytes, ValueCode::String);
     put_text(bytes, value.toStringRef());
   } else if (value.isTensor()) {
-    const auto [entry, is_new] =
-        positions_.try_emplace(value.toTensor().unsafeGetTensorImpl(), tensors_.size());
+    const auto [entry, is_new] = positions_.try_emplace(id_of(value.toTensor()), tensors_.size());
     if (is_new) {
       tensors_.push_back(value.toTensor());
     }

@@ -8,8 +8,10 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
+#include "compat/tensor.h"
 #include "rpc/bytes.h"
 #include "rpc/frame.h"
 #include "rpc/tensors.h"
@@ -77,7 +79,7 @@ class MessageWriter {
   void put_values(std::string& bytes, c10::ArrayRef<c10::IValue> values, int depth);
 
   std::vector<at::Tensor> tensors_;
-  std::unordered_map<const c10::TensorImpl*, std::uint64_t> positions_;
+  std::unordered_map<TensorId, std::uint64_t> positions_;
   std::vector<ReferencePtr> references_;
   std::vector<at::Tensor> blobs_;
   OutgoingFrame frame_;

@@ -1,7 +1,6 @@
 #include "rpc/start.h"
 
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "compat/autograd_graph.h"
 #include "rpc/handshake.h"
 
 namespace isograd::rpc {
@@ -187,7 +187,7 @@ void publish(const std::shared_ptr<Agent>& agent) {
   stop_early_in_exit();
   // After a fork, Python's engine rebuilds itself at its first use, without a lock. Any operation
   // that saves a tensor uses it, so the first calls to be served would race.
-  torch::autograd::Engine::get_default_engine();
+  initialize_autograd_engine();
   // Made anew, so that it runs before that of the agent's job. Destroyed with no lock held.
   auto at_exit = std::make_unique<AtExit>(stop_abruptly);
   const std::scoped_lock lock(agent_holder().mutex);

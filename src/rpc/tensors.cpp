@@ -1,14 +1,14 @@
 #include "rpc/tensors.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 
 #include "base/text.h"
 #include "comm/operation.h"
+#include "compat/tensor.h"
+#include "compat/tensor_bytes.h"
 
 namespace isograd::rpc {
 namespace {
@@ -72,18 +72,13 @@ at::Tensor take_dense(ByteReader& reader, std::span<Blob>& blobs) {
   const auto dtype = static_cast<at::ScalarType>(code);
   const std::size_t item = c10::elementSize(dtype);
   if (blobs.empty() || sizes.size() != strides.size() ||
-      at::detail::computeStorageNbytes(sizes, strides, item) != blobs.front().size ||
-      at::detail::computeStorageNbytesContiguous(sizes, item) != blobs.front().size) {
+      bytes_spanned(sizes, strides, item) != blobs.front().size ||
+      bytes_if_contiguous(sizes, item) != blobs.front().size) {
     refuse_malformed("a tensor's bytes do not fit its shape");
   }
-  c10::Storage storage(c10::Storage::use_byte_size_t(), blobs.front().size,
-                       std::move(blobs.front().data), c10::GetCPUAllocator(), /*resizable=*/true);
+  c10::Storage storage = adopt_cpu_memory(std::move(blobs.front().data), blobs.front().size);
   blobs = blobs.subspan(1);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  return tensor;
+  return strided_tensor_on(std::move(storage), at::TensorOptions(dtype), sizes, strides);
 }
 
 at::Tensor take_sparse(ByteReader& reader, std::span<Blob>& blobs, bool is_coalesced) {

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "base/settings.h"
+#include "compat/tensor_bytes.h"
 #include "support/ranks.h"
 
 namespace isograd::rpc {
@@ -179,7 +180,7 @@ TEST(Message, SurvivesRandomDamage) {
     }
     for (const at::Tensor& tensor : tensors) {
       const at::Tensor dense = tensor.is_sparse() ? tensor._values() : tensor;
-      ASSERT_LE(at::detail::computeStorageNbytes(dense.sizes(), dense.strides(), dense.itemsize()),
+      ASSERT_LE(bytes_spanned(dense.sizes(), dense.strides(), dense.itemsize()),
                 dense.storage().nbytes())
           << "round " << round;
     }

@@ -83,13 +83,13 @@ struct Convert {
     } else if constexpr (kIsA<T, std::optional>) {
       return object ? to_value(std::move(*object)) : c10::IValue();
     } else if constexpr (kIsA<T, std::vector>) {
-      c10::impl::GenericList items(c10::AnyType::get());
+      c10::List<c10::IValue> items(c10::AnyType::get());
       for (auto&& item : object) {
         items.push_back(to_value<typename T::value_type>(std::move(item)));
       }
       return items;
     } else if constexpr (kIsA<T, std::map>) {
-      c10::impl::GenericDict items(c10::AnyType::get(), c10::AnyType::get());
+      c10::Dict<c10::IValue, c10::IValue> items(c10::AnyType::get(), c10::AnyType::get());
       for (auto& [key, item] : object) {
         items.insert(to_value(key), to_value(std::move(item)));
       }
