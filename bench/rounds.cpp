@@ -21,7 +21,7 @@ using Seconds = std::chrono::duration<double>;
 
 /// Long enough for the last contender's threads to stop spinning and go to sleep.
 constexpr std::chrono::milliseconds kPause{2};
-/// These pay for lazy allocation and for building buckets.
+/// The first calls pay for lazy allocation and for building buckets.
 constexpr int kFirstCalls = 3;
 
 void repeat(const Contender& contender, std::int64_t calls) {

@@ -16,7 +16,7 @@ def main() -> None:
             tensor = torch.empty(int(size) // torch.float32.itemsize)
             calls = {
                 "isograd": partial(dist.all_reduce, tensor, group=group),
-                # Its operator itself, which has no fallback to Gloo and no wrapper around it.
+                # DeepSpeed's bare operator, which has no fallback to Gloo and no wrapper around it.
                 "DeepSpeed": partial(torch.ops.deepspeed.inference_all_reduce_, tensor),
             }
             compete(size, [enter(name, "default", tensor, c) for name, c in calls.items()], plan)

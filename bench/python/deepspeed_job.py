@@ -16,7 +16,7 @@ _CPUS = sorted(os.sched_getaffinity(0))
 
 @contextmanager
 def setting_up() -> Iterator[None]:
-    """Gloo's threads that start in here are as the fastest of `gloo_groups` are."""
+    """Gloo threads started in here get the settings of the fastest of `gloo_groups`."""
     os.sched_setaffinity(0, _CPUS)
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with redirect_stdout(sys.stderr):
@@ -42,6 +42,6 @@ def deepspeed_job() -> Iterator[tuple[Any, Plan]]:
         yield deepspeed, plan
         dist.destroy_process_group()
     finally:
-        # It leaves its shared memory behind.
+        # DeepSpeed leaves its shared memory behind.
         name = "_".join(os.environ[part] for part in ("MASTER_ADDR", "MASTER_PORT", "RANK"))
         Path(f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{name}").unlink(missing_ok=True)

@@ -31,7 +31,7 @@ class _Engine(nn.Module):
         self.step: Callable[[], None] = engine.step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Its step does that."""
+        """Does nothing: DeepSpeed's step clears the gradients."""
 
 
 def _zero(

@@ -89,7 +89,7 @@ def _ideal(workload: str) -> Callable[[], None]:
 def _enter(
     workload: str, name: str, settings: str, make: Callable[[Workload], Callable[[], object]]
 ) -> Contender:
-    """Checks the gradients first. torch leaves a tied weight's unsummed, so that one is not."""
+    """Checks the gradients first, except a tied weight's, which torch leaves unsummed."""
     work, reference = _staged(workload, _MICROBATCHES), _staged(workload, 1)
     run, stage = make(work), _own_stage(work)
 

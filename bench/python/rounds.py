@@ -14,7 +14,7 @@ import isograd
 
 # Long enough for the last contender's threads to stop spinning and go to sleep.
 _PAUSE_SECONDS = 0.002
-# These pay for lazy allocation and for building buckets.
+# The first calls pay for lazy allocation and for building buckets.
 _FIRST_CALLS = 3
 
 

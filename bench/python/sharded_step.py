@@ -60,7 +60,7 @@ class Case:
 
 
 def best_of(challengers: Iterable[Contender], plan: Plan) -> Contender:
-    """Duels keep two models in memory, if `challengers` makes them one at a time."""
+    """Compares two at a time, so only two models are in memory if `challengers` is lazy."""
     best = None
     for challenger in challengers:
         if best is not None:

@@ -64,7 +64,7 @@ def fairscale(
     parallel = wrapper(
         model, optimizer, group, reduce_buffer_size=buffer, auto_refresh_trainable=False
     )
-    # Its buckets need their gradients zeroed, not dropped.
+    # FairScale's buckets need their gradients zeroed, not dropped.
     if buffer:
         optimizer.zero_grad = parallel.zero_grad
     return parallel, optimizer

@@ -43,7 +43,8 @@ void agree_on_threads(const isograd::Group& world) {
   torch::set_num_threads(fewest.item<int>());
 }
 
-/// Rises over the first tenth of the run, under a cosine that falls to a tenth of the peak.
+/// The learning rate rises over the first tenth of the run, under a cosine that falls to a tenth of
+/// the peak.
 double learning_rate(const Options& options, int step) {
   const double done = (step + 1.0) / options.steps;
   const double decay = 0.55 + (0.45 * std::cos(std::numbers::pi * done));

@@ -33,7 +33,7 @@ class Trainer {
   void save(const std::string& path, int steps_done);
   /// Returns the steps done.
   int load(const std::string& path);
-  /// Gives a plain model all of the weights.
+  /// Copies all of the weights into a model that is not distributed.
   void copy_weights_to(const torch::nn::Sequential& copy);
 
  private:
@@ -41,10 +41,10 @@ class Trainer {
 
   torch::nn::Sequential model_;
   isograd::Group world_;
-  /// There is one of these two.
+  /// Exactly one of these two is set.
   std::optional<isograd::Pipeline> pipeline_;
   std::optional<isograd::DataParallel> parallel_;
-  /// Those that this rank updates.
+  /// The parameters that this rank updates.
   torch::OrderedDict<std::string, torch::Tensor> parameters_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   /// The same optimizer, if it is sharded.

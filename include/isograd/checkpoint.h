@@ -26,7 +26,8 @@ namespace isograd {
 
 class Pipeline;
 
-/// A module holder, a `shared_ptr` to a module, a `torch::jit::Module`, a `Pipeline`, or no model.
+/// The model to save or load. It converts from a module holder, a `shared_ptr` to a module, a
+/// `torch::jit::Module` or a `Pipeline`. The default is no model.
 class ModelHandle {
  public:
   ModelHandle() = default;
@@ -50,27 +51,31 @@ class ModelHandle {
 
 struct SaveOptions {
   ModelHandle model = {};
-  /// Plain or sharded. It needs `model`, which names its parameters.
+  /// An ordinary or a sharded optimizer. It needs `model` too, which gives its parameters names.
   torch::optim::Optimizer* optimizer = nullptr;
-  /// Rank 0's is saved. A value is None, a bool, int, double, string or tensor, or a list, tuple or
-  /// dict of values. Keys are strings or ints.
+  /// Any further state, such as the step number. Only rank 0's is saved. It may be None, a bool,
+  /// int, double, string or tensor, or a list, tuple or dict of such values, with strings or ints
+  /// as keys.
   c10::IValue extra = {};
-  /// A value too. Each rank's is saved.
+  /// State that differs between ranks, such as a random generator's, of the same types as `extra`.
+  /// Every rank's is saved.
   c10::IValue rank_state = {};
-  /// By default that of the pipeline, of the sharded optimizer, of the sharded parameters or of the
-  /// model's `DataParallel`. With none of those the call is local.
+  /// The ranks that save together. By default the group of the pipeline, of the sharded optimizer,
+  /// of the sharded parameters or of the model's `DataParallel`. With none of those the call is
+  /// local.
   std::optional<Group> group = {};
 };
 
-/// As in `SaveOptions`. What is left out is not read.
+/// The fields are as in `SaveOptions`. A model or an optimizer that is left out is not read.
 struct LoadOptions {
   ModelHandle model = {};
   torch::optim::Optimizer* optimizer = nullptr;
   std::optional<Group> group = {};
 };
 
-/// Collective. Makes the folder `path` a checkpoint, or replaces the one that it is, atomically and
-/// durably. If any rank fails, all get an error that is not fatal, and the last checkpoint stays.
+/// Collective. Writes a checkpoint to the folder `path`, atomically and durably, replacing any
+/// checkpoint that is there. If any rank fails, all get an error that is not fatal, and the
+/// previous checkpoint stays.
 void save(const std::filesystem::path& path, const SaveOptions& options);
 
 /// Collective. Restores a checkpoint that any number of ranks saved at any level of sharding, and

@@ -25,27 +25,31 @@ class Reducer;
 class ShardedOptimizer;
 
 struct DataParallelOptions {
-  /// Gradients travel in buckets of about this size. The result does not depend on it.
+  /// Gradients are reduced in buckets of about this size. The result does not depend on it.
   std::int64_t bucket_bytes = std::int64_t{25} << 20;
   /// Whether buffers, such as BatchNorm's statistics, take rank 0's values at the start and
   /// after each step.
   bool broadcast_buffers = true;
-  /// Whether gradients live in their buckets, which saves a copy and half of their memory.
+  /// Whether each `.grad` is a view of its bucket, which saves a copy and half of the gradients'
+  /// memory.
   bool gradient_as_bucket_view = true;
-  /// Whether buckets leave while backward still runs. By default they do on accelerators,
+  /// Whether buckets are reduced while backward still runs. By default they are on accelerators,
   /// between hosts, and within a host that has a core to spare for each rank.
   std::optional<bool> overlap;
-  /// With a `ShardedOptimizer`: the submodules whose parameters are sharded too. Every rank must
-  /// call them in the same order, through `gathered`.
+  /// For sharding level 3 (ZeRO stage 3), with a `ShardedOptimizer`: the submodules whose
+  /// parameters are sharded too. Each is gathered as a whole when it is used, like a unit of FSDP.
+  /// Every rank must call them in the same order, through `gathered`.
   std::vector<std::shared_ptr<torch::nn::Module>> shard_parameters;
-  /// Whether weights that come to differ between ranks are a `MismatchError`, within 100 steps.
-  /// Turn it off for a method that lets them differ on purpose.
+  /// Whether to check that the ranks' weights stay equal. A difference raises a `MismatchError`
+  /// within 100 steps. Turn it off for a method that lets them differ on purpose.
   bool check_drift = true;
-  /// Whether the first gradient that is not finite gets a warning, which names its rank.
+  /// Whether to warn about the first gradient that is NaN or infinite, naming the rank it came
+  /// from.
   bool check_finite = true;
 };
 
-/// Averages a model's gradients over a group for as long as this object lives.
+/// LibTorch's counterpart of DistributedDataParallel. It averages a model's gradients over a group
+/// for as long as this object lives.
 ///
 /// Call the model as usual. When `backward()` returns, each gradient is the sum of what the ranks
 /// accumulated, divided by their number. Every rank must run the same number of backward passes
@@ -70,9 +74,10 @@ class DataParallel {
     bool previous_;
   };
 
-  /// Who gets the gradients: all ranks of a group, or the owners that sharded optimizers have given
-  /// their parameters. Those optimizers have one group, and any other parameter's gradient is
-  /// whole.
+  /// Which ranks receive the reduced gradients. Given a group, all of its ranks receive every
+  /// gradient. Given sharded optimizers, each rank receives only the ranges that it updates, which
+  /// is sharding level 2 (ZeRO stage 2). Those optimizers must have the same group. A parameter
+  /// that none of them updates keeps a whole gradient on every rank.
   class Recipients {
    public:
     // NOLINTBEGIN(google-explicit-constructor)
@@ -105,7 +110,8 @@ class DataParallel {
   /// parameters stay so.
   ~DataParallel() = default;
 
-  /// Local. What counts is whether the guard lives when `backward()` is called.
+  /// Local. Turns off communication for each `backward()` that is called while the returned guard
+  /// lives. Where the forward pass ran does not matter.
   NoSync no_sync();
 
   /// Local. Says that the coming backward's loss is a sum over `count` items. The gradient is then
@@ -118,9 +124,10 @@ class DataParallel {
   /// one.
   [[nodiscard]] at::Tensor track(const at::Tensor& loss);
 
-  /// Collective. Call it when this rank has run out of batches; it returns when all ranks have.
-  /// Until then it takes part in the others' steps with gradients of zero, and calls `update` after
-  /// each, which should do what the training loop does after `backward()`.
+  /// Collective. For uneven inputs, like torch's `Join`. Call it when this rank has run out of
+  /// batches; it returns when all ranks have. Until then it takes part in the others' steps with
+  /// gradients of zero, and calls `update` after each, which should do what the training loop does
+  /// after `backward()`.
   void join(const std::function<void()>& update);
 
  private:

@@ -12,14 +12,15 @@
 namespace isograd {
 namespace dist_autograd {
 
-/// While it lives, this thread's calls are recorded, and so are the calls that they make. Each
-/// worker that they reach keeps the gradients of this context apart, and frees them with it.
+/// A distributed autograd context. While it lives, this thread's RPC calls are recorded for
+/// `backward`, and so are the calls that those make. Each worker that they reach keeps this
+/// context's gradients apart from `.grad` and from other contexts, and frees them when it ends.
 class Context {
  public:
   Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
-  /// On the thread that made it. Never waits for another worker.
+  /// Destroy it on the thread that made it. It never waits for another worker.
   ~Context();
 
   /// The same on every worker.
@@ -34,8 +35,9 @@ struct BackwardOptions {
   bool retain_graph = false;
 };
 
-/// Adds the gradients of the scalar `roots` to the context, on each worker that they depend on.
-/// Blocks until all have ended. `.grad` stays as it is. One pass at a time in a context.
+/// Runs backward from the scalar `roots`, through every worker that they depend on, and blocks
+/// until all have finished. Each worker adds its leaves' gradients to the context, and `.grad` is
+/// left unchanged. A context can run only one pass at a time.
 void backward(std::int64_t context_id, const std::vector<at::Tensor>& roots,
               const BackwardOptions& options = {});
 
@@ -44,10 +46,11 @@ c10::Dict<at::Tensor, at::Tensor> get_gradients(std::int64_t context_id);
 
 }  // namespace dist_autograd
 
-/// Updates parameters on their owners, with one ordinary optimizer on each.
+/// Updates parameters that live on several workers, with one ordinary optimizer on each owner.
 class DistributedOptimizer {
  public:
-  /// Blocks. `options` are those of LibTorch's SGD, Adam, AdamW, RMSprop or Adagrad.
+  /// Blocks until every owner has made its optimizer. `options` are those of LibTorch's SGD, Adam,
+  /// AdamW, RMSprop or Adagrad.
   DistributedOptimizer(const std::vector<rpc::RRef<at::Tensor>>& parameters,
                        const torch::optim::OptimizerOptions& options);
 

@@ -4,7 +4,8 @@
 
 namespace isograd {
 
-/// The base of every error that isograd raises.
+/// The base of every error that isograd raises. An error that is "fatal" fails the whole job: every
+/// pending and later call of the job raises it.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -16,19 +17,19 @@ class UsageError : public Error {
   using Error::Error;
 };
 
-/// Ranks disagree about a call or about the model. Fatal: every later call of the job raises it.
+/// Ranks disagree about a call or about the model. Fatal.
 class MismatchError : public Error {
  public:
   using Error::Error;
 };
 
-/// A rank that was needed has died or left. Fatal, unless it ended a remote call.
+/// A rank that was needed has died or left. Fatal, except when an RPC call raises it.
 class PeerError : public Error {
  public:
   using Error::Error;
 };
 
-/// A wait reached its deadline. Fatal, unless it was for a remote call or in `init`.
+/// A wait reached its deadline. Fatal, except when an RPC call or `init` raises it.
 class TimeoutError : public Error {
  public:
   using Error::Error;

@@ -15,11 +15,12 @@ class Completion;
 /// bits and rounded once. On `bool`, `Sum` is "or" and `Product` is "and".
 enum class ReduceOp : std::uint8_t { Sum, Average, Product, Min, Max, BitAnd, BitOr, BitXor };
 
-/// An asynchronous call. Dropping the handle does not cancel the call. Thread-safe.
+/// A handle to an asynchronous call. Dropping it does not cancel the call. Thread-safe.
 class Work {
  public:
-  /// Blocks until the call has ended, and throws its error if it failed. For a device's tensors, it
-  /// makes the result usable on the current stream, which the host need not have waited for.
+  /// Blocks until the call has ended, and throws its error if it failed. For tensors on an
+  /// accelerator, it makes the current stream wait for the result, so it may return before the
+  /// device has finished.
   void wait() const;
   /// Whether `wait` would return or throw at once.
   [[nodiscard]] bool done() const;
@@ -31,32 +32,38 @@ class Work {
   std::shared_ptr<Completion> completion_;
 };
 
-/// A copyable handle to a set of ranks.
+/// A process group: a copyable handle to a set of ranks, with collectives, sends and receives.
 ///
 /// All ranks must make the same collective calls in the same order; otherwise each gets a
 /// `MismatchError`. Tensors may have any dtype, strides and size. Ranks must agree on the dtype and
 /// on the number of elements, which are taken in row-major order. Autograd does not see the calls.
 ///
-/// An `_async` form never blocks. It keeps its tensors' memory alive, and the caller must leave
-/// them alone until the `Work` is done. A blocking collective runs after the pending ones. Any
+/// An `_async` form never blocks. It keeps its tensors' memory alive, and the caller must not use
+/// those tensors until the `Work` is done. A blocking collective runs after the pending ones. Any
 /// thread may call, but the order of the calls must be the same on all ranks.
 ///
-/// Tensors may be on the CPU or on one device of each rank. A call on an accelerator follows the
-/// work on the current stream, and its result is for that stream, or for the one that is current in
-/// `Work::wait`. The first collective on a device waits for all ranks, in either form.
+/// Tensors may be on the CPU or on one device of each rank. A call on an accelerator runs after the
+/// work that is queued on the current stream. Its result is ready for that stream or, after an
+/// `_async` form, for the stream that is current in `Work::wait`. The first collective on a device
+/// waits for all ranks, even in its `_async` form.
+///
+/// Throughout isograd's headers, "collective" means that every rank of the group must make the
+/// call, and "local" that the call involves no other rank.
 class Group {
  public:
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
-  /// What carries this group's CPU tensors: "shm", "gloo" or, between hosts, "shm+gloo".
+  /// The transport of this group's CPU tensors: "shm" (shared memory), "gloo" or, between hosts,
+  /// "shm+gloo".
   [[nodiscard]] std::string_view transport() const;
 
   /// Collective. Returns the group of the ranks that passed the same `color`, ordered by `key` and
   /// then by their rank in this group.
   [[nodiscard]] Group split(int color, int key = 0) const;
 
-  /// Local. An uninitialised tensor that `all_reduce` can reduce where it lies, without staging
-  /// copies, when every rank passes such a tensor. Allocation is slow, so keep the tensor.
+  /// Local. Allocates an uninitialised tensor that `all_reduce` can reduce in place, without copies
+  /// through a staging buffer, when every rank passes such a tensor. Allocation is slow, so reuse
+  /// the tensor.
   [[nodiscard]] at::Tensor empty(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat) const;
 
   /// Replaces `tensor` with the reduction over all ranks.
@@ -105,8 +112,9 @@ class Group {
   void barrier() const;
   [[nodiscard]] Work barrier_async() const;
 
-  /// Messages between two ranks with one tag (0 to 2^30 - 1) arrive in order, independently of
-  /// other tags and of collectives. `send` may wait for the matching `recv`.
+  /// Point-to-point transfers. Messages between two ranks with the same tag (0 to 2^30 - 1) arrive
+  /// in order, independently of other tags and of collectives. `send` may wait for the matching
+  /// `recv`.
   void send(const at::Tensor& tensor, int to, int tag = 0) const;
   [[nodiscard]] Work send_async(const at::Tensor& tensor, int to, int tag = 0) const;
   void recv(const at::Tensor& tensor, int from, int tag = 0) const;

@@ -9,16 +9,19 @@
 namespace isograd {
 
 struct InitOptions {
-  /// Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. Empty asks the launcher.
+  /// Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. If it is empty, the
+  /// launcher's environment variables decide.
   std::string address;
-  /// This process's place. Give both or neither; by default the launcher's variables decide.
+  /// This process's rank, and the number of ranks. Give both or neither; by default they come from
+  /// the launcher's variables.
   std::optional<int> rank;
   std::optional<int> world_size;
   /// The longest wait for other ranks, at start-up and in any call. By default `ISOGRAD_TIMEOUT`
   /// seconds, or 30 minutes.
   std::optional<std::chrono::milliseconds> timeout;
-  /// Whether sums keep rank order between hosts and on GPUs too, so that they equal one process's
-  /// bit for bit. It is slower there. The same on all ranks; `ISOGRAD_EXACT=1` also turns it on.
+  /// Whether sums add the ranks' terms in rank order between hosts and on GPUs too, as they always
+  /// do in shared memory. They then equal, bit for bit, those of one process that adds in that
+  /// order, but are slower. It must be the same on all ranks. `ISOGRAD_EXACT=1` also turns it on.
   bool exact = false;
 };
 
@@ -28,8 +31,8 @@ struct InitOptions {
 Group init(const InitOptions& options = {});
 
 /// Local. Makes this rank's accelerator the current device and returns it, or returns the CPU if
-/// the program has none. The ranks of a host take its devices in turn, so a rank that is shown only
-/// one takes device 0.
+/// the program has none. The ranks of a host take its visible devices in turn, so a rank that sees
+/// only one takes device 0.
 at::Device select_device(const Group& group);
 
 }  // namespace isograd

@@ -8,7 +8,8 @@
 
 namespace isograd {
 
-/// What a loss function returns: a tensor, and optionally the number of items behind it.
+/// What a loss function returns: the loss, and optionally the number of items, such as samples or
+/// tokens, that it covers.
 struct Loss {
   // NOLINTNEXTLINE(google-explicit-constructor)
   Loss(at::Tensor value, std::optional<std::int64_t> count = std::nullopt)

@@ -23,9 +23,10 @@ enum class Schedule : std::uint8_t { OneForwardOneBackward, GPipe, Interleaved }
 
 /// What happens to a weight that several stages use. Either way its gradient is summed over all.
 enum class Shared : std::uint8_t {
-  /// Each of them has it among its parameters, and must update it alike.
+  /// Each of those stages has it among its parameters, and all must update it in the same way.
   Replicate,
-  /// The first has it, and sends it to the others in each call.
+  /// Only the first of those stages has it among its parameters, and sends it to the others in each
+  /// call.
   Transmit,
 };
 
@@ -33,19 +34,23 @@ enum class Shared : std::uint8_t {
 enum class LossReduction : std::uint8_t { Mean, Sum };
 
 struct PipelineOptions {
-  /// By default one for each rank. The ranks form as many replicas as they have stages for.
+  /// The number of stages, by default one for each rank. With fewer, the ranks form several
+  /// data-parallel replicas of the pipeline.
   std::optional<int> stages;
-  /// By default four for each stage. A batch with fewer rows has one for each row.
+  /// How many micro-batches a batch is split into, by default four for each stage. A batch with
+  /// fewer rows has one micro-batch for each row.
   std::optional<int> microbatches;
   Schedule schedule = Schedule::OneForwardOneBackward;
-  /// How many parts of the model a stage runs. The interleaved schedule has 2 by default.
+  /// How many chunks of the model (virtual stages) each stage runs. The interleaved schedule has 2
+  /// by default.
   std::optional<int> chunks;
-  /// How many layers each part has. By default they get about equally many parameters or, if a
-  /// layer is given by a factory, equally many layers.
+  /// How many layers each chunk has, in the model's order. By default the chunks get about equally
+  /// many parameters or, if a layer is given by a factory, equally many layers.
   std::vector<int> balance;
   Shared shared = Shared::Replicate;
   LossReduction reduction = LossReduction::Mean;
-  /// Whether a stage keeps only its inputs, and runs forward again before backward.
+  /// Activation checkpointing: whether a stage keeps only its inputs, and runs forward again before
+  /// backward.
   bool recompute = false;
   /// Where this rank's layers are moved.
   std::optional<c10::Device> device;
@@ -56,18 +61,21 @@ struct PipelineOptions {
   bool check_finite = true;
 };
 
-/// Trains a chain of layers on a group's ranks, as stages times replicas.
+/// Pipeline parallelism: trains a chain of layers on a group's ranks. Each rank runs one stage of
+/// one data-parallel replica.
 ///
-/// A layer takes what the one before returns. Between stages that is a tensor, a vector of tensors,
-/// or a tuple of two to four. Weights that several layers have are found by identity. Calls are
-/// collective over the whole group, and every rank of a replica passes that replica's batch, which
-/// is split along dimension 0. Copies are handles to one pipeline. Use one thread at a time.
+/// Each layer takes what the one before it returns. Between stages that must be a tensor, a vector
+/// of tensors, or a tuple of two to four tensors. A tensor that several layers hold is recognised
+/// as a shared weight. Calls are collective over the whole group, and every rank of a replica
+/// passes that replica's batch, which is split along dimension 0. Copies of this object are handles
+/// to the same pipeline. Use one thread at a time.
 class Pipeline {
  public:
   using Tensors = std::vector<at::Tensor>;
 
-  /// A module, or a function that makes one and that only the ranks which run it call. They call it
-  /// twice, to tell the weights that it makes from those that it shares.
+  /// A module, or a factory that makes one. Only the ranks that run the layer call its factory.
+  /// They call it twice: a weight that both results hold is shared with other layers, and not the
+  /// layer's own.
   class Layer {
    public:
     // NOLINTBEGIN(google-explicit-constructor)
@@ -116,21 +124,22 @@ class Pipeline {
     // NOLINTEND(google-explicit-constructor)
   };
 
-  /// Keeps this rank's layers. All replicas start from the values of the first, and all copies of a
-  /// shared weight from those of its first user. Layers of a list are named by their indices.
+  /// Collective. Keeps only this rank's layers. All replicas start from the values of the first
+  /// replica, and all copies of a shared weight from those of the first stage that uses it. Layers
+  /// that are given as a list are named by their indices.
   Pipeline(const torch::nn::Sequential& model, LossFunction loss, const Group& group,
            const PipelineOptions& options = {});
   Pipeline(const std::vector<Layer>& layers, LossFunction loss, const Group& group,
            const PipelineOptions& options = {});
 
-  /// These are local.
+  /// This rank's position in the pipeline. These four calls are local.
   [[nodiscard]] int stage() const;
   [[nodiscard]] int stages() const;
   [[nodiscard]] int replica() const;
   [[nodiscard]] int replicas() const;
-  /// The replicas of this stage, for a `ShardedOptimizer`.
+  /// The ranks that run this stage in all replicas. Pass it to a `ShardedOptimizer`.
   [[nodiscard]] Group data_group() const;
-  /// Those that this rank updates, each once, under its first name in the unsplit model.
+  /// The parameters that this rank updates, each once, under its first name in the unsplit model.
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> named_parameters() const;
   [[nodiscard]] Tensors parameters() const;
   void train(bool on = true);
@@ -140,10 +149,10 @@ class Pipeline {
   ///
   /// If a stage throws, all ranks get a `StepAbortedError`, and the gradients are as they were.
   at::Tensor forward_backward(const Batch& inputs, const Batch& targets, double loss_scale = 1);
-  /// That loss, with no backward.
+  /// Returns the same loss as `forward_backward`, but runs no backward pass.
   at::Tensor evaluate(const Batch& inputs, const Batch& targets);
-  /// The last layer's outputs for this replica's batch on the last stage, and nothing on the
-  /// others.
+  /// Runs forward only. The last stage returns the last layer's outputs for this replica's batch,
+  /// and the other stages return nothing.
   Tensors forward(const Batch& inputs);
 
   /// As `ShardedOptimizer::clip_grad_norm`, over all stages. A shared weight counts once.

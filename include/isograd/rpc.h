@@ -1,6 +1,7 @@
 #pragma once
 
-// Calls between named workers. Everything here is thread-safe. See docs/rpc.md.
+// Remote procedure calls between named workers, modelled on torch.distributed.rpc. Everything here
+// is thread-safe. See docs/rpc.md.
 
 #include <isograd/detail/rpc_values.h>
 #include <isograd/error.h>
@@ -36,12 +37,14 @@ using Timeout = std::chrono::milliseconds;
 inline constexpr Timeout kNoTimeout = Timeout::max();
 
 struct Options {
-  /// How many functions run at once, not counting those that have made a call or waited for one.
+  /// How many called functions run at once on this worker. A function stops counting once it makes
+  /// a call or waits for one, so nested calls cannot exhaust the threads.
   int num_worker_threads = 16;
-  /// For the calls that give none.
+  /// The timeout of calls that do not give their own.
   Timeout rpc_timeout = std::chrono::seconds(60);
-  /// By the callee's name, where this worker's devices' tensors arrive. Results come back the other
-  /// way. A tensor on any other device arrives on the callee's device of the same name.
+  /// For each callee's name, a map from this worker's devices to the callee's, which says where
+  /// tensors arrive. Results are mapped back. A tensor on a device that is not in the map arrives
+  /// on the callee's device of the same name.
   std::map<std::string, std::unordered_map<at::Device, at::Device>> device_maps;
 };
 
@@ -55,8 +58,9 @@ struct ShutdownOptions {
   Timeout timeout = kNoTimeout;
 };
 
-/// Fails this worker's pending calls, waits for the functions that are running, and frees what it
-/// owns. That happens also if the graceful wait throws, and `init_rpc` can then be called again.
+/// Ends this worker. After the graceful wait, if any, it fails the pending calls, waits for the
+/// functions that are running, and frees the values that it owns. It does so even if the graceful
+/// wait throws. `init_rpc` can then be called again.
 void shutdown(const ShutdownOptions& options = {});
 
 struct WorkerInfo {
@@ -67,7 +71,7 @@ struct WorkerInfo {
   bool operator==(const WorkerInfo&) const = default;
 };
 
-/// Of this worker by default.
+/// Looks up the worker `name`, or by default this worker.
 WorkerInfo get_worker_info(const std::string& name = {});
 
 /// Where a call goes, and how long it may take: `"server"`, `1` or `{"server", 5s}`.
@@ -127,8 +131,8 @@ void define(const std::string& name, std::function<Result(Parameters...)> functi
 template <typename T = void>
 class Future {
  public:
-  /// One that the caller completes, once. A registered function may return it, and so answer later
-  /// without holding a thread.
+  /// A future that the caller completes, once, with `set_result` or `set_exception`. A registered
+  /// function may return it, and so answer later without holding a thread.
   Future() : future_(detail::make_future()) {}
 
   [[nodiscard]] bool done() const { return future_->completed(); }
@@ -137,7 +141,8 @@ class Future {
     return detail::Convert::from_value<T>(detail::await(*future_));
   }
 
-  /// The future of what `callback` returns, given this one when it is done.
+  /// Calls `callback` with this future once it is done, and returns a future of the callback's
+  /// result.
   template <typename Callback>
   auto then(Callback callback) const {
     using Next = Future<std::invoke_result_t<const Callback&, const Future&>>;
@@ -167,8 +172,9 @@ class Future {
   detail::FuturePtr future_;
 };
 
-/// Refers to a value on one worker, its owner, which frees it when no worker has an `RRef` to it.
-/// It can be an argument or a result. A `T` that cannot travel, such as a module, is for the owner.
+/// A remote reference to a value on one worker, its owner. The owner frees the value when no worker
+/// has an `RRef` to it. An `RRef` can be an argument or a result of a call. If `T` cannot be sent,
+/// as a module cannot, only the owner can read the value.
 template <typename T>
 class RRef {
  public:
@@ -177,11 +183,12 @@ class RRef {
 
   [[nodiscard]] WorkerInfo owner() const { return detail::owner_of(*reference_); }
   [[nodiscard]] bool is_owner() const { return owner() == get_worker_info(); }
-  /// Blocks. Gives the owner the value and the others a copy, or throws the error of its making.
+  /// Blocks until the value is there. Returns the value itself on the owner, and a copy elsewhere.
+  /// If the call that was to make the value failed, it throws that error.
   [[nodiscard]] T to_here(std::optional<Timeout> timeout = {}) const {
     return detail::Convert::from_value<T>(detail::fetch(reference_, timeout));
   }
-  /// For the owner alone. Blocks until the value has been made.
+  /// Returns the value, once it has been made. Only the owner may call this.
   [[nodiscard]] T local_value() const {
     return detail::Convert::from_value<T>(detail::local_value(*reference_));
   }
@@ -221,7 +228,7 @@ Future<Result> rpc_async(const To& to, const std::string& function, Arguments...
       detail::start(to, function, detail::Convert::to_values(std::move(arguments)...)));
 }
 
-/// As `rpc_async`, but the result stays on that worker.
+/// As `rpc_async`, but the result stays on the callee, and the caller gets a reference to it.
 template <typename Result, typename... Arguments>
 RRef<Result> remote(const To& to, const std::string& function, Arguments... arguments) {
   return detail::Convert::adopt<RRef<Result>>(

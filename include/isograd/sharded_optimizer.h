@@ -13,16 +13,19 @@ class ShardedOptimizerImpl;
 
 /// An optimizer whose state and work are divided among a group's ranks.
 ///
-/// The type of the options chooses the algorithm: SGD, Adam, AdamW, RMSprop or Adagrad. Groups,
-/// `add_param_group`, schedulers and `zero_grad` work as usual, and all ranks must have the same
-/// settings. Parameters of 16 bits are updated in 32. Use one thread at a time.
+/// isograd's sharding levels are ZeRO's stages. This class alone is level 1. Passing it to
+/// `DataParallel` in place of a group shards the gradients too (level 2), and
+/// `DataParallelOptions::shard_parameters` also shards the weights (level 3).
 ///
-/// The ranks' gradients must be equal, as `DataParallel` makes them. Give that this optimizer in
-/// place of a group to shard the gradients too.
+/// The type of the options chooses the algorithm: SGD, Adam, AdamW, RMSprop or Adagrad. Parameter
+/// groups, `add_param_group`, schedulers and `zero_grad` work as usual, and all ranks must have the
+/// same settings. Parameters of 16 bits are updated through float32 master weights. At level 1 the
+/// ranks' gradients must be equal, as `DataParallel` makes them. Use one thread at a time.
 class ShardedOptimizer final : public torch::optim::Optimizer {
  public:
-  /// Makes an optimizer of any other type for a rank's groups, which may be empty and have their
-  /// options. It gets whole tensors. It is also called for a trial on small tensors.
+  /// For any other algorithm: makes the optimizer that runs on this rank. It gets this rank's
+  /// parameter groups, with their options. They hold whole tensors, not ranges, and may be empty.
+  /// The factory is also called to try the optimizer out on small tensors.
   using Factory = std::function<std::unique_ptr<torch::optim::Optimizer>(
       const std::vector<torch::optim::OptimizerParamGroup>&)>;
 
@@ -41,7 +44,8 @@ class ShardedOptimizer final : public torch::optim::Optimizer {
   at::Tensor step(LossClosure closure = nullptr) override;
 
   /// Collective. Scales this optimizer's gradients so that their joint norm is at most `max_norm`.
-  /// Returns the norm that they had, which is the same on all ranks. `norm_type` may be infinity.
+  /// Returns their norm before clipping, which is the same on all ranks. `norm_type` may be
+  /// infinity.
   at::Tensor clip_grad_norm(double max_norm, double norm_type = 2);
 
   /// These throw, since no rank has all of the state. Use `isograd::save` and `isograd::load`.

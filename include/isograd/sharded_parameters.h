@@ -14,9 +14,9 @@ class Module;
 
 namespace isograd {
 
-/// Collective. Gives the parameters of `module` rank 0's values, and shards them now, so that a
-/// model can be built a module at a time with no rank holding all of it. The module must then be
-/// listed in `DataParallelOptions::shard_parameters`.
+/// Collective. For sharding level 3 (ZeRO stage 3). Gives the parameters of `module` rank 0's
+/// values and shards them at once, so that a model can be built a module at a time with no rank
+/// holding all of it. The module must later be listed in `DataParallelOptions::shard_parameters`.
 void shard_parameters(const torch::nn::Module& module, const Group& group);
 
 namespace detail {
@@ -44,12 +44,15 @@ void find_outputs(Value& value, Outputs& outputs) {
 
 }  // namespace detail
 
-/// Returns `action()`, which runs with the sharded parameters of `module` whole: those of a listed
-/// module, or all that any other one has. Changes to them are kept, and must be the same on all
-/// ranks. Collective, unless the module has no sharded parameters.
+/// Gathers the sharded parameters of `module`, runs `action`, shards them again, and returns the
+/// action's result. For a module in `DataParallelOptions::shard_parameters` it gathers the
+/// parameters that are sharded with that module, and for any other module all that it contains.
+/// Changes to them are kept, and must be the same on all ranks. Collective, unless the module has
+/// no sharded parameters.
 ///
-/// Call a listed module through this. Backward gathers the parameters again when it reaches a
-/// result, which may be a tensor, or an optional, tuple or container of results.
+/// Run the forward pass of every module in `shard_parameters` through this. Backward gathers the
+/// parameters again when it reaches the result, which may be a tensor, or an optional, tuple or
+/// container of results.
 template <typename Action>
 auto gathered(const torch::nn::Module& module, Action&& action) {
   using Result = std::decay_t<std::invoke_result_t<Action>>;

@@ -16,45 +16,46 @@
 
 namespace isograd {
 
-/// A gradient or an updated weight that is not that of one process.
+/// A gradient or an updated weight that differs from what a single process computes.
 struct Difference {
   enum class Of : std::uint8_t { Gradient, Weight };
   enum class Cause : std::uint8_t {
     Unknown,
     NeverReduced,
     Summed,
-    /// By another factor than the number of replicas.
+    /// The gradient is off by a constant factor other than the number of replicas.
     Scaled,
     RankMissing,
     StageMissing,
     UnequalCounts,
     NoGradient,
-    /// One process leaves the gradient undefined, so its optimizer skips the parameter.
+    /// A single process leaves this gradient undefined, so its optimizer skips the parameter.
     ExtraGradient,
     NotFinite,
-    /// For a weight: its gradient differs, or only the update does.
+    /// These two are for a weight: its gradient differs too, or only the update does.
     Gradient,
     Update,
   };
 
   std::string name;
   Of of = Of::Gradient;
-  /// The largest on any rank: the norm of the difference, over that of one process's gradient or
-  /// of its change to the weight.
+  /// The relative error, on the rank where it is largest: the norm of the difference, divided by
+  /// the norm of the single process's gradient or of its change to the weight.
   double error = 0;
-  /// Those of the group on which it differs.
+  /// The ranks of the group on which it differs.
   std::vector<int> ranks;
-  /// As the lowest of them sees it.
+  /// The likely cause, as diagnosed on the lowest of those ranks.
   Cause cause = Cause::Unknown;
   /// A sentence with all of the above.
   std::string message;
 };
 
-/// The same on all ranks.
+/// The result of `verify`, which is the same on all ranks.
 struct [[nodiscard]] Verification {
   /// Gradients first, in the model's order.
   std::vector<Difference> differences;
-  /// Whether they were compared with dropout off, because the step draws other masks.
+  /// Whether the comparison was made with dropout off, because the distributed step draws other
+  /// masks than a single process does.
   bool without_dropout = false;
   /// The verdict, and a line for each of the first differences.
   std::string summary;
@@ -64,13 +65,14 @@ struct [[nodiscard]] Verification {
 
 template <typename Model>
 struct VerifyOptions {
-  /// Sets a new model up for distributed training, and runs forward and backward once. It returns
-  /// its optimizer, which has not stepped, or null if `optimizer` will do. By default it is a
-  /// `DataParallel` and this rank's loss.
+  /// The distributed step under test. It sets a new model up for distributed training, and runs
+  /// forward and backward once. It returns its optimizer, which must not have stepped, or null to
+  /// use one from `optimizer`. The default is a `DataParallel` with this rank's loss.
   std::function<std::shared_ptr<torch::optim::Optimizer>(Model&)> step;
-  /// Makes one process's optimizer. By default it is SGD with a learning rate of 1.
+  /// Makes the single process's optimizer. By default it is SGD with a learning rate of 1.
   std::function<std::shared_ptr<torch::optim::Optimizer>(const std::vector<at::Tensor>&)> optimizer;
-  /// How many batches a step has. By default one for each rank; a pipeline has fewer.
+  /// The number of data-parallel replicas, each with a batch of its own. By default one for each
+  /// rank; a pipeline has fewer.
   std::optional<int> replicas;
   /// The largest error that counts as rounding. By default it follows the least precise dtype
   /// in the model's computation.

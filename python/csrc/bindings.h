@@ -4,7 +4,8 @@
 
 namespace isograd::python {
 
-/// For every call that may wait: threads that it waits for may need the GIL.
+/// Releases the GIL. Use it for every call that may block, because the threads that it waits for
+/// may need the GIL.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_backend(py::module_& module);

@@ -10,7 +10,7 @@
 namespace isograd::python {
 namespace {
 
-/// Runs a pickled function with its arguments.
+/// The name of the registered function that runs a pickled Python callable with its arguments.
 constexpr const char* kPython = "python";
 
 using Timeout = std::optional<Milliseconds>;
@@ -34,7 +34,7 @@ class ThreadState {
   PyThreadState* state_;
 };
 
-/// The answer of a function that has returned a future.
+/// The answer, still to come, of an `async_execution` function.
 struct Promise {
   rpc::FuturePtr future = rpc::detail::make_future();
 };

@@ -12,7 +12,7 @@ namespace {
 using rpc::detail::box;
 using rpc::detail::unbox;
 
-/// Of the bytes and the attachments that `_pickling` gives.
+/// Makes a `Pickle` from the bytes and attachments that `_pickling.dump` returns.
 c10::IValue pickle_of(const py::tuple& parts) {
   rpc::Pickle pickle{parts[0].cast<std::string>()};
   for (const py::handle attachment : parts[1]) {
@@ -28,7 +28,7 @@ struct HeldObject final : rpc::detail::Boxed {
 
   [[nodiscard]] c10::IValue portable() const override {
     const py::gil_scoped_acquire gil;
-    // Quicker than a pickle, and a C++ worker can read it.
+    // A bare tensor is sent as such. That is quicker than a pickle, and a C++ worker can read it.
     if (Py_TYPE(object->ptr()) == reinterpret_cast<PyTypeObject*>(THPVariableClass) &&
         pickling("can_travel")(*object).cast<bool>()) {
       return THPVariable_Unpack(object->ptr());
@@ -69,7 +69,7 @@ py::object open_capsule(const c10::IValue& value) {
 }  // namespace
 
 py::object pickling(const char* name) {
-  // Never released, since a thread may need it at any stage of shutdown.
+  // The module is never released, since a thread may need it at any stage of shutdown.
   static py::handle module;
   if (!module) {
     module = py::module_::import("isograd.rpc._pickling").release();

@@ -6,7 +6,7 @@
 
 namespace isograd::python {
 
-/// A reference that can be copied and dropped without the GIL.
+/// A reference to `object` that can be copied and dropped by a thread that does not hold the GIL.
 inline std::shared_ptr<py::object> share(py::object object) {
   return {new py::object(std::move(object)), [](py::object* owned) {
             const py::gil_scoped_acquire gil;

@@ -8,13 +8,15 @@
 namespace isograd::python {
 namespace {
 
-/// An int beyond 64 bits, such as the state of NumPy's generator, is a pair of this and its digits.
+/// An int beyond 64 bits, such as the state of NumPy's generator, becomes a tuple of this tag and
+/// its digits.
 constexpr const char* kLongInt = "isograd.int";
 /// Deeper values are taken to contain themselves.
 constexpr int kDeepest = 100;
 
 // NOLINTBEGIN(misc-no-recursion)
-/// Throws a `UsageError` whose text goes on from the place of `object`.
+/// The text of a `UsageError` from here is the end of a sentence. Each caller puts its part of the
+/// object's location before it.
 c10::IValue convert(py::handle object, int depth, OtherToValue other) {
   PyObject* const raw = object.ptr();
   const auto item = [&](py::handle value, const auto& key) {

@@ -10,12 +10,13 @@
 
 namespace isograd::python {
 
-/// For a caller that knows more kinds of value.
+/// Optional converters for further kinds of value, such as RPC's references.
 using OtherToValue = std::optional<c10::IValue> (*)(py::handle object);
 using CapsuleToPython = py::object (*)(const c10::IValue& value);
 
-/// Takes None, bools, ints, floats, strings and tensors, and lists, tuples and mappings of those.
-/// Anything else is a `UsageError` that gives its place, starting from `name`. All need the GIL.
+/// Converts None, bools, ints, floats, strings and tensors, and lists, tuples and mappings of
+/// those. Anything else is a `UsageError` that says where it is, as in `name[2]['key']`. All
+/// functions here need the GIL.
 c10::IValue to_value(py::handle object, const std::string& name, OtherToValue other = nullptr);
 py::object to_python(const c10::IValue& value, CapsuleToPython capsule = nullptr);
 

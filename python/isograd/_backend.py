@@ -8,7 +8,7 @@ from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 from isograd import _C
 from isograd._groups import chosen_timeout, own_comm
 
-#: The job that `init` has started, on its way through `init_process_group`.
+#: Passes the communicator that `init` has made through `init_process_group` to `_create`.
 started: ContextVar[_C.Communicator | None] = ContextVar("started", default=None)
 
 

@@ -11,7 +11,7 @@ from isograd._groups import comm_of
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
-    """torch's class, for any device.
+    """torch's SyncBatchNorm, but for any device, including the CPU.
 
     In training, `forward` and its backward are collective over `process_group`. Ranks may have
     different numbers of samples, or none. In evaluation nothing is sent.

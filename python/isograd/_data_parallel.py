@@ -79,7 +79,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.forward_sync_buffers = initial_buffers and forward_sync_buffers is not False
         self.device = _device_of(module, device_ids, output_device)
         self.device_ids = [self.device.index] if device_ids else None
-        # Only for code that reads them.
+        # These have no effect here. They exist for code that reads them from torch's class.
         self.device_type = self.device.type
         self.output_device = self.device.index if device_ids else None
         self.dim = dim
@@ -91,7 +91,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reducer.connect()
 
     def _attach(self, *, parameters: bool, buffers: bool) -> None:
-        """Local. The flags say which of rank 0's values the ranks start from."""
+        """Local. Makes the reducer. The flags say which values are first copied from rank 0."""
         options = _C.ReducerOptions()
         options.bucket_bytes = self.bucket_bytes_cap
         options.broadcast_buffers = self.forward_sync_buffers
@@ -106,7 +106,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return _C.Reducer(self.module, self.parameters_to_ignore, find_comm, options)
 
     def will_sync_module_buffers(self) -> bool:
-        """Never before a forward pass, which is what torch's method asks."""
+        """Always False: buffers are broadcast after a step, and torch asks about before forward."""
         return False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -168,7 +168,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reducer.count_samples(int(count))
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """As torch's. The hook runs once per bucket, when the backward pass has ended."""
+        """Registers a hook as torch does. It runs once per bucket, after the backward pass."""
         if not callable(hook):
             raise _C.UsageError(f"A communication hook must be callable, but got {hook!r}.")
         self._reducer.set_hook(functools.partial(_run_hook, hook, state))
@@ -198,7 +198,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def _restore(self, state: dict[str, Any], group: dist.ProcessGroup) -> None:
-        """Local, so one rank alone can make a copy. It meets its peers in its first backward."""
+        """Local, so one rank alone can make a copy, which first communicates in backward."""
         nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
         Joinable.__init__(self)
         self.process_group = group
@@ -218,6 +218,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
 
 class _ShadowSteps(JoinHook):
+    """Lets a rank that has run out of batches take part in the others' steps, under `Join`."""
+
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self._wrapper = wrapper
 
@@ -231,7 +233,7 @@ class _ShadowSteps(JoinHook):
 
 
 def _announce_step(reference: weakref.ref[DistributedDataParallel]) -> None:
-    """Joined ranks shadow steps, which need not match the forward passes one to one."""
+    """Tells `Join` of a step. Joined ranks shadow steps, which may not match forward passes."""
     wrapper = reference()
     if wrapper is not None and not wrapper._join_config.throw_on_early_termination:
         Join.notify_join_context(wrapper)
@@ -259,7 +261,7 @@ def _device_of(module: nn.Module, device_ids: Any, output_device: Any) -> torch.
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    """Moves the tensors that torch's class would, which takes much longer to find none."""
+    """Moves the tensors that torch's class would, but is much faster if none needs moving."""
     items = value.values() if isinstance(value, dict) else value
     if all(isinstance(item, torch.Tensor) and item.device == device for item in items):
         return value

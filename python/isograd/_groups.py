@@ -30,8 +30,9 @@ def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 def comm_of(group: dist.ProcessGroup | None) -> _C.Communicator:
     """The communicator over the ranks of `group`, by default of all ranks.
 
-    The first call for a group of another backend is collective: it starts a job, which lasts as
-    long as the group or the communicator does.
+    A group of another backend, such as Gloo, gets a companion communicator. The first call for such
+    a group is collective: it starts a job, which lasts as long as the group or the communicator
+    does.
     """
     group = group_or_default(group)
     if own := own_comm(group):
@@ -55,7 +56,7 @@ def own_comm(group: dist.ProcessGroup) -> _C.Communicator | None:
 
 
 def chosen_timeout(timeout: timedelta | None) -> timedelta | None:
-    """None for torch's default, which must not override ISOGRAD_TIMEOUT."""
+    """`timeout`, or None if it is torch's default, which must not override ISOGRAD_TIMEOUT."""
     return None if timeout == default_pg_timeout else timeout
 
 

@@ -31,9 +31,10 @@ def init(
     Args:
         address: Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. By default the
             launcher decides.
-        rank, world_size: This process's place. Give both or neither.
+        rank, world_size: This process's rank, and the number of ranks. Give both or neither.
         timeout: The longest wait for others. By default ISOGRAD_TIMEOUT seconds, or 30 minutes.
-        exact: Whether isograd's sums keep rank order between hosts and on GPUs too. It is slower.
+        exact: Whether isograd's sums add the ranks' terms in rank order between hosts and on GPUs
+            too, as they always do in shared memory. It is slower.
     """
     if dist.is_initialized():
         raise _C.UsageError(
@@ -64,7 +65,7 @@ def init(
 
 
 def _select_gpu(world: _C.Communicator) -> str:
-    """Returns its UUID, or nothing if there is none that works: the job may need none."""
+    """Selects this rank's GPU and returns its UUID, or "" if none works: a job may need none."""
     if torch.cuda.device_count() == 0:
         return ""
     try:
@@ -77,7 +78,7 @@ def _select_gpu(world: _C.Communicator) -> str:
 
 
 def _choose_cuda_backend(world: _C.Communicator) -> str | None:
-    """Collective, also for a rank with no GPU."""
+    """The backend for CUDA tensors, if any. Collective, even for a rank with no GPU."""
     uuid = _select_gpu(world)
     shared = world.find_shared_device(uuid)
     if shared and world.rank == 0:

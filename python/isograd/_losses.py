@@ -6,7 +6,7 @@ import torch
 
 from isograd import _C
 
-#: As C++'s `Loss`: a tensor, or that and the number of items behind it.
+#: As C++'s `Loss`: the loss, alone or with the number of items that it covers.
 Loss = torch.Tensor | tuple[torch.Tensor, int | torch.Tensor | None]
 
 

@@ -61,7 +61,7 @@ def _reset_of(module: nn.Module) -> Callable[[], object] | None:
 
 
 def _give_memory(tensor: torch.Tensor, device: torch.device) -> None:
-    """In place, because optimizers and other modules hold the object."""
+    """Replaces a meta tensor's contents in place, because optimizers and modules hold it."""
     real = torch.zeros_like(tensor, device=device)
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)

@@ -14,14 +14,17 @@ from isograd._sharded_optimizer import ShardedOptimizer
 
 
 class ShardedDataParallel(DistributedDataParallel):
-    """Sends each part of a gradient to the rank that updates it, and frees the rest.
+    """Data parallel with sharded gradients (ZeRO stage 2), and optionally weights (stage 3).
 
-    Construction is collective over the group of `optimizer`, which may be several. `.grad` can then
-    be cleared but not read: use the optimizer's `clip_grad_norm`.
+    isograd calls these stages sharding levels 2 and 3. Each range of a gradient is reduced to the
+    rank that updates it, and the other ranks free theirs. `.grad` can therefore be cleared but not
+    read: clip with the optimizer's `clip_grad_norm`. `optimizer` is a `ShardedOptimizer` or
+    several, and construction is collective over its group.
 
-    The parameters of the submodules in `shard_parameters` are sharded too, and gathered while those
-    are called, which all ranks must do in the same order. Tensors on the meta device get memory on
-    `device` a module at a time, and values from `initialize(module)` or its `reset_parameters`.
+    The parameters of each submodule in `shard_parameters` are sharded too, and gathered while that
+    submodule is called, like a unit of FSDP. All ranks must call those submodules in the same
+    order. Tensors on the meta device get memory on `device` a module at a time, and values from
+    `initialize(module)` or the module's `reset_parameters`.
     """
 
     def __init__(
@@ -66,7 +69,7 @@ class ShardedDataParallel(DistributedDataParallel):
 
     @contextlib.contextmanager
     def gathered(self, module: nn.Module | None = None) -> Iterator[None]:
-        """Collective. Makes the parameters of a submodule, by default all, whole for a while.
+        """Collective. Gathers the parameters of a submodule, by default all, for a `with` block.
 
         Changes to them are kept, and must be the same on all ranks.
         """
@@ -84,6 +87,7 @@ class ShardedDataParallel(DistributedDataParallel):
 
 
 def _paths_of(units: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Checks `shard_parameters`, and returns every name that each unit has in the model."""
     if isinstance(units, str) or not isinstance(units, Iterable):
         raise _C.UsageError(f"shard_parameters takes a list of submodules, but got {units!r}.")
     found: dict[nn.Module, list[str]] = {module: [] for module in units}

@@ -17,14 +17,17 @@ from isograd._groups import comm_of, group_or_default
 
 
 class ShardedOptimizer(Optimizer, Joinable):
-    """Runs `optimizer_class` on this rank's share of the parameters, and shares the result.
+    """Runs `optimizer_class` on this rank's shard of the parameters, and all-gathers the result.
+
+    isograd's sharding levels are ZeRO's stages. This class alone is level 1, and
+    `ShardedDataParallel` adds levels 2 and 3.
 
     Construction, `add_param_group`, `step` and `clip_grad_norm` are collective, and all ranks must
-    have the same settings. The ranks' gradients must be equal, as a parallel wrapper makes them.
-    Parameters of 16 bits are updated in 32.
+    have the same settings. At level 1 the ranks' gradients must be equal, as a data-parallel
+    wrapper makes them. Parameters of 16 bits are updated through float32 master weights.
     """
 
-    # GradScaler then leaves the division and the decision to skip to `step`.
+    # With this flag, GradScaler leaves unscaling and skipping an overflow to `step`.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -49,7 +52,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._impl: _C.ShardedOptimizerImpl | None = None
         self._consolidated: tuple[int, list[dict[str, Any]]] | None = None
         self._step_arguments: dict[str, Any] = {}
-        # The class checks its arguments, and fills in its defaults.
+        # A throwaway instance checks the arguments, and fills in the class's defaults.
         sample = optimizer_class([torch.nn.Parameter(torch.zeros(2, 2))], **defaults)
         Optimizer.__init__(self, params, sample.defaults)
         Joinable.__init__(self)
@@ -62,12 +65,13 @@ class ShardedOptimizer(Optimizer, Joinable):
             lambda groups: _LocalOptimizer(outer, optimizer_class, defaults, groups),
             comm_of(self.process_group),
         )
-        # ShardedDataParallel gives such parameters their memory.
+        # Parameters on the meta device are sharded later, when ShardedDataParallel materializes
+        # them.
         if not any(parameter.is_meta for parameter in self._parameters()):
             self._impl.follow_groups()
 
     def _parameters(self) -> list[torch.Tensor]:
-        """In the order of the state."""
+        """Each parameter once, in the order in which the C++ side lists their states."""
         return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
 
     def _own_impl(self) -> _C.ShardedOptimizerImpl:
@@ -75,7 +79,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         return self._impl
 
     def _ready_impl(self) -> _C.ShardedOptimizerImpl:
-        """With the groups and settings as they are now."""
+        """The C++ side, brought up to date with the current parameter groups and settings."""
         self._own_impl().follow_groups()
         return self._own_impl()
 
@@ -126,7 +130,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._consolidated = (impl.revision, states) if receives else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Local. What the plain optimizer would load, on the CPU.
+        """Local. The whole state, on the CPU, in the form that `optimizer_class` itself loads.
 
         With several ranks, it needs a `consolidate_state_dict` since the last step.
         """
@@ -147,7 +151,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Local. Takes the state of a plain or sharded optimizer. Call it on every rank."""
+        """Local. Loads the state of an ordinary or a sharded optimizer. Call it on every rank."""
         groups = state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -178,6 +182,8 @@ class ShardedOptimizer(Optimizer, Joinable):
 
 
 class _ShadowUpdates(JoinHook):
+    """Lets a rank that has run out of batches update its shard for the others, under `Join`."""
+
     def __init__(self, optimizer: ShardedOptimizer) -> None:
         self._optimizer = optimizer
 
@@ -189,7 +195,7 @@ class _ShadowUpdates(JoinHook):
 
 
 class _LocalOptimizer:
-    """The user's class, over this rank's ranges. Its groups start as copies of the outer's."""
+    """An `optimizer_class` over this rank's shards, with copies of the outer optimizer's groups."""
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""Gathers a listed module's sharded parameters whenever torch is about to use them."""
+"""Gathers a unit's sharded parameters whenever torch is about to use them.
+
+A unit, as in FSDP, is a module in `shard_parameters`. Its parameters are gathered together.
+"""
 
 from typing import Any, NoReturn
 
@@ -12,11 +15,11 @@ from isograd._outputs import tensors_in
 
 
 def attach(module: Any) -> None:
-    """Local. The hooks stay when the wrapper goes, as the parameters stay sharded."""
+    """Local. Hooks a unit for good, because its parameters stay sharded after the wrapper goes."""
     hooks = vars(module).get("_isograd_hooks")
     if hooks is None:
         hooks = vars(module)["_isograd_hooks"] = _Hooks()
-        # Around the user's hooks, which may read the parameters.
+        # Ours run first and last, because the user's hooks may read the parameters.
         module.register_forward_pre_hook(hooks.before_forward, prepend=True)
         module.register_forward_hook(hooks.after_forward, always_call=True)
         module.register_state_dict_pre_hook(hooks.before_state_dict)
@@ -30,7 +33,7 @@ class _Hooks:
     targets: _C.Targets
 
     def __init__(self) -> None:
-        # None stands for a use that gathers nothing, or that failed to.
+        # One entry for each use in progress. It is None if the use gathered nothing, or failed to.
         self._scopes: list[_C.UnshardScope | None] = []
 
     def _begin(self, *, gather: bool = True) -> None:
@@ -81,5 +84,5 @@ class _Hooks:
 
 
 def _copy_if_sharded(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of sharded parameters would lose its values with them."""
+    """Copies a view of gathered parameters, which would lose its values when they are released."""
     return tensor.clone() if _C.is_sharded_param(tensor) else tensor

@@ -10,9 +10,10 @@ __all__ = ["backward", "context", "get_gradients", "is_available"]
 
 
 class context:  # noqa: N801
-    """`with context() as context_id:` records this thread's calls, and the calls that they make.
+    """`with context() as context_id:` records this thread's RPC calls for `backward`.
 
-    Each worker that they reach keeps the context's gradients apart, and frees them at its end.
+    The calls that those make are recorded too. Each worker that they reach keeps the context's
+    gradients apart from `.grad` and from other contexts, and frees them when the block ends.
     """
 
     def __enter__(self) -> int:
@@ -24,9 +25,10 @@ class context:  # noqa: N801
 
 
 def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
-    """Adds the gradients of the scalar `roots` to the context, on each worker that they depend on.
+    """Runs backward from the scalar `roots`, through every worker that they depend on.
 
-    It returns when all have ended. `.grad` stays as it is.
+    It returns when all have finished. Each worker adds its leaves' gradients to the context, and
+    `.grad` is left unchanged.
     """
     _C.dist_backward(context_id, roots, retain_graph)
 

@@ -38,7 +38,7 @@ class OSS(ShardedOptimizer):
         self.global_rank = dist.get_global_rank(self.group, self.rank)
 
     def partition_parameters(self) -> list[list[dict[str, Any]]]:
-        """For each rank, the groups with the parameters that it owns all or a range of."""
+        """For each rank, the parameter groups, with only the parameters that it owns a part of."""
         impl = self._ready_impl()
         return [
             [
@@ -132,7 +132,7 @@ class ShardedDataParallel(_sharded_data_parallel.ShardedDataParallel):
         self._reducer.share_buffers()
 
     def __getattr__(self, name: str) -> Any:
-        """Attributes that the wrapper lacks are those of its module."""
+        """Looks up in the wrapped module any attribute that the wrapper lacks."""
         try:
             return super().__getattr__(name)
         except AttributeError:

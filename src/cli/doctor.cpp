@@ -33,7 +33,8 @@ using Lines = std::vector<std::string>;
 using Microseconds = std::chrono::duration<double, std::micro>;
 
 constexpr std::chrono::minutes kDoctorTimeout{1};
-/// Terms run from 1 to this prime, so that a float holds their sum over any job exactly.
+/// The summed values run from 1 to this prime, so that a float holds their sum over any job
+/// exactly.
 constexpr int kPeriod = 251;
 
 struct AllReduceCheck {
@@ -44,7 +45,8 @@ struct AllReduceCheck {
 constexpr std::array kChecks{AllReduceCheck{"1 KiB", 1 << 8, 50},
                              AllReduceCheck{"16 MiB", 1 << 22, 5}};
 
-/// Collective. Goes by the job's control links, so it does not depend on the transport under test.
+/// Collective. Returns every rank's row. It uses the job's control connections, so it does not
+/// depend on the transport under test.
 std::vector<Row> gather(const Group& world, const std::string& subject, const Row& own) {
   std::string packed;
   for (const std::string& cell : own) {
@@ -79,7 +81,7 @@ std::string table(const Row& titles, std::vector<Row> rows) {
   return lines;
 }
 
-/// The version of the library that was loaded, with that of the build if it is another.
+/// The version of the LibTorch that was loaded, followed by the one built for if they differ.
 std::string torch_version() {
   const std::uint64_t packed = aoti_torch_abi_version();
   const std::string loaded =

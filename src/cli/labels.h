@@ -22,8 +22,8 @@ class Labeller {
   std::string label_;
 };
 
-/// The length of the start of `text` that is whole lines, or states of a line that have since been
-/// redrawn.
+/// How much of the start of `text` is final: whole lines, and earlier drawings of a line that `\r`
+/// has since restarted.
 [[nodiscard]] std::size_t finished_length(std::string_view text);
 
 }  // namespace isograd::cli

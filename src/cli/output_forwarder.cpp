@@ -17,7 +17,8 @@
 namespace isograd::cli {
 namespace {
 
-/// Long enough for a line that is written in parts, short enough for a progress bar.
+/// How long an unfinished line is held back on a terminal: long enough for a line that is written
+/// in parts, and short enough for a progress bar.
 constexpr Milliseconds kHoldOnTerminal{50};
 constexpr std::size_t kMostHeld = 1 << 20;
 constexpr std::size_t kMostUnwritten = 1 << 20;

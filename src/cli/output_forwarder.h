@@ -28,16 +28,17 @@ class OutputForwarder {
  public:
   OutputForwarder();
 
+  /// Makes the pipes or terminals that `rank` will write to.
   RankOutput connect(int rank);
 
   /// Waits until there is output to move, `wake` is readable or `limit` has passed, and moves what
-  /// it can. Ranks are held up while too much is unwritten.
+  /// it can. While too much is unwritten it stops reading, so the ranks' writes block.
   void pump(int wake, Milliseconds limit);
   /// Takes the rest of the ranks' output, once they have ended.
   void disconnect();
   /// Prints a line of the launcher's own.
   void announce(std::string_view message);
-  /// Gives the ranks' terminals the size of ours, less the label.
+  /// Gives the ranks' terminals the size of the launcher's, less the width of the label.
   void resize() const;
 
   [[nodiscard]] bool all_written() const { return queue_.bytes() == 0; }
@@ -53,7 +54,7 @@ class OutputForwarder {
     Descriptor input;
     std::size_t destination;
     std::string label;
-    /// The unfinished line, and when to show it nevertheless.
+    /// The unfinished line, and when to show it even if it is still unfinished.
     std::string held;
     std::optional<Deadline> show_at;
   };
@@ -62,6 +63,7 @@ class OutputForwarder {
   void resize(const RankStream& source) const;
   /// Returns whether there may be more to read.
   bool read(RankStream& source);
+  /// Queues the first `length` held bytes for writing.
   void release(RankStream& source, std::size_t length);
 
   /// stdout, then stderr if it is another file.

@@ -28,7 +28,7 @@ class OutputQueue {
     std::string text;
   };
 
-  /// Returns how much of `queued` is done with.
+  /// Returns how many bytes of `queued` were written or dropped.
   std::size_t write(const QueuedText& queued);
 
   std::deque<QueuedText> queue_;

@@ -17,13 +17,15 @@ class ProcessTree {
   /// Sends SIGKILL to what is left.
   ~ProcessTree();
 
-  /// Includes those that have ended but are not yet reaped, so an empty result is final.
+  /// The tree's processes, including those that have ended but are not yet reaped. So an empty
+  /// result is final.
   [[nodiscard]] std::vector<pid_t> members() const;
-  /// A process that is forked meanwhile may be missed.
+  /// Signals every member. A process that is forked meanwhile may be missed.
   void send(int signal) const;
 
  private:
-  /// Children from before. A shell leaves one for `isograd run … > >(tee log)`.
+  /// Children that existed before the tree, and are not part of it. A shell leaves one for `isograd
+  /// run … > >(tee log)`.
   std::set<pid_t> outsiders_;
 };
 

@@ -71,7 +71,8 @@ JobOutcome launch(const RunOptions& options) {
   const Program program = find_program(options.command);
   fill_standard_streams();
   if (!options.trace.empty()) {
-    // A bad name is then one error, and no earlier timeline outlasts a job that records none.
+    // Opening the file here reports a bad name once, not on every rank. It also empties the file,
+    // so that an old timeline is not mistaken for that of a job which records none.
     const trace::Timeline emptied(options.trace, trace::Timeline::Opening::AfreshIfUnused);
   }
   const Descriptor null = open_null(O_CLOEXEC);
@@ -98,7 +99,7 @@ int run(const RunOptions& options) {
   const JobOutcome outcome = launch(options);
   if (outcome.stop_signal != 0 && outcome.stop_signal != SIGQUIT) {
     // A shell leaves its script or loop only if the signal killed the command. SIGQUIT would also
-    // dump a core, over that of a rank.
+    // dump a core, which could overwrite that of a rank.
     std::raise(outcome.stop_signal);
   }
   return outcome.status;

@@ -39,7 +39,7 @@ class Supervisor {
       escalate();
     }
     forwarder_.disconnect();
-    // Last, where the other ranks' errors cannot bury it.
+    // The first failure is printed last, where the other ranks' errors cannot bury it.
     if (!first_failure_.empty()) {
       forwarder_.announce(first_failure_);
     }
@@ -58,7 +58,8 @@ class Supervisor {
     forwarder_.pump(signals_.descriptor(), kTick);
     while (const std::optional<Signal> signal = signals_.pop()) {
       if (signal->number == SIGCHLD) {
-        // `waitpid` goes by the order of birth, but the signals tell the order of death.
+        // `waitpid(-1)` returns children in the order of their creation, but the signals come in
+        // the order of their deaths, which tells who failed first.
         reap(signal->sender);
       } else if (signal->number == SIGWINCH) {
         forwarder_.resize();
@@ -66,7 +67,7 @@ class Supervisor {
         stop(*signal);
       }
     }
-    // Signals that are pending together are merged.
+    // Several SIGCHLDs that are pending together arrive as one, so look for further children.
     while (reap(-1)) {
     }
   }
@@ -101,7 +102,8 @@ class Supervisor {
 
   void stop(const Signal& signal) {
     if (outcome_.stop_signal != 0) {
-      // Programs such as `timeout` send their signal twice, so only a key press hurries.
+      // Programs such as `timeout` send their signal twice, so only a second key press skips the
+      // grace period.
       if (signal.from_keyboard) {
         enter(StopPhase::Killing, kGiveUpKilling);
       }
@@ -128,7 +130,7 @@ class Supervisor {
       }
       phase_ = StopPhase::Over;
     }
-    // On every turn, to catch what was forked during the last one.
+    // Repeated on every turn, to catch processes that were forked during the last one.
     if (phase_ == StopPhase::Killing) {
       tree_.send(SIGKILL);
     }
@@ -164,7 +166,7 @@ class Supervisor {
   /// The rank of each process that has not ended.
   std::map<pid_t, int> running_;
   StopPhase phase_ = StopPhase::Running;
-  /// The end of the phase, for all but the first and the last.
+  /// When the current phase ends. `Running` and `Over` have no deadline.
   Deadline deadline_{Milliseconds::max()};
   std::string first_failure_;
   JobOutcome outcome_;

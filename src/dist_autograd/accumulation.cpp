@@ -17,7 +17,7 @@ at::Tensor gradient_of(const at::Tensor& leaf, const Gradients& gradients) {
   return found == gradients.end() ? at::Tensor() : found->value();
 }
 
-/// The leaves whose `.grad` has a stand-in.
+/// The leaves that some `InPlaceOfGrad` holds.
 struct SwappedLeaves {
   std::mutex mutex;
   std::condition_variable released;
@@ -45,7 +45,7 @@ InPlaceOfGrad::InPlaceOfGrad(std::vector<at::Tensor> leaves, const Gradients& gr
 }
 
 InPlaceOfGrad::~InPlaceOfGrad() {
-  // Backwards, since a leaf may be there twice.
+  // In reverse order, so that a leaf which is listed twice gets its original `.grad` back.
   for (std::size_t index = leaves_.size(); index-- > 0;) {
     leaves_[index].mutable_grad() = std::move(displaced_[index]);
   }

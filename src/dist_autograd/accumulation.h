@@ -8,8 +8,8 @@
 
 namespace isograd::dist_autograd {
 
-/// While it lives, the `.grad` of each of `leaves` is its gradient in a context, or undefined. It
-/// first waits for any other that has one of them.
+/// While this lives, the `.grad` of each of `leaves` is its gradient in a context, or undefined if
+/// it has none. The constructor waits until no other instance holds one of those leaves.
 class InPlaceOfGrad {
  public:
   InPlaceOfGrad(std::vector<at::Tensor> leaves, const Gradients& gradients);
@@ -17,7 +17,7 @@ class InPlaceOfGrad {
   InPlaceOfGrad& operator=(const InPlaceOfGrad&) = delete;
   ~InPlaceOfGrad();
 
-  /// Writes what those `.grad` are now into `gradients`.
+  /// Writes the leaves' current `.grad` back into `gradients`.
   void read_into(Gradients& gradients) const;
 
  private:
@@ -25,28 +25,31 @@ class InPlaceOfGrad {
   std::vector<at::Tensor> displaced_;
 };
 
-/// Adds one pass's gradients to a context's.
+/// Adds the leaf gradients of one distributed pass to its context.
 ///
-/// A data-parallel wrapper listens to its parameters' accumulators. So those gradients go through
-/// them after all, in a small pass of their own, with the context's gradients in place of `.grad`.
+/// The pass only captures gradients, so it does not run the leaves' accumulators. But a
+/// data-parallel wrapper works through hooks on those accumulators. Such leaves' gradients are
+/// therefore replayed through them, in a small second pass, with the context's gradients in place
+/// of `.grad`.
 class Accumulation {
  public:
-  /// For each node of the pass, once.
+  /// Call this once for each node that the pass reaches.
   void reach(const NodePtr& node);
   [[nodiscard]] const GraphEdges& leaves() const { return leaves_; }
 
   /// `gradients` are those of `leaves`. Collective if the pass has reached a wrapped model.
   void add(LocalContext& local_context, std::vector<at::Tensor> gradients);
-  /// For a pass that has failed. Tells the other ranks of a wrapped model that it had reached.
+  /// Call this instead of `add` if the pass has failed. If it had reached a wrapped model, that
+  /// model's other ranks learn that the step is aborted.
   void abandon() const;
 
  private:
-  /// The leaves whose `.grad` a wrapper may write. Empty if the pass has reached none.
+  /// The leaves whose `.grad` a wrapper may write. Empty if the pass has reached no wrapped model.
   [[nodiscard]] std::vector<at::Tensor> watched() const;
   void replay(std::vector<at::Tensor>& gradients) const;
 
   GraphEdges leaves_;
-  /// Of the wrappers' outputs that were reached.
+  /// The hooks on the wrappers' outputs that the pass has reached, for `replay` to run.
   std::vector<std::function<void()>> actions_;
 };
 

@@ -1,4 +1,5 @@
-// The worker that calls `backward` leads the pass: it has the others explore, and then run.
+// The calls between workers that make up a backward pass. distributed_pass.h describes the
+// protocol.
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -17,11 +18,14 @@ constexpr const char* kExplore = "isograd.explore";
 constexpr const char* kRun = "isograd.backward";
 constexpr const char* kAbort = "isograd.abort";
 
+/// What the worker that calls `backward` does beyond its own share: it directs the other workers.
 class PassInitiator : public std::enable_shared_from_this<PassInitiator> {
  public:
   PassInitiator(rpc::Agent& agent, std::int64_t context, std::shared_ptr<DistributedPass> pass)
       : agent_(agent), context_(context), pass_(std::move(pass)) {}
 
+  /// Asks the senders of the tensors in `frontier` to walk on from them, until no new one is
+  /// reached.
   void explore(std::vector<SentTensor> frontier) {
     while (!frontier.empty()) {
       std::map<int, std::vector<SentTensor>> shares;
@@ -52,7 +56,8 @@ class PassInitiator : public std::enable_shared_from_this<PassInitiator> {
     }
   }
 
-  /// Each future ends after any failure of its worker has been passed on.
+  /// Starts the pass on the other workers. A failure on one is passed on to all before that
+  /// worker's future completes.
   std::vector<rpc::FuturePtr> start_the_others(bool retain_graph) {
     std::vector<rpc::FuturePtr> runs;
     runs.reserve(others_.size());
@@ -72,7 +77,7 @@ class PassInitiator : public std::enable_shared_from_this<PassInitiator> {
     return runs;
   }
 
-  /// Thread-safe once exploring has ended.
+  /// Aborts the pass on all workers. Thread-safe once `explore` has returned.
   void fail(std::exception_ptr error) {
     pass_->abort(std::move(error));
     if (!has_failed_.exchange(true)) {
@@ -136,7 +141,8 @@ void backward(std::int64_t context_id, const std::vector<at::Tensor>& roots,
   const std::shared_ptr<DistributedPass> pass =
       local_context->join_pass(*agent, rpc::unique_id(agent->self()));
   const auto end = c10::make_scope_exit([&] { local_context->end_pass(pass->id()); });
-  // The calls below are in the context, so that every worker with gradients keeps it for this one.
+  // The calls below are made in the context, so that every worker with gradients keeps the context
+  // until this worker releases it.
   const rpc::ObserverScope scope(local_context);
   const c10::AutoGradMode grad_mode(true);
 

@@ -9,7 +9,7 @@
 namespace isograd::dist_autograd {
 namespace {
 
-/// A time later than `after`, and than all that this process has had.
+/// Advances this process's Lamport clock past `after`, and returns the new time.
 std::int64_t next_time(std::int64_t after = 0) {
   static std::atomic<std::int64_t> clock{0};
   std::int64_t now = clock;
@@ -85,7 +85,8 @@ std::shared_ptr<DistributedPass> LocalContext::join_pass(rpc::Agent& agent, std:
   if (pass_ && pass_->id() == id) {
     return pass_;
   }
-  // The news that a worker's earlier pass has failed may come after its next one.
+  // An initiator's next pass may overtake the message that aborts its previous one, and so replaces
+  // that pass. Any other overlap is the user's mistake.
   if (pass_ && (pass_->initiator() == agent.self() || pass_->initiator() != rpc::maker_of(id))) {
     throw UsageError(text("Context ", id_,
                           " has a backward pass under way. Give each of those that run at once a "

@@ -21,10 +21,11 @@ class LocalContext;
 
 using Gradients = c10::Dict<at::Tensor, at::Tensor>;
 
-/// The `grad_fn` of the tensors that came in one message.
+/// The receive node of one message: the `grad_fn` of the tensors that came in it.
 ///
-/// Times are those of Lamport's clock: whatever depends on a message, on any worker, has a later
-/// time than its arrival. The sender knows the message by the time at which it left.
+/// `sent_at` and `time` are the Lamport times of its sending and its arrival: whatever depends on a
+/// message, on any worker, has a later time than its arrival. The sender identifies the message by
+/// `sent_at`.
 struct RecvBackward final : BackwardFunction {
   RecvBackward(std::weak_ptr<LocalContext> local_context, int sender, std::int64_t sent_at,
                std::int64_t time)
@@ -37,11 +38,12 @@ struct RecvBackward final : BackwardFunction {
   const int sender;
   const std::int64_t sent_at;
   const std::int64_t time;
-  /// Set while a pass runs that has reached it.
+  /// The distributed pass that has reached this node, while it runs. Otherwise empty.
   std::weak_ptr<DistributedPass> pass;
 };
 
-/// One worker's share of a context. Thread-safe.
+/// One worker's share of a context: the edges of the tensors that it sent, its leaves' gradients,
+/// and the current pass. Thread-safe.
 class LocalContext final : public rpc::CallObserver,
                            public std::enable_shared_from_this<LocalContext> {
  public:
@@ -54,26 +56,27 @@ class LocalContext final : public rpc::CallObserver,
   void received(int from, const rpc::AutogradTag& tag,
                 const std::vector<at::Tensor>& tensors) override;
 
-  /// Where the gradients of the message that left at `time` go.
+  /// The gradient edges of the tensors in the message that this worker sent at `time`.
   GraphEdges sent_edges(std::int64_t time);
 
-  /// The pass `id`, which begins here if it has not. Throws a `UsageError` if another is under way.
+  /// Returns this worker's share of the pass `id`, and creates it if need be. Throws a `UsageError`
+  /// if another pass is under way.
   std::shared_ptr<DistributedPass> join_pass(rpc::Agent& agent, std::uint64_t id);
-  /// Null if there is none, or if it is not the pass `id`.
+  /// The current pass. Null if there is none, or if `id` is given and names another.
   std::shared_ptr<DistributedPass> pass(std::optional<std::uint64_t> id = {});
   void end_pass(std::uint64_t id);
 
-  /// A copy of the table. The tensors are shared.
+  /// A copy of the map from leaves to gradients. The tensors are not copied.
   Gradients gradients();
   void set_gradients(const Gradients& gradients);
 
-  /// Drops the graph and the gradients, and stops recording. Returns how many requests each worker
-  /// was sent in the context, the first time.
+  /// Drops the graph and the gradients, and stops recording. The first call returns how many
+  /// requests this worker sent to each other one in the context, and later calls return nothing.
   std::map<int, std::int64_t> close();
 
  private:
   const std::int64_t id_;
-  /// No tensor and no node may be destroyed under it.
+  /// No tensor or node may be destroyed while this is held, because that may need Python's lock.
   std::mutex mutex_;
   std::atomic<bool> closed_{false};
   std::map<int, std::int64_t> requests_;

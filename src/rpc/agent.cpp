@@ -44,7 +44,7 @@ const std::string& title_of(const CallRequest& request) {
   return request.title.empty() ? request.function : request.title;
 }
 
-/// Calls made with gradients off are not recorded.
+/// Distributed autograd does not record calls that are made with gradients off.
 CallObserverPtr observer_for_a_call() {
   return c10::GradMode::is_enabled() ? ObserverScope::current() : nullptr;
 }
@@ -159,7 +159,8 @@ std::uint64_t Agent::send_request(const CallRequest& request, const Values& argu
                                  .on_done = std::move(on_done)};
   const std::optional<std::uint32_t> depth = ThreadPool::depth();
   if (depth) {
-    // The calls that fill the room may be waiting for this one.
+    // A call from within a served call ignores the limit on pending calls, because those calls may
+    // be waiting for this one.
     ThreadPool::release_permit();
   } else if (!builtins_.contains(request.function)) {
     calls_.await_capacity(call, [&] { return connections_->backlog_bytes(request.to); });
@@ -185,7 +186,7 @@ c10::IValue Agent::call(const CallRequest& request, const Values& arguments) {
   try {
     await_interruptibly(frame);
   } catch (const Error&) {
-    // An answer that still comes is then taken for a late one.
+    // The user has interrupted the wait. End the call, so that its answer is treated as a late one.
     calls_.answer(request.to, id, nullptr);
     throw;
   }
@@ -207,7 +208,8 @@ FuturePtr Agent::start(const CallRequest& request, const Values& arguments, std:
     }
     complete(*future, result, error);
   };
-  // Moved on, so that the switchboard's thread never drops what may need Python's lock.
+  // The callback is moved into the task, so that the connections' thread never destroys it: that
+  // may need Python's lock.
   send_request(request, arguments, owner, observer,
                [this, next = PendingCalls::OnDone(on_done)](std::shared_ptr<Frame> frame,
                                                             std::exception_ptr error) mutable {
@@ -256,7 +258,8 @@ void Agent::on_frame(int from, Frame frame) {
         .post(is_builtin ? header.depth + 1 : header.depth,
               [this, from, shared] { run(from, *shared); });
   } else if (!calls_.answer(from, header.call, shared)) {
-    // The call has timed out, but the references in its answer were lent.
+    // The call has timed out, but the callee has pinned the references in its answer. Receiving and
+    // dropping them releases those pins.
     post([this, from, shared] {
       try {
         references_.receive(from, MessageReader(*shared).take_references());
@@ -278,9 +281,10 @@ void Agent::on_loss(int worker, const std::string& cause) {
 
 void Agent::on_tick() {
   calls_.expire();
-  // Callbacks may wait in ways that the pool cannot see, for calls that it has yet to complete.
+  // A user's callback may block, unseen by the pool, on a future that a queued task would complete.
   internal_pool_.grow_if_stalled();
-  // This finds the workers that are silent, or that never had a connection to this one.
+  // The job's monitor knows of losses that no connection shows: a frozen worker, or a dead one that
+  // was never connected to this one.
   for (int worker = 0; worker < size(); ++worker) {
     const Presence presence = comm_->job().status().presence(comm_->info().members[worker]);
     if (presence != Presence::Here) {
@@ -305,7 +309,8 @@ void Agent::run(int caller, Frame& frame) {
       incoming.owner = references_.begin_value(caller, incoming.header.owner);
     }
     const ObserverScope scope(incoming.observer);
-    // Also undoes a function's own setting, which the thread's next one must not inherit.
+    // This also undoes any change that the function makes, which the thread's next call must not
+    // inherit.
     const c10::AutoGradMode grad_mode(true);
     Values arguments = read_values(caller, reader, incoming.observer, {});
     if (const auto builtin = builtins_.find(reader.function()); builtin != builtins_.end()) {
@@ -342,7 +347,8 @@ void Agent::finish(const IncomingCall& incoming, const c10::IValue& result,
   std::optional<MessageWriter> message;
   try {
     if (!error) {
-      // Python refuses to pickle what would lose its gradient only while it is recording.
+      // Python's pickler refuses a result that would lose its gradient, but only if it sees that
+      // the call is being recorded.
       const ObserverScope scope(incoming.observer);
       const c10::AutoGradMode grad_mode(true);
       message.emplace("", Values{incoming.header.owner != 0 ? c10::IValue() : result});

@@ -22,41 +22,49 @@
 
 namespace isograd::rpc {
 
-/// A number that no worker has given out before. It is positive, also as a signed one.
+/// An id for a reference, a context or a pass that no worker has given out before. It contains the
+/// rank `worker`, and is positive even as a signed integer.
 std::uint64_t unique_id(int worker);
+/// The worker that gave out `id`.
 int maker_of(std::uint64_t id);
 
+/// Which function to call, on which worker.
 struct CallRequest {
   int to = 0;
   std::string function;
   std::optional<Milliseconds> timeout;
-  /// What messages call it, if not `function`.
+  /// The call's name in error messages and in the timeline. Empty means `function`.
   std::string title;
 };
 
-/// One worker, from `init_rpc` to `shutdown`: it makes calls and serves them. Thread-safe.
+/// This process's RPC worker, from `init_rpc` to `shutdown`. It makes calls and serves them.
+/// Thread-safe.
 class Agent : public std::enable_shared_from_this<Agent> {
  public:
-  /// Local. `connections` must have been introduced. Throws a `UsageError` for a bad device map.
+  /// Local. `connections` must know the workers already (`set_workers`). Throws a `UsageError` for
+  /// a bad device map.
   Agent(std::shared_ptr<Communicator> comm, std::vector<std::string> names,
         std::unique_ptr<ConnectionManager> connections, const Options& options);
 
-  /// Adds one of the library's own functions, whose first parameter is the caller. Before `serve`.
+  /// Registers a built-in function: one of the library's own, such as those that count references.
+  /// Its first parameter is the caller's rank. Only before `serve`.
   template <typename Function>
   void define(const std::string& name, Function function) {
     builtins_.emplace(name, detail::untyped(std::function(std::move(function))));
   }
   void add_service(std::unique_ptr<AutogradService> service) { service_ = std::move(service); }
+  /// Starts to accept connections and to run the calls that arrive.
   void serve();
-  /// As `TerminationDetector::await`.
+  /// Blocks until all living workers are shutting down and no call is left.
   void await_termination(Milliseconds timeout) { termination_.await(timeout); }
-  /// As an abrupt `shutdown`. Once, for one that has served.
+  /// Fails the pending calls, and ends the connections and threads, without waiting for other
+  /// workers. Call it once, and only after `serve`.
   void stop();
 
   [[nodiscard]] int self() const { return self_; }
   [[nodiscard]] int size() const { return static_cast<int>(names_.size()); }
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
-  /// As in `worker "server" (rank 1)`.
+  /// How error messages name a worker, as in `worker "server" (rank 1)`.
   [[nodiscard]] std::string label(int worker) const;
   [[nodiscard]] bool is_lost(int worker) { return calls_.is_lost(worker); }
   [[nodiscard]] Milliseconds timeout() const { return timeout_; }
@@ -66,26 +74,28 @@ class Agent : public std::enable_shared_from_this<Agent> {
   [[nodiscard]] bool is_idle();
   [[nodiscard]] std::uint64_t activity() const { return calls_.activity(); }
 
-  /// As `rpc_sync`, `rpc_async` and `remote`.
+  /// These implement `rpc_sync`, `rpc_async` and `remote`. A nonzero `owner` is the id of the
+  /// reference under which the callee keeps the result.
   c10::IValue call(const CallRequest& request, const Values& arguments);
   FuturePtr start(const CallRequest& request, const Values& arguments, std::uint64_t owner = 0);
   ReferencePtr create(const CallRequest& request, const Values& arguments);
-  /// Calls one of the library's own functions, with no answer and no trace.
+  /// Calls a built-in function one way: no answer comes, and distributed autograd does not see it.
   void notify(int to, const std::string& function, const Values& arguments);
-  /// Runs `task`, which must not throw, on a thread that no user's function can hold up.
+  /// Runs `task`, which must not throw, in the internal pool, where no user's function can delay
+  /// it.
   void post(std::function<void()> task) { internal_pool_.post(1, std::move(task)); }
 
  private:
-  /// What is kept of a request while its function runs.
+  /// What is needed to answer a request once its function has ended.
   struct IncomingCall {
     int caller = 0;
     MessageHeader header;
     CallObserverPtr observer;
-    /// Null unless the result stays here.
+    /// For `remote`, the reference that keeps the result on this worker. Otherwise null.
     ReferencePtr owner;
   };
 
-  /// Returns as `PendingCalls::open` does.
+  /// Returns the call's number, or zero if the callee is lost and `on_done` has had that error.
   std::uint64_t send_request(const CallRequest& request, const Values& arguments,
                              std::uint64_t owner, const CallObserverPtr& observer,
                              PendingCalls::OnDone on_done);
@@ -104,7 +114,8 @@ class Agent : public std::enable_shared_from_this<Agent> {
   const int self_;
   const std::vector<std::string> names_;
   const Milliseconds timeout_;
-  /// By worker: for the arguments that go to it, and for the results that come from it.
+  /// The device maps by worker: for the arguments that go to it, and for the results that come
+  /// back.
   std::vector<DeviceMap> devices_there_;
   std::vector<DeviceMap> devices_back_;
   std::map<std::string, FunctionBody, std::less<>> builtins_;
@@ -113,7 +124,8 @@ class Agent : public std::enable_shared_from_this<Agent> {
   References references_{*this};
   TerminationDetector termination_{*this};
   std::unique_ptr<AutogradService> service_;
-  /// For users' functions, and for all else that must not run on the switchboard's thread.
+  /// The first pool runs users' functions. The second runs built-in functions, futures' callbacks
+  /// and whatever else must not run on the connections' thread.
   ThreadPool user_pool_;
   ThreadPool internal_pool_;
 };

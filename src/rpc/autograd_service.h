@@ -1,6 +1,7 @@
 #pragma once
 
-// How distributed autograd follows calls, without this folder knowing of it.
+// The interfaces through which distributed autograd sees calls, so that this folder need not
+// include it.
 
 #include <functional>
 #include <memory>
@@ -12,20 +13,21 @@ namespace isograd::rpc {
 
 class Agent;
 
-/// Goes with a call: from the caller's thread to the function's, and to the future's callbacks.
+/// Sees the tensors that are sent and received in one autograd context. The current observer goes
+/// with a call: from the caller's thread to the function's, and to the future's callbacks.
 class CallObserver {
  public:
   virtual ~CallObserver() = default;
-  /// For a request or a result that is sure to be sent. Must not throw.
+  /// Called for a request or an answer that is sure to be sent. Returns its tag. Must not throw.
   virtual AutogradTag sent(MessageKind kind, int to, const std::vector<at::Tensor>& tensors) = 0;
-  /// For the tensors of a message with `tag`, before anything else sees them.
+  /// Called with the tensors of a received message, before anything else sees them.
   virtual void received(int from, const AutogradTag& tag,
                         const std::vector<at::Tensor>& tensors) = 0;
 };
 
 using CallObserverPtr = std::shared_ptr<CallObserver>;
 
-/// Makes `observer`, which may be null, the calling thread's while it lives.
+/// Makes `observer`, which may be null, the calling thread's current one while the scope lives.
 class ObserverScope {
  public:
   explicit ObserverScope(CallObserverPtr observer)
@@ -40,17 +42,20 @@ class ObserverScope {
   CallObserverPtr outer_;
 };
 
+/// Distributed autograd's state on one worker. The agent owns it.
 class AutogradService {
  public:
   virtual ~AutogradService() = default;
-  /// Once for each request that has a context in its tag.
+  /// Called once for each request that was sent in a context. Returns that context's observer.
   virtual CallObserverPtr join(int from, const AutogradTag& tag) = 0;
+  /// Called when `worker` has died or left.
   virtual void lose(int worker) = 0;
-  /// Ends its waits and drops its state, for good.
+  /// Called at shutdown. Ends the service's waits and drops its state.
   virtual void stop() = 0;
 };
 
-/// Has every agent make its service before any worker serves. For a static initialiser.
+/// Sets how each agent makes its service, which it does before any worker serves a call. Call it
+/// from a static initialiser.
 void register_service(std::function<std::unique_ptr<AutogradService>(Agent&)> make);
 
 }  // namespace isograd::rpc

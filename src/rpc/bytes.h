@@ -25,7 +25,8 @@ inline void put_text(std::string& bytes, std::string_view text) {
   bytes.append(text);
 }
 
-/// Takes back what was put, and throws an `Error` rather than read past the end.
+/// Reads the values that `put` and `put_text` wrote. Throws an `Error` rather than read past the
+/// end.
 class ByteReader {
  public:
   explicit ByteReader(std::string_view bytes) : rest_(bytes) {}

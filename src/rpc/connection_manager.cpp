@@ -31,14 +31,15 @@ using StreamProtocol = asio::generic::stream_protocol;
 using Socket = StreamProtocol::socket;
 
 constexpr std::chrono::seconds kHandshakeTimeout{60};
-/// How many connections may be unproven, beyond one for each worker. The oldest makes way.
+/// How many accepted connections may be in their handshake, beyond one for each worker. A further
+/// one closes the oldest.
 constexpr std::size_t kSpareHandshakes = 64;
 constexpr Extent kRing{.bytes = kSlots * kSlotBytes};
 
 struct Connection {
   Connection(Socket socket, bool is_local) : socket(std::move(socket)), is_local(is_local) {}
 
-  /// For a socket that is connected. Says whether its peer may try to prove itself.
+  /// Sets up a socket that has just connected. Returns false for a local peer of another user.
   bool prepare() {
     std::error_code ignored;
     std::ignore = socket.set_option(asio::ip::tcp::no_delay(true), ignored);
@@ -71,7 +72,8 @@ struct ListeningSocket {
   bool is_paused = false;
 };
 
-/// All but the outlet belong to the switchboard's thread.
+/// The two connections with one worker. Only the connections' thread may use them, but any thread
+/// may use `sender`.
 struct PeerConnections {
   FrameSender sender;
   ConnectionPtr outgoing;
@@ -92,7 +94,8 @@ asio::mutable_buffer bytes_of(Object& object) {
   return asio::buffer(&object, sizeof object);
 }
 
-/// Hands the peer a new ring, or none if there is no shared memory for one.
+/// Makes a shared-memory ring and sends the peer its descriptor. If there is no memory for one,
+/// tells the peer so and returns an empty mapping.
 Mapping offer_ring(int socket) {
   try {
     Heap heap;
@@ -211,7 +214,7 @@ class ConnectionManager::Impl {
     });
   }
 
-  // The acceptor's side.
+  // The server's side: accepting, the handshake, and then receiving.
 
   void reject(const ConnectionPtr& connection) {
     connection->close();
@@ -306,9 +309,9 @@ class ConnectionManager::Impl {
     });
   }
 
-  // The dialler's side.
+  // The client's side: connecting, the handshake, and then sending.
 
-  /// As `server_step`.
+  /// A completion handler that goes on with `next`, or drops the worker after an error.
   template <typename Next>
   auto client_step(int to, Next next) {
     return [this, to, next, connection = peers_[to].outgoing](std::error_code error, auto...) {
@@ -390,8 +393,9 @@ class ConnectionManager::Impl {
   std::string key_;
   Callbacks callbacks_;
   std::vector<PeerConnections> peers_;
-  /// Oldest first.
+  /// Accepted connections that are still in their handshake, oldest first.
   std::list<ConnectionPtr> unauthenticated_;
+  /// By worker: when to declare it lost, and why.
   std::map<int, std::pair<Deadline, std::string>> pending_losses_;
   std::thread thread_;
 };

@@ -1,7 +1,13 @@
 #pragma once
 
-// A frame is the size of its head and the number of its blobs, the size of each blob, the head, and
-// the blobs. Those numbers have 64 bits, in the byte order that all supported hosts share.
+// A frame is one message as it crosses a connection. Its head holds everything but the tensors'
+// bytes, which follow as blobs, so that they need not be copied into a buffer. In order:
+// 1. The size of the head, and the number of blobs.
+// 2. The size of each blob.
+// 3. The head.
+// 4. The blobs.
+//
+// The numbers have 64 bits, in the byte order that all supported hosts share.
 
 #include <c10/core/Allocator.h>
 
@@ -27,11 +33,12 @@ inline constexpr std::size_t kSlots = 8;
 
 using Bytes = std::span<const std::byte>;
 
+/// A frame to send. It does not own the memory of its blobs.
 struct OutgoingFrame {
   std::string head;
   std::vector<Bytes> blobs;
 
-  /// Of the head and the blobs. Throws a `UsageError` if the frame is beyond a limit.
+  /// The bytes of the head and the blobs. Throws a `UsageError` if the frame is beyond a limit.
   [[nodiscard]] std::uint64_t checked_size() const;
   /// The numbers that come before the head.
   [[nodiscard]] std::vector<std::uint64_t> prefix() const;
@@ -42,6 +49,7 @@ struct Blob {
   std::size_t size = 0;
 };
 
+/// A frame that has been received.
 struct Frame {
   std::string head;
   std::vector<Blob> blobs;
@@ -55,12 +63,12 @@ class FrameReader {
   FrameReader& operator=(const FrameReader&) = delete;
   ~FrameReader() = default;
 
-  /// Where the next bytes belong. Never empty.
+  /// The buffer into which the caller must read the next bytes. Never empty.
   [[nodiscard]] std::span<std::byte> space() const { return space_; }
-  /// The whole size of the blob that `space` lies in, or zero.
+  /// The size of the blob that is being read, or zero outside a blob.
   [[nodiscard]] std::size_t blob_size() const;
-  /// Takes note that `space` has got `count` bytes. Throws for a frame beyond a limit, before it
-  /// allocates for it.
+  /// Reports that `count` bytes were written to `space`, and returns the frame if it is now
+  /// complete. Throws for a frame beyond a limit, before allocating memory for it.
   std::optional<Frame> advance(std::size_t count);
 
  private:

@@ -16,7 +16,8 @@ bool FrameReceiver::expects_slot() const {
 std::size_t FrameReceiver::take_slot() {
   const std::size_t count = std::min(reader_.space().size(), kSlotBytes);
   std::memcpy(reader_.space().data(), ring_.data() + (next_slot_++ % kSlots * kSlotBytes), count);
-  // At most kSlots of these are unread, so only a sender that has gone can refuse one.
+  // At most kSlots of these acknowledgements are unread, so the write fails only if the sender has
+  // gone.
   retrying([&] { return ::send(socket_, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT); });
   return count;
 }

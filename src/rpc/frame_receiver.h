@@ -12,16 +12,18 @@ namespace isograd::rpc {
 /// The receiving end of a connection. One thread at a time.
 class FrameReceiver {
  public:
-  /// `socket` must outlive it. `ring` may be empty.
+  /// `socket` must outlive the receiver. `ring` is the sender's shared memory for large blobs, or
+  /// empty if all bytes come through the socket.
   FrameReceiver(int socket, Mapping ring) : socket_(socket), ring_(std::move(ring)) {}
 
-  /// Takes some of what has arrived, without blocking. Returns false once the connection has ended,
-  /// and throws for a frame that it cannot take.
+  /// Reads some of the bytes that have arrived, without blocking, and passes each complete frame to
+  /// `deliver`. Returns false once the connection has ended. Throws for a frame beyond a limit.
   bool read(c10::function_ref<void(Frame)> deliver);
 
  private:
   [[nodiscard]] bool expects_slot() const;
-  /// Copies from the next slot, and frees it. Returns how much.
+  /// Copies the ring's next slot into the frame, tells the sender that the slot is free, and
+  /// returns the number of bytes copied.
   std::size_t take_slot();
 
   const int socket_;

@@ -122,7 +122,7 @@ FrameSender::SendState FrameSender::write_to_ring() {
   }
   const Bytes rest = queue_.front().rest;
   const std::size_t count = std::min(rest.size(), kSlotBytes);
-  // The socket orders this copy with the peer's.
+  // No fence is needed: the peer reads the slot only after it has received the byte sent below.
   std::memcpy(ring_.data() + (next_slot_ % kSlots * kSlotBytes), rest.data(), count);
   if (retrying([&] { return ::send(socket_, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }) < 0) {
     return state_after_error(SendState::SocketFull);

@@ -13,20 +13,21 @@ namespace isograd::rpc {
 
 /// The sending end of a connection. Thread-safe.
 ///
-/// The sender's own thread writes a frame from where it lies for as long as the peer keeps up, and
-/// copies the rest into a backlog. So it never waits for a slow peer, and may change its tensors as
-/// soon as `send` has returned.
+/// The thread that calls `send` writes straight from the frame's memory for as long as the peer
+/// keeps up, and copies the rest into a backlog. So it never waits for a slow peer, and may change
+/// its tensors as soon as `send` has returned.
 class FrameSender {
  public:
-  /// What the backlog waits for.
+  /// `Drained` if the backlog is empty, and otherwise why no more of it can be written.
   enum class SendState : std::uint8_t { Drained, NotConnected, SocketFull, RingFull, Broken };
 
-  /// `socket` must stay open until `close`. `ring` may be empty.
+  /// `socket` must stay open until `close`. `ring` is shared memory for large blobs, or empty.
   void open(int socket, Mapping ring);
   /// Drops the backlog, and all later frames.
   void close();
 
-  /// Returns whether a backlog has begun. Someone must then call `resume` until it needs nothing.
+  /// Returns true if this frame has started a backlog. The caller must then see that `resume` is
+  /// called until the state is `Drained`.
   [[nodiscard]] bool send(const OutgoingFrame& frame);
   /// Writes what it can of the backlog, without blocking.
   SendState resume();
@@ -36,7 +37,7 @@ class FrameSender {
   struct QueuedBytes {
     Bytes rest;
     bool is_large_blob = false;
-    /// In the backlog, what `rest` lies in.
+    /// Owns the bytes of `rest` once they are in the backlog.
     std::vector<std::byte> copy;
   };
 

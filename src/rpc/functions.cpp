@@ -17,7 +17,7 @@ struct RegisteredFunction {
 
 struct FunctionRegistry {
   std::mutex mutex;
-  /// Entries stay for good.
+  /// Entries are never removed, so a reference to one stays valid without the lock.
   std::map<std::string, RegisteredFunction, std::less<>> functions;
 };
 

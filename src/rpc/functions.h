@@ -9,7 +9,8 @@
 
 namespace isograd::rpc {
 
-/// If it returns a future, that gives the result.
+/// A function that can be called remotely. If it returns a future, the call is answered with that
+/// future's result.
 using FunctionBody = std::function<c10::IValue(Values)>;
 
 /// Runs a function that this process has registered. Throws a `UsageError` if there is none of that

@@ -1,5 +1,15 @@
 #pragma once
 
+// The handshake that opens every connection. A call runs code, so each side proves that it knows
+// the job's key, without sending the key:
+// 1. The server, which accepted the connection, sends a random nonce as its challenge.
+// 2. The client sends a `Hello`: its rank, a nonce of its own, and its `handshake_hmac`.
+// 3. The server checks that HMAC, and closes the connection if it is wrong. Otherwise it answers
+//    with its own `handshake_hmac`.
+// 4. The client checks the answer, and only then sends frames.
+//
+// The frames themselves are neither encrypted nor authenticated.
+
 #include <array>
 #include <cstdint>
 #include <string>
@@ -8,17 +18,15 @@
 namespace isograd::rpc {
 
 using Nonce = std::array<unsigned char, 32>;
-/// Shows that its maker knows a key, and gives the key away to nobody.
+/// An HMAC-SHA-256 digest.
 using Hmac = std::array<unsigned char, 32>;
 
 Nonce make_nonce();
-/// HMAC-SHA-256.
 Hmac hmac_sha256(std::string_view key, std::string_view statement);
-/// In constant time.
+/// Compares in constant time, so that the timing reveals nothing about the expected digest.
 bool are_equal(const Hmac& first, const Hmac& second);
 
-/// Opens a connection. The acceptor sends a nonce, the dialler answers with a `Hello`, and if its
-/// proof holds the acceptor sends one of its own.
+/// The client's message in the handshake.
 struct Hello {
   std::int32_t worker = 0;
   Nonce nonce{};
@@ -26,7 +34,8 @@ struct Hello {
 };
 
 enum class HandshakeRole : std::uint8_t { Client, Server };
-/// Covers both nonces and both workers, so that it serves for no other connection.
+/// The HMAC that `role` sends. It covers the role, both ranks and both nonces, so it cannot be
+/// replayed on another connection or reflected to its sender.
 Hmac handshake_hmac(std::string_view key, HandshakeRole role, int server, const Nonce& challenge,
                     const Hello& hello);
 

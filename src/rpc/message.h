@@ -1,7 +1,8 @@
 #pragma once
 
-// A message is a frame whose head holds a `MessageHeader`, a function's name, the references, the
-// tensors and then the values, which refer to those two lists by position.
+// A message is a frame whose head holds, in order: a `MessageHeader`, the function's name, the list
+// of references, the list of tensors, and the values. A value names a reference or a tensor by its
+// position in the list.
 
 #include <isograd/detail/rpc_values.h>
 
@@ -30,11 +31,12 @@ enum class MessageKind : std::uint32_t {
   /// A request that gets no answer.
   OneWay,
   Result,
-  /// Its values are an exception's type and text.
+  /// The answer of a function that threw. Its values are the exception's type and text.
   Failure,
 };
 
-/// Ties a message to a context of distributed autograd. Zeros for none.
+/// The distributed autograd context in which a message was sent, and the Lamport time at which it
+/// left. Both are zero outside a context.
 struct AutogradTag {
   std::int64_t context = 0;
   std::int64_t time = 0;
@@ -42,36 +44,39 @@ struct AutogradTag {
 
 struct MessageHeader {
   MessageKind kind = MessageKind::Request;
-  /// How many calls wait for this one.
+  /// How deeply the call is nested in other calls, which wait for it. Deeper calls run first.
   std::uint32_t depth = 0;
   /// The caller's number for the call.
   std::uint64_t call = 0;
-  /// The reference that keeps the result on the callee, or zero.
+  /// For `remote`, the id of the reference under which the callee keeps the result. Otherwise zero.
   std::uint64_t owner = 0;
   AutogradTag tag;
 };
 
+/// How a message identifies an `RRef`: the owner's rank, and a `unique_id`.
 struct ReferenceName {
   std::int64_t owner = 0;
   std::uint64_t id = 0;
 };
 
-/// An object that only Python can read. Its tensors and references travel beside it.
+/// A pickled Python object. Its tensors and references are kept out of the bytes, as attachments,
+/// so that the library can see them.
 struct Pickle {
   std::string bytes;
   Values attachments;
 };
 
-/// A message that is ready to leave, but for its header.
+/// Serialises a message. The header is added last, because the call's number is not known before.
 class MessageWriter {
  public:
   /// Throws a `UsageError` for values that cannot travel, or that are beyond a limit.
   MessageWriter(std::string_view function, const Values& values, const DeviceMap& devices = {});
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
-  /// Each once.
+  /// The tensors among the values, each listed once.
   [[nodiscard]] const std::vector<at::Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<ReferencePtr>& references() const { return references_; }
+  /// Fills in the header. The frame refers to this writer and to the tensors' memory.
   const OutgoingFrame& frame(const MessageHeader& header);
 
  private:
@@ -86,8 +91,8 @@ class MessageWriter {
   std::uint64_t size_ = 0;
 };
 
-/// Reads a message, which must outlive it. Call the functions in this order, each once. They throw
-/// for a malformed message, and take memory in proportion to its size.
+/// Deserialises a frame, which must outlive the reader. Call the `take_` functions in this order,
+/// each once. They throw for a malformed message, and allocate only in proportion to its size.
 class MessageReader {
  public:
   explicit MessageReader(Frame& frame);

@@ -16,38 +16,40 @@
 
 namespace isograd::rpc {
 
-/// The calls that this worker has made and that have not ended. Thread-safe.
+/// The calls that this worker has made and that still await an answer. Thread-safe.
 class PendingCalls {
  public:
-  /// How many calls, and how many of their bytes, one worker may have to answer at a time.
+  /// Limits on this worker's unanswered calls to one callee: their number, and their total bytes.
   static constexpr std::size_t kCountLimit = 1024;
   static constexpr std::uint64_t kByteLimit = std::uint64_t{1} << 30;
 
-  /// Gets either the answer or the error, once, with no lock held. It must not block.
+  /// Called exactly once, with either the answer or an error, and with no lock held. It must not
+  /// block.
   using OnDone = std::function<void(std::shared_ptr<Frame> answer, std::exception_ptr error)>;
 
   struct PendingCall {
     int to = 0;
-    /// For messages.
+    /// The call's name in error messages.
     std::string what;
     std::uint64_t bytes = 0;
     Deadline deadline;
     OnDone on_done;
   };
 
-  /// `labels` are how messages name each worker.
+  /// `labels` are the workers' names in error messages.
   explicit PendingCalls(std::vector<std::string> labels);
 
-  /// Blocks while the callee is at a limit. `backlog` gives the bytes that have yet to leave for
-  /// it.
+  /// Blocks while the callee is at one of the limits, and throws a `TimeoutError` at the call's
+  /// deadline. `backlog` returns the bytes that are still queued for sending to the callee.
   void await_capacity(const PendingCall& call, const std::function<std::size_t()>& backlog);
-  /// Returns the call's number, or zero if it has been settled with an error already.
+  /// Adds a call and returns its number. If the callee is lost, it fails the call and returns zero.
   std::uint64_t open(PendingCall call);
-  /// Returns false if that call has ended.
+  /// Ends the call `id` with `frame` as its answer. Returns false if that call had already ended.
   bool answer(int from, std::uint64_t id, const std::shared_ptr<Frame>& frame);
-  /// Ends the calls whose time is up.
+  /// Fails the calls whose deadline has passed.
   void expire();
-  /// Ends the pending and all later calls to `worker`. `cause` follows its label in a sentence.
+  /// Fails the pending and all later calls to `worker`. In the error, `cause` follows the worker's
+  /// label, as in "has died or shut down".
   void lose(int worker, const std::string& cause);
 
   [[nodiscard]] bool is_lost(int worker);
@@ -60,11 +62,11 @@ class PendingCalls {
     std::string label;
     std::map<std::uint64_t, PendingCall> pending;
     std::uint64_t bytes = 0;
-    /// Empty until it is lost.
+    /// Why the worker was lost. Empty while it is not.
     std::string loss;
   };
 
-  /// Needs the lock.
+  /// Removes a pending call. The caller must hold the lock.
   PendingCall take(Callee& callee, std::uint64_t id);
   [[nodiscard]] std::exception_ptr loss_of(const PendingCall& call) const;
   [[nodiscard]] std::exception_ptr lateness_of(const PendingCall& call) const;

@@ -44,7 +44,8 @@ References::References(Agent& agent) : agent_(agent) {
   });
   agent.define(kFetch, [this](int /*from*/, std::uint64_t id) {
     const ReferencePtr reference = owned(id);
-    // Nothing else holds it if this call has overtaken the one that makes the value.
+    // Keep the reference alive until it has a value. Nothing else does if this call has overtaken
+    // the one that makes the value.
     reference->value()->addCallback([reference](c10::ivalue::Future& /*unused*/) {});
     return c10::IValue(reference->value());
   });
@@ -175,7 +176,7 @@ void References::send_unpins() {
 void References::forget(const Reference& reference) {
   {
     const std::scoped_lock lock(mutex_);
-    // The id may have come again since the last handle went.
+    // A message may have brought the same id again, as a new `Reference`, since this one expired.
     if (const auto entry = known_.find(reference.name().id);
         entry != known_.end() && entry->second.expired()) {
       known_.erase(entry);

@@ -1,5 +1,19 @@
 #pragma once
 
+// Distributed reference counting for `RRef`. A worker pins a reference on behalf of another worker,
+// its holder, by keeping it alive until that holder unpins it.
+// 1. Whoever sends a reference first pins it for the receiver, so it cannot be freed in transit.
+//    `remote` likewise makes the owner pin the new value for the caller.
+// 2. A receiver that got it from the owner keeps that pin.
+// 3. A receiver that got it from a third worker asks the owner for a pin, unless it has one, and
+//    then unpins it at the sender. So no holder depends on another for long.
+// 4. When a holder's last `RRef` is destroyed, the holder unpins all of its pins at the owner.
+// 5. The value is freed when the owner has neither a pin nor an `RRef` for it. The pins of a worker
+//    that is lost are dropped.
+//
+// Messages are handled in any order, so an unpin may overtake its pin. Pin counts are therefore
+// signed, and an entry is removed only when its count returns to zero.
+
 #include <atomic>
 #include <cstdint>
 #include <map>
@@ -17,7 +31,7 @@ namespace isograd::rpc {
 class Agent;
 class References;
 
-/// What one worker has of a remote reference. All of its `RRef`s to that value share it.
+/// One worker's state for a remote value. All of that worker's `RRef`s to the value share it.
 class detail::Reference {
  public:
   Reference(std::weak_ptr<Agent> agent, ReferenceName name, FuturePtr value)
@@ -26,11 +40,11 @@ class detail::Reference {
   Reference& operator=(const Reference&) = delete;
   ~Reference();
 
-  /// Throws a `UsageError` if it has been shut down.
+  /// Throws a `UsageError` if the agent that made this reference has been shut down.
   [[nodiscard]] std::shared_ptr<Agent> agent() const;
   [[nodiscard]] const ReferenceName& name() const { return name_; }
   [[nodiscard]] int owner() const { return static_cast<int>(name_.owner); }
-  /// Null except on the owner.
+  /// The value, which may still be to come. Null except on the owner.
   [[nodiscard]] const FuturePtr& value() const { return value_; }
   /// The call that makes the value. Null except on the worker that made that call.
   [[nodiscard]] const FuturePtr& creation() const { return creation_; }
@@ -45,38 +59,37 @@ class detail::Reference {
   const ReferenceName name_;
   const FuturePtr value_;
   FuturePtr creation_;
-  /// How many of the owner's loans it repays at its end.
+  /// How many pins the owner holds for this worker. The destructor unpins them.
   std::atomic<std::int64_t> owner_pins_{0};
   /// On the owner: whether the value is there or being made.
   std::atomic<bool> is_begun_{false};
 };
 
-/// Keeps each value alive for as long as some worker refers to it. Thread-safe.
-///
-/// Whoever sends a reference keeps it, as a **loan**, until the receiver repays. A holder repays
-/// the owner when it lets go. It repays anyone else once it has a loan from the owner, so that no
-/// holder depends on another for longer than a message. Loans are signed counts, and so it does not
-/// matter in which order a worker hears of them.
+/// One worker's references, and the pins that it holds for others. Thread-safe.
 class References {
  public:
   explicit References(Agent& agent);
 
+  /// A reference to `value`, owned by this worker.
   ReferencePtr own(c10::IValue value);
-  /// For a value that `owner` is about to be asked for. `make` sends that call, given the id.
+  /// The caller's side of `remote`: a reference to a value that `owner` has yet to make. `make`
+  /// gets the new id, and sends the call.
   ReferencePtr create(int owner, const std::function<FuturePtr(std::uint64_t)>& make);
-  /// For the owner, when that call arrives. Null if the value has failed meanwhile.
+  /// The owner's side of `remote`, when the call arrives. Returns the reference whose value the
+  /// caller must set, or null if that value has already failed.
   ReferencePtr begin_value(int creator, std::uint64_t id);
 
-  /// For the references of each message that is sent, and of each that is received.
+  /// Step 1, for the references of each message that is sent.
   void pin_for(int to, const std::vector<ReferencePtr>& references);
+  /// Steps 2 and 3, for the references of each message that is received.
   std::vector<ReferencePtr> receive(int from, const std::vector<ReferenceName>& names);
 
   /// As `RRef::to_here`.
   c10::IValue fetch(const ReferencePtr& reference, std::optional<Milliseconds> timeout);
 
-  /// Forgives the loans of a worker that has gone.
+  /// Drops the pins of a worker that has gone, and fails the values whose call it never delivered.
   void lose(int worker);
-  /// Drops all loans, and fails the values that are still to come.
+  /// Drops all pins, and fails the values that are still to come.
   void stop();
   /// How many references this worker has, as their owner or not.
   std::size_t count();
@@ -90,23 +103,25 @@ class References {
   };
 
   ReferencePtr find_or_add(const ReferenceName& name);
-  /// The owner's reference, which may be asked for before the call that makes its value has come.
+  /// The reference `id` that this worker owns. It is added if need be, because a message that uses
+  /// it may overtake the call that makes its value.
   ReferencePtr owned(std::uint64_t id);
   void change_pins(int holder, std::uint64_t id, std::int64_t change, ReferencePtr reference);
+  /// Unpins are sent in batches, by a task of the internal pool.
   void queue_unpin(int pinned_on, std::uint64_t id, std::int64_t count);
   void send_unpins();
   void forget(const Reference& reference);
   std::vector<ReferencePtr> all();
-  /// Fails a value whose making can no longer begin.
+  /// Fails the value if the worker that called `remote` was lost before its call arrived.
   void check_creator(Reference& reference);
 
   Agent& agent_;
-  /// No reference may be destroyed under it.
+  /// No `Reference` may be destroyed while this is held, because its destructor takes it.
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Reference>> known_;
-  /// By borrower and id.
+  /// By holder and id.
   std::map<int, std::unordered_map<std::uint64_t, Pin>> pins_;
-  /// By lender: ids and counts.
+  /// The unpins to send, by the worker that holds the pins: ids and counts.
   std::map<int, std::vector<std::pair<std::uint64_t, std::int64_t>>> unpins_;
   bool stopped_ = false;
 };

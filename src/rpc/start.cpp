@@ -16,7 +16,7 @@
 namespace isograd::rpc {
 namespace {
 
-/// Of frames, messages and the library's own functions.
+/// The version of the wire format: frames, messages and built-in functions.
 constexpr int kProtocol = 1;
 constexpr std::size_t kLongestName = 127;
 constexpr std::size_t kShortestSecret = 16;
@@ -51,7 +51,8 @@ struct WorkerDetails {
   std::string name;
   WorkerAddress address;
   std::string token = random_token();
-  /// Of the secret, if it has one.
+  /// The HMAC of `token` under ISOGRAD_SECRET, which lets workers compare secrets without sending
+  /// them. Empty if there is no secret.
   std::string secret_hmac;
 
   [[nodiscard]] std::string encode() const {
@@ -77,7 +78,8 @@ struct WorkerDetails {
   }
 };
 
-/// Runs `step`, and gives all workers its result. If it throws on one, it throws on all.
+/// Collective. Runs `step`, and returns every worker's result. If it throws on one, this throws on
+/// all.
 std::vector<std::string> exchange_or_throw(const GroupInfo& info, const char* key,
                                            const std::function<std::string()>& step) {
   std::string outcome;
@@ -124,7 +126,8 @@ void check_secret(const std::string& secret, bool spans_hosts) {
   }
 }
 
-/// All workers come to the same verdict: if any two secrets differ, each differs from some other.
+/// Checks versions, names and secrets. If one worker throws, all do: when any two secrets differ,
+/// every worker's differs from some other's.
 void compare(const std::vector<WorkerDetails>& workers, int self, const std::string& secret) {
   std::map<std::string, int> ranks;
   for (int rank = 0; rank < std::ssize(workers); ++rank) {
@@ -169,13 +172,15 @@ void stop_abruptly() {
   stop_agent({.graceful = false});
 }
 
-/// Exit undoes first what was made last, which may be what a library made for the agent's threads.
+/// Arranges for the agent to stop early in `exit`. Statics are destroyed in reverse order, so those
+/// that libraries make later, for the agent's threads, would otherwise go while the threads run.
 void stop_early_in_exit() {
-  // Those of the main thread are destroyed before any static.
+  // The main thread's thread-locals are destroyed before any static.
   if (::gettid() == ::getpid()) {
     thread_local const auto guard = c10::make_scope_exit(&stop_abruptly);
   }
-  // With any other thread, at least before OpenSSL, which registers its clean-up at its first use.
+  // If another thread exits, stop at least before OpenSSL's clean-up, which OpenSSL registers at
+  // its first use.
   static std::once_flag once;
   std::call_once(once, [] {
     make_nonce();
@@ -185,10 +190,11 @@ void stop_early_in_exit() {
 
 void publish(const std::shared_ptr<Agent>& agent) {
   stop_early_in_exit();
-  // After a fork, Python's engine rebuilds itself at its first use, without a lock. Any operation
-  // that saves a tensor uses it, so the first calls to be served would race.
+  // After a fork, Python's autograd engine rebuilds itself at its first use, without a lock. Any
+  // operation that saves a tensor uses it, so the first calls to be served would race.
   initialize_autograd_engine();
-  // Made anew, so that it runs before that of the agent's job. Destroyed with no lock held.
+  // A new exit handler, so that it runs before the handler of the agent's job. The old one is
+  // destroyed after the lock has been released.
   auto at_exit = std::make_unique<AtExit>(stop_abruptly);
   const std::scoped_lock lock(agent_holder().mutex);
   agent_holder().agent = agent;
@@ -250,7 +256,8 @@ void start_agent(const std::string& name, const std::shared_ptr<Communicator>& c
   const std::vector<WorkerDetails> workers =
       c10::fmap(exchange_or_throw(info, "cards", listen_and_describe), &WorkerDetails::decode);
   compare(workers, info.rank, secret);
-  // The token keeps apart the jobs that have one secret, or none.
+  // The key includes rank 0's random token, which keeps apart jobs that have the same secret or
+  // none.
   connections->set_workers(
       info.rank, c10::fmap(workers, [](const WorkerDetails& worker) { return worker.address; }),
       workers.front().token + secret);

@@ -16,13 +16,14 @@ namespace isograd::rpc {
 
 using DeviceMap = std::unordered_map<at::Device, at::Device>;
 
-/// Appends the description, and to `blobs` tensors on the host that hold the bytes: the tensor
-/// itself if its elements have no gaps between them. Copies from a device on the current stream.
+/// Appends the tensor's description to `bytes`, and CPU tensors that hold its elements to `blobs`.
+/// A CPU tensor with no gaps between its elements is not copied. One on a device is copied on the
+/// current stream.
 void put_tensor(std::string& bytes, std::vector<at::Tensor>& blobs, const at::Tensor& tensor,
                 const DeviceMap& devices);
 
-/// A new leaf, on the memory of the first of `blobs`, which it removes. One for a device has
-/// arrived there on return.
+/// Reads a description, and returns a new leaf on the memory of the next blobs, which it removes
+/// from `blobs`. A tensor that is meant for a device has been copied there on return.
 at::Tensor take_tensor(ByteReader& reader, std::span<Blob>& blobs, const DeviceMap& devices);
 
 }  // namespace isograd::rpc

@@ -11,7 +11,7 @@ namespace isograd::rpc {
 namespace {
 
 constexpr const char* kReport = "isograd.shutdown";
-/// What a report itself adds to a worker's activity.
+/// A report is itself a call, and adds this much to the worker's activity count.
 constexpr std::uint64_t kOneCall = 2;
 
 }  // namespace
@@ -47,7 +47,7 @@ void TerminationDetector::end_round_if_complete() {
   const auto round = std::exchange(round_, {});
   const bool has_terminated = !std::exchange(was_active_, false);
   lock.unlock();
-  // The leader's own comes last, because it shuts down on that answer.
+  // The collector answers itself last, because it shuts down on that answer.
   std::for_each(round.rbegin(), round.rend(),
                 [&](const auto& answer) { answer.second->markCompleted(has_terminated); });
 }

@@ -1,5 +1,16 @@
 #pragma once
 
+// A graceful shutdown must wait until no call is left anywhere, although an idle worker can be made
+// busy again by another's call. The workers find that moment in rounds:
+// 1. Each worker waits until it is idle: it runs no function and awaits no answer.
+// 2. It reports to the collector, which is the lowest living worker, whether it has made or ended
+//    any call since its last report. A first report always says that it has.
+// 3. The collector answers once every living worker has reported.
+// 4. If none was active, all were idle at one moment and nothing can wake them, so they stop.
+//    Otherwise they start another round.
+//
+// If the collector dies, the workers report to the next one.
+
 #include <map>
 #include <mutex>
 
@@ -10,17 +21,16 @@ namespace isograd::rpc {
 
 class Agent;
 
-/// Finds the moment at which all workers are shutting down and no call is left. Thread-safe.
-///
-/// In each round every living worker waits until it is idle, and tells the lowest of them whether
-/// it has made or ended a call since the last round. If none has, they were all idle at one time.
+/// One worker's part in that protocol. Thread-safe.
 class TerminationDetector {
  public:
   explicit TerminationDetector(Agent& agent);
 
-  /// Blocks. Throws a `TimeoutError` if that moment does not come in time.
+  /// Blocks until all living workers have called this and no call is left. Throws a `TimeoutError`
+  /// if that takes too long.
   void await(Milliseconds timeout);
-  /// Ends the round if no living worker is missing from it.
+  /// Answers the round's reports if every living worker has sent one. Call it when a worker is
+  /// lost.
   void end_round_if_complete();
 
  private:
@@ -28,7 +38,7 @@ class TerminationDetector {
 
   Agent& agent_;
   std::mutex mutex_;
-  /// For the leader: the answers that it owes, and whether any of those workers was active.
+  /// On the collector: the unanswered reports by worker, and whether any of them told of activity.
   std::map<int, FuturePtr> round_;
   bool was_active_ = false;
 };

@@ -50,7 +50,7 @@ void ThreadPool::dispatch() {
       try {
         pooled.thread = std::thread([this, &pooled] { work(pooled); });
       } catch (const std::system_error&) {
-        // The task waits for one of the threads that there are.
+        // No thread can be started, so the task waits for an existing one.
         threads_.pop_back();
         return;
       }
@@ -76,7 +76,7 @@ void ThreadPool::work(PoolThread& pooled) {
       return;
     }
     this_task = {this, pooled.depth, true};
-    // Unlocked also while it is destroyed, which may need Python's lock.
+    // The task is also destroyed without the lock, because its destructor may need Python's lock.
     std::function<void()> task = std::exchange(pooled.task, nullptr);
     lock.unlock();
     task();

@@ -14,11 +14,13 @@ namespace isograd::rpc {
 
 /// Runs tasks on threads that it starts as they are needed. Thread-safe.
 ///
-/// A task that waits for another one gives up its place, so no chain of them can starve the pool.
-/// Deeper tasks go first, since others wait for them.
+/// A task needs one of a fixed number of permits to start. It releases its permit before it waits
+/// for another task, so a chain of nested calls cannot starve the pool. A task's depth is how
+/// deeply its call is nested. Deeper tasks start first, since others wait for them.
 class ThreadPool {
  public:
-  /// How many tasks of depth 0 may be under way beyond `permits`, which bounds the threads.
+  /// A task of depth 0 does not start while this many more tasks than permits are under way. That
+  /// bounds the number of threads.
   static constexpr int kWaitingLimit = 256;
 
   explicit ThreadPool(int permits) : usual_permits_(permits), permits_(permits) {}
@@ -29,17 +31,18 @@ class ThreadPool {
   /// `task` must not throw. After `stop` it runs on the calling thread.
   void post(std::uint32_t depth, std::function<void()> task);
   [[nodiscard]] bool is_idle();
-  /// To be called at intervals. Doubles the places while tasks are queued and none has ended since
-  /// the last call.
+  /// Call this at intervals. It doubles the permits if tasks are queued and none has ended since
+  /// the last call, and otherwise restores their usual number.
   void grow_if_stalled();
 
   enum class Queued : std::uint8_t { Dropped, Finished };
-  /// Waits for the tasks that are under way, except one that calls this.
+  /// Waits for the tasks that are under way, except for the calling one. `queued` says what becomes
+  /// of those that have not started.
   void stop(Queued queued);
 
-  /// Of the task that the calling thread runs for any pool.
+  /// The depth of the task that the calling thread is running for any pool. Nothing outside a task.
   static std::optional<std::uint32_t> depth();
-  /// Gives that task's place to another for good. Does nothing outside a task.
+  /// Releases that task's permit, which it never takes back. Does nothing outside a task.
   static void release_permit();
 
  private:
@@ -60,7 +63,7 @@ class ThreadPool {
   std::condition_variable finished_;
   std::multimap<std::uint32_t, std::function<void()>, std::greater<>> queue_;
   std::list<PoolThread> threads_;
-  /// The last has run most recently, so its caches are warm.
+  /// A stack, so that the next task goes to the thread whose caches are warmest.
   std::vector<PoolThread*> idle_;
   int permits_held_ = 0;
   int under_way_ = 0;

@@ -14,7 +14,7 @@
 
 namespace isograd::rpc {
 
-/// Returns whether the result is there.
+/// Returns whether the result came before the deadline.
 template <typename T>
 bool await_interruptibly(const std::future<T>& result,
                          const Deadline& deadline = Deadline(Milliseconds::max())) {
@@ -29,7 +29,8 @@ bool await_interruptibly(const std::future<T>& result,
   return true;
 }
 
-/// The same for a future that a task may need another task to complete.
+/// The same for one of torch's futures. A pool's task first releases its permit, because another
+/// task may have to complete the future.
 inline bool await_until(c10::ivalue::Future& future, const Deadline& deadline) {
   if (future.completed()) {
     return true;

@@ -25,7 +25,7 @@ at::Tensor leaf(double first) {
   return (at::arange(3, at::kDouble) / 7 + first).requires_grad_();
 }
 
-/// Every process has all, but a distributed run uses each only on its worker.
+/// Every process has all workers' weights, but a distributed run uses each only on its worker.
 const Tensors& weights() {
   static const Tensors all{leaf(0.1), leaf(0.5), leaf(-0.9), leaf(1.3)};
   return all;

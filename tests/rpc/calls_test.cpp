@@ -106,7 +106,7 @@ TEST(Calls, ThatWaitForFurtherCallsDoNotStarveOneThread) {
   };
   run_workers({{2}, {.num_worker_threads = 1}, prepare}, [](const Group& world) {
     EXPECT_EQ(rpc_sync<int>(0, "bounce", 300), 300);
-    // More than there is room for, and more than may wait at once.
+    // More calls than may be pending at once, and more than may wait in the pool.
     std::vector<rpc::Future<int>> chains;
     chains.reserve(1500);
     for (int chain = 0; chain < 1500; ++chain) {
@@ -180,7 +180,7 @@ TEST_P(DeadWorker, FailsItsCallsByNameAndTheOthersGoOn) {
   });
 }
 
-// Rank 0 leads the shutdown, which the others have begun.
+// Rank 0 collects the reports of the shutdown, which the others have begun.
 INSTANTIATE_TEST_SUITE_P(Rpc, DeadWorker, ::testing::Values(0, 3));
 
 TEST(Calls, ToAWorkerThatDiedFailEvenWhileItsChildLives) {

@@ -1,4 +1,4 @@
-// Switchboards of one process stand in for workers, over Unix sockets and over TCP on loopback.
+// Connection managers of one process stand in for workers, over Unix sockets and loopback TCP.
 
 #include "rpc/connection_manager.h"
 
@@ -65,7 +65,7 @@ struct Connection : ::testing::TestWithParam<bool> {
     receiver.connections.set_workers(1, addresses, receivers_key);
   }
 
-  /// A plain connection to the receiver.
+  /// A raw socket to the receiver, on which no handshake has been made.
   Descriptor connect_raw() {
     const WorkerAddress& address = receiver.connections.address();
     Descriptor socket(::socket(GetParam() ? AF_INET : AF_UNIX, SOCK_STREAM, 0));
@@ -91,7 +91,7 @@ struct Connection : ::testing::TestWithParam<bool> {
     hello.hmac = handshake_hmac(key, HandshakeRole::Client, 1, challenge.value_or(real), hello);
     std::string stream;
     put(stream, hello);
-    // The byte that would bring shared memory.
+    // On a Unix socket, the byte that would carry the ring's descriptor.
     stream += std::string(GetParam() ? 0 : 1, '\0') + bytes;
     ::send(socket.get(), stream.data(), stream.size(), MSG_NOSIGNAL);
     std::array<char, 100> answer{};

@@ -16,7 +16,7 @@ using ::testing::HasSubstr;
 
 std::atomic<int> alive{0};
 
-/// Cannot travel, and counts how many there are.
+/// A value that cannot be sent, and that counts its live instances.
 struct Counted {
   explicit Counted(int number) : number(number) { ++alive; }
   Counted(const Counted&) = delete;

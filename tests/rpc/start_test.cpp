@@ -19,7 +19,7 @@ using ::testing::HasSubstr;
 
 constexpr int kPhases = 5;
 
-/// Through a chain of both other workers, at once.
+/// Checks a backward pass through both other workers, right after start-up.
 void expect_right_gradients(int rank) {
   const dist_autograd::Context context;
   const at::Tensor x = at::arange(3.0).requires_grad_();
@@ -56,7 +56,7 @@ TEST(Start, NoPeerCanBeTooEarlyWhereverAWorkerIsDelayed) {
       expect_right_gradients(world.rank());
       rpc::shutdown();
     }
-    // A rank that has already left takes one with it.
+    // There may be fewer: the connection to a rank that has already left is closed.
     EXPECT_LE(count_entries("/proc/self/fd"), descriptors);
   });
 }

@@ -34,7 +34,7 @@ void run_caller(const Workers& workers, const std::function<void()>& body);
 
 /// Waits for `condition` for much longer than it should ever take.
 [[nodiscard]] bool eventually(const std::function<bool()>& condition);
-/// Whether these workers come to have no reference and no context.
+/// Waits until these workers have no reference and no context. Returns false if they never do.
 [[nodiscard]] bool become_empty(const std::vector<int>& workers);
 
 }  // namespace isograd::testing

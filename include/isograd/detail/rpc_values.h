@@ -31,9 +31,9 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 class Reference;
 using ReferencePtr = std::shared_ptr<Reference>;
 
-/// An object of any type, inside a value.
+/// The base of `Box`, which holds an object of any C++ type inside an `IValue`.
 struct Boxed : torch::CustomClassHolder {
-  /// What travels in its place. Unless overridden, it throws a `UsageError`.
+  /// The value to send in this object's place. Unless overridden, it throws a `UsageError`.
   [[nodiscard]] virtual c10::IValue portable() const;
 };
 
@@ -48,7 +48,7 @@ c10::IValue box(T content) {
   return c10::IValue::make_capsule(c10::make_intrusive<Box<T>>(std::move(content)));
 }
 
-/// Null unless `value` holds a `T`. It lives as long as `value`.
+/// The `T` that is boxed in `value`, or null if there is none. It lives as long as `value`.
 template <typename T>
 T* unbox(const c10::IValue& value) {
   auto* held = value.isCapsule() ? dynamic_cast<Box<T>*>(value.toCapsule().get()) : nullptr;

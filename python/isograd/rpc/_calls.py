@@ -40,12 +40,12 @@ Function = Callable[..., Any] | str
 
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
-    """Of this worker by default."""
+    """Looks up a worker by name, or by default this worker."""
     return WorkerInfo(*_C.worker_info(worker_name or ""))
 
 
 def duration(seconds: float) -> timedelta:
-    """Zero is no limit."""
+    """Converts one of torch's timeouts, in which zero means no limit."""
     if not seconds >= 0:
         raise _C.UsageError(f"A timeout is {seconds}, but must be a number of seconds, or 0.")
     if seconds == 0 or seconds > _FOREVER.total_seconds():
@@ -64,7 +64,7 @@ def request(
     kwargs: Mapping[str, Any] | None,
     timeout: float,
 ) -> tuple[int, Function, tuple[Any, ...], Mapping[str, Any], timedelta | None]:
-    """The arguments of the extension's calls."""
+    """Checks a call's arguments, and converts them to those that `_C` takes."""
     if isinstance(func, str):
         if kwargs:
             raise _C.UsageError(f"The C++ function {func!r} takes no keyword arguments.")

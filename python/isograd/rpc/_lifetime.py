@@ -25,12 +25,12 @@ class TensorPipeRpcBackendOptions:
     """The options of `init_rpc`.
 
     Args:
-        num_worker_threads: How many functions run at once, not counting those that have made a call
-            or waited for one.
-        rpc_timeout: In seconds, for the calls that give none. 0 is no limit.
+        num_worker_threads: How many called functions run at once. A function stops counting once it
+            makes a call or waits for one.
+        rpc_timeout: In seconds, for calls that give no timeout of their own. 0 is no limit.
         init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
-        device_maps: By the callee's name, where this worker's devices' tensors arrive. Results come
-            back the other way.
+        device_maps: For each callee's name, a map from this worker's devices to the callee's, which
+            says where tensors arrive. Results are mapped back.
         devices, _transports, _channels: Ignored.
     """
 
@@ -82,7 +82,8 @@ def init_rpc(
 
     Args:
         backend: Ignored.
-        rank, world_size: This process's place. By default the launcher decides.
+        rank, world_size: This process's rank, and the number of workers. By default the launcher
+            decides.
     """
     _C.check_rpc_not_started()
     options = rpc_backend_options or TensorPipeRpcBackendOptions()

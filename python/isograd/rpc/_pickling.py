@@ -20,7 +20,7 @@ _loading = threading.local()
 
 
 class _Pickler(pickle.Pickler):
-    """Leaves tensors and references beside the pickle, where the library sees them."""
+    """Keeps tensors and references out of the pickle, so that the C++ side sends them itself."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -61,7 +61,7 @@ def _attachment(index: int) -> Any:
 
 
 def _parameter(index: int) -> torch.Tensor:
-    """One that was recorded stays a plain tensor, whose gradient goes back to the sender's."""
+    """Restores a Parameter, except in an autograd context, where it must keep its `grad_fn`."""
     tensor: torch.Tensor = _attachment(index)
     return nn.Parameter(tensor, tensor.requires_grad) if tensor.is_leaf else tensor
 
@@ -95,13 +95,13 @@ class Raised:
     def __init__(self, error: BaseException, message: str | None = None) -> None:
         self._message = _report(error) if message is None else message
         self._type = b""
-        # Such as SystemExit must not end the caller too.
+        # A BaseException such as SystemExit loses its type, so that it does not end the caller too.
         if isinstance(error, Exception):
             with contextlib.suppress(pickle.PicklingError, AttributeError):
                 self._type = pickle.dumps(type(error))
 
     def exception(self) -> Exception:
-        """Of the same type if that is known here, and can be made from a message."""
+        """The error to raise: of the original type if that can be rebuilt here from a message."""
         with contextlib.suppress(Exception):
             error: Exception = pickle.loads(self._type)(self._message)
             if self._message in error.args:
@@ -122,7 +122,7 @@ def unwrap(outcome: Any) -> Any:
 
 
 def serve(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The outcome of a call, or a promise of it."""
+    """Runs a call. Returns its result, a `Raised`, or for `async_execution` a promise."""
     try:
         result = function(*args, **kwargs)
         return _promise(result) if hasattr(function, "_wrapped_async_rpc_function") else result

@@ -39,23 +39,27 @@ class RRef(HasReference, Generic[_Value]):
         return self._reference.is_confirmed()
 
     def to_here(self, timeout: float = UNSET) -> _Value:
-        """Gives the owner the value and the others a copy, or raises the error of its making."""
+        """Returns the value itself on the owner, and a copy elsewhere.
+
+        It waits until the value has been made, and raises the error of a call that failed to make
+        it.
+        """
         return cast(_Value, unwrap(self._reference.fetch(_calls.call_timeout(timeout))))
 
     def local_value(self) -> _Value:
-        """For the owner alone. Waits until the value has been made."""
+        """Returns the value, once it has been made. Only the owner may call this."""
         return cast(_Value, unwrap(self._reference.local_value()))
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:
-        """A stand-in for the value, whose methods run on the owner through `rpc_sync`."""
+        """A proxy for the value, whose methods run on the owner through `rpc_sync`."""
         return _Proxy(self, _calls.rpc_sync, timeout)
 
     def rpc_async(self, timeout: float = UNSET) -> Any:
-        """The same through `rpc_async`."""
+        """A proxy for the value, whose methods run on the owner through `rpc_async`."""
         return _Proxy(self, _calls.rpc_async, timeout)
 
     def remote(self, timeout: float = UNSET) -> Any:
-        """The same through `remote`."""
+        """A proxy for the value, whose methods run on the owner through `remote`."""
         return _Proxy(self, remote, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:

@@ -20,6 +20,6 @@ def async_execution(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters,
     def answered_later(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         return fn(*args, **kwargs)
 
-    # torch's own mark, so that its decorator works too.
+    # The attribute that torch's decorator sets, so that either decorator works.
     vars(answered_later)["_wrapped_async_rpc_function"] = fn
     return answered_later
