@@ -1,6 +1,7 @@
 # Each test fails if LibTorch changes a behaviour that src/compat relies on. accelerator_test.cpp
 # needs a device, so it is a part of the programs in tests/device.
 isograd_test(compat
+  autograd_graph_test.cpp
   autograd_test.cpp
   generator_test.cpp
   gloo_declarations_test.cpp
@@ -9,6 +10,7 @@ isograd_test(compat
   placeholder_test.cpp
   profiler_test.cpp
   storage_test.cpp
+  tensor_bytes_test.cpp
   tensor_test.cpp
   thread_state_test.cpp)
 target_link_libraries(test_compat PRIVATE isograd_gloo_headers)
