@@ -18,8 +18,8 @@ namespace isograd {
 ///
 /// It reads no launcher's variables, and `options` may give no rank or size. Rank 0's `address`, if
 /// it has one, must be `tcp://HOST:PORT`.
-template <std::same_as<MPI_Comm> Communicator>  // `init({})` must not mean a null communicator.
-Group init(Communicator communicator, const InitOptions& options = {}) {
+template <std::same_as<MPI_Comm> MpiComm>  // `init({})` must not mean a null communicator.
+Group init(MpiComm communicator, const InitOptions& options = {}) {
   const auto check = [](int code) {
     if (code != MPI_SUCCESS) {
       std::string reason(MPI_MAX_ERROR_STRING, '\0');

@@ -15,7 +15,7 @@ class StepAbortedError(Error): ...
 class Guard: ...
 
 class Communicator:
-    """An ordered stream of calls among some ranks. A method is collective unless it says so."""
+    """The C++ side of a process group. A method is collective unless it says otherwise."""
 
     @staticmethod
     def from_launcher(
@@ -30,7 +30,7 @@ class Communicator:
     def open_among(
         self, name: str, members: Sequence[int], timeout: timedelta | None, /
     ) -> Communicator:
-        """Another communicator of this job, with a name that none has. Only `members` call."""
+        """Opens another communicator of this job, under an unused name. Only `members` call."""
 
     def make_store(self) -> Store:
         """A store for all ranks of the job."""
@@ -39,7 +39,7 @@ class Communicator:
         """Local. As C++'s `select_device`."""
 
     def find_shared_device(self, identity: str, /) -> str:
-        """Says which ranks pass the same identity, and is empty if none do."""
+        """Describes which ranks pass the same device identity. Empty if no two do."""
 
     def guard(self, backend: Backend, /) -> Guard:
         """Local. While the result lives, a dead rank or a failed job aborts `backend`."""

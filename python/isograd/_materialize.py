@@ -1,4 +1,7 @@
-"""Gives a model on the meta device its values, and shards each unit once it has them."""
+"""Gives a model on the meta device its values, and shards each unit once it has them.
+
+A unit is a module in `shard_parameters`.
+"""
 
 import itertools
 from collections import defaultdict

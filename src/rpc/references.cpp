@@ -8,6 +8,7 @@
 namespace isograd::rpc {
 namespace {
 
+/// These names are part of the wire format.
 constexpr const char* kPin = "isograd.borrow";
 constexpr const char* kUnpin = "isograd.repay";
 constexpr const char* kFetch = "isograd.to_here";
