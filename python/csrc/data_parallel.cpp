@@ -111,6 +111,8 @@ void bind_data_parallel(py::module_& module) {
       .def_readwrite("bucket_bytes", &ReducerOptions::bucket_bytes)
       .def_readwrite("broadcast_buffers", &ReducerOptions::broadcast_buffers)
       .def_readwrite("gradient_as_bucket_view", &ReducerOptions::gradient_as_bucket_view)
+      // Only tests set it, to reach both paths on any host.
+      .def_readwrite("overlap", &ReducerOptions::overlap)
       .def_readwrite("check_drift", &ReducerOptions::check_drift)
       .def_readwrite("check_finite", &ReducerOptions::check_finite)
       .def_readwrite("share_initial_parameters", &ReducerOptions::share_initial_parameters)

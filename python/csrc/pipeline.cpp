@@ -87,7 +87,9 @@ void bind_options(py::module_& module) {
             .bucket_bytes = bucket_bytes,
             .check_drift = check_drift,
             .check_finite = check_finite};
-      }));
+      }))
+      // Only tests set it, to reach both paths on any host.
+      .def_readwrite("overlap", &PipelineOptions::overlap);
   py::class_<LayerTensors>(module, "LayerTensors").def(py::init(&make_layer));
   py::class_<Layout>(module, "Layout")
       .def(py::init<std::shared_ptr<Communicator>, const PipelineOptions&>())

@@ -61,6 +61,7 @@ class ReducerOptions:
     bucket_bytes: int
     broadcast_buffers: bool
     gradient_as_bucket_view: bool
+    overlap: bool | None
     check_drift: bool
     check_finite: bool
     share_initial_parameters: bool
@@ -142,6 +143,8 @@ class Targets:
     def gather(self) -> UnshardScope: ...
 
 class PipelineOptions:
+    overlap: bool | None
+
     def __init__(
         self,
         stages: int | None,
