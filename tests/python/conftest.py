@@ -22,6 +22,19 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_addoption(parser):
+    def seeds(text):
+        first, _, end = text.partition(":")
+        return range(int(first), int(end or int(first) + 1))
+
+    parser.addoption(
+        "--seeds",
+        type=seeds,
+        metavar="FIRST[:END]",
+        help="run test_combinations.py on one seed, or on those from FIRST to END - 1",
+    )
+
+
 @pytest.fixture
 def hosts():
     """Two network namespaces, 10.0.0.1 and 10.0.0.2, joined to each other and to nothing else."""

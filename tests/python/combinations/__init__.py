@@ -1,0 +1,19 @@
+"""Trains random models under random combinations of features, and compares with one process.
+
+A seed fixes a plan: a model, an optimizer and one to three phases. Each phase starts new ranks with
+a layout of its own, which resume from the checkpoint of the phase before and take a few steps.
+
+    features.py   the plan, how a seed draws it, and the names of its features
+    models.py     the model, the batches and the loss, in plain torch
+    training.py   what a rank does with isograd, and what it records
+    reference.py  replays the steps in one process, and compares with the records
+    overlap.py    turns overlap on for shared memory, and finds it in the ranks' trace
+    run.py        starts the processes
+
+To add a feature:
+
+1. Give `Plan`, `Phase` or `Step` a field. Draw it from a generator of its own, such as
+   `Dice(f"{plan.seed} {phase.index} async saves")`, so that each seed keeps its other features.
+2. Name it in `FEATURES`. A test then fails until one of the seeds that CI runs has it.
+3. Use it in `training.py`. The reference changes only if one process's result does.
+"""

@@ -1,0 +1,343 @@
+"""What a seed decides. All of it is plain data, drawn before any rank starts."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from combinations import models
+
+# A large eps keeps the adaptive optimizers from turning rounding into whole steps.
+OPTIMIZERS = [
+    ("SGD", {"lr": 0.05}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}),
+    ("SGD", {"lr": 0.05, "momentum": 0.8, "dampening": 0.3, "maximize": True}),
+    ("Adam", {"lr": 0.01, "eps": 1e-3, "amsgrad": True, "weight_decay": 0.01}),
+    ("AdamW", {"lr": 0.01, "eps": 1e-3}),
+    ("AdamW", {"lr": 0.01, "eps": 1e-3, "fused": True}),
+    ("RMSprop", {"lr": 0.003, "eps": 1e-3, "momentum": 0.5, "centered": True}),
+    ("Adagrad", {"lr": 0.01, "eps": 1e-3, "lr_decay": 0.1, "initial_accumulator_value": 0.1}),
+    ("Adadelta", {"eps": 1e-4}),
+    ("Adamax", {"lr": 0.01, "eps": 1e-3, "foreach": True}),
+    ("NAdam", {"lr": 0.01, "eps": 1e-3}),
+    ("RAdam", {"lr": 0.01, "eps": 1e-3}),
+    ("ASGD", {"lr": 0.05, "t0": 2}),
+    ("Adafactor", {"lr": 0.01, "eps": (1e-4, 1e-3)}),
+]
+LAYERS = [
+    *("linear", "mlp", "mlp", "norm", "batch norm", "experts", "skipped", "detached"),
+    *("channels last", "odd shapes", "called twice", "no weights", "shared"),
+]
+# What a step may do besides training.
+EXTRAS = ("evaluate", "hold gradients", "wrap again", "roll back")
+
+
+class Batch(NamedTuple):
+    seed: int
+    rows: int
+    overflows: bool = False
+
+
+class Fault(NamedTuple):
+    """An exception that the model raises on one rank."""
+
+    batch: int
+    layer: int
+    moment: str
+
+
+@dataclass
+class Step:
+    number: int
+    frozen: set[str]
+    count_samples: bool = False
+    no_sync: bool = False
+    # How gradients are cleared: to "none" or to "zero" by the model, or by the "optimizer".
+    clearing: str = "none"
+    # The largest norm, and its order.
+    clip: tuple[float, float] | None = None
+    style: str = "plain"
+    extras: set[str] = field(default_factory=set)
+    # Looking at the weights gathers them, which could hide a fault, so some steps do not.
+    shows_weights: bool = True
+    unscale: bool = False
+    # For each replica, those that it accumulates.
+    batches: list[list[Batch]] = field(default_factory=list)
+    # For each attempt before the last, by rank.
+    faults: list[dict[int, Fault]] = field(default_factory=list)
+
+
+@dataclass
+class Phase:
+    index: int
+    ranks: int
+    # ZeRO's stage.
+    level: int
+    # Whether the job has one more rank, which is not in the group that trains.
+    subgroup: bool = False
+    # Whether torch.distributed starts on its own Gloo backend, in place of isograd.init.
+    torch_backend: bool = False
+    transport: str = "auto"
+    exact: bool = False
+    # None leaves the choice to isograd.
+    overlap: bool | None = None
+    chunk_bytes: int | None = None
+    bucket_cap_mb: float = 25
+    bucket_views: bool = True
+    # Chooses the modules whose parameters level 3 shards.
+    sharding_seed: int = 0
+    on_meta_device: bool = False
+    # The keywords of isograd.Pipeline, if the phase has one.
+    pipeline: dict | None = None
+    counts_tokens: bool = False
+    steps: list[Step] = field(default_factory=list, repr=False)
+
+    @property
+    def replicas(self):
+        return self.ranks // (self.pipeline["stages"] if self.pipeline else 1)
+
+
+@dataclass
+class Plan:
+    seed: int
+    width: int
+    words: int
+    dtype: torch.dtype
+    autocast: bool = False
+    tied: bool = False
+    sparse: bool = False
+    scaler: bool = False
+    optimizer: str = "SGD"
+    options: dict = field(default_factory=dict)
+    # Each block's kind, and its activation checkpoint: None, "plain" or "reentrant".
+    layers: list[tuple[str, str | None]] = field(default_factory=list)
+    # By name, each parameter's group in the optimizer: 0, 1 or None.
+    groups: dict[str, int | None] = field(default_factory=dict, repr=False)
+    # The step that adds group 1 to the optimizer.
+    second_group_at: int = 0
+    phases: list[Phase] = field(default_factory=list, repr=False)
+
+    @property
+    def checkpoints(self):
+        return {mode for _, mode in self.layers}
+
+    def steps(self):
+        return [(phase, step) for phase in self.phases for step in phase.steps]
+
+
+class Dice(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+
+def draw_plan(seed):
+    dice = Dice(seed)
+    plan = Plan(
+        seed,
+        width=dice.choice([4, 17, 70]),
+        words=dice.choice([7, 130, 701]),
+        dtype=dice.choice([torch.float64, torch.float64, torch.float32]),
+    )
+    plan.autocast = plan.dtype == torch.float32 and dice.chance(0.5)
+    plan.tied, plan.sparse, plan.scaler = dice.chance(0.4), dice.chance(0.1), dice.chance(0.15)
+    plan.optimizer, plan.options = OPTIMIZERS[0] if plan.sparse else dice.choice(OPTIMIZERS)
+    plan.layers = _draw_layers(dice)
+
+    # The head's bias is always trained, so that every loss has a gradient.
+    *names, head_bias = dict(models.build(plan).named_parameters())
+    odds = dice.choice([[1, 0, 0], [6, 3, 0], [6, 3, 1]])
+    plan.groups = {name: dice.choices([0, 1, None], odds)[0] for name in [*names, head_bias]}
+    plan.groups[head_bias] = 0
+    plan.second_group_at = dice.choice([0, 0, 1, 3])
+
+    numbers, frozen = itertools.count(), set()
+    for index in range(dice.randint(1, 3)):
+        phase = _draw_phase(dice, plan, index)
+        for _ in range(dice.randint(2, 5)):
+            if dice.chance(0.25):
+                share = dice.choice([0, 0.2, 0.6])
+                frozen = {name for name in names if dice.chance(share)}
+            phase.steps.append(_draw_step(dice, plan, phase, next(numbers), frozen))
+        plan.phases.append(phase)
+    return plan
+
+
+def _draw_layers(dice):
+    modes = [None, *dice.choice([[], ["plain"], ["reentrant"], ["plain", "reentrant"]])]
+    depth = dice.randint(2, 7)
+    kinds = ["large mlp" if dice.chance(0.02) else dice.choice(LAYERS) for _ in range(depth)]
+    layers = [(kind, dice.choice(modes)) for kind in kinds]
+    # torch refuses a reentrant checkpoint whose result needs no gradient.
+    detaching = ("detached", "shared") if kinds[0] == "detached" else ("detached",)
+    return [(kind, "plain" if mode and kind in detaching else mode) for kind, mode in layers]
+
+
+def _draw_phase(dice, plan, index):
+    phase = Phase(index, ranks=dice.choice([2, 2, 3, 3, 4, 4, 5]), level=dice.randrange(4))
+    phase.subgroup, phase.torch_backend = dice.chance(0.1), dice.chance(0.1)
+    phase.transport, phase.exact = dice.choice(["auto", "auto", "gloo"]), dice.chance(0.2)
+    overlap = dice.chance(0.5)
+    # Gloo overlaps on any host.
+    phase.overlap = overlap if phase.transport == "auto" else None
+    phase.chunk_bytes = dice.choice([5000, 65536]) if dice.chance(0.2) else None
+    phase.bucket_cap_mb = dice.choice([1e-5, 1e-3, 0.02, 0.1, 25])
+    phase.bucket_views = dice.chance(0.7)
+    phase.sharding_seed = dice.randrange(1 << 30)
+    on_meta_device = dice.chance(0.3)
+    if dice.chance(0.3):
+        _draw_pipeline(dice, phase, depth=len(plan.layers) + 2)
+    # A model on the meta device gets its values from the checkpoint.
+    phase.on_meta_device = on_meta_device and phase.level == 3 and index > 0
+    return phase
+
+
+def _draw_pipeline(dice, phase, depth):
+    divisors = [n for n in range(1, min(phase.ranks, depth) + 1) if phase.ranks % n == 0]
+    stages = dice.choice(divisors + divisors[1:] * 2)
+    phase.level = dice.randrange(2)
+    schedule = dice.choice(["1f1b", "gpipe"] + ["interleaved"] * (2 * stages <= depth))
+    chunks = dice.randint(2, min(3, depth // stages)) if schedule == "interleaved" else 1
+    cuts = [0, *sorted(dice.sample(range(1, depth), stages * chunks - 1)), depth]
+    phase.pipeline = {
+        "stages": stages,
+        "microbatches": dice.randint(1, 6),
+        "schedule": schedule,
+        "chunks": chunks,
+        "balance": [end - start for start, end in itertools.pairwise(cuts)],
+        "recompute": dice.chance(0.3),
+        "shared": dice.choice(["replicate", "transmit"]),
+        "reduction": dice.choice(["mean", "sum"]),
+    }
+    phase.counts_tokens = dice.chance(0.5)
+
+
+def _draw_step(dice, plan, phase, number, frozen):
+    step = Step(number, frozen, count_samples=dice.chance(0.4), no_sync=dice.chance(0.6))
+    step.clearing = dice.choice(["none", "none", "zero", "optimizer"])
+    step.clip = dice.choice([None, None, (0.05, 2.0), (100.0, 2.0), (0.01, math.inf), (0.5, 1.0)])
+    if plan.sparse and phase.level == 0 and not phase.pipeline:
+        step.clip = None  # torch cannot clip sparse gradients.
+    # torch.autograd.grad cannot pass a reentrant checkpoint.
+    penalty = [] if "reentrant" in plan.checkpoints else ["gradient penalty"]
+    step.style = dice.choice(["plain"] * 5 + ["two forwards", *penalty])
+    step.extras = {extra for extra in EXTRAS if dice.chance(0.1)}
+    step.shows_weights = plan.dtype != torch.float64 or dice.chance(0.5)
+    step.unscale = bool(step.clip) or dice.chance(0.5)
+
+    def batch():
+        seed, rows = dice.randrange(1 << 30), dice.choice([0, 1, 2, 3, 4, 5, 7])
+        return Batch(seed, rows, overflows=plan.scaler and dice.chance(0.04))
+
+    passes = dice.choice([1, 1, 2, 3])
+    uneven = step.no_sync and phase.level < 3 and not phase.pipeline and dice.chance(0.3)
+    for _ in range(phase.replicas):
+        step.batches.append([batch() for _ in range(dice.randint(1, 3) if uneven else passes)])
+
+    def fault():
+        # Only a pipeline promises to survive an exception in forward.
+        moments = ["backward", "backward", "recompute"] + ["forward"] * bool(phase.pipeline)
+        where = dice.randrange(passes), dice.randint(1, len(plan.layers))
+        return Fault(*where, dice.choice(moments))
+
+    for _ in range(dice.choice([0, 0, 0, 1, 2])):
+        ranks = dice.sample(range(phase.ranks), dice.choice([1, 1, 2]))
+        step.faults.append({rank: fault() for rank in ranks})
+    return step
+
+
+def _each(template, values, value_of):
+    """A feature for each value."""
+    return {template.format(v): lambda *args, v=v: value_of(*args) == v for v in values}
+
+
+def _in_pipeline(keyword):
+    return lambda phase: phase.pipeline and phase.pipeline[keyword]
+
+
+_OF_PLAN = {
+    **_each("{}", [torch.float32, torch.float64], lambda plan: plan.dtype),
+    # Sharding runs these three in different ways: fused, on slices, and on whole tensors.
+    "fused optimizer": lambda plan: _sharded(plan) and plan.optimizer in ("SGD", "Adam", "AdamW"),
+    "elementwise optimizer": lambda plan: (
+        _sharded(plan) and plan.optimizer not in ("SGD", "Adam", "AdamW", "Adafactor")
+    ),
+    "whole-tensor optimizer": lambda plan: _sharded(plan) and plan.optimizer == "Adafactor",
+    **{
+        f"layer: {kind}": lambda plan, kind=kind: kind in dict(plan.layers)
+        for kind in [*LAYERS, "large mlp"]
+    },
+    "plain checkpoint": lambda plan: "plain" in plan.checkpoints,
+    "reentrant checkpoint": lambda plan: "reentrant" in plan.checkpoints,
+    "autocast": lambda plan: plan.autocast,
+    "tied weights": lambda plan: plan.tied,
+    "sparse gradients": lambda plan: plan.sparse,
+    "loss scaler": lambda plan: plan.scaler,
+    "parameter in no group": lambda plan: None in plan.groups.values(),
+    "group added later": lambda plan: (
+        1 in plan.groups.values() and 0 < plan.second_group_at < len(plan.steps())
+    ),
+}
+_OF_PHASE = {
+    **_each("{} ranks", [2, 3, 4, 5], lambda phase: phase.ranks),
+    **_each("level {}", range(4), lambda phase: None if phase.pipeline else phase.level),
+    **_each("pipeline at level {}", range(2), lambda phase: phase.pipeline and phase.level),
+    **_each("{} schedule", ["1f1b", "gpipe", "interleaved"], _in_pipeline("schedule")),
+    **_each("shared={}", ["replicate", "transmit"], _in_pipeline("shared")),
+    **_each("reduction={}", ["mean", "sum"], _in_pipeline("reduction")),
+    "pipeline recomputes": _in_pipeline("recompute"),
+    "pipeline counts tokens": lambda phase: phase.counts_tokens,
+    "stages and replicas": lambda phase: 1 < phase.replicas < phase.ranks,
+    "resumed": lambda phase: phase.index > 0,
+    "subgroup": lambda phase: phase.subgroup,
+    "torch's backend": lambda phase: phase.torch_backend,
+    "gloo": lambda phase: phase.transport == "gloo",
+    "exact gloo": lambda phase: phase.transport == "gloo" and phase.exact,
+    "shared memory with overlap": lambda phase: phase.overlap is True,
+    "shared memory without overlap": lambda phase: phase.overlap is False,
+    "small chunks": lambda phase: phase.transport == "auto" and phase.chunk_bytes,
+    "small buckets": lambda phase: phase.bucket_cap_mb <= 1e-3,
+    "default buckets": lambda phase: phase.bucket_cap_mb == 25,
+    "gradients outside buckets": lambda phase: (
+        not phase.bucket_views and phase.level < 2 and not phase.pipeline
+    ),
+    "meta device": lambda phase: phase.on_meta_device,
+}
+_OF_STEP = {
+    **_each("cleared: {}", ["none", "zero", "optimizer"], lambda step: step.clearing),
+    **_each("{}-norm clipping", [1, 2, math.inf], lambda step: step.clip and step.clip[1]),
+    "evaluate": lambda step: "evaluate" in step.extras,
+    "hold gradients": lambda step: "hold gradients" in step.extras,
+    "roll back": lambda step: "roll back" in step.extras,
+    "frozen parameters": lambda step: step.frozen,
+    "accumulation": lambda step: len(step.batches[0]) > 1,
+    "empty batch": lambda step: any(b.rows == 0 for own in step.batches for b in own),
+    "overflow": lambda step: any(b.overflows and b.rows for own in step.batches for b in own),
+}
+# A pipeline ignores these.
+_OF_DATA_PARALLEL_STEP = {
+    **_each("{}", ["two forwards", "gradient penalty"], lambda step: step.style),
+    "wrap again": lambda step: "wrap again" in step.extras,
+    "count_samples": lambda step: step.count_samples,
+    "no_sync": lambda step: step.no_sync and len(step.batches[0]) > 1,
+    "unequal numbers of passes": lambda step: len({len(own) for own in step.batches}) > 1,
+}
+FEATURES = {*_OF_PLAN, *_OF_PHASE, *_OF_STEP, *_OF_DATA_PARALLEL_STEP}
+
+
+def _sharded(plan):
+    return any(phase.level > 0 for phase in plan.phases)
+
+
+def features_of(plan):
+    """The names in `FEATURES` that the plan has."""
+    steps = plan.steps()
+    subjects = [
+        (_OF_PLAN, [plan]),
+        (_OF_PHASE, plan.phases),
+        (_OF_STEP, [step for _, step in steps]),
+        (_OF_DATA_PARALLEL_STEP, [step for phase, step in steps if not phase.pipeline]),
+    ]
+    return {name for tests, each in subjects for name, has in tests.items() if any(map(has, each))}

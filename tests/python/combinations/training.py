@@ -1,0 +1,278 @@
+"""A rank's part: trains with isograd as the plan says, and records what it sees."""
+
+import contextlib
+import functools
+import hashlib
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import isograd
+from combinations import models, overlap
+from combinations.features import Batch
+
+
+class Snapshot(NamedTuple):
+    """A tensor. Only the first replica keeps the values; the others must have the same digest."""
+
+    digest: bytes
+    values: torch.Tensor | None
+
+
+@dataclass
+class Record:
+    """What a rank saw in a step. Tensors are by name, and None where it did not or cannot look."""
+
+    aborts: int
+    loss_scale: float
+    norm: float | None = None
+    gradients: dict[str, Snapshot | None] | None = None
+    weights: dict[str, Snapshot] | None = None
+    buffers: dict[str, Snapshot] | None = None
+
+
+class Trainer:
+    """Sets a phase up. A subclass provides the layout: `wrap`, `accumulate` and `clip`."""
+
+    def __init__(self, plan, phase, group, checkpoint):
+        self.plan, self.phase, self.group, self.checkpoint = plan, phase, group, checkpoint
+        self.intervals = overlap.Intervals()
+        first_step = phase.steps[0]
+        with torch.device("meta" if phase.on_meta_device else "cpu"):
+            self.module = models.build(plan)
+        self.parameters = dict(self.module.named_parameters())
+        models.freeze(self.parameters, first_step)
+
+        # The parameters that this rank updates, and the ranks that have the same ones.
+        self.own, self.data_group = self.parameters, group
+        self.split()
+        first_group, self.second_group = models.parameter_groups(plan, self.own)
+        groups = [first_group] + [self.second_group] * (plan.second_group_at < first_step.number)
+        kind = getattr(torch.optim, plan.optimizer)
+        if phase.level > 0:
+            self.optimizer = isograd.ShardedOptimizer(groups, kind, self.data_group, **plan.options)
+        else:
+            self.optimizer = kind(groups, **plan.options)
+        self.wrap()
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=plan.scaler)
+        if phase.index > 0:
+            assert isograd.load(checkpoint, self.model, self.optimizer) == first_step.number
+
+    def split(self):
+        """Divides the model among ranks, before the optimizer is made."""
+
+    def wrap(self):
+        """Wraps the model, after the optimizer is made. A step may call it again."""
+
+    def accumulate(self, step, batches):
+        """Runs forward and backward on this replica's batches, and returns the number of aborts."""
+        raise NotImplementedError
+
+    def clip(self, max_norm, norm_type):
+        raise NotImplementedError
+
+    @property
+    def replica(self):
+        return self.data_group.rank()
+
+    def run(self):
+        records = [self.step(step) for step in self.phase.steps]
+        isograd.save(self.checkpoint, self.model, self.optimizer, self.phase.steps[-1].number + 1)
+        return records
+
+    def step(self, step):
+        models.freeze(self.parameters, step)
+        if step.number == self.plan.second_group_at:
+            self.optimizer.add_param_group(self.second_group)
+        if "wrap again" in step.extras:
+            self.wrap()
+        if "roll back" in step.extras:
+            self.roll_back()
+        if "evaluate" in step.extras:
+            self.evaluate(step)
+        self.clear_gradients(step)
+
+        batches = [models.tensors_of(self.plan, batch) for batch in step.batches[self.replica]]
+        record = Record(self.accumulate(step, batches), self.scaler.get_scale())
+        gradients = {name: parameter.grad for name, parameter in self.own.items()}
+        if self.phase.level < 2:
+            record.gradients = self.snapshots(gradients)
+        if "hold gradients" in step.extras:
+            self.held_gradients = gradients
+        del gradients
+
+        self.scaler.scale(torch.ones(()))  # A scaler makes its state in its first `scale`.
+        if step.unscale:
+            self.scaler.unscale_(self.optimizer)
+        if step.clip:
+            record.norm = float(self.clip(*step.clip))
+        self.update()
+        models.decay_learning_rates(self.optimizer)
+        if step.shows_weights or step is self.phase.steps[-1]:
+            with self.gathered():
+                record.weights = self.snapshots(self.own)
+            record.buffers = self.snapshots(dict(self.model.named_buffers()))
+        return record
+
+    def roll_back(self):
+        isograd.save(self.checkpoint, self.model, self.optimizer)
+        with torch.no_grad(), self.gathered():
+            for parameter in self.own.values():
+                parameter.add_(1)
+        isograd.load(self.checkpoint, self.model, self.optimizer)
+
+    def evaluate(self, step):
+        is_collective = self.phase.pipeline or self.phase.level == 3
+        if is_collective or self.group.rank() == 0:
+            inputs, _ = models.tensors_of(self.plan, Batch(seed=1, rows=2))
+            self.module.eval()
+            with torch.inference_mode() if step.number % 2 else torch.no_grad():
+                self.model(inputs)
+            self.module.train()
+
+    def clear_gradients(self, step):
+        if step.clearing == "optimizer":
+            self.optimizer.zero_grad()
+        else:
+            self.model.zero_grad(set_to_none=step.clearing == "none")
+        # The optimizer would leave those that it does not have, or did not have last step.
+        for name, parameter in self.parameters.items():
+            if self.plan.groups[name] is None or step.number <= self.plan.second_group_at:
+                parameter.grad = None
+
+    def retry(self, step, attempt):
+        """Calls `attempt` with this rank's fault until one succeeds. Returns how many failed."""
+        for aborts, faults in enumerate(step.faults):
+            with contextlib.suppress(models.InjectedError, isograd.StepAbortedError):
+                attempt(faults.get(self.group.rank()))
+                return aborts
+        attempt(None)
+        return len(step.faults)
+
+    def update(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def gathered(self):
+        return self.model.gathered() if self.phase.level == 3 else contextlib.nullcontext()
+
+    def snapshots(self, tensors):
+        def snapshot(tensor):
+            values = tensor.detach().to_dense().clone(memory_format=torch.contiguous_format)
+            digest = hashlib.sha256(values.numpy().tobytes()).digest()
+            return Snapshot(digest, values if self.replica == 0 else None)
+
+        return {name: None if each is None else snapshot(each) for name, each in tensors.items()}
+
+
+@contextlib.contextmanager
+def _injecting(fault, batch):
+    models.Probe.fault = (fault.layer, fault.moment) if fault and fault.batch == batch else None
+    try:
+        yield
+    finally:
+        models.Probe.fault = None
+
+
+class DataParallelTrainer(Trainer):
+    def wrap(self):
+        phase = self.phase
+        if phase.level < 2:
+            self.model = isograd.DistributedDataParallel(
+                self.module,
+                process_group=self.group,
+                bucket_cap_mb=phase.bucket_cap_mb,
+                gradient_as_bucket_view=phase.bucket_views,
+            )
+            return
+        dice = random.Random(phase.sharding_seed)
+        modules = [self.module, *self.module, *(block.body for block in self.module[1:-1])]
+        sharded = [m for m in dict.fromkeys(modules) if phase.level == 3 and dice.random() < 0.6]
+        self.model = isograd.ShardedDataParallel(
+            self.module,
+            self.optimizer,
+            sharded,
+            bucket_cap_mb=phase.bucket_cap_mb,
+            initialize=lambda module: None,
+        )
+
+    def accumulate(self, step, batches):
+        """An abort clears the gradients, so the step starts again from its first batch."""
+
+        def attempt(fault):
+            for index, (inputs, targets) in enumerate(batches):
+                if step.count_samples:
+                    self.model.count_samples(models.count_tokens(targets))
+                local = step.no_sync and index + 1 < len(batches)
+                context = self.model.no_sync() if local else contextlib.nullcontext()
+                with _injecting(fault, index), context:
+                    self.forward_backward(step, inputs, targets)
+
+        return self.retry(step, attempt)
+
+    def forward_backward(self, step, inputs, targets):
+        with self.intervals.forward():
+            loss = models.data_parallel_loss(self.plan, step, self.model, inputs, targets)
+        with self.intervals.backward():
+            (loss * self.scaler.get_scale()).backward()
+
+    def clip(self, max_norm, norm_type):
+        if self.phase.level > 0:
+            return self.optimizer.clip_grad_norm(max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(models.parameters_of(self.optimizer), max_norm, norm_type)
+
+
+class PipelineTrainer(Trainer):
+    def split(self):
+        self.model = isograd.Pipeline(
+            self.module,
+            functools.partial(_microbatch_loss, self.phase),
+            process_group=self.group,
+            bucket_cap_mb=self.phase.bucket_cap_mb,
+            **self.phase.pipeline,
+        )
+        own = set(self.model.parameters())
+        self.own = {name: each for name, each in self.parameters.items() if each in own}
+        self.data_group = self.model.data_group
+
+    def accumulate(self, step, batches):
+        """An abort leaves the gradients as they were, so only the failed call is repeated."""
+
+        def attempt(index, fault):
+            with _injecting(fault, index), models.autocast(self.plan), self.intervals.backward():
+                self.model.forward_backward(*batches[index], loss_scale=self.scaler.get_scale())
+
+        return sum(self.retry(step, functools.partial(attempt, i)) for i in range(len(batches)))
+
+    def clip(self, max_norm, norm_type):
+        return self.model.clip_grad_norm(max_norm, norm_type)
+
+    def update(self):
+        if not self.plan.scaler:
+            super().update()
+            return
+        # torch's GradScaler raises on a stage with no gradient, which copies the scale instead.
+        idle = all(parameter.grad is None for parameter in models.parameters_of(self.optimizer))
+        if not idle:
+            super().update()
+        scale = torch.tensor(self.scaler.get_scale())
+        dist.broadcast(scale, group=self.group, group_src=self.phase.ranks - 1)
+        if idle:
+            self.scaler.update(float(scale))
+
+
+def _microbatch_loss(phase, logits, targets):
+    count = models.count_tokens(targets) if phase.counts_tokens else len(logits)
+    loss = models.summed_loss(logits, targets)
+    if phase.pipeline["reduction"] == "mean":
+        loss = loss / count
+    return (loss, count) if phase.counts_tokens else loss
+
+
+def make_trainer(plan, phase, group, checkpoint):
+    kind = PipelineTrainer if phase.pipeline else DataParallelTrainer
+    return kind(plan, phase, group, checkpoint)

@@ -1,0 +1,111 @@
+"""Random models under random combinations of features. See combinations/__init__.py.
+
+pytest tests/python/test_combinations.py --seeds 0:300
+"""
+
+import functools
+
+import pytest
+import torch
+
+from combinations import features, models, overlap, run, training
+
+# Together they have every feature.
+DEFAULT_SEEDS = [15, 16, 40, 52, 85, 98, 168, 265]
+KNOWN_FAULT_SEED = 132
+
+
+class KnownFaultError(AssertionError):
+    pass
+
+
+def has_known_fault(plan):
+    """An abort clears the zeroed gradients, and a phase's first step has none."""
+    return plan.scaler and any(
+        phase.level >= 2
+        and "wrap again" in step.extras
+        and step.clearing == "zero"
+        and step.number > max(phase.steps[0].number, plan.second_group_at)
+        and not step.faults
+        for phase, step in plan.steps()
+    )
+
+
+KNOWN_FAULT = pytest.mark.xfail(
+    reason="Sharded gradients that were zeroed, not cleared, still belong to the earlier wrapper "
+    "after a model is wrapped again, so a loss scaler cannot unscale them.",
+    raises=KnownFaultError,
+    strict=True,
+)
+
+
+def pytest_generate_tests(metafunc):
+    if "plan" in metafunc.fixturenames:
+        seeds = metafunc.config.getoption("seeds") or [*DEFAULT_SEEDS, KNOWN_FAULT_SEED]
+        cases = [
+            pytest.param(plan, id=str(plan.seed), marks=[KNOWN_FAULT] * has_known_fault(plan))
+            for plan in map(features.draw_plan, seeds)
+        ]
+        metafunc.parametrize("plan", cases)
+
+
+@pytest.fixture(scope="module")
+def events_of():
+    """Runs a seed, unless an earlier test has."""
+    return functools.cache(lambda seed: run.run_plan(features.draw_plan(seed)))
+
+
+def test_the_ranks_follow_one_process(plan, events_of):
+    try:
+        events_of(plan.seed)
+    except run.SeedError as error:
+        if "gradients have outlived their parallel model" in str(error):
+            raise KnownFaultError(error) from None
+        raise
+
+
+def test_the_default_seeds_draw_every_feature():
+    drawn = set().union(*(features.features_of(features.draw_plan(s)) for s in DEFAULT_SEEDS))
+    assert drawn == features.FEATURES
+
+
+def test_the_default_seeds_really_overlap_abort_and_compare_bits(events_of):
+    assert set().union(*map(events_of, DEFAULT_SEEDS)) == run.EVENTS
+
+
+def small_plan(overlaps):
+    """Three steps in small buckets on two ranks: plain, at level 3, and as a pipeline."""
+    plan = features.Plan(seed=-1, width=4, words=7, dtype=torch.float64, options={"lr": 0.05})
+    plan.layers = [("linear", None)] * 4
+    plan.groups = dict.fromkeys(dict(models.build(plan).named_parameters()), 0)
+    pipeline = {"stages": 1, "microbatches": 2, "reduction": "sum"}
+    for index, layout in enumerate(
+        [{"level": 0}, {"level": 3}, {"level": 0, "pipeline": pipeline}]
+    ):
+        phase = features.Phase(index, ranks=2, overlap=overlaps, bucket_cap_mb=1e-5, **layout)
+        for number in range(3 * index, 3 * index + 3):
+            batches = [[features.Batch(seed=2 * number + rank, rows=4)] for rank in range(2)]
+            phase.steps.append(features.Step(number, frozen=set(), batches=batches))
+        plan.phases.append(phase)
+    return plan
+
+
+@pytest.mark.parametrize(("overlaps", "evidence"), [(True, overlap.EVIDENCE), (False, set())])
+def test_the_trace_shows_overlap_only_when_it_is_on(overlaps, evidence):
+    assert run.run_plan(small_plan(overlaps)) & overlap.EVIDENCE == evidence
+
+
+@pytest.mark.parametrize(("phase", "culprit"), [(0, "The gradient of"), (1, "The weight")])
+def test_a_slightly_wrong_rank_is_reported_with_its_seed(monkeypatch, phase, culprit):
+    forward_backward = training.DataParallelTrainer.forward_backward
+
+    def skewed(trainer, step, inputs, targets):
+        labels, weights = targets
+        factor = 1.001 if (trainer.phase.index, trainer.replica) == (phase, 1) else 1
+        forward_backward(trainer, step, inputs, (labels, weights * factor))
+
+    monkeypatch.setattr(training.DataParallelTrainer, "forward_backward", skewed)
+    plan = small_plan(overlaps=False)
+    del plan.phases[phase + 1 :]
+    with pytest.raises(run.SeedError, match=rf"(?s)Seed -1 .*{culprit} \S+ is off.*small buckets"):
+        run.run_plan(plan)
