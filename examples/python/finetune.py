@@ -8,7 +8,7 @@ All three print the same losses, within rounding. It needs `pip install transfor
 """
 
 import argparse
-import codecs
+import json
 import math
 import random
 import re
@@ -27,13 +27,6 @@ import isograd
 Passage = list[int]
 
 _PADDING = -100
-# UTF-32's little-endian mark starts with UTF-16's.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
 
 
 class InputError(Exception):
@@ -41,7 +34,7 @@ class InputError(Exception):
 
 
 def read_text(file: Path) -> str:
-    """The text of a file in UTF-8 or with a byte order mark, with "\\n" for every line ending."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with "\\n" for every line ending."""
 
     def refuse(reason: str | None) -> InputError:
         return InputError(f'Cannot train on "{file}": {reason}.')
@@ -52,11 +45,10 @@ def read_text(file: Path) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise refuse(error.strerror) from error
-    encoding = next((name for mark, name in _ENCODINGS.items() if data.startswith(mark)), "UTF-8")
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise refuse(f"the byte at {error.start} is not {encoding}. Save it as UTF-8") from error
+        raise refuse(f"{error}. Save it as UTF-8") from error
     if "\0" in text:
         raise refuse("it has zero bytes, like a binary file or UTF-16. Save it as UTF-8")
     if not text.strip():

@@ -121,10 +121,11 @@ def test_passages_predict_every_token_of_a_paragraph_once(folder):
     assert tokenizer.batch_decode(passages) == ["abcd", "defg", "gh", "y\nz"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "byte-order-mark"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_the_way_a_text_was_saved_makes_no_difference(tmp_path, encoding, newline):
-    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+def test_the_way_a_text_was_saved_makes_no_difference(tmp_path, encoding, mark, newline):
+    (tmp_path / "text").write_text(mark + TEXT, encoding=encoding, newline=newline)
     assert finetune.read_text(tmp_path / "text") == TEXT
 
 
@@ -142,8 +143,9 @@ def complaints(words, ranks=1):
     [
         (b" \n", "it has no text"),
         (b"a", "none of its paragraphs has two tokens"),
-        ("Café au lait".encode("latin-1"), "the byte at 3 is not UTF-8"),
-        ("text".encode("utf-16-le"), "it has zero bytes"),
+        ("Café au lait".encode("latin-1"), "byte 0xe9 in position 3"),
+        ("text".encode("utf-16")[:-1], "truncated data. Save it as UTF-8"),
+        (b"\x7fELF\2\1\1\0", "it has zero bytes"),
     ],
 )
 def test_a_bad_text_is_refused(folder, tmp_path, contents, message):
