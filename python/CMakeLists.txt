@@ -10,7 +10,7 @@ find_library(isograd_torch_python torch_python REQUIRED NO_CACHE NO_DEFAULT_PATH
 Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/backend.cpp
   csrc/backend/backend.cpp
-  csrc/backend/plan.cpp
+  csrc/backend/operation_list.cpp
   csrc/backend/sparse_sum.cpp
   csrc/backend/work.cpp
   csrc/communicator.cpp

@@ -37,7 +37,7 @@ add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
   comm/agreement.cpp
   comm/c10d/device_transport.cpp
-  comm/c10d/driver.cpp
+  comm/c10d/process_group_factory.cpp
   comm/c10d/gloo.cpp
   comm/c10d/gloo_collectives.cpp
   comm/c10d/gloo_p2p.cpp

@@ -45,9 +45,9 @@ CommunicatorPtr start_on_store(const StorePtr& store, int rank, int size,
                                std::optional<Milliseconds> timeout) {
   Settings settings = Settings::from_environment();
   settings.timeout = checked(timeout.value_or(settings.timeout));
-  const MeetingPoint point{.open = [store](const Deadline&) { return store; },
-                           .host = host_of(store),
-                           .name = "the process group's store"};
+  const RendezvousPoint point{.open = [store](const Deadline&) { return store; },
+                              .host = host_of(store),
+                              .name = "the process group's store"};
   return dropped_without_gil(Communicator::start_job(rank, size, point, settings));
 }
 
@@ -78,8 +78,8 @@ StorePtr make_store(Communicator& world) {
 }
 
 /// Guards a process group of torch's own over the communicator's ranks.
-struct Guard {
-  Guard(const Communicator& comm, BackendPtr backend)
+struct GuardedBackend {
+  GuardedBackend(const Communicator& comm, BackendPtr backend)
       : job(comm.context().job),
         watchdog(comm.info(), std::move(backend), Watchdog::Calls::Unseen) {}
 
@@ -90,7 +90,7 @@ struct Guard {
 }  // namespace
 
 void bind_communicator(py::module_& module) {
-  const py::class_<Guard, std::shared_ptr<Guard>> guard(module, "Guard");
+  const py::class_<GuardedBackend, std::shared_ptr<GuardedBackend>> guard(module, "Guard");
   py::class_<Communicator, CommunicatorPtr>(module, "Communicator")
       .def_static("from_launcher", start_from_launcher, WithoutGil())
       .def_static("on_store", start_on_store, WithoutGil())
@@ -106,7 +106,8 @@ void bind_communicator(py::module_& module) {
           WithoutGil())
       .def("guard",
            [](const Communicator& self, BackendPtr backend) {
-             return dropped_without_gil(make_process_local<Guard>(self, std::move(backend)));
+             return dropped_without_gil(
+                 make_process_local<GuardedBackend>(self, std::move(backend)));
            })
       .def_property_readonly("rank", [](const Communicator& self) { return self.info().rank; })
       .def_property_readonly("size", [](const Communicator& self) { return self.info().size(); })

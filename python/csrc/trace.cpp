@@ -5,11 +5,11 @@
 namespace isograd::python {
 
 void bind_trace(py::module_& module) {
-  struct Enlistment {
+  struct Recording {
     std::shared_ptr<void> held;
   };
-  py::class_<Enlistment>(module, "TraceEnlistment").def(py::init([](int rank, int size) {
-    return Enlistment{trace::Recorder::enlist(Settings::from_environment().trace, rank, size)};
+  py::class_<Recording>(module, "TraceRecording").def(py::init([](int rank, int size) {
+    return Recording{trace::Recorder::start(Settings::from_environment().trace, rank, size)};
   }));
 }
 

@@ -42,11 +42,11 @@ def comm_of(group: dist.ProcessGroup | None) -> _C.Communicator:
         options = getattr(_cpu_backend(group), "options", None)
         timeout = chosen_timeout(getattr(options, "_timeout", None))
         # A trace would otherwise call this process by its rank in the group.
-        enlistment = _C.TraceEnlistment(dist.get_rank(), dist.get_world_size())
+        recording = _C.TraceRecording(dist.get_rank(), dist.get_world_size())
         _companion_comms[group] = _C.Communicator.on_store(
             store, group.rank(), group.size(), timeout
         )
-        del enlistment
+        del recording
     return _companion_comms[group]
 
 

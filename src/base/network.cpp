@@ -33,12 +33,12 @@ AddressList look_up(const std::string& host, std::uint16_t port) {
   return {list, &::freeaddrinfo};
 }
 
-struct Endpoint {
+struct NumericAddress {
   std::string address;
   std::uint16_t port;
 };
 
-Endpoint numeric(const sockaddr* address, socklen_t length) {
+NumericAddress numeric(const sockaddr* address, socklen_t length) {
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};
   if (::getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
@@ -48,7 +48,7 @@ Endpoint numeric(const sockaddr* address, socklen_t length) {
   return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
 }
 
-Endpoint local_endpoint(const Descriptor& socket) {
+NumericAddress local_endpoint(const Descriptor& socket) {
   sockaddr_storage storage{};
   socklen_t length = sizeof storage;
   auto* address = reinterpret_cast<sockaddr*>(&storage);
@@ -139,7 +139,7 @@ bool is_listening(const std::string& address, std::uint16_t port, Milliseconds l
   }
   // A socket that is given the very port it dials connects to itself. SO_REUSEADDR keeps that port
   // open to the listener that is still to come.
-  const Endpoint local = local_endpoint(socket);
+  const NumericAddress local = local_endpoint(socket);
   return local.port != port || local.address != address;
 }
 

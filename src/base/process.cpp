@@ -16,7 +16,7 @@ namespace {
 
 std::atomic<std::uint64_t> forks{0};
 
-struct Registry {
+struct ProcessState {
   std::mutex mutex;
   std::condition_variable finished;
   std::set<int> sockets;
@@ -25,10 +25,10 @@ struct Registry {
   std::uint64_t running = 0;
 };
 
-Registry& registry();
+ProcessState& process_state();
 
 void after_fork_in_child() {
-  Registry& state = registry();
+  ProcessState& state = process_state();
   ++forks;
   // The numbers stay taken, because the inherited objects still name them.
   const int null = ::open("/dev/null", O_RDWR | O_CLOEXEC);
@@ -42,19 +42,19 @@ void after_fork_in_child() {
 }
 
 /// Never destroyed: objects with static storage may outlive it.
-Registry& registry() {
-  static Registry* const state = [] {
-    ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+ProcessState& process_state() {
+  static ProcessState* const state = [] {
+    ::pthread_atfork([] { process_state().mutex.lock(); }, [] { process_state().mutex.unlock(); },
                      after_fork_in_child);
     static_cast<void>(std::atexit(AtExit::run_all));
-    return new Registry;
+    return new ProcessState;
   }();
   return *state;
 }
 
 }  // namespace
 
-Origin::Origin() : forks_((registry(), forks.load())) {}
+Origin::Origin() : forks_((process_state(), forks.load())) {}
 
 bool Origin::is_this_process() const {
   return forks_ == forks.load(std::memory_order_relaxed);
@@ -62,30 +62,30 @@ bool Origin::is_this_process() const {
 
 HiddenFromChildren::HiddenFromChildren(int socket) : socket_(socket) {
   ::fcntl(socket, F_SETFD, FD_CLOEXEC);
-  const std::scoped_lock lock(registry().mutex);
-  registry().sockets.insert(socket);
+  const std::scoped_lock lock(process_state().mutex);
+  process_state().sockets.insert(socket);
 }
 
 HiddenFromChildren::~HiddenFromChildren() {
-  const std::scoped_lock lock(registry().mutex);
-  registry().sockets.erase(socket_);
+  const std::scoped_lock lock(process_state().mutex);
+  process_state().sockets.erase(socket_);
 }
 
 AtExit::AtExit(std::function<void()> action) {
-  const std::scoped_lock lock(registry().mutex);
-  id_ = ++registry().last_id;
-  registry().actions.emplace(id_, std::move(action));
+  const std::scoped_lock lock(process_state().mutex);
+  id_ = ++process_state().last_id;
+  process_state().actions.emplace(id_, std::move(action));
 }
 
 AtExit::~AtExit() {
-  Registry& state = registry();
+  ProcessState& state = process_state();
   std::unique_lock lock(state.mutex);
   state.finished.wait(lock, [&] { return state.running != id_; });
   state.actions.erase(id_);
 }
 
 void AtExit::run_all() {
-  Registry& state = registry();
+  ProcessState& state = process_state();
   std::unique_lock lock(state.mutex);
   while (!state.actions.empty()) {
     auto last = state.actions.extract(std::prev(state.actions.end()));

@@ -10,8 +10,8 @@ namespace isograd {
 namespace {
 
 /// One byte, with room for a descriptor.
-struct Parcel {
-  Parcel() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     header.msg_iov = &data;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -34,24 +34,24 @@ bool peer_is_this_user(int socket) {
 }
 
 bool send_descriptor(int socket, int file) {
-  Parcel parcel;
-  cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
+  DescriptorMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_len = CMSG_LEN(sizeof file);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(rights), &file, sizeof file);
   if (file < 0) {
-    parcel.header.msg_controllen = 0;
+    message.header.msg_controllen = 0;
   }
-  return retrying([&] { return ::sendmsg(socket, &parcel.header, MSG_NOSIGNAL); }) > 0;
+  return retrying([&] { return ::sendmsg(socket, &message.header, MSG_NOSIGNAL); }) > 0;
 }
 
 std::optional<Descriptor> receive_descriptor(int socket) {
-  Parcel parcel;
-  if (retrying([&] { return ::recvmsg(socket, &parcel.header, MSG_CMSG_CLOEXEC); }) <= 0) {
+  DescriptorMessage message;
+  if (retrying([&] { return ::recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC); }) <= 0) {
     return std::nullopt;
   }
-  const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   int file = -1;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     std::memcpy(&file, CMSG_DATA(rights), sizeof file);

@@ -21,9 +21,9 @@ namespace {
 
 /// Keeps the trace going for as long as the job.
 struct Member {
-  explicit Member(std::shared_ptr<void> enlistment) : enlistment(std::move(enlistment)) {}
+  explicit Member(std::shared_ptr<void> recording) : recording(std::move(recording)) {}
 
-  std::shared_ptr<void> enlistment;
+  std::shared_ptr<void> recording;
   std::shared_ptr<Job> job;
 };
 
@@ -77,15 +77,16 @@ void CallScope::perform(const Operation& operation) const {
   staged.deliver();
 }
 
-std::shared_ptr<Communicator> Communicator::start_job(int rank, int size, const MeetingPoint& point,
+std::shared_ptr<Communicator> Communicator::start_job(int rank, int size,
+                                                      const RendezvousPoint& point,
                                                       const Settings& settings) {
   // Before the ranks meet, so that none can end the timeline before all have it open.
-  const auto member = std::make_shared<Member>(trace::Recorder::enlist(settings.trace, rank, size));
+  const auto member = std::make_shared<Member>(trace::Recorder::start(settings.trace, rank, size));
   auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
   member->job = make_process_local<Job>(rank, size, std::move(monitor), settings);
   JobContext context{settings, {member, member->job.get()}};
   check_settings(*context.job, settings);
-  context.host = std::make_shared<Host>(*context.job);
+  context.host = std::make_shared<ShmHost>(*context.job);
   return open(context, "world", context.job->everyone(), settings.timeout);
 }
 
@@ -257,7 +258,7 @@ CompletionPtr Communicator::start(const char* purpose, std::function<void(const 
 CompletionPtr Communicator::enqueue(const CollectiveCall& call,
                                     std::function<void(const CallScope&)> task) {
   auto completion = std::make_shared<Completion>(
-      context_.job, [info = shared_info_, call] { return info->need(call); });
+      context_.job, [info = shared_info_, call] { return info->wait_target(call); });
   // Once here, where torch's profiler listens, and once where it runs.
   const char* title = title_of(call.purpose, call.signature.kind);
   const Span start(Activity::Call, title, call.number);

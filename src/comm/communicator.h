@@ -19,13 +19,13 @@
 namespace isograd {
 
 class Communicator;
-class Host;
+class ShmHost;
 
 /// What all communicators of a job share.
 struct JobContext {
   Settings settings;
   std::shared_ptr<Job> job;
-  std::shared_ptr<Host> host;
+  std::shared_ptr<ShmHost> host;
 };
 
 /// Performs collectives as parts of one call on a communicator.
@@ -55,7 +55,7 @@ class CallScope {
 class Communicator {
  public:
   /// Collective. Starts a job, and returns the communicator of all its ranks.
-  static std::shared_ptr<Communicator> start_job(int rank, int size, const MeetingPoint& point,
+  static std::shared_ptr<Communicator> start_job(int rank, int size, const RendezvousPoint& point,
                                                  const Settings& settings);
   /// Collective over `members`, which are ranks of the job. No other communicator of theirs may
   /// have `id`.

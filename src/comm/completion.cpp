@@ -35,9 +35,9 @@ void Completion::wait() const {
   if (error_) {
     std::rethrow_exception(error_);
   }
-  if (handover_) {
+  if (on_wait_) {
     const std::scoped_lock lock(mutex_);
-    handover_();
+    on_wait_();
   }
 }
 
@@ -47,7 +47,7 @@ bool Completion::settle(std::optional<Deadline> deadline) const {
   }
   check_origin(origin_);
   const Span span(Activity::Wait, "wait");
-  Wait wait(*job_, Milliseconds::max(), need_);
+  Wait wait(*job_, Milliseconds::max(), target_);
   std::unique_lock lock(mutex_);
   while (!finished_.wait_for(lock, Wait::kPoll, [&] { return done(); })) {
     if (deadline && deadline->passed()) {

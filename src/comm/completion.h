@@ -20,16 +20,16 @@ class Job;
 /// The end of an asynchronous call. Whoever carries out the call keeps its deadline. Thread-safe.
 class Completion {
  public:
-  Completion(std::shared_ptr<Job> job, std::function<WaitTarget()> need)
-      : job_(std::move(job)), need_(std::move(need)) {}
+  Completion(std::shared_ptr<Job> job, std::function<WaitTarget()> target)
+      : job_(std::move(job)), target_(std::move(target)) {}
 
   /// Wakes the waiters and then runs the callbacks. Called once.
   void finish(std::exception_ptr error, int peer = -1);
   /// Runs `callback` on the thread that finishes the call, or here if that has happened.
   void then(std::function<void()> callback);
-  /// Has each `wait` that succeeds run `handover`, one at a time, which makes a device's result
+  /// Has each `wait` that succeeds run `action`, one at a time, which makes a device's result
   /// usable on the waiter's stream. Call it before anything waits.
-  void on_wait(std::function<void()> handover) { handover_ = std::move(handover); }
+  void on_wait(std::function<void()> action) { on_wait_ = std::move(action); }
 
   [[nodiscard]] bool done() const { return done_.load(); }
   /// Blocks until `done`, and throws the call's error.
@@ -37,7 +37,7 @@ class Completion {
   /// Blocks until `done`, or until the deadline if there is one, and returns `done()`.
   bool settle(std::optional<Deadline> deadline = std::nullopt) const;
 
-  [[nodiscard]] WaitTarget need() const { return need_(); }
+  [[nodiscard]] WaitTarget wait_target() const { return target_(); }
   /// These two need `done`.
   [[nodiscard]] std::exception_ptr error() const { return error_; }
   /// The other rank of a send or receive.
@@ -45,7 +45,7 @@ class Completion {
 
  private:
   const std::shared_ptr<Job> job_;
-  const std::function<WaitTarget()> need_;
+  const std::function<WaitTarget()> target_;
   const Origin origin_;
   mutable std::mutex mutex_;
   mutable std::condition_variable finished_;
@@ -53,7 +53,7 @@ class Completion {
   std::exception_ptr error_;
   int peer_ = -1;
   std::vector<std::function<void()>> callbacks_;
-  std::function<void()> handover_;
+  std::function<void()> on_wait_;
 };
 
 using CompletionPtr = std::shared_ptr<Completion>;

@@ -10,18 +10,18 @@
 namespace isograd {
 namespace {
 
-/// Collective. Why the ranks cannot all use `driver`, or nothing if they can.
-std::string find_obstacle(const GroupInfo& info, c10::Device device, const Driver* driver,
-                          const std::string& why_none) {
+/// Collective. Why the ranks cannot all use `factory`, or nothing if they can.
+std::string find_obstacle(const GroupInfo& info, c10::Device device,
+                          const ProcessGroupFactory* factory, const std::string& why_none) {
   const auto reasons =
-      info.job->exchange("drivers/" + info.id, info.members, driver == nullptr ? why_none : "");
+      info.job->exchange("drivers/" + info.id, info.members, factory == nullptr ? why_none : "");
   for (int rank = 0; rank < info.size(); ++rank) {
     if (!reasons[rank].empty()) {
       return text("on rank ", info.members[rank], ", ", reasons[rank]);
     }
   }
-  const std::string shared = find_shared_device(info, driver->identify(device));
-  return shared.empty() ? "" : text(shared, ", which ", driver->name(), " does not allow");
+  const std::string shared = find_shared_device(info, factory->identify(device));
+  return shared.empty() ? "" : text(shared, ", which ", factory->name(), " does not allow");
 }
 
 }  // namespace
@@ -36,10 +36,10 @@ DeviceLink::DeviceLink(const GroupInfo& info, c10::Device device, TransportChoic
     return;
   }
   std::string why_none;
-  const Driver* driver = find_driver(device.type(), why_none);
-  const std::string obstacle = find_obstacle(info, device, driver, why_none);
+  const ProcessGroupFactory* factory = find_factory(device.type(), why_none);
+  const std::string obstacle = find_obstacle(info, device, factory, why_none);
   if (obstacle.empty()) {
-    transport_ = make_device_transport(info, *driver, device);
+    transport_ = make_device_transport(info, *factory, device);
   } else if (info.rank == 0 && info.size() > 1) {
     warn(text(obstacle, ". ", device.type(),
               " tensors fall back to the host: shared memory on one host, Gloo between hosts."));

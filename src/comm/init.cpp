@@ -25,8 +25,8 @@ Settings settings_of(const InitOptions& options) {
 
 Group init_at(const Placement& placement, const InitOptions& options) {
   const Settings settings = settings_of(options);
-  return Internals::group(
-      Communicator::start_job(placement.rank, placement.size, meeting_point(placement), settings));
+  return Internals::group(Communicator::start_job(placement.rank, placement.size,
+                                                  rendezvous_point(placement), settings));
 }
 
 Group init(const InitOptions& options) {

@@ -18,35 +18,35 @@ namespace isograd::detail {
 namespace {
 
 /// A rank's result of one step, or its error.
-struct Note {
+struct RankResult {
   bool failed = false;
-  std::array<char, 511> words{};
+  std::array<char, 511> message{};
 };
 
-/// Collective. Returns each rank's result of `step`. If it throws on one rank, all ranks throw.
-std::vector<std::string> share(const AllGather& all_gather, int size,
-                               c10::function_ref<std::string()> step) {
-  std::string words;
+/// Collective. Returns each rank's result of `action`. If it throws on one rank, all ranks throw.
+std::vector<std::string> all_gather_result(const AllGather& all_gather, int size,
+                                           c10::function_ref<std::string()> action) {
+  std::string message;
   std::exception_ptr failure;
   try {
-    words = step();
+    message = action();
   } catch (const std::exception& error) {
-    words = text(host_name(), " could not start: ", error.what());
+    message = text(host_name(), " could not start: ", error.what());
     failure = std::current_exception();
   }
-  Note own{.failed = failure != nullptr};
-  words.copy(own.words.data(), own.words.size() - 1);
-  std::vector<Note> notes(size);
-  all_gather(&own, notes.data(), sizeof own);
+  RankResult own{.failed = failure != nullptr};
+  message.copy(own.message.data(), own.message.size() - 1);
+  std::vector<RankResult> gathered(size);
+  all_gather(&own, gathered.data(), sizeof own);
   if (failure) {
     std::rethrow_exception(failure);
   }
   std::vector<std::string> results;
-  for (const Note& note : notes) {
-    if (note.failed) {
-      throw PeerError(text("Rank ", results.size(), " on ", note.words.data()));
+  for (const RankResult& result : gathered) {
+    if (result.failed) {
+      throw PeerError(text("Rank ", results.size(), " on ", result.message.data()));
     }
-    results.emplace_back(note.words.data());
+    results.emplace_back(result.message.data());
   }
   return results;
 }
@@ -79,7 +79,7 @@ std::string address_for(const std::vector<std::string>& hosts) {
 
 Group init_over(const AllGather& all_gather, int rank, int size, const InitOptions& options) {
   Milliseconds timeout{};
-  const std::vector<std::string> hosts = share(all_gather, size, [&] {
+  const std::vector<std::string> hosts = all_gather_result(all_gather, size, [&] {
     check_options(options);
     timeout = settings_of(options).timeout;
     return host_identity();
@@ -91,21 +91,23 @@ Group init_over(const AllGather& all_gather, int rank, int size, const InitOptio
   // Rank 0 serves the store before it tells the address, so a free port stays its own, and the
   // others hear of it if it cannot listen.
   StorePtr store;
-  const std::vector<std::string> addresses = share(all_gather, size, [&]() -> std::string {
-    if (rank != 0) {
-      return "";
-    }
-    if (!options.address.empty()) {
-      store = meeting_point(find_placement(options.address, rank, size)).open(Deadline(timeout));
-      return options.address;
-    }
-    const std::string host = address_for(hosts);
-    const ServedStore served = serve_store(host, 0, timeout);
-    store = served.store;
-    return text("tcp://", host, ":", served.port);
-  });
+  const std::vector<std::string> addresses =
+      all_gather_result(all_gather, size, [&]() -> std::string {
+        if (rank != 0) {
+          return "";
+        }
+        if (!options.address.empty()) {
+          store =
+              rendezvous_point(find_placement(options.address, rank, size)).open(Deadline(timeout));
+          return options.address;
+        }
+        const std::string host = address_for(hosts);
+        const ServedStore served = serve_store(host, 0, timeout);
+        store = served.store;
+        return text("tcp://", host, ":", served.port);
+      });
   Placement placement = find_placement(addresses.front(), rank, size);
-  std::get<TcpMeeting>(placement.meeting).served_here = false;
+  std::get<TcpRendezvous>(placement.rendezvous).served_here = false;
   return init_at(placement, options);
 }
 

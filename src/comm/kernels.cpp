@@ -27,7 +27,7 @@
 namespace isograd {
 namespace {
 
-struct Task {
+struct FoldArguments {
   std::span<const std::byte* const> terms;
   std::byte* out;
   std::size_t count;
@@ -36,18 +36,18 @@ struct Task {
 
 /// Reads elements of type `Stored`, combines them as `Wide`, and passes each through `finish`.
 template <typename Stored, typename Wide, typename Combine, typename Finish>
-ISOGRAD_INLINE void fold(const Task& task, Combine combine, Finish finish) {
+ISOGRAD_INLINE void fold(const FoldArguments& arguments, Combine combine, Finish finish) {
   constexpr std::size_t kBlock = 4096 / sizeof(Wide);
   const auto term = [&](std::size_t index, std::size_t start) {
-    return reinterpret_cast<const Stored*>(task.terms[index]) + start;
+    return reinterpret_cast<const Stored*>(arguments.terms[index]) + start;
   };
-  const std::size_t last = task.terms.size() - 1;
-  auto* out = reinterpret_cast<Stored*>(task.out);
+  const std::size_t last = arguments.terms.size() - 1;
+  auto* out = reinterpret_cast<Stored*>(arguments.out);
 
   if (last == 1) {
     const Stored* first = term(0, 0);
     const Stored* second = term(1, 0);
-    const std::size_t count = task.count;
+    const std::size_t count = arguments.count;
     ISOGRAD_INDEPENDENT_ITERATIONS
     for (std::size_t i = 0; i < count; ++i) {
       out[i] = Stored(finish(combine(Wide(first[i]), Wide(second[i]))));
@@ -55,8 +55,8 @@ ISOGRAD_INLINE void fold(const Task& task, Combine combine, Finish finish) {
     return;
   }
   std::array<Wide, kBlock> partial;
-  for (std::size_t start = 0; start < task.count; start += kBlock) {
-    const std::size_t length = std::min(kBlock, task.count - start);
+  for (std::size_t start = 0; start < arguments.count; start += kBlock) {
+    const std::size_t length = std::min(kBlock, arguments.count - start);
     const Stored* first = term(0, start);
     for (std::size_t i = 0; i < length; ++i) {
       partial[i] = Wide(first[i]);
@@ -77,86 +77,88 @@ constexpr auto kUnchanged = [](auto value) { return value; };
 
 /// A NaN wins, as in `at::minimum`.
 template <typename Stored, typename Wide>
-ISOGRAD_INLINE void fold_extreme(const Task& task) {
+ISOGRAD_INLINE void fold_extreme(const FoldArguments& arguments) {
   // NOLINTBEGIN(misc-redundant-expression)
-  if (task.reduction.op == ReduceOp::Min) {
-    fold<Stored, Wide>(task, [](Wide a, Wide b) { return a < b || a != a ? a : b; }, kUnchanged);
+  if (arguments.reduction.op == ReduceOp::Min) {
+    fold<Stored, Wide>(
+        arguments, [](Wide a, Wide b) { return a < b || a != a ? a : b; }, kUnchanged);
   } else {
-    fold<Stored, Wide>(task, [](Wide a, Wide b) { return a > b || a != a ? a : b; }, kUnchanged);
+    fold<Stored, Wide>(
+        arguments, [](Wide a, Wide b) { return a > b || a != a ? a : b; }, kUnchanged);
   }
   // NOLINTEND(misc-redundant-expression)
 }
 
 template <typename Stored, typename Wide>
-ISOGRAD_INLINE void fold_floats(const Task& task) {
-  const ReduceOp op = task.reduction.op;
-  const Wide divisor = op == ReduceOp::Average ? static_cast<Wide>(task.reduction.divisor) : 1;
+ISOGRAD_INLINE void fold_floats(const FoldArguments& arguments) {
+  const ReduceOp op = arguments.reduction.op;
+  const Wide divisor = op == ReduceOp::Average ? static_cast<Wide>(arguments.reduction.divisor) : 1;
   int exponent = 0;
   if (op == ReduceOp::Product) {
-    fold<Stored, Wide>(task, std::multiplies<Wide>(), kUnchanged);
+    fold<Stored, Wide>(arguments, std::multiplies<Wide>(), kUnchanged);
   } else if (op == ReduceOp::Min || op == ReduceOp::Max) {
-    fold_extreme<Stored, Wide>(task);
+    fold_extreme<Stored, Wide>(arguments);
   } else if (std::frexp(divisor, &exponent) == Wide(0.5)) {
     // The reciprocal of a power of two is exact, and multiplying is faster.
-    fold<Stored, Wide>(task, std::plus<Wide>(),
+    fold<Stored, Wide>(arguments, std::plus<Wide>(),
                        [factor = 1 / divisor](Wide x) { return x * factor; });
   } else {
-    fold<Stored, Wide>(task, std::plus<Wide>(), [divisor](Wide x) { return x / divisor; });
+    fold<Stored, Wide>(arguments, std::plus<Wide>(), [divisor](Wide x) { return x / divisor; });
   }
 }
 
 /// Signed integers are combined as unsigned ones, which wrap around, except for their order.
 template <typename Signed>
-ISOGRAD_INLINE void fold_integers(const Task& task, at::ScalarType signed_dtype,
+ISOGRAD_INLINE void fold_integers(const FoldArguments& arguments, at::ScalarType signed_dtype,
                                   at::ScalarType dtype) {
   using Bits = std::make_unsigned_t<Signed>;
   using Wide = std::common_type_t<Bits, unsigned>;
-  switch (task.reduction.op) {
+  switch (arguments.reduction.op) {
     case ReduceOp::Product:
-      return fold<Bits, Wide>(task, std::multiplies<Wide>(), kUnchanged);
+      return fold<Bits, Wide>(arguments, std::multiplies<Wide>(), kUnchanged);
     case ReduceOp::BitAnd:
-      return fold<Bits, Bits>(task, std::bit_and<Bits>(), kUnchanged);
+      return fold<Bits, Bits>(arguments, std::bit_and<Bits>(), kUnchanged);
     case ReduceOp::BitOr:
-      return fold<Bits, Bits>(task, std::bit_or<Bits>(), kUnchanged);
+      return fold<Bits, Bits>(arguments, std::bit_or<Bits>(), kUnchanged);
     case ReduceOp::BitXor:
-      return fold<Bits, Bits>(task, std::bit_xor<Bits>(), kUnchanged);
+      return fold<Bits, Bits>(arguments, std::bit_xor<Bits>(), kUnchanged);
     case ReduceOp::Min:
     case ReduceOp::Max:
-      return dtype == signed_dtype ? fold_extreme<Signed, Signed>(task)
-                                   : fold_extreme<Bits, Bits>(task);
+      return dtype == signed_dtype ? fold_extreme<Signed, Signed>(arguments)
+                                   : fold_extreme<Bits, Bits>(arguments);
     default:
-      return fold<Bits, Bits>(task, std::plus<Bits>(), kUnchanged);
+      return fold<Bits, Bits>(arguments, std::plus<Bits>(), kUnchanged);
   }
 }
 
-ISOGRAD_FOR_EACH_CPU void fold_common(const Task& task, at::ScalarType dtype) {
+ISOGRAD_FOR_EACH_CPU void fold_common(const FoldArguments& arguments, at::ScalarType dtype) {
   switch (dtype) {
     case at::kFloat:
-      return fold_floats<float, float>(task);
+      return fold_floats<float, float>(arguments);
     case at::kDouble:
-      return fold_floats<double, double>(task);
+      return fold_floats<double, double>(arguments);
     case at::kHalf:
-      return fold_floats<c10::Half, float>(task);
+      return fold_floats<c10::Half, float>(arguments);
     default:
-      return fold_floats<c10::BFloat16, float>(task);
+      return fold_floats<c10::BFloat16, float>(arguments);
   }
 }
 
 template <typename Stored, typename Wide>
-void multiply_complex(const Task& task) {
-  fold<c10::complex<Stored>, c10::complex<Wide>>(task, std::multiplies<>(), kUnchanged);
+void multiply_complex(const FoldArguments& arguments) {
+  fold<c10::complex<Stored>, c10::complex<Wide>>(arguments, std::multiplies<>(), kUnchanged);
 }
 
-void fold_complex(Task task, at::ScalarType dtype) {
-  if (task.reduction.op != ReduceOp::Product) {
-    task.count *= 2;
-    fold_common(task, c10::toRealValueType(dtype));
+void fold_complex(FoldArguments arguments, at::ScalarType dtype) {
+  if (arguments.reduction.op != ReduceOp::Product) {
+    arguments.count *= 2;
+    fold_common(arguments, c10::toRealValueType(dtype));
   } else if (dtype == at::kComplexHalf) {
-    multiply_complex<c10::Half, float>(task);
+    multiply_complex<c10::Half, float>(arguments);
   } else if (dtype == at::kComplexFloat) {
-    multiply_complex<float, float>(task);
+    multiply_complex<float, float>(arguments);
   } else {
-    multiply_complex<double, double>(task);
+    multiply_complex<double, double>(arguments);
   }
 }
 
@@ -222,23 +224,23 @@ void reduce_terms(std::span<const std::byte* const> terms, std::byte* out, std::
   if (dtype == at::kBool && reduction.op == ReduceOp::Sum) {
     reduction.op = ReduceOp::BitOr;
   }
-  const Task task{terms, out, count, reduction};
+  const FoldArguments arguments{terms, out, count, reduction};
   if (c10::isComplexType(dtype)) {
-    fold_complex(task, dtype);
+    fold_complex(arguments, dtype);
   } else if (dtype == at::kFloat8_e4m3fn) {
-    fold_floats<c10::Float8_e4m3fn, float>(task);
+    fold_floats<c10::Float8_e4m3fn, float>(arguments);
   } else if (dtype == at::kFloat8_e5m2) {
-    fold_floats<c10::Float8_e5m2, float>(task);
+    fold_floats<c10::Float8_e5m2, float>(arguments);
   } else if (c10::isFloatingType(dtype)) {
-    fold_common(task, dtype);
+    fold_common(arguments, dtype);
   } else if (c10::elementSize(dtype) == 1) {
-    fold_integers<std::int8_t>(task, at::kChar, dtype);
+    fold_integers<std::int8_t>(arguments, at::kChar, dtype);
   } else if (c10::elementSize(dtype) == 2) {
-    fold_integers<std::int16_t>(task, at::kShort, dtype);
+    fold_integers<std::int16_t>(arguments, at::kShort, dtype);
   } else if (c10::elementSize(dtype) == 4) {
-    fold_integers<std::int32_t>(task, at::kInt, dtype);
+    fold_integers<std::int32_t>(arguments, at::kInt, dtype);
   } else {
-    fold_integers<std::int64_t>(task, at::kLong, dtype);
+    fold_integers<std::int64_t>(arguments, at::kLong, dtype);
   }
 }
 

@@ -22,23 +22,23 @@ namespace {
 /// The communicator's ranks on each host, in order.
 using Hosts = std::vector<std::vector<int>>;
 
-struct Seat {
+struct HostPosition {
   int host = 0;
-  int place = 0;
+  int local_rank = 0;
 };
 
-std::vector<Seat> seats_of(const Hosts& hosts, int size) {
-  std::vector<Seat> seats(size);
+std::vector<HostPosition> positions_of(const Hosts& hosts, int size) {
+  std::vector<HostPosition> positions(size);
   for (int host = 0; host < std::ssize(hosts); ++host) {
-    for (int place = 0; place < std::ssize(hosts[host]); ++place) {
-      seats[hosts[host][place]] = {host, place};
+    for (int local_rank = 0; local_rank < std::ssize(hosts[host]); ++local_rank) {
+      positions[hosts[host][local_rank]] = {host, local_rank};
     }
   }
-  return seats;
+  return positions;
 }
 
 /// For a stage of a call whose signatures have been compared.
-CollectiveCall stage(CollectiveCall call, at::ScalarType dtype, int root = 0) {
+CollectiveCall layer_call(CollectiveCall call, at::ScalarType dtype, int root = 0) {
   call.signature.dtype = dtype;
   call.signature.root = root;
   return call;
@@ -54,8 +54,8 @@ class LayeredTransport final : public Transport {
   LayeredTransport(const GroupInfo& info, Hosts hosts, std::unique_ptr<Transport> within,
                    std::unique_ptr<Transport> between, std::unique_ptr<Transport> flat)
       : hosts_(std::move(hosts)),
-        seats_(seats_of(hosts_, info.size())),
-        own_(seats_[info.rank]),
+        positions_(positions_of(hosts_, info.size())),
+        own_(positions_[info.rank]),
         within_(std::move(within)),
         between_(std::move(between)),
         flat_(std::move(flat)) {}
@@ -76,15 +76,15 @@ class LayeredTransport final : public Transport {
 
   void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
     barrier(call);
-    const Seat root = seats_[call.signature.root];
+    const HostPosition root = positions_[call.signature.root];
     if (root.host == own_.host) {
-      within_->broadcast(stage(call, data.scalar_type(), root.place), data);
+      within_->broadcast(layer_call(call, data.scalar_type(), root.local_rank), data);
     }
     if (between_) {
-      between_->broadcast(stage(call, data.scalar_type(), root.host), data);
+      between_->broadcast(layer_call(call, data.scalar_type(), root.host), data);
     }
     if (root.host != own_.host) {
-      hand_round(call, data);
+      broadcast_from_leader(call, data);
     }
   }
 
@@ -92,7 +92,7 @@ class LayeredTransport final : public Transport {
                   Reduction reduction) override {
     barrier(call);
     const at::Tensor wide = contiguous_as(data, widened(data.scalar_type()));
-    const CollectiveCall sum = stage(call, wide.scalar_type());
+    const CollectiveCall sum = layer_call(call, wide.scalar_type());
     within_->all_reduce(sum, wide, partial(reduction));
     if (between_) {
       between_->all_reduce(sum, wide, reduction);
@@ -100,14 +100,14 @@ class LayeredTransport final : public Transport {
         copy_values(data, wide);
       }
     }
-    hand_round(call, data);
+    broadcast_from_leader(call, data);
   }
 
   void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
     barrier(call);
     const at::Tensor terms = contiguous_as(input, widened(input.scalar_type()));
-    const CollectiveCall sum = stage(call, terms.scalar_type());
+    const CollectiveCall sum = layer_call(call, terms.scalar_type());
     const at::Tensor sums = at::empty({between_ ? terms.numel() : 0}, terms.scalar_type());
     std::vector<std::int64_t> starts(counts.size());
     std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), std::int64_t{0});
@@ -120,13 +120,13 @@ class LayeredTransport final : public Transport {
     std::int64_t own_start = 0;
     for (int host = 0; host < std::ssize(hosts_); ++host) {
       for (const int rank : hosts_[host]) {
-        if (rank == hosts_[own_.host][own_.place]) {
+        if (rank == hosts_[own_.host][own_.local_rank]) {
           own_start = host_counts[host];
         }
         if (counts[rank] > 0) {
-          parts.front().push_back(run_of(terms, starts[rank], counts[rank]));
+          parts.front().push_back(span_of(terms, starts[rank], counts[rank]));
           if (between_) {
-            own.push_back(run_of(sums, placed, counts[rank]));
+            own.push_back(span_of(sums, placed, counts[rank]));
           }
         }
         placed += counts[rank];
@@ -139,8 +139,8 @@ class LayeredTransport final : public Transport {
     if (between_) {
       between_->reduce_scatter(sum, block, sums, host_counts, reduction);
     }
-    hand_round(call, block);
-    if (counts[hosts_[own_.host][own_.place]] > 0) {
+    broadcast_from_leader(call, block);
+    if (counts[hosts_[own_.host][own_.local_rank]] > 0) {
       copy_values(output, flat_view(block, own_start, output.sizes()));
     }
   }
@@ -153,23 +153,24 @@ class LayeredTransport final : public Transport {
       return;
     }
     // Gloo gathers blocks of one size, so each host fills one that fits the fullest.
-    const std::int64_t places = std::ssize(std::ranges::max(hosts_, {}, &std::vector<int>::size));
+    const std::int64_t ranks_per_host =
+        std::ssize(std::ranges::max(hosts_, {}, &std::vector<int>::size));
     const auto slot_of = [&](int rank) {
-      return (seats_[rank].host * places) + seats_[rank].place;
+      return (positions_[rank].host * ranks_per_host) + positions_[rank].local_rank;
     };
-    bool is_in_order = std::ssize(seats_) == std::ssize(hosts_) * places;
-    for (int rank = 0; rank < std::ssize(seats_); ++rank) {
+    bool is_in_order = std::ssize(positions_) == std::ssize(hosts_) * ranks_per_host;
+    for (int rank = 0; rank < std::ssize(positions_); ++rank) {
       is_in_order = is_in_order && slot_of(rank) == rank;
     }
-    const at::Tensor block = at::zeros({places * count}, input.scalar_type());
+    const at::Tensor block = at::zeros({ranks_per_host * count}, input.scalar_type());
     within_->all_gather(call, block, input);
     const at::Tensor all =
         is_in_order ? output : at::empty({std::ssize(hosts_) * block.numel()}, input.scalar_type());
     if (between_) {
       between_->all_gather(call, all, block);
     }
-    hand_round(call, all);
-    for (int rank = 0; rank < std::ssize(seats_) && !is_in_order; ++rank) {
+    broadcast_from_leader(call, all);
+    for (int rank = 0; rank < std::ssize(positions_) && !is_in_order; ++rank) {
       copy_values(flat_view(output, rank * count, {count}),
                   flat_view(all, slot_of(rank) * count, {count}));
     }
@@ -182,21 +183,21 @@ class LayeredTransport final : public Transport {
   }
 
  private:
-  static ByteSpan run_of(const at::Tensor& tensor, std::int64_t start, std::int64_t count) {
+  static ByteSpan span_of(const at::Tensor& tensor, std::int64_t start, std::int64_t count) {
     return {static_cast<std::byte*>(tensor.data_ptr()) + (start * tensor.itemsize()),
             count * tensor.itemsize()};
   }
 
   /// Gives the host's other ranks the leader's values.
-  void hand_round(const CollectiveCall& call, const at::Tensor& data) {
+  void broadcast_from_leader(const CollectiveCall& call, const at::Tensor& data) {
     if (hosts_[own_.host].size() > 1) {
-      within_->broadcast(stage(call, data.scalar_type()), data);
+      within_->broadcast(layer_call(call, data.scalar_type()), data);
     }
   }
 
   const Hosts hosts_;
-  const std::vector<Seat> seats_;
-  const Seat own_;
+  const std::vector<HostPosition> positions_;
+  const HostPosition own_;
   const std::unique_ptr<Transport> within_;
   /// Null except on a leader.
   const std::unique_ptr<Transport> between_;
@@ -224,20 +225,20 @@ GroupInfo layer_of(const std::shared_ptr<const GroupInfo>& info, const std::stri
           .members = c10::fmap(ranks, [&](int rank) { return info->members[rank]; }),
           .rank = static_cast<int>(std::ranges::find(ranks, info->rank) - ranks.begin()),
           .timeout = info->timeout,
-          .whole = info};
+          .parent = info};
 }
 
 }  // namespace
 
 std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const GroupInfo>& info,
                                                   std::shared_ptr<GlooGroup> gloo,
-                                                  const std::shared_ptr<Host>& host,
+                                                  const std::shared_ptr<ShmHost>& host,
                                                   std::size_t chunk_bytes) {
   Hosts hosts = find_hosts(*info);
   if (hosts.size() == 1 || hosts.size() == info->members.size()) {
     return nullptr;
   }
-  const Seat own = seats_of(hosts, info->size())[info->rank];
+  const HostPosition own = positions_of(hosts, info->size())[info->rank];
   const auto segment = ShmSegment::connect(layer_of(info, text("host ", own.host), hosts[own.host]),
                                            host, chunk_bytes);
   const auto verdicts =
@@ -245,9 +246,9 @@ std::unique_ptr<Transport> make_layered_transport(const std::shared_ptr<const Gr
   if (!std::ranges::all_of(verdicts, &std::string::empty)) {
     return nullptr;
   }
-  const GlooOptions options{.trusts_the_caller = true};
+  const GlooOptions options{.caller_compares_signatures = true};
   std::unique_ptr<Transport> between;
-  if (own.place == 0) {
+  if (own.local_rank == 0) {
     const auto leaders = c10::fmap(hosts, [](const std::vector<int>& ranks) { return ranks[0]; });
     between = make_gloo_transport(std::make_shared<GlooGroup>(layer_of(info, "leaders", leaders)),
                                   options);

@@ -33,37 +33,38 @@ void P2P::check(Direction direction, const at::Tensor& tensor, int peer, int tag
   }
 }
 
-P2P::Order P2P::prepare(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+P2P::PreparedTransfer P2P::prepare(Direction direction, const at::Tensor& tensor, int peer,
+                                   int tag) {
   check(direction, tensor, peer, tag);
-  Order order{.transfer = {.direction = direction, .peer = peer, .tag = tag}};
-  order.completion = std::make_shared<Completion>(job_, need_of(order.transfer));
-  direction == Direction::Send ? prepare_send(order, tensor) : prepare_receive(order, tensor);
-  return order;
+  PreparedTransfer prepared{.transfer = {.direction = direction, .peer = peer, .tag = tag}};
+  prepared.completion = std::make_shared<Completion>(job_, target_of(prepared.transfer));
+  direction == Direction::Send ? prepare_send(prepared, tensor) : prepare_receive(prepared, tensor);
+  return prepared;
 }
 
-void P2P::prepare_send(Order& order, const at::Tensor& tensor) {
-  order.transfer.data = tensor.is_cpu()
-                            ? contiguous(alias_of(tensor))
-                            : order.source.emplace(tensor, HostCopy::Start::WithValues).host();
-  counters_.count_send(info_->members[order.transfer.peer]);
-  order.transfer.finish = [completion = order.completion, traffic = traffic_](
-                              int other, const std::exception_ptr& error) {
+void P2P::prepare_send(PreparedTransfer& prepared, const at::Tensor& tensor) {
+  prepared.transfer.data =
+      tensor.is_cpu() ? contiguous(alias_of(tensor))
+                      : prepared.source.emplace(tensor, HostCopy::Start::WithValues).host();
+  counters_.count_send(info_->members[prepared.transfer.peer]);
+  prepared.transfer.finish = [completion = prepared.completion, traffic = traffic_](
+                                 int other, const std::exception_ptr& error) {
     ++(*traffic)[other].sent;
     completion->finish(error, other);
   };
 }
 
-void P2P::prepare_receive(Order& order, const at::Tensor& tensor) {
+void P2P::prepare_receive(PreparedTransfer& prepared, const at::Tensor& tensor) {
   at::Tensor own = alias_of(tensor);
   if (!tensor.is_cpu()) {
     HostCopy copy(tensor, HostCopy::Start::Blank);
     own = copy.host();
-    order.completion->on_wait([copy = std::move(copy)]() mutable { copy.deliver(); });
+    prepared.completion->on_wait([copy = std::move(copy)]() mutable { copy.deliver(); });
   }
-  order.transfer.data = contiguous(own);
-  counters_.count_receive(order.transfer.peers(*info_));
-  order.transfer.finish = [completion = order.completion, own, data = order.transfer.data,
-                           traffic = traffic_](int other, const std::exception_ptr& error) {
+  prepared.transfer.data = contiguous(own);
+  counters_.count_receive(prepared.transfer.peers(*info_));
+  prepared.transfer.finish = [completion = prepared.completion, own, data = prepared.transfer.data,
+                              traffic = traffic_](int other, const std::exception_ptr& error) {
     if (!error) {
       if (!data.is_same(own)) {
         copy_values(own, data);
@@ -74,7 +75,7 @@ void P2P::prepare_receive(Order& order, const at::Tensor& tensor) {
   };
 }
 
-std::function<WaitTarget()> P2P::need_of(const Transfer& transfer) const {
+std::function<WaitTarget()> P2P::target_of(const Transfer& transfer) const {
   const bool sending = transfer.direction == Direction::Send;
   // The other rank must start one more call than those that have been matched. Zero needs nothing.
   std::uint64_t count = 0;
@@ -94,42 +95,43 @@ std::function<WaitTarget()> P2P::need_of(const Transfer& transfer) const {
 }
 
 int P2P::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
-  Order order = prepare(direction, tensor, peer, tag);
-  if (const CompletionPtr earlier = outbox_.last_pending();
+  PreparedTransfer prepared = prepare(direction, tensor, peer, tag);
+  if (const CompletionPtr earlier = device_sends_.last_pending();
       earlier && direction == Direction::Send) {
     earlier->settle();
   }
-  if (order.source) {
-    order.source->await();
+  if (prepared.source) {
+    prepared.source->await();
   }
   {
-    Wait wait(*job_, info_->timeout, [&] { return order.completion->need(); });
-    transport_->drive(std::move(order.transfer), [&] { wait.watch(); });
+    Wait wait(*job_, info_->timeout, [&] { return prepared.completion->wait_target(); });
+    transport_->drive(std::move(prepared.transfer), [&] { wait.watch(); });
   }
-  order.completion->wait();
-  return order.completion->peer();
+  prepared.completion->wait();
+  return prepared.completion->peer();
 }
 
 CompletionPtr P2P::start(Direction direction, const at::Tensor& tensor, int peer, int tag) {
-  Order order = prepare(direction, tensor, peer, tag);
-  CompletionPtr completion = order.completion;
+  PreparedTransfer prepared = prepare(direction, tensor, peer, tag);
+  CompletionPtr completion = prepared.completion;
   const bool sending = direction == Direction::Send;
-  if (sending && ((order.source && has_streams(tensor.device())) || outbox_.last_pending())) {
-    const auto post = [this, order = std::move(order)] {
+  if (sending &&
+      ((prepared.source && has_streams(tensor.device())) || device_sends_.last_pending())) {
+    const auto post = [this, prepared = std::move(prepared)] {
       try {
-        if (order.source) {
-          order.source->await();
+        if (prepared.source) {
+          prepared.source->await();
         }
       } catch (const std::exception&) {
-        order.transfer.finish(order.transfer.peer, std::current_exception());
+        prepared.transfer.finish(prepared.transfer.peer, std::current_exception());
         return;
       }
-      transport_->start(order.transfer);
+      transport_->start(prepared.transfer);
     };
-    outbox_.push(post,
-                 std::make_shared<Completion>(job_, [] { return WaitTarget{.call = "send"}; }));
+    device_sends_.push(
+        post, std::make_shared<Completion>(job_, [] { return WaitTarget{.call = "send"}; }));
   } else {
-    transport_->start(std::move(order.transfer));
+    transport_->start(std::move(prepared.transfer));
   }
   if (sending && !completion->done()) {
     const std::scoped_lock lock(sends_mutex_);

@@ -32,7 +32,7 @@ class P2P {
     std::atomic<std::uint64_t> sent{0};
     std::atomic<std::uint64_t> received{0};
   };
-  struct Order {
+  struct PreparedTransfer {
     Transfer transfer;
     /// The transfer finishes it.
     CompletionPtr completion;
@@ -41,10 +41,11 @@ class P2P {
   };
 
   void check(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag) const;
-  Order prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
-  void prepare_send(Order& order, const at::Tensor& tensor);
-  void prepare_receive(Order& order, const at::Tensor& tensor);
-  [[nodiscard]] std::function<WaitTarget()> need_of(const Transfer& transfer) const;
+  PreparedTransfer prepare(Transfer::Direction direction, const at::Tensor& tensor, int peer,
+                           int tag);
+  void prepare_send(PreparedTransfer& prepared, const at::Tensor& tensor);
+  void prepare_receive(PreparedTransfer& prepared, const at::Tensor& tensor);
+  [[nodiscard]] std::function<WaitTarget()> target_of(const Transfer& transfer) const;
 
   const std::shared_ptr<Job> job_;
   /// Shared with completions, which may outlive the communicator.
@@ -57,7 +58,7 @@ class P2P {
   // These have threads, which use the members above.
   const std::unique_ptr<P2PTransport> transport_;
   /// Sends that wait for a device, and those made after them, which may not overtake.
-  CallQueue outbox_;
+  CallQueue device_sends_;
 };
 
 }  // namespace isograd

@@ -33,11 +33,11 @@ struct GroupInfo {
   int rank = 0;
   Milliseconds timeout{};
   /// Null unless these are the ranks of one layer of a communicator, whose calls are that one's.
-  std::shared_ptr<const GroupInfo> whole;
+  std::shared_ptr<const GroupInfo> parent;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
-  [[nodiscard]] WaitTarget need(const CollectiveCall& call) const {
-    const GroupInfo& info = whole ? *whole : *this;
+  [[nodiscard]] WaitTarget wait_target(const CollectiveCall& call) const {
+    const GroupInfo& info = parent ? *parent : *this;
     return {.call = call.name(), .comm = info.id, .ranks = info.members, .count = call.number};
   }
 };

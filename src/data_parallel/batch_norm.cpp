@@ -25,7 +25,7 @@ struct SavedCommunicator : torch::CustomClassHolder {
 struct SumOverRanks : autograd::Function<SumOverRanks> {
   static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& term,
                             const std::shared_ptr<Communicator>& comm) {
-    context->saved_data["channel"] =
+    context->saved_data["communicator"] =
         at::IValue::make_capsule(c10::make_intrusive<SavedCommunicator>(comm));
     at::Tensor sum = term.clone(at::MemoryFormat::Contiguous);
     comm->run(Operation::all_reduce(sum, ReduceOp::Sum), "the statistics of SyncBatchNorm");
@@ -34,7 +34,7 @@ struct SumOverRanks : autograd::Function<SumOverRanks> {
 
   static autograd::variable_list backward(autograd::AutogradContext* context,
                                           const autograd::variable_list& gradients) {
-    const auto saved = context->saved_data["channel"].toCapsule();
+    const auto saved = context->saved_data["communicator"].toCapsule();
     return {apply(gradients[0], static_cast<const SavedCommunicator&>(*saved).comm), {}};
   }
 };

@@ -10,19 +10,19 @@
 namespace isograd {
 
 /// A tensor of its own on `tensor`'s memory. Writes to it bump no version counter, and dropping it
-/// never needs Python's lock, as dropping a tensor that Python has seen does. A lazy tensor has no
+/// never needs the GIL, as dropping a tensor that Python has seen does. A lazy tensor has no
 /// memory, and is returned as it is.
 at::Tensor alias_of(const at::Tensor& tensor);
 
-/// As `alias_of`, for the elements of a plain tensor from `begin` on, in a shape of `sizes`.
+/// As `alias_of`, for the elements of a contiguous tensor from `begin` on, in a shape of `sizes`.
 at::Tensor flat_view(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes);
 
 /// Whether the elements lie in row-major order, as they are to be read.
 bool is_contiguous(const at::Tensor& tensor);
 at::Tensor contiguous_copy(const at::Tensor& tensor);
-/// `tensor` if it is plain, and otherwise a plain copy.
+/// `tensor` if it is contiguous, and otherwise a contiguous copy.
 at::Tensor contiguous(const at::Tensor& tensor);
-/// A plain alias or copy with elements of `dtype`, of a tensor that may be sparse.
+/// A contiguous alias or copy with elements of `dtype`, of a tensor that may be sparse.
 at::Tensor contiguous_as(const at::Tensor& tensor, at::ScalarType dtype);
 
 /// float32 for the narrower floats, and `dtype` itself for any other.

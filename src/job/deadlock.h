@@ -32,11 +32,11 @@ struct WaitTarget {
 
 /// Whether a rank with `progress` on the need's communicator has yet to do what `waiter` needs of
 /// it.
-bool is_behind(const Progress& progress, int waiter, const WaitTarget& need);
+bool is_behind(const Progress& progress, int waiter, const WaitTarget& target);
 
 /// A snapshot of a blocked thread.
-struct Blockage {
-  WaitTarget need;
+struct BlockedThread {
+  WaitTarget target;
   /// By communicator. Holds only the communicators that this thread used last, since another thread
   /// could advance the others.
   std::map<std::string, Progress> progress;
@@ -46,6 +46,6 @@ struct Blockage {
 ///
 /// The snapshots need not be simultaneous: a rank cannot leave its call before the next rank of the
 /// cycle has left its own, so a cycle among old snapshots still stands.
-std::optional<std::string> find_deadlock(const std::map<int, Blockage>& blocked, int start);
+std::optional<std::string> find_deadlock(const std::map<int, BlockedThread>& blocked, int start);
 
 }  // namespace isograd

@@ -38,17 +38,17 @@ void Job::leave() {
 
 void Job::introduce() {
   const std::string here = host_identity();
-  std::string card = text(address(), " ", monitor_ ? monitor_->endpoint().port : 0, " ", here, " ",
-                          std::quoted(host_name()));
+  std::string introduction = text(address(), " ", monitor_ ? monitor_->endpoint().port : 0, " ",
+                                  here, " ", std::quoted(host_name()));
   for (const int cpu : allowed_cpus()) {
-    card += text(" ", cpu);
+    introduction += text(" ", cpu);
   }
 
-  const std::vector<std::string> cards = exchange("introduction", everyone(), card);
+  const std::vector<std::string> introductions = exchange("introduction", everyone(), introduction);
   std::vector<Endpoint> endpoints(size());
   std::set<int> cpus;
   for (int rank = 0; rank < size(); ++rank) {
-    std::istringstream fields(cards[rank]);
+    std::istringstream fields(introductions[rank]);
     std::string identity;
     fields >> endpoints[rank].address >> endpoints[rank].port >> identity >>
         std::quoted(hosts_[rank]);
@@ -90,7 +90,7 @@ std::vector<std::string> Job::exchange(const std::string& key, const std::vector
             [&] { return WaitTarget{.call = call, .comm = key, .ranks = members}; });
   std::optional<Deadline> relay;
   while (!ready(Wait::kPoll)) {
-    // The hub sends the values before the news that a member went after receiving them.
+    // The coordinator sends the values before the news that a member went after receiving them.
     const auto gone = std::ranges::find_if(
         members, [&](int rank) { return status().presence(rank) != Presence::Here; });
     if (gone != members.end() && !ready({})) {
@@ -125,7 +125,8 @@ std::exception_ptr Job::give_up(Fault fault, std::string message) noexcept {
 }
 
 void Job::fail_without(int rank, const std::string& call) {
-  // A transport can see a rank go before the failure that made it go has come through the hub.
+  // A transport can see a rank go before the failure that made it go has come through the
+  // coordinator.
   const Deadline news(kNewsDelay);
   while (status().presence(rank) == Presence::Here && !status().failed() && !news.passed()) {
     std::this_thread::sleep_for(Milliseconds(1));
@@ -145,7 +146,8 @@ void Job::fail_without(int rank, const std::string& call) {
     const auto [event, remedy] = fate(rank);
     fail(Fault::Peer, text(event, " while rank ", rank_, " needed it for ", call, remedy));
   }
-  // A death is the likelier cause, and a dead hub may have kept the news of it from this rank.
+  // A death is the likelier cause, and a dead coordinator may have kept the news of it from this
+  // rank.
   for (int other = 0; other < size(); ++other) {
     if (is_dead(status().presence(other))) {
       const auto [event, remedy] = fate(other);
@@ -161,13 +163,13 @@ void Job::announce(std::string key, std::string warning) {
   monitor_ ? monitor_->announce(std::move(key), std::move(warning)) : warn(warning);
 }
 
-std::optional<LastCall> Job::last_call_if_behind(const WaitTarget& need, int waiter) {
+std::optional<LastCall> Job::last_call_if_behind(const WaitTarget& target, int waiter) {
   const char* name = "init";
   Clock::time_point time;
-  const std::scoped_lock lock(ledgers_mutex_);
-  for (const CallCounters* counters : ledgers_) {
-    const std::scoped_lock ledger_lock(counters->mutex_);
-    if (counters->comm_ == need.comm && !is_behind(counters->progress_, waiter, need)) {
+  const std::scoped_lock lock(counters_mutex_);
+  for (const CallCounters* counters : counters_) {
+    const std::scoped_lock counters_lock(counters->mutex_);
+    if (counters->comm_ == target.comm && !is_behind(counters->progress_, waiter, target)) {
       return std::nullopt;
     }
     if (counters->last_time_ > time) {
@@ -177,30 +179,30 @@ std::optional<LastCall> Job::last_call_if_behind(const WaitTarget& need, int wai
   }
   const auto age = std::chrono::round<std::chrono::seconds>(Clock::now() - time);
   return LastCall{
-      text("its last call was ", name, ledgers_.empty() ? "" : text(", ", age.count(), " s ago")),
+      text("its last call was ", name, counters_.empty() ? "" : text(", ", age.count(), " s ago")),
       static_cast<std::uint64_t>(time.time_since_epoch().count())};
 }
 
-void Job::report_blocked(WaitTarget need) {
-  Blockage blockage{.need = std::move(need)};
-  const std::scoped_lock lock(ledgers_mutex_);
-  for (const CallCounters* counters : ledgers_) {
-    const std::scoped_lock ledger_lock(counters->mutex_);
+void Job::report_blocked(WaitTarget target) {
+  BlockedThread blocked_thread{.target = std::move(target)};
+  const std::scoped_lock lock(counters_mutex_);
+  for (const CallCounters* counters : counters_) {
+    const std::scoped_lock counters_lock(counters->mutex_);
     if (counters->user_ == acting_thread()) {
-      blockage.progress[counters->comm_] = counters->progress_;
+      blocked_thread.progress[counters->comm_] = counters->progress_;
     }
   }
-  monitor_->report(std::move(blockage));
+  monitor_->report(std::move(blocked_thread));
 }
 
 CallCounters::CallCounters(Job& job, std::string comm) : job_(job), comm_(std::move(comm)) {
-  const std::scoped_lock lock(job_.ledgers_mutex_);
-  job_.ledgers_.insert(this);
+  const std::scoped_lock lock(job_.counters_mutex_);
+  job_.counters_.insert(this);
 }
 
 CallCounters::~CallCounters() {
-  const std::scoped_lock lock(job_.ledgers_mutex_);
-  job_.ledgers_.erase(this);
+  const std::scoped_lock lock(job_.counters_mutex_);
+  job_.counters_.erase(this);
 }
 
 void CallCounters::note(const char* name) {

@@ -64,8 +64,8 @@ class Job {
 
   void introduce();
   void leave();
-  std::optional<LastCall> last_call_if_behind(const WaitTarget& need, int waiter);
-  void report_blocked(WaitTarget need);
+  std::optional<LastCall> last_call_if_behind(const WaitTarget& target, int waiter);
+  void report_blocked(WaitTarget target);
 
   const int rank_;
   const Milliseconds timeout_;
@@ -75,8 +75,8 @@ class Job {
   std::vector<std::string> hosts_;
   std::vector<int> neighbours_;
   int host_cores_ = 1;
-  std::mutex ledgers_mutex_;
-  std::set<const CallCounters*> ledgers_;
+  std::mutex counters_mutex_;
+  std::set<const CallCounters*> counters_;
   AtExit at_exit_;
 };
 

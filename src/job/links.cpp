@@ -26,9 +26,9 @@ namespace {
 
 using asio::ip::tcp;
 
-constexpr std::uint32_t kStrangerLimit = 1U << 10;
+constexpr std::uint32_t kUntrustedMessageLimit = 1U << 10;
 constexpr std::uint32_t kMessageLimit = 64U << 20;
-constexpr std::chrono::seconds kTimeToEarnTrust{20};
+constexpr std::chrono::seconds kUntrustedLifetime{20};
 
 struct Link {
   Link(LinkId id, tcp::socket socket) : id(id), socket(std::move(socket)) {}
@@ -49,9 +49,9 @@ using LinkPtr = std::shared_ptr<Link>;
 }  // namespace
 
 // NOLINTBEGIN(misc-no-recursion): each completion handler starts the next operation.
-class Links::Engine {
+class Links::Impl {
  public:
-  Engine(const std::string& address, Handlers handlers) : handlers_(std::move(handlers)) {
+  Impl(const std::string& address, Handlers handlers) : handlers_(std::move(handlers)) {
     Listener listener = listen_on(address, 0);
     port_ = listener.port;
     hidden_.emplace(listener.socket.get());
@@ -165,7 +165,7 @@ class Links::Engine {
               close(id);
             }
           },
-          kTimeToEarnTrust);
+          kUntrustedLifetime);
       accept();
     });
   }
@@ -185,7 +185,7 @@ class Links::Engine {
     asio::async_read(link->socket, asio::buffer(&link->length, sizeof link->length),
                      [this, link](std::error_code error, std::size_t) {
                        const std::uint32_t length = ntohl(link->length);
-                       if (length > (link->trusted ? kMessageLimit : kStrangerLimit)) {
+                       if (length > (link->trusted ? kMessageLimit : kUntrustedMessageLimit)) {
                          error = asio::error::message_size;
                        }
                        if (usable(link, error)) {
@@ -251,49 +251,49 @@ class Links::Engine {
 // NOLINTEND(misc-no-recursion)
 
 Links::Links(const std::string& address, Handlers handlers)
-    : engine_(std::make_unique<Engine>(address, std::move(handlers))) {}
+    : impl_(std::make_unique<Impl>(address, std::move(handlers))) {}
 
 Links::~Links() {
   stop();
 }
 
 std::uint16_t Links::port() const {
-  return engine_->port();
+  return impl_->port();
 }
 
 std::uint64_t Links::traffic() const {
-  return engine_->traffic();
+  return impl_->traffic();
 }
 
 void Links::post(std::function<void()> action, Milliseconds delay) {
-  engine_->post(std::move(action), delay);
+  impl_->post(std::move(action), delay);
 }
 
 void Links::flush(Milliseconds limit) {
   auto promise = std::make_shared<std::promise<void>>();
   const std::future<void> flushed = promise->get_future();
-  post([this, promise] { engine_->when_flushed(promise); });
+  post([this, promise] { impl_->when_flushed(promise); });
   flushed.wait_for(limit);
 }
 
 void Links::stop() {
-  engine_->stop();
+  impl_->stop();
 }
 
 LinkId Links::dial(const std::string& address, std::uint16_t port) {
-  return engine_->dial(address, port);
+  return impl_->dial(address, port);
 }
 
 void Links::send(LinkId id, const std::string& message) {
-  engine_->send(id, message);
+  impl_->send(id, message);
 }
 
 void Links::trust(LinkId id) {
-  engine_->trust(id);
+  impl_->trust(id);
 }
 
 void Links::close(LinkId id) {
-  engine_->close(id);
+  impl_->close(id);
 }
 
 }  // namespace isograd

@@ -46,8 +46,8 @@ class Links {
   void close(LinkId id);
 
  private:
-  class Engine;
-  std::unique_ptr<Engine> engine_;
+  class Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace isograd

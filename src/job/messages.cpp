@@ -29,20 +29,21 @@ std::vector<int> unpack_ranks(const Json& runs, int size) {
   return ranks;
 }
 
-Json pack(const WaitTarget& need) {
-  return Json::array({need.call, need.comm, pack_ranks(need.ranks), need.counted, need.count});
+Json pack(const WaitTarget& target) {
+  return Json::array(
+      {target.call, target.comm, pack_ranks(target.ranks), target.counted, target.count});
 }
 
-WaitTarget unpack_need(const Json& packed, int size) {
+WaitTarget unpack_target(const Json& packed, int size) {
   return {packed.at(0), packed.at(1), unpack_ranks(packed.at(2), size), packed.at(3), packed.at(4)};
 }
 
-Json pack(const Blockage& blockage) {
-  return Json::array({pack(blockage.need), blockage.progress});
+Json pack(const BlockedThread& blocked_thread) {
+  return Json::array({pack(blocked_thread.target), blocked_thread.progress});
 }
 
-Blockage unpack_blockage(const Json& packed, int size) {
-  return {unpack_need(packed.at(0), size), packed.at(1)};
+BlockedThread unpack_blocked_thread(const Json& packed, int size) {
+  return {unpack_target(packed.at(0), size), packed.at(1)};
 }
 
 }  // namespace isograd

@@ -19,9 +19,9 @@ Json pack_ranks(const std::vector<int>& ranks);
 /// Keeps only ranks of a job of `size`.
 std::vector<int> unpack_ranks(const Json& runs, int size);
 
-Json pack(const WaitTarget& need);
-WaitTarget unpack_need(const Json& packed, int size);
-Json pack(const Blockage& blockage);
-Blockage unpack_blockage(const Json& packed, int size);
+Json pack(const WaitTarget& target);
+WaitTarget unpack_target(const Json& packed, int size);
+Json pack(const BlockedThread& blocked_thread);
+BlockedThread unpack_blocked_thread(const Json& packed, int size);
 
 }  // namespace isograd

@@ -24,9 +24,10 @@ const Status& Monitor::status() const {
   return protocol_->status;
 }
 
-std::future<bool> Monitor::attach(const Endpoint& hub) {
+std::future<bool> Monitor::attach(const Endpoint& coordinator) {
   auto admitted = std::make_shared<std::promise<bool>>();
-  protocol_->links.post([this, hub, admitted] { protocol_->attach(hub, admitted); });
+  protocol_->links.post(
+      [this, coordinator, admitted] { protocol_->attach(coordinator, admitted); });
   return admitted->get_future();
 }
 
@@ -57,13 +58,14 @@ void Monitor::fail(const Failure& failure) {
   }
 }
 
-void Monitor::report(std::optional<Blockage> blockage) {
-  protocol_->links.post([this, blockage = std::move(blockage)] { protocol_->report(blockage); });
+void Monitor::report(std::optional<BlockedThread> blocked_thread) {
+  protocol_->links.post(
+      [this, blocked_thread = std::move(blocked_thread)] { protocol_->report(blocked_thread); });
 }
 
-void Monitor::report_overdue(WaitTarget need, double seconds) {
+void Monitor::report_overdue(WaitTarget target, double seconds) {
   protocol_->links.post(
-      [this, need = std::move(need), seconds] { protocol_->report_overdue(need, seconds); });
+      [this, target = std::move(target), seconds] { protocol_->report_overdue(target, seconds); });
 }
 
 void Monitor::announce(std::string key, std::string warning) {

@@ -29,7 +29,7 @@ struct LastCall {
 
 /// What a monitor needs once start-up has ended.
 struct Roster {
-  /// By rank. With them, the next rank takes over when the hub goes.
+  /// By rank. With them, the next rank takes over when the coordinator goes.
   std::vector<Endpoint> endpoints;
   std::vector<std::string> hosts;
   Milliseconds peer_timeout{};
@@ -39,9 +39,9 @@ struct Roster {
 
 /// A rank's end of the job's control plane. Thread-safe.
 ///
-/// Each rank has a link to the hub, which is the lowest rank that has not gone. The hub passes on
-/// failures and departures, completes exchanges, and looks for deadlocks and for late or silent
-/// ranks.
+/// Each rank has a link to the coordinator, which is the lowest rank that has not gone. The
+/// coordinator passes on failures and departures, completes exchanges, and looks for deadlocks and
+/// for late or silent ranks.
 class Monitor {
  public:
   /// The values of an exchange with more members than this come through other members.
@@ -57,7 +57,7 @@ class Monitor {
   [[nodiscard]] const Status& status() const;
 
   /// Dials rank 0. The result says whether it belongs to this job and has let this rank in.
-  std::future<bool> attach(const Endpoint& hub);
+  std::future<bool> attach(const Endpoint& coordinator);
   /// For rank 0 at start-up: the ranks that have not attached.
   std::vector<int> unattached();
   /// Ends start-up.
@@ -69,9 +69,9 @@ class Monitor {
   /// Records the failure if it is the first, and has it on its way to all ranks on return.
   void fail(const Failure& failure);
   /// Says what this rank is blocked in, or that it no longer is.
-  void report(std::optional<Blockage> blockage);
+  void report(std::optional<BlockedThread> blocked_thread);
   /// Has all ranks print who is keeping a call waiting.
-  void report_overdue(WaitTarget need, double seconds);
+  void report_overdue(WaitTarget target, double seconds);
   /// Has each rank print one of the warnings that any rank announces under `key`.
   void announce(std::string key, std::string warning);
   /// The bytes that it has sent and received.

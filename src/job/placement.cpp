@@ -28,7 +28,7 @@ struct Launch {
   /// Equal on all ranks of the job and different for other jobs. Empty if the launcher has none.
   std::string job;
   /// Where a rank can serve the store, if the launcher lets that be derived.
-  std::optional<TcpMeeting> derived;
+  std::optional<TcpRendezvous> derived;
 };
 
 std::string required(const char* name, std::string_view reason) {
@@ -135,7 +135,7 @@ std::optional<Launch> from_srun() {
   launch->job = text("slurm-", job, "-", step);
   // Below the kernel's ephemeral ports, and different for neighbouring jobs and steps.
   const auto port = static_cast<std::uint16_t>(20000 + ((job * 61) + step) % 9000);
-  launch->derived = TcpMeeting{first_host(required("SLURM_STEP_NODELIST", reason)), port};
+  launch->derived = TcpRendezvous{first_host(required("SLURM_STEP_NODELIST", reason)), port};
   // The list is sorted, so rank 0 of a heterogeneous or arbitrary layout can be on any of its
   // nodes.
   const auto node = variable("SLURMD_NODENAME");
@@ -173,43 +173,43 @@ std::string private_file(const std::string& job) {
   return text(folder, "/", std::hex, std::hash<std::string>()(job));
 }
 
-decltype(Placement::meeting) meeting_of(const Launch& launch) {
+decltype(Placement::rendezvous) rendezvous_of(const Launch& launch) {
   const auto host = variable("MASTER_ADDR");
   const auto port = variable("MASTER_PORT");
   if (!host && !port && launch.one_host && !launch.job.empty()) {
-    return FileMeeting{private_file(launch.job)};
+    return FileRendezvous{private_file(launch.job)};
   }
   const std::string reason = text(launch.launcher, " asks for ", launch.size,
                                   " ranks, which need an address and a port on rank 0's host");
-  TcpMeeting meeting = launch.derived.value_or(TcpMeeting{});
+  TcpRendezvous rendezvous = launch.derived.value_or(TcpRendezvous{});
   if (host || !launch.derived) {
-    meeting.host = required("MASTER_ADDR", reason);
-    meeting.served_here.reset();
+    rendezvous.host = required("MASTER_ADDR", reason);
+    rendezvous.served_here.reset();
   }
   if (port || !launch.derived) {
-    meeting.port = parse_port(required("MASTER_PORT", reason), "MASTER_PORT");
+    rendezvous.port = parse_port(required("MASTER_PORT", reason), "MASTER_PORT");
   }
-  meeting.served_by_launcher = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  if (launch.one_host && !meeting.served_by_launcher) {
-    meeting.host = kLoopback;
+  rendezvous.served_by_launcher = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  if (launch.one_host && !rendezvous.served_by_launcher) {
+    rendezvous.host = kLoopback;
   }
-  return meeting;
+  return rendezvous;
 }
 
-TcpMeeting parse_tcp(const std::string& address) {
+TcpRendezvous parse_tcp(const std::string& address) {
   const std::string rest = address.substr(std::string_view("tcp://").size());
   const std::size_t colon = rest.rfind(':');
   if (colon == std::string::npos || colon == 0) {
     throw UsageError(text("The address \"", address, "\" must have the form tcp://HOST:PORT."));
   }
-  TcpMeeting meeting{rest.substr(0, colon),
-                     parse_port(rest.substr(colon + 1), text("The port of ", address))};
-  if (meeting.host.starts_with('[') && meeting.host.ends_with(']')) {
-    meeting.host = meeting.host.substr(1, meeting.host.size() - 2);
+  TcpRendezvous rendezvous{rest.substr(0, colon),
+                           parse_port(rest.substr(colon + 1), text("The port of ", address))};
+  if (rendezvous.host.starts_with('[') && rendezvous.host.ends_with(']')) {
+    rendezvous.host = rendezvous.host.substr(1, rendezvous.host.size() - 2);
   }
-  meeting.served_by_launcher = variable("TORCHELASTIC_USE_AGENT_STORE") == "True" &&
-                               variable("MASTER_PORT") == std::to_string(meeting.port);
-  return meeting;
+  rendezvous.served_by_launcher = variable("TORCHELASTIC_USE_AGENT_STORE") == "True" &&
+                                  variable("MASTER_PORT") == std::to_string(rendezvous.port);
+  return rendezvous;
 }
 
 Launch explicit_place(std::optional<int> rank, std::optional<int> size) {
@@ -249,10 +249,10 @@ Placement find_placement(const std::string& address, std::optional<int> rank,
                          std::optional<int> size) {
   Placement placement;
   if (address.starts_with("tcp://")) {
-    placement.meeting = parse_tcp(address);
+    placement.rendezvous = parse_tcp(address);
   } else if (address.starts_with("file://") && !address.ends_with('/')) {
     const std::string path = address.substr(std::string_view("file://").size());
-    placement.meeting = FileMeeting{std::filesystem::absolute(path).string()};
+    placement.rendezvous = FileRendezvous{std::filesystem::absolute(path).string()};
   } else if (!address.empty() && address != "env://") {
     throw UsageError(
         text("The address \"", address, "\" must be env://, tcp://HOST:PORT or file:///PATH."));
@@ -277,8 +277,8 @@ Placement find_placement(const std::string& address, std::optional<int> rank,
   }
   placement.rank = launch->rank;
   placement.size = launch->size;
-  if (std::holds_alternative<std::monostate>(placement.meeting)) {
-    placement.meeting = meeting_of(*launch);
+  if (std::holds_alternative<std::monostate>(placement.rendezvous)) {
+    placement.rendezvous = rendezvous_of(*launch);
   }
   return placement;
 }

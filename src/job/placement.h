@@ -8,7 +8,7 @@
 
 namespace isograd {
 
-struct TcpMeeting {
+struct TcpRendezvous {
   std::string host;
   std::uint16_t port = 0;
   /// Whether the launcher serves the store. Otherwise rank 0 does.
@@ -17,7 +17,7 @@ struct TcpMeeting {
   std::optional<bool> served_here;
 };
 
-struct FileMeeting {
+struct FileRendezvous {
   std::string path;
 };
 
@@ -25,7 +25,7 @@ struct FileMeeting {
 struct Placement {
   int rank = 0;
   int size = 1;
-  std::variant<std::monostate, TcpMeeting, FileMeeting> meeting;
+  std::variant<std::monostate, TcpRendezvous, FileRendezvous> rendezvous;
 };
 
 /// Fills in from the launcher's variables what the arguments, those of `InitOptions`, leave open.

@@ -5,8 +5,8 @@
 namespace isograd {
 namespace {
 
-/// At the end of a job all ranks go at about the same time. They need no new hub, and few messages
-/// to say who has gone.
+/// At the end of a job all ranks go at about the same time. They need no new coordinator, and few
+/// messages to say who has gone.
 constexpr Milliseconds kElectionDelay{50};
 constexpr Milliseconds kGoodbyeDelay{20};
 
@@ -25,9 +25,10 @@ Monitor::Protocol::Protocol(int rank, int size, std::string token, const std::st
       links(address, {.message = [this](LinkId id, const std::string& raw) { receive(id, raw); },
                       .lost = [this](LinkId id) { lose(id); }}) {}
 
-void Monitor::Protocol::attach(const Endpoint& hub, std::shared_ptr<std::promise<bool>> admitted) {
+void Monitor::Protocol::attach(const Endpoint& coordinator,
+                               std::shared_ptr<std::promise<bool>> admitted) {
   admitted_ = std::move(admitted);
-  dial(0, hub);
+  dial(0, coordinator);
 }
 
 std::vector<int> Monitor::Protocol::unattached() const {
@@ -50,7 +51,7 @@ void Monitor::Protocol::begin(Roster roster) {
 
 void Monitor::Protocol::spread(const Failure& failure) {
   failure_ = {{"type", "failure"}, {"fault", failure.fault}, {"message", failure.message}};
-  // This process may be about to end, so it cannot wait to replace a hub that has gone.
+  // This process may be about to end, so it cannot wait to replace a coordinator that has gone.
   elect();
   send_to_all(failure_);
 }
@@ -73,7 +74,7 @@ void Monitor::Protocol::dial(int rank, const Endpoint& endpoint) {
                          {"port", links.port()}}));
 }
 
-// NOLINTBEGIN(misc-no-recursion): the hub hands its own messages to itself.
+// NOLINTBEGIN(misc-no-recursion): the coordinator hands its own messages to itself.
 void Monitor::Protocol::send(int rank, const Json& message) {
   if (rank == rank_) {
     handle(rank, message);
@@ -152,19 +153,20 @@ void Monitor::Protocol::handle(int sender, const Json& message) {
       depart(rank, message.at("how"));
     }
   } else if (type == "offer" && !leaving_) {
-    // A hub that is leaving might answer only some members. They all ask the next one instead.
+    // A coordinator that is leaving might answer only some members. They all ask the next one
+    // instead.
     collect(sender, message);
   } else if (type == "values") {
     relay(message);
   } else if (type == "blocked") {
     note_blocked(sender, message);
   } else if (type == "overdue") {
-    inquire(sender, message);
+    ask_who_is_late(sender, message);
   } else if (type == "question") {
     answer(message);
   } else if (type == "behind") {
-    if (const auto inquiry = inquiries_.find(message.at("key")); inquiry != inquiries_.end()) {
-      inquiry->second.answers[sender] = message;
+    if (const auto query = queries_.find(message.at("key")); query != queries_.end()) {
+      query->second.answers[sender] = message;
     }
   } else if (type == "warning") {
     announce(message.at("key"), message.at("text"));
@@ -185,7 +187,7 @@ void Monitor::Protocol::answer_attach(bool admitted) {
 
 void Monitor::Protocol::lose(LinkId id) {
   if (auto link = rank_of_.extract(id)) {
-    // A rank that cannot be dialled may have said its goodbye to an earlier hub.
+    // A rank that cannot be dialled may have said its goodbye to an earlier coordinator.
     depart(link.mapped(), unanswered_.erase(id) > 0 ? Presence::Left : Presence::Died);
     answer_attach(false);
   }
@@ -201,14 +203,14 @@ void Monitor::Protocol::depart(int rank, Presence how) {
     return;
   }
   blocked_.erase(rank);
-  if (hub_ == rank_) {
-    if (news_.insert(rank); news_.size() == 1) {
+  if (coordinator_ == rank_) {
+    if (unsent_departures_.insert(rank); unsent_departures_.size() == 1) {
       links.post([this] { pass_on_departures(); }, kGoodbyeDelay);
     }
     if (how != Presence::Left) {
       pass_on_departures();
     }
-  } else if (hub_ == rank) {
+  } else if (coordinator_ == rank) {
     if (how == Presence::Silent) {
       send(rank, departures({rank}, how));
     }
@@ -218,7 +220,7 @@ void Monitor::Protocol::depart(int rank, Presence how) {
 
 void Monitor::Protocol::pass_on_departures() {
   std::map<Presence, std::vector<int>> ranks;
-  for (const int rank : std::exchange(news_, {})) {
+  for (const int rank : std::exchange(unsent_departures_, {})) {
     ranks[status.presence(rank)].push_back(rank);
   }
   for (const auto& [how, gone] : ranks) {
@@ -227,22 +229,22 @@ void Monitor::Protocol::pass_on_departures() {
 }
 
 void Monitor::Protocol::elect() {
-  if (!heartbeat_ || status.presence(hub_) == Presence::Here) {
+  if (!heartbeat_ || status.presence(coordinator_) == Presence::Here) {
     return;
   }
-  while (status.presence(hub_) != Presence::Here) {
-    ++hub_;
+  while (status.presence(coordinator_) != Presence::Here) {
+    ++coordinator_;
   }
-  // The new hub dials everyone, or it would not notice a rank that died in the meantime.
-  for (int rank = hub_; rank < (hub_ == rank_ ? size_ : hub_ + 1); ++rank) {
+  // The new coordinator dials everyone, or it would not notice a rank that died in the meantime.
+  for (int rank = coordinator_; rank < (coordinator_ == rank_ ? size_ : coordinator_ + 1); ++rank) {
     if (rank != rank_ && status.presence(rank) == Presence::Here && !link_of_.contains(rank)) {
       dial(rank, roster_.endpoints[rank]);
     }
   }
-  // The old hub may have gone before it had passed these on to everyone.
-  for (int rank = 0; hub_ == rank_ && rank < size_; ++rank) {
+  // The old coordinator may have gone before it had passed these on to everyone.
+  for (int rank = 0; coordinator_ == rank_ && rank < size_; ++rank) {
     if (status.presence(rank) != Presence::Here) {
-      news_.insert(rank);
+      unsent_departures_.insert(rank);
     }
   }
   pass_on_departures();
@@ -251,12 +253,12 @@ void Monitor::Protocol::elect() {
     send_to_all(failure_);
   }
   std::vector<Json> pending(1, report_);
-  for (const auto& [key, offer] : offers_) {
-    pending.push_back(offer.message);
+  for (const auto& [key, contribution] : exchanges_) {
+    pending.push_back(contribution.message);
   }
   for (const Json& message : pending) {
     if (!message.is_null()) {
-      send(hub_, message);
+      send(coordinator_, message);
     }
   }
 }

@@ -21,7 +21,7 @@ class Monitor::Protocol {
   Protocol(int rank, int size, std::string token, const std::string& address);
 
   // protocol.cpp: who is there.
-  void attach(const Endpoint& hub, std::shared_ptr<std::promise<bool>> admitted);
+  void attach(const Endpoint& coordinator, std::shared_ptr<std::promise<bool>> admitted);
   [[nodiscard]] std::vector<int> unattached() const;
   void begin(Roster roster);
   void spread(const Failure& failure);
@@ -32,8 +32,8 @@ class Monitor::Protocol {
                 std::shared_ptr<std::promise<Values>> result);
 
   // protocol_watch.cpp: ranks that are blocked, late or silent.
-  void report(const std::optional<Blockage>& blockage);
-  void report_overdue(const WaitTarget& need, double seconds);
+  void report(const std::optional<BlockedThread>& blocked_thread);
+  void report_overdue(const WaitTarget& target, double seconds);
   void announce(const std::string& key, const std::string& warning);
 
   Status status;
@@ -41,12 +41,12 @@ class Monitor::Protocol {
   std::once_flag left;
 
  private:
-  struct Offer {
+  struct PendingExchange {
     Json message;
     std::shared_ptr<std::promise<Values>> result;
   };
-  /// The hub's search for the ranks that a call waits for.
-  struct Inquiry {
+  /// The coordinator's search for the ranks that a call waits for.
+  struct LateRankQuery {
     Json question;
     std::map<int, Json> answers;
   };
@@ -64,20 +64,20 @@ class Monitor::Protocol {
   void pass_on_departures();
   void elect();
 
-  void collect(int sender, const Json& offer);
+  void collect(int sender, const Json& contribution);
   void relay(Json message);
 
   void beat();
   void note_blocked(int sender, const Json& message);
-  void inquire(int waiter, const Json& message);
+  void ask_who_is_late(int waiter, const Json& message);
   void answer(const Json& question);
-  void conclude(const std::string& key);
+  void warn_of_late_ranks(const std::string& key);
   [[nodiscard]] std::string describe(const std::vector<int>& ranks) const;
 
   const int rank_;
   const int size_;
   const std::string token_;
-  int hub_ = 0;
+  int coordinator_ = 0;
   bool leaving_ = false;
   /// Both are empty until `begin`.
   Roster roster_;
@@ -89,18 +89,18 @@ class Monitor::Protocol {
   std::map<int, LinkId> link_of_;
   std::set<LinkId> unanswered_;
   std::shared_ptr<std::promise<bool>> admitted_;
-  std::map<std::string, Offer> offers_;
+  std::map<std::string, PendingExchange> exchanges_;
   std::set<std::string> announced_;
   Json failure_;
   Json report_;
 
-  // The hub's part.
+  // The coordinator's part.
   /// By key and by place among the members: the rank and its value.
   std::map<std::string, std::map<int, std::pair<int, std::string>>> collected_;
-  std::map<int, Blockage> blocked_;
-  std::map<std::string, Inquiry> inquiries_;
+  std::map<int, BlockedThread> blocked_;
+  std::map<std::string, LateRankQuery> queries_;
   /// The departures that have yet to be passed on.
-  std::set<int> news_;
+  std::set<int> unsent_departures_;
 
  public:
   /// Last, because its thread uses the rest.

@@ -1,5 +1,5 @@
-// Each member offers its value to the hub. All values then go down a tree, so that no rank sends
-// them more than `kFanOut` times.
+// Each member offers its value to the coordinator. All values then go down a tree, so that no rank
+// sends them more than `kFanOut` times.
 
 #include <algorithm>
 
@@ -10,24 +10,24 @@ namespace isograd {
 void Monitor::Protocol::exchange(const std::string& key, const std::vector<int>& members,
                                  const std::string& value,
                                  std::shared_ptr<std::promise<Values>> result) {
-  const Json offer{{"type", "offer"},
-                   {"key", key},
-                   {"place", std::ranges::find(members, rank_) - members.begin()},
-                   {"count", members.size()},
-                   {"value", value}};
-  offers_[key] = {offer, std::move(result)};
-  send(hub_, offer);
+  const Json contribution{{"type", "offer"},
+                          {"key", key},
+                          {"place", std::ranges::find(members, rank_) - members.begin()},
+                          {"count", members.size()},
+                          {"value", value}};
+  exchanges_[key] = {contribution, std::move(result)};
+  send(coordinator_, contribution);
 }
 
-void Monitor::Protocol::collect(int sender, const Json& offer) {
-  const std::string key = offer.at("key");
-  auto& offers = collected_[key];
-  offers[offer.at("place")] = {sender, offer.at("value")};
-  if (offers.size() < offer.at("count").get<std::size_t>()) {
+void Monitor::Protocol::collect(int sender, const Json& contribution) {
+  const std::string key = contribution.at("key");
+  auto& contributions = collected_[key];
+  contributions[contribution.at("place")] = {sender, contribution.at("value")};
+  if (contributions.size() < contribution.at("count").get<std::size_t>()) {
     return;
   }
   Json reply{{"type", "values"}, {"key", key}, {"is_member", false}, {"next", Json::array()}};
-  for (const auto& [place, entry] : offers) {
+  for (const auto& [place, entry] : contributions) {
     const auto& [member, value] = entry;
     reply["values"].push_back(value);
     if (member == rank_) {
@@ -56,8 +56,8 @@ void Monitor::Protocol::relay(Json message) {
   }
   // Last, since this rank may leave as soon as it has its values.
   if (is_member) {
-    if (auto offer = offers_.extract(message.at("key").get<std::string>())) {
-      offer.mapped().result->set_value(message.at("values"));
+    if (auto contribution = exchanges_.extract(message.at("key").get<std::string>())) {
+      contribution.mapped().result->set_value(message.at("values"));
     }
   }
 }

@@ -22,23 +22,23 @@ std::string Monitor::Protocol::describe(const std::vector<int>& ranks) const {
   return text(rank_list(ranks), " on ", host, on_one_host ? "" : " and elsewhere");
 }
 
-// NOLINTBEGIN(misc-no-recursion): the hub hands its own messages to itself.
+// NOLINTBEGIN(misc-no-recursion): the coordinator hands its own messages to itself.
 void Monitor::Protocol::announce(const std::string& key, const std::string& warning) {
   if (!announced_.insert(key).second) {
     return;
   }
   warn(warning);
   const Json message{{"type", "warning"}, {"key", key}, {"text", warning}};
-  hub_ == rank_ ? send_to_all(message) : send(hub_, message);
+  coordinator_ == rank_ ? send_to_all(message) : send(coordinator_, message);
 }
 
 void Monitor::Protocol::beat() {
   if (leaving_) {
     return;
   }
-  // The hub and each other rank watch each other.
+  // The coordinator and each other rank watch each other.
   std::vector<int> watched;
-  for (int rank = hub_; rank < (hub_ == rank_ ? size_ : hub_ + 1); ++rank) {
+  for (int rank = coordinator_; rank < (coordinator_ == rank_ ? size_ : coordinator_ + 1); ++rank) {
     if (rank != rank_ && status.presence(rank) == Presence::Here) {
       watched.push_back(rank);
       send(rank, {{"type", "beat"}});
@@ -58,9 +58,9 @@ void Monitor::Protocol::beat() {
   links.post([this] { beat(); }, heartbeat_->period());
 }
 
-void Monitor::Protocol::report(const std::optional<Blockage>& blockage) {
-  report_ = {{"type", "blocked"}, {"blockage", blockage ? pack(*blockage) : Json()}};
-  send(hub_, report_);
+void Monitor::Protocol::report(const std::optional<BlockedThread>& blocked_thread) {
+  report_ = {{"type", "blocked"}, {"blockage", blocked_thread ? pack(*blocked_thread) : Json()}};
+  send(coordinator_, report_);
 }
 
 void Monitor::Protocol::note_blocked(int sender, const Json& message) {
@@ -68,67 +68,67 @@ void Monitor::Protocol::note_blocked(int sender, const Json& message) {
     blocked_.erase(sender);
     return;
   }
-  blocked_[sender] = unpack_blockage(message.at("blockage"), size_);
+  blocked_[sender] = unpack_blocked_thread(message.at("blockage"), size_);
   if (const auto deadlock = find_deadlock(blocked_, sender)) {
     fail({Fault::Mismatch, *deadlock});
   }
 }
 
-void Monitor::Protocol::report_overdue(const WaitTarget& need, double seconds) {
-  send(hub_, {{"type", "overdue"}, {"need", pack(need)}, {"seconds", seconds}});
+void Monitor::Protocol::report_overdue(const WaitTarget& target, double seconds) {
+  send(coordinator_, {{"type", "overdue"}, {"need", pack(target)}, {"seconds", seconds}});
 }
 
-void Monitor::Protocol::inquire(int waiter, const Json& message) {
-  WaitTarget need = unpack_need(message.at("need"), size_);
-  const std::string key =
-      text(need.comm, " ", need.count, " ", need.counted == Counted::Collectives ? -1 : waiter);
-  if (!heartbeat_ || inquiries_.contains(key)) {
+void Monitor::Protocol::ask_who_is_late(int waiter, const Json& message) {
+  WaitTarget target = unpack_target(message.at("need"), size_);
+  const std::string key = text(target.comm, " ", target.count, " ",
+                               target.counted == Counted::Collectives ? -1 : waiter);
+  if (!heartbeat_ || queries_.contains(key)) {
     return;
   }
-  const std::vector<int> members = std::exchange(need.ranks, {});
+  const std::vector<int> members = std::exchange(target.ranks, {});
   const Json question{{"type", "question"},
                       {"key", key},
-                      {"need", pack(need)},
+                      {"need", pack(target)},
                       {"waiter", waiter},
                       {"seconds", message.at("seconds")}};
-  inquiries_[key].question = question;
+  queries_[key].question = question;
   for (const int member : members) {
     send(member, question);
   }
-  links.post([this, key] { conclude(key); }, kTimeToAnswer);
+  links.post([this, key] { warn_of_late_ranks(key); }, kTimeToAnswer);
 }
 
 void Monitor::Protocol::answer(const Json& question) {
-  const WaitTarget need = unpack_need(question.at("need"), size_);
+  const WaitTarget target = unpack_target(question.at("need"), size_);
   // An exchange goes by its key.
-  if (!heartbeat_ || need.comm.empty() || offers_.contains(need.comm)) {
+  if (!heartbeat_ || target.comm.empty() || exchanges_.contains(target.comm)) {
     return;
   }
   if (const std::optional<LastCall> last =
-          roster_.last_call_if_behind(need, question.at("waiter"))) {
-    send(hub_, {{"type", "behind"},
-                {"key", question.at("key")},
-                {"last", last->description},
-                {"serial", last->serial}});
+          roster_.last_call_if_behind(target, question.at("waiter"))) {
+    send(coordinator_, {{"type", "behind"},
+                        {"key", question.at("key")},
+                        {"last", last->description},
+                        {"serial", last->serial}});
   }
 }
 
-void Monitor::Protocol::conclude(const std::string& key) {
-  const Inquiry inquiry = std::move(inquiries_.extract(key).mapped());
+void Monitor::Protocol::warn_of_late_ranks(const std::string& key) {
+  const LateRankQuery query = std::move(queries_.extract(key).mapped());
   // Otherwise all have started the call, or those that have not are silent.
-  if (inquiry.answers.empty()) {
+  if (query.answers.empty()) {
     return;
   }
   std::vector<int> late;
-  late.reserve(inquiry.answers.size());
-  for (const auto& [rank, answer] : inquiry.answers) {
+  late.reserve(query.answers.size());
+  for (const auto& [rank, answer] : query.answers) {
     late.push_back(rank);
   }
-  const Json& first = inquiry.answers.begin()->second;
+  const Json& first = query.answers.begin()->second;
   // However many calls wait for a rank, one pause of it gets one line.
   announce(text("late ", late.front(), " ", first.at("serial")),
-           text("After ", inquiry.question.at("seconds").get<double>(), " s, ",
-                unpack_need(inquiry.question.at("need"), size_).call, " still waits for ",
+           text("After ", query.question.at("seconds").get<double>(), " s, ",
+                unpack_target(query.question.at("need"), size_).call, " still waits for ",
                 describe(late), ". Rank ", late.front(), " is alive, and ",
                 first.at("last").get<std::string>(), "."));
 }

@@ -14,14 +14,14 @@
 namespace isograd {
 namespace {
 
-constexpr const char* kCardKey = "isograd/card";
+constexpr const char* kContactKey = "isograd/card";
 constexpr Milliseconds kPoll{2};
 constexpr Milliseconds kRetry{20};
 constexpr Milliseconds kAttachLimit{10000};
-constexpr Milliseconds kChallengeLimit{2000};
+constexpr Milliseconds kProbeLimit{2000};
 
 /// What a rank needs to attach to rank 0.
-struct Card {
+struct ContactInfo {
   std::string token;
   std::string host_identity;
   Endpoint endpoint;
@@ -29,11 +29,11 @@ struct Card {
   [[nodiscard]] std::string encode() const {
     return text(token, " ", host_identity, " ", endpoint.address, " ", endpoint.port);
   }
-  static Card decode(const std::string& encoded) {
-    Card card;
-    std::istringstream(encoded) >> card.token >> card.host_identity >> card.endpoint.address >>
-        card.endpoint.port;
-    return card;
+  static ContactInfo decode(const std::string& encoded) {
+    ContactInfo contact;
+    std::istringstream(encoded) >> contact.token >> contact.host_identity >>
+        contact.endpoint.address >> contact.endpoint.port;
+    return contact;
   }
   [[nodiscard]] bool is_reachable() const {
     return !is_loopback(endpoint.address) || host_identity == isograd::host_identity();
@@ -42,7 +42,7 @@ struct Card {
   [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
 };
 
-std::string address_for_other_hosts(const MeetingPoint& point) {
+std::string address_for_other_hosts(const RendezvousPoint& point) {
   if (point.host) {
     if (const auto route = route_to(resolve(*point.host)); route && !is_loopback(*route)) {
       return *route;
@@ -51,34 +51,35 @@ std::string address_for_other_hosts(const MeetingPoint& point) {
   return public_address();
 }
 
-/// Completes when rank 0, which offers last, has cleared the meeting point.
-std::future<std::vector<std::string>> verdict(Monitor& monitor, int size) {
+/// Completes when rank 0, which offers last, has cleared the rendezvous point.
+std::future<std::vector<std::string>> start_barrier(Monitor& monitor, int size) {
   std::vector<int> everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
   return monitor.exchange("verdict", std::move(everyone), "");
 }
 
-/// Whether the card is that of a rank 0 which still waits. If so, that one fails, since nobody can
-/// tell which of the two the other ranks belong to.
-bool challenge(const Card& card, int size) {
-  if (!card.is_reachable()) {
+/// Whether the contact record is that of a rank 0 which still waits. If so, that one fails, since
+/// nobody can tell which of the two the other ranks belong to.
+bool is_other_rank_zero_alive(const ContactInfo& contact, int size) {
+  if (!contact.is_reachable()) {
     return false;
   }
-  Monitor rival(0, size, card.token, kLoopback);
-  auto answer = rival.attach(card.endpoint);
-  return answer.wait_for(kChallengeLimit) == std::future_status::ready && answer.get();
+  Monitor rival(0, size, contact.token, kLoopback);
+  auto answer = rival.attach(contact.endpoint);
+  return answer.wait_for(kProbeLimit) == std::future_status::ready && answer.get();
 }
 
-/// Replaces a stale card, and refuses to replace a live one.
-void post(const Card& card, int size, c10d::Store& store, const MeetingPoint& point) {
+/// Replaces a stale contact record, and refuses to replace a live one.
+void publish(const ContactInfo& contact, int size, c10d::Store& store,
+             const RendezvousPoint& point) {
   std::string stale;
   while (true) {
     // An absent key matches the empty string. A store answers with the value that the key has.
-    const std::string found = store.compareSet(kCardKey, stale, card.encode());
-    if (found == card.encode()) {
+    const std::string found = store.compareSet(kContactKey, stale, contact.encode());
+    if (found == contact.encode()) {
       return;
     }
-    if (challenge(Card::decode(found), size)) {
+    if (is_other_rank_zero_alive(ContactInfo::decode(found), size)) {
       throw MismatchError(text("Two processes claim rank 0 at ", point.name,
                                ". Give each its own rank, and each job its own address."));
     }
@@ -88,14 +89,14 @@ void post(const Card& card, int size, c10d::Store& store, const MeetingPoint& po
 
 /// Returns null if a rank of another host needs a public endpoint.
 std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store& store,
-                               const MeetingPoint& point, const Deadline& deadline) {
-  Card card{random_token(), host_identity()};
-  auto monitor = std::make_unique<Monitor>(0, size, card.token, address);
-  card.endpoint = monitor->endpoint();
-  post(card, size, store, point);
+                               const RendezvousPoint& point, const Deadline& deadline) {
+  ContactInfo contact{random_token(), host_identity()};
+  auto monitor = std::make_unique<Monitor>(0, size, contact.token, address);
+  contact.endpoint = monitor->endpoint();
+  publish(contact, size, store, point);
   for (auto missing = monitor->unattached(); !missing.empty(); missing = monitor->unattached()) {
-    if (store.check({card.remote_key()})) {
-      store.deleteKey(card.remote_key());
+    if (store.check({contact.remote_key()})) {
+      store.deleteKey(contact.remote_key());
       return nullptr;
     }
     if (deadline.passed()) {
@@ -113,14 +114,15 @@ std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store
   return monitor;
 }
 
-std::unique_ptr<Monitor> host(int size, const MeetingPoint& point, const Deadline& deadline) {
+std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& point,
+                                           const Deadline& deadline) {
   StorePtr store = point.open(deadline);
   auto monitor = admit(size, kLoopback, *store, point, deadline);
   if (!monitor) {
     const std::string address = address_for_other_hosts(point);
     monitor = is_loopback(address) ? nullptr : admit(size, address, *store, point, deadline);
   }
-  store->deleteKey(kCardKey);
+  store->deleteKey(kContactKey);
   store.reset();
   if (point.clean_up) {
     point.clean_up();
@@ -130,21 +132,21 @@ std::unique_ptr<Monitor> host(int size, const MeetingPoint& point, const Deadlin
                           ", the host of rank 0, has only a loopback address."));
   }
   monitor->status().check();
-  verdict(*monitor, size);
+  start_barrier(*monitor, size);
   return monitor;
 }
 
-Card read_card(const MeetingPoint& point, const Deadline& deadline) {
+ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline) {
   const StorePtr store = point.open(deadline);
   std::string refused;
   while (!deadline.passed()) {
-    if (store->check({kCardKey})) {
-      Card card = Card::decode(store->get_to_str(kCardKey));
-      if (card.is_reachable()) {
-        return card;
+    if (store->check({kContactKey})) {
+      ContactInfo contact = ContactInfo::decode(store->get_to_str(kContactKey));
+      if (contact.is_reachable()) {
+        return contact;
       }
-      if (std::exchange(refused, card.token) != card.token) {
-        store->set(card.remote_key(), "1");
+      if (std::exchange(refused, contact.token) != contact.token) {
+        store->set(contact.remote_key(), "1");
       }
     }
     check_interrupt();
@@ -155,12 +157,12 @@ Card read_card(const MeetingPoint& point, const Deadline& deadline) {
 }
 
 /// Whether rank 0 lets the job start. It goes instead if it needs another endpoint.
-bool await_verdict(Monitor& monitor, int size, const Deadline& deadline) {
-  const auto result = verdict(monitor, size);
+bool await_start_barrier(Monitor& monitor, int size, const Deadline& deadline) {
+  const auto result = start_barrier(monitor, size);
   // Rank 0 can name the ranks that are missing, so its time-out should come first.
   const Deadline patience(deadline.remaining() + kAttachLimit);
   while (true) {
-    const bool hub_gone = monitor.status().presence(0) != Presence::Here;
+    const bool coordinator_gone = monitor.status().presence(0) != Presence::Here;
     if (result.wait_for(kPoll) == std::future_status::ready) {
       return true;
     }
@@ -169,29 +171,29 @@ bool await_verdict(Monitor& monitor, int size, const Deadline& deadline) {
     if (monitor.status().presence(0) == Presence::Died) {
       throw PeerError("Rank 0 died during start-up. Look at its output.");
     }
-    if (hub_gone || patience.passed()) {
+    if (coordinator_gone || patience.passed()) {
       return false;
     }
   }
 }
 
-std::unique_ptr<Monitor> visit(int rank, int size, const MeetingPoint& point,
-                               const Deadline& deadline) {
+std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const RendezvousPoint& point,
+                                            const Deadline& deadline) {
   while (true) {
-    const Card card = read_card(point, deadline);
+    const ContactInfo contact = read_contact(point, deadline);
     const std::string address =
-        is_loopback(card.endpoint.address) ? kLoopback : address_for_other_hosts(point);
-    auto monitor = std::make_unique<Monitor>(rank, size, card.token, address);
-    auto admitted = monitor->attach(card.endpoint);
+        is_loopback(contact.endpoint.address) ? kLoopback : address_for_other_hosts(point);
+    auto monitor = std::make_unique<Monitor>(rank, size, contact.token, address);
+    auto admitted = monitor->attach(contact.endpoint);
     if (admitted.wait_for(kAttachLimit) == std::future_status::ready && admitted.get() &&
-        await_verdict(*monitor, size, deadline)) {
+        await_start_barrier(*monitor, size, deadline)) {
       return monitor;
     }
     check_interrupt();
     std::this_thread::sleep_for(kRetry);
     if (deadline.passed()) {
       throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not let rank ", rank,
-                              " in at ", card.endpoint.address, " port ", card.endpoint.port,
+                              " in at ", contact.endpoint.address, " port ", contact.endpoint.port,
                               ", which ", point.name,
                               " names. Check that rank 0 runs and that this address is open."));
     }
@@ -210,8 +212,8 @@ std::string serving_address(const std::string& host) {
 
 }  // namespace
 
-MeetingPoint meeting_point(const Placement& placement) {
-  if (const auto* file = std::get_if<FileMeeting>(&placement.meeting)) {
+RendezvousPoint rendezvous_point(const Placement& placement) {
+  if (const auto* file = std::get_if<FileRendezvous>(&placement.rendezvous)) {
     const std::string path = file->path;
     return {
         .open = [path](const Deadline& limit) { return open_file_store(path, limit.remaining()); },
@@ -222,12 +224,12 @@ MeetingPoint meeting_point(const Placement& placement) {
             },
         .name = "file://" + path};
   }
-  const auto* tcp = std::get_if<TcpMeeting>(&placement.meeting);
+  const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous);
   if (tcp == nullptr) {
     return {};
   }
   const bool serves = tcp->served_here.value_or(placement.rank == 0) && !tcp->served_by_launcher;
-  MeetingPoint point{
+  RendezvousPoint point{
       .open =
           [serves, tcp = *tcp](const Deadline& limit) {
             return serves
@@ -237,7 +239,8 @@ MeetingPoint meeting_point(const Placement& placement) {
       .host = tcp->host,
       .name = text("tcp://", tcp->host, ":", tcp->port)};
   if (serves && placement.rank != 0) {
-    // This rank drops the store once it has read the card, while the others still need it.
+    // This rank drops the store once it has read the contact record, while the others still need
+    // it.
     point.open = [open = point.open, kept = StorePtr()](const Deadline& limit) mutable {
       return kept ? kept : kept = open(limit);
     };
@@ -245,10 +248,11 @@ MeetingPoint meeting_point(const Placement& placement) {
   return point;
 }
 
-std::unique_ptr<Monitor> rendezvous(int rank, int size, const MeetingPoint& point,
+std::unique_ptr<Monitor> rendezvous(int rank, int size, const RendezvousPoint& point,
                                     const Deadline& deadline) {
   try {
-    return rank == 0 ? host(size, point, deadline) : visit(rank, size, point, deadline);
+    return rank == 0 ? meet_as_rank_zero(size, point, deadline)
+                     : meet_as_other_rank(rank, size, point, deadline);
   } catch (const c10::Error& error) {
     throw PeerError(text("The store at ", point.name,
                          " failed during start-up: ", error.what_without_backtrace()));

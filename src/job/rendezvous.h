@@ -13,7 +13,7 @@
 namespace isograd {
 
 /// Where the ranks find rank 0.
-struct MeetingPoint {
+struct RendezvousPoint {
   /// May be called many times.
   std::function<StorePtr(const Deadline&)> open;
   /// Run by rank 0 after it has dropped the store.
@@ -24,15 +24,15 @@ struct MeetingPoint {
   std::string name;
 };
 
-MeetingPoint meeting_point(const Placement& placement);
+RendezvousPoint rendezvous_point(const Placement& placement);
 
 /// Connects this rank's monitor to rank 0's. Collective.
 ///
-/// The store holds one key, rank 0's card, and only until all ranks have attached. Nobody gets
-/// further before that key and a store served by rank 0 are gone, so the address can be used again
-/// at once. A stale card leads nowhere, and is read again until rank 0 replaces it. All sockets
-/// listen on loopback until a rank of another host turns up.
-std::unique_ptr<Monitor> rendezvous(int rank, int size, const MeetingPoint& point,
+/// The store holds one key, rank 0's contact record, and only until all ranks have attached. Nobody
+/// gets further before that key and a store served by rank 0 are gone, so the address can be used
+/// again at once. A stale contact record leads nowhere, and is read again until rank 0 replaces it.
+/// All sockets listen on loopback until a rank of another host turns up.
+std::unique_ptr<Monitor> rendezvous(int rank, int size, const RendezvousPoint& point,
                                     const Deadline& deadline);
 
 }  // namespace isograd

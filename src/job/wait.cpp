@@ -17,9 +17,9 @@ thread_local bool background = false;
 
 }  // namespace
 
-Wait::Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> need)
+Wait::Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> target)
     : job_(job),
-      need_(std::move(need)),
+      target_(std::move(target)),
       deadline_(timeout),
       report_at_(kReportAfter),
       overdue_at_(std::min(kOverdueAfter, timeout / 2)) {}
@@ -35,7 +35,7 @@ void Wait::check(std::span<const int> late) {
   if (deadline_.passed()) {
     job_.fail(Fault::Timeout,
               text("Rank ", job_.rank(), " waited ", deadline_.seconds(), " s for ",
-                   late.empty() ? "the other ranks" : rank_list(late), " in ", need_().call,
+                   late.empty() ? "the other ranks" : rank_list(late), " in ", target_().call,
                    ". If a rank may take that long, raise ISOGRAD_TIMEOUT."));
   }
   watch();
@@ -46,10 +46,10 @@ void Wait::watch() {
     return;
   }
   if (!background && !std::exchange(reported_, true)) {
-    job_.report_blocked(need_());
+    job_.report_blocked(target_());
   }
   if (overdue_at_.passed() && !std::exchange(is_overdue_, true)) {
-    job_.monitor_->report_overdue(need_(), overdue_at_.seconds());
+    job_.monitor_->report_overdue(target_(), overdue_at_.seconds());
   }
   if (trace::Recorder* recorder = trace::Recorder::active()) {
     recorder->flush_if_due();
@@ -60,7 +60,7 @@ void Wait::watch() {
 void Wait::heed_interrupt() {
   if (report_at_.passed() && is_interrupted()) {
     job_.give_up(Fault::Peer,
-                 text("Rank ", job_.rank(), " was interrupted in ", need_().call, "."));
+                 text("Rank ", job_.rank(), " was interrupted in ", target_().call, "."));
   }
 }
 

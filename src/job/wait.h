@@ -16,8 +16,8 @@ class Wait {
  public:
   static constexpr Milliseconds kPoll{20};
 
-  /// `need` is called only if the wait grows long.
-  Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> need);
+  /// `target` is called only if the wait grows long.
+  Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> target);
   Wait(const Wait&) = delete;
   Wait& operator=(const Wait&) = delete;
   ~Wait();
@@ -37,7 +37,7 @@ class Wait {
 
  private:
   Job& job_;
-  std::function<WaitTarget()> need_;
+  std::function<WaitTarget()> target_;
   Deadline deadline_;
   Deadline report_at_;
   Deadline overdue_at_;

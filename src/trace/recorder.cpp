@@ -47,7 +47,7 @@ std::string summary_of(const Totals& totals, const std::string& path, int size) 
 
 }  // namespace
 
-std::shared_ptr<void> Recorder::enlist(const std::string& path, int rank, int size) {
+std::shared_ptr<void> Recorder::start(const std::string& path, int rank, int size) {
   if (path.empty()) {
     return nullptr;
   }
@@ -57,18 +57,17 @@ std::shared_ptr<void> Recorder::enlist(const std::string& path, int rank, int si
   if (recorder == nullptr || !recorder->origin_.is_this_process()) {
     recorder = new Recorder;
   }
-  struct Enlistment {
-    explicit Enlistment(Recorder& own)
-        : recorder(own), at_exit([&own] { own.end(Leaving::All); }) {}
-    Enlistment(const Enlistment&) = delete;
-    Enlistment& operator=(const Enlistment&) = delete;
-    ~Enlistment() { recorder.end(Leaving::One); }
+  struct Recording {
+    explicit Recording(Recorder& own) : recorder(own), at_exit([&own] { own.end(Leaving::All); }) {}
+    Recording(const Recording&) = delete;
+    Recording& operator=(const Recording&) = delete;
+    ~Recording() { recorder.end(Leaving::One); }
 
     Recorder& recorder;
     AtExit at_exit;
   };
   recorder->begin(path, rank, size);
-  return make_process_local<Enlistment>(*recorder);
+  return make_process_local<Recording>(*recorder);
 }
 
 Recorder* Recorder::active() {

@@ -30,7 +30,7 @@ class Recorder {
  public:
   /// Records for as long as a result lives or the process does, as `rank` of `size` unless it is
   /// recording already. The last rank to end prints a summary. Null for an empty `path`.
-  static std::shared_ptr<void> enlist(const std::string& path, int rank, int size);
+  static std::shared_ptr<void> start(const std::string& path, int rank, int size);
   /// Null unless this process is recording. A recorder is never destroyed.
   static Recorder* active();
 

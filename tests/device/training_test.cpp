@@ -167,8 +167,8 @@ TEST_P(OnEveryRoute, SyncBatchNormSeesAllRanksSamples) {
     const at::Tensor all = at::randn({rank.world.size(), 5, 3}).requires_grad_();
     const at::Tensor weights = at::randn_like(all);
     const auto options = torch::nn::BatchNormOptions(3).momentum(std::nullopt);
-    torch::nn::BatchNorm1d plain(options);
-    (plain(all.flatten(0, 1)) * weights.flatten(0, 1)).sum().backward();
+    torch::nn::BatchNorm1d reference(options);
+    (reference(all.flatten(0, 1)) * weights.flatten(0, 1)).sum().backward();
 
     SyncBatchNorm norm(options, rank.world);
     norm->to(rank.device);
@@ -176,7 +176,7 @@ TEST_P(OnEveryRoute, SyncBatchNormSeesAllRanksSamples) {
     const at::Tensor input = all[own].detach().to(rank.device).requires_grad_();
     (norm(input) * weights[own].to(rank.device)).sum().backward();
     EXPECT_TRUE(input.grad().cpu().allclose(all.grad()[own], 1e-4, 1e-5));
-    EXPECT_TRUE(norm->running_var.cpu().allclose(plain->running_var, 1e-4, 1e-5));
+    EXPECT_TRUE(norm->running_var.cpu().allclose(reference->running_var, 1e-4, 1e-5));
   });
 }
 

@@ -20,8 +20,8 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST(Monitor, ARankThatArrivesDuringTheGoodbyeHearsIt) {
-  auto hub = std::make_unique<Monitor>(0, 3, "token", kLoopback);
-  const Endpoint endpoint = hub->endpoint();
+  auto coordinator = std::make_unique<Monitor>(0, 3, "token", kLoopback);
+  const Endpoint endpoint = coordinator->endpoint();
 
   // Rank 1 asks for more than its socket holds and stops reading, which draws the goodbye out.
   Links deaf(kLoopback, {.message = [](LinkId, const std::string&) {}, .lost = [](LinkId) {}});
@@ -32,11 +32,11 @@ TEST(Monitor, ARankThatArrivesDuringTheGoodbyeHearsIt) {
   });
   deaf.flush(60s);
   deaf.stop();
-  ASSERT_EQ(hub->exchange("ballast", {0, 1}, std::string(16U << 20, 'x')).wait_for(120s),
+  ASSERT_EQ(coordinator->exchange("ballast", {0, 1}, std::string(16U << 20, 'x')).wait_for(120s),
             std::future_status::ready);
 
   Monitor late(2, 3, "token", kLoopback);
-  std::thread leaving([&] { hub.reset(); });
+  std::thread leaving([&] { coordinator.reset(); });
   std::this_thread::sleep_for(300ms);
   late.attach(endpoint);
   leaving.join();
@@ -59,14 +59,14 @@ std::uint64_t largest_traffic(int size) {
   std::vector<int> everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
   std::vector<std::future<std::vector<std::string>>> exchanges;
-  std::vector<std::string> cards;
+  std::vector<std::string> introductions;
   for (int rank = 0; rank < size; ++rank) {
-    cards.push_back(std::string(100, 'x').replace(0, 4, std::to_string(1000 + rank)));
-    exchanges.push_back(monitors[rank]->exchange("cards", everyone, cards.back()));
+    introductions.push_back(std::string(100, 'x').replace(0, 4, std::to_string(1000 + rank)));
+    exchanges.push_back(monitors[rank]->exchange("introductions", everyone, introductions.back()));
   }
   for (int rank = 0; rank < size; ++rank) {
-    EXPECT_TRUE(exchanges[rank].get() == cards);
-    monitors[rank]->report(Blockage{{.call = "barrier", .comm = "world", .ranks = everyone}});
+    EXPECT_TRUE(exchanges[rank].get() == introductions);
+    monitors[rank]->report(BlockedThread{{.call = "barrier", .comm = "world", .ranks = everyone}});
     monitors[rank]->report(std::nullopt);
   }
   std::vector<std::jthread> leaving;

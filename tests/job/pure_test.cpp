@@ -24,10 +24,10 @@ std::string place(const Variables& variables, const std::string& address = "",
   const ScopedEnvironment environment(variables);
   const Placement placement = find_placement(address, rank, size);
   std::string result = text(placement.rank, "/", placement.size);
-  if (const auto* tcp = std::get_if<TcpMeeting>(&placement.meeting)) {
+  if (const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous)) {
     result += text(" ", tcp->host, ":", tcp->port, tcp->served_by_launcher ? " by launcher" : "");
     result += tcp->served_here.value_or(false) ? " here" : "";
-  } else if (const auto* file = std::get_if<FileMeeting>(&placement.meeting)) {
+  } else if (const auto* file = std::get_if<FileRendezvous>(&placement.rendezvous)) {
     result += " " + file->path;
   }
   return result;
@@ -182,36 +182,38 @@ TEST(Placement, FindsTheFirstHostOfANodeList) {
   }
 }
 
-/// In its `count`th call on `comm`, after the `others` on other channels.
-Blockage in_call(const std::string& comm, std::vector<int> ranks, std::uint64_t count,
-                 const std::map<std::string, std::uint64_t>& others) {
-  Blockage blockage{{text(comm, count), comm, std::move(ranks), Counted::Collectives, count}};
-  blockage.progress[comm].collectives = count;
+/// In its `count`th call on `comm`, after the `others` on other communicators.
+BlockedThread in_call(const std::string& comm, std::vector<int> ranks, std::uint64_t count,
+                      const std::map<std::string, std::uint64_t>& others) {
+  BlockedThread blocked_thread{
+      {text(comm, count), comm, std::move(ranks), Counted::Collectives, count}};
+  blocked_thread.progress[comm].collectives = count;
   for (const auto& [name, calls] : others) {
-    blockage.progress[name].collectives = calls;
+    blocked_thread.progress[name].collectives = calls;
   }
-  return blockage;
+  return blocked_thread;
 }
 
 TEST(Deadlock, ACycleIsNamedWithoutTheRanksThatLeadToIt) {
-  const std::map<int, Blockage> blocked{{0, in_call("c", {0, 1}, 1, {})},
-                                        {1, in_call("a", {1, 2}, 3, {{"b", 0}, {"c", 0}})},
-                                        {2, in_call("b", {1, 2}, 1, {{"a", 2}})}};
+  const std::map<int, BlockedThread> blocked{{0, in_call("c", {0, 1}, 1, {})},
+                                             {1, in_call("a", {1, 2}, 3, {{"b", 0}, {"c", 0}})},
+                                             {2, in_call("b", {1, 2}, 1, {{"a", 2}})}};
   EXPECT_THAT(find_deadlock(blocked, 0),
               Optional(HasSubstr(": rank 1 is in a3; rank 2 is in b1.")));
 }
 
 TEST(Deadlock, NeedsEveryRankOfTheCycleToBeBehind) {
-  const Blockage first = in_call("a", {0, 1, 2}, 3, {{"b", 0}});
+  const BlockedThread first = in_call("a", {0, 1, 2}, 3, {{"b", 0}});
   EXPECT_FALSE(find_deadlock({{0, first}, {1, first}}, 0));
   EXPECT_FALSE(find_deadlock({{0, first}, {1, in_call("b", {0, 1}, 1, {{"a", 3}})}}, 0));
-  // Another thread of rank 1 uses channel a.
+  // Another thread of rank 1 uses communicator a.
   EXPECT_FALSE(find_deadlock({{0, first}, {1, in_call("b", {0, 1}, 1, {})}}, 0));
 }
 
 TEST(Deadlock, AReceiveIsStuckOnlyIfNoMessageIsOnItsWay) {
   const auto receiving = [](int from, std::uint64_t sent) {
-    return Blockage{{"recv", "a", {from}, Counted::Sends, 2}, {{"a", {.sends = {{from, sent}}}}}};
+    return BlockedThread{{"recv", "a", {from}, Counted::Sends, 2},
+                         {{"a", {.sends = {{from, sent}}}}}};
   };
   EXPECT_TRUE(find_deadlock({{0, receiving(1, 1)}, {1, receiving(0, 1)}}, 0));
   EXPECT_FALSE(find_deadlock({{0, receiving(1, 2)}, {1, receiving(0, 1)}}, 0));

@@ -25,10 +25,10 @@ using namespace std::chrono_literals;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-void expect_working(const Group& group, int mark = 1) {
-  const at::Tensor sum = at::tensor(mark * (group.rank() + 1));
+void expect_working(const Group& group, int factor = 1) {
+  const at::Tensor sum = at::tensor(factor * (group.rank() + 1));
   group.all_reduce(sum);
-  EXPECT_EQ(sum.item<int>(), mark * group.size() * (group.size() + 1) / 2);
+  EXPECT_EQ(sum.item<int>(), factor * group.size() * (group.size() + 1) / 2);
 }
 
 std::string contents(const fs::path& path) {
@@ -57,7 +57,7 @@ std::set<std::string> listening_addresses() {
 
 class Start : public ::testing::Test {
  protected:
-  void await_card() const {
+  void await_contact() const {
     while (contents(path).find("isograd/card") == std::string::npos) {
       std::this_thread::sleep_for(2ms);
     }
@@ -132,7 +132,7 @@ TEST_F(Start, TheFileOfAKilledJobIsUsedAgain) {
   for (const int missing_bytes : {0, 5}) {
     fork_ranks({.killed = {0}}, [&](int) {
       const std::jthread killer([&] {
-        await_card();
+        await_contact();
         std::this_thread::sleep_for(20ms);
         static_cast<void>(std::raise(SIGKILL));
       });

@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>
 
-#include "backend/plan.h"
+#include "backend/operation_list.h"
 #include "backend/sparse_sum.h"
 #include "backend/work.h"
 #include "base/text.h"
@@ -64,24 +64,24 @@ void run_on(Communicator& comm, const Operation& operation) {
   comm.run(operation);
 }
 
-void run_on(Communicator& comm, const Plan& plan) {
-  comm.run(plan.call(), [&](const CallScope& scope) { plan.perform(scope); });
+void run_on(Communicator& comm, const OperationList& list) {
+  comm.run(list.call(), [&](const CallScope& scope) { list.perform(scope); });
 }
 
 CompletionPtr start_on(Communicator& comm, Operation operation) {
   return comm.start(std::move(operation));
 }
 
-CompletionPtr start_on(Communicator& comm, Plan plan) {
-  const char* call = plan.call();
+CompletionPtr start_on(Communicator& comm, OperationList list) {
+  const char* call = list.call();
   return comm.start(call,
-                    [plan = std::move(plan)](const CallScope& scope) { plan.perform(scope); });
+                    [list = std::move(list)](const CallScope& scope) { list.perform(scope); });
 }
 
 /// Applies the timeout that a call may have, and makes the call block unless it is asynchronous.
 template <typename CallOptions>
-Backend::WorkPtr hand_over(c10::intrusive_ptr<BackendWork> work, const Communicator& comm,
-                           const CallOptions& options) {
+Backend::WorkPtr apply_options(c10::intrusive_ptr<BackendWork> work, const Communicator& comm,
+                               const CallOptions& options) {
   if (options.timeout > kNoTimeout) {
     work->limit(comm.context().job, Deadline(options.timeout));
   }
@@ -124,7 +124,7 @@ Backend::WorkPtr Backend::submit(OpType type, Tensors results, const CallOptions
     run_on(*open, call);
     return c10::make_intrusive<BackendWork>(type, std::move(results), nullptr);
   }
-  return hand_over(
+  return apply_options(
       c10::make_intrusive<BackendWork>(type, std::move(results), start_on(*open, std::move(call))),
       *open, options);
 }
@@ -188,15 +188,15 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
   const auto open = comm();
   auto work = start_sparse_sum(*open, only("all_reduce", tensors), convert(options.reduceOp));
   ++calls_;
-  return hand_over(std::move(work), *open, options);
+  return apply_options(std::move(work), *open, options);
 }
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   return submit(OpType::ALLREDUCE_COALESCED, tensors, options, [&](const GroupInfo& info) {
-    Plan plan("all_reduce_coalesced", info);
-    plan.all_reduce(tensors, convert(options.reduceOp));
-    return plan;
+    OperationList list("all_reduce_coalesced", info);
+    list.all_reduce(tensors, convert(options.reduceOp));
+    return list;
   });
 }
 
@@ -204,9 +204,9 @@ Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
   const Tensors& parts = only("all_gather", outputs);
   return submit(OpType::ALLGATHER, parts, options, [&](const GroupInfo& info) {
-    Plan plan("all_gather", info);
-    plan.all_gather(parts, only("all_gather", inputs));
-    return plan;
+    OperationList list("all_gather", info);
+    list.all_gather(parts, only("all_gather", inputs));
+    return list;
   });
 }
 
@@ -228,23 +228,23 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
     }
   }
   return submit(OpType::ALLGATHER_COALESCED, results, options, [&](const GroupInfo& info) {
-    Plan plan("all_gather_coalesced", info);
+    OperationList list("all_gather_coalesced", info);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      plan.all_gather(by_input[index], inputs[index]);
+      list.all_gather(by_input[index], inputs[index]);
     }
-    return plan;
+    return list;
   });
 }
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
   return submit(OpType::COALESCED, outputs, options, [&](const GroupInfo& info) {
-    Plan plan("all_gather_coalesced", info);
-    check_paired(plan.call(), outputs, inputs);
+    OperationList list("all_gather_coalesced", info);
+    check_paired(list.call(), outputs, inputs);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      plan.add(Operation::all_gather(info, outputs[index], inputs[index]));
+      list.add(Operation::all_gather(info, outputs[index], inputs[index]));
     }
-    return plan;
+    return list;
   });
 }
 
@@ -252,9 +252,9 @@ Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
   const Tensors parts = only_on_root("gather", outputs);
   return submit(OpType::GATHER, parts, options, [&](const GroupInfo& info) {
-    Plan plan("gather", info);
-    plan.gather(parts, only("gather", inputs), options.rootRank);
-    return plan;
+    OperationList list("gather", info);
+    list.gather(parts, only("gather", inputs), options.rootRank);
+    return list;
   });
 }
 
@@ -268,19 +268,19 @@ Backend::WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& inp
 Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
                                   const c10d::ScatterOptions& options) {
   return submit(OpType::SCATTER, outputs, options, [&](const GroupInfo& info) {
-    Plan plan("scatter", info);
-    plan.scatter(only("scatter", outputs), only_on_root("scatter", inputs), options.rootRank);
-    return plan;
+    OperationList list("scatter", info);
+    list.scatter(only("scatter", outputs), only_on_root("scatter", inputs), options.rootRank);
+    return list;
   });
 }
 
 Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
   return submit(OpType::REDUCE_SCATTER, outputs, options, [&](const GroupInfo& info) {
-    Plan plan("reduce_scatter", info);
-    plan.reduce_scatter(only(plan.call(), outputs), only(plan.call(), inputs),
+    OperationList list("reduce_scatter", info);
+    list.reduce_scatter(only(list.call(), outputs), only(list.call(), inputs),
                         convert(options.reduceOp));
-    return plan;
+    return list;
   });
 }
 
@@ -294,22 +294,22 @@ Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
   return submit(OpType::COALESCED, outputs, options, [&](const GroupInfo& info) {
-    Plan plan("reduce_scatter_coalesced", info);
-    check_paired(plan.call(), outputs, inputs);
+    OperationList list("reduce_scatter_coalesced", info);
+    check_paired(list.call(), outputs, inputs);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
-      plan.add(Operation::reduce_scatter(info, outputs[index], inputs[index],
+      list.add(Operation::reduce_scatter(info, outputs[index], inputs[index],
                                          convert(options.reduceOp)));
     }
-    return plan;
+    return list;
   });
 }
 
 Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
   return submit(OpType::ALLTOALL, outputs, options, [&](const GroupInfo& info) {
-    Plan plan("all_to_all", info);
-    plan.all_to_all(outputs, inputs);
-    return plan;
+    OperationList list("all_to_all", info);
+    list.all_to_all(outputs, inputs);
+    return list;
   });
 }
 

@@ -77,7 +77,7 @@ class Backend final : public c10d::Backend {
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
  private:
-  /// `describe` takes the communicator's team, and returns an `Operation` or a `Plan`.
+  /// `describe` takes the communicator's team, and returns an `Operation` or a `OperationList`.
   template <typename CallOptions, typename Describe>
   WorkPtr submit(c10d::OpType type, Tensors results, const CallOptions& options, Describe describe);
   WorkPtr transfer(c10d::OpType type, const Tensors& tensors, int peer, int tag);

@@ -17,8 +17,8 @@ void BackendWork::limit(std::shared_ptr<Job> job, Deadline deadline) {
   deadline_ = deadline;
 }
 
-void BackendWork::end_with(std::function<void()> step) {
-  future_after(std::move(step));
+void BackendWork::end_with(std::function<void()> action) {
+  future_after(std::move(action));
 }
 
 bool BackendWork::isCompleted() {
@@ -57,12 +57,13 @@ bool BackendWork::wait(std::chrono::milliseconds timeout) {
   }
   const bool may_give_up = timeout > kNoTimeout && (!deadline_ || timeout < deadline_->remaining());
   if (may_give_up && !completion_->settle(Deadline(timeout))) {
-    throw TimeoutError(text(completion_->need().call, " has not ended after ", timeout.count(),
+    throw TimeoutError(text(completion_->wait_target().call, " has not ended after ",
+                            timeout.count(),
                             " ms. It is still pending, and can be waited for again."));
   }
   if (deadline_ && !completion_->settle(deadline_)) {
     job_->fail(Fault::Timeout,
-               text(completion_->need().call, " timed out on rank ", job_->rank(), " after ",
+               text(completion_->wait_target().call, " timed out on rank ", job_->rank(), " after ",
                     deadline_->seconds(), " s. Raise the timeout that was passed to the call."));
   }
   completion_->wait();
@@ -76,7 +77,7 @@ BackendWork::FuturePtr BackendWork::getFuture() {
   return future_after(nullptr);
 }
 
-BackendWork::FuturePtr BackendWork::future_after(std::function<void()> step) {
+BackendWork::FuturePtr BackendWork::future_after(std::function<void()> action) {
   std::unique_lock lock(mutex_);
   if (future_) {
     return future_;
@@ -85,13 +86,14 @@ BackendWork::FuturePtr BackendWork::future_after(std::function<void()> step) {
   future_ = future;
   lock.unlock();
 
-  auto complete = [future, results = results_, completion = completion_, step = std::move(step)] {
+  auto complete = [future, results = results_, completion = completion_,
+                   action = std::move(action)] {
     try {
       if (completion) {
         completion->wait();
       }
-      if (step) {
-        step();
+      if (action) {
+        action();
       }
     } catch (...) {
       future->setError(std::current_exception());

@@ -22,9 +22,9 @@ class BackendWork final : public c10d::Work {
 
   /// Makes `wait` fail `job` at `deadline`. Call it before the handle is shared.
   void limit(std::shared_ptr<Job> job, Deadline deadline);
-  /// Makes the call end only after `step` has run, which may touch tensors that Python has seen.
+  /// Makes the call end only after `action` has run, which may touch tensors that Python has seen.
   /// Call it before the handle is shared.
-  void end_with(std::function<void()> step);
+  void end_with(std::function<void()> action);
 
   bool isCompleted() override;
   [[nodiscard]] bool isSuccess() const override;
@@ -37,7 +37,7 @@ class BackendWork final : public c10d::Work {
 
  private:
   /// The first call makes the future, since most calls never need one.
-  FuturePtr future_after(std::function<void()> step);
+  FuturePtr future_after(std::function<void()> action);
   [[nodiscard]] FuturePtr future_if_any() const;
 
   const std::vector<at::Tensor> results_;

@@ -81,26 +81,26 @@ class Terms {
   bool averaged_ = false;
 };
 
-BackendPtr connect(const GroupInfo& info, const Driver& driver, c10::Device device) {
+BackendPtr connect(const GroupInfo& info, const ProcessGroupFactory& factory, c10::Device device) {
   const StorePtr store = make_group_store(info, "device store");
   const auto backend = std::make_shared<BackendPtr>();
-  const auto step = [=, &driver, rank = info.rank, size = info.size(),
-                     timeout = library_timeout(info)] {
+  const auto action = [=, &factory, rank = info.rank, size = info.size(),
+                       timeout = library_timeout(info)] {
     const c10::DeviceGuard guard(device);
-    *backend = driver.connect(store, rank, size, device, timeout);
+    *backend = factory.connect(store, rank, size, device, timeout);
   };
-  set_up_library(info, driver.name(), step, kDeviceNewsDelay);
+  set_up_library(info, factory.name(), action, kDeviceNewsDelay);
   info.job->exchange("device connected/" + info.id, info.members, "");
   return std::move(*backend);
 }
 
 class DeviceTransport final : public Transport {
  public:
-  DeviceTransport(const GroupInfo& info, const Driver& driver, c10::Device device)
+  DeviceTransport(const GroupInfo& info, const ProcessGroupFactory& factory, c10::Device device)
       : info_(info),
-        name_(driver.name()),
+        name_(factory.name()),
         device_(device),
-        backend_(connect(info, driver, device)) {
+        backend_(connect(info, factory, device)) {
     watchdog_.emplace(info, backend_, Watchdog::Calls::Seen);
   }
 
@@ -210,9 +210,10 @@ class DeviceTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_device_transport(const GroupInfo& info, const Driver& driver,
+std::unique_ptr<Transport> make_device_transport(const GroupInfo& info,
+                                                 const ProcessGroupFactory& factory,
                                                  c10::Device device) {
-  return std::make_unique<DeviceTransport>(info, driver, device);
+  return std::make_unique<DeviceTransport>(info, factory, device);
 }
 
 bool device_transport_can_do(const Signature& signature) {

@@ -4,16 +4,17 @@
 
 #include <memory>
 
-#include "comm/c10d/driver.h"
+#include "comm/c10d/process_group_factory.h"
 #include "comm/transport.h"
 
 namespace isograd {
 
-/// Collective. A transport for tensors on `device`, over one of `driver`'s process groups.
+/// Collective. A transport for tensors on `device`, over one of `factory`'s process groups.
 ///
 /// Unlike the host's transports, it only puts each call on the current stream, and compares no
 /// signatures. All ranks must launch the calls of all communicators in one order.
-std::unique_ptr<Transport> make_device_transport(const GroupInfo& info, const Driver& driver,
+std::unique_ptr<Transport> make_device_transport(const GroupInfo& info,
+                                                 const ProcessGroupFactory& factory,
                                                  c10::Device device);
 
 /// Whether a communicator gives the result that the host's transports do, within rounding.

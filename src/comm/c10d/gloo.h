@@ -34,7 +34,7 @@ struct GlooOptions {
   /// Whether even the sums that Gloo could make are made by isograd's kernels.
   bool keeps_rank_order = false;
   /// Whether `barrier` alone compares signatures, because the caller has done so before any other.
-  bool trusts_the_caller = false;
+  bool caller_compares_signatures = false;
 };
 
 std::unique_ptr<Transport> make_gloo_transport(std::shared_ptr<GlooGroup> group,

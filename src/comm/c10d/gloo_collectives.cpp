@@ -40,13 +40,13 @@ class GlooTransport final : public Transport {
     const at::Tensor own = at::empty({sizeof(Signature)}, at::kByte);
     std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
     const at::Tensor all = at::empty({size_ * own.numel()}, at::kByte);
-    gather_bytes(call, all, own, PeerWatch::Stage::Greeting);
+    gather_bytes(call, all, own, PeerWatch::Phase::Handshake);
     check_signatures(info_, call,
                      {static_cast<const Signature*>(all.data_ptr()), info_.members.size()});
   }
 
   void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
-    greet(call);
+    compare_signatures(call);
     if (data.numel() > 0) {
       std::vector<at::Tensor> tensors{bytes_for_gloo(data)};
       await(call, [&] { return backend().broadcast(tensors, {.rootRank = call.signature.root}); });
@@ -55,13 +55,13 @@ class GlooTransport final : public Transport {
 
   void all_gather(const CollectiveCall& call, const at::Tensor& output,
                   const at::Tensor& input) override {
-    greet(call);
+    compare_signatures(call);
     gather_bytes(call, output, input);
   }
 
   void all_reduce(const CollectiveCall& call, const at::Tensor& data,
                   Reduction reduction) override {
-    greet(call);
+    compare_signatures(call);
     if (data.numel() == 0) {
       return;
     }
@@ -93,35 +93,36 @@ class GlooTransport final : public Transport {
 
   void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
-    greet(call);
+    compare_signatures(call);
     reduce_shares(call, output, input, counts, reduction);
   }
 
   void all_to_all(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                   Counts output_counts, Counts input_counts) override {
-    greet(call);
+    compare_signatures(call);
     const std::vector<std::int64_t> ones(size_, 1);
     const at::Tensor sent = at::empty({size_}, at::kLong);
-    deal(call, sent, at::tensor(at::IntArrayRef(input_counts.data(), input_counts.size())), ones,
-         ones);
+    all_to_all_bytes(call, sent,
+                     at::tensor(at::IntArrayRef(input_counts.data(), input_counts.size())), ones,
+                     ones);
     for (int rank = 0; rank < size_; ++rank) {
       check_count(info_, call, rank, sent.data_ptr<std::int64_t>()[rank], output_counts[rank]);
     }
-    deal(call, output, input, output_counts, input_counts);
+    all_to_all_bytes(call, output, input, output_counts, input_counts);
   }
 
  private:
   c10d::Backend& backend() { return group_->backend(); }
 
-  void greet(const CollectiveCall& call) {
-    if (!options_.trusts_the_caller) {
+  void compare_signatures(const CollectiveCall& call) {
+    if (!options_.caller_compares_signatures) {
       barrier(call);
     }
   }
 
   template <typename Start>
   void await(const CollectiveCall& call, Start start,
-             PeerWatch::Stage stage = PeerWatch::Stage::Data) {
+             PeerWatch::Phase phase = PeerWatch::Phase::Data) {
     auto ended = std::make_shared<std::promise<void>>();
     const std::future<void> end = ended->get_future();
     const c10::intrusive_ptr<c10::ivalue::Future> result = [&] {
@@ -134,8 +135,8 @@ class GlooTransport final : public Transport {
 
     const Span span(Activity::Wait, "wait");
     await_library(
-        info_, end, [&] { return info_.need(call); }, (info_.whole ? *info_.whole : info_).members,
-        stage);
+        info_, end, [&] { return info_.wait_target(call); },
+        (info_.parent ? *info_.parent : info_).members, phase);
     try {
       result->value();
     } catch (const std::exception& error) {
@@ -144,16 +145,16 @@ class GlooTransport final : public Transport {
   }
 
   void gather_bytes(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
-                    PeerWatch::Stage stage = PeerWatch::Stage::Data) {
+                    PeerWatch::Phase phase = PeerWatch::Phase::Data) {
     if (input.numel() > 0) {
       at::Tensor all = bytes_for_gloo(output);
       at::Tensor own = bytes_for_gloo(input);
-      await(call, [&] { return backend()._allgather_base(all, own); }, stage);
+      await(call, [&] { return backend()._allgather_base(all, own); }, phase);
     }
   }
 
-  void deal(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
-            Counts output_counts, Counts input_counts) {
+  void all_to_all_bytes(const CollectiveCall& call, const at::Tensor& output,
+                        const at::Tensor& input, Counts output_counts, Counts input_counts) {
     // Gloo wants an address even for no bytes.
     const auto bytes = [](const at::Tensor& tensor) {
       return tensor.numel() > 0 ? bytes_for_gloo(tensor)
@@ -172,7 +173,7 @@ class GlooTransport final : public Transport {
                      Counts counts, Reduction reduction) {
     const std::int64_t own = counts[info_.rank];
     const at::Tensor shares = at::empty({own * size_}, input.scalar_type());
-    deal(call, shares, input, std::vector<std::int64_t>(size_, own), counts);
+    all_to_all_bytes(call, shares, input, std::vector<std::int64_t>(size_, own), counts);
     std::vector<const std::byte*> terms(size_);
     for (int rank = 0; rank < size_; ++rank) {
       terms[rank] =

@@ -21,8 +21,8 @@ namespace {
 
 constexpr int kFirstDataTag = kTagLimit;
 
-struct Header {
-  MessageHeader envelope;
+struct GlooHeader {
+  MessageHeader message;
   std::int64_t data_tag = 0;
 };
 
@@ -33,12 +33,12 @@ struct PendingTransfer {
   Transfer transfer;
   Deadline deadline;
   PeerWatch peer_watch;
-  std::vector<at::Tensor> header{at::empty({sizeof(Header)}, at::kByte)};
+  std::vector<at::Tensor> header{at::empty({sizeof(GlooHeader)}, at::kByte)};
   std::vector<at::Tensor> data{transfer.data};
-  // Under the mailbox's lock.
+  // Under the transport's lock.
   std::vector<c10::intrusive_ptr<c10d::Work>> works;
   std::exception_ptr error;
-  bool greeted = false;
+  bool header_done = false;
   bool ended = false;
   std::thread thread;
 };
@@ -66,7 +66,7 @@ class GlooP2PTransport final : public P2PTransport {
     const QuietPipes quiet;
     const std::scoped_lock lock(mutex_);
     PendingTransfer& pending = pending_transfers_.emplace_back(std::move(transfer), info_.timeout);
-    // Posting here, not on the errand's thread, keeps the caller's order.
+    // Posting here, not on the transfer's thread, keeps the caller's order.
     pending.error = attempt(pending, [&] { post(pending); });
     pending.thread = std::thread([this, &pending] { run(pending); });
     if (!watcher_.joinable()) {
@@ -109,7 +109,7 @@ class GlooP2PTransport final : public P2PTransport {
       return;
     }
     const int data_tag = kFirstDataTag + static_cast<int>(sends_++ % kFirstDataTag);
-    const Header header{MessageHeader::of(transfer), data_tag};
+    const GlooHeader header{MessageHeader::of(transfer), data_tag};
     std::memcpy(pending.header[0].data_ptr(), &header, sizeof header);
     pending.works = {backend.send(pending.header, transfer.peer, transfer.tag)};
     if (transfer.data.numel() > 0) {
@@ -117,10 +117,10 @@ class GlooP2PTransport final : public P2PTransport {
     }
   }
 
-  /// Waits for the errand's `index`th work, if it has one. False if the errand was cancelled.
+  /// Waits for the transfer's `index`th work, if it has one. False if the transfer was cancelled.
   bool await(PendingTransfer& pending, std::size_t index) {
     std::unique_lock lock(mutex_);
-    pending.greeted = index > 0;
+    pending.header_done = index > 0;
     if (pending.error || index >= pending.works.size()) {
       return !pending.error;
     }
@@ -134,8 +134,8 @@ class GlooP2PTransport final : public P2PTransport {
     const std::scoped_lock lock(mutex_);
     const Transfer& transfer = pending.transfer;
     const int sender = transfer.peer == kAnyRank ? pending.works[0]->sourceRank() : transfer.peer;
-    const auto& header = *static_cast<const Header*>(pending.header[0].data_ptr());
-    header.envelope.check(transfer, sender, info_);
+    const auto& header = *static_cast<const GlooHeader*>(pending.header[0].data_ptr());
+    header.message.check(transfer, sender, info_);
     if (transfer.data.numel() > 0) {
       pending.works.push_back(
           group_->backend().recv(pending.data, sender, static_cast<int>(header.data_tag)));
@@ -187,10 +187,10 @@ class GlooP2PTransport final : public P2PTransport {
       fail_overdue(info_, transfer);
     }
     // A receive from any rank can outlast the departure of some.
-    const bool greeting = transfer.peer != kAnyRank && !pending.greeted;
+    const bool awaits_header = transfer.peer != kAnyRank && !pending.header_done;
     if (const auto missing = pending.peer_watch.missing(
             *info_.job, transfer.peers(info_),
-            greeting ? PeerWatch::Stage::Greeting : PeerWatch::Stage::Data)) {
+            awaits_header ? PeerWatch::Phase::Handshake : PeerWatch::Phase::Data)) {
       info_.job->fail_without(*missing, transfer.name(info_));
     }
   }
@@ -217,7 +217,7 @@ class GlooP2PTransport final : public P2PTransport {
       } catch (const Error&) {
         cancel_all(std::current_exception());
       }
-      // Dropping a tensor may take Python's lock.
+      // Dropping a tensor may take the GIL.
       lock.unlock();
       for (PendingTransfer& pending : ended) {
         pending.thread.join();

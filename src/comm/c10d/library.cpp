@@ -23,11 +23,11 @@ StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
   if (info.rank == 0) {
     served = serve_store(info.job->address(), 0, info.timeout);
   }
-  const auto offers = info.job->exchange(text(purpose, "/", info.id), info.members,
-                                         text(info.job->address(), " ", served.port));
+  const auto addresses = info.job->exchange(text(purpose, "/", info.id), info.members,
+                                            text(info.job->address(), " ", served.port));
   std::string address;
   std::uint16_t port = 0;
-  std::istringstream(offers.front()) >> address >> port;
+  std::istringstream(addresses.front()) >> address >> port;
   if (info.rank == 0) {
     return served.store;
   }
@@ -39,28 +39,28 @@ StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
 }
 
 void await_library(const GroupInfo& info, const std::future<void>& end,
-                   const std::function<WaitTarget()>& need, std::span<const int> peers,
-                   PeerWatch::Stage stage) {
-  Wait wait(*info.job, info.timeout, need);
+                   const std::function<WaitTarget()>& target, std::span<const int> peers,
+                   PeerWatch::Phase phase) {
+  Wait wait(*info.job, info.timeout, target);
   PeerWatch peer_watch;
   while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
     wait.check({});
-    if (const auto missing = peer_watch.missing(*info.job, peers, stage)) {
-      info.job->fail_without(*missing, need().call);
+    if (const auto missing = peer_watch.missing(*info.job, peers, phase)) {
+      info.job->fail_without(*missing, target().call);
     }
   }
 }
 
-void set_up_library(const GroupInfo& info, const char* library, std::function<void()> step,
+void set_up_library(const GroupInfo& info, const char* library, std::function<void()> action,
                     Milliseconds news_delay) {
-  std::packaged_task<void()> task(std::move(step));
+  std::packaged_task<void()> task(std::move(action));
   std::future<void> result = task.get_future();
   std::thread(std::move(task)).detach();
 
   const std::string call = text("the set-up of ", library);
   await_library(
       info, result, [&] { return WaitTarget{.call = call, .ranks = info.members}; }, info.members,
-      PeerWatch::Stage::Greeting);
+      PeerWatch::Phase::Handshake);
   try {
     result.get();
   } catch (const std::exception& error) {
@@ -112,10 +112,10 @@ void fail_in_library(const GroupInfo& info, const char* library, const std::stri
                 error.what()));
 }
 
-std::optional<int> PeerWatch::missing(const Job& job, std::span<const int> peers, Stage stage) {
+std::optional<int> PeerWatch::missing(const Job& job, std::span<const int> peers, Phase phase) {
   for (const int peer : peers) {
     const Presence presence = job.status().presence(peer);
-    if (is_dead(presence) || (presence == Presence::Left && stage == Stage::Greeting)) {
+    if (is_dead(presence) || (presence == Presence::Left && phase == Phase::Handshake)) {
       const Milliseconds grace = is_dead(presence) ? kGraceAfterDeath : kGraceAfterLeaving;
       if (graces_.try_emplace(peer, grace).first->second.passed()) {
         return peer;

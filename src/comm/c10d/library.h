@@ -24,9 +24,9 @@ constexpr Milliseconds kDeviceNewsDelay{15000};
 /// stay for it. `purpose` tells it from the team's other stores.
 StorePtr make_group_store(const GroupInfo& info, const std::string& purpose);
 
-/// Runs `step` of setting `library` up. Libraries cannot be interrupted, so it runs on a thread
+/// Runs `action` of setting `library` up. Libraries cannot be interrupted, so it runs on a thread
 /// that is left behind if the job fails or a rank goes, and must own all that it uses.
-void set_up_library(const GroupInfo& info, const char* library, std::function<void()> step,
+void set_up_library(const GroupInfo& info, const char* library, std::function<void()> action,
                     Milliseconds news_delay = kNewsDelay);
 
 /// Longer than the team's, whose errors say more.
@@ -51,10 +51,10 @@ std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes);
 class PeerWatch {
  public:
   /// A greeting is a signature or a header: a few bytes, which take no time once all have come.
-  enum class Stage : std::uint8_t { Greeting, Data };
+  enum class Phase : std::uint8_t { Handshake, Data };
 
   /// One of `peers`, which are ranks of the job, that went so long ago that the call has failed.
-  std::optional<int> missing(const Job& job, std::span<const int> peers, Stage stage);
+  std::optional<int> missing(const Job& job, std::span<const int> peers, Phase phase);
 
  private:
   std::map<int, Deadline> graces_;
@@ -63,7 +63,7 @@ class PeerWatch {
 /// Blocks until a library's call has come to its `end`. Throws if the job fails first, or if one of
 /// `peers` goes.
 void await_library(const GroupInfo& info, const std::future<void>& end,
-                   const std::function<WaitTarget()>& need, std::span<const int> peers,
-                   PeerWatch::Stage stage);
+                   const std::function<WaitTarget()>& target, std::span<const int> peers,
+                   PeerWatch::Phase phase);
 
 }  // namespace isograd

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <sstream>
 
-#include "comm/c10d/driver.h"
+#include "comm/c10d/process_group_factory.h"
 #include "compat/nccl.h"
 
 namespace isograd {
@@ -51,9 +51,9 @@ class SetUpStore final : public c10d::HashStore {
 
 #endif
 
-class NcclDriver final : public Driver {
+class NcclFactory final : public ProcessGroupFactory {
  public:
-  NcclDriver() { register_driver(c10::kCUDA, *this); }
+  NcclFactory() { register_factory(c10::kCUDA, *this); }
 
   [[nodiscard]] const char* name() const override { return "NCCL"; }
 
@@ -86,7 +86,7 @@ class NcclDriver final : public Driver {
   }
 };
 
-const NcclDriver kDriver;
+const NcclFactory kFactory;
 
 }  // namespace
 }  // namespace isograd

@@ -69,7 +69,7 @@ void Watchdog::check(std::unique_lock<std::mutex>& lock) {
   lock.unlock();
   Job& job = *info_.job;
   job.status().check();
-  if (const auto missing = peer_watch_.missing(job, info_.members, PeerWatch::Stage::Data)) {
+  if (const auto missing = peer_watch_.missing(job, info_.members, PeerWatch::Phase::Data)) {
     job.fail_without(*missing, call);
   }
   if (calls_ == Calls::Seen && backend_->getError() != c10d::ErrorType::SUCCESS) {

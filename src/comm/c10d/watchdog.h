@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "base/process.h"
-#include "comm/c10d/driver.h"
 #include "comm/c10d/library.h"
+#include "comm/c10d/process_group_factory.h"
 #include "device/streams.h"
 
 namespace isograd {

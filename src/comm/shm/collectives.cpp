@@ -22,7 +22,7 @@ namespace isograd {
 namespace {
 
 /// Up to this size, a step costs more than reading everything from everyone.
-constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
+constexpr std::size_t kOneBarrierBytes = std::size_t{32} << 10;
 
 /// A call of this size is one of several in a step, which push its result out of the cache.
 constexpr std::size_t kUncachedBytes = std::size_t{12} << 20;
@@ -39,24 +39,24 @@ void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
 }
 
 /// A range of bytes.
-struct Part {
+struct ByteRange {
   std::size_t start = 0;
   std::size_t bytes = 0;
 
   /// The `index`th run of `length` bytes, which is short or empty at the end.
-  [[nodiscard]] Part piece(std::size_t index, std::size_t length) const {
+  [[nodiscard]] ByteRange slice(std::size_t index, std::size_t length) const {
     const std::size_t skipped = std::min(index * length, bytes);
     return {start + skipped, std::min(length, bytes - skipped)};
   }
   /// One of `ranks` shares, cut at cache lines.
-  [[nodiscard]] Part share(int rank, int ranks) const {
+  [[nodiscard]] ByteRange share(int rank, int ranks) const {
     const std::size_t lines = (bytes + ShmSegment::kLine - 1) / ShmSegment::kLine;
-    return piece(rank, (lines + ranks - 1) / ranks * ShmSegment::kLine);
+    return slice(rank, (lines + ranks - 1) / ranks * ShmSegment::kLine);
   }
 };
 
-std::vector<Part> parts_of(Counts counts, std::size_t element_bytes) {
-  std::vector<Part> parts;
+std::vector<ByteRange> ranges_of(Counts counts, std::size_t element_bytes) {
+  std::vector<ByteRange> parts;
   std::size_t start = 0;
   for (const std::int64_t count : counts) {
     parts.push_back({start, count * element_bytes});
@@ -80,7 +80,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
         chunk_(segment_->chunk_bytes()),
         signatures_(size_),
         terms_(size_),
-        views_(size_) {}
+        peer_mappings_(size_) {}
 
   [[nodiscard]] std::string_view name() const override { return "shm"; }
 
@@ -99,19 +99,19 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   PiecewiseTransport* piecewise() override { return this; }
   NonFiniteDetector* detector() override { return &detector_; }
 
-  void barrier(const CollectiveCall& call) override { step(call); }
+  void barrier(const CollectiveCall& call) override { arrive_and_wait(call); }
 
   void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
-    const Part whole{0, data.nbytes()};
+    const ByteRange whole{0, data.nbytes()};
     const int root = call.signature.root;
     for (std::size_t round = 0; round < rounds_for(whole.bytes, chunk_); ++round) {
-      const Part piece = whole.piece(round, chunk_);
+      const ByteRange slice = whole.slice(round, chunk_);
       if (rank_ == root) {
-        copy_bytes(outgoing(), bytes_of(data) + piece.start, piece.bytes);
+        copy_bytes(outgoing(), bytes_of(data) + slice.start, slice.bytes);
       }
-      step(call);
+      arrive_and_wait(call);
       if (rank_ != root) {
-        copy_bytes(bytes_of(data) + piece.start, incoming(root), piece.bytes);
+        copy_bytes(bytes_of(data) + slice.start, incoming(root), slice.bytes);
       }
     }
   }
@@ -137,15 +137,15 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       if (produce) {
         produce(static_cast<std::int64_t>(round * chunk_ / c10::elementSize(call.signature.dtype)));
       }
-      input.stage(outgoing(), chunk_);
-      step(call);
+      input.copy_to(outgoing(), chunk_);
+      arrive_and_wait(call);
       for (int distance = 1; distance < size_; ++distance) {
         const int rank = (rank_ + distance) % size_;
-        outputs[rank].advance(chunk_, [&](ByteSpan piece, std::size_t offset) {
-          if (piece.data != nullptr && longest * size_ >= kUncachedBytes) {
-            copy_non_temporal(piece.data, incoming(rank) + offset, piece.bytes);
-          } else if (piece.data != nullptr) {
-            std::memcpy(piece.data, incoming(rank) + offset, piece.bytes);
+        outputs[rank].advance(chunk_, [&](ByteSpan slice, std::size_t offset) {
+          if (slice.data != nullptr && longest * size_ >= kUncachedBytes) {
+            copy_non_temporal(slice.data, incoming(rank) + offset, slice.bytes);
+          } else if (slice.data != nullptr) {
+            std::memcpy(slice.data, incoming(rank) + offset, slice.bytes);
           }
         });
       }
@@ -154,17 +154,17 @@ class ShmTransport final : public Transport, PiecewiseTransport {
 
   void all_reduce(const CollectiveCall& call, const at::Tensor& data,
                   Reduction reduction) override {
-    const Part whole{0, data.nbytes()};
-    if (whole.bytes <= std::min(chunk_, 2 * kOneStepBytes / size_)) {
+    const ByteRange whole{0, data.nbytes()};
+    if (whole.bytes <= std::min(chunk_, 2 * kOneBarrierBytes / size_)) {
       copy_bytes(outgoing(), bytes_of(data), whole.bytes);
-      step(call);
+      arrive_and_wait(call);
       reduce(call, reduction, bytes_of(data), whole.bytes,
              [&](int rank) { return rank == rank_ ? bytes_of(data) : incoming(rank); });
       return;
     }
-    segment_->slot(rank_, step_ + 1).location =
+    segment_->slot(rank_, barrier_number_ + 1).location =
         segment_->host().heap()->locate(bytes_of(data), whole.bytes).value_or(Location{});
-    step(call);
+    arrive_and_wait(call);
     if (const auto tensors = shared_tensors(bytes_of(data)); !tensors.empty()) {
       all_reduce_in_place(call, tensors, whole, reduction);
     } else {
@@ -175,7 +175,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts counts, Reduction reduction) override {
     std::vector<ByteSpans> parts;
-    for (const Part part : parts_of(counts, input.element_size())) {
+    for (const ByteRange part : ranges_of(counts, input.element_size())) {
       parts.push_back({{bytes_of(input) + part.start, part.bytes}});
     }
     reduce_parts(call, {{bytes_of(output), parts[rank_].front().bytes}}, parts, reduction);
@@ -190,24 +190,24 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     for (std::size_t round = rounds_for(longest, length); round > 0; --round) {
       for (int rank = 0; rank < size_; ++rank) {
         if (rank != rank_) {
-          inputs[rank].stage(outgoing() + (rank * length), length);
+          inputs[rank].copy_to(outgoing() + (rank * length), length);
         }
       }
-      step(call);
-      output.advance(length, [&](ByteSpan piece, std::size_t offset) {
+      arrive_and_wait(call);
+      output.advance(length, [&](ByteSpan slice, std::size_t offset) {
         const std::size_t place = (rank_ * length) + offset;
-        const std::byte* term = inputs[rank_].take(piece.bytes).data;
+        const std::byte* term = inputs[rank_].take(slice.bytes).data;
         if (term == nullptr) {
           // No peer reads this rank's own share of its slot.
-          term = static_cast<std::byte*>(std::memset(incoming(rank_) + place, 0, piece.bytes));
+          term = static_cast<std::byte*>(std::memset(incoming(rank_) + place, 0, slice.bytes));
         }
         const auto term_of = [&](int rank) {
           return rank == rank_ ? term : incoming(rank) + place;
         };
-        if (piece.data != nullptr && longest * size_ >= kUncachedBytes) {
-          reduce_past_the_cache(call, reduction, piece, term_of);
-        } else if (piece.data != nullptr) {
-          reduce(call, reduction, piece.data, piece.bytes, term_of);
+        if (slice.data != nullptr && longest * size_ >= kUncachedBytes) {
+          reduce_non_temporal(call, reduction, slice, term_of);
+        } else if (slice.data != nullptr) {
+          reduce(call, reduction, slice.data, slice.bytes, term_of);
         }
       });
     }
@@ -217,7 +217,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
                   Counts output_counts, Counts input_counts) override {
     const std::size_t element_bytes = c10::elementSize(call.signature.dtype);
     std::memcpy(outgoing(), input_counts.data(), input_counts.size_bytes());
-    step(call);
+    arrive_and_wait(call);
     std::int64_t longest = 0;
     for (int rank = 0; rank < size_; ++rank) {
       const Counts sent(reinterpret_cast<const std::int64_t*>(incoming(rank)), size_);
@@ -225,39 +225,41 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       longest = std::max(longest, std::ranges::max(sent));
     }
 
-    const std::vector<Part> sent = parts_of(input_counts, element_bytes);
-    const std::vector<Part> received = parts_of(output_counts, element_bytes);
+    const std::vector<ByteRange> sent = ranges_of(input_counts, element_bytes);
+    const std::vector<ByteRange> received = ranges_of(output_counts, element_bytes);
     const std::size_t length = chunk_ / size_;
     for (std::size_t round = 0; round < rounds_for(longest * element_bytes, length); ++round) {
-      deal(bytes_of(input), sent, round);
-      step(call);
+      write_shares(bytes_of(input), sent, round);
+      arrive_and_wait(call);
       for (int rank = 0; rank < size_; ++rank) {
-        const Part piece = received[rank].piece(round, length);
-        copy_bytes(bytes_of(output) + piece.start,
-                   rank == rank_ ? bytes_of(input) + sent[rank].piece(round, length).start
+        const ByteRange slice = received[rank].slice(round, length);
+        copy_bytes(bytes_of(output) + slice.start,
+                   rank == rank_ ? bytes_of(input) + sent[rank].slice(round, length).start
                                  : incoming(rank) + (rank_ * length),
-                   piece.bytes);
+                   slice.bytes);
       }
     }
   }
 
  private:
   /// A peer's blocks that this rank has mapped, by offset.
-  struct View {
+  struct PeerMappings {
     std::uint64_t frees = 0;
     std::map<std::uint64_t, Mapping> blocks;
   };
 
   /// The staging area that the next step publishes.
-  std::byte* outgoing() { return segment_->slot(rank_, step_ + 1).staging(); }
+  std::byte* outgoing() { return segment_->slot(rank_, barrier_number_ + 1).staging(); }
   /// What `rank` published in the last step.
-  std::byte* incoming(int rank) { return segment_->slot(rank, step_).staging(); }
-  bool has_arrived(int rank) { return segment_->slot(rank, step_).step.load() >= step_; }
+  std::byte* incoming(int rank) { return segment_->slot(rank, barrier_number_).staging(); }
+  bool has_arrived(int rank) {
+    return segment_->slot(rank, barrier_number_).barrier_number.load() >= barrier_number_;
+  }
 
-  void step(const CollectiveCall& call) {
-    ShmSegment::Slot& own = segment_->slot(rank_, ++step_);
+  void arrive_and_wait(const CollectiveCall& call) {
+    ShmSegment::Slot& own = segment_->slot(rank_, ++barrier_number_);
     own.signature = call.signature;
-    own.step.store(step_);
+    own.barrier_number.store(barrier_number_);
 
     int awaited = 0;
     const auto all_arrived = [&] {
@@ -272,13 +274,13 @@ class ShmTransport final : public Transport, PiecewiseTransport {
         segment_->host().wake(member);
       }
     } else if (const Span span(Activity::Wait, "wait"); !segment_->host().spin(all_arrived)) {
-      Wait wait(*info_.job, info_.timeout, [&] { return info_.need(call); });
+      Wait wait(*info_.job, info_.timeout, [&] { return info_.wait_target(call); });
       while (!segment_->host().sleep(all_arrived)) {
         wait.check(late_ranks(call));
       }
     }
     for (int rank = 0; rank < size_; ++rank) {
-      signatures_[rank] = segment_->slot(rank, step_).signature;
+      signatures_[rank] = segment_->slot(rank, barrier_number_).signature;
     }
     check_signatures(info_, call, signatures_);
   }
@@ -287,7 +289,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   std::vector<int> late_ranks(const CollectiveCall& call) {
     // The rank that this one waits for may have given up on another host, and its news be lost.
     for (const int member :
-         info_.whole ? std::span(info_.whole->members) : std::span<const int>()) {
+         info_.parent ? std::span(info_.parent->members) : std::span<const int>()) {
       if (info_.job->status().presence(member) == Presence::Silent) {
         info_.job->fail_without(member, call.name());
       }
@@ -317,8 +319,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   template <typename TermOf>
-  void reduce_past_the_cache(const CollectiveCall& call, Reduction reduction, ByteSpan out,
-                             TermOf term_of) {
+  void reduce_non_temporal(const CollectiveCall& call, Reduction reduction, ByteSpan out,
+                           TermOf term_of) {
     alignas(ShmSegment::kLine) std::array<std::byte, 8192> block;
     for (std::size_t done = 0; done < out.bytes; done += block.size()) {
       const std::size_t bytes = std::min(block.size(), out.bytes - done);
@@ -328,38 +330,39 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   }
 
   /// Stages one round of each other rank's part, in that rank's share of the slot.
-  void deal(const std::byte* input, const std::vector<Part>& parts, std::size_t round) {
+  void write_shares(const std::byte* input, const std::vector<ByteRange>& parts,
+                    std::size_t round) {
     const std::size_t length = chunk_ / size_;
     for (int rank = 0; rank < size_; ++rank) {
       if (rank != rank_) {
-        const Part piece = parts[rank].piece(round, length);
-        copy_bytes(outgoing() + (rank * length), input + piece.start, piece.bytes);
+        const ByteRange slice = parts[rank].slice(round, length);
+        copy_bytes(outgoing() + (rank * length), input + slice.start, slice.bytes);
       }
     }
   }
 
   /// One step per chunk: a slot carries this rank's reduced share of one chunk, in its own place,
   /// and its terms for the other ranks' shares of the next.
-  void all_reduce_staged(const CollectiveCall& call, std::byte* data, Part whole,
+  void all_reduce_staged(const CollectiveCall& call, std::byte* data, ByteRange whole,
                          Reduction reduction) {
     const std::size_t length = chunk_ / size_;
-    std::vector<Part> shares(size_);
+    std::vector<ByteRange> shares(size_);
     for (int rank = 0; rank < size_; ++rank) {
       shares[rank] = whole.share(rank, size_);
     }
     const std::size_t last = rounds_for(shares[0].bytes, length);
     for (std::size_t round = 0; round <= last; ++round) {
-      deal(data, shares, round);
-      step(call);
-      const Part own = shares[rank_].piece(round, length);
+      write_shares(data, shares, round);
+      arrive_and_wait(call);
+      const ByteRange own = shares[rank_].slice(round, length);
       reduce(call, reduction, data + own.start, own.bytes, [&](int rank) {
         return rank == rank_ ? data + own.start : incoming(rank) + (rank_ * length);
       });
       copy_bytes(outgoing() + (rank_ * length), data + own.start, own.bytes);
       for (int rank = 0; rank < size_ && round > 0; ++rank) {
         if (rank != rank_) {
-          const Part piece = shares[rank].piece(round - 1, length);
-          copy_bytes(data + piece.start, incoming(rank) + (rank * length), piece.bytes);
+          const ByteRange slice = shares[rank].slice(round - 1, length);
+          copy_bytes(data + slice.start, incoming(rank) + (rank * length), slice.bytes);
         }
       }
     }
@@ -368,7 +371,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   /// Every rank's tensor, after a step that published their locations. Empty if one is not shared.
   std::vector<std::byte*> shared_tensors(std::byte* own) {
     for (int rank = 0; rank < size_; ++rank) {
-      if (segment_->slot(rank, step_).location.block.bytes == 0) {
+      if (segment_->slot(rank, barrier_number_).location.block.bytes == 0) {
         return {};
       }
     }
@@ -377,12 +380,12 @@ class ShmTransport final : public Transport, PiecewiseTransport {
       if (rank == rank_) {
         continue;
       }
-      const Location location = segment_->slot(rank, step_).location;
-      View& view = views_[rank];
-      if (std::exchange(view.frees, location.frees) != location.frees) {
-        view.blocks.clear();
+      const Location location = segment_->slot(rank, barrier_number_).location;
+      PeerMappings& mappings = peer_mappings_[rank];
+      if (std::exchange(mappings.frees, location.frees) != location.frees) {
+        mappings.blocks.clear();
       }
-      Mapping& block = view.blocks[location.block.offset];
+      Mapping& block = mappings.blocks[location.block.offset];
       if (!block) {
         block = segment_->host().map(info_.members[rank], location.block);
       }
@@ -394,23 +397,23 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   /// Each rank reduces its share of a chunk into its own tensor, and then copies the other shares
   /// from their owners while they are still in cache.
   void all_reduce_in_place(const CollectiveCall& call, const std::vector<std::byte*>& tensors,
-                           Part whole, Reduction reduction) {
+                           ByteRange whole, Reduction reduction) {
     std::byte* data = tensors[rank_];
     const std::size_t length = chunk_ * size_;
     try {
       for (std::size_t round = 0; round < rounds_for(whole.bytes, length); ++round) {
-        const Part chunk = whole.piece(round, length);
-        const Part own = chunk.share(rank_, size_);
+        const ByteRange chunk = whole.slice(round, length);
+        const ByteRange own = chunk.share(rank_, size_);
         reduce(call, reduction, data + own.start, own.bytes,
                [&](int rank) { return tensors[rank] + own.start; });
-        step(call);
+        arrive_and_wait(call);
         for (int distance = 1; distance < size_; ++distance) {
           const int rank = (rank_ + distance) % size_;
-          const Part share = chunk.share(rank, size_);
+          const ByteRange share = chunk.share(rank, size_);
           copy_bytes(data + share.start, tensors[rank] + share.start, share.bytes);
         }
       }
-      step(call);  // The caller may write to its tensor only when nobody reads it.
+      arrive_and_wait(call);  // The caller may write to its tensor only when nobody reads it.
     } catch (...) {
       segment_->mark_broken();
       throw;
@@ -427,10 +430,10 @@ class ShmTransport final : public Transport, PiecewiseTransport {
   const int rank_;
   const int size_;
   const std::size_t chunk_;
-  std::uint64_t step_ = 0;
+  std::uint64_t barrier_number_ = 0;
   std::vector<Signature> signatures_;
   std::vector<const std::byte*> terms_;
-  std::vector<View> views_;
+  std::vector<PeerMappings> peer_mappings_;
   NonFiniteDetector detector_;
 };
 

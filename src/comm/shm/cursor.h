@@ -13,41 +13,41 @@ namespace isograd {
 /// Walks through runs, some bytes at a time.
 class Cursor {
  public:
-  explicit Cursor(const ByteSpans& runs) : run_(runs.begin()), end_(runs.end()) {}
+  explicit Cursor(const ByteSpans& spans) : span_(spans.begin()), end_(spans.end()) {}
 
   /// The next piece of at most `limit` bytes that lies in one run. Empty at the end.
   ByteSpan take(std::size_t limit) {
-    while (run_ != end_ && done_ == run_->bytes) {
-      ++run_;
+    while (span_ != end_ && done_ == span_->bytes) {
+      ++span_;
       done_ = 0;
     }
-    if (run_ == end_) {
+    if (span_ == end_) {
       return {};
     }
-    const ByteSpan piece{run_->data == nullptr ? nullptr : run_->data + done_,
-                         std::min(limit, run_->bytes - done_)};
-    done_ += piece.bytes;
-    return piece;
+    const ByteSpan slice{span_->data == nullptr ? nullptr : span_->data + done_,
+                         std::min(limit, span_->bytes - done_)};
+    done_ += slice.bytes;
+    return slice;
   }
 
   /// Calls `visit` with each piece of the next `bytes` bytes, and its offset among them.
   template <typename Visit>
   void advance(std::size_t bytes, Visit visit) {
     std::size_t offset = 0;
-    for (ByteSpan piece; (piece = take(bytes - offset)).bytes > 0; offset += piece.bytes) {
-      visit(piece, offset);
+    for (ByteSpan slice; (slice = take(bytes - offset)).bytes > 0; offset += slice.bytes) {
+      visit(slice, offset);
     }
   }
 
   /// Copies the next `bytes` bytes to where another rank will read them.
-  void stage(std::byte* to, std::size_t bytes) {
-    advance(bytes, [&](ByteSpan piece, std::size_t offset) {
-      if (piece.data == nullptr) {
-        std::memset(to + offset, 0, piece.bytes);
-      } else if (run_->bytes >= kStreamedBytes) {
-        copy_non_temporal(to + offset, piece.data, piece.bytes);
+  void copy_to(std::byte* to, std::size_t bytes) {
+    advance(bytes, [&](ByteSpan slice, std::size_t offset) {
+      if (slice.data == nullptr) {
+        std::memset(to + offset, 0, slice.bytes);
+      } else if (span_->bytes >= kStreamedBytes) {
+        copy_non_temporal(to + offset, slice.data, slice.bytes);
       } else {
-        std::memcpy(to + offset, piece.data, piece.bytes);
+        std::memcpy(to + offset, slice.data, slice.bytes);
       }
     });
   }
@@ -57,7 +57,7 @@ class Cursor {
   /// no cache, that is slower than a way through memory, which bounds a long run's speed anyway.
   static constexpr std::size_t kStreamedBytes = std::size_t{1} << 20;
 
-  ByteSpans::const_iterator run_;
+  ByteSpans::const_iterator span_;
   ByteSpans::const_iterator end_;
   std::size_t done_ = 0;
 };
@@ -65,10 +65,10 @@ class Cursor {
 /// In bytes.
 inline std::size_t longest_of(std::span<const ByteSpans> parts) {
   std::size_t longest = 0;
-  for (const ByteSpans& runs : parts) {
+  for (const ByteSpans& spans : parts) {
     std::size_t bytes = 0;
-    for (const ByteSpan& run : runs) {
-      bytes += run.bytes;
+    for (const ByteSpan& span : spans) {
+      bytes += span.bytes;
     }
     longest = std::max(longest, bytes);
   }

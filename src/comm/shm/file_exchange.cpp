@@ -17,8 +17,8 @@ namespace {
 constexpr timeval kSocketTimeout{.tv_sec = 30, .tv_usec = 0};
 
 /// An address in the abstract namespace, which leaves no file behind.
-struct Address {
-  explicit Address(const std::string& name) {
+struct AbstractAddress {
+  explicit AbstractAddress(const std::string& name) {
     name.copy(&storage.sun_path[1], sizeof storage.sun_path - 1);
   }
   [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
@@ -37,25 +37,25 @@ bool prepare(const Descriptor& socket) {
 }
 
 /// Hands `file` to processes of this user that know the secret, for as long as it lives.
-class Server {
+class FileServer {
  public:
-  explicit Server(int file) : file_(file) {
-    const Address address(name_);
+  explicit FileServer(int file) : file_(file) {
+    const AbstractAddress address(name_);
     if (file >= 0 && socket_ && ::bind(socket_.get(), address.get(), sizeof address.storage) == 0 &&
         ::listen(socket_.get(), SOMAXCONN) == 0) {
       thread_ = std::thread([this] { serve(); });
     }
   }
-  Server(const Server&) = delete;
-  Server& operator=(const Server&) = delete;
-  ~Server() {
+  FileServer(const FileServer&) = delete;
+  FileServer& operator=(const FileServer&) = delete;
+  ~FileServer() {
     if (thread_.joinable()) {
       ::shutdown(socket_.get(), SHUT_RDWR);
       thread_.join();
     }
   }
 
-  [[nodiscard]] std::string invitation() const { return text(name_, " ", secret_); }
+  [[nodiscard]] std::string name_and_secret() const { return text(name_, " ", secret_); }
 
  private:
   void serve() {
@@ -77,11 +77,11 @@ class Server {
   std::thread thread_;
 };
 
-Descriptor fetch(const std::string& invitation) {
+Descriptor fetch(const std::string& name_and_secret) {
   std::string name;
   std::string secret;
-  std::istringstream(invitation) >> name >> secret;
-  const Address address(name);
+  std::istringstream(name_and_secret) >> name >> secret;
+  const AbstractAddress address(name);
   const Descriptor socket = make_socket();
   if (retrying([&] { return ::connect(socket.get(), address.get(), sizeof address.storage); }) !=
           0 ||
@@ -99,11 +99,11 @@ std::map<int, Descriptor> exchange_files(Job& job, int file) {
   if (ranks.size() == 1) {
     return files;
   }
-  const Server server(file);
-  const auto invitations = job.exchange(text("files/", ranks.front()), ranks, server.invitation());
+  const FileServer server(file);
+  const auto servers = job.exchange(text("files/", ranks.front()), ranks, server.name_and_secret());
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     if (ranks[i] != job.rank()) {
-      if (Descriptor theirs = fetch(invitations[i])) {
+      if (Descriptor theirs = fetch(servers[i])) {
         files.emplace(ranks[i], std::move(theirs));
       }
     }

@@ -15,10 +15,10 @@ class Job;
 
 /// What the ranks of one host share: each other's heaps, and a way to wake each other. Ranks are
 /// those of the job. Thread-safe.
-class Host {
+class ShmHost {
  public:
   /// Collective over the job's ranks on this host.
-  explicit Host(Job& job);
+  explicit ShmHost(Job& job);
 
   /// Whether this rank has been handed the heap of each of `ranks`.
   [[nodiscard]] bool shares_with(std::span<const int> ranks) const;
@@ -41,14 +41,14 @@ class Host {
   struct Peer {
     Descriptor file;
     /// The first page of the rank's heap, and the only one that others write to.
-    Mapping doorbell;
+    Mapping futex;
   };
 
   [[nodiscard]] int file_of(int rank) const;
 
   int rank_;
   /// How long a caller's thread polls: long only if no other rank needs its core.
-  std::chrono::microseconds patience_;
+  std::chrono::microseconds spin_limit_;
   std::shared_ptr<Heap> heap_;
   std::map<int, Peer> peers_;
 };

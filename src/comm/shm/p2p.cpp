@@ -1,4 +1,4 @@
-// Each sender has one ring per receiver, through which envelopes and data stream. A receiver reads
+// Each sender has one ring per receiver, through which headers and data stream. A receiver reads
 // a ring when it waits for that sender, and keeps the messages that nobody has asked for yet.
 
 #include <isograd/error.h>
@@ -19,34 +19,34 @@
 namespace isograd {
 namespace {
 
-struct Pending {
+struct QueuedTransfer {
   Transfer transfer;
   Deadline deadline;
-  /// Bytes written, with the envelope.
+  /// Bytes written, with the header.
   std::size_t sent = 0;
 };
 
-/// A message whose envelope has been read.
-struct Arrival {
+/// A message whose header has been read.
+struct IncomingMessage {
   int sender = 0;
-  MessageHeader envelope;
+  MessageHeader header;
   std::size_t bytes = 0;
   std::size_t received = 0;
   /// Holds the data unless a receive was waiting for it.
   std::vector<std::byte> early;
-  std::optional<Pending> receive;
+  std::optional<QueuedTransfer> receive;
 };
 
-struct Route {
-  std::deque<Pending> sends;
+struct PeerQueues {
+  std::deque<QueuedTransfer> sends;
   std::byte* out_ring = nullptr;
   Mapping in_ring;
   /// The message that the incoming ring is in the middle of.
-  Arrival* arriving = nullptr;
+  IncomingMessage* arriving = nullptr;
 };
 
-bool matches(const Transfer& receive, int sender, const MessageHeader& envelope) {
-  return receive.tag == envelope.tag && (receive.peer == kAnyRank || receive.peer == sender);
+bool matches(const Transfer& receive, int sender, const MessageHeader& header) {
+  return receive.tag == header.tag && (receive.peer == kAnyRank || receive.peer == sender);
 }
 
 std::byte* bytes_of(const Transfer& transfer) {
@@ -59,7 +59,7 @@ class ShmP2PTransport final : public P2PTransport {
       : segment_(std::move(segment)),
         info_(segment_->info()),
         ring_bytes_(2 * segment_->chunk_bytes()),
-        routes_(info_.size()) {}
+        peers_(info_.size()) {}
 
   ~ShmP2PTransport() override {
     {
@@ -173,13 +173,14 @@ class ShmP2PTransport final : public P2PTransport {
     std::vector<Transfer> failed;
     {
       const std::scoped_lock lock(mutex_);
-      for_each_pending([&](Pending& pending) { failed.push_back(std::move(pending.transfer)); });
-      for (Route& route : routes_) {
-        route.sends.clear();
-        route.arriving = nullptr;
+      for_each_pending(
+          [&](QueuedTransfer& pending) { failed.push_back(std::move(pending.transfer)); });
+      for (PeerQueues& queues : peers_) {
+        queues.sends.clear();
+        queues.arriving = nullptr;
       }
       receives_.clear();
-      arrivals_.clear();
+      incoming_.clear();
       pending_ -= failed.size();
     }
     for (Transfer& transfer : failed) {
@@ -189,13 +190,13 @@ class ShmP2PTransport final : public P2PTransport {
 
   template <typename Visit>
   void for_each_pending(Visit visit) {
-    for (Route& route : routes_) {
-      std::ranges::for_each(route.sends, visit);
+    for (PeerQueues& queues : peers_) {
+      std::ranges::for_each(queues.sends, visit);
     }
     std::ranges::for_each(receives_, visit);
-    for (Arrival& arrival : arrivals_) {
-      if (arrival.receive) {
-        visit(*arrival.receive);
+    for (IncomingMessage& message : incoming_) {
+      if (message.receive) {
+        visit(*message.receive);
       }
     }
   }
@@ -203,12 +204,12 @@ class ShmP2PTransport final : public P2PTransport {
   void post(Transfer transfer) {
     const std::scoped_lock lock(mutex_);
     ++pending_;
-    Pending pending{std::move(transfer), Deadline(info_.timeout)};
+    QueuedTransfer pending{std::move(transfer), Deadline(info_.timeout)};
     if (pending.transfer.direction == Transfer::Direction::Send) {
-      routes_[pending.transfer.peer].sends.push_back(std::move(pending));
+      peers_[pending.transfer.peer].sends.push_back(std::move(pending));
     } else {
       receives_.push_back(std::move(pending));
-      unclaimed_ = true;
+      has_new_receive_ = true;
     }
   }
 
@@ -220,10 +221,10 @@ class ShmP2PTransport final : public P2PTransport {
   }
 
   bool advance_locked() {
-    if (std::exchange(unclaimed_, false)) {
-      for (auto arrival = arrivals_.begin(); arrival != arrivals_.end();) {
-        Arrival& current = *arrival++;
-        claim(current);
+    if (std::exchange(has_new_receive_, false)) {
+      for (auto message = incoming_.begin(); message != incoming_.end();) {
+        IncomingMessage& current = *message++;
+        match_receive(current);
         deliver_if_whole(current);
       }
     }
@@ -231,7 +232,7 @@ class ShmP2PTransport final : public P2PTransport {
     bool stalled = false;
     for (int peer = 0; peer < info_.size(); ++peer) {
       moved |= push(peer);
-      stalled |= !routes_[peer].sends.empty();
+      stalled |= !peers_[peer].sends.empty();
     }
     for (int peer = 0; peer < info_.size(); ++peer) {
       // A stalled sender reads everything, so that ranks that all send first cannot deadlock.
@@ -243,120 +244,121 @@ class ShmP2PTransport final : public P2PTransport {
   }
 
   bool is_awaited(int peer) {
-    const Arrival* arriving = routes_[peer].arriving;
+    const IncomingMessage* arriving = peers_[peer].arriving;
     return (arriving != nullptr && arriving->receive) ||
-           std::ranges::any_of(receives_, [&](const Pending& pending) {
+           std::ranges::any_of(receives_, [&](const QueuedTransfer& pending) {
              return pending.transfer.peer == peer || pending.transfer.peer == kAnyRank;
            });
   }
 
   /// Limits a copy to the end of the ring, and to a piece that the other side can start on.
-  [[nodiscard]] std::size_t run_length(std::uint64_t position, std::size_t wanted) const {
+  [[nodiscard]] std::size_t copy_length(std::uint64_t position, std::size_t wanted) const {
     return std::min({wanted, ring_bytes_ - (position % ring_bytes_), ring_bytes_ / 8});
   }
 
   bool push(int peer) {
-    Route& route = routes_[peer];
-    ShmSegment::Lane& lane = segment_->lane(info_.rank, peer);
-    if (route.sends.empty()) {
+    PeerQueues& queues = peers_[peer];
+    ShmSegment::RingState& ring_state = segment_->ring_state(info_.rank, peer);
+    if (queues.sends.empty()) {
       return false;
     }
-    if (route.out_ring == nullptr) {
+    if (queues.out_ring == nullptr) {
       const Mapping& ring = segment_->allocate(ring_bytes_);
-      route.out_ring = ring.data();
-      lane.ring = ring.extent();
+      queues.out_ring = ring.data();
+      ring_state.ring = ring.extent();
     }
-    const std::uint64_t before = lane.written.load();
+    const std::uint64_t before = ring_state.written.load();
     // One ring's worth at most, so that an asynchronous send returns soon.
-    const std::uint64_t limit = segment_->lane(peer, info_.rank).consumed.load() + ring_bytes_;
-    for (std::uint64_t written = before; !route.sends.empty() && written < limit;) {
-      Pending& send = route.sends.front();
-      const MessageHeader envelope = MessageHeader::of(send.transfer);
-      const std::size_t total = sizeof envelope + send.transfer.data.nbytes();
-      const bool in_envelope = send.sent < sizeof envelope;
-      const std::byte* from = in_envelope
-                                  ? reinterpret_cast<const std::byte*>(&envelope) + send.sent
-                                  : bytes_of(send.transfer) + (send.sent - sizeof envelope);
-      const std::size_t left = (in_envelope ? sizeof envelope : total) - send.sent;
-      const std::size_t length = run_length(written, std::min<std::size_t>(left, limit - written));
-      std::memcpy(route.out_ring + (written % ring_bytes_), from, length);
+    const std::uint64_t limit =
+        segment_->ring_state(peer, info_.rank).consumed.load() + ring_bytes_;
+    for (std::uint64_t written = before; !queues.sends.empty() && written < limit;) {
+      QueuedTransfer& send = queues.sends.front();
+      const MessageHeader header = MessageHeader::of(send.transfer);
+      const std::size_t total = sizeof header + send.transfer.data.nbytes();
+      const bool in_header = send.sent < sizeof header;
+      const std::byte* from = in_header ? reinterpret_cast<const std::byte*>(&header) + send.sent
+                                        : bytes_of(send.transfer) + (send.sent - sizeof header);
+      const std::size_t left = (in_header ? sizeof header : total) - send.sent;
+      const std::size_t length = copy_length(written, std::min<std::size_t>(left, limit - written));
+      std::memcpy(queues.out_ring + (written % ring_bytes_), from, length);
       written += length;
       send.sent += length;
-      lane.written.store(written);
-      if (!in_envelope || written == limit || send.sent == total) {
+      ring_state.written.store(written);
+      if (!in_header || written == limit || send.sent == total) {
         segment_->host().wake(info_.members[peer]);
       }
       if (send.sent == total) {
         finished_.push_back({std::move(send.transfer), peer});
-        route.sends.pop_front();
+        queues.sends.pop_front();
       }
     }
-    return lane.written.load() != before;
+    return ring_state.written.load() != before;
   }
 
-  /// Reads an envelope or some data from `peer`'s ring, if there is any.
+  /// Reads an header or some data from `peer`'s ring, if there is any.
   bool pull(int peer) {
-    Route& route = routes_[peer];
-    const ShmSegment::Lane& lane = segment_->lane(peer, info_.rank);
-    const std::uint64_t available = lane.written.load() - segment_->lane(info_.rank, peer).consumed;
-    if (available < (route.arriving == nullptr ? sizeof(MessageHeader) : 1)) {
+    PeerQueues& queues = peers_[peer];
+    const ShmSegment::RingState& ring_state = segment_->ring_state(peer, info_.rank);
+    const std::uint64_t available =
+        ring_state.written.load() - segment_->ring_state(info_.rank, peer).consumed;
+    if (available < (queues.arriving == nullptr ? sizeof(MessageHeader) : 1)) {
       return false;
     }
-    if (!route.in_ring) {
-      route.in_ring = segment_->host().map(info_.members[peer], lane.ring);
+    if (!queues.in_ring) {
+      queues.in_ring = segment_->host().map(info_.members[peer], ring_state.ring);
     }
-    if (route.arriving == nullptr) {
-      Arrival& arrival = arrivals_.emplace_back();
-      route.arriving = &arrival;
-      arrival.sender = peer;
-      read(peer, reinterpret_cast<std::byte*>(&arrival.envelope), sizeof(MessageHeader));
-      arrival.bytes = arrival.envelope.count *
-                      c10::elementSize(static_cast<at::ScalarType>(arrival.envelope.dtype));
-      claim(arrival);
-      arrival.early.resize(arrival.receive ? 0 : arrival.bytes);
+    if (queues.arriving == nullptr) {
+      IncomingMessage& message = incoming_.emplace_back();
+      queues.arriving = &message;
+      message.sender = peer;
+      read(peer, reinterpret_cast<std::byte*>(&message.header), sizeof(MessageHeader));
+      message.bytes = message.header.count *
+                      c10::elementSize(static_cast<at::ScalarType>(message.header.dtype));
+      match_receive(message);
+      message.early.resize(message.receive ? 0 : message.bytes);
     } else {
-      Arrival& arrival = *route.arriving;
-      const std::size_t length = std::min<std::size_t>(available, arrival.bytes - arrival.received);
+      IncomingMessage& message = *queues.arriving;
+      const std::size_t length = std::min<std::size_t>(available, message.bytes - message.received);
       std::byte* data =
-          arrival.early.empty() ? bytes_of(arrival.receive->transfer) : arrival.early.data();
-      read(peer, data + arrival.received, length);
-      arrival.received += length;
+          message.early.empty() ? bytes_of(message.receive->transfer) : message.early.data();
+      read(peer, data + message.received, length);
+      message.received += length;
     }
-    if (route.arriving->received == route.arriving->bytes) {
-      deliver_if_whole(*std::exchange(route.arriving, nullptr));
+    if (queues.arriving->received == queues.arriving->bytes) {
+      deliver_if_whole(*std::exchange(queues.arriving, nullptr));
     }
     return true;
   }
 
   void read(int peer, std::byte* to, std::size_t bytes) {
-    std::atomic<std::uint64_t>& consumed = segment_->lane(info_.rank, peer).consumed;
+    std::atomic<std::uint64_t>& consumed = segment_->ring_state(info_.rank, peer).consumed;
     for (std::size_t done = 0; done < bytes;) {
-      const std::size_t length = run_length(consumed, bytes - done);
-      std::memcpy(to + done, routes_[peer].in_ring.data() + (consumed % ring_bytes_), length);
+      const std::size_t length = copy_length(consumed, bytes - done);
+      std::memcpy(to + done, peers_[peer].in_ring.data() + (consumed % ring_bytes_), length);
       done += length;
       consumed += length;
     }
     segment_->host().wake(info_.members[peer]);
   }
 
-  /// Gives `arrival` the first receive that matches it.
-  void claim(Arrival& arrival) {
-    const auto receive = std::ranges::find_if(receives_, [&](const Pending& pending) {
-      return matches(pending.transfer, arrival.sender, arrival.envelope);
+  /// Gives `message` the first receive that matches it.
+  void match_receive(IncomingMessage& message) {
+    const auto receive = std::ranges::find_if(receives_, [&](const QueuedTransfer& pending) {
+      return matches(pending.transfer, message.sender, message.header);
     });
-    if (!arrival.receive && receive != receives_.end()) {
-      arrival.envelope.check(receive->transfer, arrival.sender, info_);
-      arrival.receive = std::move(*receive);
-      arrival.receive->transfer.peer = arrival.sender;
+    if (!message.receive && receive != receives_.end()) {
+      message.header.check(receive->transfer, message.sender, info_);
+      message.receive = std::move(*receive);
+      message.receive->transfer.peer = message.sender;
       receives_.erase(receive);
     }
   }
 
-  void deliver_if_whole(Arrival& arrival) {
-    if (arrival.receive && arrival.received == arrival.bytes) {
-      std::ranges::copy(arrival.early, bytes_of(arrival.receive->transfer));
-      finished_.push_back({std::move(arrival.receive->transfer), arrival.sender});
-      arrivals_.remove_if([&](const Arrival& other) { return &other == &arrival; });
+  void deliver_if_whole(IncomingMessage& message) {
+    if (message.receive && message.received == message.bytes) {
+      std::ranges::copy(message.early, bytes_of(message.receive->transfer));
+      finished_.push_back({std::move(message.receive->transfer), message.sender});
+      incoming_.remove_if([&](const IncomingMessage& other) { return &other == &message; });
     }
   }
 
@@ -371,7 +373,7 @@ class ShmP2PTransport final : public P2PTransport {
       return;
     }
     const bool all_gone = std::find(gone.begin(), gone.end(), false) == gone.end();
-    for_each_pending([&](const Pending& pending) {
+    for_each_pending([&](const QueuedTransfer& pending) {
       const int peer = pending.transfer.peer;
       if (peer == kAnyRank ? all_gone : gone[peer]) {
         const int missing = peer == kAnyRank ? (info_.rank + 1) % info_.size() : peer;
@@ -388,11 +390,11 @@ class ShmP2PTransport final : public P2PTransport {
   const std::size_t ring_bytes_;
   std::mutex mutex_;
   std::condition_variable wanted_;
-  std::vector<Route> routes_;
-  std::list<Pending> receives_;
-  std::list<Arrival> arrivals_;
+  std::vector<PeerQueues> peers_;
+  std::list<QueuedTransfer> receives_;
+  std::list<IncomingMessage> incoming_;
   /// Whether a new receive may match an earlier arrival.
-  bool unclaimed_ = false;
+  bool has_new_receive_ = false;
   std::vector<Finished> finished_;
   /// These two change under the lock, and are read without it.
   std::atomic<std::size_t> pending_{0};

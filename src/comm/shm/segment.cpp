@@ -11,13 +11,13 @@ namespace isograd {
 namespace {
 
 /// A freed block reads as zeros, and so as closed.
-struct alignas(ShmSegment::kLine) State {
+struct alignas(ShmSegment::kLine) BlockState {
   std::atomic<bool> open;
   std::atomic<bool> broken;
 };
 
-State& state_of(const Mapping& block) {
-  return *reinterpret_cast<State*>(block.data());
+BlockState& state_of(const Mapping& block) {
+  return *reinterpret_cast<BlockState*>(block.data());
 }
 
 std::size_t round_up(std::size_t value, std::size_t unit) {
@@ -25,14 +25,14 @@ std::size_t round_up(std::size_t value, std::size_t unit) {
 }
 
 std::size_t slot_offset(int ranks, std::size_t chunk_bytes, std::uint64_t index) {
-  return sizeof(State) + (ranks * sizeof(ShmSegment::Lane)) +
+  return sizeof(BlockState) + (ranks * sizeof(ShmSegment::RingState)) +
          (index * (sizeof(ShmSegment::Slot) + round_up(chunk_bytes, ShmSegment::kLine)));
 }
 
 }  // namespace
 
 std::shared_ptr<ShmSegment> ShmSegment::connect(const GroupInfo& info,
-                                                const std::shared_ptr<Host>& host,
+                                                const std::shared_ptr<ShmHost>& host,
                                                 std::size_t chunk_bytes) {
   const std::size_t chunk = round_up(chunk_bytes, std::size_t{16} * info.size());
   Mapping own;
@@ -43,9 +43,9 @@ std::shared_ptr<ShmSegment> ShmSegment::connect(const GroupInfo& info,
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the empty offer says so.
     }
   }
-  const auto offers = info.job->exchange("board/" + info.id, info.members,
-                                         own ? std::to_string(own.extent().offset) : "");
-  if (std::ranges::any_of(offers, &std::string::empty)) {
+  const auto block_offsets = info.job->exchange("board/" + info.id, info.members,
+                                                own ? std::to_string(own.extent().offset) : "");
+  if (std::ranges::any_of(block_offsets, &std::string::empty)) {
     if (own) {
       host->heap()->free(std::move(own));
     }
@@ -54,14 +54,15 @@ std::shared_ptr<ShmSegment> ShmSegment::connect(const GroupInfo& info,
   std::vector<Mapping> blocks(info.size());
   for (int rank = 0; rank < info.size(); ++rank) {
     if (rank != info.rank) {
-      blocks[rank] = host->map(info.members[rank], {std::stoull(offers[rank]), own.extent().bytes});
+      blocks[rank] =
+          host->map(info.members[rank], {std::stoull(block_offsets[rank]), own.extent().bytes});
     }
   }
   blocks[info.rank] = std::move(own);
   return std::make_shared<ShmSegment>(info, host, chunk, std::move(blocks));
 }
 
-ShmSegment::ShmSegment(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+ShmSegment::ShmSegment(GroupInfo info, std::shared_ptr<ShmHost> host, std::size_t chunk_bytes,
                        std::vector<Mapping> blocks)
     : info_(std::move(info)),
       host_(std::move(host)),
@@ -72,25 +73,25 @@ ShmSegment::~ShmSegment() {
   state_of(blocks_[info_.rank]).open = false;
   std::map<int, std::uint64_t> offsets;
   for (int rank = 0; rank < info_.size(); ++rank) {
-    offsets[info_.members[rank]] = blocks_[rank].extent().offset + offsetof(State, open);
+    offsets[info_.members[rank]] = blocks_[rank].extent().offset + offsetof(BlockState, open);
   }
   extras_.push_back(std::move(blocks_[info_.rank]));
   // The host owns the heap, which owns this function.
   host_->heap()->free_when(std::move(extras_), [offsets, owner = std::weak_ptr(host_)] {
-    const std::shared_ptr<Host> host = owner.lock();
+    const std::shared_ptr<ShmHost> host = owner.lock();
     return host && std::ranges::all_of(offsets, [&](const auto& entry) {
              return host->reads_zero(entry.first, entry.second);
            });
   });
 }
 
-ShmSegment::Lane& ShmSegment::lane(int owner, int peer) const {
-  return reinterpret_cast<Lane*>(blocks_[owner].data() + sizeof(State))[peer];
+ShmSegment::RingState& ShmSegment::ring_state(int owner, int peer) const {
+  return reinterpret_cast<RingState*>(blocks_[owner].data() + sizeof(BlockState))[peer];
 }
 
-ShmSegment::Slot& ShmSegment::slot(int owner, std::uint64_t step) const {
+ShmSegment::Slot& ShmSegment::slot(int owner, std::uint64_t barrier_number) const {
   return *reinterpret_cast<Slot*>(blocks_[owner].data() +
-                                  slot_offset(info_.size(), chunk_bytes_, step % 2));
+                                  slot_offset(info_.size(), chunk_bytes_, barrier_number % 2));
 }
 
 const Mapping& ShmSegment::allocate(std::size_t bytes) {

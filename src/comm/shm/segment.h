@@ -21,7 +21,7 @@ class ShmSegment {
   static constexpr std::size_t kLine = 64;
 
   /// What a rank has exchanged with one peer.
-  struct alignas(kLine) Lane {
+  struct alignas(kLine) RingState {
     /// Valid once `written` is not zero.
     Extent ring;
     std::atomic<std::uint64_t> written;
@@ -31,7 +31,7 @@ class ShmSegment {
   /// The head of a slot. A staging area of `chunk_bytes()` follows it.
   struct alignas(kLine) Slot {
     /// The last step that was published in this slot. Storing it releases all the rest.
-    std::atomic<std::uint64_t> step;
+    std::atomic<std::uint64_t> barrier_number;
     Signature signature;
     /// Of the tensor, in a call that may work in place. An empty block means "not shared".
     Location location;
@@ -41,10 +41,10 @@ class ShmSegment {
 
   /// Collective. Null on all ranks unless each can map every other's memory.
   static std::shared_ptr<ShmSegment> connect(const GroupInfo& info,
-                                             const std::shared_ptr<Host>& host,
+                                             const std::shared_ptr<ShmHost>& host,
                                              std::size_t chunk_bytes);
 
-  ShmSegment(GroupInfo info, std::shared_ptr<Host> host, std::size_t chunk_bytes,
+  ShmSegment(GroupInfo info, std::shared_ptr<ShmHost> host, std::size_t chunk_bytes,
              std::vector<Mapping> blocks);
   ShmSegment(const ShmSegment&) = delete;
   ShmSegment& operator=(const ShmSegment&) = delete;
@@ -52,11 +52,11 @@ class ShmSegment {
   ~ShmSegment();
 
   [[nodiscard]] const GroupInfo& info() const { return info_; }
-  [[nodiscard]] const Host& host() const { return *host_; }
+  [[nodiscard]] const ShmHost& host() const { return *host_; }
   /// A multiple of 16 bytes for each rank, so it divides among them for any dtype.
   [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
-  [[nodiscard]] Lane& lane(int owner, int peer) const;
-  [[nodiscard]] Slot& slot(int owner, std::uint64_t step) const;
+  [[nodiscard]] RingState& ring_state(int owner, int peer) const;
+  [[nodiscard]] Slot& slot(int owner, std::uint64_t barrier_number) const;
 
   /// A block that lasts as long as this rank's own. Not thread-safe.
   const Mapping& allocate(std::size_t bytes);
@@ -69,7 +69,7 @@ class ShmSegment {
 
  private:
   GroupInfo info_;
-  std::shared_ptr<Host> host_;
+  std::shared_ptr<ShmHost> host_;
   std::size_t chunk_bytes_;
   std::vector<Mapping> blocks_;
   std::vector<Mapping> extras_;

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "base/settings.h"
-#include "comm/c10d/driver.h"
+#include "comm/c10d/process_group_factory.h"
 #include "device/simulated/device.h"
 #include "device/simulated/scheduler.h"
 #include "support/ranks.h"
@@ -111,9 +111,9 @@ class ProcessGroup final : public c10d::Backend {
   Point last_;
 };
 
-class SimulatedDriver final : public Driver {
+class SimulatedFactory final : public ProcessGroupFactory {
  public:
-  SimulatedDriver() { register_driver(c10::kPrivateUse1, *this); }
+  SimulatedFactory() { register_factory(c10::kPrivateUse1, *this); }
 
   [[nodiscard]] const char* name() const override { return "the simulated process group"; }
 
@@ -133,7 +133,7 @@ class SimulatedDriver final : public Driver {
   }
 };
 
-const SimulatedDriver kDriver;
+const SimulatedFactory kFactory;
 
 }  // namespace
 

@@ -12,10 +12,10 @@ void check_on_cpu(const char* call, c10::Device device);
 /// A call of torch.distributed on lists of tensors, as operations on single ones. It holds only
 /// aliases, so any thread may drop it. The methods that add to it throw a `UsageError` for bad
 /// arguments.
-class Plan {
+class OperationList {
  public:
   /// `call` names it in messages, and must be a literal.
-  Plan(const char* call, const GroupInfo& info) : call_(call), info_(&info) {}
+  OperationList(const char* call, const GroupInfo& info) : call_(call), info_(&info) {}
 
   void add(Operation operation);
   void all_reduce(at::TensorList tensors, ReduceOp op);

@@ -1,4 +1,4 @@
-#include "backend/plan.h"
+#include "backend/operation_list.h"
 
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>
@@ -47,14 +47,14 @@ void check_on_cpu(const char* call, c10::Device device) {
   }
 }
 
-void Plan::add(Operation operation) {
+void OperationList::add(Operation operation) {
   check_on_cpu(call_, operation.device());
   operation.output = alias_of(operation.output);
   operation.input = alias_of(operation.input);
   operations_.push_back(std::move(operation));
 }
 
-void Plan::all_reduce(at::TensorList tensors, ReduceOp op) {
+void OperationList::all_reduce(at::TensorList tensors, ReduceOp op) {
   if (tensors.size() > 1 && have_one_dtype(tensors)) {
     add(Operation::all_reduce(unpacked(packed(tensors), tensors), op));
     return;
@@ -64,7 +64,7 @@ void Plan::all_reduce(at::TensorList tensors, ReduceOp op) {
   }
 }
 
-void Plan::all_gather(at::TensorList outputs, const at::Tensor& input) {
+void OperationList::all_gather(at::TensorList outputs, const at::Tensor& input) {
   check_one_per_rank(outputs);
   check_like(outputs[info_->rank], input);
   if (have_one_size(outputs)) {
@@ -78,7 +78,7 @@ void Plan::all_gather(at::TensorList outputs, const at::Tensor& input) {
   }
 }
 
-void Plan::reduce_scatter(const at::Tensor& output, at::TensorList inputs, ReduceOp op) {
+void OperationList::reduce_scatter(const at::Tensor& output, at::TensorList inputs, ReduceOp op) {
   check_one_per_rank(inputs);
   check_like(inputs[info_->rank], output);
   if (have_one_size(inputs)) {
@@ -92,14 +92,14 @@ void Plan::reduce_scatter(const at::Tensor& output, at::TensorList inputs, Reduc
   }
 }
 
-void Plan::all_to_all(at::TensorList outputs, at::TensorList inputs) {
+void OperationList::all_to_all(at::TensorList outputs, at::TensorList inputs) {
   check_one_per_rank(outputs);
   check_one_per_rank(inputs);
   add(Operation::all_to_all(*info_, unpacked(flat_like(outputs), outputs), packed(inputs),
                             sizes_of(outputs), sizes_of(inputs)));
 }
 
-void Plan::gather(at::TensorList outputs, const at::Tensor& input, int root) {
+void OperationList::gather(at::TensorList outputs, const at::Tensor& input, int root) {
   at::Tensor whole;
   if (info_->rank == root) {
     check_one_per_rank(outputs);
@@ -111,7 +111,7 @@ void Plan::gather(at::TensorList outputs, const at::Tensor& input, int root) {
   add(Operation::gather(*info_, whole, input, root));
 }
 
-void Plan::scatter(const at::Tensor& output, at::TensorList inputs, int root) {
+void OperationList::scatter(const at::Tensor& output, at::TensorList inputs, int root) {
   at::Tensor whole;
   if (info_->rank == root) {
     check_one_per_rank(inputs);
@@ -123,7 +123,7 @@ void Plan::scatter(const at::Tensor& output, at::TensorList inputs, int root) {
   add(Operation::scatter(*info_, output, whole, root));
 }
 
-void Plan::perform(const CallScope& scope) const {
+void OperationList::perform(const CallScope& scope) const {
   // An alias that was made in inference mode cannot be written on another thread. A new one can.
   for (const Copy& copy : before_) {
     alias_of(copy.to).copy_(copy.from);
@@ -136,7 +136,7 @@ void Plan::perform(const CallScope& scope) const {
   }
 }
 
-at::Tensor Plan::packed(at::TensorList parts) {
+at::Tensor OperationList::packed(at::TensorList parts) {
   at::Tensor flat = flat_like(parts);
   std::int64_t offset = 0;
   for (const at::Tensor& part : parts) {
@@ -146,7 +146,7 @@ at::Tensor Plan::packed(at::TensorList parts) {
   return flat;
 }
 
-at::Tensor Plan::unpacked(at::Tensor flat, at::TensorList parts) {
+at::Tensor OperationList::unpacked(at::Tensor flat, at::TensorList parts) {
   std::int64_t offset = 0;
   for (const at::Tensor& part : parts) {
     check_writable(call_, part);
@@ -156,7 +156,7 @@ at::Tensor Plan::unpacked(at::Tensor flat, at::TensorList parts) {
   return flat;
 }
 
-at::Tensor Plan::flat_like(at::TensorList parts) const {
+at::Tensor OperationList::flat_like(at::TensorList parts) const {
   std::int64_t count = 0;
   for (const at::Tensor& part : parts) {
     check_on_cpu(call_, part.device());
@@ -170,14 +170,14 @@ at::Tensor Plan::flat_like(at::TensorList parts) const {
   return at::empty({count}, parts[0].scalar_type());
 }
 
-void Plan::check_one_per_rank(at::TensorList parts) const {
+void OperationList::check_one_per_rank(at::TensorList parts) const {
   if (std::ssize(parts) != info_->size()) {
     throw UsageError(text(call_, " needs a list with one tensor for each of ", info_->size(),
                           " ranks, but got ", parts.size(), "."));
   }
 }
 
-void Plan::check_like(const at::Tensor& part, const at::Tensor& own) const {
+void OperationList::check_like(const at::Tensor& part, const at::Tensor& own) const {
   if (part.numel() != own.numel() || part.dtype() != own.dtype()) {
     throw UsageError(text(call_, " got a tensor of ", describe(own), ", but its list holds ",
                           describe(part), " for it."));

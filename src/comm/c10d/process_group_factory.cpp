@@ -1,4 +1,4 @@
-#include "comm/c10d/driver.h"
+#include "comm/c10d/process_group_factory.h"
 
 #include <dlfcn.h>
 
@@ -11,12 +11,12 @@
 namespace isograd {
 namespace {
 
-std::array<std::atomic<const Driver*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> drivers;
+std::array<std::atomic<const ProcessGroupFactory*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> factories;
 
 /// The library lies beside this one, and registers its driver as it loads. Returns the problem.
-std::string load_cuda_driver() {
+std::string load_cuda_factory() {
   Dl_info own{};
-  ::dladdr(&drivers, &own);
+  ::dladdr(&factories, &own);
   const auto path = std::filesystem::path(own.dli_fname).replace_filename("libisograd_cuda.so");
   if (!std::filesystem::exists(path)) {
     return "isograd was built without NCCL (see ISOGRAD_NCCL)";
@@ -26,18 +26,18 @@ std::string load_cuda_driver() {
 
 }  // namespace
 
-void register_driver(c10::DeviceType type, const Driver& driver) {
-  drivers.at(static_cast<std::size_t>(type)) = &driver;
+void register_factory(c10::DeviceType type, const ProcessGroupFactory& factory) {
+  factories.at(static_cast<std::size_t>(type)) = &factory;
 }
 
-const Driver* find_driver(c10::DeviceType type, std::string& why_not) {
+const ProcessGroupFactory* find_factory(c10::DeviceType type, std::string& why_not) {
   if (type == c10::kCUDA) {
-    static const std::string problem = load_cuda_driver();
+    static const std::string problem = load_cuda_factory();
     why_not = problem;
   } else {
     why_not = text("isograd has no process group for ", type);
   }
-  return drivers.at(static_cast<std::size_t>(type));
+  return factories.at(static_cast<std::size_t>(type));
 }
 
 }  // namespace isograd

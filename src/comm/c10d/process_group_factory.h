@@ -18,9 +18,9 @@ namespace isograd {
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 /// Makes the process groups that carry one kind of accelerator's tensors, as NCCL's carry CUDA's.
-class Driver {
+class ProcessGroupFactory {
  public:
-  virtual ~Driver() = default;
+  virtual ~ProcessGroupFactory() = default;
 
   [[nodiscard]] virtual const char* name() const = 0;
   /// The same text in every process that uses this physical device.
@@ -32,11 +32,11 @@ class Driver {
                                            c10::Device device, Milliseconds timeout) const = 0;
 };
 
-/// Thread-safe. `driver` must outlive every group.
-void register_driver(c10::DeviceType type, const Driver& driver);
+/// Thread-safe. `factory` must outlive every group.
+void register_factory(c10::DeviceType type, const ProcessGroupFactory& factory);
 
 /// Thread-safe. CUDA's driver is a library of its own, which this loads, so that a program without
 /// CUDA tensors needs none of CUDA. Returns null and sets `why_not` if there is no driver.
-const Driver* find_driver(c10::DeviceType type, std::string& why_not);
+const ProcessGroupFactory* find_factory(c10::DeviceType type, std::string& why_not);
 
 }  // namespace isograd
