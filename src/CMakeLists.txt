@@ -10,6 +10,7 @@ add_library(isograd_plain OBJECT
   base/unix_socket.cpp
   comm/call_queue.cpp
   comm/completion.cpp
+  comm/drain.cpp
   comm/shm/file_exchange.cpp
   comm/shm/heap.cpp
   compat/autograd_threads.cpp
@@ -43,9 +44,12 @@ add_library(isograd SHARED
   comm/c10d/gloo_p2p.cpp
   comm/c10d/library.cpp
   comm/c10d/watchdog.cpp
+  comm/call_scope.cpp
+  comm/call_sequencer.cpp
   comm/communicator.cpp
   comm/p2p.cpp
   comm/device_link.cpp
+  comm/device_router.cpp
   comm/group.cpp
   comm/init.cpp
   comm/init_over.cpp
@@ -62,7 +66,10 @@ add_library(isograd SHARED
   comm/sparse.cpp
   comm/staging.cpp
   comm/non_finite.cpp
+  comm/start_job.cpp
+  comm/transfer.cpp
   comm/transport.cpp
+  comm/transport_selection.cpp
   compat/autograd.cpp
   compat/autograd_graph.cpp
   compat/gradient_hooks.cpp

@@ -11,6 +11,8 @@
 #include "base/text.h"
 #include "bindings.h"
 #include "comm/c10d/watchdog.h"
+#include "comm/device_link.h"
+#include "comm/start_job.h"
 #include "interpreter.h"
 
 namespace isograd::python {
@@ -48,7 +50,7 @@ CommunicatorPtr start_on_store(const StorePtr& store, int rank, int size,
   const RendezvousPoint point{.open = [store](const Deadline&) { return store; },
                               .host = host_of(store),
                               .name = "the process group's store"};
-  return dropped_without_gil(Communicator::start_job(rank, size, point, settings));
+  return dropped_without_gil(start_job(rank, size, point, settings));
 }
 
 CommunicatorPtr open_among(const Communicator& world, const std::string& name,

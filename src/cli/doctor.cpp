@@ -24,6 +24,7 @@
 #include "base/settings.h"
 #include "base/text.h"
 #include "comm/communicator.h"
+#include "job/job.h"
 
 namespace isograd::cli {
 namespace {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "device/streams.h"
+#include "device/tensors.h"
 
 namespace isograd {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "comm/communicator.h"
 #include "comm/shard_spec.h"
+#include "comm/transport.h"
 
 namespace isograd {
 

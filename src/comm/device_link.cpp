@@ -46,6 +46,8 @@ DeviceLink::DeviceLink(const GroupInfo& info, c10::Device device, TransportChoic
   }
 }
 
+DeviceLink::~DeviceLink() = default;
+
 Transport* DeviceLink::transport_for(const Signature& signature) const {
   return device_transport_can_do(signature) ? transport() : nullptr;
 }

@@ -7,9 +7,11 @@
 #include <string>
 
 #include "base/settings.h"
-#include "comm/transport.h"
+#include "comm/group_info.h"
 
 namespace isograd {
+
+class Transport;
 
 /// How a communicator carries the tensors of one device: on the device itself where it can, and
 /// through the host otherwise. Does not change once it is made.
@@ -17,6 +19,7 @@ class DeviceLink {
  public:
   /// Collective. Says so on stderr if an accelerator's tensors must go through the host.
   DeviceLink(const GroupInfo& info, c10::Device device, TransportChoice choice);
+  ~DeviceLink();
 
   [[nodiscard]] c10::Device device() const { return device_; }
   /// Where asynchronous calls run. A lazy device has none.

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "comm/communicator.h"
+#include "device/tensors.h"
 
 namespace isograd {
 

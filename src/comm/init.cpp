@@ -8,6 +8,8 @@
 
 #include "base/text.h"
 #include "comm/communicator.h"
+#include "comm/start_job.h"
+#include "job/job.h"
 #include "job/placement.h"
 
 namespace isograd {
@@ -25,8 +27,8 @@ Settings settings_of(const InitOptions& options) {
 
 Group init_at(const Placement& placement, const InitOptions& options) {
   const Settings settings = settings_of(options);
-  return Internals::group(Communicator::start_job(placement.rank, placement.size,
-                                                  rendezvous_point(placement), settings));
+  return Internals::group(
+      start_job(placement.rank, placement.size, rendezvous_point(placement), settings));
 }
 
 Group init(const InitOptions& options) {

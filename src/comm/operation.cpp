@@ -8,7 +8,9 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "comm/transport.h"
 #include "device/streams.h"
+#include "device/tensors.h"
 
 namespace isograd {
 namespace {

@@ -3,12 +3,14 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
-
-#include "comm/transport.h"
-#include "device/tensors.h"
+#include "comm/group_info.h"
+#include "comm/signature.h"
 
 namespace isograd {
+
+class Transport;
 
 /// A collective with its arguments checked. The factories take those of `Group`'s calls, and throw
 /// a `UsageError` for bad ones.

@@ -3,7 +3,10 @@
 #include <isograd/error.h>
 
 #include "base/text.h"
+#include "device/tensors.h"
+#include "job/job.h"
 #include "job/wait.h"
+#include "trace/span.h"
 
 namespace isograd {
 
@@ -19,7 +22,7 @@ P2P::P2P(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, CallCo
 
 void P2P::check(Direction direction, const at::Tensor& tensor, int peer, int tag) const {
   const bool sending = direction == Direction::Send;
-  const char* call = sending ? "send" : "recv";
+  const char* call = name_of(direction);
   (sending ? check_readable : check_writable)(call, tensor);
   if (sending || peer != kAnyRank) {
     check_rank(call, *info_, peer);
@@ -95,6 +98,7 @@ std::function<WaitTarget()> P2P::target_of(const Transfer& transfer) const {
 }
 
 int P2P::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+  const Span span(Activity::Call, name_of(direction), peer);
   PreparedTransfer prepared = prepare(direction, tensor, peer, tag);
   if (const CompletionPtr earlier = device_sends_.last_pending();
       earlier && direction == Direction::Send) {
@@ -112,6 +116,7 @@ int P2P::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
 }
 
 CompletionPtr P2P::start(Direction direction, const at::Tensor& tensor, int peer, int tag) {
+  const Span span(Activity::Call, name_of(direction), peer);
   PreparedTransfer prepared = prepare(direction, tensor, peer, tag);
   CompletionPtr completion = prepared.completion;
   const bool sending = direction == Direction::Send;

@@ -9,9 +9,10 @@
 #include "comm/call_queue.h"
 #include "comm/p2p_transport.h"
 #include "comm/staging.h"
-#include "job/job.h"
 
 namespace isograd {
+
+class CallCounters;
 
 /// A communicator's sends and receives. It checks them, and takes tensors of any layout and device
 /// to and from the mailbox, those of a device through the host. Thread-safe.

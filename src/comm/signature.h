@@ -54,6 +54,10 @@ struct CollectiveCall {
 
   /// "all_reduce #42".
   [[nodiscard]] std::string name() const;
+  /// The purpose, or else the name of the kind. A literal, for spans and counters.
+  [[nodiscard]] const char* title() const {
+    return purpose != nullptr ? purpose : name_of(signature.kind);
+  }
 };
 
 /// The message for signatures that are not all equal. `members` are their ranks in the job.

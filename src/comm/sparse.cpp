@@ -9,6 +9,7 @@
 #include <c10/util/hash.h>
 
 #include "base/text.h"
+#include "job/job.h"
 
 namespace isograd {
 namespace {

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-
-#include "comm/communicator.h"
+#include "comm/call_scope.h"
 
 namespace isograd {
 

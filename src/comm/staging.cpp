@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include "compat/tensor.h"
+#include "device/tensors.h"
 
 namespace isograd {
 

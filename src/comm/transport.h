@@ -4,43 +4,17 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/deadline.h"
+#include "comm/group_info.h"
 #include "comm/kernels.h"
 #include "comm/signature.h"
-#include "job/deadlock.h"
 
 namespace isograd {
 
-class Job;
 class NonFiniteDetector;
-
-/// How long whatever is being closed waits for its pending calls.
-inline constexpr Milliseconds kDrainLimit{30000};
-
-/// The ranks of a communicator.
-struct GroupInfo {
-  Job* job = nullptr;
-  /// Names the communicator on all of its ranks.
-  std::string id;
-  /// Each rank's rank in the job, by which messages name it.
-  std::vector<int> members;
-  int rank = 0;
-  Milliseconds timeout{};
-  /// Null unless these are the ranks of one layer of a communicator, whose calls are that one's.
-  std::shared_ptr<const GroupInfo> parent;
-
-  [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
-  [[nodiscard]] WaitTarget wait_target(const CollectiveCall& call) const {
-    const GroupInfo& info = parent ? *parent : *this;
-    return {.call = call.name(), .comm = info.id, .ranks = info.members, .count = call.number};
-  }
-};
 
 /// Elements per rank.
 using Counts = std::span<const std::int64_t>;

@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "device/streams.h"
+#include "job/job.h"
 #include "sharding/clipping.h"
 
 namespace isograd {

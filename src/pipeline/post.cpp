@@ -7,6 +7,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <span>
+#include "device/tensors.h"
 
 namespace isograd {
 namespace {

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "device/errors.h"
 #include "device/random.h"
+#include "job/job.h"
 #include "trace/span.h"
 
 namespace isograd {

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "device/errors.h"
+#include "job/job.h"
 #include "rpc/waits.h"
 #include "trace/span.h"
 

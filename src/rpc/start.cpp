@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "compat/autograd_graph.h"
+#include "job/job.h"
 #include "rpc/handshake.h"
 
 namespace isograd::rpc {

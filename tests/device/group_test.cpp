@@ -8,6 +8,8 @@
 
 #include "base/text.h"
 #include "comm/communicator.h"
+#include "comm/device_link.h"
+#include "comm/kernels.h"
 #include "device/rig.h"
 
 namespace isograd::testing {

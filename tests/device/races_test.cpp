@@ -5,6 +5,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "comm/communicator.h"
+#include "comm/device_link.h"
 #include "device/trial.h"
 
 namespace isograd::testing {

@@ -7,6 +7,7 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim.h>
 
+#include "comm/device_link.h"
 #include "device/trial.h"
 #include "sharding/unsharder.h"
 

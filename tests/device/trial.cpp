@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "comm/device_link.h"
 #include "data_parallel/modules.h"
 
 namespace isograd::testing {

@@ -7,6 +7,7 @@
 #include "backend/sparse_sum.h"
 #include "backend/work.h"
 #include "base/text.h"
+#include "job/job.h"
 
 namespace isograd::python {
 namespace {

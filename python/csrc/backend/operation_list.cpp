@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "device/tensors.h"
 
 namespace isograd::python {
 namespace {

@@ -5,7 +5,9 @@
 #include <isograd/error.h>
 
 #include "base/text.h"
+#include "comm/kernels.h"
 #include "comm/sparse.h"
+#include "device/tensors.h"
 
 namespace isograd::python {
 

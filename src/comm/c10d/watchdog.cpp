@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/text.h"
+#include "comm/drain.h"
 #include "job/job.h"
 #include "job/wait.h"
 

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include "base/settings.h"
+
+namespace isograd {
+
+class Job;
+class ShmHost;
+
+/// What all communicators of a job share. The job ends when the last copy is destroyed.
+struct JobContext {
+  Settings settings;
+  std::shared_ptr<Job> job;
+  std::shared_ptr<ShmHost> host;
+};
+
+}  // namespace isograd

@@ -1,0 +1,49 @@
+#include "comm/start_job.h"
+
+#include <algorithm>
+#include "base/text.h"
+#include "comm/communicator.h"
+#include "comm/shm/host.h"
+#include "job/job.h"
+#include "trace/recorder.h"
+
+namespace isograd {
+namespace {
+
+/// Keeps the trace recording for as long as the job lives.
+struct TracedJob {
+  std::shared_ptr<void> recording;
+  std::shared_ptr<Job> job;
+};
+
+/// Ranks with different settings would wait for each other in different transports.
+void check_settings(Job& job, const Settings& settings) {
+  const std::string own =
+      text("ISOGRAD_TRANSPORT=", settings.transport == TransportChoice::Gloo ? "gloo" : "auto",
+           ", ISOGRAD_EXACT=", settings.exact,
+           ", ISOGRAD_PEER_TIMEOUT=", Deadline(settings.peer_timeout).seconds(),
+           " and ISOGRAD_CHUNK_BYTES=", settings.chunk_bytes);
+  const auto all = job.exchange("settings", job.everyone(), own);
+  const auto odd = std::ranges::find_if(all, [&](const auto& other) { return other != all[0]; });
+  if (odd != all.end()) {
+    job.fail(Fault::Mismatch, text("Settings differ between ranks: rank 0 has ", all[0], ", rank ",
+                                   odd - all.begin(), " has ", *odd, ". Set the same on all."));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> start_job(int rank, int size, const RendezvousPoint& point,
+                                        const Settings& settings) {
+  const auto traced = std::make_shared<TracedJob>();
+  // Before the ranks meet, so that none can end the timeline before all have it open.
+  traced->recording = trace::Recorder::start(settings.trace, rank, size);
+  auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
+  traced->job = make_process_local<Job>(rank, size, std::move(monitor), settings);
+  JobContext context{settings, {traced, traced->job.get()}};
+  check_settings(*context.job, settings);
+  context.host = std::make_shared<ShmHost>(*context.job);
+  return Communicator::open(context, "world", context.job->everyone(), settings.timeout);
+}
+
+}  // namespace isograd
