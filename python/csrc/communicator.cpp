@@ -60,7 +60,8 @@ CommunicatorPtr open_among(const Communicator& world, const std::string& name,
                                                 checked(timeout.value_or(world.info().timeout))));
 }
 
-/// Rank 0 serves it on a free port, so it never meets the store of an earlier job.
+/// Collective. A store for torch.distributed. Rank 0 serves it on a free port, so it cannot be
+/// confused with the store of an earlier job.
 StorePtr make_store(Communicator& world) {
   const GroupInfo& info = world.info();
   if (info.size() == 1) {
@@ -79,7 +80,8 @@ StorePtr make_store(Communicator& world) {
   return store;
 }
 
-/// Guards a process group of torch's own over the communicator's ranks.
+/// Puts a watchdog on a process group that torch has made over the communicator's ranks, such as
+/// NCCL's.
 struct GuardedBackend {
   GuardedBackend(const Communicator& comm, BackendPtr backend)
       : job(comm.context().job),

@@ -14,7 +14,8 @@
 namespace isograd::python {
 namespace {
 
-/// The classes are never released, since an error can be raised at any stage of shutdown.
+/// The Python class for each C++ error. They are never released, since an error can be raised at
+/// any point during shutdown.
 auto& python_classes() {
   static auto* const classes = new std::unordered_map<std::type_index, PyObject*>;
   return *classes;

@@ -11,8 +11,8 @@ namespace isograd::python {
 /// Runs `action` with the GIL released, whether or not this thread holds it.
 void without_gil(c10::function_ref<void()> action);
 
-/// A handle to `object` that lets go of it with the GIL released. For anything whose destructor
-/// waits for a thread, because that thread may need the GIL to drop a tensor.
+/// A handle to `object` that releases the GIL while it drops the object. Use it for anything whose
+/// destructor waits for a thread, because that thread may need the GIL to drop a tensor.
 template <typename T>
 std::shared_ptr<T> dropped_without_gil(std::shared_ptr<T> object) {
   T* const pointer = object.get();

@@ -10,7 +10,8 @@
 namespace isograd::python {
 namespace {
 
-// Both belong to the main thread once they are set.
+// The main thread's id, and the exception that its SIGINT handler has raised. Only the main thread
+// uses the latter.
 unsigned long main_thread = 0;
 py::error_already_set* raised = nullptr;
 
@@ -19,7 +20,8 @@ bool has_handler_raised() {
     return false;
   }
   const py::gil_scoped_acquire gil;
-  // Other signals wait for the call's end: their handlers often make calls of their own, to save.
+  // Only SIGINT is handled during a wait. The handlers of other signals often make collective
+  // calls, to save a checkpoint, so they run after the current call.
   if (PyOS_InterruptOccurred() == 0) {
     return false;
   }

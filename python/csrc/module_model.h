@@ -13,8 +13,9 @@ namespace isograd::python {
 /// Whether a module that is in several places gives its tensors under each of its names.
 enum class Repeats : std::uint8_t { Skipped, Listed };
 
-/// A `torch.nn.Module` less the tensors named in `ignored`. It refers to the module weakly, because
-/// Python could not collect a cycle through it. Its functions take the GIL themselves.
+/// A `torch.nn.Module` as a `Model`, without the tensors named in `ignored`. It refers to the
+/// module weakly, because Python's collector cannot see a cycle that passes through C++. Its
+/// functions take the GIL themselves.
 std::unique_ptr<Model> model_of(py::handle module, std::set<std::string> ignored,
                                 Repeats repeats = Repeats::Skipped);
 

@@ -1,15 +1,18 @@
 #pragma once
 
-// Ctrl-C ends a C++ program by itself. An interpreter only notes it, so waits must ask.
+// Ctrl-C ends a C++ program by itself. Python only sets a flag, so a loop that waits for other
+// ranks has to poll for it.
 
 namespace isograd {
 
-/// `check` may be called on any thread, and must be quick on those that it does not concern.
+/// Installs the function that says whether the user has interrupted the calling thread. It is
+/// called on any thread that waits, and must return quickly on those that cannot be interrupted.
 void set_interrupt_check(bool (*check)());
 
-/// For a loop that waits, with no lock held. Asks at most every 50 ms on one thread.
+/// Whether the user has interrupted this thread. Call it with no lock held. It runs the check at
+/// most every 50 ms on each thread.
 [[nodiscard]] bool is_interrupted();
-/// Throws an `Error` if it is.
+/// Throws an `Error` if `is_interrupted`.
 void check_interrupt();
 
 }  // namespace isograd

@@ -30,7 +30,8 @@ ProcessState& process_state();
 void after_fork_in_child() {
   ProcessState& state = process_state();
   ++forks;
-  // The numbers stay taken, because the inherited objects still name them.
+  // The descriptors are redirected and not closed, because inherited objects still hold their
+  // numbers.
   const int null = ::open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const int socket : state.sockets) {
     ::dup3(null, socket, O_CLOEXEC);
@@ -41,7 +42,7 @@ void after_fork_in_child() {
   state.mutex.unlock();
 }
 
-/// Never destroyed: objects with static storage may outlive it.
+/// Never destroyed, because the destructors of static objects may still use it.
 ProcessState& process_state() {
   static ProcessState* const state = [] {
     ::pthread_atfork([] { process_state().mutex.lock(); }, [] { process_state().mutex.unlock(); },

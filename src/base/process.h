@@ -41,7 +41,8 @@ class HiddenFromChildren {
   int socket_;
 };
 
-/// Runs `action` if the process exits while this lives. Later ones run first.
+/// Runs `action` if the process exits while this lives. Actions run in reverse order of their
+/// registration.
 class AtExit {
  public:
   explicit AtExit(std::function<void()> action);
@@ -50,7 +51,8 @@ class AtExit {
   /// Waits for the action if it is running.
   ~AtExit();
 
-  /// Runs the actions now, for a host that must stop them before it exits, such as Python.
+  /// Runs the actions now. Python needs that, since the threads that they stop must end before the
+  /// interpreter does.
   static void run_all();
 
  private:

@@ -8,7 +8,7 @@
 namespace isograd {
 
 /// While this lives, a write to a closed socket is an error and not a SIGPIPE, which would kill the
-/// process. That holds for this thread, and for good in the threads that it starts meanwhile.
+/// process. That holds for this thread, and permanently for the threads that it starts meanwhile.
 ///
 /// Gloo and LibTorch's store count on the program to ignore that signal, as Python does.
 class QuietPipes {

@@ -9,7 +9,7 @@
 namespace isograd {
 namespace {
 
-/// One byte, with room for a descriptor.
+/// A message of one byte, with room for one descriptor as ancillary data.
 struct DescriptorMessage {
   DescriptorMessage() {
     header.msg_iov = &data;

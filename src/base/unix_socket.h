@@ -22,7 +22,8 @@ bool peer_is_this_user(int socket);
 
 /// Sends one byte, and with it `file` unless that is negative. Returns whether it could.
 bool send_descriptor(int socket, int file);
-/// Empty if that byte does not arrive.
+/// Receives what `send_descriptor` sent. Empty on an error, and a closed descriptor if the sender
+/// had no file.
 std::optional<Descriptor> receive_descriptor(int socket);
 
 }  // namespace isograd

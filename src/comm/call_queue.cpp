@@ -93,7 +93,8 @@ void CallQueue::drain(std::unique_lock<std::mutex>& lock) {
     } catch (...) {
       error = std::current_exception();
     }
-    // A waiter must find the task's tensors released, and a callback the queue free.
+    // Before the completion is finished, the task must have released its tensors, and the queue
+    // must be free for a callback's own calls.
     entry.task = nullptr;
     lock.lock();
     busy_ = false;

@@ -14,7 +14,8 @@ namespace isograd {
 /// ones on their caller's thread, and the others on a thread of its own. Thread-safe.
 class CallQueue {
  public:
-  /// The right to run a blocking call, which comes after all calls made before it.
+  /// Waits for all earlier calls, and then keeps later ones from running while it lives. A blocking
+  /// call holds one.
   class Turn {
    public:
     explicit Turn(CallQueue& queue);
@@ -32,8 +33,9 @@ class CallQueue {
   /// Runs what is still queued.
   ~CallQueue();
 
-  /// Queues `task`, whose end finishes `completion`. Called from a completion's callback, which may
-  /// go on to wait for the task, it runs the queue at once.
+  /// Queues `task`, and finishes `completion` when it ends. If a completion's callback calls this,
+  /// the queue runs at once, because that callback is on the queue's thread and may go on to wait
+  /// for the task.
   void push(std::function<void()> task, CompletionPtr completion);
   /// The call that was queued last, if it has not ended.
   CompletionPtr last_pending();

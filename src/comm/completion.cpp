@@ -54,7 +54,7 @@ bool Completion::settle(std::optional<Deadline> deadline) const {
       return false;
     }
     lock.unlock();
-    // A caller that may give up is part of no deadlock.
+    // A caller with a deadline will stop waiting, so it cannot be part of a deadlock.
     deadline ? wait.heed_interrupt() : wait.watch();
     lock.lock();
   }

@@ -17,7 +17,8 @@ namespace isograd {
 
 class Job;
 
-/// The end of an asynchronous call. Whoever carries out the call keeps its deadline. Thread-safe.
+/// The future of an asynchronous call. It has no deadline: the code that carries out the call
+/// enforces that. Thread-safe.
 class Completion {
  public:
   Completion(std::shared_ptr<Job> job, std::function<WaitTarget()> target)
@@ -27,18 +28,19 @@ class Completion {
   void finish(std::exception_ptr error, int peer = -1);
   /// Runs `callback` on the thread that finishes the call, or here if that has happened.
   void then(std::function<void()> callback);
-  /// Has each `wait` that succeeds run `action`, one at a time, which makes a device's result
-  /// usable on the waiter's stream. Call it before anything waits.
+  /// Has each `wait` that succeeds run `action`, one at a time. A call on a device uses it to make
+  /// the result usable on the waiter's stream. Call it before anything waits.
   void on_wait(std::function<void()> action) { on_wait_ = std::move(action); }
 
   [[nodiscard]] bool done() const { return done_.load(); }
   /// Blocks until `done`, and throws the call's error.
   void wait() const;
-  /// Blocks until `done`, or until the deadline if there is one, and returns `done()`.
+  /// Blocks until `done`, or until the deadline if there is one, and returns `done()`. It does not
+  /// throw the call's error.
   bool settle(std::optional<Deadline> deadline = std::nullopt) const;
 
   [[nodiscard]] WaitTarget wait_target() const { return target_(); }
-  /// These two need `done`.
+  /// Null if the call succeeded. This and `peer` are valid only after `done`.
   [[nodiscard]] std::exception_ptr error() const { return error_; }
   /// The other rank of a send or receive.
   [[nodiscard]] int peer() const { return peer_; }

@@ -10,7 +10,8 @@
 namespace isograd {
 namespace {
 
-/// Collective. Why the ranks cannot all use `factory`, or nothing if they can.
+/// Collective. Returns why the ranks cannot all use a process group of `factory`, or an empty
+/// string if they can.
 std::string find_obstacle(const GroupInfo& info, c10::Device device,
                           const ProcessGroupFactory* factory, const std::string& why_none) {
   const auto reasons =

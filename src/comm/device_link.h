@@ -26,7 +26,7 @@ class DeviceLink {
   [[nodiscard]] std::optional<c10::Stream> stream() const { return stream_; }
   /// The transport on the device, or null.
   [[nodiscard]] Transport* transport() const { return transport_.get(); }
-  /// The same, and null too if it cannot do the call.
+  /// The transport on the device, or null if there is none or it cannot do this call.
   [[nodiscard]] Transport* transport_for(const Signature& signature) const;
 
  private:

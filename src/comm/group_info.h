@@ -16,11 +16,12 @@ struct GroupInfo {
   Job* job = nullptr;
   /// Names the communicator on all of its ranks.
   std::string id;
-  /// Each rank's rank in the job, by which messages name it.
+  /// Maps a rank of this group to its rank in the job, which is the one that messages show.
   std::vector<int> members;
   int rank = 0;
   Milliseconds timeout{};
-  /// Null unless these are the ranks of one layer of a communicator, whose calls are that one's.
+  /// Set only for a subgroup within a layered transport, such as the ranks of one host. Its waits
+  /// are reported as waits of this parent group, whose calls it carries out.
   std::shared_ptr<const GroupInfo> parent;
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }

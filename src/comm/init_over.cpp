@@ -17,7 +17,7 @@
 namespace isograd::detail {
 namespace {
 
-/// A rank's result of one step, or its error.
+/// What a rank contributes to `all_gather_result`: its result or its error, in a fixed size.
 struct RankResult {
   bool failed = false;
   std::array<char, 511> message{};

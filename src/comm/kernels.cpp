@@ -107,7 +107,8 @@ ISOGRAD_INLINE void fold_floats(const FoldArguments& arguments) {
   }
 }
 
-/// Signed integers are combined as unsigned ones, which wrap around, except for their order.
+/// Signed integers are combined as unsigned ones, for which overflow is defined. Only min and max
+/// need the sign.
 template <typename Signed>
 ISOGRAD_INLINE void fold_integers(const FoldArguments& arguments, at::ScalarType signed_dtype,
                                   at::ScalarType dtype) {

@@ -22,7 +22,8 @@ struct Reduction {
 void reduce_terms(std::span<const std::byte* const> terms, std::byte* out, std::size_t count,
                   at::ScalarType dtype, Reduction reduction);
 
-/// True for a dtype that is not of floats of at least 16 bits, real or complex.
+/// Whether no value is an infinity or a NaN. It reads only floats of 16 bits or more, real or
+/// complex, and returns true for other dtypes.
 [[nodiscard]] bool are_finite(const std::byte* values, std::size_t count, at::ScalarType dtype);
 
 }  // namespace isograd

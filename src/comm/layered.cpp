@@ -1,5 +1,6 @@
-// The first rank of each host is its **leader**. A collective brings the host's data to it, runs
-// among the leaders, and hands the result round the host, so each byte crosses to a host once.
+// The first rank of each host is its leader. A collective brings the host's data to the leader
+// through shared memory, runs among the leaders over Gloo, and broadcasts the result within each
+// host. So each byte crosses the network to a host only once.
 
 #include "comm/layered.h"
 
@@ -37,14 +38,15 @@ std::vector<HostPosition> positions_of(const Hosts& hosts, int size) {
   return positions;
 }
 
-/// For a stage of a call whose signatures have been compared.
+/// The call as one layer makes it, with that layer's dtype and root. The user's signatures have
+/// already been compared.
 CollectiveCall layer_call(CollectiveCall call, at::ScalarType dtype, int root = 0) {
   call.signature.dtype = dtype;
   call.signature.root = root;
   return call;
 }
 
-/// Only the last stage divides.
+/// The reduction within a host. An average is divided only once, among the leaders.
 Reduction partial(Reduction reduction) {
   return {reduction.op == ReduceOp::Average ? ReduceOp::Sum : reduction.op};
 }
@@ -152,7 +154,8 @@ class LayeredTransport final : public Transport {
     if (count == 0) {
       return;
     }
-    // Gloo gathers blocks of one size, so each host fills one that fits the fullest.
+    // Gloo gathers blocks of equal size, so each host pads its block to that of the host with the
+    // most ranks.
     const std::int64_t ranks_per_host =
         std::ssize(std::ranges::max(hosts_, {}, &std::vector<int>::size));
     const auto slot_of = [&](int rank) {
@@ -217,7 +220,7 @@ Hosts find_hosts(const GroupInfo& info) {
   return hosts;
 }
 
-/// `ranks` are the communicator's, and this one is among them.
+/// The subgroup of `ranks`, which are ranks of `info` and include this one.
 GroupInfo layer_of(const std::shared_ptr<const GroupInfo>& info, const std::string& name,
                    const std::vector<int>& ranks) {
   return {.job = info->job,

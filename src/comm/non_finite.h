@@ -9,22 +9,25 @@
 
 namespace isograd {
 
-/// Finds the ranks whose terms of a sum are not finite. It reads each result while that is still in
-/// the nearest cache, and the terms only if it is not finite. Thread-safe.
+/// Finds the ranks that contribute infinities or NaNs to a reduction. It checks each block of the
+/// result while that is still in the L1 cache, and reads the ranks' terms only if the block is not
+/// finite. Thread-safe.
 class NonFiniteDetector {
  public:
-  /// It starts out not watching.
+  /// Turns the check on or off. It starts off.
   void set_watching(bool watching) { watching_ = watching; }
 
-  /// As `reduce_terms`, whose terms are by rank.
+  /// As `reduce_terms`, with the check. `terms` has one entry for each rank.
   void reduce(std::span<const std::byte* const> terms, std::byte* out, std::size_t count,
               at::ScalarType dtype, Reduction reduction);
 
-  /// The communicator's ranks that were found since the last call, in the elements that this rank
-  /// reduced.
+  /// Returns the ranks that were found since the last call. Each rank may reduce only a share of
+  /// the elements, and so know only some of them.
   std::vector<int> take();
 
  private:
+  /// Notes the ranks whose terms are not finite. A term that `out` has overwritten cannot be read,
+  /// so its rank is blamed only if no other is.
   void blame(std::span<const std::byte* const> terms, const std::byte* out, std::size_t count,
              at::ScalarType dtype);
 

@@ -86,7 +86,7 @@ std::vector<std::int64_t> counts_of(const GroupInfo& info, const at::Tensor& ten
   return counts;
 }
 
-/// For plain tensors.
+/// Whether two contiguous tensors share any byte.
 bool overlap(const at::Tensor& first, const at::Tensor& second) {
   const auto a = reinterpret_cast<std::uintptr_t>(first.const_data_ptr());
   const auto b = reinterpret_cast<std::uintptr_t>(second.const_data_ptr());

@@ -44,7 +44,8 @@ struct Operation {
   [[nodiscard]] c10::Device device() const;
   /// Copies strided or overlapping tensors into the form that a transport takes, and calls it.
   void perform(Transport& transport, const GroupInfo& info, const CollectiveCall& call) const;
-  /// Blocks. Makes on `host` only the checks of `perform`, for a call that a device carries.
+  /// Collective and blocking. Compares the ranks' signatures and counts on `host`, and moves no
+  /// data. A device's transport needs this, since it compares nothing.
   void compare(Transport& host, const GroupInfo& info, const CollectiveCall& call) const;
 };
 

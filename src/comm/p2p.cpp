@@ -80,7 +80,8 @@ void P2P::prepare_receive(PreparedTransfer& prepared, const at::Tensor& tensor) 
 
 std::function<WaitTarget()> P2P::target_of(const Transfer& transfer) const {
   const bool sending = transfer.direction == Direction::Send;
-  // The other rank must start one more call than those that have been matched. Zero needs nothing.
+  // The peer must start one more matching call than have ended so far. The count stays zero if the
+  // transfer depends on no particular rank's call.
   std::uint64_t count = 0;
   if (sending && !transport_->buffers()) {
     count = (*traffic_)[transfer.peer].sent + 1;

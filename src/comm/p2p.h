@@ -14,8 +14,8 @@ namespace isograd {
 
 class CallCounters;
 
-/// A communicator's sends and receives. It checks them, and takes tensors of any layout and device
-/// to and from the mailbox, those of a device through the host. Thread-safe.
+/// A communicator's sends and receives. It checks their arguments, and converts between tensors of
+/// any layout or device and the contiguous CPU tensors that a `P2PTransport` takes. Thread-safe.
 class P2P {
  public:
   P2P(std::shared_ptr<Job> job, std::shared_ptr<const GroupInfo> info, CallCounters& counters,
@@ -24,20 +24,20 @@ class P2P {
   /// Returns the other rank.
   int run(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
   CompletionPtr start(Transfer::Direction direction, const at::Tensor& tensor, int peer, int tag);
-  /// The sends that may not have ended. They are forgotten here.
+  /// Returns the asynchronous sends that may still be pending, and forgets them.
   std::vector<CompletionPtr> take_sends();
 
  private:
-  /// Transfers that have ended.
+  /// How many transfers with one peer have ended.
   struct Traffic {
     std::atomic<std::uint64_t> sent{0};
     std::atomic<std::uint64_t> received{0};
   };
   struct PreparedTransfer {
     Transfer transfer;
-    /// The transfer finishes it.
+    /// Finished when the transfer ends.
     CompletionPtr completion;
-    /// Of a send from a device. The mailbox must wait for it.
+    /// For a send from a device, the copy to the host, which must end before the transfer starts.
     std::optional<HostCopy> source;
   };
 
@@ -52,13 +52,13 @@ class P2P {
   /// Shared with completions, which may outlive the communicator.
   const std::shared_ptr<const GroupInfo> info_;
   CallCounters& counters_;
-  /// By the other rank. Shared with transfers.
+  /// By peer. Shared with the transfers' callbacks.
   const std::shared_ptr<std::vector<Traffic>> traffic_;
   std::mutex sends_mutex_;
   std::vector<CompletionPtr> sends_;
   // These have threads, which use the members above.
   const std::unique_ptr<P2PTransport> transport_;
-  /// Sends that wait for a device, and those made after them, which may not overtake.
+  /// Sends that wait for their copy from a device. Later sends queue here too, to keep the order.
   CallQueue device_sends_;
 };
 

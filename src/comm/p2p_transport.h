@@ -23,8 +23,9 @@ class P2PTransport {
 
   /// Never blocks.
   virtual void start(Transfer transfer) = 0;
-  /// As `start`, for a caller that will wait for the transfer. It may use the calling thread until
-  /// the transfer has finished, and then calls `while_idle` now and then.
+  /// As `start`, for a caller that will wait for the transfer. The transport may use the calling
+  /// thread to move the data until the transfer has finished. While it does and nothing moves, it
+  /// calls `while_idle` periodically.
   virtual void drive(Transfer transfer, const std::function<void()>& while_idle) = 0;
 };
 

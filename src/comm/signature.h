@@ -24,7 +24,7 @@ enum class CollectiveKind : std::uint8_t {
   DuplicateGroup,
 };
 
-/// What all ranks must agree on in a collective. Plain bytes with no padding.
+/// What all ranks must agree on in a collective. It is sent as bytes, so it must have no padding.
 struct Signature {
   CollectiveKind kind = CollectiveKind::Barrier;
   ReduceOp op = ReduceOp::Sum;
@@ -49,7 +49,7 @@ struct CollectiveCall {
   Signature signature;
   /// Its position among the calls on its communicator, from 1.
   std::uint64_t number = 0;
-  /// What the library makes the call for, or null if the user made it.
+  /// Names a call that the library makes for itself, in messages. Null for a user's call.
   const char* purpose = nullptr;
 
   /// "all_reduce #42".

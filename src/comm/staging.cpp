@@ -9,7 +9,7 @@ namespace isograd {
 HostCopy::HostCopy(const at::Tensor& tensor, Start start)
     : device_(tensor.device()), tensor_(alias_of(tensor)) {
   const bool streams = has_streams(device_);
-  // Only with pinned memory does a copy leave the host free.
+  // A copy is asynchronous only if the host's memory is pinned.
   host_ = alias_of(at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(streams)));
   if (start == Start::WithValues) {
     const UntrackedGuard untracked;

@@ -9,26 +9,28 @@
 
 namespace isograd {
 
-/// Plain memory on the host that stands in for a device's tensor.
+/// A contiguous CPU tensor that a transport reads or writes in place of a device's tensor.
 class HostCopy {
  public:
   enum class Start : std::uint8_t { WithValues, Blank };
 
-  /// Works on the current stream. The host waits only for a lazy device.
+  /// With `WithValues`, starts copying the tensor to the host on the current stream. Blocks only
+  /// for a lazy device.
   HostCopy(const at::Tensor& tensor, Start start);
 
   /// Blocks until the values have arrived. Any thread may call.
   void await() const;
   [[nodiscard]] const at::Tensor& host() const { return host_; }
-  /// Makes the host's values the tensor's, for work on the current stream. Only the first call
-  /// copies, and it releases the memory.
+  /// Copies the host's values to the device's tensor, in time for later work on the current stream.
+  /// Only the first call copies and releases the memory. Later calls only order their stream after
+  /// it.
   void deliver();
 
  private:
   c10::Device device_;
   at::Tensor tensor_;
   at::Tensor host_;
-  /// Marks the last use of the tensor. Null on a lazy device.
+  /// Recorded after the latest copy to or from the tensor. Null on a lazy device.
   EventPtr last_use_;
 };
 
@@ -40,7 +42,7 @@ class StagedOperation {
 
   /// Blocks until the input has arrived, and returns the collective on the host's copies.
   [[nodiscard]] const Operation& await() const;
-  /// After that collective, as `HostCopy::deliver` for its result.
+  /// Call it after that collective. Copies the result to the device, as `HostCopy::deliver` does.
   void deliver();
 
  private:

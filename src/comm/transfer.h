@@ -11,7 +11,7 @@
 namespace isograd {
 
 inline constexpr int kAnyRank = -1;
-/// Tags from here up are a transport's own.
+/// Tags from this one up are reserved for the transports.
 inline constexpr int kTagLimit = 1 << 30;
 
 /// One send or receive.

@@ -19,28 +19,32 @@ class NonFiniteDetector;
 /// Elements per rank.
 using Counts = std::span<const std::int64_t>;
 
-/// Memory that is read as zeros, and not written to, if it has no address.
+/// A range of bytes. With a null address it reads as zeros, and writes to it are dropped.
 struct ByteSpan {
   std::byte* data = nullptr;
   std::size_t bytes = 0;
 };
-/// Taken as one sequence of elements.
+/// Ranges of bytes that are treated as one flat tensor.
 using ByteSpans = std::vector<ByteSpan>;
 
-/// Writes what a rank is about to send, so that it leaves while it is in cache. It is told how many
-/// elements from the start are needed by now, which may be more than there are. Null if all exist.
+/// Computes the input of an all-gather just before it is sent, so that it is still in cache. It is
+/// called with the number of leading elements that must be ready, which may exceed their total.
+/// Null if the input is complete already.
 using Producer = std::function<void(std::int64_t elements)>;
 
-/// Collectives on many pieces of memory, which need not be packed first. The contract is that of
-/// `Transport`, and `parts` has each rank's part, with sizes that are the same on all ranks.
+/// Collectives on scattered memory, which need not be packed into one tensor first. The contract is
+/// that of `Transport`. `parts[r]` is the memory of rank r's share, and has the same sizes on all
+/// ranks.
 class PiecewiseTransport {
  public:
   virtual ~PiecewiseTransport() = default;
 
-  /// `own` has runs of the same sizes as this rank's part.
+  /// A reduce-scatter. It reduces `parts[r]` over all ranks into rank r's `own`, whose spans have
+  /// the same sizes as that part's.
   virtual void reduce_parts(const CollectiveCall& call, const ByteSpans& own,
                             std::span<const ByteSpans> parts, Reduction reduction) = 0;
-  /// Leaves this rank's part alone.
+  /// An all-gather. It sends `own`, and fills the other ranks' entries of `parts`. This rank's
+  /// entry is not written.
   virtual void gather_parts(const CollectiveCall& call, std::span<const ByteSpans> parts,
                             const ByteSpans& own, const Producer& produce) = 0;
 };
@@ -49,7 +53,8 @@ class PiecewiseTransport {
 ///
 /// Calls block and come one at a time. Tensors are contiguous, on the CPU and of the signature's
 /// dtype, and outputs do not overlap inputs. Every call compares signatures before it changes a
-/// tensor, and fails the job if they differ. `make_device_transport` says how a device's differs.
+/// tensor, and fails the job if they differ. For the exceptions on a device, see
+/// `make_device_transport`.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -58,8 +63,9 @@ class Transport {
   /// Local and thread-safe. A flat tensor in the memory that `all_reduce` is fastest on.
   virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype) = 0;
 
-  /// Null if tensors must be packed.
+  /// This transport's collectives on scattered memory. Null if it needs packed tensors.
   virtual PiecewiseTransport* piecewise() { return nullptr; }
+  /// Finds non-finite values during a reduction. Null if this transport cannot.
   virtual NonFiniteDetector* detector() { return nullptr; }
 
   virtual void barrier(const CollectiveCall& call) = 0;

@@ -82,8 +82,8 @@ at::Tensor train_batch_norm(const std::shared_ptr<Communicator>& comm, const at:
   const at::ScalarType math = at::toOpMathType(input.scalar_type());
   const auto spread = [&](const at::Tensor& values) { return values.to(math).view(shape); };
 
-  // On the CPU, so that reading it waits for no device.
   note_training_thread();
+  // The count is summed on the CPU, so that reading it waits for no device.
   const auto count = SumOverRanks::apply(at::full({}, own_count, at::kDouble), comm).item<double>();
   if (count < 2) {
     throw UsageError(

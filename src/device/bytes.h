@@ -9,8 +9,8 @@
 
 namespace isograd {
 
-/// Unlike an ordinary copy, this neither fetches the target's old bytes nor evicts anything. A
-/// later store may publish the result to another thread.
+/// Copies with non-temporal stores, which neither load the target's old bytes nor evict anything
+/// from the cache. It ends with a fence, so a later store can publish the result to another thread.
 inline void copy_non_temporal(void* to, const void* from, std::size_t bytes) {
   auto* out = static_cast<std::byte*>(to);
   const auto* in = static_cast<const std::byte*>(from);

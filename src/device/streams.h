@@ -1,6 +1,6 @@
 #pragma once
 
-// Stream order on any accelerator, with no header of its own.
+// Streams and events on any accelerator, without that accelerator's headers.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
@@ -12,7 +12,8 @@
 
 namespace isograd {
 
-/// Whether the device runs kernels on streams, as CUDA does. Those that return a stream need one.
+/// Whether the device runs kernels on streams, as CUDA does. `current_stream` and `side_stream`
+/// need such a device.
 bool has_streams(c10::Device device);
 /// Whether the device records operations to compile later, as XLA does. Its tensors have no memory
 /// to share, and their views are emulated.
@@ -23,30 +24,31 @@ c10::Stream current_stream(c10::Device device);
 c10::Stream side_stream(c10::Device device);
 
 using EventPtr = std::shared_ptr<c10::Event>;
-/// An event that ends when the work now on `stream` has.
+/// An event that ends when the work that is now on `stream` has ended.
 EventPtr record_event(c10::Stream stream);
-/// These, and dropping an `EventPtr`, are safe on a thread that has chosen no device, where CUDA
-/// would otherwise take memory on device 0.
+/// Poll and wait for an event. Both, like dropping an `EventPtr`, first select the event's device:
+/// on a thread that has selected none, CUDA would take memory on device 0.
 bool has_ended(const c10::Event& event);
 void wait_on_host(const c10::Event& event);
 
 /// Why work on one stream must wait for another. The library treats all reasons alike. They let a
 /// test leave out the waits for one reason, and show that the result is then wrong.
 enum class Safeguard : std::uint8_t {
-  /// Communication follows the work that made its input.
+  /// Communication waits for the work that made its input.
   Input,
-  /// The caller's work follows the communication whose result it uses.
+  /// The caller's work waits for the communication whose result it uses.
   Result,
   /// A bucket is packed after the work that made its gradients.
   Gradients,
-  /// Memory is not reused while another stream than its own uses it.
+  /// Memory is not reused while a stream other than the one that allocated it still uses it.
   Memory,
 };
 
-/// Puts `stream`'s later work behind `event`. The host does not wait.
+/// Makes later work on `stream` wait for `event`, or for the work that is now on `earlier`. The
+/// host does not wait.
 void wait_event(c10::Stream stream, const c10::Event& event, Safeguard reason);
 void wait_stream(c10::Stream stream, c10::Stream earlier, Safeguard reason);
-/// Puts all later work on any stream behind that now on `stream`, by blocking.
+/// Blocks the host until `stream` is idle, which orders its work before later work on any stream.
 void synchronize(c10::Stream stream, Safeguard reason);
 /// Tells the allocator that `stream` uses `tensor`, which may be undefined, sparse or on the CPU.
 void record_stream(const at::Tensor& tensor, c10::Stream stream);
@@ -60,9 +62,9 @@ class StreamSet {
 
   /// Adds the current stream.
   void add();
-  /// Adds the current stream, and puts it behind the others. Returns whether there are any.
+  /// Adds the current stream, and makes it wait for the others. Returns whether there are others.
   bool join();
-  /// Keeps only the current stream, which must have joined the others.
+  /// Forgets all streams but the current one. Call `join` first.
   void narrow();
 
   [[nodiscard]] c10::Device device() const { return device_; }

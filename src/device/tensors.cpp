@@ -87,7 +87,7 @@ void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {
 }
 
 void CopyBatch::add(const at::Tensor& to, const at::Tensor& from, NextRead read) {
-  // One odd pair would send the whole list down LibTorch's slow path.
+  // One pair with different layouts would send the whole list down `_foreach_copy_`'s slow path.
   if (!has_streams(to.device()) || !laid_out_alike(to, from)) {
     copy_values(to, from, read);
     return;

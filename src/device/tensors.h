@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads and writes tensors on any device, unseen by autograd, on the current stream.
+// Reads and writes tensors on any device, on the current stream. Autograd records none of it.
 
 #include <ATen/core/Tensor.h>
 
@@ -9,15 +9,15 @@
 
 namespace isograd {
 
-/// A tensor of its own on `tensor`'s memory. Writes to it bump no version counter, and dropping it
-/// never needs the GIL, as dropping a tensor that Python has seen does. A lazy tensor has no
-/// memory, and is returned as it is.
+/// A new tensor on `tensor`'s memory, unknown to autograd and to Python. Writes to it bump no
+/// version counter. Dropping it never needs the GIL, as dropping a tensor that Python has seen
+/// does. A lazy tensor has no memory, and is returned as it is.
 at::Tensor alias_of(const at::Tensor& tensor);
 
 /// As `alias_of`, for the elements of a contiguous tensor from `begin` on, in a shape of `sizes`.
 at::Tensor flat_view(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes);
 
-/// Whether the elements lie in row-major order, as they are to be read.
+/// Whether the elements lie in row-major order, with no conjugation or negation still to apply.
 bool is_contiguous(const at::Tensor& tensor);
 at::Tensor contiguous_copy(const at::Tensor& tensor);
 /// `tensor` if it is contiguous, and otherwise a contiguous copy.
@@ -28,14 +28,16 @@ at::Tensor contiguous_as(const at::Tensor& tensor, at::ScalarType dtype);
 /// float32 for the narrower floats, and `dtype` itself for any other.
 at::ScalarType widened(at::ScalarType dtype);
 
-/// Whether a copy will be read while the CPU's caches can still hold it.
+/// When the target of a copy will be read. A late read would miss the CPU's cache anyway, so the
+/// copy uses non-temporal stores.
 enum class NextRead : std::uint8_t { Soon, Late };
 
 /// Copies between tensors of equal sizes on one device. `from` may be sparse. The two must not
 /// overlap if the next read is late.
 void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read = NextRead::Soon);
 
-/// Makes many calls of `copy_values` on one device, on an accelerator in a few kernels.
+/// Collects many calls of `copy_values` on one device, so that an accelerator needs only a few
+/// kernels for them.
 class CopyBatch {
  public:
   /// May copy at once. Keeps both tensors alive until it has.

@@ -14,10 +14,10 @@ namespace isograd {
 
 /// Keeps the memory of large CPU tensors that are made and dropped in turn from piling up.
 ///
-/// glibc often cannot put an aligned block into the hole that an equal one has left, and keeps the
-/// hole resident. This counts the memory that such tensors have touched, and has the holes given
-/// back to the system when it is several times what they need at once. A process that has set
-/// `MALLOC_TRIM_THRESHOLD_` has made its own choice.
+/// glibc often cannot put an aligned block into the hole that a block of the same size has left,
+/// and keeps the hole resident. This counts the memory that such tensors have touched, and calls
+/// `malloc_trim` when that is several times what they need at once. It does nothing in a process
+/// that has set `MALLOC_TRIM_THRESHOLD_`.
 ///
 /// `tensors` are in use together, and will be dropped soon. Undefined ones are ignored.
 inline void note_transients([[maybe_unused]] std::span<const at::Tensor> tensors) {

@@ -16,7 +16,8 @@ struct Progress {
   std::map<int, std::uint64_t> receives;
 };
 
-/// A kind of call. Sends and receives are those to and from the waiting rank.
+/// Which of the counts in `Progress` a wait depends on. Sends and receives are the other rank's, to
+/// and from the waiting rank.
 enum class Counted : std::uint8_t { Collectives, Sends, Receives };
 
 /// What must happen before a call can end: `ranks` must have started `count` calls on `comm`.
@@ -30,15 +31,15 @@ struct WaitTarget {
   std::uint64_t count = 0;
 };
 
-/// Whether a rank with `progress` on the need's communicator has yet to do what `waiter` needs of
-/// it.
+/// Whether a rank has yet to start the call that `waiter` is waiting for. `progress` is that
+/// rank's, on the target's communicator.
 bool is_behind(const Progress& progress, int waiter, const WaitTarget& target);
 
 /// A snapshot of a blocked thread.
 struct BlockedThread {
   WaitTarget target;
-  /// By communicator. Holds only the communicators that this thread used last, since another thread
-  /// could advance the others.
+  /// By communicator id. Holds only the communicators that this thread was the last to use, since
+  /// another thread could still make calls on the others.
   std::map<std::string, Progress> progress;
 };
 

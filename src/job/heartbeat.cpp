@@ -12,7 +12,7 @@ Heartbeat::Heartbeat(Milliseconds limit)
 Heartbeat::Findings Heartbeat::beat(std::span<const int> watched) {
   Findings findings;
   for (const int rank : watched) {
-    // The first beat may follow a message at once.
+    // The first beat may come just after a message, so it adds no silence.
     Milliseconds& silence = silences_.try_emplace(rank, -period_).first->second;
     silence += period_;
     const auto has_reached = [&](Milliseconds time) {

@@ -10,21 +10,23 @@ namespace isograd {
 
 /// Notices the ranks that have fallen silent.
 ///
-/// It counts beats and reads no clock, so a process that was itself stopped blames nobody for it.
+/// It measures silence in its own beats and not by a clock. So a process that was itself stopped
+/// for a while does not blame the others for that time.
 class Heartbeat {
  public:
-  /// A rank is given up after `limit`.
+  /// A rank counts as lost after it has been silent for `limit`.
   explicit Heartbeat(Milliseconds limit);
 
-  /// Between two beats.
+  /// The time between two calls of `beat`.
   [[nodiscard]] Milliseconds period() const { return period_; }
-  /// 10 s, or half of a shorter limit.
+  /// The silence that gets a warning: 10 s, or half of a shorter limit.
   [[nodiscard]] Milliseconds warning_time() const { return warning_time_; }
   [[nodiscard]] Milliseconds limit() const { return limit_; }
 
   void hear(int rank) { silences_.erase(rank); }
 
-  /// The ranks whose silence has just reached each of the two times.
+  /// The ranks whose silence has just reached the warning time, and those whose silence has just
+  /// reached the limit.
   struct Findings {
     std::vector<int> quiet;
     std::vector<int> lost;

@@ -15,7 +15,8 @@ namespace isograd {
 
 namespace {
 
-/// How long values may take to come through other members.
+/// In a large exchange, members pass the values on to each other. This is how long that may take
+/// after one member has left.
 constexpr Milliseconds kRelayLimit{10000};
 
 }  // namespace
@@ -146,8 +147,8 @@ void Job::fail_without(int rank, const std::string& call) {
     const auto [event, remedy] = fate(rank);
     fail(Fault::Peer, text(event, " while rank ", rank_, " needed it for ", call, remedy));
   }
-  // A death is the likelier cause, and a dead coordinator may have kept the news of it from this
-  // rank.
+  // If another rank has died, that is probably why this one left. The message about it may have
+  // been lost with a dead coordinator.
   for (int other = 0; other < size(); ++other) {
     if (is_dead(status().presence(other))) {
       const auto [event, remedy] = fate(other);

@@ -21,10 +21,12 @@ namespace isograd {
 
 class CallCounters;
 
-/// How long the news of a failure or a departure may take to follow its effects.
+/// How long the monitor's message about a failure or a departure may arrive after a transport has
+/// seen the effects.
 inline constexpr Milliseconds kNewsDelay{1000};
 
-/// The ranks that started together, as one of them sees them. Thread-safe.
+/// One rank's view of the processes that started together: who they are, which have gone, and the
+/// first failure. Thread-safe.
 class Job {
  public:
   /// Collective. `monitor` comes from `rendezvous`, and is null in a world of one.
@@ -43,15 +45,16 @@ class Job {
   /// The address at which the other ranks reach this one.
   [[nodiscard]] std::string address() const;
 
-  /// Returns each member's `value`, which must be text. Collective over `members`, with a `key`
-  /// that no other exchange in progress has. Slow: for setting up transports.
+  /// An all-gather of text through the monitor, which works before any transport does. Collective
+  /// over `members`, with a `key` that no other exchange in progress has. It is slow, and meant for
+  /// setting up transports.
   std::vector<std::string> exchange(const std::string& key, const std::vector<int>& members,
                                     const std::string& value);
 
   [[nodiscard]] const Status& status() const { return monitor_ ? monitor_->status() : solo_; }
   /// Fails the job on all ranks, and throws its first failure, which may be an earlier one.
   [[noreturn]] void fail(Fault fault, std::string message);
-  /// As `fail`, but returns that failure.
+  /// As `fail`, but returns the first failure instead of throwing it.
   std::exception_ptr give_up(Fault fault, std::string message) noexcept;
   /// As `fail`, for a call that cannot end because `rank` has left the job or the group.
   [[noreturn]] void fail_without(int rank, const std::string& call);
@@ -62,6 +65,7 @@ class Job {
   friend class CallCounters;
   friend class Wait;
 
+  /// Collective. Tells every rank the others' addresses, hosts and CPUs.
   void introduce();
   void leave();
   std::optional<LastCall> last_call_if_behind(const WaitTarget& target, int waiter);
@@ -98,7 +102,7 @@ class CallCounters {
  private:
   friend class Job;
 
-  /// Needs the lock.
+  /// Remembers the latest call and the thread that made it. Needs the lock.
   void note(const char* name);
 
   Job& job_;

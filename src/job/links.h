@@ -13,8 +13,9 @@ using LinkId = std::uint64_t;
 
 /// TCP connections that carry whole messages, served by one thread.
 ///
-/// Handlers and posted actions run on that thread, and only it may call the functions marked so.
-/// An accepted link may send only short messages, and only for a few seconds, until it is trusted.
+/// Handlers and posted actions run on that thread, and only it may call the last four functions.
+/// Until `trust` is called, an accepted link may send only short messages, and is closed after a
+/// few seconds.
 class Links {
  public:
   struct Handlers {

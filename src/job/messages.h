@@ -1,6 +1,6 @@
 #pragma once
 
-// How the control plane writes its messages.
+// The JSON encoding of the messages between monitors.
 
 #include <nlohmann/json.hpp>
 #include <string>
@@ -14,9 +14,9 @@ using Json = nlohmann::json;
 
 std::string encode(const Json& message);
 
-/// As runs of consecutive ranks, so that all of a large job take no more room than one.
+/// Encodes ranks as ranges, so that all ranks of a large job take no more room than one.
 Json pack_ranks(const std::vector<int>& ranks);
-/// Keeps only ranks of a job of `size`.
+/// The reverse of `pack_ranks`. Drops ranks that a job of `size` does not have.
 std::vector<int> unpack_ranks(const Json& runs, int size);
 
 Json pack(const WaitTarget& target);

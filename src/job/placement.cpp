@@ -16,7 +16,7 @@
 namespace isograd {
 namespace {
 
-/// The reducer counts ranks in 16 bits.
+/// The largest job. Counts of ranks are sent in 16 bits.
 constexpr int kMostRanks = 65535;
 
 /// What a launcher says about this process.
@@ -27,7 +27,7 @@ struct Launch {
   bool one_host = false;
   /// Equal on all ranks of the job and different for other jobs. Empty if the launcher has none.
   std::string job;
-  /// Where a rank can serve the store, if the launcher lets that be derived.
+  /// A host and a port for the store, if they can be derived from the launcher's variables.
   std::optional<TcpRendezvous> derived;
 };
 
@@ -81,7 +81,7 @@ std::optional<Launch> from_mpich() {
         "PMI_RANK is not set, but PMI_ID is. Leave out mpirun's -pmi-port, which hides the job's "
         "size, or give init the communicator.");
   }
-  // srun can set these variables too, and its own say more.
+  // srun can set the PMI variables too, but Slurm's own variables say more.
   if (variable("SLURM_STEP_ID") && !variable("MPI_LOCALNRANKS")) {
     return std::nullopt;
   }

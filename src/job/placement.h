@@ -13,7 +13,8 @@ struct TcpRendezvous {
   std::uint16_t port = 0;
   /// Whether the launcher serves the store. Otherwise rank 0 does.
   bool served_by_launcher = false;
-  /// Whether this process serves the store, where rank 0 may be on another host than `host`.
+  /// Whether this process serves the store. Set only if rank 0 may be on another host than `host`,
+  /// and so cannot be assumed to.
   std::optional<bool> served_here;
 };
 
@@ -21,7 +22,8 @@ struct FileRendezvous {
   std::string path;
 };
 
-/// A process's place in its job, and where the ranks meet. A world of one meets nowhere.
+/// A process's rank, the job's size, and where the ranks meet. A job of one rank needs no
+/// rendezvous.
 struct Placement {
   int rank = 0;
   int size = 1;

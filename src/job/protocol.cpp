@@ -5,8 +5,8 @@
 namespace isograd {
 namespace {
 
-/// At the end of a job all ranks go at about the same time. They need no new coordinator, and few
-/// messages to say who has gone.
+/// At the end of a job all ranks leave at about the same time. These delays spare them the election
+/// of a new coordinator, and let one message report many departures.
 constexpr Milliseconds kElectionDelay{50};
 constexpr Milliseconds kGoodbyeDelay{20};
 
@@ -136,7 +136,8 @@ void Monitor::Protocol::greet(LinkId id, const Json& hello) {
 }
 
 void Monitor::Protocol::handle(int sender, const Json& message) {
-  // A rank that was given up and has woken may take the others for lost in turn.
+  // A rank that was declared lost and then wakes up may report the others as lost, so it is
+  // ignored.
   if (status.presence(sender) == Presence::Silent) {
     return;
   }
@@ -187,7 +188,8 @@ void Monitor::Protocol::answer_attach(bool admitted) {
 
 void Monitor::Protocol::lose(LinkId id) {
   if (auto link = rank_of_.extract(id)) {
-    // A rank that cannot be dialled may have said its goodbye to an earlier coordinator.
+    // A rank that never answered this link may have said goodbye to an earlier coordinator, so it
+    // counts as having left.
     depart(link.mapped(), unanswered_.erase(id) > 0 ? Presence::Left : Presence::Died);
     answer_attach(false);
   }
@@ -241,14 +243,15 @@ void Monitor::Protocol::elect() {
       dial(rank, roster_.endpoints[rank]);
     }
   }
-  // The old coordinator may have gone before it had passed these on to everyone.
+  // The old coordinator may have gone before it had told everyone of these departures.
   for (int rank = 0; coordinator_ == rank_ && rank < size_; ++rank) {
     if (status.presence(rank) != Presence::Here) {
       unsent_departures_.insert(rank);
     }
   }
   pass_on_departures();
-  // And it may have taken these with it.
+  // It may also have lost the failure, this rank's report and its contributions, so they are sent
+  // again.
   if (!failure_.is_null()) {
     send_to_all(failure_);
   }

@@ -20,14 +20,14 @@ class Monitor::Protocol {
 
   Protocol(int rank, int size, std::string token, const std::string& address);
 
-  // protocol.cpp: who is there.
+  // protocol.cpp: membership, failures, and the election of the coordinator.
   void attach(const Endpoint& coordinator, std::shared_ptr<std::promise<bool>> admitted);
   [[nodiscard]] std::vector<int> unattached() const;
   void begin(Roster roster);
   void spread(const Failure& failure);
   void say_goodbye();
 
-  // protocol_exchange.cpp: values for all members.
+  // protocol_exchange.cpp: the all-gather of text.
   void exchange(const std::string& key, const std::vector<int>& members, const std::string& value,
                 std::shared_ptr<std::promise<Values>> result);
 
@@ -82,7 +82,7 @@ class Monitor::Protocol {
   /// Both are empty until `begin`.
   Roster roster_;
   std::optional<Heartbeat> heartbeat_;
-  /// Until then, where the ranks that have attached listen.
+  /// Until `begin`, the endpoints of the ranks that have attached.
   std::map<int, Endpoint> greeted_;
   /// Two ranks that dial each other at once have two links, and send on the first.
   std::map<LinkId, int> rank_of_;
@@ -94,8 +94,9 @@ class Monitor::Protocol {
   Json failure_;
   Json report_;
 
-  // The coordinator's part.
-  /// By key and by place among the members: the rank and its value.
+  // Used only while this rank is the coordinator.
+  /// The contributions to unfinished exchanges, by key and by position among the members. Each is a
+  /// rank and its value.
   std::map<std::string, std::map<int, std::pair<int, std::string>>> collected_;
   std::map<int, BlockedThread> blocked_;
   std::map<std::string, LateRankQuery> queries_;

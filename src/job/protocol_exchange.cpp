@@ -1,4 +1,4 @@
-// Each member offers its value to the coordinator. All values then go down a tree, so that no rank
+// Each member sends its value to the coordinator. All values then go down a tree, so that no rank
 // sends them more than `kFanOut` times.
 
 #include <algorithm>

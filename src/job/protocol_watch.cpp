@@ -100,7 +100,8 @@ void Monitor::Protocol::ask_who_is_late(int waiter, const Json& message) {
 
 void Monitor::Protocol::answer(const Json& question) {
   const WaitTarget target = unpack_target(question.at("need"), size_);
-  // An exchange goes by its key.
+  // For a wait in an exchange, `comm` is the exchange's key. A rank that has contributed is not
+  // late.
   if (!heartbeat_ || target.comm.empty() || exchanges_.contains(target.comm)) {
     return;
   }
@@ -115,7 +116,8 @@ void Monitor::Protocol::answer(const Json& question) {
 
 void Monitor::Protocol::warn_of_late_ranks(const std::string& key) {
   const LateRankQuery query = std::move(queries_.extract(key).mapped());
-  // Otherwise all have started the call, or those that have not are silent.
+  // Without answers, either all ranks have started the call, or the late ones are silent, which the
+  // heartbeat reports.
   if (query.answers.empty()) {
     return;
   }
@@ -125,7 +127,8 @@ void Monitor::Protocol::warn_of_late_ranks(const std::string& key) {
     late.push_back(rank);
   }
   const Json& first = query.answers.begin()->second;
-  // However many calls wait for a rank, one pause of it gets one line.
+  // The key names the late rank's latest call, so one pause gets one warning however many calls
+  // wait for it.
   announce(text("late ", late.front(), " ", first.at("serial")),
            text("After ", query.question.at("seconds").get<double>(), " s, ",
                 unpack_target(query.question.at("need"), size_).call, " still waits for ",

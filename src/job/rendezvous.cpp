@@ -38,7 +38,8 @@ struct ContactInfo {
   [[nodiscard]] bool is_reachable() const {
     return !is_loopback(endpoint.address) || host_identity == isograd::host_identity();
   }
-  /// Set by a rank that cannot use a loopback endpoint.
+  /// The key that a rank on another host sets, to ask rank 0 for an endpoint that is not on
+  /// loopback.
   [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
 };
 
@@ -51,15 +52,17 @@ std::string address_for_other_hosts(const RendezvousPoint& point) {
   return public_address();
 }
 
-/// Completes when rank 0, which offers last, has cleared the rendezvous point.
+/// A barrier of all ranks. Rank 0 enters it last, after it has removed its key and dropped the
+/// store.
 std::future<std::vector<std::string>> start_barrier(Monitor& monitor, int size) {
   std::vector<int> everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
   return monitor.exchange("verdict", std::move(everyone), "");
 }
 
-/// Whether the contact record is that of a rank 0 which still waits. If so, that one fails, since
-/// nobody can tell which of the two the other ranks belong to.
+/// Whether `contact` belongs to another rank 0 that is still waiting for its ranks. If so, this
+/// probe makes that process fail too, since nobody can tell which of the two the other ranks belong
+/// to.
 bool is_other_rank_zero_alive(const ContactInfo& contact, int size) {
   if (!contact.is_reachable()) {
     return false;
@@ -69,7 +72,8 @@ bool is_other_rank_zero_alive(const ContactInfo& contact, int size) {
   return answer.wait_for(kProbeLimit) == std::future_status::ready && answer.get();
 }
 
-/// Replaces a stale contact record, and refuses to replace a live one.
+/// Writes `contact` to the store. It replaces one that a dead job has left, and throws if it finds
+/// a live one.
 void publish(const ContactInfo& contact, int size, c10d::Store& store,
              const RendezvousPoint& point) {
   std::string stale;
@@ -87,7 +91,8 @@ void publish(const ContactInfo& contact, int size, c10d::Store& store,
   }
 }
 
-/// Returns null if a rank of another host needs a public endpoint.
+/// For rank 0: listens on `address` until all ranks have attached. Returns null if a rank of
+/// another host asks for a public endpoint.
 std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store& store,
                                const RendezvousPoint& point, const Deadline& deadline) {
   ContactInfo contact{random_token(), host_identity()};
@@ -156,7 +161,7 @@ ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline)
                           ". Start every rank with that address, or raise ISOGRAD_TIMEOUT."));
 }
 
-/// Whether rank 0 lets the job start. It goes instead if it needs another endpoint.
+/// Whether rank 0 lets the job start. It leaves instead if it has to listen on another address.
 bool await_start_barrier(Monitor& monitor, int size, const Deadline& deadline) {
   const auto result = start_barrier(monitor, size);
   // Rank 0 can name the ranks that are missing, so its time-out should come first.

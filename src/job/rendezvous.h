@@ -12,9 +12,9 @@
 
 namespace isograd {
 
-/// Where the ranks find rank 0.
+/// The store in which rank 0 tells the other ranks how to reach it.
 struct RendezvousPoint {
-  /// May be called many times.
+  /// Connects to the store, or serves it. May be called many times.
   std::function<StorePtr(const Deadline&)> open;
   /// Run by rank 0 after it has dropped the store.
   std::function<void()> clean_up;
@@ -28,10 +28,11 @@ RendezvousPoint rendezvous_point(const Placement& placement);
 
 /// Connects this rank's monitor to rank 0's. Collective.
 ///
-/// The store holds one key, rank 0's contact record, and only until all ranks have attached. Nobody
-/// gets further before that key and a store served by rank 0 are gone, so the address can be used
-/// again at once. A stale contact record leads nowhere, and is read again until rank 0 replaces it.
-/// All sockets listen on loopback until a rank of another host turns up.
+/// The store holds one key, with rank 0's address and a token, and only until all ranks have
+/// attached. No rank returns before that key, and a store that rank 0 serves, are gone, so the
+/// address can be used again at once. A key that an earlier job has left leads nowhere, and is read
+/// again until rank 0 replaces it. All sockets listen on loopback until a rank of another host
+/// turns up.
 std::unique_ptr<Monitor> rendezvous(int rank, int size, const RendezvousPoint& point,
                                     const Deadline& deadline);
 

@@ -44,7 +44,7 @@ class Status {
   }
 
   [[nodiscard]] Presence presence(int rank) const { return presence_[rank].load(); }
-  /// Keeps the first news of a departure, and says whether this was it.
+  /// Records how `rank` has gone, unless that is known. Returns whether it was not.
   bool record_departure(int rank, Presence how);
 
  private:

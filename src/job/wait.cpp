@@ -10,7 +10,7 @@ namespace isograd {
 namespace {
 
 constexpr Milliseconds kReportAfter{250};
-/// Or half of a shorter time-out.
+/// When the late ranks are named, unless half of the time-out comes sooner.
 constexpr Milliseconds kOverdueAfter{60000};
 
 thread_local bool background = false;

@@ -16,7 +16,7 @@ class Wait {
  public:
   static constexpr Milliseconds kPoll{20};
 
-  /// `target` is called only if the wait grows long.
+  /// `target` describes what is awaited. It is called only if the wait grows long.
   Wait(Job& job, Milliseconds timeout, std::function<WaitTarget()> target);
   Wait(const Wait&) = delete;
   Wait& operator=(const Wait&) = delete;
@@ -25,13 +25,14 @@ class Wait {
   /// Throws the job's failure, and fails the job at the deadline. `late` are the ranks of the job
   /// that are still awaited, if they are known.
   void check(std::span<const int> late);
-  /// The part of `check` that never throws. It lets a long wait take part in deadlock detection,
-  /// and has the late ranks named. No lock may be held.
+  /// The part of `check` that never throws. It reports a long wait to the coordinator, which looks
+  /// for a deadlock and later names the late ranks. No lock may be held.
   void watch();
   /// The part of `watch` that fails the job if the user has interrupted this thread.
   void heed_interrupt();
 
-  /// Declares that the calling thread works for others, so its waits do not block the program.
+  /// Declares the calling thread a background thread. The program goes on while it waits, so its
+  /// waits are left out of deadlock detection.
   static void mark_background_thread();
   [[nodiscard]] static bool on_background_thread();
 

@@ -19,12 +19,12 @@ constexpr Milliseconds kBatchTime{1000};
 /// About the most that Perfetto opens in a browser.
 constexpr std::int64_t kMostBytes = std::int64_t{1} << 30;
 constexpr std::size_t kMostBacklog = 256 * kBatchBytes;
-/// A large collective has such a wait for each chunk.
+/// Shorter waits are counted but not shown, since a large collective has one for each chunk.
 constexpr std::chrono::microseconds kShortestShownWait{20};
 
 std::atomic<Recorder*> recording{nullptr};
 
-/// Exact, because rounding could make a span stick out of the one around it.
+/// Formats `time` without rounding, which could make a span stick out of the one around it.
 std::string microseconds(Nanoseconds time) {
   const std::int64_t count = std::max<std::int64_t>(time.count(), 0);
   return std::to_string(count / 1000) + "." + std::to_string(1000 + (count % 1000)).substr(1);

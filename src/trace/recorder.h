@@ -28,18 +28,20 @@ struct Event {
 /// that fails costs only a warning. Thread-safe.
 class Recorder {
  public:
-  /// Records for as long as a result lives or the process does, as `rank` of `size` unless it is
-  /// recording already. The last rank to end prints a summary. Null for an empty `path`.
+  /// Starts recording to `path`, until every handle that this has returned is destroyed or the
+  /// process exits. If it is recording already, the earlier rank and size stay. The last rank to
+  /// end prints a summary. Returns null for an empty `path`.
   static std::shared_ptr<void> start(const std::string& path, int rank, int size);
   /// Null unless this process is recording. A recorder is never destroyed.
   static Recorder* active();
 
   void add(const Event& event) noexcept;
-  /// For a thread that is blocked, so that a job which is killed there shows how it got there.
+  /// Writes the buffered spans if they are due. A blocked thread calls it, so that the trace of a
+  /// job that is killed there shows how it got there.
   void flush_if_due() noexcept;
 
  private:
-  /// Of the process's jobs.
+  /// Whether one of the process's jobs is ending, or all of them at exit.
   enum class Leaving : std::uint8_t { One, All };
   struct Tally {
     std::optional<Clock::time_point> first;
@@ -61,7 +63,7 @@ class Recorder {
   std::string last_path_;
   int rank_ = 0;
   int size_ = 0;
-  /// Where the timeline begins.
+  /// The timeline's time zero, on this host's steady clock.
   Clock::time_point zero_;
   Tally tally_;
   bool takes_events_ = false;

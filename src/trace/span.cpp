@@ -13,7 +13,8 @@
 namespace isograd {
 namespace {
 
-/// A wait counts only at zero: not inside another, and not on a thread that works for others.
+/// How many waits enclose this thread's code. Only an outermost wait adds to the rank's waiting
+/// time. Background threads start at one, so that theirs never do.
 thread_local int wait_depth = 0;
 
 const char* category_of(Activity activity) {
@@ -37,7 +38,8 @@ Span::Span(Activity activity, std::string_view name, std::int64_t number) {
     return;
   }
   open_ = std::make_unique<Open>();
-  // Backward begins inside one of its nodes, and ends outside it.
+  // The span of a backward pass begins inside one of its nodes and ends outside that node, which a
+  // stack of ranges cannot show.
   if (callbacks && (activity != Activity::Backward || !profiler_keeps_a_stack())) {
     at::RecordFunction& profiled = open_->profiled.emplace(*std::move(callbacks));
     if (activity == Activity::Backward) {

@@ -24,7 +24,7 @@ class Span {
  public:
   static constexpr std::int64_t kNoNumber = -1;
 
-  /// `number` tells it from others of its name, such as which bucket it is.
+  /// `number` distinguishes spans of the same name, such as the calls of one group.
   Span(Activity activity, std::string_view name, std::int64_t number = kNoNumber);
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;

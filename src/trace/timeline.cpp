@@ -21,7 +21,7 @@ namespace {
 
 constexpr std::string_view kHead = R"({"traceEvents":[{"ph":"M","name":"isograd","pid":0})";
 constexpr std::string_view kTailStart = "\n],\"otherData\":";
-/// Padded to one length, so that a writer knows where the events end.
+/// The totals are padded to a fixed length, so that a writer knows where the events end.
 constexpr std::int64_t kTailBytes = 256;
 
 /// The bytes of the file that stand for the two locks.
@@ -38,7 +38,7 @@ struct flock lock_on(off_t byte, short type) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
 }
 
-/// Returns false if another process is in the way.
+/// Returns false if another process holds a conflicting lock.
 bool set_lock(int file, off_t byte, short type) {
   struct flock lock = lock_on(byte, type);
   if (::fcntl(file, F_SETLK, &lock) == 0) {
@@ -93,7 +93,7 @@ Descriptor open_own(const std::string& path) {
 
 }  // namespace
 
-/// The right to write.
+/// Holds the file's write lock, if it could be taken in time.
 class Timeline::Turn {
  public:
   Turn(int file, Milliseconds patience) : file_(file) {
@@ -179,7 +179,7 @@ bool Timeline::try_append(std::string_view events) {
 std::optional<Totals> Timeline::close(std::string_view events,
                                       const std::function<void(Totals&)>& amend) {
   const Turn turn(file_.get(), kLongestTurn);
-  // Within the turn, so that exactly one process finds itself the last.
+  // Under the write lock, so that exactly one process finds that it is the last.
   set_lock(file_.get(), kUsing, F_UNLCK);
   turn.require();
   Totals totals = read_totals();

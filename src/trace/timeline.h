@@ -11,15 +11,15 @@
 
 namespace isograd::trace {
 
-/// What the ranks that share a timeline have noted in it.
+/// The summary at the end of a timeline, to which each rank adds itself as it ends.
 struct Totals {
-  /// When it began, in microseconds since 1970.
+  /// When the timeline began, in microseconds since 1970.
   std::int64_t origin = 0;
   /// The rest is about the ranks that have ended.
   int ranks = 0;
   double seconds = 0;
   double waited = 0;
-  /// The one that waited for the smallest share of its time.
+  /// The rank that waited for the smallest share of its time, and so held up the others.
   int slowest = 0;
   double slowest_share = 0;
 };
@@ -38,7 +38,7 @@ class Timeline {
 
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] std::int64_t origin() const { return origin_; }
-  /// As of this process's last call.
+  /// The file's size when this process last used it.
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
   /// `events` are JSON objects, each after a comma. Returns false, and writes nothing, if another
@@ -52,7 +52,7 @@ class Timeline {
   class Turn;
 
   [[nodiscard]] bool is_used_by_others() const;
-  /// These need a turn.
+  /// These need the write lock.
   Totals read_totals();
   void write(std::string_view events, const Totals& totals);
 

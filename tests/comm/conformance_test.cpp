@@ -23,7 +23,8 @@ constexpr std::array kDtypes{
     at::kUInt16,   at::kUInt32, at::kUInt64, at::kFloat8_e4m3fn, at::kFloat8_e5m2,  at::kHalf,
     at::kBFloat16, at::kFloat,  at::kDouble, at::kComplexFloat,  at::kComplexDouble};
 
-/// Small whole numbers, which add and multiply exactly in any order. Any rank can make any rank's.
+/// Small whole numbers, which add and multiply exactly in any order. Every rank can compute every
+/// other rank's values.
 at::Tensor values(int rank, std::int64_t count, at::ScalarType dtype = at::kFloat) {
   at::manual_seed(rank);
   const bool has_sign = at::isSignedType(dtype);

@@ -14,10 +14,11 @@ namespace {
 using ::testing::AssertionResult;
 using Scenario = std::function<AssertionResult(const Rank&, const std::function<void()>& arm)>;
 
-/// These build the buckets and fill the allocator's pools, both of which may wait for the device.
+/// Steps to run before a scenario. They build the buckets and fill the allocator's pools, both of
+/// which may wait for the device.
 constexpr int kCalmSteps = 3;
 
-/// As a user orders streams, which no twin leaves out.
+/// Orders two streams as user code would. No twin omits this wait.
 void after(c10::Stream stream, c10::Stream earlier) {
   record_event(earlier)->block(stream);
 }
@@ -91,7 +92,7 @@ class Branches {
   const c10::Stream right;
 
  private:
-  /// What crosses streams is the user's to keep alive.
+  /// Tensors that cross streams, which the user must keep alive.
   std::vector<at::Tensor> kept_;
 };
 

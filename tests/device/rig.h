@@ -21,7 +21,7 @@ struct Route {
 
   std::string name;
   int ranks = 1;
-  /// Other than on the device, all ranks share one.
+  /// On the routes through the host, all ranks share one device.
   Over over = Over::Device;
 
   friend std::ostream& operator<<(std::ostream& out, const Route& route) {

@@ -39,7 +39,8 @@ ReduceOp convert(const c10d::ReduceOp& op) {
   }
 }
 
-/// The outer lists of torch's interface date from processes that drove several devices.
+/// The single element of `list`. torch's interface takes lists because a process could once drive
+/// several devices.
 template <typename T>
 const T& only(const char* call, const std::vector<T>& list) {
   if (list.size() != 1) {
@@ -108,7 +109,7 @@ std::shared_ptr<Communicator> Backend::comm() const {
 void Backend::shutdown() {
   std::unique_lock lock(mutex_);
   const auto closing = std::move(comm_);
-  // Closing waits for pending calls, whose callbacks may come here.
+  // Destroying the communicator waits for pending calls, whose callbacks may need this lock.
   lock.unlock();
 }
 

@@ -32,7 +32,7 @@ class Backend final : public c10d::Backend {
   void shutdown() override;
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
-  /// Always names every rank that is late.
+  /// Names every rank that is late, whatever `wait_all_ranks` says.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
@@ -52,7 +52,7 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override;
 
   WorkPtr gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
-  /// Overrides in the releases of LibTorch that have it, so it cannot say `override`.
+  /// Only newer releases of LibTorch have this virtual function, so it cannot be marked `override`.
   // NOLINTNEXTLINE(modernize-use-override)
   WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
                              const c10d::GatherOptions& options);
@@ -77,7 +77,8 @@ class Backend final : public c10d::Backend {
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
  private:
-  /// `describe` takes the communicator's team, and returns an `Operation` or a `OperationList`.
+  /// Runs or starts a call. `describe` takes the `GroupInfo`, and returns an `Operation` or an
+  /// `OperationList`.
   template <typename CallOptions, typename Describe>
   WorkPtr submit(c10d::OpType type, Tensors results, const CallOptions& options, Describe describe);
   WorkPtr transfer(c10d::OpType type, const Tensors& tensors, int peer, int tag);

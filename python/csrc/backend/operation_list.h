@@ -5,12 +5,13 @@
 
 namespace isograd::python {
 
-/// Throws a `UsageError` for any other device, on which the backend's futures would order nothing.
+/// Throws a `UsageError` unless `device` is the CPU. The backend's futures do not synchronise
+/// streams.
 void check_on_cpu(const char* call, c10::Device device);
 
-/// A call of torch.distributed on lists of tensors, as operations on single ones. It holds only
-/// aliases, so any thread may drop it. The methods that add to it throw a `UsageError` for bad
-/// arguments.
+/// A torch.distributed call on lists of tensors, as copies into flat tensors, collectives on those,
+/// and copies back. It holds only aliases, so any thread may drop it without the GIL. The methods
+/// that add to it throw a `UsageError` for bad arguments.
 class OperationList {
  public:
   /// `call` names it in messages, and must be a literal.

@@ -22,8 +22,8 @@ class BackendWork final : public c10d::Work {
 
   /// Makes `wait` fail `job` at `deadline`. Call it before the handle is shared.
   void limit(std::shared_ptr<Job> job, Deadline deadline);
-  /// Makes the call end only after `action` has run, which may touch tensors that Python has seen.
-  /// Call it before the handle is shared.
+  /// Runs `action` after the call, and before its future completes. Unlike the call itself,
+  /// `action` may use tensors that Python has seen. Call this before the handle is shared.
   void end_with(std::function<void()> action);
 
   bool isCompleted() override;
@@ -36,7 +36,8 @@ class BackendWork final : public c10d::Work {
   FuturePtr getFuture() override;
 
  private:
-  /// The first call makes the future, since most calls never need one.
+  /// Returns the future, and makes it on first use, since most calls never need one. `action` runs
+  /// before it completes.
   FuturePtr future_after(std::function<void()> action);
   [[nodiscard]] FuturePtr future_if_any() const;
 

@@ -17,7 +17,8 @@
 namespace isograd {
 namespace {
 
-/// A device ends a call when its last data is on the way, which an abort would still cut off.
+/// How long to wait before aborting a group that is closing. A device reports a call as ended while
+/// its last data is still on the way, and an abort would cut that off.
 constexpr Milliseconds kLinger{100};
 
 at::Tensor as_bytes(const at::Tensor& tensor) {
@@ -25,7 +26,8 @@ at::Tensor as_bytes(const at::Tensor& tensor) {
                              : alias_of(tensor).as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
-/// Puts values in a form that NCCL reduces as the host's kernels do, and takes them back.
+/// Converts values to a form in which NCCL gives the result of the host's kernels, and converts
+/// that result back.
 class Terms {
  public:
   Terms(const at::Tensor& values, Reduction reduction, int ranks) : reduction_(reduction) {
@@ -111,7 +113,7 @@ class DeviceTransport final : public Transport {
     std::this_thread::sleep_for(info_.size() > 1 && !failed ? kLinger : Milliseconds(0));
     watchdog_->abort();
     if (failed) {
-      // Its destructor would join a thread that sleeps for a minute after an error.
+      // The group's destructor would join a thread that sleeps for a minute after an error.
       abandon(backend_.release());
     }
   }

@@ -31,9 +31,10 @@ class GlooGroup {
 };
 
 struct GlooOptions {
-  /// Whether even the sums that Gloo could make are made by isograd's kernels.
+  /// Whether floats are summed in rank order by isograd's kernels, and not by Gloo's all-reduce.
   bool keeps_rank_order = false;
-  /// Whether `barrier` alone compares signatures, because the caller has done so before any other.
+  /// Whether the caller compares signatures before each collective. Only `barrier` then compares
+  /// them here.
   bool caller_compares_signatures = false;
 };
 

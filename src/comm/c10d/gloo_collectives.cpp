@@ -15,7 +15,8 @@
 namespace isograd {
 namespace {
 
-/// Gloo moves bytes, so that it needs to know no dtype. The result keeps `tensor` alive.
+/// `tensor`'s memory as bytes, so that Gloo need not support its dtype. The result keeps that
+/// memory alive.
 at::Tensor bytes_for_gloo(const at::Tensor& tensor) {
   // Gloo's thread is never in inference mode, and could not write to a tensor made in it.
   const c10::InferenceMode ordinary(false);
@@ -35,7 +36,8 @@ class GlooTransport final : public Transport {
     return at::empty({count}, dtype);
   }
 
-  /// Gloo aborts or gives garbage if calls differ, so every call starts with this.
+  /// Compares the ranks' signatures. Every collective starts with this, because Gloo aborts or
+  /// gives garbage if calls differ.
   void barrier(const CollectiveCall& call) override {
     const at::Tensor own = at::empty({sizeof(Signature)}, at::kByte);
     std::memcpy(own.data_ptr(), &call.signature, sizeof(Signature));
@@ -168,7 +170,8 @@ class GlooTransport final : public Transport {
           [&] { return backend().alltoall_base(received, sent, received_bytes, sent_bytes); });
   }
 
-  /// Sends each rank its share and reduces the own one here, which moves half of an all-reduce.
+  /// A reduce-scatter in rank order: an all-to-all of the shares, and then a local reduction. It
+  /// moves half as much as an all-reduce.
   void reduce_shares(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                      Counts counts, Reduction reduction) {
     const std::int64_t own = counts[info_.rank];

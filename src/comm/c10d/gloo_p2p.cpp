@@ -1,6 +1,6 @@
-// A message is two of Gloo's: a header under the user's tag, and the data under a tag of its own,
-// which the receiver asks for only after it has checked the header. Gloo's transfers can only be
-// waited for by blocking, so each has a thread, and one more thread watches over them.
+// Each message takes two Gloo sends: a header under the user's tag, and the data under a reserved
+// tag. The receiver asks for the data only after it has checked the header. A Gloo transfer can
+// only be waited for by blocking, so each has a thread, and one more thread enforces the deadlines.
 
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>

@@ -1,6 +1,7 @@
 #pragma once
 
-// What it takes to use any of LibTorch's process groups within a job.
+// Set-up, waits and errors for calls into a communication library, which is Gloo or NCCL behind one
+// of LibTorch's process groups.
 
 #include <functional>
 #include <future>
@@ -16,52 +17,60 @@
 
 namespace isograd {
 
-/// A dying process may close a driver's sockets, then spend seconds freeing its device, and only
-/// then close those by which the job learns of its death.
+/// As `kNewsDelay`, for a device's library. A dying process may close that library's sockets, spend
+/// seconds freeing its device, and only then close the monitor's, by which the job learns of its
+/// death.
 constexpr Milliseconds kDeviceNewsDelay{15000};
 
-/// Collective. The first rank serves a store for one process group alone, so no other rank has to
-/// stay for it. `purpose` tells it from the team's other stores.
+/// Collective. A store for one process group, served by the group's first rank, so that no rank
+/// outside the group has to stay alive for it. `purpose` distinguishes it from the group's other
+/// stores.
 StorePtr make_group_store(const GroupInfo& info, const std::string& purpose);
 
-/// Runs `action` of setting `library` up. Libraries cannot be interrupted, so it runs on a thread
-/// that is left behind if the job fails or a rank goes, and must own all that it uses.
+/// Runs `action`, a blocking part of `library`'s set-up. A library cannot be interrupted, so
+/// `action` runs on a thread that is abandoned if the job fails or a rank goes. It must therefore
+/// own all that it uses.
 void set_up_library(const GroupInfo& info, const char* library, std::function<void()> action,
                     Milliseconds news_delay = kNewsDelay);
 
-/// Longer than the team's, whose errors say more.
+/// The time-out to give a library. It is longer than the group's, so that isograd's more helpful
+/// error comes first.
 Milliseconds library_timeout(const GroupInfo& info);
 
-/// Turns one of `library`'s errors into the job's failure. It names the first of `peers`, the ranks
-/// of the job that the call involves, that has gone.
+/// Fails the job after an error of `library`. `peers` are the ranks of the job that the call
+/// involves. If one of them turns out to have gone within `news_delay`, the message blames that
+/// rank.
 [[noreturn]] void fail_in_library(const GroupInfo& info, const char* library,
                                   const std::string& call, std::span<const int> peers,
                                   const std::exception& error,
                                   Milliseconds news_delay = kNewsDelay);
 
-/// Takes a process group that must never be destroyed. It stays reachable, so that a leak checker
+/// Leaks a process group whose destructor would hang. It stays reachable, so that a leak checker
 /// does not report it.
 void abandon(const void* group);
 
-/// The libraries move bytes, so that they need to know no dtype.
+/// Converts counts of elements to counts of bytes. The libraries get bytes, so that they need not
+/// support every dtype.
 std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes);
 
-/// Watches the peers of one call, because a library misses the end of a rank whose forked children
+/// Notices that a peer of one call has gone. A library misses that if the peer's forked children
 /// keep its sockets open.
 class PeerWatch {
  public:
-  /// A greeting is a signature or a header: a few bytes, which take no time once all have come.
+  /// A handshake is an exchange of signatures or of a header, which is quick once all ranks have
+  /// come. A peer that has left during a handshake never made the call. One that has left during
+  /// the data may have sent its part.
   enum class Phase : std::uint8_t { Handshake, Data };
 
-  /// One of `peers`, which are ranks of the job, that went so long ago that the call has failed.
+  /// Returns one of `peers`, which are ranks of the job, that has been gone for so long that the
+  /// call cannot end any more.
   std::optional<int> missing(const Job& job, std::span<const int> peers, Phase phase);
 
  private:
   std::map<int, Deadline> graces_;
 };
 
-/// Blocks until a library's call has come to its `end`. Throws if the job fails first, or if one of
-/// `peers` goes.
+/// Blocks until `end` is ready. Throws if the job fails first, or if one of `peers` goes.
 void await_library(const GroupInfo& info, const std::future<void>& end,
                    const std::function<WaitTarget()>& target, std::span<const int> peers,
                    PeerWatch::Phase phase);

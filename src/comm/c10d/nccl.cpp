@@ -1,4 +1,5 @@
-// CUDA's driver. It is the only file that needs CUDA's headers, and makes up libisograd_cuda.so.
+// The factory of NCCL process groups. It is the only source that needs CUDA's headers, and makes up
+// libisograd_cuda.so.
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
@@ -14,8 +15,8 @@ namespace isograd {
 namespace {
 
 #ifdef ISOGRAD_FIRST_NCCL
-/// Shared while the communicator is made, and local afterwards. LibTorch keeps polling the store,
-/// and would fill the log once the rank that serves it has left.
+/// Forwards to the ranks' shared store while NCCL connects, and is a local store afterwards.
+/// LibTorch keeps polling its store, and would fill the log once the rank that serves it has left.
 class SetUpStore final : public c10d::HashStore {
  public:
   using Bytes = std::vector<std::uint8_t>;

@@ -13,7 +13,8 @@ namespace {
 
 std::array<std::atomic<const ProcessGroupFactory*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> factories;
 
-/// The library lies beside this one, and registers its driver as it loads. Returns the problem.
+/// Loads libisograd_cuda.so from this library's folder, which registers its factory. Returns why
+/// that failed, or an empty string.
 std::string load_cuda_factory() {
   Dl_info own{};
   ::dladdr(&factories, &own);

@@ -23,11 +23,11 @@ class ProcessGroupFactory {
   virtual ~ProcessGroupFactory() = default;
 
   [[nodiscard]] virtual const char* name() const = 0;
-  /// The same text in every process that uses this physical device.
+  /// Names the physical device, with the same text in every process that uses it.
   [[nodiscard]] virtual std::string identify(c10::Device device) const = 0;
-  /// Collective and blocking. `store` is the group's own, and goes away when all have returned.
-  /// With `asyncOp` off, the group's calls work on the current stream. They may hang on the device
-  /// if a rank is missing, until `abort`.
+  /// Collective and blocking. `store` serves only this group, and goes away when all ranks have
+  /// returned. With `asyncOp` off, the group's calls run on the current stream. If a rank is
+  /// missing they may hang on the device, until the group's `abort`.
   [[nodiscard]] virtual BackendPtr connect(const StorePtr& store, int rank, int size,
                                            c10::Device device, Milliseconds timeout) const = 0;
 };
@@ -35,8 +35,8 @@ class ProcessGroupFactory {
 /// Thread-safe. `factory` must outlive every group.
 void register_factory(c10::DeviceType type, const ProcessGroupFactory& factory);
 
-/// Thread-safe. CUDA's driver is a library of its own, which this loads, so that a program without
-/// CUDA tensors needs none of CUDA. Returns null and sets `why_not` if there is no driver.
+/// Thread-safe. Returns null and sets `why_not` if `type` has no factory. CUDA's factory is in a
+/// library of its own, which this loads, so that a program without CUDA tensors does not need CUDA.
 const ProcessGroupFactory* find_factory(c10::DeviceType type, std::string& why_not);
 
 }  // namespace isograd

@@ -14,7 +14,8 @@ namespace isograd {
 
 Watchdog::Watchdog(GroupInfo info, BackendPtr backend, Calls calls)
     : info_(std::move(info)), backend_(std::move(backend)), calls_(calls) {
-  // Handlers run latest first, so this one comes before that which shuts the device down.
+  // Exit handlers run in reverse order. Registering again here stops the watchdog before the
+  // device's runtime shuts down.
   static std::once_flag once;
   std::call_once(once, [] { static_cast<void>(std::atexit(AtExit::run_all)); });
   thread_ = std::thread([this] { watch(); });
@@ -93,7 +94,8 @@ void Watchdog::watch() {
       check(lock);
     } while (!closing_ || !pending_.empty());
   } catch (const Error& error) {
-    // The thread that waits for the device may read what the calls left before it sees the error.
+    // Warn at once: a thread that waits for the device may read the calls' undefined results before
+    // it sees the error.
     warn(text("rank ", info_.job->rank(), " aborts the ", backend_->getBackendName(),
               " calls in flight, whose results are undefined. ", error.what()));
     abort();

@@ -19,7 +19,8 @@ namespace isograd {
 /// dead rank would otherwise hang every thread that waits for the device. Thread-safe.
 class Watchdog {
  public:
-  /// Whether all of the group's calls are made through `launch`.
+  /// `Seen` if all of the group's calls are made through `launch`. For a group that
+  /// torch.distributed calls directly, the watchdog only watches the job and the peers.
   enum class Calls : std::uint8_t { Seen, Unseen };
 
   /// `info`'s job must outlive this.

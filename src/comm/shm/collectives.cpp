@@ -1,6 +1,7 @@
-// Collectives advance in steps. In each, every rank fills its slot, publishes it, and waits until
-// all have published. The two slots alternate: a rank that has passed step s knows that all have
-// finished reading step s - 1, so it may fill that slot again for step s + 1.
+// A collective is a series of barriers. Before each, every rank fills its slot. It then publishes
+// the slot, and waits until all have published. The two slots alternate: a rank that has passed
+// barrier b knows that all have finished reading the slots of barrier b - 1, so it may fill that
+// slot again for barrier b + 1.
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -21,10 +22,12 @@
 namespace isograd {
 namespace {
 
-/// Up to this size, a step costs more than reading everything from everyone.
+/// Up to this size, every rank reads all of the others' data, because dividing the work would cost
+/// another barrier.
 constexpr std::size_t kOneBarrierBytes = std::size_t{32} << 10;
 
-/// A call of this size is one of several in a step, which push its result out of the cache.
+/// From this size on, a result would leave the cache before it is read, so it is written with
+/// non-temporal stores.
 constexpr std::size_t kUncachedBytes = std::size_t{12} << 20;
 
 std::byte* bytes_of(const at::Tensor& tensor) {
@@ -43,7 +46,7 @@ struct ByteRange {
   std::size_t start = 0;
   std::size_t bytes = 0;
 
-  /// The `index`th run of `length` bytes, which is short or empty at the end.
+  /// The `index`th slice of `length` bytes, which is short or empty at the end.
   [[nodiscard]] ByteRange slice(std::size_t index, std::size_t length) const {
     const std::size_t skipped = std::min(index * length, bytes);
     return {start + skipped, std::min(length, bytes - skipped)};
@@ -65,7 +68,8 @@ std::vector<ByteRange> ranges_of(Counts counts, std::size_t element_bytes) {
   return parts;
 }
 
-/// At least one, so that an empty call compares signatures too.
+/// How many slices of `length` make up `bytes`. At least one, so that an empty call compares
+/// signatures too.
 std::size_t rounds_for(std::size_t bytes, std::size_t length) {
   return std::max<std::size_t>((bytes + length - 1) / length, 1);
 }
@@ -248,9 +252,9 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     std::map<std::uint64_t, Mapping> blocks;
   };
 
-  /// The staging area that the next step publishes.
+  /// This rank's staging area, which the next barrier publishes.
   std::byte* outgoing() { return segment_->slot(rank_, barrier_number_ + 1).staging(); }
-  /// What `rank` published in the last step.
+  /// What `rank` published at the last barrier.
   std::byte* incoming(int rank) { return segment_->slot(rank, barrier_number_).staging(); }
   bool has_arrived(int rank) {
     return segment_->slot(rank, barrier_number_).barrier_number.load() >= barrier_number_;
@@ -285,9 +289,11 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     check_signatures(info_, call, signatures_);
   }
 
-  /// Fails the job if one of them has gone.
+  /// The ranks of the job that have not reached the current barrier. Fails the job if one of them
+  /// has gone.
   std::vector<int> late_ranks(const CollectiveCall& call) {
-    // The rank that this one waits for may have given up on another host, and its news be lost.
+    // In a layered transport, the leader may have failed because another host fell silent, and its
+    // message may never arrive.
     for (const int member :
          info_.parent ? std::span(info_.parent->members) : std::span<const int>()) {
       if (info_.job->status().presence(member) == Presence::Silent) {
@@ -296,7 +302,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
     std::vector<int> late;
     for (int rank = 0; rank < size_; ++rank) {
-      // In this order: a rank may publish its last step and go at once.
+      // Read in this order, because a rank may reach its last barrier and go at once.
       const bool gone = segment_->has_gone(rank);
       if (!has_arrived(rank)) {
         if (gone) {
@@ -329,7 +335,7 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  /// Stages one round of each other rank's part, in that rank's share of the slot.
+  /// Copies one round of the data for each other rank into that rank's share of this rank's slot.
   void write_shares(const std::byte* input, const std::vector<ByteRange>& parts,
                     std::size_t round) {
     const std::size_t length = chunk_ / size_;
@@ -341,8 +347,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  /// One step per chunk: a slot carries this rank's reduced share of one chunk, in its own place,
-  /// and its terms for the other ranks' shares of the next.
+  /// A pipelined reduce-scatter and all-gather, with one barrier for each chunk. A slot carries
+  /// this rank's reduced share of one chunk, and its terms for the other ranks' shares of the next.
   void all_reduce_staged(const CollectiveCall& call, std::byte* data, ByteRange whole,
                          Reduction reduction) {
     const std::size_t length = chunk_ / size_;
@@ -368,7 +374,8 @@ class ShmTransport final : public Transport, PiecewiseTransport {
     }
   }
 
-  /// Every rank's tensor, after a step that published their locations. Empty if one is not shared.
+  /// Maps every rank's tensor, after a barrier that published their locations. Empty unless all of
+  /// them lie in shared memory.
   std::vector<std::byte*> shared_tensors(std::byte* own) {
     for (int rank = 0; rank < size_; ++rank) {
       if (segment_->slot(rank, barrier_number_).location.block.bytes == 0) {

@@ -10,12 +10,12 @@
 
 namespace isograd {
 
-/// Walks through runs, some bytes at a time.
+/// A position in a list of `ByteSpan`s, which it treats as one sequence.
 class Cursor {
  public:
   explicit Cursor(const ByteSpans& spans) : span_(spans.begin()), end_(spans.end()) {}
 
-  /// The next piece of at most `limit` bytes that lies in one run. Empty at the end.
+  /// Advances by at most `limit` bytes within one span, and returns those bytes. Empty at the end.
   ByteSpan take(std::size_t limit) {
     while (span_ != end_ && done_ == span_->bytes) {
       ++span_;
@@ -30,7 +30,8 @@ class Cursor {
     return slice;
   }
 
-  /// Calls `visit` with each piece of the next `bytes` bytes, and its offset among them.
+  /// Advances by `bytes`, and calls `visit` with each contiguous slice of them and its offset among
+  /// them.
   template <typename Visit>
   void advance(std::size_t bytes, Visit visit) {
     std::size_t offset = 0;
@@ -53,8 +54,9 @@ class Cursor {
   }
 
  private:
-  /// An ordinary store first takes its line back from the reader's cache. Between cores that share
-  /// no cache, that is slower than a way through memory, which bounds a long run's speed anyway.
+  /// Spans of this size are copied with non-temporal stores. An ordinary store first takes its
+  /// cache line back from the reader. Between cores that share no cache that is slower than going
+  /// through memory, which limits a long copy anyway.
   static constexpr std::size_t kStreamedBytes = std::size_t{1} << 20;
 
   ByteSpans::const_iterator span_;
@@ -62,7 +64,7 @@ class Cursor {
   std::size_t done_ = 0;
 };
 
-/// In bytes.
+/// The size in bytes of the largest of `parts`.
 inline std::size_t longest_of(std::span<const ByteSpans> parts) {
   std::size_t longest = 0;
   for (const ByteSpans& spans : parts) {

@@ -14,7 +14,7 @@
 
 namespace isograd {
 
-/// A run of whole pages in a rank's shared file.
+/// A range of whole pages in a rank's shared file.
 struct Extent {
   std::uint64_t offset = 0;
   std::uint64_t bytes = 0;
@@ -55,13 +55,13 @@ class Heap {
   Heap();
 
   [[nodiscard]] int file() const { return file_.get(); }
-  /// Zeroed, with its memory reserved. Throws if there is none.
+  /// A zeroed block whose pages are reserved. Throws an `Error` if there is not enough memory.
   Mapping allocate(std::size_t bytes);
-  /// No peer may read the block any more. Does nothing in a forked child.
+  /// Frees a block that no peer will read any more. Does nothing in a forked child.
   void free(Mapping block);
-  /// Frees `blocks` in some later call that finds `unread` true.
+  /// Frees `blocks` once `unread` returns true. That is checked now and at each later allocation.
   void free_when(std::vector<Mapping> blocks, std::function<bool()> unread);
-  /// Empty unless all of the range lies in one block.
+  /// Where the range lies in the file. Empty unless all of it lies in one block.
   std::optional<Location> locate(const void* data, std::size_t bytes);
 
  private:

@@ -18,13 +18,14 @@ namespace {
 
 using std::chrono::microseconds;
 
-/// Ranks of a training step arrive within about this time, and waking a sleeper costs 50 us or
-/// more.
+/// How long to spin before sleeping. Ranks that do equal work arrive within a few milliseconds of
+/// each other, and waking a sleeper costs 50 us or more.
 constexpr microseconds kSpinWithOwnCore{3000};
 constexpr microseconds kSpinWithSharedCore{20};
 
-/// A sleeper counts itself in and then tests its condition; a waker makes the condition true and
-/// then reads the count. All of it is sequentially consistent, so one of them sees the other.
+/// Where a rank sleeps. A sleeper increments `sleepers` and then tests its condition; a waker makes
+/// the condition true and then reads `sleepers`. All of it is sequentially consistent, so one of
+/// them sees the other.
 struct Futex {
   std::atomic<std::uint32_t> wakes;
   std::atomic<std::uint32_t> sleepers;
@@ -97,8 +98,8 @@ bool ShmHost::spin(c10::function_ref<bool()> ready) const {
   if (poll()) {
     return true;
   }
-  // No sched_yield: it hands a whole time slice to any busy process. Polling that keeps failing, as
-  // it does while a peer has no core, gives way to sleeping instead.
+  // sched_yield would hand a whole time slice to any busy process. Instead each failure halves the
+  // time of the next spin, so a thread soon sleeps at once while a peer has no core.
   thread_local microseconds credit = kSpinWithOwnCore;
   const microseconds limit = Wait::on_background_thread() ? kSpinWithSharedCore : spin_limit_;
   const auto end = Clock::now() + std::min(credit, limit);

@@ -22,19 +22,20 @@ class ShmHost {
 
   /// Whether this rank has been handed the heap of each of `ranks`.
   [[nodiscard]] bool shares_with(std::span<const int> ranks) const;
-  /// These need `shares_with`. Peers' memory is read-only.
+  /// This rank's heap, and a read-only mapping of a peer's. Both need `shares_with` to be true.
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   [[nodiscard]] Mapping map(int rank, Extent extent) const;
 
-  /// Whether a byte of `rank`'s heap is zero. Reading a freed one through a mapping would bring its
-  /// page back for good.
+  /// Whether a byte of `rank`'s heap is zero. It uses `pread`, because reading a freed page through
+  /// a mapping would allocate that page again.
   [[nodiscard]] bool reads_zero(int rank, std::uint64_t offset) const;
 
   /// Polls `ready` for a moment, and returns its last value.
   [[nodiscard]] bool spin(c10::function_ref<bool()> ready) const;
   /// Sleeps, unless `ready`, until `wake` or for `Wait::kPoll`. Returns whether it is ready then.
   [[nodiscard]] bool sleep(c10::function_ref<bool()> ready) const;
-  /// Call after a sequentially consistent store that `rank` may be waiting for.
+  /// Wakes `rank`'s sleeping threads. Call it after a sequentially consistent store that they may
+  /// be waiting for.
   void wake(int rank) const;
 
  private:
@@ -47,7 +48,7 @@ class ShmHost {
   [[nodiscard]] int file_of(int rank) const;
 
   int rank_;
-  /// How long a caller's thread polls: long only if no other rank needs its core.
+  /// How long a user's thread spins. It is long only if no other rank needs the core.
   std::chrono::microseconds spin_limit_;
   std::shared_ptr<Heap> heap_;
   std::map<int, Peer> peers_;

@@ -22,7 +22,7 @@ namespace {
 struct QueuedTransfer {
   Transfer transfer;
   Deadline deadline;
-  /// Bytes written, with the header.
+  /// How many bytes of the header and the data have been written.
   std::size_t sent = 0;
 };
 
@@ -32,7 +32,7 @@ struct IncomingMessage {
   MessageHeader header;
   std::size_t bytes = 0;
   std::size_t received = 0;
-  /// Holds the data unless a receive was waiting for it.
+  /// Buffers the data if no receive was waiting for it.
   std::vector<std::byte> early;
   std::optional<QueuedTransfer> receive;
 };
@@ -235,7 +235,8 @@ class ShmP2PTransport final : public P2PTransport {
       stalled |= !peers_[peer].sends.empty();
     }
     for (int peer = 0; peer < info_.size(); ++peer) {
-      // A stalled sender reads everything, so that ranks that all send first cannot deadlock.
+      // While a send waits for room, every incoming ring is read. Otherwise ranks that all send
+      // before they receive would deadlock.
       while ((stalled || is_awaited(peer)) && pull(peer)) {
         moved = true;
       }
@@ -251,7 +252,8 @@ class ShmP2PTransport final : public P2PTransport {
            });
   }
 
-  /// Limits a copy to the end of the ring, and to a piece that the other side can start on.
+  /// Limits a copy to the end of the ring, and to an eighth of the ring so that the other side can
+  /// start early.
   [[nodiscard]] std::size_t copy_length(std::uint64_t position, std::size_t wanted) const {
     return std::min({wanted, ring_bytes_ - (position % ring_bytes_), ring_bytes_ / 8});
   }
@@ -393,7 +395,7 @@ class ShmP2PTransport final : public P2PTransport {
   std::vector<PeerQueues> peers_;
   std::list<QueuedTransfer> receives_;
   std::list<IncomingMessage> incoming_;
-  /// Whether a new receive may match an earlier arrival.
+  /// Whether a receive has been posted that may match a message in `incoming_`.
   bool has_new_receive_ = false;
   std::vector<Finished> finished_;
   /// These two change under the lock, and are read without it.

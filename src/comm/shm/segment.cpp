@@ -10,7 +10,7 @@
 namespace isograd {
 namespace {
 
-/// A freed block reads as zeros, and so as closed.
+/// The start of a rank's block. A freed block reads as zeros, and so as closed.
 struct alignas(ShmSegment::kLine) BlockState {
   std::atomic<bool> open;
   std::atomic<bool> broken;
@@ -40,7 +40,7 @@ std::shared_ptr<ShmSegment> ShmSegment::connect(const GroupInfo& info,
     try {
       own = host->heap()->allocate(slot_offset(info.size(), chunk, 2));
       state_of(own).open = true;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the empty offer says so.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an empty offset tells the peers.
     }
   }
   const auto block_offsets = info.job->exchange("board/" + info.id, info.members,
@@ -76,7 +76,7 @@ ShmSegment::~ShmSegment() {
     offsets[info_.members[rank]] = blocks_[rank].extent().offset + offsetof(BlockState, open);
   }
   extras_.push_back(std::move(blocks_[info_.rank]));
-  // The host owns the heap, which owns this function.
+  // A weak pointer, because the host owns the heap, which owns this function.
   host_->heap()->free_when(std::move(extras_), [offsets, owner = std::weak_ptr(host_)] {
     const std::shared_ptr<ShmHost> host = owner.lock();
     return host && std::ranges::all_of(offsets, [&](const auto& entry) {

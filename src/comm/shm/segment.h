@@ -13,14 +13,16 @@ namespace isograd {
 
 /// A communicator's shared memory: one block per rank, which only that rank writes to.
 ///
-///     | state | lane to rank 0 | lane to rank 1 | ... | slot 0 | slot 1 |
+///     | block state | ring state for rank 0 | ring state for rank 1 | ... | slot 0 | slot 1 |
 ///
-/// Lanes serve the mailbox and slots the collectives. Ranks are those of the communicator.
+/// The rings' states serve sends and receives, and the slots serve collectives. Ranks are those of
+/// the communicator.
 class ShmSegment {
  public:
   static constexpr std::size_t kLine = 64;
 
-  /// What a rank has exchanged with one peer.
+  /// One rank's side of its messages with one peer: its outgoing ring, how many bytes it has
+  /// written there, and how many it has read from the peer's ring.
   struct alignas(kLine) RingState {
     /// Valid once `written` is not zero.
     Extent ring;
@@ -30,10 +32,12 @@ class ShmSegment {
 
   /// The head of a slot. A staging area of `chunk_bytes()` follows it.
   struct alignas(kLine) Slot {
-    /// The last step that was published in this slot. Storing it releases all the rest.
+    /// The number of the last barrier at which this slot was published. Storing it releases the
+    /// rest of the slot.
     std::atomic<std::uint64_t> barrier_number;
     Signature signature;
-    /// Of the tensor, in a call that may work in place. An empty block means "not shared".
+    /// Where the rank's tensor lies in its heap, for an all-reduce in place. An empty block means
+    /// that it is not in shared memory.
     Location location;
 
     [[nodiscard]] std::byte* staging() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -48,22 +52,25 @@ class ShmSegment {
              std::vector<Mapping> blocks);
   ShmSegment(const ShmSegment&) = delete;
   ShmSegment& operator=(const ShmSegment&) = delete;
-  /// The memory stays until the peers have closed their boards too.
+  /// The memory is freed only after the peers have closed their segments too.
   ~ShmSegment();
 
   [[nodiscard]] const GroupInfo& info() const { return info_; }
   [[nodiscard]] const ShmHost& host() const { return *host_; }
-  /// A multiple of 16 bytes for each rank, so it divides among them for any dtype.
+  /// The size of a staging area. It is a multiple of 16 bytes for each rank, so it divides among
+  /// them for any dtype.
   [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
   [[nodiscard]] RingState& ring_state(int owner, int peer) const;
   [[nodiscard]] Slot& slot(int owner, std::uint64_t barrier_number) const;
 
-  /// A block that lasts as long as this rank's own. Not thread-safe.
+  /// Allocates another block, such as a ring, which is freed together with this rank's main one.
+  /// Not thread-safe.
   const Mapping& allocate(std::size_t bytes);
 
   /// Whether `rank` will publish nothing more.
   [[nodiscard]] bool has_gone(int rank) const;
-  /// Says that this rank has abandoned a call, so memory that it offered may have changed.
+  /// Tells the peers that this rank has abandoned an all-reduce in place, so the tensor that they
+  /// were reading may have changed.
   void mark_broken();
   [[nodiscard]] bool is_broken(int rank) const;
 

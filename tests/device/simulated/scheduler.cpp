@@ -12,10 +12,11 @@
 namespace isograd::testing::simulated {
 namespace {
 
-/// A real device would go on by itself, so a host that waits for another rank must not stop it.
+/// How long a held stream stays held. A real device would go on by itself, so a host that waits for
+/// another rank must not stop it for good.
 constexpr std::chrono::seconds kLongestHold{20};
 
-/// A kernel, a wait, or with neither, a hold.
+/// A kernel or a wait for another stream. With neither, it holds the stream back.
 struct Task {
   std::function<void()> kernel;
   std::optional<Point> awaited;

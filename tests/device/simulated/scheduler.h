@@ -18,7 +18,7 @@ struct Point {
 };
 
 c10::StreamId new_stream();
-/// The calling thread's.
+/// The calling thread's current stream.
 c10::StreamId& current_stream();
 
 void enqueue(c10::StreamId stream, std::function<void()> kernel);
