@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -19,7 +20,7 @@ from tools.environments import (
     is_supported,
     side_package,
 )
-from tools.host import ROOT, Command, DevError, parallel_jobs, run, say
+from tools.host import ROOT, Command, DevError, parallel_jobs, phase, run, say
 
 _ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
 # What examples/python imports. Its tests and mypy need these.
@@ -55,26 +56,25 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _test(options: argparse.Namespace) -> None:
-    build = _set_up(options, _ALL_PACKAGES)
     parts = [TESTS, WARNINGS_AS_ERRORS]
-    # An interpreter that was built without the sanitizers cannot load an extension that has them.
-    if not options.sanitize:
-        add_packages(build.torch, _TEST_REQUIREMENTS)
-        # The benchmarks are built so that they cannot rot. No test runs them.
-        parts += [PYTHON, BENCHMARKS]
-    build.make(["all"], parts)
-    if not options.passed_on:
-        run([sys.executable, "-m", "unittest", "discover", "-s", ROOT / "tools/tests", "-t", ROOT])
-    ctest: Command = [
-        "ctest",
-        "--test-dir",
-        build.folder,
-        "--output-on-failure",
-        "--no-tests=error",
-        # One more than the cores, because many tests wait for a time-out.
-        f"-j{parallel_jobs() + 1}",
-    ]
-    _become([*ctest, *options.passed_on], build)
+    with phase("set-up for the tests"):
+        for_hosts = packages.HOSTS if os.environ.get("ISOGRAD_REQUIRE_HOSTS") == "1" else ()
+        build = _set_up(options, (*_ALL_PACKAGES, *for_hosts))
+        # An interpreter that was built without the sanitizers cannot load an extension with them.
+        if not options.sanitize:
+            add_packages(build.torch, _TEST_REQUIREMENTS)
+            # The benchmarks are built so that they cannot rot. No test runs them.
+            parts += [PYTHON, BENCHMARKS]
+    with phase("the build"):
+        build.make(["all"], parts)
+    # One more than the cores, because many tests wait for a time-out.
+    environment = {"CTEST_PARALLEL_LEVEL": str(parallel_jobs() + 1), **build.environment()}
+    ctest = ["ctest", "--test-dir", str(build.folder), "--output-on-failure", "--no-tests=error"]
+    with phase("the tests"):
+        if not options.passed_on:
+            run([sys.executable, "-m", "unittest", "discover", ROOT / "tools/tests", "-t", ROOT])
+        if subprocess.call([*ctest, *options.passed_on], env=environment) != 0:
+            raise DevError("the tests failed.")
 
 
 def _lint(options: argparse.Namespace) -> None:
@@ -82,11 +82,13 @@ def _lint(options: argparse.Namespace) -> None:
     if options.fix:
         lint.reformat(files)
         return
-    build = _set_up(options, _ALL_PACKAGES)
-    add_packages(build.torch, _EXAMPLE_REQUIREMENTS)
-    # clang-tidy needs current compile commands, but nothing compiled.
-    build.make(["build.ninja"], [TESTS, PYTHON, BENCHMARKS])
-    lint.check(files, build)
+    with phase("set-up for lint"):
+        build = _set_up(options, _ALL_PACKAGES)
+        add_packages(build.torch, _EXAMPLE_REQUIREMENTS)
+        # clang-tidy needs current compile commands, but nothing compiled.
+        build.make(["build.ninja"], [TESTS, PYTHON, BENCHMARKS])
+    with phase("lint"):
+        lint.check(files, build)
 
 
 def _bench(options: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -28,6 +29,24 @@ class DevError(Exception):
 
 def say(message: str) -> None:
     print(f"dev: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Says how long the block took, and adds that to any file that ISOGRAD_PHASE_TIMES names."""
+
+    def clocks() -> tuple[float, float]:
+        return time.monotonic(), sum(os.times()[:4])
+
+    start = clocks()
+    try:
+        yield
+    finally:
+        seconds, cpu = (round(now - then) for now, then in zip(clocks(), start, strict=True))
+        say(f"{name} took {seconds} s, and {cpu} s of CPU time")
+        if table := os.environ.get("ISOGRAD_PHASE_TIMES"):
+            with Path(table).open("a") as file:
+                file.write(f"{name}\t{seconds}\t{cpu}\n")
 
 
 def run(command: Command, env: Mapping[str, str] | None = None) -> None:

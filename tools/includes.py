@@ -22,10 +22,10 @@ def locate(name: str, includer: Path, folders: Sequence[Path]) -> Path | None:
     return next((path.resolve() for path in candidates if path.is_file()), None)
 
 
-def closure(source: Path, folders: Sequence[Path]) -> set[Path]:
-    """`source`, and every file that `locate` finds by following includes from it."""
-    found = {source}
-    pending = [source]
+def closure(sources: Sequence[Path], folders: Sequence[Path]) -> set[Path]:
+    """`sources`, and every file that `locate` finds by following includes from them."""
+    found = set(sources)
+    pending = list(sources)
     while pending:
         file = pending.pop()
         for _, name in includes_of(file):

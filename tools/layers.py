@@ -49,6 +49,6 @@ def _layer_of(file: Path, root: Path) -> str | None:
 
 
 def _brings_torch(included: str, header: Path | None, folders: list[Path]) -> bool:
-    reached = closure(header, folders) if header else set()
+    reached = closure([header], folders) if header else set()
     names = [included, *(name for file in reached for _, name in includes_of(file))]
     return any(name.startswith(_TORCH) for name in names)

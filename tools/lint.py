@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools import internals, layers, tidy
@@ -52,16 +53,18 @@ def check(files: Sequence[Path], build: Build) -> None:
         f"--cache-dir={CACHE / 'mypy'}",
         f"--python-executable={build.torch.venv / 'bin/python'}",
     ]
-    _conclude(
-        {
-            "layers": _layers_hold(cpp),
-            "clang-format": _passes([tools / "clang-format", "--dry-run", "--Werror"], cpp),
-            "ruff check": _passes([tools / "ruff", "check", "-q"], python),
-            "ruff format": _passes([tools / "ruff", "format", "-q", "--diff"], python),
-            "mypy": _passes(mypy, typed),
-            "clang-tidy": tidy.check(cpp, tools / "clang-tidy", build),
-        }
-    )
+    results = {
+        "layers": _layers_hold(cpp),
+        "clang-format": _passes([tools / "clang-format", "--dry-run", "--Werror"], cpp),
+        "ruff check": _passes([tools / "ruff", "check", "-q"], python),
+        "ruff format": _passes([tools / "ruff", "format", "-q", "--diff"], python),
+    }
+    # mypy uses a single core, so clang-tidy does not wait for it.
+    with ThreadPoolExecutor(1) as pool:
+        types_hold = pool.submit(_passes, mypy, typed)
+        results["clang-tidy"] = tidy.check(cpp, tools / "clang-tidy", build)
+        results["mypy"] = types_hold.result()
+    _conclude(results)
     say(f"lint passed on {len(files)} files")
 
 

@@ -27,10 +27,33 @@ BUILD = (
 )
 GTEST = ("libgtest-dev", "libgmock-dev")
 MPI = ("libopenmpi-dev", "openmpi-bin")
+# Only the tests of several hosts need these.
+HOSTS = (
+    "iproute2",
+    "libmpich-dev",
+    "mpich",
+    "munge",
+    "pkgconf",
+    "slurm-client",
+    "slurmctld",
+    "slurmd",
+)
 PYTHON_HEADERS = f"python3.{sys.version_info.minor}-dev"
 VENV = f"python3.{sys.version_info.minor}-venv"
 
-_PROGRAMS = {"cmake": "cmake", "ninja-build": "ninja", "ccache": "ccache", "openmpi-bin": "mpirun"}
+_PROGRAMS = {
+    "cmake": "cmake",
+    "ninja-build": "ninja",
+    "ccache": "ccache",
+    "openmpi-bin": "mpirun",
+    "iproute2": "ip",
+    "mpich": "mpirun.mpich",
+    "munge": "munged",
+    "pkgconf": "pkg-config",
+    "slurm-client": "srun",
+    "slurmctld": "slurmctld",
+    "slurmd": "slurmd",
+}
 _HEADERS = {
     "g++": "version",
     "libasio-dev": "asio.hpp",
@@ -82,6 +105,8 @@ def _is_present(package: str) -> bool:
         return Path(sysconfig.get_path("include"), "Python.h").exists()
     if package == "libopenmpi-dev":
         return _finds_header(["mpicxx"], "mpi.h")
+    if package == "libmpich-dev":
+        return output_of(["pkg-config", "--exists", "mpich"]) is not None
     return _finds_header(compiler(), _HEADERS[package])
 
 
