@@ -1,3 +1,9 @@
+# The consumer gets this build's compiler, and its cache if it has one.
+file(CONFIGURE OUTPUT compiler.cmake CONTENT [[
+set(CMAKE_CXX_COMPILER "@CMAKE_CXX_COMPILER@" CACHE FILEPATH "")
+set(CMAKE_CXX_COMPILER_LAUNCHER "@CMAKE_CXX_COMPILER_LAUNCHER@" CACHE STRING "")
+]] @ONLY)
+
 # Runs check.cmake, with any further definitions.
 function(isograd_package_test name)
   add_test(NAME Package.${name}
@@ -6,7 +12,7 @@ function(isograd_package_test name)
       -DCONFIG=$<CONFIG>
       -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/${name}
       -DGENERATOR=${CMAKE_GENERATOR}
-      -DCOMPILER=${CMAKE_CXX_COMPILER}
+      -DSETTINGS=${CMAKE_CURRENT_BINARY_DIR}/compiler.cmake
       -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
   set_tests_properties(Package.${name} PROPERTIES TIMEOUT 600 COST 100)
 endfunction()
