@@ -82,22 +82,24 @@ add_library(isograd SHARED
   data_parallel/sharded_parameters.cpp
   device/streams.cpp
   device/tensors.cpp
-  gradients/arrivals.cpp
+  gradients/all_reduce.cpp
   gradients/backward.cpp
-  gradients/step_summary.cpp
   gradients/bucket.cpp
+  gradients/bucket_scheduler.cpp
   gradients/drift.cpp
   gradients/finite.cpp
-  gradients/flow.cpp
-  gradients/flows.cpp
+  gradients/gradient_accessor.cpp
   gradients/gradient_store.cpp
   gradients/model.cpp
+  gradients/param_layout.cpp
   gradients/plan.cpp
+  gradients/reduce_scatter.cpp
   gradients/reducer.cpp
   gradients/reducer_setup.cpp
   gradients/replicas.cpp
-  gradients/sharded_flow.cpp
   gradients/sharded_gradient.cpp
+  gradients/step.cpp
+  gradients/step_summary.cpp
   gradients/weighting.cpp
   job/rendezvous.cpp
   job/store.cpp
@@ -108,19 +110,21 @@ add_library(isograd SHARED
   pipeline/pipeline.cpp
   pipeline/post.cpp
   pipeline/runner.cpp
+  sharding/chunked_updates.cpp
   sharding/clipping.cpp
-  sharding/sharded_optimizer_impl.cpp
-  sharding/engine_step.cpp
   sharding/fields.cpp
   sharding/fused_optimizer.cpp
-  sharding/unsharder.cpp
-  sharding/unshard_scope.cpp
-  sharding/partial_model.cpp
+  sharding/group_tracker.cpp
   sharding/local_optimizer.cpp
+  sharding/param_shard.cpp
   sharding/sharded_model.cpp
   sharding/sharded_optimizer.cpp
+  sharding/sharded_optimizer_impl.cpp
   sharding/sharded_param.cpp
   sharding/torch_optimizer.cpp
+  sharding/unshard_scope.cpp
+  sharding/unsharder.cpp
+  sharding/update.cpp
   sharding/whole_states.cpp
   trace/span.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

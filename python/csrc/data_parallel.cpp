@@ -80,15 +80,14 @@ ReducerPtr make_reducer(const py::object& module, std::set<std::string> ignored,
 }
 
 ReducerPtr make_sharded_reducer(
-    std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers,
+    const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
     const std::vector<std::pair<py::object, std::vector<std::string>>>& listed,
     const py::object& module, std::set<std::string> ignored, const ReducerOptions& options) {
   auto model = model_of(module, std::move(ignored), Repeats::Listed);
   const auto modules = c10::fmap(
       listed, [](const auto& entry) { return UnitSpec{entry.first.ptr(), entry.second}; });
   const py::gil_scoped_release no_gil;
-  return dropped_without_gil(
-      shard_model(std::move(model), std::move(optimizers), modules, options));
+  return dropped_without_gil(shard_model(std::move(model), optimizers, modules, options));
 }
 
 at::Tensor batch_norm(const std::shared_ptr<Communicator>& comm, const at::Tensor& input,
@@ -134,8 +133,7 @@ void bind_data_parallel(py::module_& module) {
            })
       .def("track",
            [](Reducer& self, const at::Tensor& output) {
-             self.track(output,
-                        self.sync() ? Reducer::Forward::Synchronised : Reducer::Forward::Local);
+             self.track(output, self.sync() ? PassKind::Sync : PassKind::Local);
            })
       .def("end_step", &Reducer::end_step, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())

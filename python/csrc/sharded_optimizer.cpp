@@ -53,7 +53,9 @@ void bind_sharded_optimizer(py::module_& module) {
       .def_property_readonly("revision", &ShardedOptimizerImpl::revision)
       .def("owners",
            [](const ShardedOptimizerImpl& self, const at::Tensor& parameter) {
-             const ShardSpec spec = self.spec_of(parameter).value();
+             const ParamLayout layout = layout_of(parameter);
+             TORCH_CHECK(layout.state_of(&self), "The optimizer does not have this parameter.");
+             const ShardSpec& spec = layout.state_of(&self)->spec;
              return std::pair(spec.first, spec.first + spec.owners());
            })
       .def("settings",

@@ -26,7 +26,7 @@ void bind_sharded_parameters(py::module_& module) {
   py::class_<Targets>(module, "Targets")
       .def(py::init([](const std::vector<at::Tensor>& parameters, const py::handle& listed) {
         Targets targets{UnshardScope::targets_of(parameters, listed.ptr())};
-        // A listed module may have no parameters of its own.
+        // A unit may have no parameters of its own.
         std::erase_if(targets.all, [&](const UnshardScope::Target& target) {
           return !listed.is_none() && target.first->identity(target.second) != listed.ptr();
         });

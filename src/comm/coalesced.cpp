@@ -21,9 +21,9 @@ std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
   return tensor.defined() ? static_cast<std::byte*>(tensor.data_ptr()) + offset : nullptr;
 }
 
-/// A shipment as a `PiecewiseTransport` takes it.
-struct Pieces {
-  Pieces(CollectiveKind kind, const ShardBatch& batch, const GroupInfo& info)
+/// A batch as a `PiecewiseTransport` takes it.
+struct SpanLists {
+  SpanLists(CollectiveKind kind, const ShardBatch& batch, const GroupInfo& info)
       : outline{.signature = {.kind = kind, .dtype = batch.dtype, .count = 0}}, parts(info.size()) {
     const std::size_t element = c10::elementSize(batch.dtype);
     for (const auto& [spec, whole, own_range] : batch.shards) {
@@ -45,35 +45,36 @@ struct Pieces {
 
 }  // namespace
 
-/// A shipment as ordinary collectives take it. Works on the current stream.
+/// A batch as ordinary collectives take it. Works on the current stream.
 class PackedBatch {
  public:
-  enum class Way : std::uint8_t { ReduceScatter, AllGather };
+  enum class Collective : std::uint8_t { ReduceScatter, AllGather };
 
-  PackedBatch(Way way, ShardBatch batch, const GroupInfo& info)
-      : way_(way), batch_(std::move(batch)), info_(info) {
+  PackedBatch(Collective collective, ShardBatch batch, const GroupInfo& info)
+      : collective_(collective), batch_(std::move(batch)), info_(info) {
     lay_out();
     const auto options = at::device(batch_.device).dtype(batch_.dtype);
     CopyBatch copies;
     for (FlatBuffer& buffer : buffers_) {
       const std::int64_t rows = buffer.root ? 1 : info.size();
-      buffer.rows = way == Way::ReduceScatter ? at::zeros({rows, buffer.width}, options)
-                                              : at::empty({rows, buffer.width}, options);
+      buffer.rows = collective == Collective::ReduceScatter
+                        ? at::zeros({rows, buffer.width}, options)
+                        : at::empty({rows, buffer.width}, options);
       buffer.own_row = buffer.root ? buffer.rows : at::empty({buffer.width}, options);
       pair_up(
-          buffer, way == Way::ReduceScatter ? &TensorShard::whole : &TensorShard::own,
+          buffer, collective == Collective::ReduceScatter ? &TensorShard::whole : &TensorShard::own,
           [&](const at::Tensor& packed, const at::Tensor& given) { copies.add(packed, given); });
     }
     copies.finish();
     for (TensorShard& shard : batch_.shards) {
-      (way == Way::ReduceScatter ? shard.whole : shard.own).reset();
+      (collective == Collective::ReduceScatter ? shard.whole : shard.own).reset();
     }
   }
 
   [[nodiscard]] std::vector<Operation> operations() const {
     std::vector<Operation> operations;
     for (const auto& [places, width, root, rows, own_row] : buffers_) {
-      if (way_ == Way::ReduceScatter) {
+      if (collective_ == Collective::ReduceScatter) {
         operations.push_back(
             root ? Operation::reduce(info_, rows, *root, ReduceOp::Average)
                  : Operation::reduce_scatter(info_, own_row, rows, ReduceOp::Average));
@@ -96,12 +97,14 @@ class PackedBatch {
   void unpack(double factor = 1) const {
     CopyBatch copies;
     for (const FlatBuffer& buffer : buffers_) {
-      const at::Tensor& result = way_ == Way::ReduceScatter ? buffer.own_row : buffer.rows;
+      const at::Tensor& result =
+          collective_ == Collective::ReduceScatter ? buffer.own_row : buffer.rows;
       record_stream(result);
       if (factor != 1) {
         result.mul_(factor);
       }
-      pair_up(buffer, way_ == Way::ReduceScatter ? &TensorShard::own : &TensorShard::whole,
+      pair_up(buffer,
+              collective_ == Collective::ReduceScatter ? &TensorShard::own : &TensorShard::whole,
               [&](const at::Tensor& packed, const at::Tensor& given) {
                 record_stream(given);
                 copies.add(given, packed);
@@ -115,7 +118,7 @@ class PackedBatch {
     std::size_t shard;
     std::int64_t column;
   };
-  /// A matrix with a row for each rank, or only that of `root`. A portion has the same columns in
+  /// A matrix with a row for each rank, or only that of `root`. A shard has the same columns in
   /// the rows of all its owners.
   struct FlatBuffer {
     std::vector<Place> places;
@@ -145,7 +148,7 @@ class PackedBatch {
     }
   }
 
-  /// Calls `visit` with each part of the sheet that stands for the portions' `side`, and with the
+  /// Calls `visit` with each part of the buffer that stands for the shards' `side`, and with the
   /// part of that side.
   template <typename Visit>
   void pair_up(const FlatBuffer& buffer, at::Tensor TensorShard::* side, Visit visit) const {
@@ -173,7 +176,7 @@ class PackedBatch {
     }
   }
 
-  const Way way_;
+  const Collective collective_;
   ShardBatch batch_;
   const GroupInfo& info_;
   std::vector<FlatBuffer> buffers_;
@@ -194,14 +197,20 @@ void ShardBatcher::add(at::ScalarType dtype, c10::Device device, TensorShard sha
   bytes_[index - 1] += bytes;
 }
 
+void all_reduce_and_divide(const CallScope& scope, const at::Tensor& flat, double divisor) {
+  Operation operation = Operation::all_reduce(flat, ReduceOp::Average);
+  operation.divisor = divisor;
+  scope.perform(operation);
+}
+
 void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
-    const Pieces pieces(CollectiveKind::ReduceScatter, batch, scope.info());
-    transport->reduce_parts(scope.call(pieces.outline), pieces.own, pieces.parts,
+    const SpanLists spans(CollectiveKind::ReduceScatter, batch, scope.info());
+    transport->reduce_parts(scope.call(spans.outline), spans.own, spans.parts,
                             {ReduceOp::Average, divisor});
     return;
   }
-  const PackedBatch packed_batch(PackedBatch::Way::ReduceScatter, batch, scope.info());
+  const PackedBatch packed_batch(PackedBatch::Collective::ReduceScatter, batch, scope.info());
   for (Operation& operation : packed_batch.operations()) {
     operation.divisor = divisor;
     scope.perform(operation);
@@ -212,11 +221,11 @@ void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, d
 void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
                           const Producer& produce) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
-    const Pieces pieces(CollectiveKind::AllGather, batch, scope.info());
-    transport->gather_parts(scope.call(pieces.outline), pieces.parts, pieces.own, produce);
-    const ByteSpans& places = pieces.parts[scope.info().rank];
+    const SpanLists spans(CollectiveKind::AllGather, batch, scope.info());
+    transport->gather_parts(scope.call(spans.outline), spans.parts, spans.own, produce);
+    const ByteSpans& places = spans.parts[scope.info().rank];
     for (std::size_t index = 0; index < places.size(); ++index) {
-      if (const ByteSpan& own = pieces.own[index];
+      if (const ByteSpan& own = spans.own[index];
           places[index].data != nullptr && places[index].data != own.data) {
         std::copy_n(own.data, own.bytes, places[index].data);
       }
@@ -226,16 +235,34 @@ void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
   if (produce) {
     produce(INT64_MAX);
   }
-  const PackedBatch packed_batch(PackedBatch::Way::AllGather, batch, scope.info());
+  const PackedBatch packed_batch(PackedBatch::Collective::AllGather, batch, scope.info());
   for (const Operation& operation : packed_batch.operations()) {
     scope.perform(operation);
   }
   packed_batch.unpack();
 }
 
-ShardWork ShardWork::reduce_scatter(Communicator& comm, const char* purpose, ShardBatch batch,
-                                    std::shared_ptr<const double> divisor) {
-  ShardWork work;
+CoalescedWork CoalescedWork::all_reduce(Communicator& comm, const char* purpose,
+                                        const at::Tensor& flat,
+                                        std::shared_ptr<const double> divisor) {
+  CoalescedWork work;
+  if (flat.is_cpu()) {
+    work.completions_ = {comm.start(purpose, [flat, divisor](const CallScope& scope) {
+      all_reduce_and_divide(scope, flat, *divisor);
+    })};
+    return work;
+  }
+  work.divisor_ = std::move(divisor);
+  work.flat_ = flat;
+  work.ranks_ = comm.info().size();
+  work.completions_ = {comm.start(Operation::all_reduce(flat, ReduceOp::Average), purpose)};
+  return work;
+}
+
+CoalescedWork CoalescedWork::reduce_scatter(Communicator& comm, const char* purpose,
+                                            ShardBatch batch,
+                                            std::shared_ptr<const double> divisor) {
+  CoalescedWork work;
   if (batch.device.is_cpu()) {
     work.completions_ = {
         comm.start(purpose, [batch = std::move(batch), divisor](const CallScope& scope) mutable {
@@ -243,17 +270,16 @@ ShardWork ShardWork::reduce_scatter(Communicator& comm, const char* purpose, Sha
         })};
     return work;
   }
-  // A launch cannot wait for the divisor, so `finish` corrects for an unusual one.
   work.divisor_ = std::move(divisor);
-  work.packed_batch_ =
-      std::make_shared<PackedBatch>(PackedBatch::Way::ReduceScatter, std::move(batch), comm.info());
+  work.packed_batch_ = std::make_shared<PackedBatch>(PackedBatch::Collective::ReduceScatter,
+                                                     std::move(batch), comm.info());
   work.start(comm, purpose);
   work.packed_batch_->drop_inputs();
   return work;
 }
 
-ShardWork ShardWork::all_gather(Communicator& comm, const char* purpose, ShardBatch batch) {
-  ShardWork work;
+CoalescedWork CoalescedWork::all_gather(Communicator& comm, const char* purpose, ShardBatch batch) {
+  CoalescedWork work;
   if (batch.device.is_cpu()) {
     work.completions_ = {
         comm.start(purpose, [batch = std::move(batch)](const CallScope& scope) mutable {
@@ -261,30 +287,34 @@ ShardWork ShardWork::all_gather(Communicator& comm, const char* purpose, ShardBa
         })};
     return work;
   }
-  work.packed_batch_ =
-      std::make_shared<PackedBatch>(PackedBatch::Way::AllGather, std::move(batch), comm.info());
+  work.packed_batch_ = std::make_shared<PackedBatch>(PackedBatch::Collective::AllGather,
+                                                     std::move(batch), comm.info());
   work.start(comm, purpose);
   return work;
 }
 
-void ShardWork::start(Communicator& comm, const char* purpose) {
+void CoalescedWork::start(Communicator& comm, const char* purpose) {
   ranks_ = comm.info().size();
   for (Operation& operation : packed_batch_->operations()) {
     completions_.push_back(comm.start(std::move(operation), purpose));
   }
 }
 
-bool ShardWork::settle(Deadline deadline) const {
+bool CoalescedWork::settle(Deadline deadline) const {
   return completions_.empty() || completions_.back()->done() ||
          (!deadline.passed() && completions_.back()->settle(deadline));
 }
 
-void ShardWork::finish() {
+void CoalescedWork::finish() {
   for (const CompletionPtr& completion : completions_) {
     completion->wait();
   }
+  // A launch on a device cannot wait for the divisor, so it has divided by the number of ranks.
+  const double correction = divisor_ && !completions_.empty() ? ranks_ / *divisor_ : 1;
   if (packed_batch_ && !completions_.empty()) {
-    packed_batch_->unpack(divisor_ ? ranks_ / *divisor_ : 1);
+    packed_batch_->unpack(correction);
+  } else if (correction != 1) {
+    flat_.mul_(correction);
   }
 }
 

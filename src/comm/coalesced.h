@@ -1,6 +1,7 @@
 #pragma once
 
-// Collectives between whole tensors and the ranks that own their parts.
+// Collectives on many tensors in one call. Shared memory reads and writes the tensors where they
+// lie. For other transports they are packed into a flat buffer with a row for each rank.
 
 #include <ATen/core/Tensor.h>
 
@@ -13,8 +14,8 @@
 
 namespace isograd {
 
-/// Both tensors are plain. An undefined one is read as zeros, and what would be written to it is
-/// dropped.
+/// A tensor and this rank's range of it. Both are contiguous. An undefined one is read as zeros,
+/// and what would be written to it is dropped.
 struct TensorShard {
   ShardSpec spec;
   at::Tensor whole;
@@ -22,14 +23,14 @@ struct TensorShard {
   at::Tensor own;
 };
 
-/// What one call carries. All ranks pass the same splits.
+/// What one call carries. All ranks pass the same specs.
 struct ShardBatch {
   at::ScalarType dtype = at::kFloat;
   c10::Device device = c10::kCPU;
   std::vector<TensorShard> shards;
 };
 
-/// Sorts portions into shipments of a size that suits a call.
+/// Sorts shards into batches of a size that suits a call.
 class ShardBatcher {
  public:
   void add(at::ScalarType dtype, c10::Device device, TensorShard shard);
@@ -40,34 +41,39 @@ class ShardBatcher {
   std::vector<std::int64_t> bytes_;
 };
 
+/// Sets `flat` to the sum of the ranks' tensors, divided by `divisor`.
+void all_reduce_and_divide(const CallScope& scope, const at::Tensor& flat, double divisor);
 /// Sets each `own` to its range of the sum of the ranks' `whole`, divided by `divisor`.
 void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor);
-/// Fills each `whole` with the ranks' `own`, which `produce` writes in the order of the portions.
+/// Fills each `whole` with the ranks' `own`, which `produce` writes in the order of the shards.
 void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
                           const Producer& produce = nullptr);
 
 class PackedBatch;
 
-/// One of those calls, started. On a device, all ranks must start the same ones. Another thread
-/// drops the shipment, so it must have no tensor that Python has seen.
-class ShardWork {
+/// One of the calls above, running in the background. On a device, all ranks must start the same
+/// ones. Another thread drops the tensors, so Python must not have seen them.
+class CoalescedWork {
  public:
-  /// A task that is already on the communicator may write `divisor`.
-  static ShardWork reduce_scatter(Communicator& comm, const char* purpose, ShardBatch batch,
+  /// `divisor` need not be known yet: a task that is already on the communicator may write it.
+  static CoalescedWork all_reduce(Communicator& comm, const char* purpose, const at::Tensor& flat,
                                   std::shared_ptr<const double> divisor);
-  static ShardWork all_gather(Communicator& comm, const char* purpose, ShardBatch batch);
+  static CoalescedWork reduce_scatter(Communicator& comm, const char* purpose, ShardBatch batch,
+                                      std::shared_ptr<const double> divisor);
+  static CoalescedWork all_gather(Communicator& comm, const char* purpose, ShardBatch batch);
 
-  /// Blocks until `finish` need not, or until the deadline, and returns whether it need not.
+  /// Waits until the deadline at most. Returns whether `finish` would return at once.
   [[nodiscard]] bool settle(Deadline deadline) const;
   /// Blocks until the result can be used on the current stream. Call it once.
   void finish();
 
  private:
-  ShardWork() = default;
+  CoalescedWork() = default;
   void start(Communicator& comm, const char* purpose);
 
   std::vector<CompletionPtr> completions_;
-  /// Null on the CPU, where the communicator's thread does everything.
+  /// One of these is set on a device. On the CPU the communicator's thread does everything.
+  at::Tensor flat_;
   std::shared_ptr<PackedBatch> packed_batch_;
   std::shared_ptr<const double> divisor_;
   int ranks_ = 1;

@@ -18,7 +18,7 @@ struct ShardSpec {
   std::int64_t shard_size = 1;
   int first = 0;
 
-  /// How many ranks own a part. A tensor with no elements has one owner too.
+  /// How many ranks own a range. A tensor with no elements has one owner too.
   [[nodiscard]] int owners() const {
     return static_cast<int>(std::max<std::int64_t>((count + shard_size - 1) / shard_size, 1));
   }

@@ -18,6 +18,19 @@ bool is_part(const c10::Storage& storage);
 /// borrows. Null for a sealed storage.
 c10::Storage whole_of(const c10::Storage& storage);
 
+/// Refers to a storage without keeping it alive.
+class WeakStorage {
+ public:
+  WeakStorage() : impl_(c10::intrusive_ptr<c10::StorageImpl>()) {}
+  explicit WeakStorage(const c10::Storage& storage) : impl_(storage.getWeakStorageImpl()) {}
+
+  /// Null once the storage has been destroyed.
+  [[nodiscard]] c10::Storage lock() const { return {impl_.lock()}; }
+
+ private:
+  c10::weak_intrusive_ptr<c10::StorageImpl> impl_;
+};
+
 /// An object that is attached to a sealed storage and lives as long as the storage does. A subclass
 /// keeps whatever is needed to restore the values, such as this rank's shard.
 class StorageOwner {

@@ -18,6 +18,11 @@ inline TensorId id_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl();
 }
 
+/// The key of a parameter's state in LibTorch's optimizers.
+inline void* state_key_of(const at::Tensor& parameter) {
+  return parameter.unsafeGetTensorImpl();
+}
+
 /// Refers to a tensor without keeping its memory alive. No later tensor can be mistaken for it.
 class WeakTensor {
  public:

@@ -51,7 +51,7 @@ DataParallel::DataParallel(Subject subject, const Recipients& recipients,
   for (const ShardedOptimizer* optimizer : recipients.optimizers_) {
     impls.push_back(ShardingInternals::impl(*optimizer));
   }
-  reducer_ = shard_model(std::move(subject.model), std::move(impls),
+  reducer_ = shard_model(std::move(subject.model), impls,
                          locate(subject.root, options.shard_parameters), all);
 }
 
@@ -76,7 +76,7 @@ at::Tensor DataParallel::track(const at::Tensor& loss) {
   }
   const c10::AutoGradMode grad_mode(true);
   at::Tensor tracked = (loss.requires_grad() ? loss : loss.detach().requires_grad_()).alias();
-  reducer()->track(tracked, Reducer::Forward::Synchronised);
+  reducer()->track(tracked, PassKind::Sync);
   return tracked;
 }
 

@@ -88,11 +88,11 @@ std::vector<at::Tensor> Accumulation::watched() const {
   const auto is_reached = [&](const at::Tensor& parameter) {
     return reached.contains(id_of(parameter));
   };
-  for (const auto& listener : Enrolment::listeners()) {
-    const auto* reducer = dynamic_cast<const Reducer*>(listener.get());
-    if (reducer != nullptr && !reducer->is_sharded()) {
-      leaves.insert(leaves.end(), reducer->parameters().begin(), reducer->parameters().end());
-    } else if (reducer != nullptr && std::ranges::any_of(reducer->parameters(), is_reached)) {
+  for (const auto& participant : Step::automatic()->participants()) {
+    const auto& reducer = dynamic_cast<const Reducer&>(*participant);
+    if (!reducer.is_sharded()) {
+      leaves.insert(leaves.end(), reducer.parameters().begin(), reducer.parameters().end());
+    } else if (std::ranges::any_of(reducer.parameters(), is_reached)) {
       throw UsageError(
           "A distributed backward pass has reached a model with sharded gradients, which a context "
           "cannot hold. Wrap that model without a sharded optimizer.");
@@ -139,7 +139,7 @@ void Accumulation::add(LocalContext& local_context, std::vector<at::Tensor> grad
 void Accumulation::abandon() const {
   if (std::vector<at::Tensor> leaves = watched(); !leaves.empty()) {
     const InPlaceOfGrad stand_ins(std::move(leaves), Gradients());
-    Enrolment::abort_all();
+    Step::automatic()->abort_all();
   }
 }
 

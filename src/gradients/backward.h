@@ -3,24 +3,25 @@
 #include <isograd/error.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
-#include <string>
-#include <vector>
+#include <mutex>
+#include <set>
 
 namespace isograd {
 
-/// When an aborted step's gradients are cleared.
+/// When the gradients of an aborted step are cleared.
 enum class Clearing : std::uint8_t {
   Now,
-  /// For autograd's own thread, when `backward()` may have returned to code that uses them.
+  /// For autograd's own thread: `backward()` may already have returned to code that uses them.
   AtTheNextPass,
 };
 
-/// Throws the exception that is being handled again, in a form that keeps its class on its way to
-/// the caller of `backward()`. Null if it needs none.
+/// Throws the current exception again, in a form that keeps its class on its way through autograd
+/// to the caller of `backward()`. Python needs one; in C++ it is null.
 using Rethrow = void (*)();
 
-/// Runs `action`, for code that autograd has called.
+/// Runs `action` in code that autograd has called, and applies `rethrow` to isograd's errors.
 template <typename Action>
 void in_hook(Rethrow rethrow, Action action) {
   try {
@@ -33,45 +34,36 @@ void in_hook(Rethrow rethrow, Action action) {
   }
 }
 
-/// The message of the `StepAbortedError` for a pass that threw on these ranks of the job.
-std::string describe_abort(const std::vector<int>& ranks);
-
-/// Something with work to do when a backward pass ends.
-class BackwardListener {
+/// Finds out how a call of `backward()` ends, and which participants it has reached. Autograd's
+/// final callbacks cannot tell this by themselves: they belong to the innermost of nested tasks,
+/// and do not run after an exception. Thread-safe.
+class BackwardWatcher : public std::enable_shared_from_this<BackwardWatcher> {
  public:
-  virtual ~BackwardListener() = default;
-  /// The outermost backward pass is about to return. If this throws, it has ended its own step.
-  virtual void finish_backward() = 0;
-  /// A backward pass threw, or another listener did. Must neither block nor throw.
-  virtual void abort_backward(Clearing clearing) noexcept = 0;
-};
+  virtual ~BackwardWatcher() = default;
 
-/// A listener's place among those of the process.
-///
-/// The listeners of one pass finish in the order of their enrolment, which is the same on all
-/// ranks. A failure aborts every listener of the process once, whether or not the pass had reached
-/// it, so that ranks which got to different points stay in step.
-class Enrolment {
- public:
-  explicit Enrolment(std::weak_ptr<BackwardListener> listener);
-  Enrolment(const Enrolment&) = delete;
-  Enrolment& operator=(const Enrolment&) = delete;
-  ~Enrolment();
+ protected:
+  using ParticipantId = std::uint64_t;
 
-  /// All that are enrolled, in order.
-  static std::vector<std::shared_ptr<BackwardListener>> listeners();
+  /// For a hook. Notes that the running pass has reached `participant`.
+  void watch_current_pass(ParticipantId participant);
+  /// For an abort. The tasks that are running now will report no failure, since it is the same one.
+  void forget_running_passes();
 
-  /// For whoever learns of another rank's failure, and then throws.
-  static void abort_all();
-
-  /// For a hook: has the listener told how the running pass ends. Cheap to repeat.
-  void follow_current_backward();
-  /// For a listener that has learnt of a failure outside a pass.
-  void abort_the_others() const;
+  /// The outermost task is about to return. An exception reaches the caller of `backward()`.
+  virtual void on_pass_end(const std::set<ParticipantId>& reached) = 0;
+  virtual void on_pass_failure(Clearing clearing) noexcept = 0;
 
  private:
-  std::uint64_t id_;
-  int followed_task_ = -1;
+  struct TaskState;
+
+  void end_task(const std::shared_ptr<TaskState>& task);
+  void count_deferred(const TaskState& task, int change);
+
+  std::mutex mutex_;
+  std::map<int, std::weak_ptr<TaskState>> tasks_;
+  /// For each participant, how many nested tasks have ended while their enclosing node still runs.
+  std::map<ParticipantId, int> deferred_;
+  std::uint64_t aborts_ = 0;
 };
 
 }  // namespace isograd

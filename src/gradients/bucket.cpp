@@ -5,6 +5,7 @@
 
 #include "comm/communicator.h"
 #include "compat/storage.h"
+#include "compat/tensor.h"
 #include "device/streams.h"
 
 namespace isograd {
@@ -53,20 +54,15 @@ at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
   if (!storage || storage.data() != address(slot)) {
     storage = part_of(whole, address(slot), plan_.slots[slot].count * flat_.itemsize());
   }
-  auto view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), flat_.key_set(),
-                                                       flat_.dtype());
-  if (parameter.is_non_overlapping_and_dense()) {
-    view.unsafeGetTensorImpl()->set_sizes_and_strides(parameter.sizes(), parameter.strides());
-  } else {
-    view.unsafeGetTensorImpl()->set_sizes_contiguous(parameter.sizes());
-  }
-  return view;
+  return parameter.is_non_overlapping_and_dense()
+             ? strided_tensor_on(storage, flat_.options(), parameter.sizes(), parameter.strides())
+             : tensor_on(storage, flat_.options(), parameter.sizes());
 }
 
 bool Bucket::holds(std::size_t slot, const at::Tensor& parameter,
                    const at::Tensor& gradient) const {
   return !storages_.empty() && is_view(gradient) &&
-         gradient.storage().unsafeGetStorageImpl() == storages_[slot].unsafeGetStorageImpl() &&
+         gradient.storage().is_alias_of(storages_[slot]) &&
          (parameter.is_non_overlapping_and_dense() ? gradient.strides() == parameter.strides()
                                                    : gradient.is_contiguous());
 }

@@ -1,20 +1,19 @@
 #include "gradients/drift.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/tensor.h>
 #include <c10/util/hash.h>
 
 #include <algorithm>
 #include <map>
 
 #include "base/text.h"
-#include "compat/storage.h"
+#include "comm/agreement.h"
+#include "compat/tensor.h"
+#include "gradients/param_layout.h"
 #include "gradients/replicas.h"
+#include "job/job.h"
 
 namespace isograd {
 namespace {
-
-using Total = StepSummary::Total;
 
 /// The squares of 65,535 such checksums add up to less than 2^63.
 constexpr int kChecksumBits = 23;
@@ -22,18 +21,18 @@ constexpr int kChecksumBits = 23;
 /// Sharded weights have one copy, and reading a lazy device's would cut its graph.
 bool is_checked(const at::Tensor& parameter) {
   return !is_lazy(parameter.device()) && parameter.has_storage() &&
-         !parameter.key_set().has(c10::DispatchKey::Python) &&
-         storage_owner(parameter) == nullptr && parameter.is_non_overlapping_and_dense();
+         !is_python_subclass(parameter) && !layout_of(parameter).weights &&
+         parameter.is_non_overlapping_and_dense();
 }
 
-/// The `index`th window, as flat pieces of the parameters' memory.
-std::vector<at::Tensor> pieces_of(const std::vector<at::Tensor>& parameters, std::int64_t index) {
+/// The `index`th section of the model, as flat views of the parameters' memory.
+std::vector<at::Tensor> section_of(const std::vector<at::Tensor>& parameters, std::int64_t index) {
   std::int64_t total = 0;
   for (const at::Tensor& parameter : parameters) {
     total += parameter.numel();
   }
-  std::int64_t begin = total * index / DriftCheck::kWindows;
-  std::int64_t end = total * (index + 1) / DriftCheck::kWindows;
+  std::int64_t begin = total * index / DriftCheck::kSections;
+  std::int64_t end = total * (index + 1) / DriftCheck::kSections;
   std::vector<at::Tensor> pieces;
   for (const at::Tensor& parameter : parameters) {
     const std::int64_t first = std::max<std::int64_t>(begin, 0);
@@ -55,13 +54,13 @@ at::Tensor sum_of_bits(const at::Tensor& piece) {
 
 }  // namespace
 
-void DriftCheck::vote(StepSummary& summary) {
-  if (standing_ == Standing::Exempt) {
+void DriftCheck::summarize(StepSummary& summary) {
+  if (trust_ == Trust::Exempt) {
     return;
   }
   std::uint64_t hash = 0;
   at::Tensor on_device;
-  for (const at::Tensor& piece : pieces_of(snapshot_.parameters(), step_ % kWindows)) {
+  for (const at::Tensor& piece : section_of(snapshot_.parameters(), step_ % kSections)) {
     if (piece.is_cpu()) {
       hash = c10::hash_combine(hash, checksum(piece));
     } else {
@@ -80,41 +79,41 @@ void DriftCheck::vote(StepSummary& summary) {
     hash = c10::hash_combine(hash, checksum(pending_.front().second.host()));
   }
   const auto value = static_cast<std::int64_t>(hash % (std::uint64_t{1} << kChecksumBits));
-  summary.set(Total::Checksums, 1);
-  summary.set(Total::ChecksumSum, value);
-  summary.set(Total::ChecksumSquares, value * value);
+  summary.set(StepTotal::Checksums, 1);
+  summary.set(StepTotal::ChecksumSum, value);
+  summary.set(StepTotal::ChecksumSquares, value * value);
 }
 
 void DriftCheck::end_step(const StepSummary& result, bool is_running) {
   ++step_;
-  if (!is_running && standing_ == Standing::Sound && result.any(StepSummary::Claim::Running)) {
-    standing_ = Standing::HasJoined;
+  if (!is_running && trust_ == Trust::Full && result.any(RankFlag::Running)) {
+    trust_ = Trust::HasJoined;
   }
-  // Their variance is zero only if all are equal, and every rank comes to the same verdict.
-  const __int128 sum = result.total(Total::ChecksumSum);
+  // The variance of the checksums is zero only if all are equal, and every rank comes to the same
+  // verdict.
+  const __int128 sum = result.total(StepTotal::ChecksumSum);
   if (sum * sum !=
-      __int128{result.total(Total::Checksums)} * result.total(Total::ChecksumSquares)) {
+      __int128{result.total(StepTotal::Checksums)} * result.total(StepTotal::ChecksumSquares)) {
     find_the_difference(is_running);
   }
 }
 
 void DriftCheck::find_the_difference(bool is_running) {
   const GroupInfo& info = comm_.info();
-  std::vector<std::int64_t> own{
-      static_cast<std::int64_t>(is_running ? standing_ : Standing::Exempt)};
+  std::vector<std::int64_t> own{static_cast<std::int64_t>(is_running ? trust_ : Trust::Exempt)};
   for (const at::Tensor& parameter : snapshot_.parameters()) {
     own.push_back(is_checked(parameter) ? static_cast<std::int64_t>(checksum(parameter)) : 0);
   }
-  const at::Tensor all = at::empty({info.size(), std::ssize(own)}, at::kLong);
-  comm_.run(Operation::all_gather(info, all, at::tensor(own)), "the comparison of the models");
+  std::vector<std::vector<std::int64_t>> table;
+  comm_.run(kModelComparison,
+            [&](const CallScope& scope) { table = all_gather_values(scope, own); });
 
-  const auto table = all.accessor<std::int64_t, 2>();
   // The ranks that have the commonest value of a parameter, and the others.
-  const auto sides = [&](std::size_t parameter, Standing worst) {
+  const auto sides = [&](std::size_t parameter, Trust worst) {
     std::map<std::int64_t, std::vector<int>> holders;
     std::vector<int> odd;
     for (int rank = 0; rank < info.size(); ++rank) {
-      if (static_cast<Standing>(table[rank][0]) <= worst) {
+      if (static_cast<Trust>(table[rank][0]) <= worst) {
         holders[table[rank][parameter + 1]].push_back(odd.emplace_back(info.members[rank]));
       }
     }
@@ -127,7 +126,7 @@ void DriftCheck::find_the_difference(bool is_running) {
     std::erase_if(odd, [&](int rank) { return std::ranges::count(common, rank) > 0; });
     return std::pair(common, odd);
   };
-  for (const Standing worst : {Standing::Sound, Standing::HasJoined}) {
+  for (const Trust worst : {Trust::Full, Trust::HasJoined}) {
     for (std::size_t parameter = 0; parameter < snapshot_.parameters().size(); ++parameter) {
       const auto [common, odd] = sides(parameter, worst);
       if (odd.empty()) {
@@ -136,7 +135,7 @@ void DriftCheck::find_the_difference(bool is_running) {
       const std::string finding =
           text("The parameter ", snapshot_.name(parameter), " has drifted on ", rank_list(odd),
                ": it differs from that of ", rank_list(common));
-      if (worst == Standing::Sound) {
+      if (worst == Trust::Full) {
         comm_.job().fail(Fault::Mismatch,
                          finding +
                              ". Look for another learning rate or an edit on one rank, and "
@@ -146,7 +145,7 @@ void DriftCheck::find_the_difference(bool is_running) {
       warn(finding +
            ". A rank that joins misses updates of its optimizer's state; give it empty "
            "batches and use count_samples instead. It is no longer checked.");
-      standing_ = standing_ == Standing::HasJoined && is_running ? Standing::Exempt : standing_;
+      trust_ = trust_ == Trust::HasJoined && is_running ? Trust::Exempt : trust_;
       return;
     }
   }

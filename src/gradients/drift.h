@@ -10,11 +10,11 @@
 
 namespace isograd {
 
-/// Notices weights that differ between ranks. Each step's ballot has a checksum of the next window
-/// of the model, so a step reads little and sends nothing more.
+/// Notices weights that differ between ranks. Each step's summary has a checksum of the next
+/// section of the model, so a step reads little and sends nothing more.
 class DriftCheck {
  public:
-  static constexpr std::int64_t kWindows = 64;
+  static constexpr std::int64_t kSections = 64;
   /// A device's checksum is read this many steps later, when it is sure to have arrived.
   static constexpr std::size_t kDeviceDelay = 8;
 
@@ -23,20 +23,21 @@ class DriftCheck {
       : comm_(comm), snapshot_(snapshot) {}
 
   /// Local. For a rank that has not joined.
-  void vote(StepSummary& summary);
+  void summarize(StepSummary& summary);
   /// Collective if the checksums differ, and then fails the job. A difference only on ranks that
   /// have once joined gets a warning, since their optimizers have missed steps.
   void end_step(const StepSummary& result, bool is_running);
 
  private:
-  enum class Standing : std::uint8_t { Sound, HasJoined, Exempt };
+  /// How far a rank's weights are expected to equal the others'.
+  enum class Trust : std::uint8_t { Full, HasJoined, Exempt };
 
   void find_the_difference(bool is_running);
 
   Communicator& comm_;
   const ParameterSnapshot& snapshot_;
   std::int64_t step_ = 0;
-  Standing standing_ = Standing::Sound;
+  Trust trust_ = Trust::Full;
   /// The device's checksums that are on their way, by step.
   std::deque<std::pair<std::int64_t, HostCopy>> pending_;
 };

@@ -2,7 +2,10 @@
 
 #include "base/text.h"
 #include "comm/non_finite.h"
-#include "gradients/sharded_gradient.h"
+#include "compat/tensor.h"
+#include "device/tensors.h"
+#include "gradients/gradient_accessor.h"
+#include "job/job.h"
 
 namespace isograd {
 namespace {
@@ -12,8 +15,8 @@ bool is_finite(const at::Tensor& gradient) {
   if (gradient.is_sparse()) {
     return is_finite(gradient._values());
   }
-  if (gradient.layout() != at::kStrided || gradient.key_set().has(c10::DispatchKey::Python) ||
-      gradient._is_zerotensor()) {
+  if (gradient.layout() != at::kStrided || is_python_subclass(gradient) ||
+      is_zero_tensor(gradient)) {
     return true;
   }
   const at::Tensor dense = gradient.is_cpu() && gradient.is_non_overlapping_and_dense()
@@ -46,9 +49,8 @@ void FiniteCheck::end_step() {
   // The sum may have been that of an aborted step, which has left no gradient.
   for (std::size_t index = 0;
        !ranks.empty() && !has_warned_ && index < snapshot_.parameters().size(); ++index) {
-    const at::Tensor& gradient = snapshot_.parameters()[index].grad();
-    ShardedGradient* sharded = ShardedGradient::of(gradient);
-    if (gradient.defined() && !is_finite(sharded != nullptr ? sharded->own() : gradient)) {
+    const GradientAccessor gradient(snapshot_.parameters()[index]);
+    if (gradient.exists() && !is_finite(gradient.values())) {
       warn(ranks, index);
     }
   }

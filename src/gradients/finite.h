@@ -12,7 +12,8 @@ namespace isograd {
 /// Has all ranks print one warning about the first gradient that is not finite on some rank. Local.
 ///
 /// Reading every gradient would cost a fast step several percent. So in shared memory the reduction
-/// finds the rank, and its result then gives the parameter. Elsewhere each rank reads its own.
+/// finds the rank, and its result then gives the parameter. Elsewhere each rank reads its
+/// own gradients.
 class FiniteCheck {
  public:
   /// Both must outlive it.

@@ -12,35 +12,20 @@ constexpr std::size_t kUncachedBucketBytes = std::size_t{8} << 20;
 
 }  // namespace
 
-GradientStore::GradientStore(std::vector<at::Tensor> parameters, const Communicator& comm,
-                             Storage storage)
-    : comm_(comm), storage_(storage) {
-  for (at::Tensor& parameter : parameters) {
-    if (has_streams(parameter.device())) {
-      streams_.emplace(parameter.device());
-    } else if (is_lazy(parameter.device())) {
-      storage_ = Storage::Copies;
-    }
-    entries_.push_back({.parameter = std::move(parameter)});
-  }
-}
+GradientStore::GradientStore(BucketState& state)
+    : state_(state),
+      uses_views_(state.gradient_as_bucket_view &&
+                  std::ranges::none_of(state.parameters, is_lazy, &at::Tensor::device)),
+      created_(state.parameters.size()) {}
 
-void GradientStore::replan(const Plan& plan) {
+void GradientStore::follow_plan() {
   std::vector<Bucket> buckets;
-  for (const BucketPlan& wanted : plan.buckets) {
-    const std::optional<std::size_t> old = bucket_of(wanted.slots.front().parameter);
+  for (const BucketPlan& wanted : state_.plan.buckets) {
+    const std::optional<std::size_t> old = state_.gradients[wanted.slots.front().parameter].bucket;
     const bool unchanged = old && buckets_[*old].plan() == wanted;
-    buckets.push_back(unchanged ? std::move(buckets_[*old]) : Bucket(wanted, comm_));
-    for (std::size_t slot = 0; slot < wanted.slots.size(); ++slot) {
-      entries_[wanted.slots[slot].parameter].bucket = buckets.size() - 1;
-      entries_[wanted.slots[slot].parameter].slot = slot;
-    }
+    buckets.push_back(unchanged ? std::move(buckets_[*old]) : Bucket(wanted, *state_.comm));
   }
   buckets_ = std::move(buckets);
-}
-
-std::optional<std::size_t> GradientStore::bucket_of(std::size_t parameter) const {
-  return entries_[parameter].bucket;
 }
 
 void GradientStore::protect_held_gradients() {
@@ -54,60 +39,53 @@ void GradientStore::protect_held_gradients() {
   }
 }
 
-void GradientStore::note_created(std::size_t parameter) {
-  entries_[parameter].created = entries_[parameter].parameter.grad().getIntrusivePtr();
-}
-
 bool GradientStore::is_resident(std::size_t parameter) const {
-  const Entry& entry = entries_[parameter];
-  return entry.bucket &&
-         buckets_[*entry.bucket].holds(entry.slot, entry.parameter, entry.parameter.grad());
+  const BucketState::Gradient& place = state_.gradients[parameter];
+  const at::Tensor& tensor = state_.parameters[parameter];
+  return place.bucket && buckets_[*place.bucket].holds(place.slot, tensor, tensor.grad());
 }
 
 at::Tensor GradientStore::slot(std::size_t parameter) {
-  const Entry& entry = entries_[parameter];
-  return buckets_[entry.bucket.value()].view(entry.slot, entry.parameter);
+  const BucketState::Gradient& place = state_.gradients[parameter];
+  return buckets_[place.bucket.value()].view(place.slot, state_.parameters[parameter]);
 }
 
 void GradientStore::move_in(std::size_t parameter, CopyBatch& copies) {
-  Entry& entry = entries_[parameter];
-  at::Tensor& gradient = entry.parameter.mutable_grad();
+  const std::optional<std::size_t> bucket = state_.gradients[parameter].bucket;
+  at::Tensor& gradient = state_.parameters[parameter].mutable_grad();
   // A gradient with a graph of its own, or one that the user assigned, must stay what it is.
-  if (storage_ == Storage::Copies || !entry.bucket || !gradient.defined() ||
-      gradient.layout() != at::kStrided || gradient.requires_grad() ||
-      gradient.dtype() != entry.parameter.dtype() || is_resident(parameter)) {
+  if (!uses_views_ || !bucket || !gradient.defined() || gradient.layout() != at::kStrided ||
+      gradient.requires_grad() || gradient.dtype() != state_.parameters[parameter].dtype() ||
+      is_resident(parameter)) {
     return;
   }
   if (Bucket::is_view(gradient)) {
     const at::Tensor view = slot(parameter);
     copies.add(view, gradient);
     gradient.set_data(view);
-  } else if (gradient.unsafeGetTensorImpl() == entry.created._unsafe_get_target()) {
+  } else if (created_[parameter].refers_to(gradient)) {
     at::Tensor view = slot(parameter);
-    const bool large = buckets_[*entry.bucket].flat().nbytes() >= kUncachedBucketBytes;
+    const bool large = buckets_[*bucket].flat().nbytes() >= kUncachedBucketBytes;
     copies.add(view, gradient, large ? NextRead::Late : NextRead::Soon);
     gradient = std::move(view);
-    entry.created.reset();
+    created_[parameter] = WeakTensor();
   }
 }
 
-void GradientStore::note_stream(std::size_t parameter) {
-  if (streams_ && !entries_[parameter].parameter.is_cpu()) {
-    streams_->add();
+void GradientStore::on_arrival(std::size_t parameter, bool is_new) {
+  if (is_new) {
+    created_[parameter] = WeakTensor(state_.parameters[parameter].grad());
+  }
+  // On the CPU at once: the gradient is still in cache, and the next one can reuse its memory.
+  if (state_.parameters[parameter].is_cpu()) {
+    CopyBatch immediate;
+    move_in(parameter, immediate);
   }
 }
 
-void GradientStore::note_arrival(std::size_t parameter) {
-  note_stream(parameter);
-  if (entries_[parameter].parameter.is_cpu()) {
-    // Now, while it is in cache, and so that the next gradient can reuse its memory.
-    CopyBatch at_once;
-    move_in(parameter, at_once);
-  }
-}
-
-void GradientStore::note_filled(std::size_t bucket) {
-  if (storage_ == Storage::Copies || !has_streams(buckets_[bucket].plan().device)) {
+// On an accelerator a bucket's gradients move together, in one multi-tensor kernel.
+void GradientStore::on_bucket_full(std::size_t bucket) {
+  if (!uses_views_ || !has_streams(buckets_[bucket].plan().device)) {
     return;
   }
   acquire(bucket);
@@ -118,65 +96,53 @@ void GradientStore::note_filled(std::size_t bucket) {
   copies.finish();
 }
 
-void GradientStore::record_uses(Bucket& bucket) {
-  for (const c10::Stream stream : streams_->streams()) {
+void GradientStore::record_streams(Bucket& bucket) {
+  for (const c10::Stream stream : state_.streams->streams()) {
     record_stream(bucket.flat(), stream);
   }
 }
 
 void GradientStore::acquire(std::size_t bucket) {
-  if (!has_streams(buckets_[bucket].plan().device) || !streams_->join()) {
-    return;
-  }
-  record_uses(buckets_[bucket]);
-  const c10::Stream stream = current_stream(streams_->device());
-  for (const BucketPlan::Slot& slot : buckets_[bucket].plan().slots) {
-    record_stream(entries_[slot.parameter].parameter.grad(), stream);
+  if (has_streams(buckets_[bucket].plan().device) && state_.streams->join()) {
+    record_streams(buckets_[bucket]);
+    for (const BucketPlan::Slot& slot : buckets_[bucket].plan().slots) {
+      record_stream(state_.parameters[slot.parameter].grad());
+    }
   }
 }
 
 void GradientStore::acquire_all() {
-  if (!streams_ || !streams_->join()) {
+  if (!state_.streams || !state_.streams->join()) {
     return;
   }
   for (Bucket& bucket : buckets_) {
-    if (has_streams(bucket.plan().device)) {
-      record_uses(bucket);
+    if (has_streams(bucket.plan().device) && !bucket.plan().sharded) {
+      record_streams(bucket);
     }
   }
-  const c10::Stream stream = current_stream(streams_->device());
-  for (const Entry& entry : entries_) {
-    record_stream(entry.parameter.grad(), stream);
-  }
-}
-
-void GradientStore::hand_over() {
-  if (streams_) {
-    streams_->narrow();
+  for (const at::Tensor& parameter : state_.parameters) {
+    record_stream(parameter.grad());
   }
 }
 
 void GradientStore::pack(std::size_t bucket, Filter chosen) {
   const BucketPlan& plan = buckets_[bucket].plan();
   if (is_lazy(plan.device)) {
-    std::vector<at::Tensor> values;
-    values.reserve(plan.slots.size());
-    for (const auto& [parameter, offset, count] : plan.slots) {
-      values.push_back(chosen(parameter) ? entries_[parameter].parameter.grad() : at::Tensor());
-    }
-    buckets_[bucket].assemble(values);
+    buckets_[bucket].assemble(c10::fmap(plan.slots, [&](const BucketPlan::Slot& slot) {
+      return chosen(slot.parameter) ? state_.parameters[slot.parameter].grad() : at::Tensor();
+    }));
     return;
   }
   CopyBatch copies;
   std::vector<at::Tensor> blanks;
   for (const auto& [parameter, offset, count] : plan.slots) {
-    if (!chosen(parameter) || !entries_[parameter].parameter.grad().defined()) {
+    if (!chosen(parameter) || !state_.parameters[parameter].grad().defined()) {
       blanks.push_back(slot(parameter));
       continue;
     }
     move_in(parameter, copies);
     if (!is_resident(parameter)) {
-      copies.add(slot(parameter), entries_[parameter].parameter.grad());
+      copies.add(slot(parameter), state_.parameters[parameter].grad());
     }
   }
   copies.finish();
@@ -191,10 +157,10 @@ void GradientStore::unpack(std::size_t bucket, Filter chosen) {
     if (!chosen(parameter)) {
       continue;
     }
-    at::Tensor& gradient = entries_[parameter].parameter.mutable_grad();
-    entries_[parameter].created.reset();
+    at::Tensor& gradient = state_.parameters[parameter].mutable_grad();
+    created_[parameter] = WeakTensor();
     if (!gradient.defined() || gradient.layout() != at::kStrided) {
-      gradient = storage_ == Storage::Copies ? slot(parameter).clone() : slot(parameter);
+      gradient = uses_views_ ? slot(parameter) : slot(parameter).clone();
     } else if (!is_resident(parameter)) {
       copies.add(gradient, slot(parameter));
     }

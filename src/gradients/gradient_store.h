@@ -3,51 +3,40 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
-#include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "device/streams.h"
+#include "compat/tensor.h"
 #include "device/tensors.h"
-#include "gradients/bucket.h"
+#include "gradients/strategy.h"
 
 namespace isograd {
 
-/// Moves gradients between the parameters' `.grad` and their buckets. Local.
+/// Owns the memory of the buckets that are all-reduced, and moves gradients between the parameters'
+/// `.grad` and those buckets. A gradient is resident if `.grad` is a view of its slot. Local.
 ///
-/// It works on the current stream, which `acquire` puts behind the others that had a part in the
-/// step.
+/// It works on the current stream, which `acquire` makes wait for the others of the step.
 class GradientStore {
  public:
-  enum class Storage : std::uint8_t { BucketViews, Copies };
   /// Chooses parameters by their index.
   using Filter = c10::function_ref<bool(std::size_t)>;
 
-  /// Starts with no buckets.
-  GradientStore(std::vector<at::Tensor> parameters, const Communicator& comm, Storage storage);
+  explicit GradientStore(BucketState& state);
 
-  /// Buckets that the old plan had too keep their memory.
-  void replan(const Plan& plan);
-  [[nodiscard]] std::vector<Bucket>& buckets() { return buckets_; }
-  [[nodiscard]] std::optional<std::size_t> bucket_of(std::size_t parameter) const;
+  /// For a new plan, while the gradients still have their old places. A bucket that the old plan
+  /// had too keeps its memory.
+  void follow_plan();
+  [[nodiscard]] Bucket& bucket(std::size_t index) { return buckets_[index]; }
 
   /// Gives new memory to each bucket with a cleared gradient that user code still holds.
   void protect_held_gradients();
-  /// Says that autograd has just made the parameter's gradient, so nobody relies on its identity.
-  void note_created(std::size_t parameter);
-  /// Says that autograd has added to the gradient, on the current stream.
-  void note_stream(std::size_t parameter);
-  /// The same, for a gradient that may move into its bucket.
-  void note_arrival(std::size_t parameter);
-  /// Says that the pass has reached all of the bucket's parameters.
-  void note_filled(std::size_t bucket);
+  /// Autograd has added to the gradient. If it `is_new`, nobody relies on its identity yet.
+  void on_arrival(std::size_t parameter, bool is_new);
+  void on_bucket_full(std::size_t bucket);
 
   /// Makes the bucket and its parameters' gradients safe to use on the current stream.
   void acquire(std::size_t bucket);
   /// The same for all buckets and gradients.
   void acquire_all();
-  /// Says that the current stream, which has acquired all, is the one that the user goes on with.
-  void hand_over();
 
   /// Puts the chosen gradients in their slots. The other slots get zeros, as do those of parameters
   /// with no gradient.
@@ -56,29 +45,18 @@ class GradientStore {
   void unpack(std::size_t bucket, Filter chosen);
   /// A tensor on the parameter's slot.
   at::Tensor slot(std::size_t parameter);
-  /// Whether the gradient lives in its slot.
   [[nodiscard]] bool is_resident(std::size_t parameter) const;
 
  private:
-  struct Entry {
-    at::Tensor parameter;
-    std::optional<std::size_t> bucket;
-    std::size_t slot = 0;
-    /// Weak, so that its address cannot go to another tensor.
-    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> created{
-        at::Tensor().getIntrusivePtr()};
-  };
-
-  /// Makes the gradient a view of its bucket, if it has one and that cannot be noticed.
+  /// Makes the gradient resident, if it has a slot and user code cannot notice.
   void move_in(std::size_t parameter, CopyBatch& copies);
-  void record_uses(Bucket& bucket);
+  void record_streams(Bucket& bucket);
 
-  const Communicator& comm_;
-  Storage storage_;
-  std::vector<Entry> entries_;
+  BucketState& state_;
+  bool uses_views_;
   std::vector<Bucket> buckets_;
-  /// Set if a parameter is on an accelerator.
-  std::optional<StreamSet> streams_;
+  /// For each parameter, the gradient that autograd has made in this step, if it has made one.
+  std::vector<WeakTensor> created_;
 };
 
 }  // namespace isograd

@@ -14,7 +14,7 @@ namespace isograd {
 ParameterSnapshot::ParameterSnapshot(const Model& model) {
   const std::vector<at::Tensor> listed = model.tensors().parameters;
   const std::vector<std::string> names = model.names().parameters;
-  std::unordered_set<const c10::TensorImpl*> seen;
+  std::unordered_set<TensorId> seen;
   for (std::size_t i = 0; i < listed.size(); ++i) {
     const at::Tensor& tensor = listed[i];
     if (!is_sealed(tensor)) {
@@ -29,9 +29,9 @@ ParameterSnapshot::ParameterSnapshot(const Model& model) {
                             ", and an earlier one on ", device_, ". Give each rank one device."));
     }
     device_ = tensor.is_cpu() ? device_ : tensor.device();
-    listings_.push_back({tensor.unsafeGetTensorImpl(), tensor.scalar_type(), tensor.device(),
+    listings_.push_back({id_of(tensor), tensor.scalar_type(), tensor.device(),
                          c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())});
-    if (seen.insert(tensor.unsafeGetTensorImpl()).second) {
+    if (seen.insert(id_of(tensor)).second) {
       parameters_.push_back(tensor);
       names_.push_back(names[i]);
     }
@@ -40,7 +40,7 @@ ParameterSnapshot::ParameterSnapshot(const Model& model) {
 
 bool ParameterSnapshot::matches(const std::vector<at::Tensor>& listed) const {
   return std::ranges::equal(listings_, listed, [](const Listing& then, const at::Tensor& now) {
-    return then.tensor == now.unsafeGetTensorImpl() && then.dtype == now.scalar_type() &&
+    return then.tensor == id_of(now) && then.dtype == now.scalar_type() &&
            then.device == now.device() && now.sizes().equals(then.sizes) &&
            now.strides().equals(then.strides);
   });

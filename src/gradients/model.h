@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "compat/tensor.h"
+
 namespace isograd {
 
 template <typename T>
@@ -39,7 +41,7 @@ class ParameterSnapshot {
 
  private:
   struct Listing {
-    const c10::TensorImpl* tensor;
+    TensorId tensor;
     at::ScalarType dtype;
     c10::Device device;
     c10::DimVector sizes;

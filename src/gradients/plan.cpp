@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <list>
+#include <utility>
 
 namespace isograd {
 namespace {
 
 constexpr std::int64_t kAlignment = 64;
+/// A single miss may be a parameter that was frozen for a while.
+constexpr int kMostMisses = 2;
 
-/// Appends the buckets of one kind of entry, in the order in which they become full.
+/// Appends the buckets of the regular or of the irregular entries, in the order in which they
+/// become full.
 void fill(std::vector<BucketPlan>& out, std::span<const PlanEntry> entries, bool regular,
           std::int64_t bucket_bytes) {
   std::list<BucketPlan> buckets;
@@ -19,11 +23,12 @@ void fill(std::vector<BucketPlan>& out, std::span<const PlanEntry> entries, bool
     const auto element_bytes = static_cast<std::int64_t>(c10::elementSize(entry.dtype));
     const std::int64_t unit = kAlignment / element_bytes;
     const auto open = std::find_if(buckets.rbegin(), buckets.rend(), [&](const BucketPlan& bucket) {
-      return bucket.dtype == entry.dtype && bucket.device == entry.device;
+      return bucket.dtype == entry.dtype && bucket.device == entry.device &&
+             bucket.sharded == entry.sharded;
     });
     std::int64_t offset = open == buckets.rend() ? 0 : (open->count + unit - 1) / unit * unit;
     if (open == buckets.rend() || (offset + entry.count) * element_bytes > bucket_bytes) {
-      buckets.push_back({.dtype = entry.dtype, .device = entry.device});
+      buckets.push_back({.dtype = entry.dtype, .device = entry.device, .sharded = entry.sharded});
       offset = 0;
     } else {
       buckets.splice(buckets.end(), buckets, std::prev(open.base()));
@@ -45,6 +50,63 @@ Plan make_plan(std::span<const PlanEntry> entries, std::int64_t bucket_bytes) {
   }
   fill(plan.buckets, entries, /*regular=*/false, bucket_bytes);
   return plan;
+}
+
+BucketPlanner::BucketPlanner(std::vector<PlanEntry> parameters, std::int64_t bucket_bytes)
+    : entries_(std::move(parameters)), bucket_bytes_(bucket_bytes) {
+  for (PlanEntry& entry : entries_) {
+    histories_.push_back({.may_be_early = std::exchange(entry.regular, false)});
+  }
+}
+
+void BucketPlanner::guess(std::size_t parameter) {
+  entries_[parameter].regular = histories_[parameter].may_be_early;
+  histories_[parameter].has_slot = true;
+  histories_[parameter].position = std::ssize(entries_) - 1 - static_cast<std::int64_t>(parameter);
+}
+
+void BucketPlanner::forbid_early_buckets() {
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    entries_[index].regular = histories_[index].may_be_early = false;
+  }
+}
+
+bool BucketPlanner::observe(c10::function_ref<Usage(std::size_t)> usage,
+                            c10::function_ref<std::vector<std::int32_t>()> arrival_order) {
+  bool any_used = false;
+  bool any_new = false;
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    const bool used = usage(index) != Usage::Unused;
+    any_used |= used;
+    any_new |= used && !histories_[index].has_been_used;
+  }
+  const std::vector<std::int32_t> order = any_new ? arrival_order() : std::vector<std::int32_t>();
+  bool changed = any_new;
+  // A step without gradients says nothing about the usual ones.
+  for (std::size_t index = 0; any_used && index < entries_.size(); ++index) {
+    History& history = histories_[index];
+    const Usage now = usage(index);
+    // An all-reduce's bucket owns memory, which it keeps if new parameters go after the old ones.
+    if (any_new && now != Usage::Unused && (entries_[index].sharded || !history.has_been_used)) {
+      history.position = order[index] + (entries_[index].sharded ? 0 : end_position_);
+      history.has_slot = history.has_been_used = true;
+    }
+    history.misses += entries_[index].regular && now != Usage::Regular ? 1 : 0;
+    const bool regular =
+        history.may_be_early && now == Usage::Regular && history.misses < kMostMisses;
+    changed |= std::exchange(entries_[index].regular, regular) != regular;
+  }
+  end_position_ += any_new ? std::ssize(entries_) : 0;
+  return changed;
+}
+
+Plan BucketPlanner::plan() const {
+  std::vector<PlanEntry> entries = entries_;
+  std::erase_if(entries,
+                [&](const PlanEntry& each) { return !histories_[each.parameter].has_slot; });
+  std::ranges::stable_sort(
+      entries, {}, [&](const PlanEntry& each) { return histories_[each.parameter].position; });
+  return make_plan(entries, bucket_bytes_);
 }
 
 }  // namespace isograd

@@ -5,17 +5,16 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
+#include <vector>
 
-#include "comm/communicator.h"
 #include "compat/gradient_hooks.h"
-#include "gradients/backward.h"
+#include "gradients/bucket_scheduler.h"
 #include "gradients/drift.h"
 #include "gradients/finite.h"
-#include "gradients/flows.h"
 #include "gradients/model.h"
-#include "gradients/sharding.h"
+#include "gradients/param_layout.h"
+#include "gradients/step.h"
 #include "gradients/weighting.h"
 
 namespace isograd {
@@ -24,17 +23,27 @@ struct ReducerOptions : DataParallelOptions {
   /// Whether the ranks start from rank 0's values.
   bool share_initial_parameters = true;
   bool share_initial_buffers = true;
-  /// Null for a model whose gradients are all whole.
-  std::shared_ptr<Sharding> sharding;
+  /// The gradients of these sharded optimizers' parameters are sharded as their state is.
+  std::vector<std::shared_ptr<const Optimizer>> optimizers;
   Rethrow rethrow = nullptr;
-  /// Whether only `end_step` ends a step, even one with a pass that threw. The last pass, which is
-  /// the one outside `no_sync`, then only starts buckets.
-  bool is_driven = false;
+  std::shared_ptr<Step> step = Step::automatic();
 };
 
-/// Keeps the gradients of a model's replicas equal. It follows the backward passes, decides which
-/// of them end a step, and holds the closing exchange. One thread at a time.
-class Reducer final : GradientListener, public BackwardListener {
+/// Something else that makes collective calls during backward. It decides when buckets are sent,
+/// with `Reducer::send_buckets`, so that all ranks launch both kinds of call in one order.
+class BucketGate {
+ public:
+  virtual ~BucketGate() = default;
+  /// Collective, at the end of every pass. Throws a `StepAbortedError` if another rank's threw.
+  virtual void end_pass() = 0;
+  /// Takes the place of `end_pass`, or follows one that threw. Does not block.
+  virtual void abort_pass() = 0;
+};
+
+/// Reduces one model's gradients over a group: what each data-parallel wrapper is made of. It hooks
+/// the parameters, passes their gradients to a `BucketScheduler`, and does the work of its `Step`'s
+/// transitions. One thread at a time.
+class Reducer final : GradientListener, public StepParticipant {
   struct Key {};
 
  public:
@@ -47,32 +56,33 @@ class Reducer final : GradientListener, public BackwardListener {
                                          const ReducerOptions& options);
   Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
           const ReducerOptions& options);
+  /// The communicator of the oldest reducer that has `parameter`, which this connects, or null.
+  static std::shared_ptr<Communicator> comm_of(const at::Tensor& parameter);
 
   /// Collective. Compares the ranks' models, and shares the initial state. The first backward pass
   /// calls it if nothing else has.
   void connect();
+  /// Collective over the new group only, so the old one may have failed. Drops the step in progress
+  /// and connects again. A sharded model is not rebound, but rebuilt with a new optimizer.
+  void rebind(Parent parent);
+  /// Throws a `UsageError` if a newer reducer has taken the model over.
+  void check_not_retired() const;
 
-  /// Whether passes that start now end a step. Returns the former value.
-  bool set_sync(bool sync) { return std::exchange(sync_, sync); }
-  [[nodiscard]] bool sync() const { return sync_; }
   /// As `DataParallel::count_samples`.
   void count_samples(std::int64_t count);
   void set_mean(Mean mean) { weighting_.set_mean(mean); }
   void set_bucket_hook(BucketHook hook);
-  /// Runs `action`, if it is not null, at the end of each pass that ends a step. It may launch a
-  /// collective on the device, which buckets then follow.
+  /// Runs `action`, if it is not null, at the end of each sync pass. It may launch a collective on
+  /// the device, which the buckets then follow.
   void set_before_step(std::function<void()> action) { before_step_ = std::move(action); }
+  /// Has a pass that reaches `output`, which needs a `grad_fn`, take part in the step even if it
+  /// reaches no parameter. A pass that reaches only `Local` outputs ends no step.
+  void track(const at::Tensor& output, PassKind kind);
 
-  enum class Forward : std::uint8_t { Synchronised, Local };
-  /// Has a pass that reaches `output`, which needs a `grad_fn`, take part even if it reaches no
-  /// parameter. A pass that reaches only `Local` outputs ends no step.
-  void track(const at::Tensor& output, Forward forward);
-
-  /// Collective. Ends a step that is driven, or whose passes all ran under `no_sync`.
+  /// Collective. Commits a step whose passes all ran under `no_sync`.
   void end_step();
   /// Collective. Gives all ranks the buffers of rank 0.
   void share_buffers();
-
   /// Collective. Takes part in the other ranks' next step without a backward pass, and gets their
   /// gradients. Returns false instead if no rank has a step left.
   bool shadow_step();
@@ -80,46 +90,49 @@ class Reducer final : GradientListener, public BackwardListener {
   /// of one that ran to the end, and clears the gradients of the others.
   void end_join(bool ran_to_the_end);
 
-  enum class Pass : std::uint8_t { Running, Ended };
-  /// As `Flows::ready` and `Flows::send_agreed`, for `Sharding::gathers`.
-  std::int64_t ready_buckets(Pass pass);
-  void send_buckets(std::size_t count);
+  void set_gate(std::shared_ptr<BucketGate> gate) { gate_ = std::move(gate); }
+  /// For the gate. How many buckets, from the first on, this rank has sent or could send now.
+  enum class Progress : std::uint8_t { MidPass, EndOfPass };
+  std::size_t ready_buckets(Progress progress);
+  /// For the gate. Collective. Sends the buckets before `end` that have not been sent.
+  void send_buckets(std::size_t end);
 
   [[nodiscard]] const Communicator& comm();
+  [[nodiscard]] const std::shared_ptr<Step>& step() const { return options_.step; }
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return snapshot_.parameters(); }
-  [[nodiscard]] bool is_sharded() const { return options_.sharding != nullptr; }
+  [[nodiscard]] bool is_sharded() const { return !options_.optimizers.empty(); }
+  /// From the layout: how the parameter's gradient is sharded, if it is.
+  [[nodiscard]] std::optional<ShardSpec> gradient_shards(const at::Tensor& parameter) const;
   /// Whether communication runs beside the computation. Needs `connect`.
   [[nodiscard]] bool overlaps() const;
-  [[nodiscard]] Rethrow rethrow() const { return options_.rethrow; }
-  /// The communicator of the reducer that has `parameter`, which this connects. Null if none has
-  /// it.
-  static std::shared_ptr<Communicator> comm_of(const at::Tensor& parameter);
 
  private:
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
   void after_gradient(std::size_t parameter) override;
-  void finish_backward() override;
-  void abort_backward(Clearing clearing) noexcept override;
 
-  void take_over();
-  [[nodiscard]] bool gathers() const { return options_.sharding && options_.sharding->gathers(); }
-  void check_not_retired() const;
-  void start_flow();
+  void prepare() override;
+  void begin_pass() override;
+  void begin_sync(Attendance attendance) override;
+  void end_pass() override;
+  bool commit(Attendance attendance) override;
+  void announce_abort() noexcept override;
+  void discard(Clearing clearing) override;
+  [[nodiscard]] bool trains_on_device() const override;
+
+  void retire_older_reducers();
+  /// Hooks the snapshot's parameters, and enters this reducer in their layouts.
+  void attach();
+  void add_layout_entries();
+  bool shards_have_changed();
+  void make_scheduler();
   void broadcast(const std::vector<at::Tensor>& tensors, int root);
-  void end_pass();
-  /// As `close`.
-  bool step_without_a_pass();
-  void enter_pass(Forward forward);
-  void inspect_model();
-  [[nodiscard]] GradientFlow::Pace pace() const;
-  [[nodiscard]] StepSummary blank_summary(std::size_t parameters) const;
-  StepSummary exchange();
-  /// Returns whether any rank was running.
-  bool close();
-  void refuse_bad_step(const StepSummary& result) const;
-  void adopt_changed_model(const StepSummary& result);
-  void broadcast_buffers(const StepSummary& result);
-  void drop_step(Clearing clearing = Clearing::Now);
+
+  void enter_pass(PassKind kind);
+  [[nodiscard]] SendTiming send_timing() const;
+  [[nodiscard]] StepSummary summary_of_rank(Attendance attendance, std::size_t parameters) const;
+  StepSummary exchange_summaries(Attendance attendance);
+  void adopt_changed_model(const StepSummary& summary);
+  void broadcast_buffers(const StepSummary& summary);
 
   /// Not `enable_shared_from_this`, with which pybind11 would ignore the binding's own deleter.
   std::weak_ptr<Reducer> self_;
@@ -128,28 +141,24 @@ class Reducer final : GradientListener, public BackwardListener {
   const ReducerOptions options_;
   ParameterSnapshot snapshot_;
   Parent parent_;
-  /// This and `flow_` are set by `connect`.
+  std::shared_ptr<BucketGate> gate_;
+
+  // These belong to the group. `connect` sets them, the scheduler last.
   std::shared_ptr<Communicator> comm_;
   bool cpu_overlap_pays_ = false;
-  std::optional<Flows> flow_;
-  /// Of the sharding that `flow_` follows.
-  std::uint64_t edition_ = 0;
-  std::optional<GradientHooks> hooks_;
-  std::optional<Enrolment> enrolment_;
-  Weighting weighting_;
-  /// Set by `connect`, unless the check is off or there is one rank.
   std::optional<DriftCheck> drift_;
   std::optional<FiniteCheck> finite_;
+  std::optional<BucketScheduler> scheduler_;
+
+  std::vector<LayoutEntry> layout_entries_;
+  /// The `layout_revision` at which the scheduler's shards were last compared with the layouts.
+  std::uint64_t layout_revision_ = 0;
+  std::optional<GradientHooks> hooks_;
+  Weighting weighting_;
   BucketHook bucket_hook_;
   std::function<void()> before_step_;
-  bool sync_ = true;
   bool counts_samples_ = false;
-
-  /// For the pass in progress, whose hooks autograd may run on several threads.
-  std::recursive_mutex mutex_;
-  bool in_pass_ = false;
-  /// Whether this rank still has batches of its own.
-  bool running_ = true;
+  /// The buffers that the commit will broadcast.
   std::vector<at::Tensor> buffers_;
 };
 

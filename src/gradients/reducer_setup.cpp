@@ -1,17 +1,20 @@
-// How a reducer takes a model over and meets its peers. reducer.cpp has the steps.
+// How a reducer takes a model over and meets its peers. reducer.cpp has its work in a step.
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 #include <isograd/error.h>
 
 #include <algorithm>
+#include <set>
 #include <unordered_set>
 
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "compat/autograd_threads.h"
+#include "compat/tensor.h"
 #include "gradients/reducer.h"
 #include "gradients/replicas.h"
+#include "job/job.h"
 
 namespace isograd {
 namespace {
@@ -31,7 +34,7 @@ std::string describe(const ReducerOptions& options) {
               " broadcast_buffers=", options.broadcast_buffers,
               " overlap=", options.overlap ? text(std::boolalpha, *options.overlap) : "automatic",
               " check_drift=", options.check_drift, " check_finite=", options.check_finite,
-              options.sharding ? " with sharded gradients" : "",
+              options.optimizers.empty() ? "" : " with sharded gradients",
               options.share_initial_parameters ? "" : " init_sync=false",
               options.share_initial_buffers ? "" : " and unshared initial buffers");
 }
@@ -52,40 +55,39 @@ std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent pa
   auto reducer = std::make_shared<Reducer>(Key(), std::move(model), std::move(parent), options);
   note_training_thread();
   reducer->self_ = reducer;
-  reducer->take_over();
-  reducer->enrolment_.emplace(reducer);
-  reducer->hooks_.emplace(reducer->snapshot_.parameters(),
-                          static_cast<GradientListener&>(*reducer));
+  reducer->retire_older_reducers();
+  reducer->step()->add(reducer);
+  reducer->attach();
   return reducer;
 }
 
 Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
                  const ReducerOptions& options)
-    : model_(std::move(model)),
+    : StepParticipant(options.rethrow),
+      model_(std::move(model)),
       options_(checked(options)),
       snapshot_(*model_),
       parent_(std::move(parent)) {}
 
-void Reducer::take_over() {
-  std::unordered_set<const c10::TensorImpl*> own;
-  for (const at::Tensor& parameter : snapshot_.parameters()) {
-    own.insert(parameter.unsafeGetTensorImpl());
+void Reducer::retire_older_reducers() {
+  std::unordered_set<TensorId> own;
+  std::set<std::shared_ptr<Reducer>> others;
+  for (const at::Tensor& parameter : parameters()) {
+    own.insert(id_of(parameter));
+    for (const std::weak_ptr<Reducer>& other : layout_of(parameter).reducers) {
+      others.insert(other.lock());
+    }
   }
-  const auto is_own = [&](const at::Tensor& tensor) {
-    return own.contains(tensor.unsafeGetTensorImpl());
-  };
+  others.erase(nullptr);
+  const auto is_own = [&](const at::Tensor& tensor) { return own.contains(id_of(tensor)); };
   // Models may share frozen weights, as a generator and its critic may share an embedding.
   const auto is_contested = [&](const at::Tensor& tensor) {
     return tensor.requires_grad() && is_own(tensor);
   };
   std::vector<std::shared_ptr<Reducer>> replaced;
-  for (const auto& listener : Enrolment::listeners()) {
-    const auto other = std::dynamic_pointer_cast<Reducer>(listener);
-    if (!other) {
-      continue;
-    }
-    const std::vector<at::Tensor>& theirs = other->snapshot_.parameters();
-    if (!theirs.empty() && std::ranges::all_of(theirs, is_own)) {
+  for (const std::shared_ptr<Reducer>& other : others) {
+    const std::vector<at::Tensor>& theirs = other->parameters();
+    if (std::ranges::all_of(theirs, is_own)) {
       replaced.push_back(other);
     } else if (const auto shared = std::ranges::find_if(theirs, is_contested);
                shared != theirs.end()) {
@@ -94,35 +96,61 @@ void Reducer::take_over() {
                             ". Destroy that wrapper first, or wrap one module that holds both."));
     }
   }
-  for (const auto& other : replaced) {
+  for (const std::shared_ptr<Reducer>& other : replaced) {
     other->hooks_.reset();
-    other->enrolment_.reset();
+    other->layout_entries_.clear();
+    Step::retire(*other);
   }
 }
 
 void Reducer::check_not_retired() const {
-  if (!enrolment_) {
+  if (phase() == StepPhase::Retired) {
     throw UsageError("This model has been wrapped again. Use the newer wrapper.");
   }
 }
 
+void Reducer::attach() {
+  hooks_.emplace(parameters(), static_cast<GradientListener&>(*this));
+  add_layout_entries();
+}
+
+void Reducer::add_layout_entries() {
+  layout_entries_ = c10::fmap(parameters(), [&](const at::Tensor& parameter) {
+    return add_to_layout(parameter, {.replicas = comm_, .reducers = {self_}});
+  });
+}
+
+std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
+  for (const std::weak_ptr<Reducer>& each : layout_of(parameter).reducers) {
+    if (const auto reducer = each.lock()) {
+      reducer->connect();
+      return reducer->comm_;
+    }
+  }
+  return nullptr;
+}
+
 void Reducer::connect() {
-  if (flow_) {
+  if (scheduler_) {
     return;
   }
-  comm_ = parent_()->duplicate();
+  const std::shared_ptr<Communicator> parent = parent_();
+  comm_ = parent->duplicate();
   weighting_.set_ranks(comm_->info().size());
+  if (!parameters().empty() && layout_of(parameters().front()).partial_over == parent) {
+    weighting_.set_mean(Mean::None);
+  }
   std::vector<std::string> lines = describe_parameters(snapshot_);
   if (options_.broadcast_buffers || options_.share_initial_buffers) {
     std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
   }
-  comm_->run("the comparison of the models", [&](const CallScope& scope) {
+  comm_->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, {describe(options_)}, kSameModel);
     require_equal(scope, lines, kSameModel);
     cpu_overlap_pays_ = overlap_pays(scope, *comm_);
   });
   if (options_.share_initial_parameters) {
-    broadcast(snapshot_.parameters(), 0);
+    broadcast(parameters(), 0);
   }
   if (options_.share_initial_buffers) {
     broadcast(model_->tensors().buffers, 0);
@@ -138,25 +166,33 @@ void Reducer::connect() {
   if (options_.check_finite && comm_->info().size() > 1) {
     finite_.emplace(*comm_, snapshot_);
   }
-  start_flow();
+  if (phase() != StepPhase::Retired) {
+    add_layout_entries();
+  }
+  make_scheduler();
   parent_ = nullptr;
+}
+
+void Reducer::rebind(Parent parent) {
+  const std::scoped_lock lock(mutex_);
+  check_not_retired();
+  if (is_sharded()) {
+    throw UsageError("A sharded model cannot change its group. Make a new optimizer and wrapper.");
+  }
+  Step::discard(*this);
+  scheduler_.reset();
+  drift_.reset();
+  finite_.reset();
+  snapshot_ = ParameterSnapshot(*model_);
+  comm_.reset();
+  attach();
+  parent_ = std::move(parent);
+  connect();
 }
 
 const Communicator& Reducer::comm() {
   connect();
   return *comm_;
-}
-
-std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
-  const auto is_it = [&](const at::Tensor& other) { return other.is_same(parameter); };
-  for (const auto& listener : Enrolment::listeners()) {
-    if (const auto reducer = std::dynamic_pointer_cast<Reducer>(listener);
-        reducer && std::ranges::any_of(reducer->snapshot_.parameters(), is_it)) {
-      reducer->connect();
-      return reducer->comm_;
-    }
-  }
-  return nullptr;
 }
 
 bool Reducer::overlaps() const {
@@ -166,22 +202,51 @@ bool Reducer::overlaps() const {
   return options_.overlap.value_or(pays) && !is_lazy(device);
 }
 
-void Reducer::start_flow() {
-  using Storage = GradientStore::Storage;
-  std::vector<std::optional<ShardSpec>> specs(snapshot_.parameters().size());
-  if (const auto& sharding = options_.sharding) {
-    edition_ = sharding->edition();
-    std::ranges::transform(snapshot_.parameters(), specs.begin(),
-                           [&](const at::Tensor& tensor) { return sharding->spec_of(tensor); });
+std::optional<ShardSpec> Reducer::gradient_shards(const at::Tensor& parameter) const {
+  const ParamLayout layout = layout_of(parameter);
+  for (const auto& optimizer : options_.optimizers) {
+    if (const FlatShards* shards = layout.state_of(optimizer.get())) {
+      return shards->spec;
+    }
   }
-  flow_.emplace(
-      snapshot_.parameters(), specs, comm_,
-      GradientFlow::Options{
-          .bucket_bytes = options_.bucket_bytes,
-          .overlap = overlaps(),
-          .storage = options_.gradient_as_bucket_view ? Storage::BucketViews : Storage::Copies});
-  if (bucket_hook_) {
-    flow_->set_hook(bucket_hook_);
+  return std::nullopt;
+}
+
+bool Reducer::shards_have_changed() {
+  const std::uint64_t revision = layout_revision();
+  return is_sharded() && std::exchange(layout_revision_, revision) != revision &&
+         !std::ranges::equal(
+             parameters(), scheduler_->state().gradients,
+             [&](const at::Tensor& parameter, const BucketState::Gradient& planned) {
+               return gradient_shards(parameter) == planned.shards;
+             });
+}
+
+void Reducer::make_scheduler() {
+  const auto gradient_of = [&](const at::Tensor& parameter) {
+    return BucketState::Gradient{.shards = gradient_shards(parameter)};
+  };
+  scheduler_.emplace(BucketState{.comm = comm_,
+                                 .parameters = parameters(),
+                                 .overlap = overlaps(),
+                                 .gradient_as_bucket_view = options_.gradient_as_bucket_view,
+                                 .hook = bucket_hook_,
+                                 .gradients = c10::fmap(parameters(), gradient_of)},
+                     options_.bucket_bytes);
+}
+
+void Reducer::set_bucket_hook(BucketHook hook) {
+  if (is_sharded()) {
+    throw UsageError("A communication hook cannot be used with sharded gradients.");
+  }
+  if (bucket_hook_ || counts_samples_) {
+    throw UsageError(bucket_hook_ ? "A communication hook is already registered."
+                                  : "A communication hook divides for itself, so it cannot be used "
+                                    "with count_samples.");
+  }
+  bucket_hook_ = std::move(hook);
+  if (scheduler_) {
+    scheduler_->set_hook(bucket_hook_);
   }
 }
 

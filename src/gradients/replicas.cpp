@@ -19,8 +19,8 @@
 namespace isograd {
 namespace {
 
-/// Smaller tensors travel together, in parcels of about this size.
-constexpr std::size_t kParcelBytes = std::size_t{1} << 20;
+/// Smaller tensors are broadcast together, in buckets of about this size.
+constexpr std::size_t kBroadcastBytes = std::size_t{1} << 20;
 
 /// One copy of each element that `tensor` has memory for.
 at::Tensor without_expansion(const at::Tensor& tensor) {
@@ -33,13 +33,13 @@ at::Tensor without_expansion(const at::Tensor& tensor) {
   return result;
 }
 
-void broadcast_parcel(const CallScope& scope, std::span<const at::Tensor> tensors,
+void broadcast_on_cpu(const CallScope& scope, std::span<const at::Tensor> tensors,
                       std::size_t bytes, int root) {
   const bool sending = scope.info().rank == root;
-  const at::Tensor parcel = at::empty({static_cast<std::int64_t>(bytes)}, at::kByte);
-  auto* position = static_cast<std::byte*>(parcel.data_ptr());
+  const at::Tensor bucket = at::empty({static_cast<std::int64_t>(bytes)}, at::kByte);
+  auto* position = static_cast<std::byte*>(bucket.data_ptr());
   if (!sending) {
-    scope.perform(Operation::broadcast(scope.info(), parcel, root));
+    scope.perform(Operation::broadcast(scope.info(), bucket, root));
   }
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor dense = contiguous(tensor);
@@ -54,19 +54,18 @@ void broadcast_parcel(const CallScope& scope, std::span<const at::Tensor> tensor
     position += dense.nbytes();
   }
   if (sending) {
-    scope.perform(Operation::broadcast(scope.info(), parcel, root));
+    scope.perform(Operation::broadcast(scope.info(), bucket, root));
   }
 }
 
 /// The tensors have one dtype and device.
-void broadcast_device_parcel(const CallScope& scope, const std::vector<at::Tensor>& tensors,
-                             int root) {
-  const at::Tensor parcel = at::flatten_dense_tensors(tensors);
-  scope.perform(Operation::broadcast(scope.info(), parcel, root));
+void broadcast_on_device(const CallScope& scope, const std::vector<at::Tensor>& tensors, int root) {
+  const at::Tensor bucket = at::flatten_dense_tensors(tensors);
+  scope.perform(Operation::broadcast(scope.info(), bucket, root));
   if (scope.info().rank == root) {
     return;
   }
-  const std::vector<at::Tensor> parts = at::unflatten_dense_tensors(parcel, tensors);
+  const std::vector<at::Tensor> parts = at::unflatten_dense_tensors(bucket, tensors);
   CopyBatch copies;
   for (std::size_t index = 0; index < parts.size(); ++index) {
     copies.add(tensors[index], parts[index]);
@@ -74,15 +73,15 @@ void broadcast_device_parcel(const CallScope& scope, const std::vector<at::Tenso
   copies.finish();
 }
 
-/// Tensors that travel together. Those of a device have one dtype.
-struct Parcel {
+/// Tensors that are broadcast together. On a device they have one dtype.
+struct BroadcastBucket {
   std::vector<at::Tensor> tensors;
   std::size_t bytes = 0;
 
   void send(const CallScope& scope, int root) {
     if (!tensors.empty()) {
-      tensors.front().is_cpu() ? broadcast_parcel(scope, tensors, bytes, root)
-                               : broadcast_device_parcel(scope, tensors, root);
+      tensors.front().is_cpu() ? broadcast_on_cpu(scope, tensors, bytes, root)
+                               : broadcast_on_device(scope, tensors, root);
     }
     *this = {};
   }
@@ -146,7 +145,7 @@ void broadcast_tensors(const CallScope& scope, std::span<const at::Tensor> tenso
     return;
   }
   const c10::NoGradGuard no_grad;
-  std::map<at::ScalarType, Parcel> parcels;
+  std::map<at::ScalarType, BroadcastBucket> buckets;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.layout() != at::kStrided || tensor.numel() == 0 || is_sealed(tensor)) {
       continue;
@@ -154,20 +153,21 @@ void broadcast_tensors(const CallScope& scope, std::span<const at::Tensor> tenso
     check_readable("The broadcast of a model's state", tensor);
     at::Tensor distinct = without_expansion(tensor);
     // Each call makes a lazy device compile and run a graph.
-    const std::size_t limit = is_lazy(tensor.device()) ? 64 * kParcelBytes : kParcelBytes;
+    const std::size_t limit = is_lazy(tensor.device()) ? 64 * kBroadcastBytes : kBroadcastBytes;
     if (distinct.nbytes() >= limit) {
       scope.perform(Operation::broadcast(scope.info(), distinct, root));
       continue;
     }
-    Parcel& parcel = parcels[tensor.is_cpu() ? at::ScalarType::Undefined : tensor.scalar_type()];
-    parcel.bytes += distinct.nbytes();
-    parcel.tensors.push_back(std::move(distinct));
-    if (parcel.bytes >= limit) {
-      parcel.send(scope, root);
+    BroadcastBucket& bucket =
+        buckets[tensor.is_cpu() ? at::ScalarType::Undefined : tensor.scalar_type()];
+    bucket.bytes += distinct.nbytes();
+    bucket.tensors.push_back(std::move(distinct));
+    if (bucket.bytes >= limit) {
+      bucket.send(scope, root);
     }
   }
-  for (auto& [dtype, parcel] : parcels) {
-    parcel.send(scope, root);
+  for (auto& [dtype, bucket] : buckets) {
+    bucket.send(scope, root);
   }
 }
 

@@ -14,6 +14,9 @@
 
 namespace isograd {
 
+/// What error messages call the collectives that compare models.
+inline constexpr const char* kModelComparison = "the comparison of the models";
+
 /// One line each, with name, dtype, sizes and strides.
 std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot);
 std::vector<std::string> describe_buffers(const Model& model);

@@ -6,6 +6,8 @@
 #include "compat/placeholder.h"
 #include "device/huge_pages.h"
 #include "device/streams.h"
+#include "device/tensors.h"
+#include "gradients/gradient_accessor.h"
 
 namespace isograd {
 namespace {
@@ -65,10 +67,17 @@ at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::T
 ShardedGradient::ShardedGradient(const at::Tensor& parameter, const ShardSpec& spec,
                                  const std::shared_ptr<Communicator>& comm)
     : spec_(spec),
-      begin_(spec.range(comm->info().rank).begin),
       comm_(comm),
       sizes_(own_sizes(parameter.sizes(), spec, comm->info().rank)),
       options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}
+
+FlatShards ShardedGradient::shards() const {
+  FlatShards shards{comm_.lock(), spec_};
+  if (!shards.comm) {
+    throw UsageError("These sharded gradients have outlived their parallel model.");
+  }
+  return shards;
+}
 
 const at::Tensor& ShardedGradient::memory() {
   if (!own_.defined()) {
@@ -92,7 +101,7 @@ const at::Tensor& ShardedGradient::own() {
   return memory();
 }
 
-at::Tensor ShardedGradient::claim(at::ScalarType dtype) {
+at::Tensor ShardedGradient::direct_output(at::ScalarType dtype) {
   return has_values_ || options_.dtype() != dtype ? at::Tensor() : memory();
 }
 
@@ -116,7 +125,7 @@ void ShardedGradient::clear() {
   local.reset();
   has_values_ = false;
   carried_samples_ = 0;
-  ++clearings_;
+  ++times_cleared_;
 }
 
 void ShardedGradient::unscale(at::TensorList gradients, at::Tensor& found_inf,
@@ -126,17 +135,14 @@ void ShardedGradient::unscale(at::TensorList gradients, at::Tensor& found_inf,
   for (const at::Tensor& tensor : gradients) {
     ShardedGradient* gradient = of(tensor);
     values.push_back(gradient != nullptr ? gradient->own() : tensor);
-    comm = gradient != nullptr ? gradient->comm_.lock() : comm;
+    comm = gradient != nullptr ? gradient->shards().comm : comm;
   }
-  if (!comm) {
-    throw UsageError("These sharded gradients have outlived their parallel model.");
-  }
+  TORCH_CHECK(comm, kRefusal);
   std::erase_if(values, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
   if (!values.empty()) {
     at::_amp_foreach_non_finite_check_and_unscale_(values, found_inf, inverse_scale);
   }
-  comm->run(Operation::all_reduce(found_inf, ReduceOp::Max),
-            "the search for overflows in the gradients");
+  agree_on_overflow(*comm, found_inf);
 }
 
 }  // namespace isograd

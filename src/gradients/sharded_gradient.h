@@ -6,8 +6,7 @@
 #include <memory>
 
 #include "comm/communicator.h"
-#include "comm/shard_spec.h"
-#include "compat/storage.h"
+#include "gradients/param_layout.h"
 
 namespace isograd {
 
@@ -29,25 +28,27 @@ class ShardedGradient final : public StorageOwner {
                   const std::shared_ptr<Communicator>& comm);
 
   [[nodiscard]] const ShardSpec& spec() const { return spec_; }
-  /// Where this rank's range begins.
-  [[nodiscard]] std::int64_t begin() const { return begin_; }
+  /// Throws a `UsageError` if the gradient has outlived its wrapper.
+  [[nodiscard]] FlatShards shards() const;
   /// This rank's range of the reduced gradient, in at least 32 bits: in the parameter's shape if
   /// it is the only owner, and flat otherwise. Throws a `UsageError` if some of it is still local.
   const at::Tensor& own();
 
   /// Where a reduction of `dtype` can write directly, which then needs no `add`. Undefined if the
   /// gradient has values already, or another dtype.
-  at::Tensor claim(at::ScalarType dtype);
-  /// Adds a reduced range. An undefined one stands for a reduction that has written to `claim`.
+  at::Tensor direct_output(at::ScalarType dtype);
+  /// Adds a reduced range. An undefined one stands for a reduction that has written to
+  /// `direct_output`.
   void add(const at::Tensor& range);
-  /// Says that the values are a mean over `samples`, of a step that goes on.
+  /// For `count_samples`, when passes go on after a step without clearing: says that the values are
+  /// a mean over `samples`.
   void carry(std::int64_t samples) { carried_samples_ = samples; }
-  /// Turns such values into their part of the mean over `samples`.
+  /// Rescales values that `carry` has marked, to be their part of a mean over `samples`.
   void reweigh(double samples);
 
   void clear();
   [[nodiscard]] bool is_clear() const { return !has_values_ && !local.defined(); }
-  [[nodiscard]] std::int64_t clearings() const { return clearings_; }
+  [[nodiscard]] std::int64_t times_cleared() const { return times_cleared_; }
 
   /// Collective. Multiplies the gradients by `inverse_scale`, and sets `found_inf` to 1 on all
   /// ranks if any has a value that is not finite. Some may be ordinary tensors.
@@ -61,15 +62,14 @@ class ShardedGradient final : public StorageOwner {
   const at::Tensor& memory();
 
   const ShardSpec spec_;
-  const std::int64_t begin_;
   const std::weak_ptr<Communicator> comm_;
   const c10::DimVector sizes_;
   const at::TensorOptions options_;
   at::Tensor own_;
-  /// Otherwise the gradient is zero, whatever `own_` holds.
+  /// If this is false the gradient is zero, whatever `own_` holds.
   bool has_values_ = false;
   std::int64_t carried_samples_ = 0;
-  std::int64_t clearings_ = 0;
+  std::int64_t times_cleared_ = 0;
 };
 
 /// The sizes in which `rank` keeps its range of a tensor of `sizes`.

@@ -5,65 +5,49 @@
 #include <algorithm>
 
 #include "device/streams.h"
+#include "gradients/gradient_accessor.h"
 #include "gradients/sharded_gradient.h"
 
 namespace isograd {
-namespace {
-
-using Claim = StepSummary::Claim;
-using Total = StepSummary::Total;
-
-bool is_zero(const at::Tensor& gradient) {
-  if (!gradient.defined()) {
-    return true;
-  }
-  if (const ShardedGradient* sharded = ShardedGradient::of(gradient)) {
-    return sharded->is_clear();
-  }
-  const at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
-  return values.count_nonzero().item<std::int64_t>() == 0;
-}
-
-std::int64_t version_of(const at::Tensor& gradient) {
-  const ShardedGradient* sharded = ShardedGradient::of(gradient);
-  return sharded != nullptr ? sharded->clearings() : gradient._version();
-}
-
-}  // namespace
 
 std::int64_t Divisor::samples(const StepSummary& summary) const {
-  return summary.total(Total::Samples) + (summary.total(Total::Carried) > 0 ? carried_samples : 0);
+  return summary.total(StepTotal::Samples) +
+         (summary.total(StepTotal::Carried) > 0 ? carried_samples : 0);
 }
 
 double Divisor::of(const StepSummary& summary) const {
-  if (summary.any(Claim::Counted)) {
+  if (summary.any(RankFlag::Counted)) {
     // A sum over no samples is zero already.
     return static_cast<double>(std::max<std::int64_t>(samples(summary), 1));
   }
   if (mean == Mean::None) {
     return 1;
   }
-  if (mean == Mean::OverAllRanks || !summary.any(Claim::Running)) {
+  if (mean == Mean::OverAllRanks || !summary.any(RankFlag::Running)) {
     return ranks;
   }
-  return static_cast<double>(summary.ranks(Claim::Contributing).size());
+  return static_cast<double>(summary.ranks(RankFlag::Contributing).size());
 }
 
 bool Weighting::were_cleared(std::span<const at::Tensor> parameters) const {
-  const auto gradient_of = [&](const Trace& trace) { return parameters[trace.parameter].grad(); };
+  const auto is_gone = [&](const SeenGradient& seen) {
+    return !parameters[seen.parameter].grad().defined();
+  };
+  const auto was_zeroed = [&](const SeenGradient& seen) {
+    const GradientAccessor gradient(parameters[seen.parameter]);
+    return (gradient.version() != seen.version || nonzero_ == seen.parameter) && gradient.is_zero();
+  };
   // One cleared gradient is enough: the optimizer may hold only some of the parameters. The first
   // test is the one that waits for no device.
-  if (std::ranges::any_of(traces_, [&](const Trace& t) { return !gradient_of(t).defined(); }) ||
-      std::ranges::any_of(traces_, [&](const Trace& t) {
-        return (version_of(gradient_of(t)) != t.version || witness_ == t.parameter) &&
-               is_zero(gradient_of(t));
-      })) {
+  if (std::ranges::any_of(seen_, is_gone) || std::ranges::any_of(seen_, was_zeroed)) {
     return true;
   }
-  // A device has no witness, so between steps all of its gradients are read.
-  return !counted_ && !witness_ && divisor_.carried_samples > 0 && !traces_.empty() &&
-         std::ranges::all_of(traces_, [&](const Trace& t) {
-           return !gradient_of(t).is_cpu() && is_zero(gradient_of(t));
+  // `nonzero_` is never on a device. There, clearing through `.data` shows only in the values, so
+  // all of them are read, but only between steps.
+  return !counted_ && !nonzero_ && divisor_.carried_samples > 0 && !seen_.empty() &&
+         std::ranges::all_of(seen_, [&](const SeenGradient& seen) {
+           const at::Tensor& parameter = parameters[seen.parameter];
+           return !parameter.is_cpu() && GradientAccessor(parameter).is_zero();
          });
 }
 
@@ -72,7 +56,7 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   if ((declared || counted_) && were_cleared(parameters)) {
     reset();
   }
-  const bool continues_step = declared && !counted_ && !uncounted_ && !traces_.empty();
+  const bool continues_step = declared && !counted_ && !uncounted_ && !seen_.empty();
   samples_ += declared.value_or(0);
   (declared ? counted_ : uncounted_) = true;
   if (!continues_step) {
@@ -80,10 +64,10 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   }
   const c10::NoGradGuard no_grad;
   const double factor = static_cast<double>(divisor_.carried_samples) / divisor_.ranks;
-  for (const Trace& trace : traces_) {
-    const at::Tensor& gradient = parameters[trace.parameter].grad();
+  for (const SeenGradient& seen : seen_) {
+    const at::Tensor& gradient = parameters[seen.parameter].grad();
     if (factor == 0) {
-      uncounted_ = uncounted_ || !is_zero(gradient);
+      uncounted_ = uncounted_ || !GradientAccessor(parameters[seen.parameter]).is_zero();
     } else if (ShardedGradient* sharded = ShardedGradient::of(gradient)) {
       sharded->carry(divisor_.carried_samples);
     } else {
@@ -100,39 +84,33 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   return carrying_;
 }
 
-void Weighting::vote(StepSummary& summary) const {
-  if (counted_) {
-    summary.claim(Claim::Counted);
-  }
-  if (uncounted_) {
-    summary.claim(Claim::Uncounted);
-  }
-  if (counted_ || uncounted_) {
-    summary.claim(Claim::Contributing);
-  }
-  summary.set(Total::Samples, samples_);
-  summary.set(Total::Carried, carrying_ ? 1 : 0);
+void Weighting::summarize(StepSummary& summary) const {
+  summary.set(RankFlag::Counted, counted_);
+  summary.set(RankFlag::Uncounted, uncounted_);
+  summary.set(RankFlag::Contributing, counted_ || uncounted_);
+  summary.set(StepTotal::Samples, samples_);
+  summary.set(StepTotal::Carried, carrying_ ? 1 : 0);
 }
 
 void Weighting::end_pass(std::span<const at::Tensor> parameters, const StepSummary* result) {
   const bool counted = counted_;
   if (result != nullptr) {
-    const std::int64_t total = result->any(Claim::Counted) ? divisor_.samples(*result) : 0;
+    const std::int64_t total = result->any(RankFlag::Counted) ? divisor_.samples(*result) : 0;
     reset();
     divisor_.carried_samples = total;
   }
-  traces_.clear();
-  witness_.reset();
+  seen_.clear();
+  nonzero_.reset();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
-    if (const at::Tensor& gradient = parameters[index].grad(); gradient.defined()) {
-      traces_.push_back({index, version_of(gradient)});
+    if (const GradientAccessor gradient(parameters[index]); gradient.exists()) {
+      seen_.push_back({index, gradient.version()});
     }
   }
   // The last parameters are often the smallest, and the surest to be trained.
-  for (auto trace = traces_.rbegin(); counted && !witness_ && trace != traces_.rend(); ++trace) {
-    if (const at::Tensor& gradient = parameters[trace->parameter].grad();
-        gradient.is_cpu() && !is_zero(gradient)) {
-      witness_ = trace->parameter;
+  for (auto seen = seen_.rbegin(); counted && !nonzero_ && seen != seen_.rend(); ++seen) {
+    if (const at::Tensor& parameter = parameters[seen->parameter];
+        parameter.is_cpu() && !GradientAccessor(parameter).is_zero()) {
+      nonzero_ = seen->parameter;
     }
   }
 }
@@ -143,8 +121,8 @@ void Weighting::reset() {
   counted_ = false;
   uncounted_ = false;
   carrying_ = false;
-  traces_.clear();
-  witness_.reset();
+  seen_.clear();
+  nonzero_.reset();
 }
 
 }  // namespace isograd

@@ -8,48 +8,84 @@
 #include <isograd/error.h>
 
 #include <cmath>
+#include <unordered_set>
 
 #include "base/text.h"
+#include "comm/communicator.h"
+#include "compat/tensor.h"
+#include "device/tensors.h"
+#include "gradients/gradient_accessor.h"
 
 namespace isograd {
+namespace {
 
-JointNorm::JointNorm(double order) : order_(order) {
+/// The elements of the parameter's gradient that this rank counts. Undefined if there are none.
+at::Tensor counted_elements(const at::Tensor& parameter, const ParamLayout& layout,
+                            const Optimizer* optimizer) {
+  const GradientAccessor gradient(parameter);
+  const FlatShards* state = layout.state_of(optimizer);
+  const std::optional<FlatShards> shards =
+      state != nullptr ? std::optional(*state) : gradient.shards();
+  if (!gradient.exists()) {
+    return {};
+  }
+  // A sparse gradient with one owner need not be made dense.
+  if (parameter.grad().is_sparse() && (!shards || shards->spec.owners() == 1)) {
+    const bool counts = layout.is_primary(state) && (!shards || shards->own().size > 0);
+    return counts ? parameter.grad().coalesce().values() : at::Tensor();
+  }
+  // On every rank, so that all refuse a gradient that has not been reduced.
+  const at::Tensor elements = shards ? gradient.range(*shards) : gradient.values();
+  return layout.is_primary(shards ? &*shards : nullptr) ? elements : at::Tensor();
+}
+
+}  // namespace
+
+at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& parameters,
+                         const NormOptions& options) {
+  const double order = options.order;
   if (!(order > 0)) {
     throw UsageError(text("clip_grad_norm needs a positive norm_type, but got ", order, "."));
   }
-}
-
-void JointNorm::add(const at::Tensor& parameter, const at::Tensor& part) {
-  const at::ScalarType wide = widened(parameter.scalar_type());
-  device_ = parameter.is_cpu() ? device_ : parameter.device();
-  dtype_ = c10::promoteTypes(dtype_, c10::toRealValueType(wide));
-  if (!part.defined()) {
-    return;
-  }
   const c10::NoGradGuard no_grad;
-  if (const at::Tensor values = part.is_sparse() ? part.coalesce().values() : part;
-      values.numel() > 0) {
-    norms_.push_back(at::linalg_vector_norm(values.to(wide), order_));
+  std::unordered_set<TensorId> chosen;
+  for (const at::Tensor& parameter : options.only.value_or(std::vector<at::Tensor>())) {
+    chosen.insert(id_of(parameter));
   }
-}
-
-at::Tensor JointNorm::total(Communicator& comm, Meeting meeting) const {
-  const auto options = at::device(device_).dtype(dtype_);
-  std::vector norms{at::zeros({}, options)};
-  for (const at::Tensor& norm : norms_) {
-    norms.push_back(norm.to(options));
+  c10::Device device = c10::kCPU;
+  at::ScalarType dtype = at::kFloat;
+  std::vector<at::Tensor> norms;
+  for (const at::Tensor& parameter : parameters) {
+    const ParamLayout layout = layout_of(parameter);
+    if (options.optimizer != nullptr && layout.pipeline && layout.pipeline->stages > 1) {
+      throw UsageError(
+          "This optimizer has only one stage of a pipeline, so its norm is not the model's. Use "
+          "the pipeline's clip_grad_norm.");
+    }
+    const at::ScalarType wide = widened(parameter.scalar_type());
+    device = parameter.is_cpu() ? device : parameter.device();
+    dtype = c10::promoteTypes(dtype, c10::toRealValueType(wide));
+    if (!options.only || chosen.contains(id_of(parameter))) {
+      if (const at::Tensor values = counted_elements(parameter, layout, options.optimizer);
+          values.defined() && values.numel() > 0) {
+        norms.push_back(at::linalg_vector_norm(values.to(wide), order));
+      }
+    }
   }
+  for (at::Tensor& norm : norms) {
+    norm = norm.to(device, dtype);
+  }
+  norms.insert(norms.begin(), at::zeros({}, at::device(device).dtype(dtype)));
   // In 64 bits, where the power of a finite norm is finite.
-  at::Tensor total = at::linalg_vector_norm(at::stack(norms).to(at::kDouble), order_);
-  const bool largest = std::isinf(order_);
-  total =
-      (largest ? total : total.pow(order_)).to(meeting == Meeting::OnTheCpu ? c10::kCPU : device_);
+  at::Tensor total = at::linalg_vector_norm(at::stack(norms).to(at::kDouble), order);
+  const bool largest = std::isinf(order);
+  total = (largest ? total : total.pow(order)).to(options.on_cpu ? c10::kCPU : device);
   comm.run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum), "clip_grad_norm");
-  total = largest ? total : total.pow(1 / order_);
-  return meeting == Meeting::OnTheCpu ? total : total.to(dtype_);
+  total = largest ? total : total.pow(1 / order);
+  return options.on_cpu ? total : total.to(dtype);
 }
 
-void clip_gradients(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
+void clip_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& norm,
                     double max_norm) {
   if (!(max_norm >= 0)) {
     throw UsageError(text("clip_grad_norm needs a max_norm of 0 or more, but got ", max_norm, "."));
@@ -59,9 +95,11 @@ void clip_gradients(const std::vector<at::Tensor>& gradients, const at::Tensor& 
   }
   const c10::NoGradGuard no_grad;
   at::Tensor factor = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
-  for (const at::Tensor& gradient : gradients) {
-    factor = factor.to(gradient.device());
-    gradient.mul_(factor);
+  for (const at::Tensor& parameter : parameters) {
+    if (const at::Tensor values = GradientAccessor(parameter).values(); values.defined()) {
+      factor = factor.to(values.device());
+      values.mul_(factor);
+    }
   }
 }
 

@@ -2,36 +2,32 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <cstdint>
+#include <optional>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "gradients/param_layout.h"
 
 namespace isograd {
 
-/// The norm of gradients of which each rank counts a part.
-class JointNorm {
- public:
-  /// On the device the host need not wait, but all ranks must have added the same parameters.
-  enum class Meeting : std::uint8_t { OnTheDevice, OnTheCpu };
-
-  /// `order` is positive, and may be infinity.
-  explicit JointNorm(double order);
-
-  /// `part` is what this rank counts of the parameter's gradient. It may be undefined or sparse.
-  void add(const at::Tensor& parameter, const at::Tensor& part);
-  /// Collective. In at least 32 bits.
-  [[nodiscard]] at::Tensor total(Communicator& comm, Meeting meeting) const;
-
- private:
-  double order_;
-  c10::Device device_ = c10::kCPU;
-  at::ScalarType dtype_ = at::kFloat;
-  std::vector<at::Tensor> norms_;
+struct NormOptions {
+  /// Positive, and may be infinity.
+  double order = 2;
+  /// If set, the ranks share the work as this sharded optimizer divides its state.
+  const Optimizer* optimizer = nullptr;
+  /// If set, only these parameters count.
+  std::optional<std::vector<at::Tensor>> only;
+  /// Whether the ranks' norms are combined on the CPU, in float64. Otherwise the host does not
+  /// wait for the device, but all ranks must pass parameters of the same dtypes and device.
+  bool on_cpu = false;
 };
 
-/// Local. Scales `gradients` so that `norm` would become at most `max_norm`.
-void clip_gradients(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
+/// Collective. The norm of the gradients that the ranks of `comm` hold between them, in at least 32
+/// bits. The parameters' layouts decide which rank counts which elements, so that each counts once.
+at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& parameters,
+                         const NormOptions& options);
+
+/// Local. Scales the parameters' gradients so that `norm` would become at most `max_norm`.
+void clip_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& norm,
                     double max_norm);
 
 }  // namespace isograd

@@ -6,8 +6,10 @@
 
 #include <array>
 #include <charconv>
+#include <unordered_set>
 
 #include "base/text.h"
+#include "compat/tensor.h"
 
 namespace isograd {
 namespace {
@@ -63,6 +65,13 @@ at::Tensor fitted(const at::Tensor& buffer, const at::Tensor& parameter) {
 
 c10::IValue step_field(std::int64_t steps) {
   return at::full({}, steps, steps <= kExactInFloat ? at::kFloat : at::kDouble);
+}
+
+std::vector<at::Tensor> distinct(std::vector<at::Tensor> parameters) {
+  std::unordered_set<TensorId> seen;
+  std::erase_if(parameters,
+                [&](const at::Tensor& each) { return !seen.insert(id_of(each)).second; });
+  return parameters;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)

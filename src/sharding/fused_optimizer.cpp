@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include "base/text.h"
+#include "compat/tensor.h"
 #include "device/huge_pages.h"
 #include "device/tensors.h"
 #include "sharding/fields.h"
@@ -21,7 +22,7 @@ namespace {
 
 constexpr std::size_t kMostBuffers = 3;
 
-struct State {
+struct FusedState {
   at::Tensor parameter;
   /// For SGD, 1 once it has momentum.
   std::int64_t steps = 0;
@@ -29,7 +30,7 @@ struct State {
 };
 
 /// The arguments of one kernel.
-struct Batch {
+struct KernelArguments {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> gradients;
   std::array<std::vector<at::Tensor>, kMostBuffers> buffers;
@@ -54,9 +55,9 @@ class FusedOptimizer final : public LocalOptimizer {
   [[nodiscard]] std::string kind() const override { return kind_; }
 
   void add_group(std::vector<at::Tensor> parameters) override {
-    std::vector<State>& states = states_.emplace_back();
+    std::vector<FusedState>& states = states_.emplace_back();
     for (const at::Tensor& parameter : parameters) {
-      places_[parameter.unsafeGetTensorImpl()] = {groups_.size(), states.size()};
+      places_[id_of(parameter)] = {groups_.size(), states.size()};
       states.push_back({parameter});
     }
     groups_.push_back({std::move(parameters)});
@@ -72,8 +73,8 @@ class FusedOptimizer final : public LocalOptimizer {
 
   [[nodiscard]] std::vector<Fields> states() const override {
     std::vector<Fields> all;
-    for (const std::vector<State>& states : states_) {
-      for (const State& state : states) {
+    for (const std::vector<FusedState>& states : states_) {
+      for (const FusedState& state : states) {
         Fields& fields = all.emplace_back();
         for (std::size_t index = 0; index < kMostBuffers; ++index) {
           if (state.buffers.at(index).defined()) {
@@ -89,10 +90,10 @@ class FusedOptimizer final : public LocalOptimizer {
   }
 
   void set_states(std::vector<Fields> all) override {
-    std::vector<std::vector<State>> restored = states_;
+    std::vector<std::vector<FusedState>> restored = states_;
     auto fields = all.begin();
-    for (std::vector<State>& states : restored) {
-      for (State& state : states) {
+    for (std::vector<FusedState>& states : restored) {
+      for (FusedState& state : states) {
         state = restore(state.parameter, *fields++);
       }
     }
@@ -103,12 +104,12 @@ class FusedOptimizer final : public LocalOptimizer {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       const Fields& settings = groups_[group].settings;
       const std::size_t buffers = buffer_count(settings);
-      std::map<std::tuple<std::int64_t, at::ScalarType, c10::DeviceType>, Batch> batches;
-      for (State& state : states_[group]) {
+      std::map<std::tuple<std::int64_t, at::ScalarType, c10::DeviceType>, KernelArguments> batches;
+      for (FusedState& state : states_[group]) {
         const at::Tensor& parameter = state.parameter;
         if (parameter.grad().defined() && parameter.numel() > 0) {
-          enter(state, buffers,
-                batches[{state.steps, parameter.scalar_type(), parameter.device().type()}]);
+          add_to_batch(state, buffers,
+                       batches[{state.steps, parameter.scalar_type(), parameter.device().type()}]);
         }
       }
       for (const auto& [key, batch] : batches) {
@@ -121,12 +122,12 @@ class FusedOptimizer final : public LocalOptimizer {
     if (parameter.is_complex()) {
       return nullptr;
     }
-    const auto [group, index] = places_.at(parameter.unsafeGetTensorImpl());
+    const auto [group, index] = places_.at(id_of(parameter));
     const Fields& settings = groups_[group].settings;
-    State& state = states_[group][index];
+    FusedState& state = states_[group][index];
     const std::int64_t steps_before = state.steps;
-    Batch whole;
-    enter(state, buffer_count(settings), whole);
+    KernelArguments whole;
+    add_to_batch(state, buffer_count(settings), whole);
     parameter.mutable_grad().reset();
     return [whole, kernel = kernel_for(whole, settings, steps_before)](std::int64_t begin,
                                                                        std::int64_t end) {
@@ -141,7 +142,7 @@ class FusedOptimizer final : public LocalOptimizer {
   }
 
  private:
-  using Kernel = std::function<void(const Batch&)>;
+  using Kernel = std::function<void(const KernelArguments&)>;
 
   [[nodiscard]] std::size_t buffer_count(const Fields& settings) const {
     return is_sgd_ ? (number(settings, "momentum") != 0 ? 1 : 0)
@@ -149,7 +150,7 @@ class FusedOptimizer final : public LocalOptimizer {
   }
 
   /// Counts a step of the state's parameter, and adds it to `batch`.
-  void enter(State& state, std::size_t buffers, Batch& batch) const {
+  void add_to_batch(FusedState& state, std::size_t buffers, KernelArguments& batch) const {
     const at::Tensor& parameter = state.parameter;
     state.steps = is_sgd_ ? std::max<std::int64_t>(state.steps, buffers) : state.steps + 1;
     batch.parameters.push_back(as_real(parameter));
@@ -168,8 +169,8 @@ class FusedOptimizer final : public LocalOptimizer {
     return is_sgd_ ? (index == 0 ? "momentum_buffer" : "") : kAdam.at(index);
   }
 
-  [[nodiscard]] State restore(const at::Tensor& parameter, const Fields& fields) const {
-    State state{parameter};
+  [[nodiscard]] FusedState restore(const at::Tensor& parameter, const Fields& fields) const {
+    FusedState state{parameter};
     for (std::size_t index = 0; index < kMostBuffers; ++index) {
       const auto found = fields.find(buffer_name(index));
       if (found != fields.end() && !found->second.isNone()) {
@@ -186,14 +187,14 @@ class FusedOptimizer final : public LocalOptimizer {
   }
 
   /// For batches with as many tensors as `batch`, on its device.
-  [[nodiscard]] Kernel kernel_for(const Batch& batch, const Fields& settings,
+  [[nodiscard]] Kernel kernel_for(const KernelArguments& batch, const Fields& settings,
                                   std::int64_t steps_before) const {
     const double rate = number(settings, "lr");
     const double decay = number(settings, "weight_decay");
     const bool maximize = flag(settings, "maximize");
     if (is_sgd_) {
       return [=, momentum = number(settings, "momentum"), dampening = number(settings, "dampening"),
-              nesterov = flag(settings, "nesterov")](const Batch& each) {
+              nesterov = flag(settings, "nesterov")](const KernelArguments& each) {
         at::_fused_sgd_(each.parameters, each.gradients, each.buffers[0], decay, momentum, rate,
                         dampening, nesterov, maximize,
                         /*is_first_step=*/steps_before == 0 && !each.buffers[0].empty());
@@ -204,8 +205,8 @@ class FusedOptimizer final : public LocalOptimizer {
         at::full({}, steps_before + 1, at::device(batch.parameters[0].device()).dtype(at::kFloat)));
     return [=, steps = std::move(steps), betas = pair_of(settings.at("betas"), "betas"),
             epsilon = number(settings, "eps"), amsgrad = flag(settings, "amsgrad"),
-            decouples =
-                kind_ == "AdamW" || flag(settings, "decoupled_weight_decay")](const Batch& each) {
+            decouples = kind_ == "AdamW" ||
+                        flag(settings, "decoupled_weight_decay")](const KernelArguments& each) {
       const auto run = [&](auto kernel) {
         kernel(each.parameters, each.gradients, each.buffers[0], each.buffers[1], each.buffers[2],
                steps, rate, std::get<0>(betas), std::get<1>(betas), decay, epsilon, amsgrad,
@@ -222,9 +223,9 @@ class FusedOptimizer final : public LocalOptimizer {
   const std::string kind_;
   const bool is_sgd_;
   std::vector<Group> groups_;
-  std::vector<std::vector<State>> states_;
+  std::vector<std::vector<FusedState>> states_;
   /// Each parameter's group, and its index in that.
-  std::map<const c10::TensorImpl*, std::pair<std::size_t, std::size_t>> places_;
+  std::map<TensorId, std::pair<std::size_t, std::size_t>> places_;
 };
 
 }  // namespace

@@ -5,8 +5,6 @@
 #include <torch/optim.h>
 
 #include <type_traits>
-#include <unordered_set>
-#include <vector>
 
 #include "sharding/fields.h"
 
@@ -104,14 +102,6 @@ void assign(Object& object, const Fields& fields, const at::Tensor& parameter = 
       member = pair_of(found->second, name);
     }
   });
-}
-
-/// Each once, though a group may have a tied parameter twice.
-inline std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& parameters) {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::vector<at::Tensor> kept = parameters;
-  std::erase_if(kept, [&](const auto& p) { return !seen.insert(p.unsafeGetTensorImpl()).second; });
-  return kept;
 }
 
 }  // namespace isograd

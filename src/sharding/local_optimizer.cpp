@@ -1,6 +1,7 @@
 #include "sharding/local_optimizer.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/randn.h>
 #include <c10/core/GradMode.h>
@@ -21,10 +22,10 @@ constexpr int kTrialSteps = 8;
 /// The first tensor, after steps in which the second one's gradients are scaled by `factor`.
 at::Tensor try_out(const LocalOptimizerFactory& local_factory, double factor) {
   // The optimizer may draw random numbers: the same in each trial, and none of the program's.
-  at::Generator shared = at::detail::getDefaultCPUGenerator();
+  at::Generator shared = at::globalContext().defaultGenerator(c10::kCPU);
   const auto restore =
       c10::make_scope_exit([&, state = shared.get_state()] { shared.set_state(state); });
-  const at::Generator own = at::detail::createCPUGenerator(0);
+  const at::Generator own = at::make_generator<at::CPUGeneratorImpl>(0);
   const auto noise = [&] { return at::randn({4, 4}, own, at::kFloat); };
   const std::vector<at::Tensor> tensors{noise().requires_grad_(), noise().requires_grad_()};
   const std::unique_ptr<LocalOptimizer> local = local_factory.make({tensors});

@@ -10,7 +10,7 @@
 
 namespace isograd {
 
-/// An ordinary optimizer, over one rank's ranges. Its groups stand for those of the user's
+/// An ordinary optimizer, over one rank's ranges. Its groups stand for those of the outer
 /// optimizer with the same indices, and may be empty.
 class LocalOptimizer : public Optimizer {
  public:
@@ -21,12 +21,12 @@ class LocalOptimizer : public Optimizer {
   /// Updates the elements from `begin` to `end`, which are multiples of `kVectorElements` or the
   /// parameter's size.
   using ChunkedUpdate = std::function<void(std::int64_t begin, std::int64_t end)>;
-  /// Takes the gradient of a plain parameter, and leaves its update to the result. Null if the rule
-  /// cannot divide an update, and then nothing has changed.
+  /// Takes the gradient of a contiguous parameter, so that `step` skips it, and returns its update.
+  /// Returns null, and changes nothing, if this optimizer cannot update a tensor in chunks.
   virtual ChunkedUpdate defer(const at::Tensor& /*parameter*/) { return nullptr; }
 };
 
-/// How a sharded optimizer makes its rule.
+/// How a sharded optimizer makes its local optimizer.
 struct LocalOptimizerFactory {
   std::string kind;
   std::function<std::unique_ptr<LocalOptimizer>(const std::vector<std::vector<at::Tensor>>& groups)>
@@ -36,7 +36,7 @@ struct LocalOptimizerFactory {
   bool elementwise = false;
 };
 
-/// The method for LibTorch's or torch's own class named `kind`, which runs on fused kernels where
+/// The factory for LibTorch's or torch's own class named `kind`, which runs on fused kernels where
 /// there are some and comes from `make` otherwise.
 LocalOptimizerFactory standard_factory(std::string kind,
                                        decltype(LocalOptimizerFactory::make) make);

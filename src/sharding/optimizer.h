@@ -5,11 +5,8 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
-
-#include "comm/shard_spec.h"
 
 namespace isograd {
 
@@ -22,7 +19,7 @@ using Fields = std::map<std::string, c10::IValue>;
 /// The field of a sharded optimizer's state that holds a 16-bit parameter in 32 bits.
 inline constexpr const char* kMasterWeights = "master_weights";
 
-/// How the library sees a C++ or Python optimizer, plain or sharded.
+/// How the library sees a C++ or Python optimizer, sharded or not.
 class Optimizer {
  public:
   struct Group {
@@ -41,20 +38,16 @@ class Optimizer {
   /// One for each parameter, in the order of `groups`, and empty if it has no state. The tensors
   /// are the optimizer's own.
   ///
-  /// Only a parameter's owners have its state, if it has a split. One owner has it as a plain
-  /// optimizer would. With several, each has its flat range of every tensor of the parameter's
-  /// shape, and a copy of the other fields, whose tensors have no dimensions.
+  /// In a sharded optimizer only a parameter's owners have its state. A sole owner has it as any
+  /// optimizer would. Of several, each has its flat range of every tensor of the parameter's shape,
+  /// and a copy of the other fields, whose tensors have no dimensions.
   [[nodiscard]] virtual std::vector<Fields> states() const = 0;
   /// Replaces all state with `states`, which have that form and which it may keep. It converts
   /// dtypes and devices, and drops master weights that it does not use. If it throws, nothing has
   /// changed.
   virtual void set_states(std::vector<Fields> states) = 0;
 
-  /// These are empty and null unless the optimizer is sharded. A split numbers the communicator's
-  /// ranks.
-  [[nodiscard]] virtual std::optional<ShardSpec> spec_of(const at::Tensor& /*parameter*/) const {
-    return std::nullopt;
-  }
+  /// Null unless the optimizer is sharded. Its parameters' layouts then say how.
   [[nodiscard]] virtual std::shared_ptr<Communicator> comm() const { return nullptr; }
 };
 

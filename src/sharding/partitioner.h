@@ -15,15 +15,15 @@ inline constexpr std::int64_t kVectorElements = 64;
 /// The first of the `width` neighbouring ranks whose loads add up to the least.
 int least_loaded(const std::vector<std::int64_t>& loads, int width);
 
-/// Divides tensors among ranks, so that each gets about as many elements. The splits depend only on
-/// the calls.
+/// Divides tensors among ranks, so that each gets about as many elements. The result depends only
+/// on the arguments of the calls so far, so ranks that make the same calls agree.
 class Partitioner {
  public:
   enum class Cut : std::uint8_t { Slices, WholeTensors };
   /// Each kind is balanced by itself, because only trainable tensors bring work and state.
   enum class Use : std::uint8_t { Trainable, Frozen };
 
-  /// No slice is shorter but a tensor's last, because each costs some time whatever its size.
+  /// Only a tensor's last range may be shorter, because each range costs time whatever its size.
   static constexpr std::int64_t kMinShardSize = 4096;
 
   Partitioner(int ranks, Cut cut);

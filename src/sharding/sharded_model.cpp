@@ -15,60 +15,19 @@
 namespace isograd {
 namespace {
 
-constexpr const char* kModelComparison = "the comparison of the models";
-
-class ShardedModel final : public Sharding {
- public:
-  explicit ShardedModel(std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers)
-      : optimizers_(std::move(optimizers)) {}
-
-  [[nodiscard]] std::optional<ShardSpec> spec_of(const at::Tensor& parameter) const override {
-    for (const auto& optimizer : optimizers_) {
-      if (const auto spec = optimizer->spec_of(parameter)) {
-        return spec;
-      }
-    }
-    return std::nullopt;
-  }
-
-  [[nodiscard]] std::uint64_t edition() const override {
-    std::uint64_t parameters = 0;
-    for (const auto& optimizer : optimizers_) {
-      parameters += optimizer->size();
-    }
-    return parameters;
-  }
-
-  [[nodiscard]] bool gathers() const override { return unsharder != nullptr; }
-  void end_pass() override { unsharder->end_pass(); }
-  void abort_pass() override { unsharder->abort_pass(); }
-
-  /// Has the optimizers let go of the whole weights that have been sharded.
-  void follow_weights() const {
-    for (const auto& optimizer : optimizers_) {
-      optimizer->follow_groups();
-    }
-  }
-
-  std::shared_ptr<Unsharder> unsharder;
-
- private:
-  std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers_;
-};
-
-struct Unit {
-  Unsharder::Module module;
+struct NamedUnit {
+  Unsharder::UnitParameters module;
   std::vector<std::string> names;
 };
 
-std::string name_of(const UnitSpec& module) {
+std::string describe_unit(const UnitSpec& module) {
   return module.paths.front().empty() ? "the whole model" : "the module " + module.paths.front();
 }
 
-/// Leaves out the listed modules that have no parameter of their own.
-std::vector<Unit> units_of(const Model& model, const std::vector<UnitSpec>& listed) {
+/// Gives each parameter to the nearest unit around it, and leaves out the units that get none.
+std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed) {
   std::map<std::string, std::size_t> by_path;
-  std::vector<Unit> units;
+  std::vector<NamedUnit> units;
   for (const UnitSpec& module : listed) {
     if (module.paths.empty()) {
       throw UsageError(text("Entry ", units.size(),
@@ -77,7 +36,7 @@ std::vector<Unit> units_of(const Model& model, const std::vector<UnitSpec>& list
     for (const std::string& path : module.paths) {
       by_path.emplace(path, units.size());
     }
-    units.push_back({{module.identity, name_of(module)}});
+    units.push_back({{module.identity, describe_unit(module)}});
   }
   const auto nearest = [&](std::string path) {
     do {
@@ -89,24 +48,24 @@ std::vector<Unit> units_of(const Model& model, const std::vector<UnitSpec>& list
 
   const std::vector<at::Tensor> tensors = model.tensors().parameters;
   const std::vector<std::string> names = model.names().parameters;
-  std::unordered_map<const c10::TensorImpl*, std::size_t> homes;
+  std::unordered_map<TensorId, std::size_t> homes;
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const std::size_t unit = nearest(names[index]);
-    std::size_t& home = homes.emplace(tensors[index].unsafeGetTensorImpl(), unit).first->second;
+    std::size_t& home = homes.emplace(id_of(tensors[index]), unit).first->second;
     home = home == unit ? unit : units.size();
   }
   for (std::size_t index = 0; index < tensors.size(); ++index) {
-    const auto home = homes.extract(tensors[index].unsafeGetTensorImpl());
+    const auto home = homes.extract(id_of(tensors[index]));
     if (home && home.mapped() < units.size()) {
       units[home.mapped()].module.parameters.push_back(tensors[index]);
       units[home.mapped()].names.push_back(names[index]);
-    } else if (home && ShardedParam::of(tensors[index]) != nullptr) {
+    } else if (home && layout_of(tensors[index]).weights) {
       throw UsageError(text("The parameter ", names[index],
                             " is sharded already, so shard_parameters must list one module that "
                             "holds all of its uses."));
     }
   }
-  std::erase_if(units, [](const Unit& unit) { return unit.names.empty(); });
+  std::erase_if(units, [](const NamedUnit& unit) { return unit.names.empty(); });
   return units;
 }
 
@@ -117,9 +76,10 @@ void check_optimizers(const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& 
   }
   std::vector<bool> trains(optimizers.size());
   for (std::size_t parameter = 0; parameter < snapshot.parameters().size(); ++parameter) {
+    const ParamLayout layout = layout_of(snapshot.parameters()[parameter]);
     int owners = 0;
     for (std::size_t index = 0; index < optimizers.size(); ++index) {
-      if (optimizers[index]->spec_of(snapshot.parameters()[parameter])) {
+      if (layout.state_of(optimizers[index].get()) != nullptr) {
         trains[index] = true;
         ++owners;
       }
@@ -133,22 +93,22 @@ void check_optimizers(const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& 
     if (optimizers[index]->comm()->info().members != optimizers.front()->comm()->info().members) {
       throw UsageError("The optimizers of one model must have the same group.");
     }
-    if (!trains[index] && optimizers[index]->size() > 0) {
+    if (!trains[index] && !optimizers[index]->parameters().empty()) {
       throw UsageError("The ShardedOptimizer has none of this model's parameters.");
     }
   }
 }
 
-void split_weights(const at::Tensor& parameter, const std::string& name, const ShardSpec& spec,
-                   const std::shared_ptr<Communicator>& comm) {
+void shard_parameter(const at::Tensor& parameter, const std::string& name, const ShardSpec& spec,
+                     const std::shared_ptr<Communicator>& comm) {
   if (is_lazy(parameter.device())) {
     throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
   }
-  ShardedParam::create(parameter, name, spec, comm);
+  ShardedParam::create(parameter, name, {comm, spec});
 }
 
 /// The first forward pass may use any stream.
-void finish_on(c10::Device device) {
+void synchronize_on(c10::Device device) {
   if (has_streams(device)) {
     synchronize(current_stream(device), Safeguard::Result);
   }
@@ -156,48 +116,51 @@ void finish_on(c10::Device device) {
 
 }  // namespace
 
-std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
-                                     std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers,
-                                     const std::vector<UnitSpec>& listed, ReducerOptions options) {
+std::shared_ptr<Reducer> shard_model(
+    std::unique_ptr<Model> model,
+    const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
+    const std::vector<UnitSpec>& listed, ReducerOptions options) {
   for (const auto& optimizer : optimizers) {
     optimizer->follow_groups();
   }
   const ParameterSnapshot snapshot(*model);
   check_optimizers(optimizers, snapshot);
-  const std::vector<Unit> units = units_of(*model, listed);
+  const std::vector<NamedUnit> units = units_of(*model, listed);
   std::shared_ptr<Communicator> comm = optimizers.front()->comm();
-  const auto sharding = std::make_shared<ShardedModel>(std::move(optimizers));
-  options.sharding = sharding;
+  options.optimizers.assign(optimizers.begin(), optimizers.end());
   auto reducer = Reducer::create(std::move(model), [comm] { return comm; }, options);
   reducer->connect();
 
   std::vector<std::string> lines;
   lines.reserve(units.size());
-  for (const Unit& unit : units) {
+  for (const NamedUnit& unit : units) {
     lines.push_back(text(unit.module.name, " in shard_parameters"));
   }
   comm->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, lines, "List the same modules, in the same order, on every rank.");
   });
   Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
-  std::vector<Unsharder::Module> modules;
+  std::vector<Unsharder::UnitParameters> modules;
   for (const auto& [module, names] : units) {
     for (std::size_t index = 0; index < names.size(); ++index) {
       const at::Tensor& parameter = module.parameters[index];
-      if (const ShardedParam* weights = ShardedParam::of(parameter)) {
+      if (const std::optional<FlatShards> weights = layout_of(parameter).weights) {
         check_same_ranks(*weights, *comm);
         continue;
       }
-      const std::optional<ShardSpec> spec = sharding->spec_of(parameter);
-      split_weights(parameter, names[index], spec ? *spec : partitioner.assign(parameter.numel()),
-                    comm);
+      const std::optional<ShardSpec> spec = reducer->gradient_shards(parameter);
+      shard_parameter(parameter, names[index], spec ? *spec : partitioner.assign(parameter.numel()),
+                      comm);
     }
     modules.push_back(module);
   }
   if (!modules.empty()) {
-    sharding->unsharder = Unsharder::create(modules, *comm, reducer);
-    finish_on(snapshot.device());
-    sharding->follow_weights();
+    reducer->set_gate(Unsharder::create(modules, *comm, reducer));
+    synchronize_on(snapshot.device());
+    // The optimizers still refer to the whole weights, which this frees.
+    for (const auto& optimizer : optimizers) {
+      optimizer->follow_groups();
+    }
   }
   return reducer;
 }
@@ -211,13 +174,12 @@ void shard_weights(const Model& part, const std::string& path,
   });
   Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
   for (std::size_t index = 0; index < snapshot.parameters().size(); ++index) {
-    if (const at::Tensor& parameter = snapshot.parameters()[index];
-        ShardedParam::of(parameter) == nullptr) {
-      split_weights(parameter, text(path, path.empty() ? "" : ".", snapshot.name(index)),
-                    partitioner.assign(parameter.numel()), comm);
+    if (const at::Tensor& parameter = snapshot.parameters()[index]; !layout_of(parameter).weights) {
+      shard_parameter(parameter, text(path, path.empty() ? "" : ".", snapshot.name(index)),
+                      partitioner.assign(parameter.numel()), comm);
     }
   }
-  finish_on(snapshot.device());
+  synchronize_on(snapshot.device());
 }
 
 }  // namespace isograd

@@ -10,7 +10,7 @@
 
 namespace isograd {
 
-/// A module whose parameters are to be sharded, with those of its descendants.
+/// A unit: a module whose weights are sharded, with those of its descendants.
 struct UnitSpec {
   const void* identity = nullptr;
   /// Where it is in the model, such as "blocks.3", or empty for the model itself. A module that is
@@ -18,12 +18,13 @@ struct UnitSpec {
   std::vector<std::string> paths;
 };
 
-/// Collective over the optimizers' ranks. A connected reducer that sends the gradients of the
-/// optimizers' parameters to their owners. A parameter's weights are sharded too if, wherever it is
-/// in the model, the nearest listed module around it is the same one.
-std::shared_ptr<Reducer> shard_model(std::unique_ptr<Model> model,
-                                     std::vector<std::shared_ptr<ShardedOptimizerImpl>> optimizers,
-                                     const std::vector<UnitSpec>& listed, ReducerOptions options);
+/// Collective over the optimizers' ranks. Sets a model up for level 2, or for level 3 if there are
+/// units, and returns its connected reducer. A weight that two units share, such as a tied
+/// embedding, is sharded only if another unit contains both.
+std::shared_ptr<Reducer> shard_model(
+    std::unique_ptr<Model> model,
+    const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
+    const std::vector<UnitSpec>& listed, ReducerOptions options);
 
 /// Collective. Gives the parameters of a part of a model rank 0's values, and shards those that are
 /// not sharded yet. Messages put `path` before their names.

@@ -23,7 +23,7 @@ ShardedOptimizer::ShardedOptimizer(const std::vector<torch::optim::OptimizerPara
                                    const torch::optim::OptimizerOptions& defaults,
                                    const Group& group, const Factory& factory)
     : torch::optim::Optimizer(groups, defaults.clone()),
-      impl_(std::make_shared<ShardedOptimizerImpl>(plain_view_of(*this), factory_of(*this, factory),
+      impl_(std::make_shared<ShardedOptimizerImpl>(outer_view_of(*this), factory_of(*this, factory),
                                                    *Internals::comm(group))) {
   impl_->follow_groups();
 }

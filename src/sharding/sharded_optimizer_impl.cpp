@@ -1,24 +1,17 @@
-// How the engine follows the user's groups and keeps its state. engine_step.cpp has the update.
+// How the sharded optimizer follows the user's groups and keeps its state. update.cpp has its step.
 
 #include "sharding/sharded_optimizer_impl.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/util/hash.h>
 #include <isograd/error.h>
-
-#include <algorithm>
-#include <limits>
 
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "device/streams.h"
-#include "gradients/sharded_gradient.h"
-#include "sharding/fields.h"
+#include "sharding/sharded_param.h"
 
 namespace isograd {
 namespace {
-
-constexpr const char* kComparison = "the comparison of the optimizers";
 
 LocalOptimizerFactory checked(LocalOptimizerFactory local_factory) {
   if (!local_factory.elementwise) {
@@ -27,12 +20,8 @@ LocalOptimizerFactory checked(LocalOptimizerFactory local_factory) {
   return local_factory;
 }
 
-bool same_tensors(const std::vector<at::Tensor>& first, const std::vector<at::Tensor>& second) {
-  return std::ranges::equal(first, second, &at::Tensor::is_same);
-}
-
 void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
-  if (const ShardedParam* weights = ShardedParam::of(parameter)) {
+  if (const std::optional<FlatShards> weights = layout_of(parameter).weights) {
     check_same_ranks(*weights, comm);
     return;
   }
@@ -40,6 +29,11 @@ void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
     throw UsageError("ShardedOptimizer cannot divide the parameters of a lazy device.");
   }
   check_writable("ShardedOptimizer", parameter);
+}
+
+std::string describe_parameter(const at::Tensor& parameter, const std::string& place) {
+  return text(place, " as ", name_of(parameter.scalar_type()), " ", parameter.sizes(), " on ",
+              parameter.device().type(), parameter.requires_grad() ? "" : ", frozen");
 }
 
 }  // namespace
@@ -50,7 +44,6 @@ ShardedOptimizerImpl::ShardedOptimizerImpl(std::shared_ptr<Optimizer> outer,
     : outer_(std::move(outer)),
       local_factory_(checked(std::move(local_factory))),
       comm_(parent.duplicate()),
-      rank_(comm_->info().rank),
       partitioner_(comm_->info().size(), local_factory_.elementwise
                                              ? Partitioner::Cut::Slices
                                              : Partitioner::Cut::WholeTensors) {}
@@ -60,89 +53,50 @@ void ShardedOptimizerImpl::follow_groups() {
     throw UsageError("The ShardedOptimizer has been destroyed. Keep it as long as it is in use.");
   }
   const std::vector<Group> groups = outer_->groups();
-  for (std::size_t group = 0; group < followed_.size(); ++group) {
-    if (group >= groups.size() || !same_tensors(groups[group].parameters, followed_[group].given)) {
-      throw UsageError(text("The parameters of the ShardedOptimizer's group ", group,
-                            " have been changed. Use add_param_group, or make a new optimizer."));
+  groups_.check_unchanged(groups);
+  for (std::size_t group = 0; group < groups_.size(); ++group) {
+    // Only the changes, because the local optimizer may keep something of its own in its settings.
+    if (const Fields changes = groups_.update_settings(group, groups[group].settings);
+        !changes.empty()) {
+      local_->set_settings(group, changes);
     }
-    follow_settings(group, groups[group].settings);
   }
-  if (groups.size() > followed_.size()) {
+  if (groups.size() > groups_.size()) {
     add_groups(groups);
   }
-  // A slice from before its parameter was sharded would keep the whole weights alive.
-  for (const Entry& entry : entries_) {
-    const ShardedParam* weights = ShardedParam::of(entry.parameter);
-    if (weights != nullptr && weights->spec() == entry.spec && entry.slice.defined() &&
-        !entry.master.defined() && !entry.slice.is_alias_of(weights->own())) {
-      entry.slice.set_data(flat_view(weights->own(), 0, entry.sizes));
-    }
+  for (ParamShard& shard : shards_) {
+    shard.follow_sharded_weights();
   }
 }
 
-void ShardedOptimizerImpl::follow_settings(std::size_t group, const Fields& settings) {
-  Followed& followed = followed_[group];
-  // Only the changes, because the rule may keep something of its own in its settings.
-  Fields changes;
-  for (const auto& [name, value] : settings) {
-    const auto old = followed.settings.find(name);
-    if (old == followed.settings.end() || old->second != value) {
-      changes.emplace(name, value);
-    }
-  }
-  if (changes.empty() && settings.size() == followed.settings.size()) {
-    return;
-  }
-  local_->set_settings(group, changes);
-  followed.settings = settings;
-  followed.hash = 0;
-  for (const auto& [name, value] : settings) {
-    followed.hash = c10::get_hash(followed.hash, name, describe(value));
-  }
-}
-
+// It works on copies, so that nothing has changed if the groups are refused.
 void ShardedOptimizerImpl::add_groups(const std::vector<Group>& groups) {
-  const std::size_t first = followed_.size();
-  std::vector<Followed> added;
-  std::vector<std::string> lines{local_factory_.kind};
-  ska::flat_hash_map<const c10::TensorImpl*, std::size_t> homes;
+  const std::size_t first = groups_.size();
+  GroupTracker tracker = groups_;
   for (std::size_t group = first; group < groups.size(); ++group) {
-    Followed& followed = added.emplace_back(Followed{.given = groups[group].parameters});
-    for (const at::Tensor& parameter : followed.given) {
+    for (const at::Tensor& parameter : groups[group].parameters) {
       check_parameter(parameter, *comm_);
-      const auto [home, is_new] = homes.emplace(parameter.unsafeGetTensorImpl(), group);
-      if (home->second != group || indices_.count(home->first) != 0) {
-        throw UsageError(text("A parameter of group ", group, " is in an earlier group too."));
-      }
-      // A module lists a tied parameter once for each of its names.
-      if (is_new) {
-        lines.push_back(text("parameter ", followed.parameters.size(), " of group ", group, " as ",
-                             name_of(parameter.scalar_type()), " ", parameter.sizes(), " on ",
-                             parameter.device().type(),
-                             parameter.requires_grad() ? "" : ", frozen"));
-        followed.parameters.push_back(parameter);
-      }
     }
-    std::ranges::move(describe_settings(group, groups[group].settings), std::back_inserter(lines));
+    tracker.add(groups[group].parameters);
+    tracker.update_settings(group, groups[group].settings);
   }
-  comm_->run(kComparison, [&](const CallScope& scope) {
-    require_equal(scope, lines, kSameOptimizer, "The optimizer");
-  });
+  require_same("the comparison of the optimizers", kind(),
+               tracker.describe(first, describe_parameter));
 
   const c10::NoGradGuard no_grad;
   Partitioner partitioner = partitioner_;
-  std::vector<Entry> entries;
-  std::vector<std::vector<at::Tensor>> slices(added.size());
-  for (std::size_t group = 0; group < added.size(); ++group) {
-    for (const at::Tensor& parameter : added[group].parameters) {
-      const ShardSpec spec = partitioner.assign(parameter.numel(), parameter.requires_grad()
-                                                                       ? Partitioner::Use::Trainable
-                                                                       : Partitioner::Use::Frozen);
-      Entry& entry =
-          entries.emplace_back(Entry{parameter, spec, own_sizes(parameter.sizes(), spec, rank_)});
-      open(entry);
-      if (entry.slice.defined()) {
-        slices[group].push_back(entry.slice);
+  std::vector<ParamShard> added;
+  std::vector<std::vector<at::Tensor>> slices;
+  for (std::size_t group = first; group < groups.size(); ++group) {
+    slices.emplace_back();
+    for (const at::Tensor& parameter : tracker.parameters(group)) {
+      const auto use =
+          parameter.requires_grad() ? Partitioner::Use::Trainable : Partitioner::Use::Frozen;
+      ParamShard& shard = added.emplace_back(
+          parameter, FlatShards{comm_, partitioner.assign(parameter.numel(), use)});
+      shard.refresh();
+      if (shard.slice().defined()) {
+        slices.back().push_back(shard.slice());
       }
     }
   }
@@ -154,32 +108,40 @@ void ShardedOptimizerImpl::add_groups(const std::vector<Group>& groups) {
     }
   });
 
-  partitioner_ = partitioner;
-  for (Entry& entry : entries) {
-    indices_.emplace(entry.parameter.unsafeGetTensorImpl(), entries_.size());
-    entries_.push_back(std::move(entry));
+  partitioner_ = std::move(partitioner);
+  groups_ = std::move(tracker);
+  for (ParamShard& shard : added) {
+    layout_entries_.push_back(
+        add_to_layout(shard.parameter(), {.states = {{this, shard.shards()}}}));
+    shards_.push_back(std::move(shard));
   }
-  for (Followed& followed : added) {
-    followed_.push_back(std::move(followed));
-    follow_settings(followed_.size() - 1, groups[followed_.size() - 1].settings);
+  for (std::size_t group = first; group < groups.size(); ++group) {
+    local_->set_settings(group, groups[group].settings);
   }
   ++revision_;
 }
 
-std::vector<std::string> ShardedOptimizerImpl::describe_settings(std::size_t group,
-                                                                 const Fields& settings) {
-  std::vector<std::string> lines;
-  for (const auto& [name, value] : settings) {
-    lines.push_back(text(name, "=", describe(value), " in group ", group));
-  }
-  return lines;
+void ShardedOptimizerImpl::require_same(const char* purpose, std::string first_line,
+                                        const std::vector<std::string>& lines) const {
+  std::vector<std::string> all{std::move(first_line)};
+  all.insert(all.end(), lines.begin(), lines.end());
+  comm_->run(purpose, [&](const CallScope& scope) {
+    require_equal(
+        scope, all,
+        "Give it the same parameters and settings on every rank, and step its scheduler on all.",
+        "The optimizer");
+  });
+}
+
+std::vector<at::Tensor> ShardedOptimizerImpl::parameters() const {
+  return c10::fmap(shards_, [](const ParamShard& shard) { return shard.parameter(); });
 }
 
 std::vector<Optimizer::Group> ShardedOptimizerImpl::groups() const {
   std::vector<Group> groups = local_ ? local_->groups() : std::vector<Group>();
-  groups.resize(followed_.size());
+  groups.resize(groups_.size());
   for (std::size_t group = 0; group < groups.size(); ++group) {
-    groups[group].parameters = followed_[group].parameters;
+    groups[group].parameters = groups_.parameters(group);
   }
   return groups;
 }
@@ -191,58 +153,31 @@ void ShardedOptimizerImpl::set_settings(std::size_t group, const Fields& setting
 
 std::vector<Fields> ShardedOptimizerImpl::states() const {
   std::vector<Fields> own = local_ ? local_->states() : std::vector<Fields>();
-  std::vector<Fields> states(entries_.size());
   auto next = own.begin();
-  for (std::size_t index = 0; index < entries_.size(); ++index) {
-    const Entry& entry = entries_[index];
-    if (entry.slice.defined()) {
-      states[index] = std::move(*next++);
-    }
-    // Before the first update they are the weights themselves, or older than those.
-    if (entry.master.defined() && entry.updated) {
-      states[index][kMasterWeights] = entry.master;
-    }
-  }
-  return states;
+  return c10::fmap(shards_, [&](const ParamShard& shard) {
+    Fields state = shard.slice().defined() ? std::move(*next++) : Fields();
+    shard.save_master(state);
+    return state;
+  });
 }
 
 void ShardedOptimizerImpl::set_states(std::vector<Fields> states) {
   const c10::NoGradGuard no_grad;
   std::vector<Fields> own;
-  std::vector<at::Tensor> masters(entries_.size());
-  for (std::size_t index = 0; index < entries_.size(); ++index) {
-    Entry& entry = entries_[index];
-    if (!entry.slice.defined()) {
-      continue;
+  std::vector<at::Tensor> masters(shards_.size());
+  for (std::size_t index = 0; index < shards_.size(); ++index) {
+    if (shards_[index].slice().defined()) {
+      masters[index] = shards_[index].extract_master(states[index]);
+      own.push_back(std::move(states[index]));
     }
-    const auto master = states[index].extract(kMasterWeights);
-    if (master || !states[index].empty()) {
-      widen(entry, entry.slice);
-    }
-    if (master && entry.master.defined()) {
-      masters[index] = buffer_of(master.mapped(), kMasterWeights, entry.master);
-    }
-    own.push_back(std::move(states[index]));
   }
   if (local_) {
     local_->set_states(std::move(own));
   }
-  for (std::size_t index = 0; index < entries_.size(); ++index) {
-    Entry& entry = entries_[index];
-    entry.updated = masters[index].defined();
-    if (entry.updated) {
-      entry.master.copy_(masters[index]);
-    } else if (entry.master.defined()) {
-      // Equal to no weight, so that the next step starts from the weights.
-      entry.master.fill_(std::numeric_limits<float>::quiet_NaN());
-    }
+  for (std::size_t index = 0; index < shards_.size(); ++index) {
+    shards_[index].load_master(masters[index]);
   }
   ++revision_;
-}
-
-std::optional<ShardSpec> ShardedOptimizerImpl::spec_of(const at::Tensor& parameter) const {
-  const auto found = indices_.find(parameter.unsafeGetTensorImpl());
-  return found != indices_.end() ? std::optional(entries_[found->second].spec) : std::nullopt;
 }
 
 }  // namespace isograd

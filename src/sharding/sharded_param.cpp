@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "device/streams.h"
+#include "device/tensors.h"
 
 namespace isograd {
 namespace {
@@ -20,47 +21,39 @@ c10::DimVector dense_strides(const at::Tensor& tensor) {
 
 }  // namespace
 
-ShardedParam::Deed* ShardedParam::deed_of(const at::Tensor& parameter) {
-  return dynamic_cast<Deed*>(storage_owner(parameter));
+ShardedParam::Anchor* ShardedParam::anchor_of(const at::Tensor& parameter) {
+  return dynamic_cast<Anchor*>(storage_owner(parameter));
 }
 
 ShardedParam* ShardedParam::of(const at::Tensor& parameter) {
-  const Deed* deed = deed_of(parameter);
-  return deed != nullptr ? deed->weights.get() : nullptr;
+  const Anchor* anchor = anchor_of(parameter);
+  return anchor != nullptr ? anchor->param.get() : nullptr;
 }
 
-void ShardedParam::create(const at::Tensor& parameter, const std::string& name,
-                          const ShardSpec& spec, std::shared_ptr<Communicator> comm) {
-  const auto deed = std::make_shared<Deed>();
-  deed->weights = std::make_shared<ShardedParam>(parameter, spec, std::move(comm));
-  ShardedParam& weights = *deed->weights;
+void ShardedParam::create(const at::Tensor& parameter, const std::string& name, FlatShards shards) {
+  const auto anchor = std::make_shared<Anchor>();
+  anchor->param = std::make_shared<ShardedParam>(parameter, std::move(shards));
+  ShardedParam& param = *anchor->param;
   const c10::Storage storage = sealed_storage(
-      parameter.nbytes(), parameter.device(), deed,
+      parameter.nbytes(), parameter.device(), anchor,
       text("The parameter ", name,
            " is sharded, and has been released. It can be used while its listed module is called, "
            "or under `gathered`."));
-  weights.storage_ = storage.getWeakStorageImpl();
-  auto released = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(storage), c10::DispatchKeySet(parameter.options().computeDispatchKey()),
-      parameter.dtype());
-  released.unsafeGetTensorImpl()->set_sizes_and_strides(weights.sizes_, weights.strides_);
-  parameter.set_data(released);
+  param.storage_ = WeakStorage(storage);
+  parameter.set_data(strided_tensor_on(storage, parameter.options(), param.sizes_, param.strides_));
 }
 
-ShardedParam::ShardedParam(const at::Tensor& parameter, const ShardSpec& spec,
-                           std::shared_ptr<Communicator> comm)
-    : spec_(spec),
-      comm_(std::move(comm)),
+ShardedParam::ShardedParam(const at::Tensor& parameter, FlatShards shards)
+    : shards_(std::move(shards)),
       sizes_(parameter.sizes()),
       strides_(dense_strides(parameter)),
-      version_(parameter.unsafeGetTensorImpl()->version_counter()),
-      storage_(c10::intrusive_ptr<c10::StorageImpl>()) {
+      version_(version_counter_of(parameter)) {
   keep_own_range(parameter);
 }
 
 void ShardedParam::keep_own_range(const at::Tensor& whole) {
   const c10::InferenceMode ordinary(false);
-  const auto [begin, size] = spec_.range(comm_->info().rank);
+  const auto [begin, size] = shards_.own();
   if (!own_.defined() || own_.numel() != size) {
     own_ = alias_of(at::empty({size}, at::device(whole.device()).dtype(whole.dtype())));
   }
@@ -79,9 +72,10 @@ void ShardedParam::repartition(const ShardSpec& spec) {
   const at::Tensor whole = allocate_unsharded();
   ShardBatcher batcher;
   add_to_batch(batcher, whole);
-  comm_->run("the division of a parameter",
-             [&](const CallScope& scope) { all_gather_coalesced(scope, batcher.all().front()); });
-  spec_ = spec;
+  shards_.comm->run("the division of a parameter", [&](const CallScope& scope) {
+    all_gather_coalesced(scope, batcher.all().front());
+  });
+  shards_.spec = spec;
   keep_own_range(whole);
 }
 
@@ -90,41 +84,51 @@ at::Tensor ShardedParam::allocate_unsharded() const {
   return at::empty(sizes_, own_.options());
 }
 
-void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& whole) const {
-  batcher.add(own_.scalar_type(), own_.device(), {spec_, whole, own_});
+void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& output) const {
+  batcher.add(own_.scalar_type(), own_.device(), {shards_.spec, output, own_});
 }
 
-void ShardedParam::install(const at::Tensor& whole) {
-  gathered_ = whole;
-  if (!whole.strides().equals(strides_)) {
+void ShardedParam::unshard(const at::Tensor& output) {
+  unsharded_ = output;
+  if (!output.strides().equals(strides_)) {
     const c10::InferenceMode ordinary(false);
-    gathered_ = at::empty_strided(sizes_, strides_, whole.options());
-    copy_values(gathered_, whole);
+    unsharded_ = at::empty_strided(sizes_, strides_, output.options());
+    copy_values(unsharded_, output);
   }
-  gathered_version_ = version_.current_version();
-  if (const c10::Storage storage{storage_.lock()}) {
-    unseal(storage, gathered_.storage());
+  version_at_unshard_ = version_.current_version();
+  if (const c10::Storage storage = storage_.lock()) {
+    unseal(storage, unsharded_.storage());
   }
 }
 
 void ShardedParam::record_stream() const {
-  isograd::record_stream(gathered_);
+  isograd::record_stream(unsharded_);
 }
 
-void ShardedParam::release(Changes changes) {
-  if (changes == Changes::Expected || gathered_version_ != version_.current_version()) {
+void ShardedParam::reshard(Changes changes) {
+  if (changes == Changes::Expected || version_at_unshard_ != version_.current_version()) {
     record_stream();
-    keep_own_range(gathered_);
+    keep_own_range(unsharded_);
   }
-  if (const c10::Storage storage{storage_.lock()}) {
+  if (const c10::Storage storage = storage_.lock()) {
     seal(storage);
   }
-  gathered_.reset();
+  unsharded_.reset();
 }
 
-void check_same_ranks(const ShardedParam& weights, const Communicator& comm) {
-  if (weights.comm()->info().members != comm.info().members) {
-    throw UsageError(text("A parameter is sharded over ", rank_list(weights.comm()->info().members),
+at::Tensor local_weights(const at::Tensor& parameter) {
+  const ShardedParam* sharded = ShardedParam::of(parameter);
+  return sharded != nullptr ? sharded->own() : parameter;
+}
+
+at::Tensor local_weights_to_write(const at::Tensor& parameter) {
+  ShardedParam* sharded = ShardedParam::of(parameter);
+  return sharded != nullptr ? sharded->own_to_write() : parameter;
+}
+
+void check_same_ranks(const FlatShards& weights, const Communicator& comm) {
+  if (weights.comm->info().members != comm.info().members) {
+    throw UsageError(text("A parameter is sharded over ", rank_list(weights.comm->info().members),
                           ", but the optimizer over ", rank_list(comm.info().members),
                           ". Use one group for both."));
   }

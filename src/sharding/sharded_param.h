@@ -8,79 +8,85 @@
 #include <string>
 
 #include "comm/coalesced.h"
-#include "compat/storage.h"
+#include "compat/tensor.h"
+#include "gradients/param_layout.h"
 
 namespace isograd {
 
 class Unsharder;
 
-/// A parameter whose values are divided among ranks. It cannot be read while it is released.
+/// A parameter whose weights are divided among ranks (level 3), like FSDP's `FSDPParam`. Using the
+/// parameter throws, except between `unshard` and `reshard`.
 ///
-/// The parameter keeps one storage, which has memory only while it is gathered, so the views that
-/// autograd saved in forward have their values again in backward.
+/// The parameter keeps one storage throughout, which has memory only while it is unsharded. So the
+/// views that autograd saved in forward have their values again in backward.
 class ShardedParam {
  public:
-  /// Belongs to the parameter's storage, so its values last as long as it does.
-  struct Deed final : StorageOwner {
-    std::shared_ptr<ShardedParam> weights;
-    /// Null until a parallel model has the parameter.
+  /// Owned by the parameter's storage, so that the weights last as long as any tensor on it.
+  struct Anchor final : ShardedStorage {
+    [[nodiscard]] const FlatShards& shards() const override { return param->shards_; }
+
+    std::shared_ptr<ShardedParam> param;
+    /// Null until a wrapper has the parameter.
     std::shared_ptr<Unsharder> unsharder;
     std::size_t unit = 0;
   };
 
-  /// Null for an ordinary tensor.
-  static Deed* deed_of(const at::Tensor& parameter);
+  /// Both are null for an ordinary tensor.
+  static Anchor* anchor_of(const at::Tensor& parameter);
   static ShardedParam* of(const at::Tensor& parameter);
 
-  /// Local. Keeps this rank's range of `parameter`, which messages call `name`, and releases it.
-  static void create(const at::Tensor& parameter, const std::string& name, const ShardSpec& spec,
-                     std::shared_ptr<Communicator> comm);
-  ShardedParam(const at::Tensor& parameter, const ShardSpec& spec,
-               std::shared_ptr<Communicator> comm);
+  /// Local. Keeps this rank's range of `parameter`, which messages call `name`, and frees the rest.
+  static void create(const at::Tensor& parameter, const std::string& name, FlatShards shards);
+  ShardedParam(const at::Tensor& parameter, FlatShards shards);
 
-  /// Over the ranks of `comm`.
-  [[nodiscard]] const ShardSpec& spec() const { return spec_; }
-  [[nodiscard]] const std::shared_ptr<Communicator>& comm() const { return comm_; }
   /// This rank's range: flat, of the parameter's dtype and on its device.
   [[nodiscard]] const at::Tensor& own() const { return own_; }
-  /// Local. The same, for a caller that will write to it. Throws a `UsageError` if the parameter
-  /// is gathered.
+  /// Local. As `own`, for a caller that will write to it. Throws a `UsageError` if the parameter
+  /// is unsharded, since `reshard` could overwrite the change.
   const at::Tensor& own_to_write();
-  /// Runs before such a write, and may throw.
+  /// `action` runs before such a write, and may throw.
   void on_write(std::function<void()> action) { before_write_ = std::move(action); }
-  /// Collective. Divides the values anew.
+  [[nodiscard]] const ShardSpec& spec() const { return shards_.spec; }
+  /// Collective. Divides the weights in another way among the same ranks.
   void repartition(const ShardSpec& spec);
 
-  /// New memory for all values, for `add_to_batch`.
+  /// New memory for all of the weights.
   [[nodiscard]] at::Tensor allocate_unsharded() const;
-  /// Adds this rank's part in a gather. `whole` is undefined on a rank that only sends.
-  void add_to_batch(ShardBatcher& batcher, const at::Tensor& whole) const;
-  /// Gives the parameter the values that have been gathered.
-  void install(const at::Tensor& whole);
-  /// Tells the allocator of the current stream's use of them.
+  /// Adds this parameter to an all-gather into `output`, which is undefined if this rank only
+  /// sends.
+  void add_to_batch(ShardBatcher& batcher, const at::Tensor& output) const;
+  /// Local. Gives the parameter the `output` of that all-gather.
+  void unshard(const at::Tensor& output);
+  /// Tells the allocator that the current stream uses the unsharded weights.
   void record_stream() const;
 
+  /// When the unsharded weights count as changed.
   enum class Changes : std::uint8_t { IfAutogradSawAny, Expected };
-  /// Keeps any changes to this rank's range, and frees the rest.
-  void release(Changes changes);
+  /// Local. Copies any changes to this rank's range, and frees the unsharded weights.
+  void reshard(Changes changes);
 
  private:
   void keep_own_range(const at::Tensor& whole);
 
-  ShardSpec spec_;
-  const std::shared_ptr<Communicator> comm_;
+  FlatShards shards_;
   c10::DimVector sizes_;
   c10::DimVector strides_;
-  c10::VariableVersion version_;
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  VersionCounter version_;
+  WeakStorage storage_;
   at::Tensor own_;
-  /// Laid out like the parameter. Undefined while it is released.
-  at::Tensor gathered_;
-  std::uint32_t gathered_version_ = 0;
+  /// Has the parameter's strides. Undefined unless the parameter is unsharded.
+  at::Tensor unsharded_;
+  std::uint32_t version_at_unshard_ = 0;
   std::function<void()> before_write_;
 };
 
-/// Throws a `UsageError` unless the weights are divided among the ranks of `comm`.
-void check_same_ranks(const ShardedParam& weights, const Communicator& comm);
+/// This rank's range of the weights if `ParamLayout::weights` is set, and otherwise `parameter`.
+at::Tensor local_weights(const at::Tensor& parameter);
+/// As `local_weights`, with the check of `ShardedParam::own_to_write`.
+at::Tensor local_weights_to_write(const at::Tensor& parameter);
+
+/// Throws a `UsageError` unless `weights` are divided among the ranks of `comm`.
+void check_same_ranks(const FlatShards& weights, const Communicator& comm);
 
 }  // namespace isograd

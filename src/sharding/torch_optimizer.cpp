@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "compat/tensor.h"
 #include "sharding/fields.h"
 #include "sharding/known_optimizers.h"
 
@@ -82,7 +83,7 @@ class View : public Interface {
   [[nodiscard]] std::vector<Fields> states() const override {
     std::vector<Fields> states;
     for (const at::Tensor& parameter : parameters()) {
-      const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
+      const auto found = optimizer_.state().find(state_key_of(parameter));
       states.push_back(found == optimizer_.state().end() ? Fields() : state_of(*found->second));
     }
     return states;
@@ -166,7 +167,7 @@ class View : public Interface {
       if (!states[index].empty()) {
         auto state = std::make_unique<typename Algorithm::State>();
         assign(*state, states[index], all[index]);
-        optimizer_.state()[all[index].unsafeGetTensorImpl()] = std::move(state);
+        optimizer_.state()[state_key_of(all[index])] = std::move(state);
       }
     }
   }
@@ -178,7 +179,7 @@ class View : public Interface {
         for (const auto& [name, value] : states[index]) {
           state->fields[name] = value.isTensor() ? value.toTensor().to(all[index].device()) : value;
         }
-        optimizer_.state()[all[index].unsafeGetTensorImpl()] = std::move(state);
+        optimizer_.state()[state_key_of(all[index])] = std::move(state);
       }
     }
     if (optimizer_.state().empty()) {
@@ -237,7 +238,7 @@ std::shared_ptr<Optimizer> view_of(optim::Optimizer& optimizer) {
   return std::make_shared<View<Optimizer>>(optimizer, View<Optimizer>::Repeats::Dropped);
 }
 
-std::unique_ptr<Optimizer> plain_view_of(optim::Optimizer& optimizer) {
+std::unique_ptr<Optimizer> outer_view_of(optim::Optimizer& optimizer) {
   return std::make_unique<View<Optimizer>>(optimizer, View<Optimizer>::Repeats::Kept);
 }
 

@@ -13,11 +13,11 @@ namespace isograd {
 /// parameters since its last collective call.
 std::shared_ptr<Optimizer> view_of(torch::optim::Optimizer& optimizer);
 
-/// The same, with a `ShardedOptimizer` taken for a plain one with no state.
-std::unique_ptr<Optimizer> plain_view_of(torch::optim::Optimizer& optimizer);
+/// A view of a `ShardedOptimizer` as the outer optimizer: its groups and settings, with no state.
+std::unique_ptr<Optimizer> outer_view_of(torch::optim::Optimizer& optimizer);
 
-/// For the groups of `outer`, which must outlive the result's rules. With no `factory`, the type of
-/// its options must be one of LibTorch's.
+/// For the groups of `outer`, which must outlive the result's optimizers. With no `factory`, the
+/// type of its options must be one of LibTorch's.
 LocalOptimizerFactory factory_of(const torch::optim::Optimizer& outer,
                                  const ShardedOptimizer::Factory& factory);
 

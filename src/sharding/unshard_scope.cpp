@@ -10,17 +10,17 @@ std::vector<UnshardScope::Target> UnshardScope::targets_of(std::span<const at::T
                                                            const void* module) {
   std::vector<Target> targets;
   for (const at::Tensor& parameter : parameters) {
-    const ShardedParam::Deed* deed = ShardedParam::deed_of(parameter);
-    if (deed == nullptr) {
+    const ShardedParam::Anchor* anchor = ShardedParam::anchor_of(parameter);
+    if (anchor == nullptr) {
       continue;
     }
-    if (!deed->unsharder) {
+    if (!anchor->unsharder) {
       throw UsageError(
           "These parameters have been sharded, but no parallel model has them yet. Make one that "
           "lists their module in shard_parameters.");
     }
-    Target target(deed->unsharder, deed->unit);
-    if (deed->unsharder->identity(deed->unit) == module) {
+    Target target(anchor->unsharder, anchor->unit);
+    if (anchor->unsharder->identity(anchor->unit) == module) {
       return {target};
     }
     if (std::ranges::find(targets, target) == targets.end()) {

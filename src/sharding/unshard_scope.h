@@ -11,12 +11,12 @@
 
 namespace isograd {
 
-/// Keeps some units gathered while it lives.
+/// Keeps some units unsharded while it lives. It wraps each call of a unit, and is `gathered`.
 class UnshardScope {
  public:
   using Target = std::pair<std::shared_ptr<Unsharder>, std::size_t>;
 
-  /// The units that have any of `parameters`, or only that of `module` if it is a listed one.
+  /// The units that have any of `parameters`, or only that of `module` if that is a unit.
   static std::vector<Target> targets_of(std::span<const at::Tensor> parameters, const void* module);
 
   /// Collective, unless there are no targets.
@@ -25,7 +25,7 @@ class UnshardScope {
   UnshardScope& operator=(const UnshardScope&) = delete;
   ~UnshardScope();
 
-  /// `output`, or a copy if it is a view of sharded weights, which are about to be released.
+  /// `output`, or a copy if it is a view of sharded weights, which are about to be freed.
   static at::Tensor copy_if_sharded(const at::Tensor& output);
   /// As `Unsharder::leave`.
   void end(std::span<const at::Tensor> outputs, ShardedParam::Changes changes);

@@ -1,51 +1,43 @@
 #include "sharding/unsharder.h"
 
-#include <ATen/SequenceNumber.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <isograd/error.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/text.h"
+#include "comm/agreement.h"
+#include "compat/autograd.h"
 #include "device/streams.h"
 #include "device/transients.h"
+#include "job/job.h"
 
 namespace isograd {
 namespace {
 
-namespace autograd = torch::autograd;
-
-constexpr const char* kMeeting = "the call of a module with sharded parameters";
+constexpr const char* kExchange = "the call of a module with sharded parameters";
 constexpr const char* kGathering = "the gathering of sharded parameters";
-
-bool in_backward() {
-  return autograd::get_current_graph_task_id() != -1;
-}
 
 }  // namespace
 
-std::shared_ptr<Unsharder> Unsharder::create(const std::vector<Module>& modules,
+std::shared_ptr<Unsharder> Unsharder::create(const std::vector<UnitParameters>& units,
                                              Communicator& parent,
                                              const std::shared_ptr<Reducer>& reducer) {
   auto unsharder = std::make_shared<Unsharder>(parent.duplicate(), reducer);
-  for (const Module& module : modules) {
+  for (const UnitParameters& module : units) {
     const std::size_t index = unsharder->units_.size();
     Unit& unit = unsharder->units_.emplace_back(Unit{module.identity, module.name});
     for (const at::Tensor& parameter : module.parameters) {
-      ShardedParam::Deed& deed = *ShardedParam::deed_of(parameter);
-      deed.weights->own_to_write();
-      deed.weights->on_write([weak = std::weak_ptr(unsharder), index] {
+      ShardedParam::Anchor& anchor = *ShardedParam::anchor_of(parameter);
+      anchor.param->own_to_write();
+      anchor.param->on_write([weak = std::weak_ptr(unsharder), index] {
         if (const auto self = weak.lock()) {
           self->prepare_write(index);
         }
       });
-      deed.unsharder = unsharder;
-      deed.unit = index;
-      unit.weights.push_back(deed.weights);
+      anchor.unsharder = unsharder;
+      anchor.unit = index;
+      unit.params.push_back(anchor.param);
     }
   }
   return unsharder;
@@ -54,14 +46,17 @@ std::shared_ptr<Unsharder> Unsharder::create(const std::vector<Module>& modules,
 Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer)
     : comm_(std::move(comm)),
       reducer_(reducer),
+      step_(reducer->step()),
       prefetches_(reducer->overlaps()),
       rethrow_(reducer->rethrow()) {}
 
 Unsharder::Visit Unsharder::enter(std::size_t unit) {
   const std::scoped_lock lock(mutex_);
-  // Checkpoints call modules again during backward, on the ranks whose graphs have them.
-  const Visit visit{unit, in_backward() ? visits_ : ++visits_, at::sequence_number::peek()};
-  unshard(in_backward() ? Need::Backward : Need::Forward, visit);
+  // Activation checkpointing calls units again during backward, on the ranks whose graphs have
+  // them.
+  const bool in_backward = current_task() != kNoTask;
+  const Visit visit{unit, in_backward ? visits_ : ++visits_, next_node_number()};
+  unshard(in_backward ? Reason::Backward : Reason::Forward, visit);
   return visit;
 }
 
@@ -69,9 +64,9 @@ void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs,
                       ShardedParam::Changes changes) {
   const std::scoped_lock lock(mutex_);
   const auto watch = [&](const at::Tensor& tensor) {
-    if (const auto& node = tensor.grad_fn(); node && node->sequence_nr() >= visit.first_node) {
-      before_node(tensor, [self = shared_from_this(), visit, number = node->sequence_nr()] {
-        in_hook(self->rethrow_, [&] { self->reach(visit, number); });
+    if (const auto node = node_number_of(tensor); node && *node >= visit.first_node) {
+      before_node(tensor, [self = shared_from_this(), visit, number = *node] {
+        in_hook(self->rethrow_, [&] { self->on_backward_reaches(visit, number); });
       });
     }
   };
@@ -88,158 +83,155 @@ void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs,
   reshard(visit.unit);
 }
 
-void Unsharder::unshard(Need need, const Visit& visit) {
+void Unsharder::unshard(Reason reason, const Visit& visit) {
   const c10::NoGradGuard no_grad;
   Unit& unit = units_[visit.unit];
   if (prefetch_ && prefetch_->unit == visit.unit) {
-    if (const std::vector<at::Tensor> gathered = end_prefetch();
-        !gathered.empty() && !unit.gathered) {
-      install(unit, gathered);
+    if (const std::vector<at::Tensor> outputs = end_prefetch();
+        !outputs.empty() && !unit.is_unsharded) {
+      install(unit, outputs);
     }
   }
-  ++unit.holds;
+  ++unit.users;
   try {
-    negotiate({.need = static_cast<std::int64_t>(need),
+    negotiate({.reason = reason,
                .unit = static_cast<std::int64_t>(visit.unit),
                .visit = visit.number,
-               .lacks_weights = unit.gathered ? 0 : 1});
+               .lacks_weights = unit.is_unsharded ? 0 : 1});
   } catch (...) {
     reshard(visit.unit);
     if (heard_abort_) {
-      Enrolment::abort_all();
+      step_->abort_all();
     }
     throw;
   }
   if (unit.stream && *unit.stream != current_stream(unit.stream->device())) {
     wait_stream(current_stream(unit.stream->device()), *unit.stream, Safeguard::Result);
-    for (const auto& weights : unit.weights) {
-      weights->record_stream();
+    for (const auto& param : unit.params) {
+      param->record_stream();
     }
   }
 }
 
 void Unsharder::reshard(std::size_t unit) {
-  Unit& held = units_[unit];
-  if (--held.holds > 0 || !std::exchange(held.gathered, false)) {
+  Unit& used = units_[unit];
+  if (--used.users > 0 || !std::exchange(used.is_unsharded, false)) {
     return;
   }
   const c10::NoGradGuard no_grad;
   using Changes = ShardedParam::Changes;
   const Changes changes =
-      std::exchange(held.edited, false) ? Changes::Expected : Changes::IfAutogradSawAny;
+      std::exchange(used.edited, false) ? Changes::Expected : Changes::IfAutogradSawAny;
   if (prefetch_ && prefetch_->unit == unit) {
-    end_prefetch();  // It reads the ranges, which may change here.
+    end_prefetch();  // The prefetch reads the ranges, which may change here.
   }
-  for (const auto& weights : held.weights) {
-    weights->release(changes);
-  }
-}
-
-template <typename Predicate>
-void Unsharder::end_holds(Predicate ends) {
-  const std::scoped_lock lock(mutex_);
-  for (const BackwardHold& each : std::exchange(backward_holds_, {})) {
-    ends(each) ? reshard(each.visit.unit) : backward_holds_.push_back(each);
+  for (const auto& param : used.params) {
+    param->reshard(changes);
   }
 }
 
-void Unsharder::reach(const Visit& visit, std::uint64_t node) {
+void Unsharder::end_backward_uses(c10::function_ref<bool(const BackwardUse&)> ends) {
   const std::scoped_lock lock(mutex_);
-  const int task = autograd::get_current_graph_task_id();
-  if (std::ranges::any_of(backward_holds_, [&](const BackwardHold& other) {
+  for (const BackwardUse& each : std::exchange(backward_uses_, {})) {
+    ends(each) ? reshard(each.visit.unit) : backward_uses_.push_back(each);
+  }
+}
+
+void Unsharder::on_backward_reaches(const Visit& visit, std::uint64_t node) {
+  const std::scoped_lock lock(mutex_);
+  const int task = current_task();
+  if (std::ranges::any_of(backward_uses_, [&](const BackwardUse& other) {
         return other.task == task && other.visit.unit == visit.unit &&
                other.visit.first_node == visit.first_node;
       })) {
     return;
   }
-  if (std::exchange(followed_task_, task) != task) {
-    // Autograd drops the callback unrun if the task throws.
+  if (std::exchange(watched_task_, task) != task) {
+    // In a deleter, because autograd destroys the callback without running it if the task throws.
     const std::shared_ptr<void> end(nullptr, [self = shared_from_this(), task](void*) {
-      self->end_holds([&](const BackwardHold& each) { return each.task == task && !each.lasting; });
+      self->end_backward_uses(
+          [&](const BackwardUse& each) { return each.task == task && !each.creates_graph; });
     });
-    autograd::Engine::get_default_engine().queue_callback([end = end]() mutable { end.reset(); });
+    at_end_of_task([end = end]() mutable { end.reset(); });
   }
   // Autograd runs a task's nodes from the newest to the oldest, so it is done with later visits.
-  const auto is_passed = [&](const BackwardHold& each) {
-    return each.task == task && each.visit.first_node > node && !each.lasting;
+  const auto is_passed = [&](const BackwardUse& each) {
+    return each.task == task && each.visit.first_node > node && !each.creates_graph;
   };
-  end_holds(
-      [&](const BackwardHold& each) { return is_passed(each) && each.visit.unit != visit.unit; });
-  const bool lasting = c10::GradMode::is_enabled();
-  unshard(Need::Backward, visit);
-  end_holds(is_passed);
-  backward_holds_.push_back({visit, task, lasting});
+  end_backward_uses(
+      [&](const BackwardUse& each) { return is_passed(each) && each.visit.unit != visit.unit; });
+  const bool creates_graph = c10::GradMode::is_enabled();
+  unshard(Reason::Backward, visit);
+  end_backward_uses(is_passed);
+  backward_uses_.push_back({visit, task, creates_graph});
 }
 
 void Unsharder::end_pass() {
   const std::scoped_lock lock(mutex_);
-  end_holds([](const BackwardHold&) { return true; });
-  negotiate({.need = static_cast<std::int64_t>(Need::Nothing)});
+  end_backward_uses([](const BackwardUse&) { return true; });
+  negotiate({.reason = Reason::EndOfPass});
   end_prefetch();
 }
 
 void Unsharder::abort_pass() {
   const std::scoped_lock lock(mutex_);
   last_.reset();
-  end_holds([](const BackwardHold&) { return true; });
+  end_backward_uses([](const BackwardUse&) { return true; });
   if (std::exchange(heard_abort_, false)) {
     return;
   }
-  comm_->start(kMeeting, [](const CallScope& scope) {
-    const Request own{.need = static_cast<std::int64_t>(Need::Aborted)};
-    exchange(scope, own);
+  comm_->start(kExchange, [](const CallScope& scope) {
+    all_gather_value(scope, UnshardRequest{.reason = Reason::Aborted});
   });
 }
 
-std::vector<Unsharder::Request> Unsharder::exchange(const CallScope& scope, const Request& own) {
-  const GroupInfo& info = scope.info();
-  const at::Tensor sent = at::empty({sizeof(Request)}, at::kByte);
-  const at::Tensor received = at::empty({info.size() * sent.numel()}, at::kByte);
-  std::memcpy(sent.data_ptr(), &own, sizeof own);
-  scope.perform(Operation::all_gather(info, received, sent));
-  const auto* requests = static_cast<const Request*>(received.data_ptr());
-  return {requests, requests + info.size()};
-}
-
-void Unsharder::negotiate(Request own) {
-  const std::shared_ptr<Reducer> reducer = own.is(Need::Forward) ? nullptr : reducer_.lock();
+void Unsharder::negotiate(UnshardRequest own) {
+  const std::shared_ptr<Reducer> reducer =
+      own.reason == Reason::Forward ? nullptr : reducer_.lock();
+  const auto progress =
+      own.reason == Reason::EndOfPass ? Reducer::Progress::EndOfPass : Reducer::Progress::MidPass;
   while (true) {
-    own.ready_buckets = !reducer                ? 0
-                        : own.is(Need::Nothing) ? reducer->ready_buckets(Reducer::Pass::Ended)
-                                                : reducer->ready_buckets(Reducer::Pass::Running);
-    std::vector<Request> requests;
-    comm_->run(kMeeting, [&](const CallScope& scope) { requests = exchange(scope, own); });
-    const Request& chosen = choose(requests);
-    if (chosen.is(Need::Aborted)) {
+    own.ready_buckets = reducer ? reducer->ready_buckets(progress) : 0;
+    Requests requests;
+    comm_->run(kExchange, [&](const CallScope& scope) { requests = all_gather_value(scope, own); });
+    const UnshardRequest& chosen = choose(requests);
+    if (chosen.reason == Reason::Aborted) {
       heard_abort_ = true;
       throw StepAbortedError(describe_abort({comm_->info().members[&chosen - requests.data()]}));
     }
-    if (const auto ready = std::ranges::min(requests, {}, &Request::ready_buckets).ready_buckets) {
+    if (const auto ready =
+            std::ranges::min(requests, {}, &UnshardRequest::ready_buckets).ready_buckets) {
       reducer->send_buckets(ready);
     }
-    if (std::ranges::any_of(requests, [&](const Request& other) {
+    if (std::ranges::any_of(requests, [&](const UnshardRequest& other) {
           return other.same_as(chosen) && other.lacks_weights != 0;
         })) {
-      std::vector<at::Tensor> gathered;
-      gather(units_[chosen.unit],
-             own.same_as(chosen) && own.lacks_weights != 0 ? &gathered : nullptr);
+      std::vector<at::Tensor> outputs;
+      all_gather(units_[chosen.unit],
+                 own.same_as(chosen) && own.lacks_weights != 0 ? &outputs : nullptr);
     }
-    look_ahead(requests);
+    prefetch_next(requests);
     if (own.same_as(chosen)) {
       return;
     }
   }
 }
 
-const Unsharder::Request& Unsharder::choose(const std::vector<Request>& requests) const {
-  const Request& first = *std::ranges::max_element(requests, {}, [](const Request& request) {
-    return std::tuple(request.is(Need::Aborted), request.is(Need::Backward),
-                      request.is(Need::Backward) ? request.visit : 0);
-  });
-  const auto odd =
-      std::ranges::find_if(requests, [&](const Request& other) { return !other.same_as(first); });
-  if (odd != requests.end() && !first.is(Need::Aborted) && !first.is(Need::Backward)) {
+const Unsharder::UnshardRequest& Unsharder::choose(const Requests& requests) const {
+  const UnshardRequest& first =
+      *std::ranges::max_element(requests, {}, [](const UnshardRequest& request) {
+        return std::tuple(request.reason == Reason::Aborted, request.reason == Reason::Backward,
+                          request.reason == Reason::Backward ? request.visit : 0);
+      });
+  const auto odd = std::ranges::find_if(
+      requests, [&](const UnshardRequest& other) { return !other.same_as(first); });
+  if (odd != requests.end() && first.reason != Reason::Aborted &&
+      first.reason != Reason::Backward) {
     const GroupInfo& info = comm_->info();
+    const auto describe = [&](const UnshardRequest& request) {
+      return request.reason == Reason::EndOfPass ? "has ended its backward pass"
+                                                 : text("calls ", units_[request.unit].name);
+    };
     info.job->fail(
         Fault::Mismatch,
         text("The order of the modules with sharded parameters differs between ranks: rank ",
@@ -251,66 +243,61 @@ const Unsharder::Request& Unsharder::choose(const std::vector<Request>& requests
   return first;
 }
 
-std::string Unsharder::describe(const Request& request) const {
-  return request.is(Need::Nothing) ? "has ended its backward pass"
-                                   : text("calls ", units_[request.unit].name);
-}
-
-void Unsharder::look_ahead(const std::vector<Request>& requests) {
-  const Request& now = requests.front();
-  const bool agreed = !now.is(Need::Nothing) &&
+void Unsharder::prefetch_next(const Requests& requests) {
+  const UnshardRequest& now = requests.front();
+  const bool agreed = now.reason != Reason::EndOfPass &&
                       std::ranges::all_of(requests, [&](const auto& r) { return r.same_as(now); });
   if (last_) {
-    units_[last_->unit].next.at(last_->need) =
+    units_[last_->unit].next.at(static_cast<std::size_t>(last_->reason)) =
         agreed && now.unit != last_->unit ? std::optional<std::size_t>(now.unit) : std::nullopt;
   }
   last_ = agreed ? std::optional(now) : std::nullopt;
   const std::optional<std::size_t> next =
-      agreed ? units_[now.unit].next.at(now.need) : std::nullopt;
+      agreed ? units_[now.unit].next.at(static_cast<std::size_t>(now.reason)) : std::nullopt;
   if (!prefetches_ || !next) {
     return;
   }
   end_prefetch();
   Prefetch prefetch{*next};
   ShardBatcher batcher =
-      add_to_batch(units_[*next], units_[*next].gathered ? nullptr : &prefetch.gathered);
+      batches_of(units_[*next], units_[*next].is_unsharded ? nullptr : &prefetch.outputs);
   for (ShardBatch& batch : batcher.all()) {
-    prefetch.works.push_back(ShardWork::all_gather(*comm_, kGathering, std::move(batch)));
+    prefetch.works.push_back(CoalescedWork::all_gather(*comm_, kGathering, std::move(batch)));
   }
   prefetch_ = std::move(prefetch);
 }
 
-ShardBatcher Unsharder::add_to_batch(const Unit& unit, std::vector<at::Tensor>* gathered) {
+ShardBatcher Unsharder::batches_of(const Unit& unit, std::vector<at::Tensor>* outputs) {
   ShardBatcher batcher;
-  for (const auto& weights : unit.weights) {
-    weights->add_to_batch(batcher, gathered != nullptr
-                                       ? gathered->emplace_back(weights->allocate_unsharded())
-                                       : at::Tensor());
+  for (const auto& param : unit.params) {
+    param->add_to_batch(batcher, outputs != nullptr
+                                     ? outputs->emplace_back(param->allocate_unsharded())
+                                     : at::Tensor());
   }
   return batcher;
 }
 
-void Unsharder::gather(Unit& unit, std::vector<at::Tensor>* gathered) {
-  ShardBatcher batcher = add_to_batch(unit, gathered);
+void Unsharder::all_gather(Unit& unit, std::vector<at::Tensor>* outputs) {
+  ShardBatcher batcher = batches_of(unit, outputs);
   comm_->run(kGathering, [&](const CallScope& scope) {
     for (const ShardBatch& batch : batcher.all()) {
       all_gather_coalesced(scope, batch);
     }
   });
-  if (gathered != nullptr) {
-    install(unit, *gathered);
+  if (outputs != nullptr) {
+    install(unit, *outputs);
   }
 }
 
-void Unsharder::install(Unit& unit, const std::vector<at::Tensor>& gathered) {
-  for (std::size_t index = 0; index < gathered.size(); ++index) {
-    unit.weights[index]->install(gathered[index]);
-    if (has_streams(gathered[index].device())) {
-      unit.stream = current_stream(gathered[index].device());
+void Unsharder::install(Unit& unit, const std::vector<at::Tensor>& outputs) {
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    unit.params[index]->unshard(outputs[index]);
+    if (has_streams(outputs[index].device())) {
+      unit.stream = current_stream(outputs[index].device());
     }
   }
-  note_transients(gathered);
-  unit.gathered = true;
+  note_transients(outputs);
+  unit.is_unsharded = true;
 }
 
 std::vector<at::Tensor> Unsharder::end_prefetch() {
@@ -318,17 +305,17 @@ std::vector<at::Tensor> Unsharder::end_prefetch() {
   if (!prefetch) {
     return {};
   }
-  for (ShardWork& work : prefetch->works) {
+  for (CoalescedWork& work : prefetch->works) {
     work.finish();
   }
-  return std::move(prefetch->gathered);
+  return std::move(prefetch->outputs);
 }
 
 void Unsharder::prepare_write(std::size_t unit) {
   const std::scoped_lock lock(mutex_);
   end_prefetch();
-  end_holds([](const BackwardHold& each) { return each.lasting; });
-  if (units_[unit].holds > 0) {
+  end_backward_uses([](const BackwardUse& each) { return each.creates_graph; });
+  if (units_[unit].users > 0) {
     throw UsageError(text("The parameters of ", units_[unit].name,
                           " are gathered, so they cannot be updated or loaded now. Leave "
                           "`gathered` first."));

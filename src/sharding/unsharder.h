@@ -1,5 +1,18 @@
 #pragma once
 
+// Level 3. A unit is a module that the user has listed in `shard_parameters`. Its weights are
+// unsharded, that is all-gathered, while it is in use, and resharded afterwards:
+//
+//  1. Forward calls `enter` before the unit and `leave` after it, which hooks its outputs.
+//  2. When backward reaches such an output, the hook unshards the unit again. It stays so until
+//     autograd has gone on to nodes that are older than the unit's.
+//  3. `end_pass` reshards what is left, and serves the other ranks until they have ended too.
+//
+// Before each all-gather the ranks exchange what they need. In forward that must be the same unit.
+// In backward their graphs may differ, so a rank sends its ranges for the others' requests until
+// its own is met. Full gradient buckets are sent at these exchanges, which gives one order of
+// launches.
+
 #include <ATen/core/Tensor.h>
 
 #include <array>
@@ -17,31 +30,28 @@
 
 namespace isograd {
 
-/// Gathers the weights of a model's listed modules, its units, while they are in use. Thread-safe.
-///
-/// Before each use the ranks exchange what they need. In forward that must be the same unit. In
-/// backward their graphs may differ, so a rank sends its ranges for any other's need, until its own
-/// is met or all have reached the end of the pass.
-class Unsharder final : public std::enable_shared_from_this<Unsharder> {
+/// Unshards and reshards the units of one model. Thread-safe.
+class Unsharder final : public BucketGate, public std::enable_shared_from_this<Unsharder> {
  public:
-  struct Module {
-    /// Only compared with others.
+  struct UnitParameters {
+    /// The module's address, which is only compared with others.
     const void* identity = nullptr;
     std::string name;
-    /// They have `ShardedParam`.
+    /// Each has a `ShardedParam`.
     std::vector<at::Tensor> parameters;
   };
-  /// One use of a unit.
+  /// One call of a unit.
   struct Visit {
     std::size_t unit = 0;
     /// Its place among all visits, which is the same on all ranks.
     std::int64_t number = 0;
-    /// The sequence number from which autograd's nodes belong to it.
+    /// Autograd's nodes from this number on were made during or after it.
     std::uint64_t first_node = 0;
   };
 
   /// Collective. The parameters keep the result alive. It prefetches if `reducer` overlaps.
-  static std::shared_ptr<Unsharder> create(const std::vector<Module>& modules, Communicator& parent,
+  static std::shared_ptr<Unsharder> create(const std::vector<UnitParameters>& units,
+                                           Communicator& parent,
                                            const std::shared_ptr<Reducer>& reducer);
   Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer);
 
@@ -50,87 +60,87 @@ class Unsharder final : public std::enable_shared_from_this<Unsharder> {
 
   /// Collective. Makes the unit's weights usable on the current stream, until `leave`.
   Visit enter(std::size_t unit);
-  /// Local. A backward pass that reaches one of `outputs` gathers the weights again.
+  /// Local. A backward pass that reaches one of `outputs` unshards the weights again.
   void leave(const Visit& visit, std::span<const at::Tensor> outputs,
              ShardedParam::Changes changes);
 
-  /// As those of `Sharding`.
-  void end_pass();
-  void abort_pass();
+  void end_pass() override;
+  void abort_pass() override;
 
  private:
-  enum class Need : std::uint8_t { Forward, Backward, Nothing, Aborted };
-  /// Plain integers, which travel as they lie.
-  struct Request {
-    std::int64_t need = 0;
+  /// Why a rank has come to an exchange.
+  enum class Reason : std::int64_t { Forward, Backward, EndOfPass, Aborted };
+  struct UnshardRequest {
+    Reason reason = Reason::EndOfPass;
     std::int64_t unit = -1;
-    /// Backward needs are met from the highest down.
+    /// Requests in backward are met from the latest visit down.
     std::int64_t visit = 0;
     std::int64_t lacks_weights = 0;
-    std::int64_t ready_buckets = 0;
+    std::size_t ready_buckets = 0;
 
-    [[nodiscard]] bool is(Need other) const { return need == static_cast<std::int64_t>(other); }
-    [[nodiscard]] bool same_as(const Request& other) const {
-      return need == other.need && unit == other.unit;
+    [[nodiscard]] bool same_as(const UnshardRequest& other) const {
+      return reason == other.reason && unit == other.unit;
     }
   };
+  using Requests = std::vector<UnshardRequest>;
   struct Unit {
     const void* identity = nullptr;
     std::string name;
-    std::vector<std::shared_ptr<ShardedParam>> weights;
-    int holds = 0;
-    bool gathered = false;
+    std::vector<std::shared_ptr<ShardedParam>> params;
+    /// How many calls of `unshard` have had no `reshard` yet.
+    int users = 0;
+    bool is_unsharded = false;
     bool edited = false;
     /// Where the weights were gathered, on an accelerator.
     std::optional<c10::Stream> stream;
-    /// Which unit all ranks needed next, after they last needed this one in forward and backward.
+    /// For prefetching: the unit that all ranks needed after this one, in forward and in backward.
     std::array<std::optional<std::size_t>, 2> next;
   };
-  /// Keeps a unit gathered for a visit's nodes.
-  struct BackwardHold {
+  /// Keeps a unit unsharded for the nodes of one visit, in one of autograd's tasks.
+  struct BackwardUse {
     Visit visit;
     int task = 0;
-    /// The pass builds a graph, whose own backward will use the weights with no hook to say so.
-    bool lasting = false;
+    /// With `create_graph`, a later backward will use the weights with no hook to say so.
+    bool creates_graph = false;
   };
   struct Prefetch {
     std::size_t unit = 0;
-    std::vector<at::Tensor> gathered;
-    std::vector<ShardWork> works;
+    std::vector<at::Tensor> outputs;
+    std::vector<CoalescedWork> works;
   };
 
-  void unshard(Need need, const Visit& visit);
+  void unshard(Reason reason, const Visit& visit);
   void reshard(std::size_t unit);
-  void reach(const Visit& visit, std::uint64_t node);
-  template <typename Predicate>
-  void end_holds(Predicate ends);
+  void on_backward_reaches(const Visit& visit, std::uint64_t node);
+  void end_backward_uses(c10::function_ref<bool(const BackwardUse&)> ends);
 
-  void negotiate(Request own);
-  static std::vector<Request> exchange(const CallScope& scope, const Request& own);
-  [[nodiscard]] const Request& choose(const std::vector<Request>& requests) const;
-  [[nodiscard]] std::string describe(const Request& request) const;
-  void look_ahead(const std::vector<Request>& requests);
+  /// Takes part in exchanges, and in the all-gathers that they choose, until `own` is met.
+  void negotiate(UnshardRequest own);
+  [[nodiscard]] const UnshardRequest& choose(const Requests& requests) const;
+  void prefetch_next(const Requests& requests);
 
-  /// With no `gathered`, this rank only sends.
-  static ShardBatcher add_to_batch(const Unit& unit, std::vector<at::Tensor>* gathered);
-  void gather(Unit& unit, std::vector<at::Tensor>* gathered);
-  static void install(Unit& unit, const std::vector<at::Tensor>& gathered);
+  /// These allocate the all-gather's `outputs`. If that is null, this rank only sends.
+  static ShardBatcher batches_of(const Unit& unit, std::vector<at::Tensor>* outputs);
+  void all_gather(Unit& unit, std::vector<at::Tensor>* outputs);
+  static void install(Unit& unit, const std::vector<at::Tensor>& outputs);
+  /// Waits for the prefetch, if there is one, and returns its outputs.
   std::vector<at::Tensor> end_prefetch();
   void prepare_write(std::size_t unit);
 
   const std::shared_ptr<Communicator> comm_;
   const std::weak_ptr<Reducer> reducer_;
+  const std::shared_ptr<Step> step_;
   const bool prefetches_;
   const Rethrow rethrow_;
   std::vector<Unit> units_;
 
   std::recursive_mutex mutex_;
   std::int64_t visits_ = 0;
-  std::vector<BackwardHold> backward_holds_;
-  /// The last of autograd's tasks that was told to end its holds.
-  int followed_task_ = -1;
-  /// What all ranks needed in the last exchange, if they agreed.
-  std::optional<Request> last_;
+  std::vector<BackwardUse> backward_uses_;
+  /// The last of autograd's tasks whose end has been set to end its uses.
+  int watched_task_ = -1;
+  /// What all ranks requested in the last exchange, if they agreed.
+  std::optional<UnshardRequest> last_;
   std::optional<Prefetch> prefetch_;
   /// Whether another rank's abort has ended this pass's exchanges.
   bool heard_abort_ = false;

@@ -6,20 +6,13 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "device/tensors.h"
 
 namespace isograd {
 namespace {
 
 bool is_range(const c10::IValue& value, const ShardSpec& spec) {
   return spec.owners() > 1 && value.isTensor() && value.toTensor().dim() > 0;
-}
-
-std::vector<at::Tensor> parameters_of(const ShardedOptimizerImpl& impl) {
-  std::vector<at::Tensor> parameters;
-  for (const Optimizer::Group& group : impl.groups()) {
-    parameters.insert(parameters.end(), group.parameters.begin(), group.parameters.end());
-  }
-  return parameters;
 }
 
 /// A tuple of (index, name, value) tuples, in LibTorch's own format.
@@ -42,7 +35,7 @@ std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int>
   const GroupInfo& info = impl.comm()->info();
   check_rank("consolidate_state_dict", info, recipient.value_or(0));
   impl.follow_groups();
-  const std::vector<at::Tensor> parameters = parameters_of(impl);
+  const std::vector<at::Tensor> parameters = impl.parameters();
   const std::string own = encode(impl.states());
   const bool receives = recipient.value_or(info.rank) == info.rank;
   std::vector<Fields> states(receives ? parameters.size() : 0);
@@ -52,7 +45,7 @@ std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int>
     for (const c10::IValue& item : items.toTupleRef().elements()) {
       const auto& parts = item.toTupleRef().elements();
       const at::Tensor& parameter = parameters.at(parts[0].toInt());
-      const ShardSpec spec = impl.spec_of(parameter).value();
+      const ShardSpec spec = impl.shards()[parts[0].toInt()].shards().spec;
       c10::IValue& field = states[parts[0].toInt()][parts[1].toStringRef()];
       if (!is_range(parts[2], spec)) {
         field = parts[2];
@@ -78,14 +71,14 @@ std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int>
 }
 
 void set_whole_states(ShardedOptimizerImpl& impl, std::vector<Fields> states) {
-  const std::vector<at::Tensor> parameters = parameters_of(impl);
+  const std::vector<at::Tensor> parameters = impl.parameters();
   if (states.size() != parameters.size()) {
     throw UsageError(text("The state is that of ", states.size(),
                           " parameters, but the optimizer has ", parameters.size(), "."));
   }
   const int rank = impl.comm()->info().rank;
   for (std::size_t index = 0; index < states.size(); ++index) {
-    const ShardSpec spec = impl.spec_of(parameters[index]).value();
+    const ShardSpec spec = impl.shards()[index].shards().spec;
     for (auto& [name, value] : states[index]) {
       if (is_range(value, spec) && value.toTensor().sizes() != parameters[index].sizes()) {
         throw UsageError(text("The ", name, " of parameter ", index, " has the sizes ",

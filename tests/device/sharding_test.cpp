@@ -42,9 +42,10 @@ enum class Stalled : std::uint8_t { Construction, Forward, Backward, Reduction, 
 
 /// The stream on which the parameter's gradient or its weights travel.
 c10::Stream communication_stream(Stalled stalled, const at::Tensor& parameter) {
-  const DeviceLink* link = stalled == Stalled::Reduction
-                               ? Reducer::comm_of(parameter)->device_link()
-                               : ShardedParam::deed_of(parameter)->unsharder->comm().device_link();
+  const DeviceLink* link =
+      stalled == Stalled::Reduction
+          ? Reducer::comm_of(parameter)->device_link()
+          : ShardedParam::anchor_of(parameter)->unsharder->comm().device_link();
   return link->stream().value();
 }
 

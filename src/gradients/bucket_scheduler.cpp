@@ -1,0 +1,312 @@
+#include "gradients/bucket_scheduler.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+
+#include <algorithm>
+#include <span>
+
+#include "trace/span.h"
+
+namespace isograd {
+namespace {
+
+using Peers = ReductionStrategy::Peers;
+
+std::vector<PlanEntry> plan_entries_of(const BucketState& state) {
+  std::vector<PlanEntry> entries;
+  for (const at::Tensor& parameter : state.parameters) {
+    const bool sharded = state.gradients[entries.size()].shards.has_value();
+    // Sharded buckets are early even without overlap, because sending them frees their gradients.
+    entries.push_back({.parameter = entries.size(),
+                       .count = parameter.numel(),
+                       .dtype = parameter.scalar_type(),
+                       .regular = sharded || (state.overlap && !state.hook),
+                       .device = parameter.device(),
+                       .sharded = sharded});
+  }
+  return entries;
+}
+
+}  // namespace
+
+BucketScheduler::BucketScheduler(BucketState state, std::int64_t bucket_bytes)
+    : state_(std::move(state)),
+      planner_(plan_entries_of(state_), bucket_bytes),
+      strategies_{make_all_reduce(state_), make_reduce_scatter(state_)},
+      awaited_(state_.parameters.size()),
+      positions_(state_.parameters.size()) {
+  for (const at::Tensor& parameter : state_.parameters) {
+    if (has_streams(parameter.device())) {
+      state_.streams.emplace(parameter.device());
+    }
+  }
+  if (std::ranges::any_of(state_.gradients,
+                          [](const auto& each) { return each.shards.has_value(); })) {
+    guess_plan();
+  }
+}
+
+// Sharding must save memory in the first step too, before any order has been observed.
+void BucketScheduler::guess_plan() {
+  const at::Tensor trainable = at::empty({std::ssize(state_.parameters)}, at::kBool);
+  bool* is_trainable = trainable.data_ptr<bool>();
+  std::ranges::transform(state_.parameters, is_trainable, &at::Tensor::requires_grad);
+  state_.comm->run(Operation::all_reduce(trainable, ReduceOp::Max), kGradientReduction);
+  for (std::size_t parameter = 0; parameter < state_.parameters.size(); ++parameter) {
+    if (is_trainable[parameter] && state_.gradients[parameter].shards) {
+      planner_.guess(parameter);
+    }
+  }
+  apply_plan();
+}
+
+void BucketScheduler::update_plan(const StepSummary& summary) {
+  using Usage = BucketPlanner::Usage;
+  const auto usage = [&](std::size_t parameter) {
+    return !summary.needs_bucket(parameter)                  ? Usage::Unused
+           : summary.any(parameter, GradientFlag::Irregular) ? Usage::Irregular
+                                                             : Usage::Regular;
+  };
+  // A bucket can be reduced when the last rank has filled it.
+  const auto latest_positions = [&] {
+    const at::Tensor latest = at::tensor(positions_);
+    state_.comm->run(Operation::all_reduce(latest, ReduceOp::Max),
+                     "the ordering of gradients in backward()");
+    const auto* first = latest.const_data_ptr<std::int32_t>();
+    return std::vector<std::int32_t>(first, first + latest.numel());
+  };
+  if (planner_.observe(usage, latest_positions)) {
+    apply_plan();
+  }
+}
+
+void BucketScheduler::apply_plan() {
+  state_.plan = planner_.plan();
+  for (const auto& each : strategies_) {
+    each->on_new_plan();
+  }
+  for (std::size_t bucket = 0; bucket < state_.plan.buckets.size(); ++bucket) {
+    const std::vector<BucketPlan::Slot>& slots = state_.plan.buckets[bucket].slots;
+    for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+      state_.gradients[slots[slot].parameter].bucket = bucket;
+      state_.gradients[slots[slot].parameter].slot = slot;
+    }
+  }
+}
+
+void BucketScheduler::set_hook(BucketHook hook) {
+  state_.hook = std::move(hook);
+  planner_.forbid_early_buckets();
+  apply_plan();
+}
+
+ReductionStrategy& BucketScheduler::strategy_of_parameter(std::size_t parameter) const {
+  return strategy(state_.gradients[parameter].shards.has_value());
+}
+
+ReductionStrategy& BucketScheduler::strategy_of_bucket(std::size_t bucket) const {
+  return strategy(state_.plan.buckets[bucket].sharded);
+}
+
+bool BucketScheduler::ignores(std::size_t parameter) const {
+  return is_outdated_ && !state_.gradients[parameter].shards;
+}
+
+void BucketScheduler::adopt_gradients() {
+  for (std::size_t parameter = 0; parameter < state_.parameters.size(); ++parameter) {
+    if (state_.parameters[parameter].grad().defined()) {
+      strategy_of_parameter(parameter).adopt(parameter);
+      state_.gradients[parameter].is_fresh = true;
+    }
+  }
+}
+
+void BucketScheduler::clear_stale_gradients() {
+  for (std::size_t parameter = 0; parameter < state_.parameters.size(); ++parameter) {
+    if (!state_.gradients[parameter].is_fresh) {
+      state_.parameters[parameter].mutable_grad().reset();
+    }
+  }
+}
+
+void BucketScheduler::begin_pass(SendTiming timing) {
+  if (must_clear_) {
+    clear_gradients();
+  }
+  timing_ = timing;
+  reached_ = 0;
+  missing_.assign(state_.plan.buckets.size(), 0);
+  for (std::size_t parameter = 0; parameter < state_.parameters.size(); ++parameter) {
+    BucketState::Gradient& gradient = state_.gradients[parameter];
+    gradient.arrivals = 0;
+    awaited_[parameter] = gradient.bucket && state_.parameters[parameter].requires_grad();
+    if (awaited_[parameter]) {
+      ++missing_[*gradient.bucket];
+    }
+  }
+  for (const auto& each : strategies_) {
+    each->begin_pass();
+  }
+}
+
+void BucketScheduler::begin_sync(StepSummary summary, Divisor divisor) {
+  state_.early_divisor = std::make_shared<double>(1);
+  // A device's all-reduce needs its divisor only in the commit.
+  const auto needs_divisor = [](const BucketPlan& bucket) {
+    return bucket.sharded || bucket.device.is_cpu();
+  };
+  if (std::ranges::any_of(std::span(state_.plan.buckets).first(state_.plan.early), needs_divisor)) {
+    state_.comm->start(kGradientReduction,
+                       [summary = std::make_shared<StepSummary>(std::move(summary)), divisor,
+                        result = state_.early_divisor](const CallScope& scope) {
+                         summary->all_reduce(scope);
+                         *result = divisor.of(*summary);
+                       });
+  }
+}
+
+void BucketScheduler::before_gradient(std::size_t parameter, const at::Tensor& gradient) {
+  if (ignores(parameter)) {
+    return;
+  }
+  BucketState::Gradient& own = state_.gradients[parameter];
+  // Another of autograd's threads must not send the bucket while this one adds to it.
+  if (own.bucket && !awaited_[parameter] && !state_.was_sent(parameter)) {
+    awaited_[parameter] = true;
+    ++missing_[*own.bucket];
+  }
+  strategy_of_parameter(parameter).before_gradient(parameter, gradient);
+  own.is_fresh |= gradient.defined();
+}
+
+void BucketScheduler::after_gradient(std::size_t parameter) {
+  if (ignores(parameter)) {
+    return;
+  }
+  BucketState::Gradient& own = state_.gradients[parameter];
+  if (++own.arrivals == 1) {
+    positions_[parameter] = reached_++;
+  }
+  strategy_of_parameter(parameter).after_gradient(parameter);
+  if (!awaited_[parameter] || state_.was_sent(parameter)) {
+    return;
+  }
+  awaited_[parameter] = false;
+  if (--missing_[*own.bucket] == 0 && own.arrivals == 1) {
+    strategy_of_bucket(*own.bucket).on_bucket_full(*own.bucket);
+  }
+  while (timing_ == SendTiming::WhenFull && state_.sent < ready()) {
+    send_next(Peers::Unknown);
+  }
+}
+
+std::size_t BucketScheduler::ready() const {
+  std::size_t end = state_.sent;
+  while (state_.early_divisor && !is_outdated_ && end < state_.plan.early && missing_[end] == 0) {
+    ++end;
+  }
+  return end;
+}
+
+void BucketScheduler::send_next(Peers peers) {
+  ReductionStrategy& sender = strategy_of_bucket(state_.sent);
+  {
+    const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(state_.sent));
+    is_outdated_ ? sender.send_zeros(state_.sent) : sender.send(state_.sent, peers);
+  }
+  ++state_.sent;
+  sender.limit_in_flight(peers);
+}
+
+void BucketScheduler::flush(std::size_t end) {
+  while (state_.sent < std::min(end, state_.plan.early)) {
+    send_next(Peers::Sending);
+  }
+}
+
+void BucketScheduler::send_anything() {
+  for (; state_.sent < state_.plan.early; ++state_.sent) {
+    strategy_of_bucket(state_.sent).send_anything(state_.sent);
+  }
+}
+
+void BucketScheduler::summarize(StepSummary& summary) const {
+  for (std::size_t parameter = 0; parameter < state_.parameters.size(); ++parameter) {
+    strategy_of_parameter(parameter).summarize(parameter, summary);
+    // A pass that reached no parameter, as on a rank that has joined, says nothing about the usual.
+    summary.set(parameter, GradientFlag::Irregular,
+                reached_ > 0 && state_.gradients[parameter].arrivals != 1);
+  }
+}
+
+void BucketScheduler::commit(const StepSummary& summary, double divisor) {
+  std::vector<bool> due(state_.parameters.size());
+  for (std::size_t parameter = 0; parameter < due.size(); ++parameter) {
+    due[parameter] = summary.needs_bucket(parameter) && !state_.was_sent(parameter);
+  }
+  if (state_.early_divisor) {
+    // The summary's all-reduce came after every task that uses it.
+    *state_.early_divisor = divisor;
+  }
+  for (const auto& each : strategies_) {
+    each->begin_commit();
+  }
+  for (std::size_t bucket = 0; bucket < state_.sent; ++bucket) {
+    strategy_of_bucket(bucket).finish_early(bucket, summary, divisor);
+  }
+  state_.sent = 0;
+
+  update_plan(summary);
+  // A hook may count its calls, so it sees every bucket of a step.
+  const bool all_are_due = state_.hook && std::ranges::find(due, true) != due.end();
+  const auto is_due = [&](const BucketPlan::Slot& slot) {
+    return all_are_due || due[slot.parameter];
+  };
+  for (std::size_t bucket = 0; bucket < state_.plan.buckets.size(); ++bucket) {
+    if (std::ranges::any_of(state_.plan.buckets[bucket].slots, is_due)) {
+      const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(bucket));
+      strategy_of_bucket(bucket).reduce(bucket, due, divisor);
+    }
+  }
+  if (state_.streams) {
+    state_.streams->join();
+  }
+  for (const auto& each : strategies_) {
+    each->end_commit(summary, divisor);
+  }
+  if (state_.streams) {
+    state_.streams->narrow();
+  }
+  end_step();
+}
+
+void BucketScheduler::abort(Clearing clearing) {
+  must_clear_ = true;
+  if (clearing == Clearing::Now) {
+    clear_gradients();
+  }
+  for (const auto& each : strategies_) {
+    each->abort();
+  }
+  end_step();
+}
+
+void BucketScheduler::clear_gradients() {
+  for (at::Tensor& parameter : state_.parameters) {
+    parameter.mutable_grad().reset();
+  }
+  must_clear_ = false;
+}
+
+void BucketScheduler::end_step() {
+  for (BucketState::Gradient& gradient : state_.gradients) {
+    gradient.is_fresh = false;
+  }
+  std::ranges::fill(positions_, 0);
+  reached_ = 0;
+  state_.sent = 0;
+  state_.early_divisor.reset();
+}
+
+}  // namespace isograd

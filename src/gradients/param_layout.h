@@ -1,0 +1,88 @@
+#pragma once
+
+// The one description of how a parameter is spread over ranks. Each wrapper, optimizer or pipeline
+// adds what it decides with `add_to_layout`. The reducer, the optimizer, clipping, the drift check,
+// checkpoints and `verify` read the whole with `layout_of`.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "comm/shard_spec.h"
+#include "compat/storage.h"
+
+namespace isograd {
+
+class Communicator;
+class Optimizer;
+class Reducer;
+
+/// A tensor's elements as flat ranges, each with one owner among the ranks of `comm`.
+struct FlatShards {
+  std::shared_ptr<Communicator> comm;
+  ShardSpec spec;
+  /// For hybrid sharding: the ranks that own a copy of this rank's range. Null if no other does.
+  std::shared_ptr<Communicator> replicas;
+
+  /// This rank's range.
+  [[nodiscard]] ShardSpec::Range own() const;
+};
+
+struct ParamLayout {
+  /// For tensor parallelism: the parameter is a slice of a larger tensor, which has `full_size`
+  /// entries along `dim`. The other ranks of `comm` have the other slices.
+  struct DimSplit {
+    std::shared_ptr<Communicator> comm;
+    std::int64_t dim = 0;
+    std::int64_t offset = 0;
+    std::int64_t full_size = 0;
+  };
+  struct PipelineStage {
+    int stages = 1;
+    /// False on a later stage that has a copy of a tied weight.
+    bool is_first_user = true;
+  };
+
+  std::optional<DimSplit> split;
+  std::optional<PipelineStage> pipeline;
+  /// The ranks that have the same parameter.
+  std::shared_ptr<Communicator> replicas;
+  /// If set, each of these ranks computes a partial sum of the gradient, so their gradients are
+  /// added and not averaged.
+  std::shared_ptr<Communicator> partial_over;
+  /// The wrappers that have the parameter, oldest first. Only a frozen parameter can have several.
+  std::vector<std::weak_ptr<Reducer>> reducers;
+  /// Levels 1 and 2: how each sharded optimizer that has the parameter divides its state and its
+  /// update. A wrapper that is given the optimizer divides the gradient in the same way.
+  std::vector<std::pair<const Optimizer*, FlatShards>> states;
+  /// Level 3: how the weights are divided. `ShardedStorage` gives this, and not `add_to_layout`.
+  std::optional<FlatShards> weights;
+
+  /// Null unless `optimizer`, which may be null, shards this parameter.
+  [[nodiscard]] const FlatShards* state_of(const Optimizer* optimizer) const;
+  /// Whether this rank is the first of all that have the same elements, and so the one to count
+  /// them: the elements of its range of `shards`, or the whole parameter if `shards` is null.
+  [[nodiscard]] bool is_primary(const FlatShards* shards = nullptr) const;
+};
+
+/// Owns the storage of a parameter with sharded weights. The weights' ranges are kept with the
+/// storage because they also hold for its views, and stop holding when `.data` is replaced.
+class ShardedStorage : public StorageOwner {
+ public:
+  [[nodiscard]] virtual const FlatShards& shards() const = 0;
+};
+
+/// Keeps some facts in a parameter's layout for as long as it lives.
+using LayoutEntry = std::shared_ptr<const ParamLayout>;
+
+/// These are local and thread-safe. Where two entries set the same field, the newer one counts.
+[[nodiscard]] LayoutEntry add_to_layout(const at::Tensor& parameter, ParamLayout facts);
+ParamLayout layout_of(const at::Tensor& parameter);
+/// Changes whenever an entry is added or removed, so that a reader can keep what it has derived.
+std::uint64_t layout_revision();
+
+}  // namespace isograd
