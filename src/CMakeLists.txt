@@ -105,11 +105,11 @@ add_library(isograd SHARED
   job/store.cpp
   pipeline/chain.cpp
   pipeline/executor.cpp
-  pipeline/holdings.cpp
-  pipeline/layout.cpp
   pipeline/pipeline.cpp
-  pipeline/post.cpp
-  pipeline/runner.cpp
+  pipeline/schedule_runner.cpp
+  pipeline/stage_p2p.cpp
+  pipeline/stage_parameters.cpp
+  pipeline/topology.cpp
   sharding/chunked_updates.cpp
   sharding/clipping.cpp
   sharding/fields.cpp

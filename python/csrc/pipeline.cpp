@@ -31,9 +31,10 @@ LayerTensors make_layer(const Named& parameters, const Named& buffers,
 /// `compute` and `loss` must outlive the result, which may be used without the GIL.
 Workload workload_of(const Given& inputs, const Given& targets, py::handle compute,
                      py::handle loss) {
-  Workload workload{taken(inputs), taken(targets), [compute](int part, const Tensors& tensors) {
+  Workload workload{taken(inputs), taken(targets),
+                    [compute](int virtual_stage, const Tensors& tensors) {
                       const py::gil_scoped_acquire gil;
-                      return taken(compute(part, tensors).cast<Given>());
+                      return taken(compute(virtual_stage, tensors).cast<Given>());
                     }};
   if (!loss.is_none()) {
     workload.loss = [loss](const Tensors& outputs, const Tensors& expected) {
@@ -91,29 +92,30 @@ void bind_options(py::module_& module) {
       // Only tests set it, to reach both paths on any host.
       .def_readwrite("overlap", &PipelineOptions::overlap);
   py::class_<LayerTensors>(module, "LayerTensors").def(py::init(&make_layer));
-  py::class_<Layout>(module, "Layout")
+  py::class_<PipelineTopology>(module, "PipelineTopology")
       .def(py::init<std::shared_ptr<Communicator>, const PipelineOptions&>())
-      .def_readonly("stages", &Layout::stages)
-      .def_readonly("replicas", &Layout::replicas)
-      .def_readonly("stage", &Layout::stage)
-      .def_readonly("replica", &Layout::replica)
-      .def_property_readonly("parts", &Layout::parts)
-      .def("assign", [](const Layout& self, const Layers& layers, const std::vector<int>& balance) {
-        return self.assign(weigh(layers), balance);
-      });
+      .def_readonly("stages", &PipelineTopology::stages)
+      .def_readonly("replicas", &PipelineTopology::replicas)
+      .def_readonly("stage", &PipelineTopology::stage)
+      .def_readonly("replica", &PipelineTopology::replica)
+      .def_property_readonly("virtual_stages", &PipelineTopology::virtual_stages)
+      .def("assign",
+           [](const PipelineTopology& self, const Layers& layers, const std::vector<int>& balance) {
+             return self.assign(weigh(layers), balance);
+           });
 }
 
-std::shared_ptr<Executor> make_executor(const Layout& layout, const py::function& build,
+std::shared_ptr<Executor> make_executor(const PipelineTopology& topology, const py::function& build,
                                         const std::vector<int>& assigned,
                                         const PipelineOptions& options) {
-  std::vector<Holding> holdings;
+  std::vector<StageTensor> own;
   const py::gil_scoped_release no_gil;
-  all_or_none(*layout.world, "build its layers", [&] {
+  all_or_none(*topology.world, "build its layers", [&] {
     const py::gil_scoped_acquire gil;
-    holdings = holdings_of(build().cast<Layers>(), assigned, layout);
+    own = stage_tensors_of(build().cast<Layers>(), assigned, topology);
   });
   return dropped_without_gil(
-      std::make_shared<Executor>(layout, std::move(holdings), assigned, options));
+      std::make_shared<Executor>(topology, std::move(own), assigned, options));
 }
 
 }  // namespace
@@ -122,11 +124,11 @@ void bind_pipeline(py::module_& module) {
   bind_options(module);
   py::class_<Executor, std::shared_ptr<Executor>>(module, "Executor")
       .def(py::init(&make_executor))
-      .def("holdings",
+      .def("tensors",
            [](const Executor& self) {
-             return c10::fmap(self.holdings().all(), [&](const Holding& each) {
+             return c10::fmap(self.parameters().all(), [&](const StageTensor& each) {
                return std::tuple(each.tensor, each.names, each.is_buffer,
-                                 self.holdings().is_own(each));
+                                 self.parameters().is_own(each));
              });
            })
       .def("forward_backward",

@@ -172,12 +172,12 @@ class LayerTensors:
         /,
     ) -> None: ...
 
-class Layout:
+class PipelineTopology:
     stages: int
     replicas: int
     stage: int
     replica: int
-    parts: int
+    virtual_stages: int
 
     def __init__(self, comm: Communicator, options: PipelineOptions, /) -> None: ...
     def assign(
@@ -193,13 +193,13 @@ class Executor:
 
     def __init__(
         self,
-        layout: Layout,
+        topology: PipelineTopology,
         build: Callable[[], list[LayerTensors | None]],
-        parts: Sequence[int],
+        virtual_stages: Sequence[int],
         options: PipelineOptions,
         /,
     ) -> None: ...
-    def holdings(self) -> list[tuple[Tensor, list[str], bool, bool]]:
+    def tensors(self) -> list[tuple[Tensor, list[str], bool, bool]]:
         """Each with its names, whether it is a buffer, and whether this rank updates it."""
 
     def forward_backward(

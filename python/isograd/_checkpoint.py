@@ -128,7 +128,7 @@ def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
     kept = []
     module: nn.Module | None = root
     if isinstance(root, Pipeline):
-        path, module = root._piece_of(key)
+        path, module = root._layer_of(key)
         kept = path.split(".") if module is not None else []
         steps = steps[len(kept) :]
     for step in steps:

@@ -61,31 +61,37 @@ class Pipeline(nn.Module):
             check_finite,
         )
         self.process_group = group_or_default(process_group)
-        layout = _C.Layout(comm_of(self.process_group), options)
-        self.stage, self.stages = layout.stage, layout.stages
-        self.replica, self.replicas = layout.replica, layout.replicas
-        self._last_part = layout.parts - 1
+        topology = _C.PipelineTopology(comm_of(self.process_group), options)
+        self.stage, self.stages = topology.stage, topology.stages
+        self.replica, self.replicas = topology.replica, topology.replicas
+        self._last_virtual_stage = topology.virtual_stages - 1
         self._loss_fn = functools.partial(loss_fn)  # Not a child, even if it is a module.
 
         cuts = [split_at] if isinstance(split_at, str) else list(split_at or ())
-        split = _splitting.split(model, layout, list(balance or ()), cuts)
-        self._pieces = [each for each in split.pieces if each.part % self.stages == self.stage]
+        split = _splitting.split(model, topology, list(balance or ()), cuts)
+        self._components = [
+            each for each in split.components if each.virtual_stage % self.stages == self.stage
+        ]
         self._transient = split.transient
         self._is_traced = bool(split.graphs)
-        self._parts = nn.ModuleDict()
+        self._virtual_stages = nn.ModuleDict()
 
         def build() -> list[_C.LayerTensors | None]:
-            _splitting.build(self._pieces)
-            for part in range(self.stage, layout.parts, self.stages):
-                layers: list[Any] = [each.owner for each in self._pieces if each.part == part]
-                own = split.graphs[part] if self._is_traced else nn.Sequential(*layers)
-                self._parts[str(part)] = own
+            _splitting.build(self._components)
+            for virtual_stage in range(self.stage, topology.virtual_stages, self.stages):
+                layers: list[Any] = [
+                    each.owner for each in self._components if each.virtual_stage == virtual_stage
+                ]
+                own = split.graphs[virtual_stage] if self._is_traced else nn.Sequential(*layers)
+                self._virtual_stages[str(virtual_stage)] = own
             if device is not None:
-                _move(self._pieces, device)
-            return [piece.tensors() for piece in split.pieces]
+                _move(self._components, device)
+            return [component.tensors() for component in split.components]
 
-        self._executor = _C.Executor(layout, build, [each.part for each in split.pieces], options)
-        self.data_group = _data_group(self.process_group, layout)
+        self._executor = _C.Executor(
+            topology, build, [each.virtual_stage for each in split.components], options
+        )
+        self.data_group = _data_group(self.process_group, topology)
 
     def forward_backward(
         self, inputs: Any, targets: Any, loss_scale: float | torch.Tensor = 1.0
@@ -95,16 +101,16 @@ class Pipeline(nn.Module):
         The gradient is multiplied by `loss_scale`. If any is not finite, all stages' are NaN.
         If a stage raises, all ranks get a `StepAbortedError`, and the gradients are as they were.
         """
-        call = _Call(self, inputs, targets)
+        call = _CallAdapter(self, inputs, targets)
         return torch.tensor(self._executor.forward_backward(*call.arguments, float(loss_scale)))
 
     def evaluate(self, inputs: Any, targets: Any) -> torch.Tensor:
         """The mean loss over all replicas, with no backward."""
-        return torch.tensor(self._executor.evaluate(*_Call(self, inputs, targets).arguments))
+        return torch.tensor(self._executor.evaluate(*_CallAdapter(self, inputs, targets).arguments))
 
     def forward(self, inputs: Any) -> Any:
         """The model's output for this replica's batch on the last stage, and None on the others."""
-        call = _Call(self, inputs, None)
+        call = _CallAdapter(self, inputs, None)
         outputs = self._executor.forward(call.inputs.tensors, call.compute)
         return None if call.output is None else call.output.filled(outputs)
 
@@ -125,7 +131,7 @@ class Pipeline(nn.Module):
         return self._named(prefix, remove_duplicate, buffers=True)
 
     def _named(self, prefix: str, once: bool, *, buffers: bool) -> Iterator[tuple[str, Any]]:
-        for tensor, names, is_buffer, is_own in self._executor.holdings():
+        for tensor, names, is_buffer, is_own in self._executor.tensors():
             if is_own and is_buffer == buffers:
                 for name in names[:1] if once else names:
                     yield f"{prefix}.{name}" if prefix else name, tensor
@@ -139,12 +145,12 @@ class Pipeline(nn.Module):
     ) -> dict[str, Any]:
         """Local. This rank's entries of the unsplit model's."""
         state: dict[str, Any] = OrderedDict()
-        for piece in self._pieces:
-            if isinstance(piece.owner, nn.Module):
-                state |= piece.owner.state_dict(prefix=f"{piece.path}.", keep_vars=True)
-            elif piece.path not in self._transient:
-                state[piece.path] = piece.owner
-        for tensor, names, _, is_own in self._executor.holdings():
+        for component in self._components:
+            if isinstance(component.owner, nn.Module):
+                state |= component.owner.state_dict(prefix=f"{component.path}.", keep_vars=True)
+            elif component.path not in self._transient:
+                state[component.path] = component.owner
+        for tensor, names, _, is_own in self._executor.tensors():
             if not is_own:
                 state = {name: value for name, value in state.items() if name not in names}
             elif any(name in state for name in names):
@@ -161,19 +167,19 @@ class Pipeline(nn.Module):
         """Local. Takes this rank's entries of the unsplit model's state, and ignores the others."""
         own = self.state_dict()
         missing = [name for name in own if name not in state_dict]
-        misfits = [
+        wrong_shapes = [
             name
             for name, value in own.items()
             if isinstance(value, torch.Tensor) and state_dict.get(name, value).shape != value.shape
         ]
-        if assign or misfits or (strict and missing):
+        if assign or wrong_shapes or (strict and missing):
             raise _C.UsageError(
                 "A pipeline loads its tensors in place, so it takes no assign."
                 if assign
-                else f"The state lacks {missing}, and has other shapes for {misfits}."
+                else f"The state lacks {missing}, and has other shapes for {wrong_shapes}."
             )
         for name in own.keys() & state_dict.keys():
-            path, layer = self._piece_of(name)
+            path, layer = self._layer_of(name)
             inner, _, leaf = name[len(path) + 1 :].rpartition(".")
             if leaf == "_extra_state" and layer is not None:
                 layer.get_submodule(inner).set_extra_state(state_dict[name])
@@ -181,11 +187,11 @@ class Pipeline(nn.Module):
                 own[name].copy_(state_dict[name].detach())
         return _IncompatibleKeys(missing, [])
 
-    def _piece_of(self, name: str) -> tuple[str, nn.Module | None]:
+    def _layer_of(self, name: str) -> tuple[str, nn.Module | None]:
         """This rank's layer that has an entry of the unsplit model's state, after its path."""
-        for piece in self._pieces:
-            if isinstance(piece.owner, nn.Module) and name.startswith(f"{piece.path}."):
-                return piece.path, piece.owner
+        for component in self._components:
+            if isinstance(component.owner, nn.Module) and name.startswith(f"{component.path}."):
+                return component.path, component.owner
         return "", None
 
     def _apply(self, fn: Any, recurse: bool = True) -> NoReturn:
@@ -197,7 +203,7 @@ class Pipeline(nn.Module):
         raise _C.UsageError("A Pipeline cannot be copied or pickled. Use isograd.save.")
 
 
-class _Call:
+class _CallAdapter:
     """Gives the executor tensors, and the model the containers that they came in."""
 
     def __init__(self, pipeline: Pipeline, inputs: Any, targets: Any) -> None:
@@ -207,17 +213,17 @@ class _Call:
         self.output: Tree | None = None
         self.arguments = (self.inputs.tensors, self._targets.tensors, self.compute, self._loss)
 
-    def compute(self, part: int, tensors: Tensors) -> Tensors:
+    def compute(self, virtual_stage: int, tensors: Tensors) -> Tensors:
         pipeline = self._pipeline
-        value = self.inputs.filled(tensors) if part == 0 else unpack(tensors)
-        module = pipeline._parts[str(part)]
+        value = self.inputs.filled(tensors) if virtual_stage == 0 else unpack(tensors)
+        module = pipeline._virtual_stages[str(virtual_stage)]
         if pipeline._is_traced and isinstance(value, tuple):
             value = module(*value)
         elif pipeline._is_traced and isinstance(value, Mapping):
             value = module(**value)
         else:
             value = module(value)
-        if part < pipeline._last_part:
+        if virtual_stage < pipeline._last_virtual_stage:
             return pack(value)
         self.output = Tree(value)
         tensors, self.output.tensors = self.output.tensors, []
@@ -229,18 +235,18 @@ class _Call:
         return value_and_count(loss)
 
 
-def _move(pieces: Iterable[_splitting.Piece], device: torch.device) -> None:
+def _move(components: Iterable[_splitting.Component], device: torch.device) -> None:
     """In place, where `Module.to` would give a shared buffer a copy for each of its modules."""
-    for piece in pieces:
-        for tensor in piece.own_tensors():
+    for component in components:
+        for tensor in component.own_tensors():
             tensor.data = tensor.data.to(device)
-        if isinstance(piece.owner, nn.Module):
-            piece.owner.to(device)
+        if isinstance(component.owner, nn.Module):
+            component.owner.to(device)
 
 
-def _data_group(group: dist.ProcessGroup, layout: _C.Layout) -> dist.ProcessGroup:
+def _data_group(group: dist.ProcessGroup, topology: _C.PipelineTopology) -> dist.ProcessGroup:
     ranks = dist.get_process_group_ranks(group)
-    own = ranks[layout.stage * layout.replicas :][: layout.replicas]
+    own = ranks[topology.stage * topology.replicas :][: topology.replicas]
     made = dist.new_group(own, use_local_synchronization=True)
     assert isinstance(made, dist.ProcessGroup)
     return made

@@ -15,11 +15,11 @@ Owner = nn.Module | torch.Tensor
 
 
 @dataclass
-class Piece:
+class Component:
     """A module or tensor of the model, under one of its names, with the part that uses it."""
 
     path: str
-    part: int
+    virtual_stage: int
     owner: Owner | None
     factory: Factory | None = None
     #: Set once a factory has run: the parameters that it has not made itself.
@@ -43,72 +43,84 @@ class Piece:
 
 
 @dataclass
-class Split:
-    pieces: list[Piece]
+class SplitModel:
+    components: list[Component]
     #: For a traced model: the function of each part. The first takes the arguments of `forward`.
     graphs: list[fx.GraphModule] = field(default_factory=list)
     #: The buffers that `state_dict` leaves out.
     transient: set[str] = field(default_factory=set)
 
 
-def split(model: Any, layout: _C.Layout, balance: Sequence[int], split_at: Sequence[str]) -> Split:
+def split(
+    model: Any, topology: _C.PipelineTopology, balance: Sequence[int], split_at: Sequence[str]
+) -> SplitModel:
     """Local."""
     if balance and split_at:
         raise _C.UsageError("Give Pipeline either balance or split_at.")
-    if split_at and len(split_at) != layout.parts - 1:
+    if split_at and len(split_at) != topology.virtual_stages - 1:
         raise _C.UsageError(
-            f"The pipeline has {layout.parts} parts, so split_at needs {layout.parts - 1} names, "
+            f"The pipeline has {topology.virtual_stages} parts, so split_at needs {topology.virtual_stages - 1} names, "
             f"but has {len(split_at)}."
         )
     if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
         layers = list(model._modules.items())
         is_chain = not (model._parameters or model._buffers)
         if is_chain and set(split_at) <= model._modules.keys():
-            return _split_chain(layers, layout, balance, split_at)
+            return _split_chain(layers, topology, balance, split_at)
     if isinstance(model, nn.Module) and not isinstance(model, nn.ModuleList):
-        return _split_traced(model, layout, balance, split_at)
+        return _split_traced(model, topology, balance, split_at)
     if not isinstance(model, Iterable):
         raise _C.UsageError(f"Pipeline takes a module or a list of layers, not {model!r}.")
-    return _split_chain([(str(i), each) for i, each in enumerate(model)], layout, balance, split_at)
+    return _split_chain(
+        [(str(i), each) for i, each in enumerate(model)], topology, balance, split_at
+    )
 
 
-def build(pieces: Iterable[Piece]) -> None:
+def build(components: Iterable[Component]) -> None:
     """Runs their factories."""
-    waiting = [piece for piece in pieces if piece.factory is not None]
+    waiting = [component for component in components if component.factory is not None]
     if not waiting:
         return
     earlier = {id(each): each for each in gc.get_objects() if issubclass(type(each), nn.Parameter)}
-    for piece in waiting:
-        assert piece.factory is not None
-        piece.owner = piece.factory()
-        if not isinstance(piece.owner, nn.Module):
-            raise _C.UsageError(f"The factory of layer {piece.path} gave {piece.owner!r}.")
-        piece.borrowed = [each for each in piece.owner.parameters() if id(each) in earlier]
+    for component in waiting:
+        assert component.factory is not None
+        component.owner = component.factory()
+        if not isinstance(component.owner, nn.Module):
+            raise _C.UsageError(f"The factory of layer {component.path} gave {component.owner!r}.")
+        component.borrowed = [each for each in component.owner.parameters() if id(each) in earlier]
         # Under another split, a later factory that takes one of these would be on another rank.
-        earlier.update((id(each), each) for each in piece.owner.parameters())
+        earlier.update((id(each), each) for each in component.owner.parameters())
 
 
 def _split_chain(
-    layers: list[tuple[str, Any]], layout: _C.Layout, balance: Sequence[int], at: Sequence[str]
-) -> Split:
-    pieces = []
+    layers: list[tuple[str, Any]],
+    topology: _C.PipelineTopology,
+    balance: Sequence[int],
+    at: Sequence[str],
+) -> SplitModel:
+    components = []
     for path, layer in layers:
         if not callable(layer):
             raise _C.UsageError(f"Layer {path} is {layer!r}, but must be a module or make one.")
         is_module = isinstance(layer, nn.Module)
-        pieces.append(Piece(path, 0, layer) if is_module else Piece(path, 0, None, layer))
-    _assign(pieces, layout, balance, at)
-    return Split(pieces)
+        components.append(
+            Component(path, 0, layer) if is_module else Component(path, 0, None, layer)
+        )
+    _assign(components, topology, balance, at)
+    return SplitModel(components)
 
 
 def _assign(
-    layers: list[Piece], layout: _C.Layout, balance: Sequence[int], at: Sequence[str]
+    layers: list[Component],
+    topology: _C.PipelineTopology,
+    balance: Sequence[int],
+    at: Sequence[str],
 ) -> None:
     """`layers` are in the order of their calls."""
     if at:
         starts = []
         for name in at:
-            inside = (f"{piece.path}.".startswith(f"{name}.") for piece in layers)
+            inside = (f"{component.path}.".startswith(f"{name}.") for component in layers)
             starts.append(next((index for index, found in enumerate(inside) if found), -1))
         balance = [b - a for a, b in zip([0, *starts], [*starts, len(layers)], strict=True)]
         if min(balance) < 1:
@@ -116,10 +128,10 @@ def _assign(
                 f"split_at is {list(at)}, but must name modules that the model calls, after its "
                 "first one and in their order."
             )
-    for piece, part in zip(
-        layers, layout.assign([piece.tensors() for piece in layers], balance), strict=True
+    for component, virtual_stage in zip(
+        layers, topology.assign([component.tensors() for component in layers], balance), strict=True
     ):
-        piece.part = part
+        component.virtual_stage = virtual_stage
 
 
 class _Tracer(fx.Tracer):
@@ -136,8 +148,8 @@ class _Tracer(fx.Tracer):
 
 
 def _split_traced(
-    model: nn.Module, layout: _C.Layout, balance: Sequence[int], at: Sequence[str]
-) -> Split:
+    model: nn.Module, topology: _C.PipelineTopology, balance: Sequence[int], at: Sequence[str]
+) -> SplitModel:
     state = model.state_dict(keep_vars=True)
     try:
         traced = fx.GraphModule(model, _Tracer(at).trace(model))
@@ -148,47 +160,53 @@ def _split_traced(
         ) from error
     nodes = list(traced.graph.nodes)
     calls = {
-        node: Piece(node.target, 0, model.get_submodule(node.target))
+        node: Component(node.target, 0, model.get_submodule(node.target))
         for node in nodes
         if node.op == "call_module"
     }
-    _assign(list(calls.values()), layout, balance, at)
-    parts, part = {}, 0
+    _assign(list(calls.values()), topology, balance, at)
+    virtual_stages, virtual_stage = {}, 0
     for node in nodes:
-        part = parts[node] = calls[node].part if node in calls else part
+        virtual_stage = virtual_stages[node] = (
+            calls[node].virtual_stage if node in calls else virtual_stage
+        )
 
-    pieces = list(calls.values())
+    components = list(calls.values())
     graphs = []
-    for part in range(layout.parts):
-        graph = _graph_of(part, parts, layout.parts)
+    for virtual_stage in range(topology.virtual_stages):
+        graph = _graph_of(virtual_stage, virtual_stages, topology.virtual_stages)
         graphs.append(fx.GraphModule(traced, graph))
         for node in graph.find_nodes(op="get_attr"):
             owner = _attribute(traced, node.target)
             if isinstance(owner, Owner):
-                pieces.append(Piece(node.target, part, owner))
+                components.append(Component(node.target, virtual_stage, owner))
     # The first part keeps what no part uses, so that a checkpoint has all of the model.
-    covered = tuple(f"{piece.path}." for piece in pieces)
-    users = {id(each): piece.part for piece in pieces[::-1] for each in piece.own_tensors()}
+    covered = tuple(f"{component.path}." for component in components)
+    users = {
+        id(each): component.virtual_stage
+        for component in components[::-1]
+        for each in component.own_tensors()
+    }
     for name, tensor in state.items():
         if isinstance(tensor, torch.Tensor) and not f"{name}.".startswith(covered):
-            pieces.append(Piece(name, users.get(id(tensor), 0), tensor))
+            components.append(Component(name, users.get(id(tensor), 0), tensor))
     # Names then come in the model's order.
     order = {name: index for index, name in enumerate(state)}
-    pieces.sort(key=lambda piece: _place(piece.path, order))
-    transient = {p.path for p in pieces if isinstance(p.owner, torch.Tensor)} - state.keys()
-    return Split(pieces, graphs, transient)
+    components.sort(key=lambda component: _place(component.path, order))
+    transient = {p.path for p in components if isinstance(p.owner, torch.Tensor)} - state.keys()
+    return SplitModel(components, graphs, transient)
 
 
-def _graph_of(part: int, parts: dict[fx.Node, int], count: int) -> fx.Graph:
+def _graph_of(virtual_stage: int, virtual_stages: dict[fx.Node, int], count: int) -> fx.Graph:
     """Takes and returns a tuple of the values that later parts need, except at the model's ends."""
 
     def live_into(later: int) -> list[fx.Node]:
         return [
             node
-            for node, home in parts.items()
+            for node, home in virtual_stages.items()
             if home < later
             and node.op != "get_attr"
-            and any(parts[user] >= later for user in node.users)
+            and any(virtual_stages[user] >= later for user in node.users)
         ]
 
     graph = fx.Graph()
@@ -200,13 +218,13 @@ def _graph_of(part: int, parts: dict[fx.Node, int], count: int) -> fx.Graph:
             copies[node] = graph.node_copy(node, copy_of)
         return copies[node]
 
-    if part > 0:
-        copies |= {node: graph.placeholder(f"in_{node.name}") for node in live_into(part)}
-    for node, home in parts.items():
-        if home == part and node.op != "get_attr":
+    if virtual_stage > 0:
+        copies |= {node: graph.placeholder(f"in_{node.name}") for node in live_into(virtual_stage)}
+    for node, home in virtual_stages.items():
+        if home == virtual_stage and node.op != "get_attr":
             copy_of(node)
-    if part < count - 1:
-        graph.output(tuple(copies[node] for node in live_into(part + 1)))
+    if virtual_stage < count - 1:
+        graph.output(tuple(copies[node] for node in live_into(virtual_stage + 1)))
     return graph
 
 

@@ -43,13 +43,13 @@ std::vector<Entry> entries_of(const Model& model) {
   return entries;
 }
 
-std::vector<Entry> entries_of(const Holdings& holdings) {
+std::vector<Entry> entries_of(const StageParameters& parameters) {
   std::vector<Entry> entries;
-  for (const Holding& holding : holdings.all()) {
+  for (const StageTensor& used : parameters.all()) {
     for (const std::string& name :
-         holdings.is_own(holding) ? holding.names : std::vector<std::string>()) {
+         parameters.is_own(used) ? used.names : std::vector<std::string>()) {
       entries.push_back(
-          {name, holding.is_buffer ? Entry::Role::Buffer : Entry::Role::Parameter, holding.tensor});
+          {name, used.is_buffer ? Entry::Role::Buffer : Entry::Role::Parameter, used.tensor});
     }
   }
   return entries;
@@ -63,7 +63,7 @@ checkpoint::Subject subject_of(const Options& options) {
   }
   subject.pipeline = CheckpointInternals::pipeline(options.model);
   if (subject.pipeline) {
-    subject.model = entries_of(subject.pipeline->holdings());
+    subject.model = entries_of(subject.pipeline->parameters());
   }
   if (options.optimizer != nullptr) {
     subject.optimizer = view_of(*options.optimizer);

@@ -35,7 +35,7 @@ std::shared_ptr<Communicator> Subject::comm() const {
     return given_comm;
   }
   if (pipeline) {
-    return pipeline->layout().world;
+    return pipeline->topology().world;
   }
   if (optimizer && optimizer->comm()) {
     return optimizer->comm();
@@ -60,8 +60,8 @@ std::shared_ptr<Communicator> Subject::comm() const {
 
 Holders Subject::holders() const {
   if (pipeline) {
-    const Layout& layout = pipeline->layout();
-    return {layout.stage * layout.replicas, layout.replicas};
+    const PipelineTopology& topology = pipeline->topology();
+    return {topology.stage * topology.replicas, topology.replicas};
   }
   const std::shared_ptr<Communicator> used = comm();
   return {0, used ? used->info().size() : 1};
@@ -70,8 +70,9 @@ Holders Subject::holders() const {
 std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> Subject::shared_names()
     const {
   std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> names;
-  for (const Holding& holding : pipeline ? pipeline->holdings().all() : std::vector<Holding>()) {
-    names[holding.tensor.unsafeGetTensorImpl()] = {holding.names.front(), holding.is_first_user};
+  for (const StageTensor& used :
+       pipeline ? pipeline->parameters().all() : std::vector<StageTensor>()) {
+    names[used.tensor.unsafeGetTensorImpl()] = {used.names.front(), used.is_first_user};
   }
   return names;
 }
@@ -90,7 +91,7 @@ void Subject::check() const {
   }
   const std::shared_ptr<Communicator> used = comm();
   if (pipeline) {
-    check_same_ranks(used->info(), pipeline->layout().world->info(), "the pipeline");
+    check_same_ranks(used->info(), pipeline->topology().world->info(), "the pipeline");
   }
   if (optimizer && optimizer->comm()) {
     check_same_ranks((pipeline ? pipeline->replicas() : used)->info(), optimizer->comm()->info(),

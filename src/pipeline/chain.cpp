@@ -24,48 +24,49 @@ std::vector<std::int64_t> weigh(const std::vector<std::optional<LayerTensors>>& 
   return weights;
 }
 
-std::vector<Holding> holdings_of(const std::vector<std::optional<LayerTensors>>& layers,
-                                 const std::vector<int>& parts, const Layout& layout) {
-  std::vector<Holding> holdings;
+std::vector<StageTensor> stage_tensors_of(const std::vector<std::optional<LayerTensors>>& layers,
+                                          const std::vector<int>& virtual_stages,
+                                          const PipelineTopology& topology) {
+  std::vector<StageTensor> found;
   std::unordered_map<const c10::TensorImpl*, std::size_t> indices;
   const auto add = [&](const at::Tensor& tensor, const std::string& name, bool is_buffer,
-                       int part) {
-    const auto [index, is_new] = indices.emplace(tensor.unsafeGetTensorImpl(), holdings.size());
-    Holding& holding =
-        is_new ? holdings.emplace_back(Holding{tensor, is_buffer}) : holdings[index->second];
-    if (std::ranges::find(holding.names, name) == holding.names.end()) {
-      holding.names.push_back(name);
+                       int virtual_stage) {
+    const auto [index, is_new] = indices.emplace(tensor.unsafeGetTensorImpl(), found.size());
+    StageTensor& used =
+        is_new ? found.emplace_back(StageTensor{tensor, is_buffer}) : found[index->second];
+    if (std::ranges::find(used.names, name) == used.names.end()) {
+      used.names.push_back(name);
     }
-    if (layout.stage_of(part) == layout.stage) {
-      holding.parts.insert(part);
+    if (topology.stage_of(virtual_stage) == topology.stage) {
+      used.virtual_stages.insert(virtual_stage);
     }
   };
   // A tensor's first name must be one that all ranks know.
   for (const bool local : {false, true}) {
-    const std::size_t known = holdings.size();
+    const std::size_t known = found.size();
     for (std::size_t index = 0; index < layers.size(); ++index) {
       if (!layers[index] || layers[index]->is_local != local) {
         continue;
       }
       const auto& [tensors, names, is_local, borrowed] = *layers[index];
       for (std::size_t each = 0; each < tensors.parameters.size(); ++each) {
-        add(tensors.parameters[each], names.parameters[each], false, parts[index]);
+        add(tensors.parameters[each], names.parameters[each], false, virtual_stages[index]);
       }
       for (std::size_t each = 0; each < tensors.buffers.size(); ++each) {
-        add(tensors.buffers[each], names.buffers[each], true, parts[index]);
+        add(tensors.buffers[each], names.buffers[each], true, virtual_stages[index]);
       }
       for (const at::Tensor& parameter : borrowed) {
         if (const std::size_t at = indices.at(parameter.unsafeGetTensorImpl()); at >= known) {
           throw UsageError(
-              text("A factory has not made ", holdings[at].names.back(),
+              text("A factory has not made ", found[at].names.back(),
                    " itself, so other stages may use it unseen. Give one layer that has "
                    "it as a module, which all ranks see."));
         }
       }
     }
   }
-  std::erase_if(holdings, [](const Holding& holding) { return holding.parts.empty(); });
-  return holdings;
+  std::erase_if(found, [](const StageTensor& used) { return used.virtual_stages.empty(); });
+  return found;
 }
 
 }  // namespace isograd

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "gradients/model.h"
-#include "pipeline/holdings.h"
+#include "pipeline/stage_parameters.h"
 
 namespace isograd {
 
@@ -22,12 +22,13 @@ struct LayerTensors {
   std::vector<at::Tensor> borrowed;
 };
 
-/// What `Layout::assign` weighs. `layers` are empty where they have a factory.
+/// What `PipelineTopology::assign` weighs. `layers` are empty where they have a factory.
 std::vector<std::int64_t> weigh(const std::vector<std::optional<LayerTensors>>& layers);
 
 /// The tensors of this rank's parts, from all layers that it knows and the part of each. Throws a
 /// `UsageError` for a borrowed parameter whose other users no rank could find.
-std::vector<Holding> holdings_of(const std::vector<std::optional<LayerTensors>>& layers,
-                                 const std::vector<int>& parts, const Layout& layout);
+std::vector<StageTensor> stage_tensors_of(const std::vector<std::optional<LayerTensors>>& layers,
+                                          const std::vector<int>& virtual_stages,
+                                          const PipelineTopology& topology);
 
 }  // namespace isograd

@@ -22,36 +22,37 @@ namespace {
 
 constexpr int kMicrobatchesPerStage = 4;
 
-int microbatches_of(const PipelineOptions& options, const Layout& layout) {
-  return options.microbatches.value_or(kMicrobatchesPerStage * layout.stages);
+int microbatches_of(const PipelineOptions& options, const PipelineTopology& topology) {
+  return options.microbatches.value_or(kMicrobatchesPerStage * topology.stages);
 }
 
 /// Collective. With a communicator of its own.
-Layout agreed(Layout layout, const std::vector<int>& assigned, const PipelineOptions& options) {
-  layout.world = layout.world->duplicate();
+PipelineTopology agreed(PipelineTopology topology, const std::vector<int>& assigned,
+                        const PipelineOptions& options) {
+  topology.world = topology.world->duplicate();
   static constexpr std::array kSchedules{"1f1b", "gpipe", "interleaved"};
-  std::vector<int> balance(layout.parts());
-  for (const int part : assigned) {
-    ++balance[part];
+  std::vector<int> balance(topology.virtual_stages());
+  for (const int virtual_stage : assigned) {
+    ++balance[virtual_stage];
   }
   const std::vector lines{
-      text("stages=", layout.stages),
-      text("chunks=", layout.chunks),
-      text("microbatches=", microbatches_of(options, layout)),
+      text("stages=", topology.stages),
+      text("chunks=", topology.chunks),
+      text("microbatches=", microbatches_of(options, topology)),
       text("schedule=", kSchedules.at(static_cast<std::size_t>(options.schedule))),
       text("shared=", options.shared == Shared::Replicate ? "replicate" : "transmit"),
       text("reduction=", options.reduction == LossReduction::Mean ? "mean" : "sum"),
       text("balance=", at::ArrayRef(balance))};
-  layout.world->run("the construction of the pipeline", [&](const CallScope& scope) {
+  topology.world->run("the construction of the pipeline", [&](const CallScope& scope) {
     require_equal(scope, lines, "Give it the same options on every rank.", "The pipeline");
   });
-  return layout;
+  return topology;
 }
 
-c10::Device device_of(const std::vector<Holding>& holdings, const PipelineOptions& options) {
+c10::Device device_of(const std::vector<StageTensor>& tensors, const PipelineOptions& options) {
   c10::Device device = options.device.value_or(c10::kCPU);
-  for (const Holding& holding : holdings) {
-    device = holding.tensor.is_cpu() ? device : holding.tensor.device();
+  for (const StageTensor& used : tensors) {
+    device = used.tensor.is_cpu() ? device : used.tensor.device();
   }
   if (is_lazy(device) || device.is_meta()) {
     throw UsageError(text("A pipeline cannot run on ", device, "."));
@@ -78,45 +79,46 @@ std::pair<std::int64_t, std::string> count_rows(const Workload& workload) {
           rows ? "" : "The batch has no tensor. Every rank of a replica passes its batch."};
 }
 
-void throw_if_failed(const Runner::Outcome& outcome) {
-  if (!outcome.failure.empty()) {
-    throw StepAbortedError(outcome.failure +
+void throw_if_failed(const ScheduleResult& result) {
+  if (!result.failure.empty()) {
+    throw StepAbortedError(result.failure +
                            "\nThe gradients are as before the call, on every rank.");
   }
 }
 
-double mean_loss(const Runner::Outcome& outcome) {
-  return outcome.count > 0 ? outcome.loss / outcome.count : 0;
+double mean_loss(const ScheduleResult& result) {
+  return result.count > 0 ? result.loss / result.count : 0;
 }
 
 }  // namespace
 
-Executor::Executor(const Layout& layout, std::vector<Holding> holdings,
+Executor::Executor(const PipelineTopology& topology, std::vector<StageTensor> tensors,
                    const std::vector<int>& assigned, const PipelineOptions& options)
-    : layout_(agreed(layout, assigned, options)),
+    : topology_(agreed(topology, assigned, options)),
       options_(options),
-      device_(device_of(holdings, options)),
-      replicas_(layout_.world->split(layout_.stage, layout_.replica)),
-      holdings_(std::move(holdings), layout_, options, replicas_),
-      post_(layout_.world, device_) {
-  if (layout_.stages > 1) {
-    partial_.emplace(c10::fmap(holdings_.all(), [](const Holding& each) { return each.tensor; }));
+      device_(device_of(tensors, options)),
+      replicas_(topology_.world->split(topology_.stage, topology_.replica)),
+      parameters_(std::move(tensors), topology_, options, replicas_),
+      p2p_(topology_.world, device_) {
+  if (topology_.stages > 1) {
+    partial_.emplace(
+        c10::fmap(parameters_.all(), [](const StageTensor& each) { return each.tensor; }));
   }
 }
 
-Executor::Opening Executor::open(Purpose purpose, const Workload& workload, double loss_scale) {
+Executor::RowCounts Executor::open(PipelineCall call, const Workload& workload, double loss_scale) {
   auto [rows, problem] = count_rows(workload);
   if (!(loss_scale > 0) || std::isinf(loss_scale)) {
     problem = text("The loss scale is ", loss_scale, ", but must be positive and finite.");
   }
-  const GroupInfo& info = layout_.world->info();
+  const GroupInfo& info = topology_.world->info();
   const at::Tensor all = at::empty({info.size(), 4}, at::kDouble);
   const auto said = all.accessor<double, 2>();
-  layout_.world->run("the start of a pipeline's call", [&, rows = rows, &problem = problem](
-                                                           const CallScope& scope) {
+  topology_.world->run("the start of a pipeline's call", [&, rows = rows, &problem = problem](
+                                                             const CallScope& scope) {
     scope.perform(
         Operation::all_gather(info, all,
-                              at::tensor({static_cast<double>(purpose), static_cast<double>(rows),
+                              at::tensor({static_cast<double>(call), static_cast<double>(rows),
                                           loss_scale, problem.empty() ? 0.0 : 1.0})));
     if (all.select(1, 3).any().item<bool>()) {
       problem =
@@ -126,7 +128,7 @@ Executor::Opening Executor::open(Purpose purpose, const Workload& workload, doub
   if (!problem.empty()) {
     throw UsageError(problem);
   }
-  Opening opening{.rows = rows};
+  RowCounts counts{.rows = rows};
   for (int rank = 0; rank < info.size(); ++rank) {
     static constexpr std::array kCalls{"forward_backward", "evaluate", "forward"};
     const auto differ = [&](int other, int column, const auto& words, const char* remedy) {
@@ -140,89 +142,89 @@ Executor::Opening Executor::open(Purpose purpose, const Workload& workload, doub
         0, 0, [](double call) { return text("calls ", kCalls.at(static_cast<std::size_t>(call))); },
         "All ranks of a pipeline make the same calls.");
     differ(
-        rank % layout_.replicas, 1,
+        rank % topology_.replicas, 1,
         [](double count) { return text("passes ", std::llround(count), " rows"); },
         "Every rank of a replica passes that replica's batch.");
     differ(
         0, 2, [](double scale) { return text("has the loss scale ", scale); },
         "Update the scaler on all.");
-    opening.all_rows += rank < layout_.replicas ? std::llround(said[rank][1]) : 0;
+    counts.all_rows += rank < topology_.replicas ? std::llround(said[rank][1]) : 0;
   }
-  return opening;
+  return counts;
 }
 
-Runner::Outcome Executor::run(Purpose purpose, const Workload& workload, const Opening& opening,
-                              double loss_scale) {
+ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const RowCounts& counts,
+                             double loss_scale) {
   const ScheduleShape shape{
-      layout_.stages, layout_.chunks,
-      static_cast<int>(std::min<std::int64_t>(microbatches_of(options_, layout_), opening.rows))};
-  Runner::Settings settings{.rows = opening.rows,
+      topology_.stages, topology_.chunks,
+      static_cast<int>(std::min<std::int64_t>(microbatches_of(options_, topology_), counts.rows))};
+  ScheduleSettings settings{.rows = counts.rows,
                             .microbatches = shape.microbatches,
                             .reduction = options_.reduction,
                             .recompute = options_.recompute,
                             .device = device_};
   auto* schedule = forward_only;
-  if (purpose == Purpose::Training) {
+  if (call == PipelineCall::ForwardBackward) {
     // Counts that the loss reports are known only at the end, so the rows stand in for them.
-    settings.weight = loss_scale / static_cast<double>(std::max<std::int64_t>(opening.all_rows, 1));
+    settings.weight = loss_scale / static_cast<double>(std::max<std::int64_t>(counts.all_rows, 1));
     schedule = options_.schedule == Schedule::GPipe ? gpipe : one_forward_one_backward;
   }
-  if (const std::string problem = holdings_.prepare_shared(); !problem.empty()) {
-    layout_.world->job().fail(Fault::Mismatch, problem);
+  if (const std::string problem = parameters_.prepare_shared(); !problem.empty()) {
+    topology_.world->job().fail(Fault::Mismatch, problem);
   }
-  Runner::Outcome outcome =
-      Runner(layout_, post_, holdings_, workload, settings).perform(schedule(shape, layout_.stage));
-  if (purpose == Purpose::Training) {
-    holdings_.reduce();
+  ScheduleResult result = ScheduleRunner(topology_, p2p_, parameters_, workload, settings)
+                              .perform(schedule(shape, topology_.stage));
+  if (call == PipelineCall::ForwardBackward) {
+    parameters_.reduce();
   }
   const at::Tensor sums =
-      at::tensor({outcome.loss, outcome.count, outcome.failure.empty() ? 0.0 : 1.0});
+      at::tensor({result.loss, result.count, result.failure.empty() ? 0.0 : 1.0});
   const auto* sum = sums.const_data_ptr<double>();
-  layout_.world->run("the end of a pipeline's call", [&](const CallScope& scope) {
+  topology_.world->run("the end of a pipeline's call", [&](const CallScope& scope) {
     scope.perform(Operation::all_reduce(sums, ReduceOp::Sum));
     if (sum[2] > 0) {
-      outcome.failure = first_text(scope, outcome.failure);
+      result.failure = first_text(scope, result.failure);
     }
   });
-  outcome.loss = sum[0];
-  outcome.count = sum[1];
-  return outcome;
+  result.loss = sum[0];
+  result.count = sum[1];
+  return result;
 }
 
 double Executor::forward_backward(const Workload& workload, double loss_scale) {
-  const Opening opening = open(Purpose::Training, workload, loss_scale);
-  holdings_.begin_step();
-  Runner::Outcome outcome;
+  const RowCounts counts = open(PipelineCall::ForwardBackward, workload, loss_scale);
+  parameters_.begin_step();
+  ScheduleResult result;
   try {
-    outcome = run(Purpose::Training, workload, opening, loss_scale);
-    throw_if_failed(outcome);
+    result = run(PipelineCall::ForwardBackward, workload, counts, loss_scale);
+    throw_if_failed(result);
   } catch (...) {
-    holdings_.undo_step();
+    parameters_.undo_step();
     throw;
   }
-  holdings_.end_step(outcome.count > 0 ? static_cast<double>(opening.all_rows) / outcome.count : 1);
-  if (layout_.stages > 1) {
+  parameters_.end_step(result.count > 0 ? static_cast<double>(counts.all_rows) / result.count : 1);
+  if (topology_.stages > 1) {
     spread_overflow();
   }
-  return mean_loss(outcome);
+  return mean_loss(result);
 }
 
 double Executor::evaluate(const Workload& workload) {
-  const Runner::Outcome outcome =
-      run(Purpose::Evaluation, workload, open(Purpose::Evaluation, workload, 1), 1);
-  throw_if_failed(outcome);
-  return mean_loss(outcome);
+  const ScheduleResult result =
+      run(PipelineCall::Evaluate, workload, open(PipelineCall::Evaluate, workload, 1), 1);
+  throw_if_failed(result);
+  return mean_loss(result);
 }
 
 Tensors Executor::forward(const Workload& workload) {
-  const Runner::Outcome outcome =
-      run(Purpose::Outputs, workload, open(Purpose::Outputs, workload, 1), 1);
-  throw_if_failed(outcome);
-  Tensors joined = outcome.outputs.empty() ? Tensors() : outcome.outputs.front();
+  const ScheduleResult result =
+      run(PipelineCall::Forward, workload, open(PipelineCall::Forward, workload, 1), 1);
+  throw_if_failed(result);
+  Tensors joined = result.outputs.empty() ? Tensors() : result.outputs.front();
   for (std::size_t index = 0; index < joined.size(); ++index) {
     if (joined[index].defined()) {
       const Tensors pieces =
-          c10::fmap(outcome.outputs, [&](const Tensors& each) { return each.at(index); });
+          c10::fmap(result.outputs, [&](const Tensors& each) { return each.at(index); });
       joined[index] = joined[index].dim() > 0 ? at::cat(pieces) : at::stack(pieces);
     }
   }
@@ -234,15 +236,15 @@ void Executor::spread_overflow() {
   const c10::NoGradGuard no_grad;
   Tensors values;
   Tensors sums;
-  for (const at::Tensor& gradient : holdings_.gradients()) {
+  for (const at::Tensor& gradient : parameters_.gradients()) {
     values.push_back(gradient.is_sparse() ? gradient._values() : gradient);
     const at::Tensor sum = values.back().sum(widened(gradient.scalar_type()));
     sums.push_back(sum.is_complex() ? sum.abs().to(device_) : sum.to(device_));
   }
   const bool finite = sums.empty() || std::isfinite(at::stack(sums).sum().item<double>());
   const at::Tensor overflow = at::tensor({finite ? 0 : 1});
-  layout_.world->run(Operation::all_reduce(overflow, ReduceOp::Max),
-                     "the search for overflows in the gradients");
+  topology_.world->run(Operation::all_reduce(overflow, ReduceOp::Max),
+                       "the search for overflows in the gradients");
   if (overflow.item<int>() != 0) {
     for (const at::Tensor& tensor : values) {
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());
@@ -252,15 +254,15 @@ void Executor::spread_overflow() {
 
 at::Tensor Executor::clip_grad_norm(double max_norm, double norm_type) {
   JointNorm norm(norm_type);
-  for (const Holding& holding : holdings_.all()) {
-    if (!holding.is_buffer) {
-      norm.add(holding.tensor, holding.is_first_user && layout_.replica == 0 ? holding.tensor.grad()
-                                                                             : at::Tensor());
+  for (const StageTensor& used : parameters_.all()) {
+    if (!used.is_buffer) {
+      norm.add(used.tensor,
+               used.is_first_user && topology_.replica == 0 ? used.tensor.grad() : at::Tensor());
     }
   }
   // On the CPU, since stages may differ in their devices and dtypes.
-  at::Tensor total = norm.total(*layout_.world, JointNorm::Meeting::OnTheCpu);
-  clip_gradients(holdings_.gradients(), total, max_norm);
+  at::Tensor total = norm.total(*topology_.world, JointNorm::Meeting::OnTheCpu);
+  clip_gradients(parameters_.gradients(), total, max_norm);
   return total;
 }
 

@@ -88,18 +88,18 @@ struct Pipeline::State {
   State(const std::vector<Layer>& layers, const std::vector<std::string>& names,
         LossFunction function, const Group& group, const PipelineOptions& options)
       : loss(std::move(function)) {
-    const Layout layout(Internals::comm(group), options);
+    const PipelineTopology topology(Internals::comm(group), options);
     std::vector<std::optional<LayerTensors>> tensors(layers.size());
     for (std::size_t index = 0; index < layers.size(); ++index) {
       if (const AnyModule& module = PipelineInternals::module(layers[index]); !module.is_empty()) {
         tensors[index] = tensors_of(module, names[index]);
       }
     }
-    const std::vector<int> assigned = layout.assign(weigh(tensors), options.balance);
-    std::vector<Holding> holdings;
-    all_or_none(*layout.world, "build its layers", [&] {
+    const std::vector<int> assigned = topology.assign(weigh(tensors), options.balance);
+    std::vector<StageTensor> own;
+    all_or_none(*topology.world, "build its layers", [&] {
       for (std::size_t index = 0; index < layers.size(); ++index) {
-        if (layout.stage_of(assigned[index]) != layout.stage) {
+        if (topology.stage_of(assigned[index]) != topology.stage) {
           continue;
         }
         AnyModule module = PipelineInternals::module(layers[index]);
@@ -113,39 +113,40 @@ struct Pipeline::State {
         if (options.device) {
           module.ptr()->to(*options.device);
         }
-        parts[assigned[index]].push_back(std::move(module));
+        virtual_stages[assigned[index]].push_back(std::move(module));
       }
-      holdings = holdings_of(tensors, assigned, layout);
+      own = stage_tensors_of(tensors, assigned, topology);
     });
-    executor = std::make_shared<Executor>(layout, std::move(holdings), assigned, options);
+    executor = std::make_shared<Executor>(topology, std::move(own), assigned, options);
   }
 
   /// Between parts, a last tensor says whether the others are a vector: it is undefined if not.
-  Tensors compute(int part, Tensors inputs) {
+  Tensors compute(int virtual_stage, Tensors inputs) {
     bool as_vector = inputs.size() != 1;
-    if (part > 0) {
+    if (virtual_stage > 0) {
       as_vector = inputs.back().defined();
       inputs.pop_back();
     }
     AnyValue value = wrap(inputs, as_vector);
-    for (AnyModule& layer : parts.at(part)) {
+    for (AnyModule& layer : virtual_stages.at(virtual_stage)) {
       value = layer.any_forward(std::move(value));
     }
     auto [outputs, is_vector] = unwrap(value);
-    if (part + 1 < executor->layout().parts()) {
+    if (virtual_stage + 1 < executor->topology().virtual_stages()) {
       outputs.push_back(is_vector ? at::empty({0}) : at::Tensor());
     }
     return outputs;
   }
 
   Workload workload(const Tensors& inputs, const Tensors* targets) {
-    return {inputs, targets != nullptr ? *targets : Tensors(),
-            [this](int part, const Tensors& given) { return compute(part, given); },
-            targets != nullptr ? loss.function_ : nullptr};
+    return {
+        inputs, targets != nullptr ? *targets : Tensors(),
+        [this](int virtual_stage, const Tensors& given) { return compute(virtual_stage, given); },
+        targets != nullptr ? loss.function_ : nullptr};
   }
 
   LossFunction loss;
-  std::map<int, std::vector<AnyModule>> parts;
+  std::map<int, std::vector<AnyModule>> virtual_stages;
   std::shared_ptr<Executor> executor;
 };
 
@@ -169,19 +170,19 @@ Pipeline::Pipeline(const std::vector<Layer>& layers, LossFunction loss, const Gr
 }
 
 int Pipeline::stage() const {
-  return state_->executor->layout().stage;
+  return state_->executor->topology().stage;
 }
 
 int Pipeline::stages() const {
-  return state_->executor->layout().stages;
+  return state_->executor->topology().stages;
 }
 
 int Pipeline::replica() const {
-  return state_->executor->layout().replica;
+  return state_->executor->topology().replica;
 }
 
 int Pipeline::replicas() const {
-  return state_->executor->layout().replicas;
+  return state_->executor->topology().replicas;
 }
 
 Group Pipeline::data_group() const {
@@ -189,11 +190,11 @@ Group Pipeline::data_group() const {
 }
 
 torch::OrderedDict<std::string, at::Tensor> Pipeline::named_parameters() const {
-  const Holdings& holdings = state_->executor->holdings();
+  const StageParameters& stage = state_->executor->parameters();
   torch::OrderedDict<std::string, at::Tensor> parameters;
-  for (const Holding& holding : holdings.all()) {
-    if (!holding.is_buffer && holdings.is_own(holding)) {
-      parameters.insert(holding.names.front(), holding.tensor);
+  for (const StageTensor& used : stage.all()) {
+    if (!used.is_buffer && stage.is_own(used)) {
+      parameters.insert(used.names.front(), used.tensor);
     }
   }
   return parameters;
@@ -204,7 +205,7 @@ Tensors Pipeline::parameters() const {
 }
 
 void Pipeline::train(bool on) {
-  for (const auto& [part, layers] : state_->parts) {
+  for (const auto& [virtual_stage, layers] : state_->virtual_stages) {
     for (const AnyModule& layer : layers) {
       layer.ptr()->train(on);
     }

@@ -13,21 +13,21 @@ std::vector<Action> alternate(ScheduleShape shape, int stage, int lead) {
   const int stages = shape.stages;
   const int total = (shape.microbatches + stages - 1) / stages * stages * shape.chunks;
   std::vector<Action> actions;
-  const auto add = [&](Action::Kind kind, int index) {
+  const auto add = [&](ActionType type, int index) {
     const int turn = index / stages % shape.chunks;
-    const int chunk = kind == Action::Kind::Forward ? turn : shape.chunks - 1 - turn;
+    const int chunk = type == ActionType::Forward ? turn : shape.chunks - 1 - turn;
     const int microbatch = (index / (stages * shape.chunks) * stages) + (index % stages);
     if (microbatch < shape.microbatches) {
-      actions.push_back({kind, (chunk * stages) + stage, microbatch});
+      actions.push_back({type, (chunk * stages) + stage, microbatch});
     }
   };
   lead = std::min(lead, total);
   for (int index = 0; index < total + lead; ++index) {
     if (index < total) {
-      add(Action::Kind::Forward, index);
+      add(ActionType::Forward, index);
     }
     if (index >= lead) {
-      add(Action::Kind::Backward, index - lead);
+      add(ActionType::Backward, index - lead);
     }
   }
   return actions;
@@ -51,13 +51,13 @@ std::vector<Action> one_forward_one_backward(ScheduleShape shape, int stage) {
                    shape.chunks == 1 ? later : (2 * later) + ((shape.chunks - 1) * shape.stages));
 }
 
-std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int parts) {
+std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int virtual_stages) {
   const int layers = static_cast<int>(weights.size());
   // Each run takes what fits, but leaves a layer for each later one. Empty if some are left over.
   const auto fill = [&](std::int64_t limit) {
     std::vector<int> lengths;
     int next = 0;
-    for (int later = parts - 1; later >= 0; --later) {
+    for (int later = virtual_stages - 1; later >= 0; --later) {
       const int first = next;
       for (std::int64_t sum = 0; next < layers - later && (sum += weights[next]) <= limit;) {
         ++next;

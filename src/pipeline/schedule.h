@@ -14,11 +14,11 @@
 
 namespace isograd {
 
-struct Action {
-  enum class Kind : std::uint8_t { Forward, Backward };
+enum class ActionType : std::uint8_t { Forward, Backward };
 
-  Kind kind = Kind::Forward;
-  int part = 0;
+struct Action {
+  ActionType type = ActionType::Forward;
+  int virtual_stage = 0;
   int microbatch = 0;
   bool operator==(const Action&) const = default;
 };
@@ -37,8 +37,8 @@ std::vector<Action> gpipe(ScheduleShape shape, int stage);
 /// With several chunks, this is the interleaved schedule.
 std::vector<Action> one_forward_one_backward(ScheduleShape shape, int stage);
 
-/// The numbers of layers in `parts` consecutive runs, none empty, such that the heaviest is as
-/// light as it can be. Needs as many layers as parts.
-std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int parts);
+/// The numbers of layers in `virtual_stages` consecutive runs, none empty, such that the heaviest
+/// is as light as it can be. Needs as many layers as parts.
+std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int virtual_stages);
 
 }  // namespace isograd

@@ -10,26 +10,28 @@
 namespace isograd {
 namespace {
 
-using Kind = Action::Kind;
 using Planner = std::vector<Action> (*)(ScheduleShape, int);
 
 /// Runs the stages for as long as any can go on, and returns how many actions that took.
-int play(const std::vector<std::vector<Action>>& stages, int parts) {
-  std::map<std::pair<Kind, int>, int> done;
+int play(const std::vector<std::vector<Action>>& stages, int virtual_stages) {
+  std::map<std::pair<ActionType, int>, int> done;
   std::vector<std::size_t> next(stages.size());
   int count = 0;
   for (int before = -1; std::exchange(before, count) != count;) {
     for (std::size_t stage = 0; stage < stages.size(); ++stage) {
       for (; next[stage] < stages[stage].size(); ++next[stage], ++count) {
-        const auto [kind, part, microbatch] = stages[stage][next[stage]];
-        const int source = kind == Kind::Forward ? part - 1 : part + 1;
-        const bool arrived = source < 0 || source == parts || done[{kind, source}] > microbatch;
-        const bool in_order = done[{kind, part}] == microbatch &&
-                              (kind == Kind::Forward || done[{Kind::Forward, part}] > microbatch);
-        if (!arrived || !in_order || part % stages.size() != stage || part >= parts) {
+        const auto [type, virtual_stage, microbatch] = stages[stage][next[stage]];
+        const int source = type == ActionType::Forward ? virtual_stage - 1 : virtual_stage + 1;
+        const bool arrived =
+            source < 0 || source == virtual_stages || done[{type, source}] > microbatch;
+        const bool in_order = done[{type, virtual_stage}] == microbatch &&
+                              (type == ActionType::Forward ||
+                               done[{ActionType::Forward, virtual_stage}] > microbatch);
+        if (!arrived || !in_order || virtual_stage % stages.size() != stage ||
+            virtual_stage >= virtual_stages) {
           break;
         }
-        ++done[{kind, part}];
+        ++done[{type, virtual_stage}];
       }
     }
   }
@@ -48,7 +50,7 @@ int most_in_flight(const std::vector<Action>& actions) {
   int now = 0;
   int most = 0;
   for (const Action& action : actions) {
-    most = std::max(most, now += action.kind == Kind::Forward ? 1 : -1);
+    most = std::max(most, now += action.type == ActionType::Forward ? 1 : -1);
   }
   return most;
 }
@@ -58,11 +60,11 @@ TEST(Schedules, AreCompleteAndFreeOfDeadlock) {
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   for (int trial = 0; trial < 2000; ++trial) {
     const ScheduleShape shape{1 + below(9), 1 + below(4), below(30)};
-    const int parts = shape.stages * shape.chunks;
+    const int virtual_stages = shape.stages * shape.chunks;
     for (const Planner planner : {gpipe, one_forward_one_backward, forward_only}) {
       const auto stages = plan(planner, shape);
       const int each = shape.chunks * shape.microbatches * (planner == forward_only ? 1 : 2);
-      ASSERT_EQ(play(stages, parts), each * shape.stages) << trial;
+      ASSERT_EQ(play(stages, virtual_stages), each * shape.stages) << trial;
       ASSERT_TRUE(
           std::ranges::all_of(stages, [&](const auto& s) { return std::ssize(s) == each; }));
     }

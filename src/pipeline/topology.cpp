@@ -1,4 +1,4 @@
-#include "pipeline/layout.h"
+#include "pipeline/topology.h"
 
 #include <isograd/error.h>
 
@@ -24,7 +24,8 @@ int checked(const char* name, int value) {
 
 }  // namespace
 
-Layout::Layout(std::shared_ptr<Communicator> comm, const PipelineOptions& options)
+PipelineTopology::PipelineTopology(std::shared_ptr<Communicator> comm,
+                                   const PipelineOptions& options)
     : world(std::move(comm)),
       stages(checked("stages", options.stages.value_or(world->info().size()))),
       chunks(checked("chunks", options.chunks.value_or(options.schedule == Schedule::Interleaved
@@ -44,24 +45,24 @@ Layout::Layout(std::shared_ptr<Communicator> comm, const PipelineOptions& option
   replica = info.rank % replicas;
 }
 
-std::vector<int> Layout::assign(std::span<const std::int64_t> weights,
-                                std::vector<int> balance) const {
-  if (std::ssize(weights) < parts()) {
-    throw UsageError(text("The pipeline has ", parts(), " parts, but the model has only ",
+std::vector<int> PipelineTopology::assign(std::span<const std::int64_t> weights,
+                                          std::vector<int> balance) const {
+  if (std::ssize(weights) < virtual_stages()) {
+    throw UsageError(text("The pipeline has ", virtual_stages(), " parts, but the model has only ",
                           weights.size(), " layers."));
   }
   if (balance.empty()) {
-    balance = balance_by_weight(weights, parts());
+    balance = balance_by_weight(weights, virtual_stages());
   }
-  if (std::ssize(balance) != parts() || std::ranges::min(balance) < 1 ||
+  if (std::ssize(balance) != virtual_stages() || std::ranges::min(balance) < 1 ||
       std::reduce(balance.begin(), balance.end(), std::int64_t{0}) != std::ssize(weights)) {
-    throw UsageError(text("balance is ", at::ArrayRef(balance), ", but must be ", parts(),
+    throw UsageError(text("balance is ", at::ArrayRef(balance), ", but must be ", virtual_stages(),
                           " positive numbers that add up to the model's ", weights.size(),
                           " layers."));
   }
   std::vector<int> assigned;
-  for (int part = 0; part < parts(); ++part) {
-    assigned.insert(assigned.end(), balance[part], part);
+  for (int virtual_stage = 0; virtual_stage < virtual_stages(); ++virtual_stage) {
+    assigned.insert(assigned.end(), balance[virtual_stage], virtual_stage);
   }
   return assigned;
 }

@@ -9,18 +9,18 @@
 #include <vector>
 
 #include "gradients/reducer.h"
-#include "pipeline/layout.h"
+#include "pipeline/topology.h"
 
 namespace isograd {
 
 /// A parameter or buffer that this rank's parts use.
-struct Holding {
+struct StageTensor {
   at::Tensor tensor;
   bool is_buffer = false;
   /// Those that this rank knows in the unsplit model. The first is the same on all ranks.
   std::vector<std::string> names;
-  std::set<int> parts;
-  /// Set by `Holdings`: whether no earlier part, on another stage, uses it.
+  std::set<int> virtual_stages;
+  /// Set by `StageParameters`: whether no earlier part, on another stage, uses it.
   bool is_first_user = true;
 };
 
@@ -29,15 +29,15 @@ struct Holding {
 ///
 /// Tensors that the same parts use form a league with one reducer. All ranks close their reducers
 /// in one order.
-class Holdings {
+class StageParameters {
  public:
   /// Collective. Gives every copy the values of its first user's in replica 0.
-  Holdings(std::vector<Holding> holdings, const Layout& layout, const PipelineOptions& options,
-           const std::shared_ptr<Communicator>& replicas);
+  StageParameters(std::vector<StageTensor> tensors, const PipelineTopology& topology,
+                  const PipelineOptions& options, const std::shared_ptr<Communicator>& replicas);
 
-  [[nodiscard]] const std::vector<Holding>& all() const { return holdings_; }
+  [[nodiscard]] const std::vector<StageTensor>& all() const { return tensors_; }
   /// Whether it is this rank's to update, and not a copy that is sent to it.
-  [[nodiscard]] bool is_own(const Holding& holding) const;
+  [[nodiscard]] bool is_own(const StageTensor& used) const;
 
   /// Collective. Sends the shared weights on, or says how their copies differ if they do.
   [[nodiscard]] std::string prepare_shared();
@@ -45,7 +45,7 @@ class Holdings {
   /// Local. Sets the gradients aside, so that the coming passes start from none.
   void begin_step();
   /// Local. Says which part's backward comes next, and whether it is that part's last.
-  void before_backward(int part, bool is_last);
+  void before_backward(int virtual_stage, bool is_last);
   /// Collective. Leaves the sums of this step's gradients in the parameters.
   void reduce();
   /// Local. Multiplies this step's gradients by `factor`, and adds those that were set aside.
@@ -57,10 +57,10 @@ class Holdings {
   [[nodiscard]] std::vector<at::Tensor> gradients() const;
 
  private:
-  struct League {
+  struct TensorSet {
     std::vector<std::size_t> members;
     /// This rank's parts that use them, and those of which a backward is still to come.
-    std::set<int> parts;
+    std::set<int> virtual_stages;
     std::set<int> unfinished;
     /// Over the ranks that hold them, if they are on several stages.
     std::shared_ptr<Communicator> stages;
@@ -68,14 +68,14 @@ class Holdings {
     std::shared_ptr<Reducer> reducer;
   };
 
-  void form_league(const std::set<int>& parts, const std::vector<std::size_t>& members,
-                   const Layout& layout, const PipelineOptions& options,
-                   const std::shared_ptr<Communicator>& replicas);
-  [[nodiscard]] std::string compare_copies(const League& league) const;
+  void form_set(const std::set<int>& virtual_stages, const std::vector<std::size_t>& members,
+                const PipelineTopology& topology, const PipelineOptions& options,
+                const std::shared_ptr<Communicator>& replicas);
+  [[nodiscard]] std::string compare_copies(const TensorSet& set) const;
 
-  std::vector<Holding> holdings_;
+  std::vector<StageTensor> tensors_;
   const Shared shared_;
-  std::vector<League> leagues_;
+  std::vector<TensorSet> sets_;
   std::vector<at::Tensor> set_aside_;
   std::int64_t comparisons_ = 0;
 };

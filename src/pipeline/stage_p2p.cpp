@@ -1,7 +1,7 @@
 // A message starts with words that describe it: their own number, then for each tensor its dtype
 // (or -1 if it is undefined), flags, number of dimensions and sizes.
 
-#include "pipeline/post.h"
+#include "pipeline/stage_p2p.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
@@ -20,7 +20,7 @@ constexpr std::int64_t kMissing = -1;
 constexpr std::int64_t kOnDevice = 1;
 constexpr std::int64_t kRequiresGradient = 2;
 
-std::vector<std::int64_t> describe(const Message& message) {
+std::vector<std::int64_t> describe(const StageMessage& message) {
   if (!message) {
     return {kMissing};
   }
@@ -45,7 +45,7 @@ at::Tensor new_leaf(const at::Tensor& tensor) {
 
 }  // namespace
 
-void Post::check(const std::vector<at::Tensor>& tensors) {
+void StageP2P::check(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     if (tensor.defined()) {
       check_readable("The next stage", tensor);
@@ -53,15 +53,15 @@ void Post::check(const std::vector<at::Tensor>& tensors) {
   }
 }
 
-void Post::start(const at::Tensor& tensor, int to, int tag) {
+void StageP2P::start(const at::Tensor& tensor, int to, int tag) {
   if (tensor.defined() && tensor.numel() > 0) {
     sends_.push_back(comm_->start_transfer(Direction::Send, alias_of(tensor), to, tag));
   }
 }
 
-void Post::send(const Message& message, int to, int tag) {
+void StageP2P::send(const StageMessage& message, int to, int tag) {
   if (to == comm_->info().rank) {
-    own_[tag].push_back(message ? Message(c10::fmap(*message, &new_leaf)) : message);
+    own_[tag].push_back(message ? StageMessage(c10::fmap(*message, &new_leaf)) : message);
     return;
   }
   while (!sends_.empty() && sends_.front()->done()) {
@@ -78,9 +78,9 @@ void Post::send(const Message& message, int to, int tag) {
   }
 }
 
-Message Post::receive(int from, int tag) {
+StageMessage StageP2P::receive(int from, int tag) {
   if (from == comm_->info().rank) {
-    Message message = std::move(own_.at(tag).front());
+    StageMessage message = std::move(own_.at(tag).front());
     own_.at(tag).pop_front();
     return message;
   }
@@ -93,8 +93,8 @@ Message Post::receive(int from, int tag) {
   };
   std::vector<std::int64_t> words;
   const auto take_words = [&](std::int64_t count) {
-    const at::Tensor part = take({count}, at::kLong);
-    std::copy_n(part.const_data_ptr<std::int64_t>(), count, std::back_inserter(words));
+    const at::Tensor received = take({count}, at::kLong);
+    std::copy_n(received.const_data_ptr<std::int64_t>(), count, std::back_inserter(words));
   };
   take_words(kFirstWords);
   const std::int64_t length = words.front();
@@ -121,7 +121,7 @@ Message Post::receive(int from, int tag) {
   return tensors;
 }
 
-void Post::flush() {
+void StageP2P::flush() {
   for (const CompletionPtr& send : std::exchange(sends_, {})) {
     send->wait();
   }

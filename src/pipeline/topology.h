@@ -13,14 +13,16 @@ namespace isograd {
 
 /// Which rank runs which parts of a model. The replicas of a stage are neighbours, because they
 /// exchange the most.
-struct Layout {
+struct PipelineTopology {
   /// Local. Throws a `UsageError` for options that are wrong or do not fit the ranks.
-  Layout(std::shared_ptr<Communicator> comm, const PipelineOptions& options);
+  PipelineTopology(std::shared_ptr<Communicator> comm, const PipelineOptions& options);
 
-  [[nodiscard]] int parts() const { return stages * chunks; }
-  [[nodiscard]] int stage_of(int part) const { return part % stages; }
-  /// The rank that runs `part` for this replica.
-  [[nodiscard]] int rank_of(int part) const { return (stage_of(part) * replicas) + replica; }
+  [[nodiscard]] int virtual_stages() const { return stages * chunks; }
+  [[nodiscard]] int stage_of(int virtual_stage) const { return virtual_stage % stages; }
+  /// The rank that runs `virtual_stage` for this replica.
+  [[nodiscard]] int rank_of(int virtual_stage) const {
+    return (stage_of(virtual_stage) * replicas) + replica;
+  }
 
   /// The part of each layer: by `balance` if it is not empty, and otherwise by `weights`.
   [[nodiscard]] std::vector<int> assign(std::span<const std::int64_t> weights,

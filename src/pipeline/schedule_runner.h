@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "pipeline/holdings.h"
-#include "pipeline/post.h"
 #include "pipeline/schedule.h"
+#include "pipeline/stage_p2p.h"
+#include "pipeline/stage_parameters.h"
 
 namespace isograd {
 
@@ -23,46 +23,47 @@ struct Workload {
   Tensors inputs;
   Tensors targets;
   /// Runs one of this rank's parts. The first gets a micro-batch of `inputs`.
-  std::function<Tensors(int part, const Tensors&)> compute;
+  std::function<Tensors(int virtual_stage, const Tensors&)> compute;
   /// Null for a call that wants the last part's outputs.
   std::function<Loss(const Tensors& outputs, const Tensors& targets)> loss;
 };
 
+struct ScheduleSettings {
+  std::int64_t rows = 0;
+  int microbatches = 0;
+  /// What the gradient of a summed loss is multiplied by. Empty for no backward.
+  std::optional<double> weight;
+  LossReduction reduction = LossReduction::Mean;
+  bool recompute = false;
+  c10::Device device = c10::kCPU;
+};
+
+struct ScheduleResult {
+  /// These are for the last stage. The loss is summed over `count` items.
+  double loss = 0;
+  double count = 0;
+  std::vector<Tensors> outputs;
+  /// Says what has been thrown, and where.
+  std::string failure;
+};
+
 /// One rank's way through its actions. After an exception it computes nothing more, but still sends
 /// and receives each message, so that all stages reach the end.
-class Runner {
+class ScheduleRunner {
  public:
-  struct Settings {
-    std::int64_t rows = 0;
-    int microbatches = 0;
-    /// What the gradient of a summed loss is multiplied by. Empty for no backward.
-    std::optional<double> weight;
-    LossReduction reduction = LossReduction::Mean;
-    bool recompute = false;
-    c10::Device device = c10::kCPU;
-  };
-  struct Outcome {
-    /// These are for the last stage. The loss is summed over `count` items.
-    double loss = 0;
-    double count = 0;
-    std::vector<Tensors> outputs;
-    /// Says what has been thrown, and where.
-    std::string failure;
-  };
-
-  Runner(const Layout& layout, Post& post, Holdings& holdings, const Workload& workload,
-         const Settings& settings)
-      : layout_(layout),
-        post_(post),
-        holdings_(holdings),
+  ScheduleRunner(const PipelineTopology& topology, StageP2P& p2p, StageParameters& parameters,
+                 const Workload& workload, const ScheduleSettings& settings)
+      : topology_(topology),
+        p2p_(p2p),
+        parameters_(parameters),
         workload_(workload),
         settings_(settings) {}
 
-  Outcome perform(const std::vector<Action>& actions) &&;
+  ScheduleResult perform(const std::vector<Action>& actions) &&;
 
  private:
   /// What a forward leaves for its backward.
-  struct Record {
+  struct SavedForward {
     /// Those that came from the part before are leaves.
     Tensors inputs;
     /// For the last part, the loss alone. Empty if they are to be computed again.
@@ -75,25 +76,27 @@ class Runner {
   void forward(const Action& action, bool backward_is_next);
   void backward(const Action& action);
   /// Returns what the loss is multiplied by to give a sum, and its count.
-  std::pair<double, double> compute(const Action& action, Record& record, bool keep_inputs);
-  void differentiate(const Action& action, Record& record, const Tensors& gradients);
+  std::pair<double, double> compute(const Action& action, SavedForward& saved, bool keep_inputs);
+  void differentiate(const Action& action, SavedForward& saved, const Tensors& gradients);
   [[nodiscard]] Tensors microbatch_of(const Tensors& batch, int microbatch) const;
   [[nodiscard]] std::pair<std::int64_t, std::int64_t> rows_of(int microbatch) const;
-  template <typename Step>
-  void attempt(const Action& action, Step step);
-  [[nodiscard]] bool is_last(int part) const { return part == layout_.parts() - 1; }
+  template <typename Body>
+  void attempt(const Action& action, Body body);
+  [[nodiscard]] bool is_last(int virtual_stage) const {
+    return virtual_stage == topology_.virtual_stages() - 1;
+  }
 
-  const Layout& layout_;
-  Post& post_;
-  Holdings& holdings_;
+  const PipelineTopology& topology_;
+  StageP2P& p2p_;
+  StageParameters& parameters_;
   const Workload& workload_;
-  const Settings settings_;
+  const ScheduleSettings settings_;
   /// By part and micro-batch.
-  std::map<std::pair<int, int>, Record> records_;
+  std::map<std::pair<int, int>, SavedForward> saved_;
   /// Each with its factor. They are read at the end, so that the host waits for the device once.
   std::vector<std::pair<at::Tensor, double>> losses_;
   bool stopped_ = false;
-  Outcome outcome_;
+  ScheduleResult result_;
 };
 
 }  // namespace isograd

@@ -1,0 +1,218 @@
+#include "pipeline/schedule_runner.h"
+
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/full_like.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <isograd/error.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "base/text.h"
+#include "device/errors.h"
+#include "device/random.h"
+#include "trace/span.h"
+
+namespace isograd {
+namespace {
+
+/// Of the messages to `virtual_stage`.
+int tag_of(ActionType type, int virtual_stage) {
+  return (2 * virtual_stage) + (type == ActionType::Forward ? 0 : 1);
+}
+
+}  // namespace
+
+ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions) && {
+  for (std::size_t index = 0; index < actions.size(); ++index) {
+    const Action& action = actions[index];
+    const Action its_backward{ActionType::Backward, action.virtual_stage, action.microbatch};
+    const Span span(
+        Activity::Pipeline,
+        (action.type == ActionType::Forward ? "forward of part " : "backward of part ") +
+            std::to_string(action.virtual_stage),
+        action.microbatch);
+    action.type == ActionType::Forward
+        ? forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward)
+        : backward(action);
+  }
+  p2p_.flush();
+  for (const auto& [loss, factor] : losses_) {
+    result_.loss += loss.item<double>() * factor;
+  }
+  return std::move(result_);
+}
+
+template <typename Body>
+void ScheduleRunner::attempt(const Action& action, Body body) {
+  try {
+    if (!stopped_) {
+      body();
+    }
+  } catch (const std::exception& error) {
+    stopped_ = true;
+    result_.failure =
+        text("Stage ", topology_.stage, " (rank ", topology_.world->job().rank(), ") threw in the ",
+             action.type == ActionType::Forward ? "forward" : "backward", " of micro-batch ",
+             action.microbatch, ": ", message_of(error));
+  }
+}
+
+std::pair<std::int64_t, std::int64_t> ScheduleRunner::rows_of(int microbatch) const {
+  const std::int64_t size = settings_.rows / settings_.microbatches;
+  const std::int64_t longer = settings_.rows % settings_.microbatches;
+  return {(microbatch * size) + std::min<std::int64_t>(microbatch, longer),
+          size + (microbatch < longer ? 1 : 0)};
+}
+
+Tensors ScheduleRunner::microbatch_of(const Tensors& batch, int microbatch) const {
+  const auto [first, size] = rows_of(microbatch);
+  Tensors slices;
+  for (const at::Tensor& tensor : batch) {
+    at::Tensor slice =
+        tensor.defined() && tensor.dim() > 0 ? tensor.narrow(0, first, size) : tensor;
+    // A version counter of its own, or an in-place change to one micro-batch would spoil all.
+    if (slice.defined() && !slice.requires_grad() && slice.has_storage()) {
+      slice = alias_of(slice);
+    }
+    slices.push_back(slice.defined() && !settings_.device.is_cpu() ? slice.to(settings_.device)
+                                                                   : slice);
+  }
+  return slices;
+}
+
+std::pair<double, double> ScheduleRunner::compute(const Action& action, SavedForward& saved,
+                                                  bool keep_inputs) {
+  Tensors inputs = saved.inputs;
+  for (at::Tensor& input : inputs) {
+    // The part may change its input in place, which autograd forbids for a leaf and its views.
+    if (input.defined() && keep_inputs) {
+      input = input.clone();
+    } else if (input.defined() && input.requires_grad() && action.virtual_stage > 0) {
+      input = at::_unsafe_view(input, input.sizes());
+    }
+  }
+  saved.outputs = workload_.compute(action.virtual_stage, inputs);
+  if (!is_last(action.virtual_stage) || !workload_.loss) {
+    return {};
+  }
+  const auto [value, reported] =
+      workload_.loss(saved.outputs, microbatch_of(workload_.targets, action.microbatch));
+  if (!value.defined() || value.numel() != 1 || !value.is_floating_point() ||
+      reported.value_or(0) < 0) {
+    throw UsageError("The loss must be a tensor of one float, and its count cannot be negative.");
+  }
+  saved.outputs = {value};
+  const auto count = static_cast<double>(reported.value_or(rows_of(action.microbatch).second));
+  return {settings_.reduction == LossReduction::Sum && count > 0 ? 1 : count, count};
+}
+
+void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
+  const int virtual_stage = action.virtual_stage;
+  SavedForward saved;
+  if (virtual_stage > 0) {
+    StageMessage message =
+        p2p_.receive(topology_.rank_of(virtual_stage - 1), tag_of(action.type, virtual_stage));
+    stopped_ = stopped_ || !message;
+    saved.inputs = std::move(message).value_or(Tensors());
+  }
+  const bool recomputes = settings_.weight && settings_.recompute && !backward_is_next;
+  attempt(action, [&] {
+    const c10::AutoGradMode grad_mode(settings_.weight.has_value());
+    if (virtual_stage == 0) {
+      saved.inputs = microbatch_of(workload_.inputs, action.microbatch);
+    }
+    if (recomputes) {
+      saved.random = random_state(settings_.device);
+    }
+    const auto [factor, count] = compute(action, saved, recomputes);
+    if (!is_last(virtual_stage)) {
+      StageP2P::check(saved.outputs);
+    } else if (!workload_.loss) {
+      result_.outputs.push_back(saved.outputs);
+    } else if (count > 0) {  // The mean of nothing is NaN.
+      losses_.emplace_back(saved.outputs.front().detach(), factor);
+      result_.count += count;
+      saved.loss_weight = factor * settings_.weight.value_or(0);
+    }
+  });
+  if (!is_last(virtual_stage)) {
+    p2p_.send(stopped_ ? StageMessage() : saved.outputs, topology_.rank_of(virtual_stage + 1),
+              tag_of(action.type, virtual_stage + 1));
+  }
+  if (recomputes) {
+    saved.outputs.clear();
+  }
+  if (settings_.weight) {
+    saved_[{virtual_stage, action.microbatch}] = std::move(saved);
+  }
+}
+
+void ScheduleRunner::backward(const Action& action) {
+  const int virtual_stage = action.virtual_stage;
+  SavedForward saved = std::move(saved_.extract({virtual_stage, action.microbatch}).mapped());
+  StageMessage gradients = Tensors();
+  if (!is_last(virtual_stage)) {
+    gradients =
+        p2p_.receive(topology_.rank_of(virtual_stage + 1), tag_of(action.type, virtual_stage));
+    stopped_ = stopped_ || !gradients;
+  }
+  Tensors passed;
+  attempt(action, [&] {
+    differentiate(action, saved, *gradients);
+    for (const at::Tensor& input : virtual_stage > 0 ? saved.inputs : Tensors()) {
+      const bool has_one = input.defined() && input.grad().defined();
+      passed.push_back(has_one ? contiguous_as(input.grad(), input.scalar_type()) : at::Tensor());
+    }
+  });
+  if (virtual_stage > 0) {
+    p2p_.send(stopped_ ? StageMessage() : passed, topology_.rank_of(virtual_stage - 1),
+              tag_of(action.type, virtual_stage - 1));
+  }
+}
+
+void ScheduleRunner::differentiate(const Action& action, SavedForward& saved,
+                                   const Tensors& gradients) {
+  // The second forward must leave no trace, such as in BatchNorm's statistics.
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
+  const auto restore_buffers = c10::make_scope_exit([&] {
+    for (const auto& [buffer, values] : buffers) {
+      copy_values(buffer, values);
+    }
+  });
+  if (!saved.random.empty()) {
+    for (const StageTensor& used : parameters_.all()) {
+      if (used.is_buffer && used.virtual_stages.contains(action.virtual_stage) &&
+          used.tensor.has_storage()) {
+        buffers.emplace_back(used.tensor, contiguous_copy(used.tensor));
+      }
+    }
+    const auto restore_random = c10::make_scope_exit(
+        [&, now = random_state(settings_.device)] { set_random_state(settings_.device, now); });
+    set_random_state(settings_.device, saved.random);
+    const c10::AutoGradMode grad_mode(true);
+    compute(action, saved, /*keep_inputs=*/false);
+  }
+
+  Tensors roots;
+  Tensors seeds;
+  for (std::size_t index = 0; index < saved.outputs.size(); ++index) {
+    const at::Tensor& output = saved.outputs[index];
+    if (!output.defined() || !output.requires_grad()) {
+      continue;
+    }
+    if (is_last(action.virtual_stage) ? saved.loss_weight != 0 : gradients.at(index).defined()) {
+      roots.push_back(output);
+      seeds.push_back(is_last(action.virtual_stage) ? at::full_like(output, saved.loss_weight)
+                                                    : gradients[index]);
+    }
+  }
+  parameters_.before_backward(action.virtual_stage,
+                              action.microbatch == settings_.microbatches - 1);
+  if (!roots.empty()) {
+    // The caller's autocast is for the forward passes.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    torch::autograd::backward(roots, seeds);
+  }
+}
+
+}  // namespace isograd
