@@ -13,69 +13,69 @@
 namespace isograd::python {
 namespace {
 
-using checkpoint::Entry;
-using checkpoint::Subject;
+using checkpoint::ModelEntry;
+using checkpoint::TrainingState;
 /// The group that was given and the pipeline, either of which may be null.
-using Ranks = std::pair<std::shared_ptr<Communicator>, std::shared_ptr<Executor>>;
+using GroupAndPipeline = std::pair<std::shared_ptr<Communicator>, std::shared_ptr<Executor>>;
 
 bool is_extra_state(const std::string& name) {
   return name == "_extra_state" || name.ends_with("._extra_state");
 }
 
 /// The other ranks must hear of a value that this one cannot convert.
-c10::IValue value_for(Subject& subject, py::handle object, const std::string& name) {
+c10::IValue value_for(TrainingState& training, py::handle object, const std::string& name) {
   try {
     return to_value(object, name);
   } catch (const std::exception&) {
-    subject.failure = std::current_exception();
+    training.failure = std::current_exception();
     return {};
   }
 }
 
-Subject subject_of(const std::optional<py::dict>& entries, const py::object& optimizer,
-                   const Ranks& ranks) {
-  Subject subject{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
-                  .given_comm = ranks.first,
-                  .pipeline = ranks.second};
+TrainingState training_state_of(const std::optional<py::dict>& entries, const py::object& optimizer,
+                                const GroupAndPipeline& ranks) {
+  TrainingState training{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
+                         .given_comm = ranks.first,
+                         .pipeline = ranks.second};
   if (!entries) {
-    return subject;
+    return training;
   }
   const py::object parameter = py::module_::import("torch.nn").attr("Parameter");
-  subject.model.emplace();
+  training.model.emplace();
   for (const auto& [key, object] : *entries) {
     const auto name = key.cast<std::string>();
     if (is_extra_state(name)) {
-      subject.model->push_back({name, Entry::Role::Value});
+      training.model->push_back({name, ModelEntry::Role::Value});
     } else {
-      const auto role =
-          py::isinstance(object, parameter) ? Entry::Role::Parameter : Entry::Role::Buffer;
-      subject.model->push_back({name, role, object.cast<at::Tensor>()});
+      const auto role = py::isinstance(object, parameter) ? ModelEntry::Role::Parameter
+                                                          : ModelEntry::Role::Buffer;
+      training.model->push_back({name, role, object.cast<at::Tensor>()});
     }
   }
-  return subject;
+  return training;
 }
 
 void save_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                     const py::object& optimizer, const Ranks& ranks, const py::object& extra,
-                     const py::object& rank_state) {
-  Subject subject = subject_of(entries, optimizer, ranks);
+                     const py::object& optimizer, const GroupAndPipeline& ranks,
+                     const py::object& extra, const py::object& rank_state) {
+  TrainingState training = training_state_of(entries, optimizer, ranks);
   if (entries) {
-    for (Entry& entry : *subject.model) {
-      if (entry.role == Entry::Role::Value) {
-        entry.value = value_for(subject, (*entries)[py::str(entry.name)], entry.name);
+    for (ModelEntry& entry : *training.model) {
+      if (entry.role == ModelEntry::Role::Value) {
+        entry.value = value_for(training, (*entries)[py::str(entry.name)], entry.name);
       }
     }
   }
-  const c10::IValue shared = value_for(subject, extra, "extra");
-  const c10::IValue own = value_for(subject, rank_state, "rank_state");
-  without_gil([&] { checkpoint::save(path, subject, shared, own); });
+  const c10::IValue shared = value_for(training, extra, "extra");
+  const c10::IValue own = value_for(training, rank_state, "rank_state");
+  without_gil([&] { checkpoint::save(path, training, shared, own); });
 }
 
 py::tuple load_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                          const py::object& optimizer, const Ranks& ranks) {
-  const Subject subject = subject_of(entries, optimizer, ranks);
+                          const py::object& optimizer, const GroupAndPipeline& ranks) {
+  const TrainingState training = training_state_of(entries, optimizer, ranks);
   checkpoint::Loaded loaded;
-  without_gil([&] { loaded = checkpoint::load(path, subject); });
+  without_gil([&] { loaded = checkpoint::load(path, training); });
   const py::dict values;
   for (const auto& [name, value] : loaded.values) {
     values[py::str(name)] = to_python(value);

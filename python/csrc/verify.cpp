@@ -10,10 +10,10 @@
 namespace isograd::python {
 namespace {
 
-/// Forwards to a `_Specimen` of isograd/_verification.py.
-class PythonSpecimen final : public verification::Specimen {
+/// Forwards to a `_ModelUnderTest` of isograd/_verification.py.
+class PythonModelUnderTest final : public verification::ModelUnderTest {
  public:
-  explicit PythonSpecimen(const py::object& object)
+  explicit PythonModelUnderTest(const py::object& object)
       : object_(share(object)), model_(model_of(object.attr("model"), {})) {}
 
   [[nodiscard]] const Model& model() const override { return *model_; }
@@ -70,13 +70,13 @@ const char* name_of(Difference::Cause cause) {
 
 py::tuple run(const py::function& make, Communicator& comm, bool has_own_step,
               std::optional<int> replicas, std::optional<double> tolerance) {
-  const auto make_specimen = [&] {
+  const auto make_model = [&] {
     const py::gil_scoped_acquire gil;
-    return std::make_unique<PythonSpecimen>(make());
+    return std::make_unique<PythonModelUnderTest>(make());
   };
   Verification result;
   without_gil([&] {
-    result = verification::verify({make_specimen, has_own_step, replicas, tolerance}, comm);
+    result = verification::verify({make_model, has_own_step, replicas, tolerance}, comm);
   });
   py::list differences;
   for (const auto& [name, of, error, ranks, cause, message] : result.differences) {

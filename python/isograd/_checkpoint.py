@@ -34,7 +34,7 @@ def save(
     `extra` is saved from rank 0, and `rank_state` from every rank. Each may be None, a bool, int,
     float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
     """
-    entries = None if model is None else _State(model).entries
+    entries = None if model is None else _ModelState(model).entries
     ranks = _comm(model, process_group), _executor(model)
     _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks, extra, rank_state)
 
@@ -51,7 +51,7 @@ def load(
     Collective, as `save` is. If the checkpoint is damaged or does not fit, all ranks get an error
     that is not fatal, and nothing has changed. The tensors in `extra` are on the CPU.
     """
-    state = None if model is None else _State(model)
+    state = None if model is None else _ModelState(model)
     entries = None if state is None else state.entries
     ranks = _comm(model, process_group), _executor(model)
     extra, extra_states = _C.load_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks)
@@ -66,7 +66,7 @@ def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
     return _C.load_rank_states(os.fspath(path))
 
 
-class _State:
+class _ModelState:
     """A model's `state_dict` with its own tensors in it, named as without wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -124,17 +124,17 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
     """The name of a `state_dict` entry without the wrappers on its way, and its module."""
-    *steps, leaf = key.split(".")
+    *path_names, leaf = key.split(".")
     kept = []
     module: nn.Module | None = root
     if isinstance(root, Pipeline):
         path, module = root._layer_of(key)
         kept = path.split(".") if module is not None else []
-        steps = steps[len(kept) :]
-    for step in steps:
-        if module is None or step != _wrapped_name(module):
-            kept.append(step)
-        child = getattr(module, step, None)
+        path_names = path_names[len(kept) :]
+    for child_name in path_names:
+        if module is None or child_name != _wrapped_name(module):
+            kept.append(child_name)
+        child = getattr(module, child_name, None)
         module = child if isinstance(child, nn.Module) else None
     return ".".join([*kept, leaf]), None if module is None else _unwrapped(module)
 

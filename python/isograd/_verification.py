@@ -89,8 +89,8 @@ def verify(
         wrapped = wrapper(model)
         torch.autograd.backward(value_and_count(loss(wrapped, group.rank()))[0])
 
-    def make() -> _Specimen:
-        return _Specimen(make_model(), loss, step or wrapped_step, optimizer)
+    def make() -> _ModelUnderTest:
+        return _ModelUnderTest(make_model(), loss, step or wrapped_step, optimizer)
 
     rows, without_dropout, summary = _C.verify(
         make, comm_of(group), step is not None, replicas, tolerance
@@ -98,8 +98,8 @@ def verify(
     return Verification([Difference(*row) for row in rows], without_dropout, summary)
 
 
-class _Specimen:
-    """As C++'s `Specimen`."""
+class _ModelUnderTest:
+    """As C++'s `ModelUnderTest`."""
 
     def __init__(
         self,

@@ -5,17 +5,17 @@ target_sources(isograd PRIVATE
   export.cpp
   files.cpp
   folder.cpp
-  inventory.cpp
+  save_plan.cpp
   json.cpp
   load.cpp
   lock.cpp
-  lockstep.cpp
+  ranks.cpp
   manifest.cpp
   part.cpp
   rank_state.cpp
   reader.cpp
   safetensors.cpp
   save.cpp
-  subject.cpp
+  training_state.cpp
   values.cpp)
 target_link_libraries(isograd PRIVATE $<BUILD_INTERFACE:isograd_json>)

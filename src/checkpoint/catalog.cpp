@@ -36,12 +36,12 @@ constexpr auto kDtypes = std::to_array<Dtype>({
     {Type::ComplexDouble, "complex128", ""},
 });
 
-Stored parse_stored(const std::string& key, const Json& json, int parts) {
+StoredTensor parse_stored(const std::string& key, const Json& json, int parts) {
   const auto dtype = std::ranges::find(kDtypes, json.at("dtype").get<std::string>(), &Dtype::name);
   if (dtype == kDtypes.end()) {
     throw Malformed(text("the dtype of ", key, " is unknown"));
   }
-  Stored stored{.dtype = &*dtype, .spec = {.count = 1}};
+  StoredTensor stored{.dtype = &*dtype, .spec = {.count = 1}};
   // Counts a zero as one, because the strides of an empty tensor must not overflow either.
   std::int64_t room = kMostBytes / stored.item_bytes();
   for (const Json& length : array_in(json.at("shape"), "the shape of " + key)) {
@@ -65,7 +65,7 @@ const Dtype* dtype_of(at::ScalarType type) {
   return found == kDtypes.end() ? nullptr : &*found;
 }
 
-std::string Stored::describe() const {
+std::string StoredTensor::describe() const {
   return text(c10::IntArrayRef(shape), " ", dtype->name);
 }
 

@@ -27,7 +27,7 @@ struct Dtype {
 const Dtype* dtype_of(at::ScalarType type);
 
 /// A tensor of a checkpoint. Each owner's part has its range of the elements.
-struct Stored {
+struct StoredTensor {
   const Dtype* dtype = nullptr;
   std::vector<std::int64_t> shape;
   ShardSpec spec;
@@ -38,11 +38,11 @@ struct Stored {
   [[nodiscard]] std::int64_t bytes() const { return spec.count * item_bytes(); }
   /// "[2, 3] float32".
   [[nodiscard]] std::string describe() const;
-  bool operator==(const Stored&) const = default;
+  bool operator==(const StoredTensor&) const = default;
 };
 
 /// By key, which is also the tensor's name in the parts.
-using Catalog = std::map<std::string, Stored>;
+using Catalog = std::map<std::string, StoredTensor>;
 
 /// Gives `rank` all of `count` elements.
 ShardSpec whole_on(int rank, std::int64_t count);

@@ -27,51 +27,53 @@ struct CheckpointInternals {
 
 namespace {
 
-using checkpoint::Entry;
+using checkpoint::ModelEntry;
 
-std::vector<Entry> entries_of(const Model& model) {
+std::vector<ModelEntry> entries_of(const Model& model) {
   const ModelLists<at::Tensor> tensors = model.tensors();
   const ModelLists<std::string> names = model.names();
-  std::vector<Entry> entries;
+  std::vector<ModelEntry> entries;
   entries.reserve(names.parameters.size() + names.buffers.size());
   for (std::size_t index = 0; index < names.parameters.size(); ++index) {
-    entries.push_back({names.parameters[index], Entry::Role::Parameter, tensors.parameters[index]});
+    entries.push_back(
+        {names.parameters[index], ModelEntry::Role::Parameter, tensors.parameters[index]});
   }
   for (std::size_t index = 0; index < names.buffers.size(); ++index) {
-    entries.push_back({names.buffers[index], Entry::Role::Buffer, tensors.buffers[index]});
+    entries.push_back({names.buffers[index], ModelEntry::Role::Buffer, tensors.buffers[index]});
   }
   return entries;
 }
 
-std::vector<Entry> entries_of(const StageParameters& parameters) {
-  std::vector<Entry> entries;
+std::vector<ModelEntry> entries_of(const StageParameters& parameters) {
+  std::vector<ModelEntry> entries;
   for (const StageTensor& used : parameters.all()) {
     for (const std::string& name :
          parameters.is_own(used) ? used.names : std::vector<std::string>()) {
-      entries.push_back(
-          {name, used.is_buffer ? Entry::Role::Buffer : Entry::Role::Parameter, used.tensor});
+      entries.push_back({name,
+                         used.is_buffer ? ModelEntry::Role::Buffer : ModelEntry::Role::Parameter,
+                         used.tensor});
     }
   }
   return entries;
 }
 
 template <typename Options>
-checkpoint::Subject subject_of(const Options& options) {
-  checkpoint::Subject subject;
+checkpoint::TrainingState training_state_of(const Options& options) {
+  checkpoint::TrainingState training;
   if (const Model* model = CheckpointInternals::model(options.model)) {
-    subject.model = entries_of(*model);
+    training.model = entries_of(*model);
   }
-  subject.pipeline = CheckpointInternals::pipeline(options.model);
-  if (subject.pipeline) {
-    subject.model = entries_of(subject.pipeline->parameters());
+  training.pipeline = CheckpointInternals::pipeline(options.model);
+  if (training.pipeline) {
+    training.model = entries_of(training.pipeline->parameters());
   }
   if (options.optimizer != nullptr) {
-    subject.optimizer = view_of(*options.optimizer);
+    training.optimizer = view_of(*options.optimizer);
   }
   if (options.group) {
-    subject.given_comm = Internals::comm(*options.group);
+    training.given_comm = Internals::comm(*options.group);
   }
-  return subject;
+  return training;
 }
 
 }  // namespace
@@ -90,11 +92,11 @@ ModelHandle::ModelHandle(const Pipeline& pipeline)
     : state_(std::make_shared<State>(State{.pipeline = PipelineInternals::executor(pipeline)})) {}
 
 void save(const std::filesystem::path& path, const SaveOptions& options) {
-  checkpoint::save(path, subject_of(options), options.extra, options.rank_state);
+  checkpoint::save(path, training_state_of(options), options.extra, options.rank_state);
 }
 
 c10::IValue load(const std::filesystem::path& path, const LoadOptions& options) {
-  return checkpoint::load(path, subject_of(options)).extra;
+  return checkpoint::load(path, training_state_of(options)).extra;
 }
 
 std::vector<c10::IValue> load_rank_states(const std::filesystem::path& path) {

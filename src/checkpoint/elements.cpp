@@ -28,15 +28,15 @@ void for_each_box(const at::Tensor& tensor, std::int64_t begin, const at::Tensor
     const std::int64_t row = (begin + done) / row_size;
     const std::int64_t column = (begin + done) % row_size;
     const std::int64_t rows = column == 0 ? (size - done) / row_size : 0;
-    const at::Tensor part =
+    const at::Tensor flat_box =
         flat.narrow(0, done, rows > 0 ? rows * row_size : std::min(row_size - column, size - done));
     if (rows > 0) {
       const at::Tensor box = tensor.narrow(0, row, rows);
-      copy(box, part.view(box.sizes()));
+      copy(box, flat_box.view(box.sizes()));
     } else {
-      for_each_box(tensor.select(0, row), column, part, copy);
+      for_each_box(tensor.select(0, row), column, flat_box, copy);
     }
-    done += part.numel();
+    done += flat_box.numel();
   }
 }
 
@@ -70,16 +70,18 @@ void check_storable(const at::Tensor& tensor, const std::string& place) {
 
 void copy_out(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat) {
   const c10::NoGradGuard no_grad;
-  for_each_box(alias_of(tensor), begin, flat, [](const at::Tensor& box, const at::Tensor& part) {
-    part.copy_(is_lazy(box.device()) ? box.cpu() : box);
-  });
+  for_each_box(alias_of(tensor), begin, flat,
+               [](const at::Tensor& box, const at::Tensor& flat_box) {
+                 flat_box.copy_(is_lazy(box.device()) ? box.cpu() : box);
+               });
 }
 
 void copy_in(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat) {
   const c10::NoGradGuard no_grad;
-  for_each_box(alias_of(tensor), begin, flat, [](const at::Tensor& box, const at::Tensor& part) {
-    box.copy_(is_lazy(box.device()) ? part.to(box.device()) : part);
-  });
+  for_each_box(alias_of(tensor), begin, flat,
+               [](const at::Tensor& box, const at::Tensor& flat_box) {
+                 box.copy_(is_lazy(box.device()) ? flat_box.to(box.device()) : flat_box);
+               });
 }
 
 std::string_view bytes_of(const at::Tensor& tensor) {

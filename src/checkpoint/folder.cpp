@@ -90,7 +90,7 @@ void check_replaceable(const Path& path) {
   }
   for (const Path& entry : contents) {
     // The last is on every freshly formatted volume.
-    if (!is_parts_folder(entry) && entry.filename() != Lock::kFileName &&
+    if (!is_parts_folder(entry) && entry.filename() != FolderLock::kFileName &&
         entry.filename() != "lost+found") {
       refuse(text("it holds ", entry.filename(), " and no checkpoint"));
     }
@@ -116,8 +116,9 @@ Path part_file(const Path& folder, const std::string& id, int rank) {
   return parts_folder(folder, id) / text(kPartPrefix, number, kPartSuffix);
 }
 
-Draft::Draft(Path path, const Deadline& deadline) : path_(std::move(path)), id_(random_token()) {
-  claim(deadline);
+PendingSave::PendingSave(Path path, const Deadline& deadline)
+    : path_(std::move(path)), id_(random_token()) {
+  lock_folder(deadline);
   try {
     remove_leftovers();
     make_folders(parts_folder(folder_, id_));
@@ -127,13 +128,13 @@ Draft::Draft(Path path, const Deadline& deadline) : path_(std::move(path)), id_(
   }
 }
 
-Draft::~Draft() {
+PendingSave::~PendingSave() {
   if (!published_) {
     discard();
   }
 }
 
-void Draft::claim(const Deadline& deadline) {
+void PendingSave::lock_folder(const Deadline& deadline) {
   while (!lock_) {
     if (is_taken(path_)) {
       check_replaceable(path_);
@@ -142,7 +143,7 @@ void Draft::claim(const Deadline& deadline) {
       folder_ = hidden_folder(path_);
       make_folders(folder_);
     }
-    lock_ = Lock::to_write(folder_, deadline);
+    lock_ = FolderLock::to_write(folder_, deadline);
     if (lock_ && folder_ != path_ && is_taken(path_)) {
       // Another process has finished the first save meanwhile.
       discard();
@@ -151,7 +152,7 @@ void Draft::claim(const Deadline& deadline) {
   }
 }
 
-void Draft::remove_leftovers() const {
+void PendingSave::remove_leftovers() const {
   const Path manifest = manifest_file(folder_);
   std::string current;
   if (folder_ == path_ && is_taken(manifest)) {
@@ -167,17 +168,17 @@ void Draft::remove_leftovers() const {
   remove_parts_except(folder_, current);
 }
 
-void Draft::discard() const {
+void PendingSave::discard() const {
   remove_parts(parts_folder(folder_, id_));
   if (folder_ != path_) {
     remove_parts_except(folder_, id_);
     ::unlink(manifest_file(folder_).c_str());
-    ::unlink((folder_ / Lock::kFileName).c_str());
+    ::unlink((folder_ / FolderLock::kFileName).c_str());
     ::rmdir(folder_.c_str());
   }
 }
 
-Path Draft::find(const Path& path, const std::string& id) {
+Path PendingSave::find(const Path& path, const std::string& id) {
   for (const Path& folder : {hidden_folder(path), path}) {
     if (is_taken(parts_folder(folder, id))) {
       return folder;
@@ -187,7 +188,7 @@ Path Draft::find(const Path& path, const std::string& id) {
                         ". All ranks must give the same path, on a file system that they share."));
 }
 
-void Draft::publish(std::string_view manifest) {
+void PendingSave::publish(std::string_view manifest) {
   const Path parts = parts_folder(folder_, id_);
   const File file = File::create(manifest_file(parts));
   file.write(0, manifest);

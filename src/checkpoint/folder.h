@@ -26,15 +26,15 @@ Path manifest_file(const Path& folder);
 Path part_file(const Path& folder, const std::string& id, int rank);
 
 /// A save in progress, as the one rank that publishes it sees it.
-class Draft {
+class PendingSave {
  public:
   /// Locks `path`, removes what failed saves have left, and makes the folder for the parts. Throws
   /// a `UsageError` if `path` holds something other than a checkpoint.
-  Draft(Path path, const Deadline& deadline);
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  PendingSave(Path path, const Deadline& deadline);
+  PendingSave(const PendingSave&) = delete;
+  PendingSave& operator=(const PendingSave&) = delete;
   /// Removes the parts unless they were published.
-  ~Draft();
+  ~PendingSave();
 
   /// For any rank: the folder in which another's draft of `path` expects its parts. Throws a
   /// `UsageError` if this host does not see it.
@@ -45,7 +45,7 @@ class Draft {
   void publish(std::string_view manifest);
 
  private:
-  void claim(const Deadline& deadline);
+  void lock_folder(const Deadline& deadline);
   void remove_leftovers() const;
   void discard() const;
 
@@ -53,7 +53,7 @@ class Draft {
   const std::string id_;
   /// `path_`, or the hidden folder.
   Path folder_;
-  std::optional<Lock> lock_;
+  std::optional<FolderLock> lock_;
   bool published_ = false;
 };
 

@@ -11,7 +11,7 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/lockstep.h"
+#include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/values.h"
 #include "comm/signature.h"
@@ -21,13 +21,13 @@ namespace isograd::checkpoint {
 namespace {
 
 /// How a checkpoint differs from what is to receive it, as a clause.
-class Misfit : public std::runtime_error {
+class Incompatible : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
 /// A tensor of the model, or this rank's range of it.
-struct Target {
+struct LoadTarget {
   std::string key;
   at::Tensor entry;
   at::Tensor memory;
@@ -35,22 +35,22 @@ struct Target {
 };
 
 /// All of an optimizer that a checkpoint restores.
-struct Snapshot {
+struct OptimizerContents {
   std::vector<Fields> settings;
   std::vector<Fields> states;
 
-  static Snapshot of(const Optimizer& optimizer) {
-    Snapshot snapshot{.states = optimizer.states()};
+  static OptimizerContents of(const Optimizer& optimizer) {
+    OptimizerContents contents{.states = optimizer.states()};
     for (Optimizer::Group& group : optimizer.groups()) {
-      snapshot.settings.push_back(std::move(group.settings));
+      contents.settings.push_back(std::move(group.settings));
     }
     // The one field that `set_states` overwrites in place.
-    for (Fields& state : snapshot.states) {
+    for (Fields& state : contents.states) {
       if (const auto master = state.find(kMasterWeights); master != state.end()) {
         master->second = master->second.toTensor().to(at::kCPU, false, /*copy=*/true);
       }
     }
-    return snapshot;
+    return contents;
   }
 
   void apply_to(Optimizer& optimizer) && {
@@ -81,7 +81,7 @@ void check_same_names(const std::set<std::string>& saved, const std::set<std::st
                    ", which the saved one has");
   }
   if (!clause.empty()) {
-    throw Misfit(clause);
+    throw Incompatible(clause);
   }
 }
 
@@ -90,30 +90,32 @@ bool converts(at::ScalarType from, at::ScalarType to) {
          (at::isComplexType(from) && at::isComplexType(to));
 }
 
-Target target_for(const Entry& entry, const Manifest& manifest, int rank) {
+LoadTarget target_for(const ModelEntry& entry, const Manifest& manifest, int rank) {
   const at::Tensor& tensor = entry.value.toTensor();
   const std::string* key = key_in(manifest.model->at(entry.name));
-  const Stored* stored = key != nullptr ? &manifest.tensors.at(*key) : nullptr;
+  const StoredTensor* stored = key != nullptr ? &manifest.tensors.at(*key) : nullptr;
   if (stored == nullptr || tensor.sizes() != stored->shape ||
       !converts(stored->dtype->type, tensor.scalar_type())) {
-    throw Misfit(text("'", entry.name, "' is ", tensor.sizes(), " ", name_of(tensor.scalar_type()),
-                      " in the model, but was saved as ",
-                      stored != nullptr ? stored->describe() : "something other than a tensor"));
+    throw Incompatible(
+        text("'", entry.name, "' is ", tensor.sizes(), " ", name_of(tensor.scalar_type()),
+             " in the model, but was saved as ",
+             stored != nullptr ? stored->describe() : "something other than a tensor"));
   }
   if (ShardedParam* weights = ShardedParam::of(tensor)) {
     return {*key, tensor, weights->own_to_write(), weights->spec().range(rank).begin};
   }
   if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
-    throw Misfit(text("the elements of the model's '", entry.name, "' share their memory"));
+    throw Incompatible(text("the elements of the model's '", entry.name, "' share their memory"));
   }
   return {*key, tensor, tensor};
 }
 
 /// Collective. The names of all stages on rank 0, and none on the others.
-std::set<std::string> names_of_all_stages(const Lockstep& ranks, const Subject& subject) {
+std::set<std::string> names_of_all_stages(const CheckpointRanks& ranks,
+                                          const TrainingState& training) {
   std::set<std::string> names;
   for (const std::string& report : ranks.gather([&] {
-         return Json(c10::fmap(*subject.model, [](const Entry& entry) { return entry.name; }))
+         return Json(c10::fmap(*training.model, [](const ModelEntry& entry) { return entry.name; }))
              .dump();
        })) {
     names.merge(parse_json(report).get<std::set<std::string>>());
@@ -123,16 +125,16 @@ std::set<std::string> names_of_all_stages(const Lockstep& ranks, const Subject& 
 
 /// Also asks `reader` for `values`. `elsewhere` has the names that the model has on other ranks,
 /// and is empty if this rank does not know them all.
-std::vector<Target> fit_model(const std::vector<Entry>& entries,
-                              const std::optional<std::set<std::string>>& elsewhere, int rank,
-                              Reader& reader, Fields& values) {
+std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
+                                  const std::optional<std::set<std::string>>& elsewhere, int rank,
+                                  Reader& reader, Fields& values) {
   const Manifest& manifest = reader.manifest();
   if (!manifest.model) {
-    throw Misfit("it was saved without a model");
+    throw Incompatible("it was saved without a model");
   }
   std::set<std::string> saved;
   std::set<std::string> own = elsewhere.value_or(saved);
-  for (const Entry& entry : entries) {
+  for (const ModelEntry& entry : entries) {
     own.insert(entry.name);
   }
   for (const auto& [name, value] : *manifest.model) {
@@ -142,11 +144,11 @@ std::vector<Target> fit_model(const std::vector<Entry>& entries,
   }
   check_same_names(saved, own, "the model");
 
-  std::vector<Target> targets;
+  std::vector<LoadTarget> targets;
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
-  for (const Entry& entry : entries) {
+  for (const ModelEntry& entry : entries) {
     const Json& encoded = manifest.model->at(entry.name);
-    if (entry.role == Entry::Role::Value) {
+    if (entry.role == ModelEntry::Role::Value) {
       values[entry.name] = reader.value(encoded);
       continue;
     }
@@ -154,23 +156,23 @@ std::vector<Target> fit_model(const std::vector<Entry>& entries,
     if (is_new) {
       targets.push_back(target_for(entry, manifest, rank));
     } else if (encoded != manifest.model->at(first->second)) {
-      throw Misfit(text("the model ties '", entry.name, "' to '", first->second,
-                        "', but they were saved as two tensors"));
+      throw Incompatible(text("the model ties '", entry.name, "' to '", first->second,
+                              "', but they were saved as two tensors"));
     }
   }
   return targets;
 }
 
 /// In the form that `Optimizer::set_states` takes.
-Fields request_state(const Record& saved, const at::Tensor& parameter,
+Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
                      const std::optional<ShardSpec>& spec, int rank, Reader& reader) {
   const bool in_ranges = spec && spec->owners() > 1;
   const auto fetch = [&](const std::string& key) {
-    const Stored& stored = reader.manifest().tensors.at(key);
+    const StoredTensor& stored = reader.manifest().tensors.at(key);
     const bool like_parameter = parameter.sizes() == stored.shape;
     if (in_ranges && !like_parameter && !stored.shape.empty()) {
-      throw Misfit(text(key, " is ", stored.describe(), ", which cannot be divided as its ",
-                        parameter.sizes(), " parameter is"));
+      throw Incompatible(text(key, " is ", stored.describe(), ", which cannot be divided as its ",
+                              parameter.sizes(), " parameter is"));
     }
     if (!like_parameter) {
       return reader.tensor(key);
@@ -196,34 +198,34 @@ Fields request_state(const Record& saved, const at::Tensor& parameter,
 }
 
 /// The model must fit.
-Snapshot fit_optimizer(const Subject& subject, int rank, Reader& reader) {
+OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader& reader) {
   if (!reader.manifest().optimizer) {
-    throw Misfit("it was saved without an optimizer");
+    throw Incompatible("it was saved without an optimizer");
   }
   const SavedOptimizer& saved = *reader.manifest().optimizer;
-  const Optimizer& optimizer = *subject.optimizer;
+  const Optimizer& optimizer = *training.optimizer;
   const std::vector<Optimizer::Group> groups = optimizer.groups();
   if (saved.kind != optimizer.kind()) {
-    throw Misfit(
+    throw Incompatible(
         text("the optimizer is ", optimizer.kind(), ", but the saved one is ", saved.kind));
   }
   if (saved.groups.size() != groups.size()) {
-    throw Misfit(text("the number of parameter groups is ", groups.size(), ", but was saved as ",
-                      saved.groups.size()));
+    throw Incompatible(text("the number of parameter groups is ", groups.size(),
+                            ", but was saved as ", saved.groups.size()));
   }
-  const std::vector<std::vector<std::string>> names = subject.names_in(groups);
+  const std::vector<std::vector<std::string>> names = training.names_in(groups);
   std::unordered_map<std::string, const c10::TensorImpl*> tensors;
-  for (const Entry& entry : *subject.model) {
+  for (const ModelEntry& entry : *training.model) {
     tensors[entry.name] = entry.value.isTensor() ? entry.value.unsafeToTensorImpl() : nullptr;
   }
 
-  Snapshot snapshot;
+  OptimizerContents contents;
   for (std::size_t group = 0; group < groups.size(); ++group) {
     // A tied parameter may have been saved under another of its names.
     std::unordered_map<const c10::TensorImpl*, std::string> saved_names;
     std::vector<std::string> members = saved.groups[group].parameters;
     std::erase_if(members,
-                  [&](const auto& name) { return subject.pipeline && !tensors.contains(name); });
+                  [&](const auto& name) { return training.pipeline && !tensors.contains(name); });
     for (const std::string& name : members) {
       saved_names.emplace(tensors[name], name);
     }
@@ -234,33 +236,33 @@ Snapshot fit_optimizer(const Subject& subject, int rank, Reader& reader) {
     check_same_names({members.begin(), members.end()}, {own.begin(), own.end()},
                      text("the optimizer's group ", group));
 
-    Fields& settings = snapshot.settings.emplace_back();
+    Fields& settings = contents.settings.emplace_back();
     for (const auto& [setting, encoded] : saved.groups[group].settings) {
       settings[setting] = reader.value(encoded);
     }
     for (std::size_t index = 0; index < own.size(); ++index) {
       const at::Tensor& parameter = groups[group].parameters[index];
       const auto state = saved.states.find(own[index]);
-      snapshot.states.push_back(
-          request_state(state != saved.states.end() ? state->second : Record(), parameter,
+      contents.states.push_back(
+          request_state(state != saved.states.end() ? state->second : EncodedFields(), parameter,
                         optimizer.spec_of(parameter), rank, reader));
     }
   }
-  return snapshot;
+  return contents;
 }
 
 /// An optimizer may refuse its state on some ranks only. The others then take theirs back.
-void restore_optimizer(const Lockstep& ranks, Optimizer* optimizer, Snapshot snapshot,
-                       const Path& folder) {
-  std::optional<Snapshot> before;
+void restore_optimizer(const CheckpointRanks& ranks, Optimizer* optimizer,
+                       OptimizerContents contents, const Path& folder) {
+  std::optional<OptimizerContents> before;
   try {
     ranks.on_all([&] {
       if (optimizer == nullptr) {
         return;
       }
-      before = Snapshot::of(*optimizer);
+      before = OptimizerContents::of(*optimizer);
       try {
-        std::move(snapshot).apply_to(*optimizer);
+        std::move(contents).apply_to(*optimizer);
       } catch (const std::exception& error) {
         throw UsageError(
             text(manifest_file(folder), " does not fit the optimizer: ", error.what()));
@@ -274,8 +276,8 @@ void restore_optimizer(const Lockstep& ranks, Optimizer* optimizer, Snapshot sna
   }
 }
 
-void overwrite(const std::vector<Target>& targets, Reader& reader) {
-  for (const Target& target : targets) {
+void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
+  for (const LoadTarget& target : targets) {
     reader.request(target.key, target.begin, target.memory);
     if (!target.entry.is_inference()) {
       target.entry.unsafeGetTensorImpl()->bump_version();
@@ -290,47 +292,47 @@ void overwrite(const std::vector<Target>& targets, Reader& reader) {
 
 }  // namespace
 
-Loaded load(const Path& path, const Subject& subject) {
-  const Lockstep ranks(subject.comm(), Lockstep::Purpose::Load);
+Loaded load(const Path& path, const TrainingState& training) {
+  const CheckpointRanks ranks(training.comm(), CheckpointRanks::SaveOrLoad::Load);
   // Rank 0 holds the lock for all, and gives them its manifest.
-  std::optional<Published> published;
+  std::optional<LockedCheckpoint> locked;
   const std::string source =
-      ranks.share([&] { return published.emplace(checked_path(path), ranks.deadline()).source; });
+      ranks.share([&] { return locked.emplace(checked_path(path), ranks.deadline()).source; });
 
   std::optional<std::set<std::string>> elsewhere =
-      subject.pipeline ? names_of_all_stages(ranks, subject) : std::set<std::string>();
-  if (subject.pipeline && ranks.rank() != 0) {
+      training.pipeline ? names_of_all_stages(ranks, training) : std::set<std::string>();
+  if (training.pipeline && ranks.rank() != 0) {
     elsewhere.reset();
   }
 
   Manifest manifest;
   Reader reader(path, manifest);
   Loaded loaded;
-  std::vector<Target> targets;
-  Snapshot snapshot;
+  std::vector<LoadTarget> targets;
+  OptimizerContents contents;
   ranks.on_all([&] {
-    subject.check();
+    training.check();
     manifest = Manifest::parse(source, manifest_file(path));
     try {
-      if (subject.model) {
-        targets = fit_model(*subject.model, elsewhere, ranks.rank(), reader, loaded.values);
+      if (training.model) {
+        targets = fit_model(*training.model, elsewhere, ranks.rank(), reader, loaded.values);
       }
-      if (subject.optimizer) {
-        snapshot = fit_optimizer(subject, ranks.rank() - subject.holders().first, reader);
+      if (training.optimizer) {
+        contents = fit_optimizer(training, ranks.rank() - training.replica_ranks().first, reader);
       }
-    } catch (const Misfit& misfit) {
-      throw UsageError(text(manifest_file(path), " does not fit: ", misfit.what(),
+    } catch (const Incompatible& reason) {
+      throw UsageError(text(manifest_file(path), " does not fit: ", reason.what(),
                             ". Give load what was given to save."));
     }
     loaded.extra = reader.value(manifest.extra);
     // The weights are read twice, so that checking them first takes no memory.
-    for (const Target& target : targets) {
+    for (const LoadTarget& target : targets) {
       reader.request(target.key, {target.begin, target.memory.numel()}, nullptr);
     }
     reader.run();
   });
 
-  restore_optimizer(ranks, subject.optimizer.get(), std::move(snapshot), path);
+  restore_optimizer(ranks, training.optimizer.get(), std::move(contents), path);
   ranks.on_all([&] { overwrite(targets, reader); });
   return loaded;
 }

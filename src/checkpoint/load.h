@@ -3,7 +3,7 @@
 #include <ATen/core/ivalue.h>
 
 #include "checkpoint/files.h"
-#include "checkpoint/subject.h"
+#include "checkpoint/training_state.h"
 
 namespace isograd::checkpoint {
 
@@ -14,6 +14,6 @@ struct Loaded {
 };
 
 /// As `isograd::load`.
-Loaded load(const Path& path, const Subject& subject);
+Loaded load(const Path& path, const TrainingState& training);
 
 }  // namespace isograd::checkpoint

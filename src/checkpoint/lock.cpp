@@ -40,15 +40,15 @@ bool is_still_at(const Descriptor& file, const Path& path) {
 
 }  // namespace
 
-Lock Lock::to_read(const Path& folder, const Deadline& deadline) {
+FolderLock FolderLock::to_read(const Path& folder, const Deadline& deadline) {
   Descriptor file(::open((folder / kFileName).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (file) {
     acquire(file, LOCK_SH, folder, deadline);
   }
-  return Lock(std::move(file));
+  return FolderLock(std::move(file));
 }
 
-std::optional<Lock> Lock::to_write(const Path& folder, const Deadline& deadline) {
+std::optional<FolderLock> FolderLock::to_write(const Path& folder, const Deadline& deadline) {
   const Path path = folder / kFileName;
   const std::string action = text("open ", path);
   Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
@@ -59,7 +59,7 @@ std::optional<Lock> Lock::to_write(const Path& folder, const Deadline& deadline)
     throw_system_error(action);
   }
   acquire(file, LOCK_EX, folder, deadline);
-  Lock lock(std::move(file));
+  FolderLock lock(std::move(file));
   if (is_still_at(lock.file_, path)) {
     return lock;
   }
@@ -67,7 +67,7 @@ std::optional<Lock> Lock::to_write(const Path& folder, const Deadline& deadline)
   return std::nullopt;
 }
 
-Lock::~Lock() {
+FolderLock::~FolderLock() {
   // Closing is not enough if a forked child has inherited the descriptor.
   if (file_) {
     ::flock(file_.get(), LOCK_UN);

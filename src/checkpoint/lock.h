@@ -10,21 +10,21 @@ namespace isograd::checkpoint {
 
 /// Keeps a save away from the other saves and loads of its folder. It ends with its process, and
 /// does nothing on a file system that has no locks. Waiting past the deadline is an `Error`.
-class Lock {
+class FolderLock {
  public:
   static constexpr const char* kFileName = ".isograd-lock";
 
   /// Shared. Writes nothing, and so does nothing in a folder that lacks the file.
-  static Lock to_read(const Path& folder, const Deadline& deadline);
+  static FolderLock to_read(const Path& folder, const Deadline& deadline);
   /// Empty if the folder has been moved or removed meanwhile.
-  static std::optional<Lock> to_write(const Path& folder, const Deadline& deadline);
+  static std::optional<FolderLock> to_write(const Path& folder, const Deadline& deadline);
 
-  Lock(Lock&&) noexcept = default;
-  Lock& operator=(Lock&&) noexcept = default;
-  ~Lock();
+  FolderLock(FolderLock&&) noexcept = default;
+  FolderLock& operator=(FolderLock&&) noexcept = default;
+  ~FolderLock();
 
  private:
-  explicit Lock(Descriptor file) : file_(std::move(file)) {}
+  explicit FolderLock(Descriptor file) : file_(std::move(file)) {}
 
   Descriptor file_;
 };

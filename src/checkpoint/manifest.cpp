@@ -14,39 +14,40 @@ namespace {
 constexpr std::int64_t kVersion = 1;
 constexpr std::string_view kFormat = "isograd-checkpoint";
 /// Every manifest of this version starts with this, and goes on with its checksum's digits.
-constexpr std::string_view kOpening = R"({"format":"isograd-checkpoint","version":1,"checksum":")";
+constexpr std::string_view kManifestPrefix =
+    R"({"format":"isograd-checkpoint","version":1,"checksum":")";
 
 /// Sets the digits of the checksum to zero, which is how it covers them.
 std::string take_checksum(std::string& source) {
-  std::string digits = source.substr(kOpening.size(), kChecksumDigits);
-  source.replace(kOpening.size(), kChecksumDigits, kChecksumDigits, '0');
+  std::string digits = source.substr(kManifestPrefix.size(), kChecksumDigits);
+  source.replace(kManifestPrefix.size(), kChecksumDigits, kChecksumDigits, '0');
   return digits;
 }
 
 Json print_optimizer(const SavedOptimizer& optimizer) {
   Json groups = Json::array();
-  for (const SavedOptimizer::Group& group : optimizer.groups) {
+  for (const SavedOptimizer::SavedParamGroup& group : optimizer.groups) {
     groups.push_back({{"parameters", group.parameters}, {"settings", group.settings}});
   }
   return {{"kind", optimizer.kind}, {"groups", groups}, {"states", optimizer.states}};
 }
 
-Record parse_record(const Json& json, std::string_view what, const Catalog& tensors) {
-  const Record& record = object_in(json, what);
-  for (const auto& [name, value] : record) {
+EncodedFields parse_fields(const Json& json, std::string_view what, const Catalog& tensors) {
+  const EncodedFields& fields = object_in(json, what);
+  for (const auto& [name, value] : fields) {
     check_encoded(value, tensors);
   }
-  return record;
+  return fields;
 }
 
 SavedOptimizer parse_optimizer(const Json& json, const Catalog& tensors) {
   SavedOptimizer optimizer{.kind = json.at("kind").get<std::string>()};
   for (const Json& group : array_in(json.at("groups"), "the list of groups")) {
     optimizer.groups.push_back({group.at("parameters").get<std::vector<std::string>>(),
-                                parse_record(group.at("settings"), "a group's settings", tensors)});
+                                parse_fields(group.at("settings"), "a group's settings", tensors)});
   }
   for (const auto& [name, state] : object_in(json.at("states"), "the optimizer's state")) {
-    optimizer.states[name] = parse_record(state, "the state of " + name, tensors);
+    optimizer.states[name] = parse_fields(state, "the state of " + name, tensors);
   }
   return optimizer;
 }
@@ -80,7 +81,7 @@ Manifest parse_contents(const Json& json) {
   manifest.tensors =
       parse_catalog(json.at("tensors"), static_cast<int>(manifest.parts.size()), bytes);
   if (json.contains("model")) {
-    manifest.model = parse_record(json.at("model"), "the model", manifest.tensors);
+    manifest.model = parse_fields(json.at("model"), "the model", manifest.tensors);
   }
   if (json.contains("optimizer")) {
     manifest.optimizer = parse_optimizer(json.at("optimizer"), manifest.tensors);
@@ -95,7 +96,7 @@ Manifest parse_contents(const Json& json) {
 std::string Manifest::print() const {
   Json json = {
       {"id", id}, {"parts", Json::array()}, {"tensors", print_catalog(tensors)}, {"extra", extra}};
-  for (const Seal& part : parts) {
+  for (const PartDigest& part : parts) {
     json["parts"].push_back({{"bytes", part.bytes}, {"checksum", part.checksum}});
   }
   if (model) {
@@ -105,12 +106,12 @@ std::string Manifest::print() const {
     json["optimizer"] = print_optimizer(*optimizer);
   }
   std::string source =
-      text(kOpening, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
+      text(kManifestPrefix, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
   if (std::ssize(source) > kLargestJson) {
     throw UsageError(text("The manifest would have ", source.size(), " bytes, but may have ",
                           kLargestJson, ". Put the bulk of extra in tensors."));
   }
-  return source.replace(kOpening.size(), kChecksumDigits, checksum_of(source));
+  return source.replace(kManifestPrefix.size(), kChecksumDigits, checksum_of(source));
 }
 
 std::string Manifest::read(const Path& file) {
@@ -126,7 +127,7 @@ Manifest Manifest::parse(std::string source, const Path& file) {
   return reading(file, [&] {
     const Json json = parse_json(source);
     check_kind(json, file);
-    if (!source.starts_with(kOpening)) {
+    if (!source.starts_with(kManifestPrefix)) {
       throw Malformed("it has been edited or reformatted");
     }
     if (const std::string checksum = take_checksum(source); checksum != checksum_of(source)) {
@@ -138,7 +139,8 @@ Manifest Manifest::parse(std::string source, const Path& file) {
 
 bool Manifest::is_familiar(const Path& file) {
   const File opened = File::open(file);
-  return opened.read(0, std::min<std::int64_t>(opened.size(), kOpening.size())) == kOpening;
+  return opened.read(0, std::min<std::int64_t>(opened.size(), kManifestPrefix.size())) ==
+         kManifestPrefix;
 }
 
 bool is_id(std::string_view id) {

@@ -14,18 +14,18 @@
 namespace isograd::checkpoint {
 
 /// Encoded values by name.
-using Record = Json::object_t;
+using EncodedFields = Json::object_t;
 
 struct SavedOptimizer {
-  struct Group {
+  struct SavedParamGroup {
     std::vector<std::string> parameters;
-    Record settings;
+    EncodedFields settings;
   };
 
   std::string kind;
-  std::vector<Group> groups;
+  std::vector<SavedParamGroup> groups;
   /// By the name of the parameter, for those that have any.
-  std::map<std::string, Record> states;
+  std::map<std::string, EncodedFields> states;
 };
 
 /// All of a checkpoint but the tensors' elements and the ranks' own states. docs/checkpoints.md
@@ -33,9 +33,9 @@ struct SavedOptimizer {
 struct Manifest {
   /// Names the folder of the parts. Nothing else in a manifest becomes a path.
   std::string id;
-  std::vector<Seal> parts;
+  std::vector<PartDigest> parts;
   Catalog tensors;
-  std::optional<Record> model;
+  std::optional<EncodedFields> model;
   std::optional<SavedOptimizer> optimizer;
   Json extra;
 

@@ -14,26 +14,27 @@ namespace {
 /// A part of the format.
 constexpr std::int64_t kBlockBytes = std::int64_t{1} << 20;
 
-Header::Slot slot_for(const Stored& stored, int rank) {
+SafetensorsHeader::TensorInfo info_for(const StoredTensor& stored, int rank) {
   const std::int64_t size = stored.spec.range(rank).size;
-  Header::Slot slot{.tag = std::string(stored.dtype->tag),
-                    .shape = stored.spec.owners() == 1 ? stored.shape : std::vector{size},
-                    .bytes = size * stored.item_bytes()};
-  if (slot.tag.empty()) {
-    slot.tag = "U8";
-    slot.shape.push_back(stored.item_bytes());
+  SafetensorsHeader::TensorInfo info{
+      .tag = std::string(stored.dtype->tag),
+      .shape = stored.spec.owners() == 1 ? stored.shape : std::vector{size},
+      .bytes = size * stored.item_bytes()};
+  if (info.tag.empty()) {
+    info.tag = "U8";
+    info.shape.push_back(stored.item_bytes());
   }
-  return slot;
+  return info;
 }
 
-std::size_t checksum_digits(const Header::Slot& slot) {
-  return (slot.bytes + kBlockBytes - 1) / kBlockBytes * kChecksumDigits;
+std::size_t checksum_digits(const SafetensorsHeader::TensorInfo& info) {
+  return (info.bytes + kBlockBytes - 1) / kBlockBytes * kChecksumDigits;
 }
 
 /// Memory for one block at a time of a piece with `size` elements.
 class Blocks {
  public:
-  Blocks(const Stored& stored, std::int64_t size)
+  Blocks(const StoredTensor& stored, std::int64_t size)
       : size_(size),
         length_(kBlockBytes / stored.item_bytes()),
         buffer_(at::empty({std::min(length_, size)}, stored.dtype->type)) {}
@@ -51,13 +52,13 @@ class Blocks {
 };
 
 /// Returns the checksums.
-std::string write_piece(const File& file, std::int64_t offset, const Piece& piece, int rank) {
-  const ShardSpec::Range own = piece.stored.spec.range(rank);
-  const Blocks blocks(piece.stored, own.size);
+std::string write_item(const File& file, std::int64_t offset, const WriteItem& item, int rank) {
+  const ShardSpec::Range own = item.stored.spec.range(rank);
+  const Blocks blocks(item.stored, own.size);
   std::string checksums;
   for (std::int64_t block = 0; block * blocks.length() < own.size; ++block) {
     const at::Tensor buffer = blocks.buffer_for(block);
-    copy_out(piece.tensor, own.begin - piece.origin + block * blocks.length(), buffer);
+    copy_out(item.tensor, own.begin - item.origin + block * blocks.length(), buffer);
     checksums += checksum_of(bytes_of(buffer));
     file.write(offset + block * kBlockBytes, bytes_of(buffer));
   }
@@ -66,31 +67,31 @@ std::string write_piece(const File& file, std::int64_t offset, const Piece& piec
 
 }  // namespace
 
-Piece whole_piece(const at::Tensor& tensor, int rank, const std::string& key) {
+WriteItem whole_item(const at::Tensor& tensor, int rank, const std::string& key) {
   check_storable(tensor, key);
   return {{dtype_of(tensor.scalar_type()), tensor.sizes().vec(), whole_on(rank, tensor.numel())},
           tensor};
 }
 
-void add_piece(Pieces& pieces, const std::string& key, Piece piece) {
-  if (!pieces.emplace(key, std::move(piece)).second) {
+void add_item(WriteItems& items, const std::string& key, WriteItem item) {
+  if (!items.emplace(key, std::move(item)).second) {
     throw UsageError(text("Two tensors would be saved as ", key, ". Rename one."));
   }
 }
 
-Seal write_part(const Path& path, int rank, const Pieces& pieces) {
-  Header header;
-  for (const auto& [key, piece] : pieces) {
-    header.slots[key] = slot_for(piece.stored, rank);
+PartDigest write_part(const Path& path, int rank, const WriteItems& items) {
+  SafetensorsHeader header;
+  for (const auto& [key, item] : items) {
+    header.tensors[key] = info_for(item.stored, rank);
     // The checksums come last, and will not change the header's length.
-    header.metadata[key].resize(checksum_digits(header.slots[key]), '0');
+    header.metadata[key].resize(checksum_digits(header.tensors[key]), '0');
   }
   header.lay_out();
   const std::int64_t header_bytes = std::ssize(header.print());
 
   const File file = File::create(path);
-  for (const auto& [key, piece] : pieces) {
-    header.metadata[key] = write_piece(file, header_bytes + header.slots[key].offset, piece, rank);
+  for (const auto& [key, item] : items) {
+    header.metadata[key] = write_item(file, header_bytes + header.tensors[key].offset, item, rank);
   }
   const std::string printed = header.print();
   file.write(0, printed);
@@ -98,36 +99,36 @@ Seal write_part(const Path& path, int rank, const Pieces& pieces) {
   return {file.size(), checksum_of(printed)};
 }
 
-File open_part(const Path& path, const Seal& seal) {
+File open_part(const Path& path, const PartDigest& digest) {
   File file = File::open(path);
-  if (file.size() != seal.bytes) {
-    throw_damaged(path, text("it has ", file.size(), " bytes instead of ", seal.bytes));
+  if (file.size() != digest.bytes) {
+    throw_damaged(path, text("it has ", file.size(), " bytes instead of ", digest.bytes));
   }
   return file;
 }
 
-Part::Part(const Path& path, int rank, const Seal& seal)
-    : file_(open_part(path, seal)), rank_(rank) {
-  const std::string bytes = Header::read(file_);
-  if (checksum_of(bytes) != seal.checksum) {
+PartReader::PartReader(const Path& path, int rank, const PartDigest& digest)
+    : file_(open_part(path, digest)), rank_(rank) {
+  const std::string bytes = SafetensorsHeader::read(file_);
+  if (checksum_of(bytes) != digest.checksum) {
     throw_damaged(path, "the checksum of its header is wrong");
   }
-  header_ = Header::parse(file_, bytes);
+  header_ = SafetensorsHeader::parse(file_, bytes);
   header_bytes_ = std::ssize(bytes);
 }
 
-std::int64_t Part::bytes_under(const std::string& key) const {
-  const auto slot = header_.slots.find(key);
-  return slot == header_.slots.end() ? 0 : slot->second.bytes;
+std::int64_t PartReader::bytes_under(const std::string& key) const {
+  const auto info = header_.tensors.find(key);
+  return info == header_.tensors.end() ? 0 : info->second.bytes;
 }
 
-void Part::read(const std::string& key, const Stored& stored, ShardSpec::Range range,
-                const Sink& sink) const {
-  const Header::Slot expected = slot_for(stored, rank_);
-  const auto slot = header_.slots.find(key);
+void PartReader::read(const std::string& key, const StoredTensor& stored, ShardSpec::Range range,
+                      const ElementSink& sink) const {
+  const SafetensorsHeader::TensorInfo expected = info_for(stored, rank_);
+  const auto info = header_.tensors.find(key);
   const auto checksums = header_.metadata.find(key);
-  if (slot == header_.slots.end() || slot->second.tag != expected.tag ||
-      slot->second.shape != expected.shape || slot->second.bytes != expected.bytes ||
+  if (info == header_.tensors.end() || info->second.tag != expected.tag ||
+      info->second.shape != expected.shape || info->second.bytes != expected.bytes ||
       checksums == header_.metadata.end() ||
       checksums->second.size() != checksum_digits(expected)) {
     throw_damaged(path(), text("it lacks its piece of ", key, ", which is ", stored.describe()));
@@ -139,7 +140,7 @@ void Part::read(const std::string& key, const Stored& stored, ShardSpec::Range r
   for (std::int64_t next = std::max<std::int64_t>(range.begin - own.begin, 0); next < end;) {
     const std::int64_t block = next / blocks.length();
     const at::Tensor buffer = blocks.buffer_for(block);
-    const std::int64_t offset = header_bytes_ + slot->second.offset + block * kBlockBytes;
+    const std::int64_t offset = header_bytes_ + info->second.offset + block * kBlockBytes;
     file_.read(offset, {static_cast<char*>(buffer.data_ptr()), buffer.nbytes()});
     if (checksums->second.compare(block * kChecksumDigits, kChecksumDigits,
                                   checksum_of(bytes_of(buffer))) != 0) {

@@ -17,52 +17,52 @@
 namespace isograd::checkpoint {
 
 /// What the manifest knows of a part.
-struct Seal {
+struct PartDigest {
   std::int64_t bytes = 0;
   std::string checksum;
 };
 
 /// What one rank has of a stored tensor.
-struct Piece {
-  Stored stored;
+struct WriteItem {
+  StoredTensor stored;
   at::Tensor tensor;
   /// Which of the stored elements is the first of `tensor`.
   std::int64_t origin = 0;
 };
-using Pieces = std::map<std::string, Piece>;
+using WriteItems = std::map<std::string, WriteItem>;
 
 /// Gives `rank` all of `tensor`. Throws a `UsageError`, naming `key`, if it cannot be stored.
-Piece whole_piece(const at::Tensor& tensor, int rank, const std::string& key);
+WriteItem whole_item(const at::Tensor& tensor, int rank, const std::string& key);
 /// Throws a `UsageError` if the key is taken.
-void add_piece(Pieces& pieces, const std::string& key, Piece piece);
+void add_item(WriteItems& items, const std::string& key, WriteItem item);
 
 /// Writes `rank`'s range of each piece to a new file, durably and one block at a time.
-Seal write_part(const Path& path, int rank, const Pieces& pieces);
+PartDigest write_part(const Path& path, int rank, const WriteItems& items);
 
 /// Takes consecutive elements, flat and on the CPU, with the index of the first in the stored
 /// tensor. They are valid during the call.
-using Sink = std::function<void(std::int64_t index, const at::Tensor& elements)>;
+using ElementSink = std::function<void(std::int64_t index, const at::Tensor& elements)>;
 
 /// Opens the file, and checks only its size.
-File open_part(const Path& path, const Seal& seal);
+File open_part(const Path& path, const PartDigest& digest);
 
-class Part {
+class PartReader {
  public:
   /// Reads and verifies the header.
-  Part(const Path& path, int rank, const Seal& seal);
+  PartReader(const Path& path, int rank, const PartDigest& digest);
 
   [[nodiscard]] const Path& path() const { return file_.path(); }
   /// Zero if the part has nothing under `key`.
   [[nodiscard]] std::int64_t bytes_under(const std::string& key) const;
   /// Verifies the elements in `range` that this part has, and passes them to `sink`, if there is
   /// one. The part's rank must be an owner.
-  void read(const std::string& key, const Stored& stored, ShardSpec::Range range,
-            const Sink& sink) const;
+  void read(const std::string& key, const StoredTensor& stored, ShardSpec::Range range,
+            const ElementSink& sink) const;
 
  private:
   File file_;
   int rank_;
-  Header header_;
+  SafetensorsHeader header_;
   std::int64_t header_bytes_ = 0;
 };
 

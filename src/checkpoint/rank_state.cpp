@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/lockstep.h"
+#include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/values.h"
 
@@ -15,7 +15,8 @@ namespace {
 
 constexpr const char* kIndex = "rank_state.json";
 
-at::Tensor read_whole(const Part& part, int rank, const std::string& key, const Stored& stored) {
+at::Tensor read_whole(const PartReader& part, int rank, const std::string& key,
+                      const StoredTensor& stored) {
   if (stored.spec != whole_on(rank, stored.spec.count)) {
     throw Malformed(text(key, " is said to lie in another part"));
   }
@@ -26,7 +27,7 @@ at::Tensor read_whole(const Part& part, int rank, const std::string& key, const 
   return tensor;
 }
 
-c10::IValue read_state(const Part& part, int rank, const Seal& seal) {
+c10::IValue read_state(const PartReader& part, int rank, const PartDigest& digest) {
   const std::int64_t bytes = part.bytes_under(kIndex);
   if (bytes > kLargestJson) {
     throw Malformed(text(kIndex, " has ", bytes, " bytes, but may have ", kLargestJson));
@@ -34,7 +35,7 @@ c10::IValue read_state(const Part& part, int rank, const Seal& seal) {
   const at::Tensor source =
       read_whole(part, rank, kIndex, {dtype_of(at::kByte), {bytes}, whole_on(rank, bytes)});
   const Json index = parse_json(bytes_of(source));
-  const Catalog catalog = parse_catalog(index.at("tensors"), rank + 1, seal.bytes);
+  const Catalog catalog = parse_catalog(index.at("tensors"), rank + 1, digest.bytes);
   check_encoded(index.at("value"), catalog);
   std::map<std::string, at::Tensor> tensors;
   for (const auto& [key, stored] : catalog) {
@@ -45,32 +46,32 @@ c10::IValue read_state(const Part& part, int rank, const Seal& seal) {
 
 }  // namespace
 
-Pieces pieces_of_rank_state(const c10::IValue& state, int rank) {
-  Pieces pieces;
+WriteItems items_of_rank_state(const c10::IValue& state, int rank) {
+  WriteItems items;
   Catalog catalog;
   const Json value =
       encode(state, "rank_state", [&](const std::string& key, const at::Tensor& tensor) {
-        add_piece(pieces, key, whole_piece(tensor, rank, key));
-        catalog[key] = pieces.at(key).stored;
+        add_item(items, key, whole_item(tensor, rank, key));
+        catalog[key] = items.at(key).stored;
       });
   const std::string index = Json{{"tensors", print_catalog(catalog)}, {"value", value}}.dump();
   if (std::ssize(index) > kLargestJson) {
     throw UsageError(text("rank_state takes ", index.size(), " bytes as JSON, but may take ",
                           kLargestJson, ". Put the bulk of it in tensors."));
   }
-  add_piece(pieces, kIndex, whole_piece(tensor_of(index), rank, kIndex));
-  return pieces;
+  add_item(items, kIndex, whole_item(tensor_of(index), rank, kIndex));
+  return items;
 }
 
 std::vector<c10::IValue> read_rank_states(const Path& path) {
   const Path folder = checked_path(path);
-  const Published published(folder, local_deadline());
-  const Manifest& manifest = published.manifest;
+  const LockedCheckpoint locked(folder, local_deadline());
+  const Manifest& manifest = locked.manifest;
   std::vector<c10::IValue> states;
   for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
-    const Seal& seal = manifest.parts[rank];
-    const Part part(part_file(folder, manifest.id, rank), rank, seal);
-    states.push_back(reading(part.path(), [&] { return read_state(part, rank, seal); }));
+    const PartDigest& digest = manifest.parts[rank];
+    const PartReader part(part_file(folder, manifest.id, rank), rank, digest);
+    states.push_back(reading(part.path(), [&] { return read_state(part, rank, digest); }));
   }
   return states;
 }

@@ -12,7 +12,7 @@
 namespace isograd::checkpoint {
 
 /// Throws a `UsageError` for what a checkpoint cannot hold.
-Pieces pieces_of_rank_state(const c10::IValue& state, int rank);
+WriteItems items_of_rank_state(const c10::IValue& state, int rank);
 
 /// As `isograd::load_rank_states`.
 std::vector<c10::IValue> read_rank_states(const Path& path);

@@ -29,8 +29,8 @@ bool overlap(ShardSpec::Range one, ShardSpec::Range other) {
 
 }  // namespace
 
-Published::Published(const Path& folder, const Deadline& deadline)
-    : lock(Lock::to_read(folder, deadline)),
+LockedCheckpoint::LockedCheckpoint(const Path& folder, const Deadline& deadline)
+    : lock(FolderLock::to_read(folder, deadline)),
       source(read_manifest(folder)),
       manifest(Manifest::parse(source, manifest_file(folder))) {
   for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
@@ -41,7 +41,7 @@ Published::Published(const Path& folder, const Deadline& deadline)
 Reader::Reader(Path folder, const Manifest& manifest)
     : folder_(std::move(folder)), manifest_(manifest) {}
 
-void Reader::request(const std::string& key, ShardSpec::Range range, Sink sink) {
+void Reader::request(const std::string& key, ShardSpec::Range range, ElementSink sink) {
   if (range.size > 0) {
     requests_.push_back({manifest_.tensors.find(key), range, std::move(sink)});
   }
@@ -56,7 +56,7 @@ void Reader::request(const std::string& key, std::int64_t begin, const at::Tenso
 at::Tensor Reader::tensor(const std::string& key) {
   at::Tensor& tensor = tensors_[key];
   if (!tensor.defined()) {
-    const Stored& stored = manifest_.tensors.at(key);
+    const StoredTensor& stored = manifest_.tensors.at(key);
     tensor = at::empty(stored.shape, stored.dtype->type);
     request(key, 0, tensor);
   }
@@ -68,10 +68,10 @@ c10::IValue Reader::value(const Json& encoded) {
 }
 
 void Reader::run() {
-  const std::vector<Request> requests = std::exchange(requests_, {});
+  const std::vector<RangeRead> requests = std::exchange(requests_, {});
   for (int rank = 0; rank < std::ssize(manifest_.parts); ++rank) {
-    std::optional<Part> part;
-    for (const Request& request : requests) {
+    std::optional<PartReader> part;
+    for (const RangeRead& request : requests) {
       const auto& [key, stored] = *request.tensor;
       if (!overlap(stored.spec.range(rank), request.range)) {
         continue;

@@ -14,10 +14,10 @@
 namespace isograd::checkpoint {
 
 /// A checkpoint that no save replaces while this lives. All of its parts are there, in full length.
-struct Published {
-  Published(const Path& folder, const Deadline& deadline);
+struct LockedCheckpoint {
+  LockedCheckpoint(const Path& folder, const Deadline& deadline);
 
-  Lock lock;
+  FolderLock lock;
   /// The manifest as it is in its file.
   std::string source;
   Manifest manifest;
@@ -32,7 +32,7 @@ class Reader {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
   /// With no `sink`, the range is only verified.
-  void request(const std::string& key, ShardSpec::Range range, Sink sink);
+  void request(const std::string& key, ShardSpec::Range range, ElementSink sink);
   /// Has `target` filled with as many elements as it has, from `begin` on.
   void request(const std::string& key, std::int64_t begin, const at::Tensor& target);
   /// A tensor on the CPU that will be filled.
@@ -44,15 +44,15 @@ class Reader {
   void run();
 
  private:
-  struct Request {
+  struct RangeRead {
     Catalog::const_iterator tensor;
     ShardSpec::Range range;
-    Sink sink;
+    ElementSink sink;
   };
 
   const Path folder_;
   const Manifest& manifest_;
-  std::vector<Request> requests_;
+  std::vector<RangeRead> requests_;
   /// A manifest that refers to one tensor many times must not take more memory than its parts.
   std::map<std::string, at::Tensor> tensors_;
 };

@@ -20,22 +20,23 @@ constexpr std::int64_t kLengthBytes = 8;
 constexpr std::int64_t kLongestHeader = 100'000'000;
 constexpr const char* kMetadataKey = "__metadata__";
 
-Header::Slot parse_slot(const std::string& name, const Json& json, std::int64_t data_bytes) {
-  Header::Slot slot{.tag = json.at("dtype").get<std::string>()};
+SafetensorsHeader::TensorInfo parse_slot(const std::string& name, const Json& json,
+                                         std::int64_t data_bytes) {
+  SafetensorsHeader::TensorInfo info{.tag = json.at("dtype").get<std::string>()};
   for (const Json& length : array_in(json.at("shape"), "the shape of " + name)) {
-    slot.shape.push_back(
+    info.shape.push_back(
         integer_in(length, "a length of " + name, 0, std::numeric_limits<std::int64_t>::max()));
   }
   const Json& ends = json.at("data_offsets");
-  slot.offset = integer_in(ends.at(0), "the start of " + name, 0, data_bytes);
-  slot.bytes = integer_in(ends.at(1), "the end of " + name, slot.offset, data_bytes) - slot.offset;
-  return slot;
+  info.offset = integer_in(ends.at(0), "the start of " + name, 0, data_bytes);
+  info.bytes = integer_in(ends.at(1), "the end of " + name, info.offset, data_bytes) - info.offset;
+  return info;
 }
 
-void check_filled(const Header& header, std::int64_t data_bytes) {
+void check_filled(const SafetensorsHeader& header, std::int64_t data_bytes) {
   std::vector<std::pair<std::int64_t, std::int64_t>> extents{{data_bytes, 0}};
-  for (const auto& [name, slot] : header.slots) {
-    extents.emplace_back(slot.offset, slot.bytes);
+  for (const auto& [name, info] : header.tensors) {
+    extents.emplace_back(info.offset, info.bytes);
   }
   std::ranges::sort(extents);
   std::int64_t end = 0;
@@ -49,40 +50,40 @@ void check_filled(const Header& header, std::int64_t data_bytes) {
 
 }  // namespace
 
-void Header::lay_out() {
+void SafetensorsHeader::lay_out() {
   std::int64_t end = 0;
   // A tensor's size is a multiple of its elements' size, so the roundest sizes go first.
   for (const std::int64_t alignment : {8, 4, 2, 1}) {
-    for (auto& [name, slot] : slots) {
-      if (std::int64_t{1} << std::countr_zero<std::uint64_t>(slot.bytes | 8) == alignment) {
-        slot.offset = std::exchange(end, end + slot.bytes);
+    for (auto& [name, info] : tensors) {
+      if (std::int64_t{1} << std::countr_zero<std::uint64_t>(info.bytes | 8) == alignment) {
+        info.offset = std::exchange(end, end + info.bytes);
       }
     }
   }
 }
 
-std::string Header::print() const {
-  if (slots.contains(kMetadataKey)) {
+std::string SafetensorsHeader::print() const {
+  if (tensors.contains(kMetadataKey)) {
     throw UsageError(text("A safetensors file cannot hold a tensor named ", kMetadataKey, "."));
   }
   Json json = {{kMetadataKey, metadata}};
-  for (const auto& [name, slot] : slots) {
-    json[name] = {{"dtype", slot.tag},
-                  {"shape", slot.shape},
-                  {"data_offsets", {slot.offset, slot.offset + slot.bytes}}};
+  for (const auto& [name, info] : tensors) {
+    json[name] = {{"dtype", info.tag},
+                  {"shape", info.shape},
+                  {"data_offsets", {info.offset, info.offset + info.bytes}}};
   }
   std::string bytes = std::string(kLengthBytes, '\0') + json.dump();
   bytes.resize((bytes.size() + 7) / 8 * 8, ' ');
   const std::int64_t length = std::ssize(bytes) - kLengthBytes;
   if (length > kLongestHeader) {
-    throw UsageError(text(slots.size(), " tensors need a header of ", length,
+    throw UsageError(text(tensors.size(), " tensors need a header of ", length,
                           " bytes, but safetensors allows ", kLongestHeader, "."));
   }
   std::memcpy(bytes.data(), &length, kLengthBytes);
   return bytes;
 }
 
-std::string Header::read(const File& file) {
+std::string SafetensorsHeader::read(const File& file) {
   std::int64_t length = 0;
   std::memcpy(&length, file.read(0, kLengthBytes).data(), kLengthBytes);
   if (length < 0 || length > std::min(kLongestHeader, file.size() - kLengthBytes)) {
@@ -91,16 +92,16 @@ std::string Header::read(const File& file) {
   return file.read(0, kLengthBytes + length);
 }
 
-Header Header::parse(const File& file, std::string_view bytes) {
+SafetensorsHeader SafetensorsHeader::parse(const File& file, std::string_view bytes) {
   return reading(file.path(), [&] {
     const std::int64_t data_bytes = file.size() - std::ssize(bytes);
     const Json json = parse_json(bytes.substr(kLengthBytes));
-    Header header;
+    SafetensorsHeader header;
     for (const auto& [name, entry] : object_in(json, "its header")) {
       if (name == kMetadataKey) {
         entry.get_to(header.metadata);
       } else {
-        header.slots.emplace(name, parse_slot(name, entry, data_bytes));
+        header.tensors.emplace(name, parse_slot(name, entry, data_bytes));
       }
     }
     check_filled(header, data_bytes);

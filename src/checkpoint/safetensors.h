@@ -12,8 +12,8 @@
 
 namespace isograd::checkpoint {
 
-struct Header {
-  struct Slot {
+struct SafetensorsHeader {
+  struct TensorInfo {
     std::string tag;
     std::vector<std::int64_t> shape;
     std::int64_t bytes = 0;
@@ -21,7 +21,7 @@ struct Header {
     std::int64_t offset = 0;
   };
 
-  std::map<std::string, Slot> slots;
+  std::map<std::string, TensorInfo> tensors;
   std::map<std::string, std::string> metadata;
 
   /// Sets the offsets, so that every tensor is aligned.
@@ -32,7 +32,7 @@ struct Header {
   /// All that precedes the tensors' bytes in `file`.
   static std::string read(const File& file);
   /// Takes the result of `read`, and checks that the slots fill the rest of `file` exactly.
-  static Header parse(const File& file, std::string_view bytes);
+  static SafetensorsHeader parse(const File& file, std::string_view bytes);
 };
 
 }  // namespace isograd::checkpoint

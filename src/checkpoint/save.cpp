@@ -4,22 +4,22 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/inventory.h"
-#include "checkpoint/lockstep.h"
 #include "checkpoint/rank_state.h"
+#include "checkpoint/ranks.h"
+#include "checkpoint/save_plan.h"
 
 namespace isograd::checkpoint {
 namespace {
 
 /// What a rank adds to rank 0's manifest. The first holder of a part of the model speaks for it.
-std::string print_report(const Inventory& inventory, bool is_first_holder) {
-  const Manifest& own = inventory.manifest();
-  Json report{{"sample", inventory.sample()},
+std::string print_report(const SavePlan& plan, bool is_first_replica) {
+  const Manifest& own = plan.manifest();
+  Json report{{"sample", plan.sample()},
               {"tensors", print_catalog(own.tensors)},
               {"states", own.optimizer ? Json(own.optimizer->states) : Json::object()}};
-  if (is_first_holder) {
-    report["replicated"] = inventory.replicated();
-    report["model"] = own.model.value_or(Record());
+  if (is_first_replica) {
+    report["replicated"] = plan.replicated();
+    report["model"] = own.model.value_or(EncodedFields());
     report["kind"] = own.optimizer ? own.optimizer->kind : "";
     for (const auto& group : own.optimizer ? own.optimizer->groups : SavedOptimizer().groups) {
       report["members"].push_back(group.parameters);
@@ -40,7 +40,7 @@ void add_stage(Manifest& manifest, const Json& first, const Json& report) {
                             "if some are empty."));
     }
   }
-  manifest.model->merge(report.at("model").get<Record>());
+  manifest.model->merge(report.at("model").get<EncodedFields>());
   for (std::size_t group = 0; group < field(report, "members").size(); ++group) {
     for (const Json& name : report.at("members").at(group)) {
       manifest.optimizer->groups.at(group).parameters.push_back(name.get<std::string>());
@@ -49,11 +49,11 @@ void add_stage(Manifest& manifest, const Json& first, const Json& report) {
 }
 
 /// Each part of the model has `replicas` holders.
-Manifest merge(const Inventory& inventory, const std::vector<std::string>& texts, int replicas) {
+Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int replicas) {
   const int ranks = static_cast<int>(texts.size());
   const std::vector<Json> reports =
       c10::fmap(texts, [](const auto& each) { return parse_json(each); });
-  Manifest manifest = inventory.manifest();
+  Manifest manifest = plan.manifest();
   bool replicas_agree = true;
   for (int rank = 1; rank < ranks; ++rank) {
     const Json& report = reports[rank];
@@ -67,7 +67,7 @@ Manifest merge(const Inventory& inventory, const std::vector<std::string>& texts
       if (!manifest.optimizer) {
         throw UsageError("Another rank gave an optimizer, but this one did not. All must.");
       }
-      manifest.optimizer->states[name] = state.get<Record>();
+      manifest.optimizer->states[name] = state.get<EncodedFields>();
     }
   }
   for (int first = 0; replicas_agree && first < ranks; first += replicas) {
@@ -84,45 +84,44 @@ Manifest merge(const Inventory& inventory, const std::vector<std::string>& texts
 
 }  // namespace
 
-void save(const Path& path, const Subject& subject, const c10::IValue& extra,
+void save(const Path& path, const TrainingState& training, const c10::IValue& extra,
           const c10::IValue& rank_state) {
-  const Lockstep ranks(subject.comm(), Lockstep::Purpose::Save);
+  const CheckpointRanks ranks(training.comm(), CheckpointRanks::SaveOrLoad::Save);
   Path folder;
-  std::optional<Inventory> inventory;
-  Pieces pieces;
+  std::optional<SavePlan> plan;
+  WriteItems items;
   const std::vector<std::string> reports = ranks.gather([&] {
     folder = checked_path(path);
-    inventory.emplace(subject, extra, ranks.rank());
-    pieces = pieces_of_rank_state(rank_state, ranks.rank());
-    return print_report(*inventory, ranks.rank() == subject.holders().first);
+    plan.emplace(training, extra, ranks.rank());
+    items = items_of_rank_state(rank_state, ranks.rank());
+    return print_report(*plan, ranks.rank() == training.replica_ranks().first);
   });
 
   // Only rank 0 has these.
   Manifest manifest;
-  std::optional<Draft> draft;
-  const std::string plan = ranks.share([&] {
-    manifest = merge(*inventory, reports, subject.holders().count);
-    manifest.id = draft.emplace(folder, ranks.deadline()).id();
+  std::optional<PendingSave> pending;
+  const std::string assignment = ranks.share([&] {
+    manifest = merge(*plan, reports, training.replica_ranks().count);
+    manifest.id = pending.emplace(folder, ranks.deadline()).id();
     return Json{{"id", manifest.id}, {"tensors", print_catalog(manifest.tensors)}}.dump();
   });
 
-  const std::vector<std::string> seals = ranks.gather([&] {
-    const Json agreed = parse_json(plan);
+  const std::vector<std::string> digests = ranks.gather([&] {
+    const Json agreed = parse_json(assignment);
     const auto id = agreed.at("id").get<std::string>();
-    pieces.merge(
-        inventory->pieces_for(parse_catalog(agreed.at("tensors"), ranks.size(), kMostBytes)));
-    const Seal seal =
-        write_part(part_file(Draft::find(folder, id), id, ranks.rank()), ranks.rank(), pieces);
-    return seal.checksum + std::to_string(seal.bytes);
+    items.merge(plan->items_for(parse_catalog(agreed.at("tensors"), ranks.size(), kMostBytes)));
+    const PartDigest digest =
+        write_part(part_file(PendingSave::find(folder, id), id, ranks.rank()), ranks.rank(), items);
+    return digest.checksum + std::to_string(digest.bytes);
   });
 
   ranks.on_all([&] {
-    if (draft) {
-      for (const std::string& seal : seals) {
+    if (pending) {
+      for (const std::string& digest : digests) {
         manifest.parts.push_back(
-            {std::stoll(seal.substr(kChecksumDigits)), seal.substr(0, kChecksumDigits)});
+            {std::stoll(digest.substr(kChecksumDigits)), digest.substr(0, kChecksumDigits)});
       }
-      draft->publish(manifest.print());
+      pending->publish(manifest.print());
     }
   });
 }

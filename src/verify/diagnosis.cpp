@@ -18,9 +18,9 @@ using Cause = Difference::Cause;
 using Verdict = std::optional<Diagnosis>;
 
 /// Each function tries one fault.
-class Inquiry {
+class FaultMatcher {
  public:
-  explicit Inquiry(const Evidence& evidence)
+  explicit FaultMatcher(const Evidence& evidence)
       : facts_(evidence), count_(static_cast<int>(evidence.weights.size())) {}
 
   [[nodiscard]] Verdict one_share_alone() const {
@@ -141,12 +141,13 @@ class Inquiry {
 }  // namespace
 
 Diagnosis diagnose(const Evidence& evidence) {
-  const Inquiry inquiry(evidence);
+  const FaultMatcher matcher(evidence);
   // From the guesses with the least freedom on.
-  for (const auto guess : {&Inquiry::one_share_alone, &Inquiry::summed, &Inquiry::counts_ignored,
-                           &Inquiry::share_missing, &Inquiry::use_missing, &Inquiry::scaled,
-                           &Inquiry::weighted_otherwise}) {
-    if (const Verdict verdict = (inquiry.*guess)()) {
+  for (const auto guess :
+       {&FaultMatcher::one_share_alone, &FaultMatcher::summed, &FaultMatcher::counts_ignored,
+        &FaultMatcher::share_missing, &FaultMatcher::use_missing, &FaultMatcher::scaled,
+        &FaultMatcher::weighted_otherwise}) {
+    if (const Verdict verdict = (matcher.*guess)()) {
       return *verdict;
     }
   }

@@ -23,9 +23,9 @@ void if_one_of(nn::Module& module, Visit visit) {
   ((module.as<Layers>() != nullptr ? visit(*module.as<Layers>()) : void()), ...);
 }
 
-class FrontendSpecimen final : public verification::Specimen {
+class CppModelUnderTest final : public verification::ModelUnderTest {
  public:
-  FrontendSpecimen(detail::Candidate candidate, const OptimizerFactory& factory, Group group)
+  CppModelUnderTest(detail::Candidate candidate, const OptimizerFactory& factory, Group group)
       : candidate_(std::move(candidate)), factory_(factory), group_(std::move(group)) {
     if (!candidate_.module) {
       throw UsageError("verify's factory returned a null module.");
@@ -109,7 +109,7 @@ Verification detail::verify(const std::function<Candidate()>& make,
                             bool has_own_step, std::optional<int> replicas,
                             std::optional<double> tolerance) {
   return verification::verify(
-      {.make = [&] { return std::make_unique<FrontendSpecimen>(make(), optimizer, group); },
+      {.make = [&] { return std::make_unique<CppModelUnderTest>(make(), optimizer, group); },
        .has_own_step = has_own_step,
        .replicas = replicas,
        .tolerance = tolerance},

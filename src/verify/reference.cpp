@@ -31,7 +31,7 @@ constexpr std::int64_t kSketchSize = 64;
 constexpr std::size_t kMostUses = 64;
 
 /// The elements where the error or the gradient is largest.
-at::Tensor telling_elements(const at::Tensor& actual, const at::Tensor& expected) {
+at::Tensor largest_elements(const at::Tensor& actual, const at::Tensor& expected) {
   const at::Tensor error = (actual - expected).abs();
   const at::Tensor scores =
       (error / error.max()) + (expected.abs() / expected.abs().max()).nan_to_num();
@@ -110,9 +110,9 @@ void seed_for(int replica, c10::Device device) {
   }
 }
 
-Reference::Reference(Specimen& specimen, int replicas)
-    : specimen_(specimen), snapshot_(specimen.model()), gradients_(snapshot_.parameters().size()) {
-  for (const at::Tensor& buffer : specimen.model().tensors().buffers) {
+ReferenceRun::ReferenceRun(ModelUnderTest& tested, int replicas)
+    : tested_(tested), snapshot_(tested.model()), gradients_(snapshot_.parameters().size()) {
+  for (const at::Tensor& buffer : tested.model().tensors().buffers) {
     buffers_.push_back(buffer.detach().clone());
   }
   std::set<bool> counted;
@@ -156,7 +156,7 @@ Reference::Reference(Specimen& specimen, int replicas)
   std::ranges::for_each(weights_, [&](double& weight) { weight /= total; });
 }
 
-void Reference::add_gradients(double weight) {
+void ReferenceRun::add_gradients(double weight) {
   for (std::size_t parameter = 0; parameter < gradients_.size(); ++parameter) {
     if (const at::Tensor& own = snapshot_.parameters()[parameter].grad(); own.defined()) {
       auto& [sum, terms, sparse_dimensions] = gradients_[parameter];
@@ -169,7 +169,7 @@ void Reference::add_gradients(double weight) {
   }
 }
 
-at::Tensor Reference::sketch() const {
+at::Tensor ReferenceRun::sketch() const {
   const at::Tensor sketch = at::zeros({std::ssize(gradients_), kSketchSize}, at::kDouble);
   for (std::int64_t index = 0; index < sketch.size(0); ++index) {
     if (const at::Tensor& values = gradients_[index].values; values.defined()) {
@@ -181,9 +181,9 @@ at::Tensor Reference::sketch() const {
   return sketch.nan_to_num(0, 0, 0);
 }
 
-Loss Reference::forward(int replica) {
+Loss ReferenceRun::forward(int replica) {
   // Listed afresh, because a forward may have replaced one.
-  const std::vector<at::Tensor> buffers = specimen_.model().tensors().buffers;
+  const std::vector<at::Tensor> buffers = tested_.model().tensors().buffers;
   for (std::size_t index = 0; buffers.size() == buffers_.size() && index < buffers.size();
        ++index) {
     take_values(buffers[index], buffers_[index]);
@@ -194,7 +194,7 @@ Loss Reference::forward(int replica) {
   seed_for(replica, snapshot_.device());
   const std::vector<at::Tensor> before = random_state(snapshot_.device());
   const c10::AutoGradMode grad_mode(true);
-  Loss loss = specimen_.loss(replica);
+  Loss loss = tested_.loss(replica);
   is_random_ |= !std::ranges::equal(before, random_state(snapshot_.device()), &at::Tensor::equal);
   if (!loss.value.defined() || loss.value.numel() != 1 || !loss.value.is_floating_point() ||
       loss.count.value_or(0) < 0) {
@@ -204,7 +204,8 @@ Loss Reference::forward(int replica) {
   return loss;
 }
 
-std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, at::Tensor>& wrong) {
+std::map<std::size_t, Evidence> ReferenceRun::examine(
+    const std::map<std::size_t, at::Tensor>& wrong) {
   struct Samples {
     at::Tensor elements;
     std::vector<at::Tensor> replicas;
@@ -212,7 +213,7 @@ std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, a
   };
   std::map<std::size_t, Samples> samples;
   for (const auto& [parameter, actual] : wrong) {
-    samples[parameter].elements = telling_elements(actual, gradients_[parameter].values);
+    samples[parameter].elements = largest_elements(actual, gradients_[parameter].values);
   }
   for (int replica = 0; replica < std::ssize(weights_); ++replica) {
     const Loss loss = forward(replica);
@@ -239,7 +240,7 @@ std::map<std::size_t, Evidence> Reference::examine(const std::map<std::size_t, a
   return evidence;
 }
 
-std::vector<at::Tensor> Reference::update(const std::vector<at::Tensor>& gradients) {
+std::vector<at::Tensor> ReferenceRun::update(const std::vector<at::Tensor>& gradients) {
   std::vector<at::Tensor> parameters = snapshot_.parameters();
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     at::Tensor& parameter = parameters[index];
@@ -251,7 +252,7 @@ std::vector<at::Tensor> Reference::update(const std::vector<at::Tensor>& gradien
       parameter.mutable_grad() = dimensions > 0 ? gradient.to_sparse(dimensions) : gradient;
     }
   }
-  specimen_.update(parameters);
+  tested_.update(parameters);
   return parameters;
 }
 

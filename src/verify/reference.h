@@ -18,7 +18,7 @@ void seed_for(int replica, c10::Device device);
 
 /// The step as one process takes it: each replica's batch in turn. Local. Parameters go by their
 /// place in the census, and tensors are as `values_of` gives them.
-class Reference {
+class ReferenceRun {
  public:
   struct Gradient {
     /// Undefined if no replica has one.
@@ -29,8 +29,8 @@ class Reference {
     std::int64_t sparse_dimensions = 0;
   };
 
-  /// Computes the gradients. `specimen` must outlive this.
-  Reference(Specimen& specimen, int replicas);
+  /// Computes the gradients. `tested` must outlive this.
+  ReferenceRun(ModelUnderTest& tested, int replicas);
 
   [[nodiscard]] const Gradient& gradient(std::size_t parameter) const {
     return gradients_[parameter];
@@ -55,7 +55,7 @@ class Reference {
   /// From the first buffers, with the replica's random numbers, and with no gradients.
   Loss forward(int replica);
 
-  Specimen& specimen_;
+  ModelUnderTest& tested_;
   const ParameterSnapshot snapshot_;
   /// Copies of the first values.
   std::vector<at::Tensor> buffers_;

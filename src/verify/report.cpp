@@ -62,11 +62,11 @@ std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot&
         if (difference.ranks.empty()) {
           continue;
         }
-        const int witness = difference.ranks.front();
-        difference.cause = static_cast<Difference::Cause>(causes[witness][row][column] - 1);
+        const int first_rank = difference.ranks.front();
+        difference.cause = static_cast<Difference::Cause>(causes[first_rank][row][column] - 1);
         const std::string explanation =
-            witness == info.rank ? findings.at({of, column}).diagnosis.explanation : "";
-        difference.message = message_of(difference, broadcast_text(scope, explanation, witness));
+            first_rank == info.rank ? findings.at({of, column}).diagnosis.explanation : "";
+        difference.message = message_of(difference, broadcast_text(scope, explanation, first_rank));
         differences.push_back(std::move(difference));
       }
     }

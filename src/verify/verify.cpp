@@ -34,43 +34,47 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 enum class Dropout : std::uint8_t { On, ZeroRates, Evaluation };
 
 /// What a rank has of a gradient or a weight.
-struct Piece {
+struct LocalValues {
   at::Tensor tensor;
   /// Of a sharded one: where this rank's elements begin.
   std::optional<std::int64_t> begin;
 };
 
-Piece gradient_of(const at::Tensor& parameter) {
+LocalValues gradient_of(const at::Tensor& parameter) {
   ShardedGradient* sharded = ShardedGradient::of(parameter.grad());
-  return sharded != nullptr ? Piece{sharded->own(), sharded->begin()} : Piece{parameter.grad()};
+  return sharded != nullptr ? LocalValues{sharded->own(), sharded->begin()}
+                            : LocalValues{parameter.grad()};
 }
 
-Piece weight_of(const at::Tensor& parameter) {
+LocalValues weight_of(const at::Tensor& parameter) {
   if (!parameter.is_floating_point() && !parameter.is_complex()) {
     return {};
   }
   const ShardedParam* spec = ShardedParam::of(parameter);
-  return spec != nullptr ? Piece{spec->own(), spec->spec().range(spec->comm()->info().rank).begin}
-                         : Piece{parameter};
+  return spec != nullptr
+             ? LocalValues{spec->own(), spec->spec().range(spec->comm()->info().rank).begin}
+             : LocalValues{parameter};
 }
 
 /// One distributed step beside its reference.
-class Trial {
+class StepComparison {
  public:
   /// Collective. Gives two models the same values, and computes the reference.
-  Trial(const Request& request, Communicator& comm, int replicas, Dropout dropout)
-      : request_(request), comm_(comm), has_stages_(replicas != comm.info().size()) {
+  StepComparison(const VerifyArguments& arguments, Communicator& comm, int replicas,
+                 Dropout dropout)
+      : arguments_(arguments), comm_(comm), has_stages_(replicas != comm.info().size()) {
     all_or_none(comm, "make its models", [&] { make_models(dropout); });
     if (snapshot_.device() != c10::kCPU) {
       device_state_ = random_state(snapshot_.device());
     }
     share_values();
-    all_or_none(comm, "run the batches alone", [&] { reference_.emplace(*alone_, replicas); });
+    all_or_none(comm, "run the batches alone",
+                [&] { reference_.emplace(*single_process_, replicas); });
     compare_references();
   }
-  Trial(const Trial&) = delete;
-  Trial& operator=(const Trial&) = delete;
-  ~Trial() {
+  StepComparison(const StepComparison&) = delete;
+  StepComparison& operator=(const StepComparison&) = delete;
+  ~StepComparison() {
     if (!device_state_.empty()) {
       set_random_state(snapshot_.device(), device_state_);
     }
@@ -96,7 +100,7 @@ class Trial {
     const auto is_sharded = [](const at::Tensor& parameter) {
       return ShardedGradient::of(parameter.grad()) != nullptr;
     };
-    if (!subject_->step() && std::ranges::any_of(snapshot_.parameters(), is_sharded)) {
+    if (!distributed_->step() && std::ranges::any_of(snapshot_.parameters(), is_sharded)) {
       throw UsageError("verify's step has sharded the gradients. Have it return its optimizer.");
     }
     const std::vector<at::Tensor> gradients = collect(gradient_of);
@@ -108,7 +112,7 @@ class Trial {
   [[nodiscard]] std::size_t size() const { return snapshot_.parameters().size(); }
 
   [[nodiscard]] Tolerance gradient_tolerance() const {
-    return {reference_->dtype(), request_.tolerance};
+    return {reference_->dtype(), arguments_.tolerance};
   }
 
   /// Collective.
@@ -120,20 +124,20 @@ class Trial {
 
   void make_models(Dropout dropout) {
     // For the random values that are neither parameters nor buffers.
-    for (std::unique_ptr<Specimen>* specimen : {&alone_, &subject_}) {
+    for (std::unique_ptr<ModelUnderTest>* tested : {&single_process_, &distributed_}) {
       seed_for(-1, c10::kCPU);
-      *specimen = request_.make();
+      *tested = arguments_.make();
       if (dropout != Dropout::On) {
-        (*specimen)->zero_dropout();
+        (*tested)->zero_dropout();
       }
       if (dropout == Dropout::Evaluation) {
-        (*specimen)->stop_training();
+        (*tested)->stop_training();
       }
     }
-    snapshot_ = ParameterSnapshot(subject_->model());
-    const ParameterSnapshot other(alone_->model());
+    snapshot_ = ParameterSnapshot(distributed_->model());
+    const ParameterSnapshot other(single_process_->model());
     if (describe_parameters(other) != describe_parameters(snapshot_) ||
-        describe_buffers(alone_->model()) != describe_buffers(subject_->model())) {
+        describe_buffers(single_process_->model()) != describe_buffers(distributed_->model())) {
       throw UsageError("verify got two different models. The factory must always make the same.");
     }
     for (std::size_t index = 0; index < size(); ++index) {
@@ -154,9 +158,9 @@ class Trial {
     comm_.run(kPurpose, [&](const CallScope& scope) {
       const char* remedy = "Give verify the same factory on every rank.";
       require_equal(scope, describe_parameters(snapshot_), remedy);
-      require_equal(scope, describe_buffers(subject_->model()), remedy);
-      const ModelLists<at::Tensor> from = subject_->model().tensors();
-      const ModelLists<at::Tensor> to = alone_->model().tensors();
+      require_equal(scope, describe_buffers(distributed_->model()), remedy);
+      const ModelLists<at::Tensor> from = distributed_->model().tensors();
+      const ModelLists<at::Tensor> to = single_process_->model().tensors();
       for (const auto list :
            {&ModelLists<at::Tensor>::parameters, &ModelLists<at::Tensor>::buffers}) {
         broadcast_tensors(scope, from.*list, 0);
@@ -185,15 +189,15 @@ class Trial {
   }
 
   /// Collective. The values of each parameter's piece, whole even if it is sharded.
-  std::vector<at::Tensor> collect(Piece (*piece_of)(const at::Tensor&)) {
-    std::vector<Piece> pieces;
+  std::vector<at::Tensor> collect(LocalValues (*local_values_of)(const at::Tensor&)) {
+    std::vector<LocalValues> local;
     all_or_none(comm_, "read its gradients",
-                [&] { pieces = c10::fmap(snapshot_.parameters(), piece_of); });
+                [&] { local = c10::fmap(snapshot_.parameters(), local_values_of); });
     const std::vector<std::int64_t> sharded =
-        reduce([&](std::size_t index) { return pieces[index].begin ? 1 : 0; }, ReduceOp::Max);
+        reduce([&](std::size_t index) { return local[index].begin ? 1 : 0; }, ReduceOp::Max);
     std::vector<at::Tensor> all(size());
     for (std::size_t index = 0; index < size(); ++index) {
-      const auto& [tensor, begin] = pieces[index];
+      const auto& [tensor, begin] = local[index];
       // A pipeline may have dropped the other stages' weights.
       all[index] = tensor.defined() && !tensor.is_meta() ? values_of(tensor) : at::Tensor();
       if (sharded[index] == 0) {
@@ -233,7 +237,7 @@ class Trial {
   /// Returns the gradients for the reference's update. Those that are right are the step's own,
   /// because Adam turns the rounding of a small gradient into a whole step.
   std::vector<at::Tensor> compare_gradients(const std::vector<at::Tensor>& actual) {
-    const auto over_holders = [&](auto number_of, std::int64_t otherwise, ReduceOp op) {
+    const auto over_ranks_with_gradient = [&](auto number_of, std::int64_t otherwise, ReduceOp op) {
       return reduce(
           [&](std::size_t index) {
             return actual[index].defined() ? number_of(actual[index]) : otherwise;
@@ -243,16 +247,16 @@ class Trial {
     const auto sum_of = [](const at::Tensor& all) {
       return static_cast<std::int64_t>(checksum(all));
     };
-    const auto holders =
-        over_holders([](const at::Tensor&) { return std::int64_t{1}; }, 0, ReduceOp::Sum);
-    const auto least = over_holders(sum_of, INT64_MAX, ReduceOp::Min);
-    const auto most = over_holders(sum_of, INT64_MIN, ReduceOp::Max);
+    const auto copies = over_ranks_with_gradient([](const at::Tensor&) { return std::int64_t{1}; },
+                                                 0, ReduceOp::Sum);
+    const auto least = over_ranks_with_gradient(sum_of, INT64_MAX, ReduceOp::Min);
+    const auto most = over_ranks_with_gradient(sum_of, INT64_MIN, ReduceOp::Max);
 
     std::vector<at::Tensor> trusted(size());
     std::map<std::size_t, at::Tensor> wrong;
     for (std::size_t index = 0; index < size(); ++index) {
       const bool is_elsewhere = has_stages_ && !actual[index].defined() &&
-                                holders[index] >= request_.replicas.value_or(0);
+                                copies[index] >= arguments_.replicas.value_or(0);
       const auto finding = is_elsewhere ? std::nullopt : judge(index, actual[index]);
       trusted[index] = finding || is_elsewhere ? reference_->gradient(index).values : actual[index];
       if (finding) {
@@ -312,14 +316,15 @@ class Trial {
         held.push_back(index);
       }
     }
-    subject_->update(c10::fmap(held, [&](std::size_t at) { return snapshot_.parameters()[at]; }));
+    distributed_->update(
+        c10::fmap(held, [&](std::size_t at) { return snapshot_.parameters()[at]; }));
     const std::vector<at::Tensor> actual = collect(weight_of);
     std::vector<at::Tensor> updated;
     all_or_none(comm_, "update one process's weights",
                 [&] { updated = reference_->update(trusted); });
     for (const std::size_t index : held) {
       const at::Tensor expected = values_of(updated[index]);
-      const Tolerance tolerance(snapshot_.parameters()[index].scalar_type(), request_.tolerance);
+      const Tolerance tolerance(snapshot_.parameters()[index].scalar_type(), arguments_.tolerance);
       if (!actual[index].defined() ||
           tolerance.admits_weight(actual[index], expected, before_[index])) {
         continue;
@@ -339,16 +344,16 @@ class Trial {
     }
   }
 
-  const Request& request_;
+  const VerifyArguments& arguments_;
   Communicator& comm_;
   const bool has_stages_;
-  std::unique_ptr<Specimen> alone_;
-  std::unique_ptr<Specimen> subject_;
+  std::unique_ptr<ModelUnderTest> single_process_;
+  std::unique_ptr<ModelUnderTest> distributed_;
   /// Of the subject, from before its step.
   ParameterSnapshot snapshot_;
   std::vector<at::Tensor> before_;
   std::vector<at::Tensor> device_state_;
-  std::optional<Reference> reference_;
+  std::optional<ReferenceRun> reference_;
   Findings findings_;
 };
 
@@ -357,17 +362,17 @@ bool could_be_noise(const Difference& difference) {
          difference.cause == Cause::ExtraGradient;
 }
 
-int replicas_of(const Request& request, int ranks) {
-  const int replicas = request.replicas.value_or(ranks);
+int replicas_of(const VerifyArguments& arguments, int ranks) {
+  const int replicas = arguments.replicas.value_or(ranks);
   if (replicas < 1 || ranks % replicas != 0) {
     throw UsageError(
         text("verify got ", replicas, " replicas, but they must divide the ", ranks, " ranks."));
   }
-  if (replicas != ranks && !request.has_own_step) {
+  if (replicas != ranks && !arguments.has_own_step) {
     throw UsageError("verify needs a step if a replica is several ranks.");
   }
-  if (!(request.tolerance.value_or(0) >= 0 && request.tolerance.value_or(0) < 1)) {
-    throw UsageError(text("verify got a tolerance of ", request.tolerance.value_or(0),
+  if (!(arguments.tolerance.value_or(0) >= 0 && arguments.tolerance.value_or(0) < 1)) {
+    throw UsageError(text("verify got a tolerance of ", arguments.tolerance.value_or(0),
                           ", but it must be at least 0 and below 1."));
   }
   return replicas;
@@ -375,11 +380,12 @@ int replicas_of(const Request& request, int ranks) {
 
 }  // namespace
 
-Verification verify(const Request& request, Communicator& comm) {
+Verification verify(const VerifyArguments& arguments, Communicator& comm) {
   int replicas = 0;
-  all_or_none(comm, "verify", [&] { replicas = replicas_of(request, comm.info().size()); });
+  all_or_none(comm, "verify", [&] { replicas = replicas_of(arguments, comm.info().size()); });
   comm.run(kPurpose, [&](const CallScope& scope) {
-    require_equal(scope, {text(replicas, " replicas"), request.has_own_step ? "a step" : "no step"},
+    require_equal(scope,
+                  {text(replicas, " replicas"), arguments.has_own_step ? "a step" : "no step"},
                   "Pass the same on every rank.", "The call of verify");
   });
   const auto restore_random = c10::make_scope_exit(
@@ -392,13 +398,14 @@ Verification verify(const Request& request, Communicator& comm) {
     if (!may_be_noise) {
       break;
     }
-    Trial trial(request, comm, replicas, dropout);
-    std::vector<Difference> earlier = std::exchange(result.differences, trial.run());
+    StepComparison comparison(arguments, comm, replicas, dropout);
+    std::vector<Difference> earlier = std::exchange(result.differences, comparison.run());
     result.without_dropout = dropout != Dropout::On;
-    may_be_noise = trial.is_random() && std::ranges::any_of(result.differences, could_be_noise);
+    may_be_noise =
+        comparison.is_random() && std::ranges::any_of(result.differences, could_be_noise);
     // Evaluation mode leaves out the parameters that only training uses.
     std::erase_if(earlier, [&](const Difference& each) {
-      return each.of == Of::Weight || could_be_noise(each) || trial.uses(each.name);
+      return each.of == Of::Weight || could_be_noise(each) || comparison.uses(each.name);
     });
     result.differences.insert(result.differences.end(), earlier.begin(), earlier.end());
   }

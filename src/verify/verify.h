@@ -14,9 +14,9 @@ namespace isograd::verification {
 
 /// A new model of the user's, with the user's functions bound to it. Its synchronised batch norms
 /// are in evaluation mode, because a replica's loss would otherwise depend on the others' batches.
-class Specimen {
+class ModelUnderTest {
  public:
-  virtual ~Specimen() = default;
+  virtual ~ModelUnderTest() = default;
 
   [[nodiscard]] virtual const Model& model() const = 0;
   /// Sets the rates of torch's own dropout, recurrent and attention layers to zero.
@@ -30,8 +30,8 @@ class Specimen {
   virtual void update(const std::vector<at::Tensor>& parameters) = 0;
 };
 
-struct Request {
-  std::function<std::unique_ptr<Specimen>()> make;
+struct VerifyArguments {
+  std::function<std::unique_ptr<ModelUnderTest>()> make;
   /// Otherwise a replica must be one rank.
   bool has_own_step = false;
   std::optional<int> replicas;
@@ -39,7 +39,7 @@ struct Request {
 };
 
 /// As `isograd::verify`.
-Verification verify(const Request& request, Communicator& comm);
+Verification verify(const VerifyArguments& arguments, Communicator& comm);
 
 /// For a step that has given an optimizer when there is none to compare it with.
 [[noreturn]] void refuse_lone_optimizer();

@@ -17,12 +17,12 @@ namespace isograd::checkpoint {
 
 /// Takes the ranks through steps of local work. Each step is collective. If its work throws on any
 /// rank, it throws one error on all of them, which names that rank, and the job goes on.
-class Lockstep {
+class CheckpointRanks {
  public:
-  enum class Purpose : std::uint8_t { Save, Load };
+  enum class SaveOrLoad : std::uint8_t { Save, Load };
 
   /// With no communicator this process is alone, and errors pass as they are.
-  Lockstep(std::shared_ptr<Communicator> comm, Purpose purpose);
+  CheckpointRanks(std::shared_ptr<Communicator> comm, SaveOrLoad direction);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
@@ -41,11 +41,11 @@ class Lockstep {
     std::vector<std::int64_t> sizes;
   };
 
-  Results step(c10::function_ref<std::string()> work) const;
+  Results run_and_agree(c10::function_ref<std::string()> work) const;
   [[nodiscard]] std::string broadcast(const Results& results, int root) const;
 
   std::shared_ptr<Communicator> comm_;
-  Purpose purpose_;
+  SaveOrLoad direction_;
 };
 
 /// The deadline of a call that this process makes alone.

@@ -1,4 +1,4 @@
-#include "checkpoint/inventory.h"
+#include "checkpoint/save_plan.h"
 
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>
@@ -18,11 +18,11 @@ namespace {
 
 constexpr std::int64_t kSampleSize = 16;
 /// A smaller piece would cost a reader more than it saves the writers.
-constexpr std::int64_t kLeastPieceBytes = std::int64_t{1} << 20;
+constexpr std::int64_t kLeastRangeBytes = std::int64_t{1} << 20;
 
 /// `range` is `rank`'s part of a tensor with the shape of `parameter`.
-Piece range_piece(const at::Tensor& range, const at::Tensor& parameter, const ShardSpec& spec,
-                  int rank, const std::string& key) {
+WriteItem range_item(const at::Tensor& range, const at::Tensor& parameter, const ShardSpec& spec,
+                     int rank, const std::string& key) {
   check_storable(range, key);
   const ShardSpec::Range own = spec.range(rank);
   if (range.numel() != own.size) {
@@ -34,98 +34,100 @@ Piece range_piece(const at::Tensor& range, const at::Tensor& parameter, const Sh
 
 }  // namespace
 
-Inventory::Inventory(const Subject& subject, const c10::IValue& extra, int rank) : rank_(rank) {
-  subject.check();
-  holders_ = subject.holders();
-  if (subject.model) {
-    manifest_.model = add_model(subject);
+SavePlan::SavePlan(const TrainingState& training, const c10::IValue& extra, int rank)
+    : rank_(rank) {
+  training.check();
+  replica_ranks_ = training.replica_ranks();
+  if (training.model) {
+    manifest_.model = add_model(training);
   }
-  if (subject.optimizer) {
-    manifest_.optimizer = add_optimizer(subject);
+  if (training.optimizer) {
+    manifest_.optimizer = add_optimizer(training);
   }
   manifest_.extra = add_value(extra, "extra", 0);
 }
 
-void Inventory::add(const std::string& key, Piece piece) {
-  if (rank_ == holders_.first || rank_ == piece.stored.spec.first) {
-    manifest_.tensors[key] = piece.stored;
+void SavePlan::add(const std::string& key, WriteItem item) {
+  if (rank_ == replica_ranks_.first || rank_ == item.stored.spec.first) {
+    manifest_.tensors[key] = item.stored;
   }
-  add_piece(pieces_, key, std::move(piece));
+  add_item(items_, key, std::move(item));
 }
 
-void Inventory::add_replicated(const std::string& key, const at::Tensor& tensor) {
-  add(key, whole_piece(tensor, holders_.first, key));
+void SavePlan::add_replicated(const std::string& key, const at::Tensor& tensor) {
+  add(key, whole_item(tensor, replica_ranks_.first, key));
   replicated_.insert(key);
 }
 
-Json Inventory::add_value(const c10::IValue& value, const std::string& place, int writer) {
+Json SavePlan::add_value(const c10::IValue& value, const std::string& place, int writer) {
   return encode(value, place, [&](const std::string& key, const at::Tensor& tensor) {
-    Piece piece = whole_piece(tensor, writer, key);
+    WriteItem item = whole_item(tensor, writer, key);
     if (rank_ == writer) {
-      add(key, std::move(piece));
+      add(key, std::move(item));
     }
   });
 }
 
-Record Inventory::add_model(const Subject& subject) {
-  const auto shared = subject.shared_names();
-  Record record;
+EncodedFields SavePlan::add_model(const TrainingState& training) {
+  const auto shared = training.shared_names();
+  EncodedFields fields;
   std::unordered_map<const c10::TensorImpl*, std::string> first_names;
-  for (const Entry& entry : *subject.model) {
+  for (const ModelEntry& entry : *training.model) {
     std::string place = place_in("model", entry.name);
-    if (entry.role == Entry::Role::Value) {
-      record[entry.name] = add_value(entry.value, place, holders_.first);
+    if (entry.role == ModelEntry::Role::Value) {
+      fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);
       continue;
     }
     const auto [first, is_new] = first_names.emplace(entry.value.unsafeToTensorImpl(), entry.name);
     const auto name = shared.find(first->first);
     place = name != shared.end() ? place_in("model", name->second.first) : place;
     if (!is_new) {
-      record[entry.name] = record.at(first->second);
+      fields[entry.name] = fields.at(first->second);
     } else if (name != shared.end() && !name->second.second) {
-      record[entry.name] = encode(entry.value, place, [](const std::string&, const at::Tensor&) {});
-    } else if (entry.role == Entry::Role::Buffer) {
+      fields[entry.name] = encode(entry.value, place, [](const std::string&, const at::Tensor&) {});
+    } else if (entry.role == ModelEntry::Role::Buffer) {
       // Buffers may differ between ranks, so they cannot share the writing.
-      record[entry.name] = add_value(entry.value, place, holders_.first);
+      fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);
     } else {
       const auto store = [&](const std::string& key, const at::Tensor& tensor) {
         if (const ShardedParam* weights = ShardedParam::of(tensor)) {
-          add(key, range_piece(weights->own(), tensor, weights->spec(), rank_, key));
+          add(key, range_item(weights->own(), tensor, weights->spec(), rank_, key));
         } else {
           add_replicated(key, tensor);
           replicated_parameters_.push_back(tensor);
         }
       };
-      record[entry.name] = encode(entry.value, place, store);
+      fields[entry.name] = encode(entry.value, place, store);
     }
   }
-  return record;
+  return fields;
 }
 
-Record Inventory::add_state(const Fields& state, const std::string& name,
-                            const at::Tensor& parameter, const std::optional<ShardSpec>& spec) {
+EncodedFields SavePlan::add_state(const Fields& state, const std::string& name,
+                                  const at::Tensor& parameter,
+                                  const std::optional<ShardSpec>& spec) {
   const auto store = [&](const std::string& key, const at::Tensor& tensor) {
     if (!spec) {
       add_replicated(key, tensor);
     } else if (spec->owners() > 1 && tensor.dim() > 0) {
-      add(key, range_piece(tensor, parameter, *spec, rank_, key));
+      add(key, range_item(tensor, parameter, *spec, rank_, key));
     } else {
-      add(key, whole_piece(tensor, spec->first, key));
+      add(key, whole_item(tensor, spec->first, key));
     }
   };
-  Record record;
+  EncodedFields fields;
   for (const auto& [field, value] : state) {
-    record[field] = encode(value, place_in(place_in("optimizer", name), field), store);
+    fields[field] = encode(value, place_in(place_in("optimizer", name), field), store);
   }
-  return record;
+  return fields;
 }
 
-SavedOptimizer Inventory::add_optimizer(const Subject& subject) {
-  const Optimizer& optimizer = *subject.optimizer;
+SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
+  const Optimizer& optimizer = *training.optimizer;
   const std::vector<Optimizer::Group> groups = optimizer.groups();
-  const std::vector<std::vector<std::string>> names = subject.names_in(groups);
+  const std::vector<std::vector<std::string>> names = training.names_in(groups);
   const std::vector<Fields> states = optimizer.states();
-  const auto shared = subject.shared_names();
+  const auto shared = training.shared_names();
 
   SavedOptimizer saved{.kind = optimizer.kind()};
   auto state = states.begin();
@@ -144,18 +146,18 @@ SavedOptimizer Inventory::add_optimizer(const Subject& subject) {
       saved.groups.back().parameters.push_back(names[group][index]);
       std::optional<ShardSpec> spec = optimizer.spec_of(parameter);
       if (spec) {
-        spec->first += holders_.first;
+        spec->first += replica_ranks_.first;
       }
-      Record record = add_state(*state, names[group][index], parameter, spec);
-      if (!record.empty() && rank_ == (spec ? spec->first : holders_.first)) {
-        saved.states[names[group][index]] = std::move(record);
+      EncodedFields fields = add_state(*state, names[group][index], parameter, spec);
+      if (!fields.empty() && rank_ == (spec ? spec->first : replica_ranks_.first)) {
+        saved.states[names[group][index]] = std::move(fields);
       }
     }
   }
   return saved;
 }
 
-std::string Inventory::sample() const {
+std::string SavePlan::sample() const {
   std::string bytes;
   for (const at::Tensor& parameter : replicated_parameters_) {
     if (parameter.numel() > 0) {
@@ -168,51 +170,52 @@ std::string Inventory::sample() const {
   return checksum_of(bytes);
 }
 
-Pieces Inventory::pieces_for(const Catalog& agreed) const {
+WriteItems SavePlan::items_for(const Catalog& agreed) const {
   const auto refuse = [](const std::string& key, const std::string& here,
                          const std::string& elsewhere) {
     throw UsageError(text(key, " is ", here, " on this rank, but ", elsewhere,
                           " on another. All ranks must save the same model and optimizer."));
   };
-  Pieces pieces;
-  for (auto [key, piece] : pieces_) {
+  WriteItems items;
+  for (auto [key, item] : items_) {
     const auto found = agreed.find(key);
     if (found == agreed.end()) {
-      refuse(key, piece.stored.describe(), "missing");
+      refuse(key, item.stored.describe(), "missing");
     }
-    const Stored& stored = found->second;
-    if (stored.dtype != piece.stored.dtype || stored.shape != piece.stored.shape) {
-      refuse(key, piece.stored.describe(), stored.describe());
+    const StoredTensor& stored = found->second;
+    if (stored.dtype != item.stored.dtype || stored.shape != item.stored.shape) {
+      refuse(key, item.stored.describe(), stored.describe());
     }
-    if (!replicated_.contains(key) && stored.spec != piece.stored.spec) {
+    if (!replicated_.contains(key) && stored.spec != item.stored.spec) {
       refuse(key, "sharded in one way", "in another");
     }
     if (stored.spec.is_owner(rank_)) {
-      piece.stored = stored;
-      pieces.emplace(key, std::move(piece));
+      item.stored = stored;
+      items.emplace(key, std::move(item));
     }
   }
   for (const auto& [key, stored] : agreed) {
-    if (stored.spec.is_owner(rank_) && !pieces.contains(key)) {
+    if (stored.spec.is_owner(rank_) && !items.contains(key)) {
       refuse(key, "missing", stored.describe());
     }
   }
-  return pieces;
+  return items;
 }
 
-void assign_writers(Catalog& catalog, const std::set<std::string>& keys, Holders holders) {
-  const int ranks = holders.count;
+void assign_writers(Catalog& catalog, const std::set<std::string>& keys,
+                    ReplicaRanks replica_ranks) {
+  const int ranks = replica_ranks.count;
   std::vector<std::int64_t> loads(ranks);
   for (const std::string& key : keys) {
-    Stored& stored = catalog.at(key);
+    StoredTensor& stored = catalog.at(key);
     ShardSpec& spec = stored.spec;
-    const auto pieces = std::clamp<std::int64_t>(stored.bytes() / kLeastPieceBytes, 1, ranks);
-    spec.shard_size = std::max<std::int64_t>((spec.count + pieces - 1) / pieces, 1);
+    const auto writers = std::clamp<std::int64_t>(stored.bytes() / kLeastRangeBytes, 1, ranks);
+    spec.shard_size = std::max<std::int64_t>((spec.count + writers - 1) / writers, 1);
     spec.first = least_loaded(loads, spec.owners());
     for (int rank = spec.first; spec.is_owner(rank); ++rank) {
       loads[rank] += spec.range(rank).size * stored.item_bytes();
     }
-    spec.first += holders.first;
+    spec.first += replica_ranks.first;
   }
 }
 

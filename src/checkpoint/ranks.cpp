@@ -1,4 +1,4 @@
-#include "checkpoint/lockstep.h"
+#include "checkpoint/ranks.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
@@ -19,8 +19,8 @@ enum Outcome : std::int64_t { Done, Misused, Failed };
 /// What the ranks tell each other about a step.
 enum Column : std::int64_t { PurposeColumn, OutcomeColumn, SizeColumn, Columns };
 
-const char* name_of(Lockstep::Purpose purpose) {
-  return purpose == Lockstep::Purpose::Save ? "save" : "load";
+const char* name_of(CheckpointRanks::SaveOrLoad direction) {
+  return direction == CheckpointRanks::SaveOrLoad::Save ? "save" : "load";
 }
 
 /// With the result of `work`, or the message of its error.
@@ -36,31 +36,32 @@ std::pair<Outcome, std::string> attempt(c10::function_ref<std::string()> work) {
 
 }  // namespace
 
-Lockstep::Lockstep(std::shared_ptr<Communicator> comm, Purpose purpose)
-    : comm_(std::move(comm)), purpose_(purpose) {}
+CheckpointRanks::CheckpointRanks(std::shared_ptr<Communicator> comm, SaveOrLoad direction)
+    : comm_(std::move(comm)), direction_(direction) {}
 
-int Lockstep::rank() const {
+int CheckpointRanks::rank() const {
   return comm_ ? comm_->info().rank : 0;
 }
 
-int Lockstep::size() const {
+int CheckpointRanks::size() const {
   return comm_ ? comm_->info().size() : 1;
 }
 
-Deadline Lockstep::deadline() const {
+Deadline CheckpointRanks::deadline() const {
   return comm_ ? Deadline(comm_->info().timeout / 2) : local_deadline();
 }
 
-Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
+CheckpointRanks::Results CheckpointRanks::run_and_agree(
+    c10::function_ref<std::string()> work) const {
   if (size() == 1) {
     return {work()};
   }
   const GroupInfo& info = comm_->info();
   auto [outcome, own] = attempt(work);
-  const std::vector<std::int64_t> row{static_cast<std::int64_t>(purpose_), outcome,
+  const std::vector<std::int64_t> row{static_cast<std::int64_t>(direction_), outcome,
                                       std::ssize(own)};
   const at::Tensor table = at::empty({size(), Columns}, at::kLong);
-  comm_->run(Operation::all_gather(info, table, at::tensor(row)), name_of(purpose_));
+  comm_->run(Operation::all_gather(info, table, at::tensor(row)), name_of(direction_));
 
   const auto rows = table.accessor<std::int64_t, 2>();
   Results results{std::move(own)};
@@ -81,7 +82,7 @@ Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
   if (failed.empty()) {
     return results;
   }
-  const std::string message = text(name_of(purpose_), " failed on ", rank_list(failed),
+  const std::string message = text(name_of(direction_), " failed on ", rank_list(failed),
                                    failed.size() > 1 ? text(". On rank ", failed[0]) : "", ": ",
                                    broadcast(results, first_failed));
   if (rows[first_failed][OutcomeColumn] == Misused) {
@@ -90,25 +91,25 @@ Lockstep::Results Lockstep::step(c10::function_ref<std::string()> work) const {
   throw Error(message);
 }
 
-std::string Lockstep::broadcast(const Results& results, int root) const {
+std::string CheckpointRanks::broadcast(const Results& results, int root) const {
   if (size() == 1 || results.sizes[root] == 0) {
     return rank() == root ? results.own : "";
   }
   const at::Tensor bytes =
       rank() == root ? tensor_of(results.own) : at::empty({results.sizes[root]}, at::kByte);
-  comm_->run(Operation::broadcast(comm_->info(), bytes, root), name_of(purpose_));
+  comm_->run(Operation::broadcast(comm_->info(), bytes, root), name_of(direction_));
   return std::string(bytes_of(bytes));
 }
 
-void Lockstep::on_all(c10::function_ref<void()> work) const {
-  step([&] {
+void CheckpointRanks::on_all(c10::function_ref<void()> work) const {
+  run_and_agree([&] {
     work();
     return std::string();
   });
 }
 
-std::vector<std::string> Lockstep::gather(c10::function_ref<std::string()> work) const {
-  Results results = step(work);
+std::vector<std::string> CheckpointRanks::gather(c10::function_ref<std::string()> work) const {
+  Results results = run_and_agree(work);
   if (size() == 1) {
     return {std::move(results.own)};
   }
@@ -118,7 +119,7 @@ std::vector<std::string> Lockstep::gather(c10::function_ref<std::string()> work)
       rank() == 0 ? results.sizes : std::vector<std::int64_t>(size());
   const at::Tensor bytes = at::empty({std::reduce(received.begin(), received.end())}, at::kByte);
   comm_->run(Operation::all_to_all(comm_->info(), bytes, tensor_of(results.own), received, sent),
-             name_of(purpose_));
+             name_of(direction_));
 
   std::vector<std::string> all;
   if (rank() == 0) {
@@ -131,8 +132,8 @@ std::vector<std::string> Lockstep::gather(c10::function_ref<std::string()> work)
   return all;
 }
 
-std::string Lockstep::share(c10::function_ref<std::string()> work) const {
-  return broadcast(step([&] { return rank() == 0 ? work() : std::string(); }), 0);
+std::string CheckpointRanks::share(c10::function_ref<std::string()> work) const {
+  return broadcast(run_and_agree([&] { return rank() == 0 ? work() : std::string(); }), 0);
 }
 
 Deadline local_deadline() {

@@ -1,4 +1,4 @@
-#include "checkpoint/subject.h"
+#include "checkpoint/training_state.h"
 
 #include <isograd/error.h>
 
@@ -14,8 +14,9 @@
 namespace isograd::checkpoint {
 namespace {
 
-const ShardedParam* weights_of(const Entry& entry) {
-  return entry.role == Entry::Role::Parameter ? ShardedParam::of(entry.value.toTensor()) : nullptr;
+const ShardedParam* weights_of(const ModelEntry& entry) {
+  return entry.role == ModelEntry::Role::Parameter ? ShardedParam::of(entry.value.toTensor())
+                                                   : nullptr;
 }
 
 void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std::string& what) {
@@ -30,7 +31,7 @@ void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std
 
 }  // namespace
 
-std::shared_ptr<Communicator> Subject::comm() const {
+std::shared_ptr<Communicator> TrainingState::comm() const {
   if (given_comm) {
     return given_comm;
   }
@@ -43,13 +44,13 @@ std::shared_ptr<Communicator> Subject::comm() const {
   if (!model) {
     return nullptr;
   }
-  for (const Entry& entry : *model) {
+  for (const ModelEntry& entry : *model) {
     if (const ShardedParam* weights = weights_of(entry)) {
       return weights->comm();
     }
   }
-  for (const Entry& entry : *model) {
-    if (entry.role == Entry::Role::Parameter) {
+  for (const ModelEntry& entry : *model) {
+    if (entry.role == ModelEntry::Role::Parameter) {
       if (auto wrappers = Reducer::comm_of(entry.value.toTensor())) {
         return wrappers;
       }
@@ -58,7 +59,7 @@ std::shared_ptr<Communicator> Subject::comm() const {
   return nullptr;
 }
 
-Holders Subject::holders() const {
+ReplicaRanks TrainingState::replica_ranks() const {
   if (pipeline) {
     const PipelineTopology& topology = pipeline->topology();
     return {topology.stage * topology.replicas, topology.replicas};
@@ -67,8 +68,8 @@ Holders Subject::holders() const {
   return {0, used ? used->info().size() : 1};
 }
 
-std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> Subject::shared_names()
-    const {
+std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>>
+TrainingState::shared_names() const {
   std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> names;
   for (const StageTensor& used :
        pipeline ? pipeline->parameters().all() : std::vector<StageTensor>()) {
@@ -77,7 +78,7 @@ std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> Subject
   return names;
 }
 
-void Subject::check() const {
+void TrainingState::check() const {
   if (failure) {
     std::rethrow_exception(failure);
   }
@@ -97,25 +98,25 @@ void Subject::check() const {
     check_same_ranks((pipeline ? pipeline->replicas() : used)->info(), optimizer->comm()->info(),
                      "the optimizer");
   }
-  for (const Entry& entry : *model) {
+  for (const ModelEntry& entry : *model) {
     const std::string place = text("The model's '", entry.name, "'");
     if (const ShardedParam* weights = weights_of(entry)) {
       check_same_ranks(used->info(), weights->comm()->info(), text("'", entry.name, "'"));
       check_storable(weights->own(), place);
-    } else if (entry.role != Entry::Role::Value) {
+    } else if (entry.role != ModelEntry::Role::Value) {
       check_storable(entry.value.toTensor(), place);
     }
   }
 }
 
-std::vector<std::vector<std::string>> Subject::names_in(
+std::vector<std::vector<std::string>> TrainingState::names_in(
     const std::vector<Optimizer::Group>& groups) const {
   std::unordered_map<const c10::TensorImpl*, std::string> entries;
   for (const auto& [tensor, shared] : shared_names()) {
     entries.emplace(tensor, shared.first);
   }
-  for (const Entry& entry : *model) {
-    if (entry.role != Entry::Role::Value) {
+  for (const ModelEntry& entry : *model) {
+    if (entry.role != ModelEntry::Role::Value) {
       entries.emplace(entry.value.unsafeToTensorImpl(), entry.name);
     }
   }

@@ -7,15 +7,15 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/part.h"
-#include "checkpoint/subject.h"
+#include "checkpoint/training_state.h"
 
 namespace isograd::checkpoint {
 
 /// What one rank can write of a checkpoint. It refers to the tensors, and copies none.
-class Inventory {
+class SavePlan {
  public:
   /// Local. Throws a `UsageError` for anything that a checkpoint cannot hold.
-  Inventory(const Subject& subject, const c10::IValue& extra, int rank);
+  SavePlan(const TrainingState& training, const c10::IValue& extra, int rank);
 
   /// What this rank speaks for: the sharded states of which it is the first owner, and on the first
   /// of its holders all else. It has no id and no parts.
@@ -27,26 +27,27 @@ class Inventory {
   [[nodiscard]] std::string sample() const;
 
   /// What `agreed` asks of this rank. Throws a `UsageError` if this rank has other tensors.
-  [[nodiscard]] Pieces pieces_for(const Catalog& agreed) const;
+  [[nodiscard]] WriteItems items_for(const Catalog& agreed) const;
 
  private:
-  void add(const std::string& key, Piece piece);
+  void add(const std::string& key, WriteItem item);
   void add_replicated(const std::string& key, const at::Tensor& tensor);
   Json add_value(const c10::IValue& value, const std::string& place, int writer);
-  Record add_model(const Subject& subject);
-  Record add_state(const Fields& state, const std::string& name, const at::Tensor& parameter,
-                   const std::optional<ShardSpec>& spec);
-  SavedOptimizer add_optimizer(const Subject& subject);
+  EncodedFields add_model(const TrainingState& training);
+  EncodedFields add_state(const Fields& state, const std::string& name, const at::Tensor& parameter,
+                          const std::optional<ShardSpec>& spec);
+  SavedOptimizer add_optimizer(const TrainingState& training);
 
   int rank_;
-  Holders holders_;
+  ReplicaRanks replica_ranks_;
   Manifest manifest_;
-  Pieces pieces_;
+  WriteItems items_;
   std::set<std::string> replicated_;
   std::vector<at::Tensor> replicated_parameters_;
 };
 
-/// Has `holders` write about equally much of the tensors under `keys`, in few pieces.
-void assign_writers(Catalog& catalog, const std::set<std::string>& keys, Holders holders);
+/// Has `replica_ranks` write about equally much of the tensors under `keys`, in few pieces.
+void assign_writers(Catalog& catalog, const std::set<std::string>& keys,
+                    ReplicaRanks replica_ranks);
 
 }  // namespace isograd::checkpoint

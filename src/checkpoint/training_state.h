@@ -20,7 +20,7 @@ class Executor;
 namespace isograd::checkpoint {
 
 /// One name of a model's state. A tied tensor has several.
-struct Entry {
+struct ModelEntry {
   /// Tensors are loaded in place. A `Value` is a Python module's extra state, which is returned.
   enum class Role : std::uint8_t { Parameter, Buffer, Value };
 
@@ -31,14 +31,14 @@ struct Entry {
 
 /// The consecutive ranks that have the same part of a model: all, or the replicas of a stage. The
 /// splits of an optimizer count from the first of them.
-struct Holders {
+struct ReplicaRanks {
   int first = 0;
   int count = 1;
 };
 
 /// What one rank saves or loads, in either language.
-struct Subject {
-  std::optional<std::vector<Entry>> model;
+struct TrainingState {
+  std::optional<std::vector<ModelEntry>> model;
   std::shared_ptr<Optimizer> optimizer;
   std::shared_ptr<Communicator> given_comm;
   /// Set if the model is this rank's stage of it.
@@ -48,7 +48,7 @@ struct Subject {
 
   /// The communicator of the ranks that take part, or null if this one is alone.
   [[nodiscard]] std::shared_ptr<Communicator> comm() const;
-  [[nodiscard]] Holders holders() const;
+  [[nodiscard]] ReplicaRanks replica_ranks() const;
   /// The name under which all stages store each tensor of a pipeline, and whether this one writes
   /// it.
   [[nodiscard]] std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>>
