@@ -293,7 +293,7 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
 }  // namespace
 
 Loaded load(const Path& path, const TrainingState& training) {
-  const CheckpointRanks ranks(training.comm(), CheckpointRanks::SaveOrLoad::Load);
+  const CheckpointRanks ranks(training.comm(), SaveOrLoad::Load);
   // Rank 0 holds the lock for all, and gives them its manifest.
   std::optional<LockedCheckpoint> locked;
   const std::string source =

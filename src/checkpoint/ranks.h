@@ -15,18 +15,20 @@ class Communicator;
 
 namespace isograd::checkpoint {
 
-/// Takes the ranks through steps of local work. Each step is collective. If its work throws on any
-/// rank, it throws one error on all of them, which names that rank, and the job goes on.
+enum class SaveOrLoad : std::uint8_t { Save, Load };
+
+/// The ranks that save or load a checkpoint together. `on_all`, `gather` and `share` are
+/// collective: each runs some local work, and then the ranks agree on whether it succeeded. If it
+/// threw on any rank, all of them throw the same error, which names that rank, and the job can go
+/// on.
 class CheckpointRanks {
  public:
-  enum class SaveOrLoad : std::uint8_t { Save, Load };
-
-  /// With no communicator this process is alone, and errors pass as they are.
-  CheckpointRanks(std::shared_ptr<Communicator> comm, SaveOrLoad direction);
+  /// `comm` is null for a process that acts alone. Its exceptions then pass unchanged.
+  CheckpointRanks(std::shared_ptr<Communicator> comm, SaveOrLoad call);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
-  /// For a wait within a step. It ends before the other ranks give up on this one.
+  /// For a wait inside the local work. It passes before the other ranks time out on this one.
   [[nodiscard]] Deadline deadline() const;
 
   void on_all(c10::function_ref<void()> work) const;
@@ -36,16 +38,19 @@ class CheckpointRanks {
   [[nodiscard]] std::string share(c10::function_ref<std::string()> work) const;
 
  private:
-  struct Results {
+  struct WorkResults {
     std::string own;
+    /// The length of each rank's result. Empty if there is only one rank.
     std::vector<std::int64_t> sizes;
   };
 
-  Results run_and_agree(c10::function_ref<std::string()> work) const;
-  [[nodiscard]] std::string broadcast(const Results& results, int root) const;
+  WorkResults run_and_agree(c10::function_ref<std::string()> work) const;
+  [[nodiscard]] const char* call_name() const {
+    return call_ == SaveOrLoad::Save ? "save" : "load";
+  }
 
   std::shared_ptr<Communicator> comm_;
-  SaveOrLoad direction_;
+  SaveOrLoad call_;
 };
 
 /// The deadline of a call that this process makes alone.

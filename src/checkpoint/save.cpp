@@ -86,7 +86,7 @@ Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int 
 
 void save(const Path& path, const TrainingState& training, const c10::IValue& extra,
           const c10::IValue& rank_state) {
-  const CheckpointRanks ranks(training.comm(), CheckpointRanks::SaveOrLoad::Save);
+  const CheckpointRanks ranks(training.comm(), SaveOrLoad::Save);
   Path folder;
   std::optional<SavePlan> plan;
   WriteItems items;

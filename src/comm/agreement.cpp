@@ -33,29 +33,24 @@ std::string broadcast_text(const CallScope& scope, const std::string& value, int
   return {characters, characters + bytes.nbytes()};
 }
 
-std::string first_text(const CallScope& scope, const std::string& value) {
-  const GroupInfo& info = scope.info();
-  const at::Tensor first = at::full({}, value.empty() ? info.size() : info.rank, at::kInt);
-  scope.perform(Operation::all_reduce(first, ReduceOp::Min));
-  const int root = first.item<int>();
-  return root < info.size() ? broadcast_text(scope, value, root) : "";
-}
-
 void all_or_none(Communicator& comm, const char* what, c10::function_ref<void()> action) {
   std::exception_ptr error;
-  std::string message;
+  std::optional<LocalFailure> own;
   try {
     action();
   } catch (const std::exception& caught) {
     error = std::current_exception();
-    message = text("Rank ", comm.job().rank(), " could not ", what, ": ", message_of(caught));
+    own = LocalFailure{message_of(caught)};
   }
-  comm.run("a set-up", [&](const CallScope& scope) { message = first_text(scope, message); });
+  std::optional<AgreedFailure> failure;
+  comm.run("a set-up",
+           [&](const CallScope& scope) { failure = agree_on_failure(scope, own).failure; });
   if (error) {
     std::rethrow_exception(error);
   }
-  if (!message.empty()) {
-    throw UsageError(message);
+  if (failure) {
+    throw UsageError(
+        text("Rank ", failure->ranks.front(), " could not ", what, ": ", failure->first.message));
   }
 }
 

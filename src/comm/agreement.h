@@ -1,13 +1,16 @@
 #pragma once
 
-// How ranks come to one verdict on a text or a failure.
+// Small exchanges with which all ranks reach the same conclusion: about a record, a text, or
+// whether local work has failed on any of them.
 
 #include <c10/util/FunctionRef.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 #include "comm/communicator.h"
@@ -47,11 +50,62 @@ std::vector<std::vector<T>> all_gather_values(const CallScope& scope, const std:
 /// Collective. Returns the `value` of `root`, which may be any bytes.
 std::string broadcast_text(const CallScope& scope, const std::string& value, int root);
 
-/// Collective. Returns the `value` of the lowest rank whose value is not empty, if there is one.
-std::string first_text(const CallScope& scope, const std::string& value);
+/// An error that one rank has caught, and that the others must learn of.
+struct LocalFailure {
+  std::string message;
+  bool is_usage_error = false;
+};
 
-/// Collective. Runs `action`, and throws on all ranks if it throws on any. The others' error says
-/// that the rank could not do `what`.
+struct AgreedFailure {
+  /// The ranks of the job that have failed, in the group's order.
+  std::vector<int> ranks;
+  /// The failure of the first of those ranks.
+  LocalFailure first;
+};
+
+/// The same on all ranks.
+template <typename T>
+struct Agreement {
+  /// By rank.
+  std::vector<T> values;
+  /// Empty if no rank has failed.
+  std::optional<AgreedFailure> failure;
+};
+
+/// Collective. Tells all ranks whether any has failed, and gives them each rank's `value` in the
+/// same all-gather. Only a failure costs more: its message is broadcast.
+///
+/// The caller throws, after its call on the communicator has ended. An exception inside that call
+/// would fail the job.
+template <typename T = std::monostate>
+Agreement<T> agree_on_failure(const CallScope& scope, const std::optional<LocalFailure>& own,
+                              const T& value = {}) {
+  struct Report {
+    T value;
+    bool has_failed;
+    bool is_usage_error;
+  };
+  const std::vector<Report> reports =
+      all_gather_value(scope, Report{value, own.has_value(), own && own->is_usage_error});
+  Agreement<T> agreement;
+  agreement.values.reserve(reports.size());
+  for (int rank = 0; rank < scope.info().size(); ++rank) {
+    agreement.values.push_back(reports[rank].value);
+    if (!reports[rank].has_failed) {
+      continue;
+    }
+    if (!agreement.failure) {
+      agreement.failure =
+          AgreedFailure{.first = {broadcast_text(scope, own ? own->message : "", rank),
+                                  reports[rank].is_usage_error}};
+    }
+    agreement.failure->ranks.push_back(scope.info().members[rank]);
+  }
+  return agreement;
+}
+
+/// Collective. Runs `action`, and throws on all ranks if it throws on any. A rank that failed gets
+/// its own exception. The others get a `UsageError` which says that it could not do `what`.
 void all_or_none(Communicator& comm, const char* what, c10::function_ref<void()> action);
 
 /// Collective. Fails the job unless all ranks pass rank 0's lines, with an error that shows the

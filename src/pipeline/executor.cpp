@@ -1,7 +1,6 @@
 #include "pipeline/executor.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
@@ -79,10 +78,60 @@ std::pair<std::int64_t, std::string> count_rows(const Workload& workload) {
           rows ? "" : "The batch has no tensor. Every rank of a replica passes its batch."};
 }
 
-void throw_if_failed(const ScheduleResult& result) {
-  if (!result.failure.empty()) {
-    throw StepAbortedError(result.failure +
+/// What the ranks compare before a call, so that a mistake is an error and not a deadlock.
+struct CallArguments {
+  PipelineCall call;
+  std::int64_t rows;
+  double loss_scale;
+};
+
+/// Throws a `UsageError` if the ranks' arguments, `all`, do not belong to one call.
+void check_same_call(const std::vector<CallArguments>& all, const PipelineTopology& topology) {
+  static constexpr std::array kCalls{"forward_backward", "evaluate", "forward"};
+  const GroupInfo& info = topology.world->info();
+  for (int rank = 0; rank < info.size(); ++rank) {
+    const auto compare = [&](int other, auto field, const auto& describe, const char* remedy) {
+      if (all[rank].*field != all[other].*field) {
+        throw UsageError(text("Rank ", info.members[other], " ", describe(all[other].*field),
+                              ", but rank ", info.members[rank], " ", describe(all[rank].*field),
+                              ". ", remedy));
+      }
+    };
+    compare(
+        0, &CallArguments::call,
+        [](PipelineCall call) { return text("calls ", kCalls.at(static_cast<std::size_t>(call))); },
+        "All ranks of a pipeline make the same calls.");
+    compare(
+        rank % topology.replicas, &CallArguments::rows,
+        [](std::int64_t rows) { return text("passes ", rows, " rows"); },
+        "Every rank of a replica passes that replica's batch.");
+    compare(
+        0, &CallArguments::loss_scale,
+        [](double scale) { return text("has the loss scale ", scale); },
+        "Update the scaler on all.");
+  }
+}
+
+/// Collective. Sums the loss and its count over all ranks. Throws a `StepAbortedError` on all of
+/// them if any stage has thrown.
+void agree_on_result(Communicator& comm, ScheduleResult& result) {
+  struct LossSum {
+    double loss;
+    double count;
+  };
+  Agreement<LossSum> agreement;
+  comm.run("the end of a pipeline's call", [&](const CallScope& scope) {
+    agreement = agree_on_failure(scope, result.failure, LossSum{result.loss, result.count});
+  });
+  if (agreement.failure) {
+    throw StepAbortedError(agreement.failure->first.message +
                            "\nThe gradients are as before the call, on every rank.");
+  }
+  result.loss = 0;
+  result.count = 0;
+  for (const auto& [loss, count] : agreement.values) {
+    result.loss += loss;
+    result.count += count;
   }
 }
 
@@ -106,49 +155,27 @@ Executor::Executor(const PipelineTopology& topology, std::vector<StageTensor> te
   }
 }
 
-Executor::RowCounts Executor::open(PipelineCall call, const Workload& workload, double loss_scale) {
+Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& workload,
+                                         double loss_scale) {
   auto [rows, problem] = count_rows(workload);
   if (!(loss_scale > 0) || std::isinf(loss_scale)) {
     problem = text("The loss scale is ", loss_scale, ", but must be positive and finite.");
   }
-  const GroupInfo& info = topology_.world->info();
-  const at::Tensor all = at::empty({info.size(), 4}, at::kDouble);
-  const auto said = all.accessor<double, 2>();
-  topology_.world->run("the start of a pipeline's call", [&, rows = rows, &problem = problem](
-                                                             const CallScope& scope) {
-    scope.perform(
-        Operation::all_gather(info, all,
-                              at::tensor({static_cast<double>(call), static_cast<double>(rows),
-                                          loss_scale, problem.empty() ? 0.0 : 1.0})));
-    if (all.select(1, 3).any().item<bool>()) {
-      problem =
-          first_text(scope, problem.empty() ? "" : text("Rank ", info.job->rank(), ": ", problem));
-    }
+  const CallArguments arguments{call, rows, loss_scale};
+  const auto failure = problem.empty() ? std::nullopt : std::optional(LocalFailure{problem});
+  Agreement<CallArguments> agreement;
+  topology_.world->run("the start of a pipeline's call", [&](const CallScope& scope) {
+    agreement = agree_on_failure(scope, failure, arguments);
   });
-  if (!problem.empty()) {
-    throw UsageError(problem);
+  if (agreement.failure) {
+    throw UsageError(
+        text("Rank ", agreement.failure->ranks.front(), ": ", agreement.failure->first.message));
   }
+  check_same_call(agreement.values, topology_);
   RowCounts counts{.rows = rows};
-  for (int rank = 0; rank < info.size(); ++rank) {
-    static constexpr std::array kCalls{"forward_backward", "evaluate", "forward"};
-    const auto differ = [&](int other, int column, const auto& words, const char* remedy) {
-      if (said[rank][column] != said[other][column]) {
-        throw UsageError(text("Rank ", info.members[other], " ", words(said[other][column]),
-                              ", but rank ", info.members[rank], " ", words(said[rank][column]),
-                              ". ", remedy));
-      }
-    };
-    differ(
-        0, 0, [](double call) { return text("calls ", kCalls.at(static_cast<std::size_t>(call))); },
-        "All ranks of a pipeline make the same calls.");
-    differ(
-        rank % topology_.replicas, 1,
-        [](double count) { return text("passes ", std::llround(count), " rows"); },
-        "Every rank of a replica passes that replica's batch.");
-    differ(
-        0, 2, [](double scale) { return text("has the loss scale ", scale); },
-        "Update the scaler on all.");
-    counts.all_rows += rank < topology_.replicas ? std::llround(said[rank][1]) : 0;
+  // The first stage has one rank of each replica.
+  for (int replica = 0; replica < topology_.replicas; ++replica) {
+    counts.all_rows += agreement.values[replica].rows;
   }
   return counts;
 }
@@ -177,27 +204,16 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
   if (call == PipelineCall::ForwardBackward) {
     parameters_.reduce();
   }
-  const at::Tensor sums =
-      at::tensor({result.loss, result.count, result.failure.empty() ? 0.0 : 1.0});
-  const auto* sum = sums.const_data_ptr<double>();
-  topology_.world->run("the end of a pipeline's call", [&](const CallScope& scope) {
-    scope.perform(Operation::all_reduce(sums, ReduceOp::Sum));
-    if (sum[2] > 0) {
-      result.failure = first_text(scope, result.failure);
-    }
-  });
-  result.loss = sum[0];
-  result.count = sum[1];
+  agree_on_result(*topology_.world, result);
   return result;
 }
 
 double Executor::forward_backward(const Workload& workload, double loss_scale) {
-  const RowCounts counts = open(PipelineCall::ForwardBackward, workload, loss_scale);
+  const RowCounts counts = begin_call(PipelineCall::ForwardBackward, workload, loss_scale);
   parameters_.begin_step();
   ScheduleResult result;
   try {
     result = run(PipelineCall::ForwardBackward, workload, counts, loss_scale);
-    throw_if_failed(result);
   } catch (...) {
     parameters_.undo_step();
     throw;
@@ -211,15 +227,13 @@ double Executor::forward_backward(const Workload& workload, double loss_scale) {
 
 double Executor::evaluate(const Workload& workload) {
   const ScheduleResult result =
-      run(PipelineCall::Evaluate, workload, open(PipelineCall::Evaluate, workload, 1), 1);
-  throw_if_failed(result);
+      run(PipelineCall::Evaluate, workload, begin_call(PipelineCall::Evaluate, workload, 1), 1);
   return mean_loss(result);
 }
 
 Tensors Executor::forward(const Workload& workload) {
   const ScheduleResult result =
-      run(PipelineCall::Forward, workload, open(PipelineCall::Forward, workload, 1), 1);
-  throw_if_failed(result);
+      run(PipelineCall::Forward, workload, begin_call(PipelineCall::Forward, workload, 1), 1);
   Tensors joined = result.outputs.empty() ? Tensors() : result.outputs.front();
   for (std::size_t index = 0; index < joined.size(); ++index) {
     if (joined[index].defined()) {

@@ -11,6 +11,8 @@
 
 namespace isograd {
 
+enum class PipelineCall : std::uint8_t { ForwardBackward, Evaluate, Forward };
+
 /// One rank of a pipeline, in either language. Its calls are collective over all ranks, and those
 /// of `Pipeline`. One thread at a time.
 class Executor {
@@ -32,13 +34,12 @@ class Executor {
   at::Tensor clip_grad_norm(double max_norm, double norm_type);
 
  private:
-  enum class PipelineCall : std::uint8_t { ForwardBackward, Evaluate, Forward };
   struct RowCounts {
     std::int64_t rows = 0;
     std::int64_t all_rows = 0;
   };
 
-  RowCounts open(PipelineCall call, const Workload& workload, double loss_scale);
+  RowCounts begin_call(PipelineCall call, const Workload& workload, double loss_scale);
   /// Returns the sums over all ranks, and on all of them a failure if any has one.
   ScheduleResult run(PipelineCall call, const Workload& workload, const RowCounts& counts,
                      double loss_scale);

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "device/errors.h"
 #include "device/random.h"
+#include "job/job.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -50,10 +51,10 @@ void ScheduleRunner::attempt(const Action& action, Body body) {
     }
   } catch (const std::exception& error) {
     stopped_ = true;
-    result_.failure =
+    result_.failure = LocalFailure{
         text("Stage ", topology_.stage, " (rank ", topology_.world->job().rank(), ") threw in the ",
              action.type == ActionType::Forward ? "forward" : "backward", " of micro-batch ",
-             action.microbatch, ": ", message_of(error));
+             action.microbatch, ": ", message_of(error))};
   }
 }
 

@@ -6,10 +6,10 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 
+#include "comm/agreement.h"
 #include "pipeline/schedule.h"
 #include "pipeline/stage_p2p.h"
 #include "pipeline/stage_parameters.h"
@@ -44,7 +44,7 @@ struct ScheduleResult {
   double count = 0;
   std::vector<Tensors> outputs;
   /// Says what has been thrown, and where.
-  std::string failure;
+  std::optional<LocalFailure> failure;
 };
 
 /// One rank's way through its actions. After an exception it computes nothing more, but still sends

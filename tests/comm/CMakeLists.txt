@@ -1,3 +1,4 @@
-isograd_test(comm arguments_test.cpp conformance_test.cpp fault_test.cpp heap_test.cpp)
+isograd_test(comm
+  agreement_test.cpp arguments_test.cpp conformance_test.cpp fault_test.cpp heap_test.cpp)
 # Apart, because these compute in the test's own process, which must not fork afterwards.
 isograd_test(kernels kernels_test.cpp)
