@@ -73,6 +73,7 @@ add_library(isograd SHARED
   compat/autograd.cpp
   compat/autograd_graph.cpp
   compat/gradient_hooks.cpp
+  compat/graph_observer.cpp
   compat/placeholder.cpp
   compat/storage.cpp
   data_parallel/batch_norm.cpp

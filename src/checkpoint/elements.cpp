@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/catalog.h"
+#include "compat/tensor.h"
 #include "device/streams.h"
 #include "device/tensors.h"
 
@@ -44,7 +45,7 @@ std::string obstacle_of(const at::Tensor& tensor) {
   if (!tensor.defined()) {
     return "an undefined tensor";
   }
-  if (tensor.key_set().has(c10::DispatchKey::Python)) {
+  if (is_python_subclass(tensor)) {
     return "a tensor subclass with its own dispatch";
   }
   if (tensor.is_nested() || tensor.layout() != at::kStrided) {

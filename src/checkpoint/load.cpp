@@ -15,6 +15,7 @@
 #include "checkpoint/reader.h"
 #include "checkpoint/values.h"
 #include "comm/signature.h"
+#include "compat/tensor.h"
 #include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
@@ -145,14 +146,14 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
   check_same_names(saved, own, "the model");
 
   std::vector<LoadTarget> targets;
-  std::unordered_map<const c10::TensorImpl*, std::string> first_names;
+  std::unordered_map<TensorId, std::string> first_names;
   for (const ModelEntry& entry : entries) {
     const Json& encoded = manifest.model->at(entry.name);
     if (entry.role == ModelEntry::Role::Value) {
       values[entry.name] = reader.value(encoded);
       continue;
     }
-    const auto [first, is_new] = first_names.emplace(entry.value.unsafeToTensorImpl(), entry.name);
+    const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
     if (is_new) {
       targets.push_back(target_for(entry, manifest, rank));
     } else if (encoded != manifest.model->at(first->second)) {
@@ -214,15 +215,15 @@ OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader&
                             ", but was saved as ", saved.groups.size()));
   }
   const std::vector<std::vector<std::string>> names = training.names_in(groups);
-  std::unordered_map<std::string, const c10::TensorImpl*> tensors;
+  std::unordered_map<std::string, TensorId> tensors;
   for (const ModelEntry& entry : *training.model) {
-    tensors[entry.name] = entry.value.isTensor() ? entry.value.unsafeToTensorImpl() : nullptr;
+    tensors[entry.name] = entry.value.isTensor() ? id_of(entry.value.toTensor()) : nullptr;
   }
 
   OptimizerContents contents;
   for (std::size_t group = 0; group < groups.size(); ++group) {
     // A tied parameter may have been saved under another of its names.
-    std::unordered_map<const c10::TensorImpl*, std::string> saved_names;
+    std::unordered_map<TensorId, std::string> saved_names;
     std::vector<std::string> members = saved.groups[group].parameters;
     std::erase_if(members,
                   [&](const auto& name) { return training.pipeline && !tensors.contains(name); });
@@ -280,7 +281,7 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
   for (const LoadTarget& target : targets) {
     reader.request(target.key, target.begin, target.memory);
     if (!target.entry.is_inference()) {
-      target.entry.unsafeGetTensorImpl()->bump_version();
+      bump_version(target.entry);
     }
   }
   try {

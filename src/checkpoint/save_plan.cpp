@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/values.h"
+#include "compat/tensor.h"
 #include "sharding/partitioner.h"
 #include "sharding/sharded_param.h"
 
@@ -71,14 +72,14 @@ Json SavePlan::add_value(const c10::IValue& value, const std::string& place, int
 EncodedFields SavePlan::add_model(const TrainingState& training) {
   const auto shared = training.shared_names();
   EncodedFields fields;
-  std::unordered_map<const c10::TensorImpl*, std::string> first_names;
+  std::unordered_map<TensorId, std::string> first_names;
   for (const ModelEntry& entry : *training.model) {
     std::string place = place_in("model", entry.name);
     if (entry.role == ModelEntry::Role::Value) {
       fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);
       continue;
     }
-    const auto [first, is_new] = first_names.emplace(entry.value.unsafeToTensorImpl(), entry.name);
+    const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
     const auto name = shared.find(first->first);
     place = name != shared.end() ? place_in("model", name->second.first) : place;
     if (!is_new) {
@@ -139,7 +140,7 @@ SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
     }
     for (std::size_t index = 0; index < names[group].size(); ++index, ++state) {
       const at::Tensor& parameter = groups[group].parameters[index];
-      if (const auto name = shared.find(parameter.unsafeGetTensorImpl());
+      if (const auto name = shared.find(id_of(parameter));
           name != shared.end() && !name->second.second) {
         continue;
       }

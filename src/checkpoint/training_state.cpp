@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "comm/communicator.h"
+#include "compat/tensor.h"
 #include "gradients/reducer.h"
 #include "pipeline/executor.h"
 #include "sharding/sharded_param.h"
@@ -68,12 +69,11 @@ ReplicaRanks TrainingState::replica_ranks() const {
   return {0, used ? used->info().size() : 1};
 }
 
-std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>>
-TrainingState::shared_names() const {
-  std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>> names;
+std::unordered_map<TensorId, std::pair<std::string, bool>> TrainingState::shared_names() const {
+  std::unordered_map<TensorId, std::pair<std::string, bool>> names;
   for (const StageTensor& used :
        pipeline ? pipeline->parameters().all() : std::vector<StageTensor>()) {
-    names[used.tensor.unsafeGetTensorImpl()] = {used.names.front(), used.is_first_user};
+    names[id_of(used.tensor)] = {used.names.front(), used.is_first_user};
   }
   return names;
 }
@@ -111,20 +111,20 @@ void TrainingState::check() const {
 
 std::vector<std::vector<std::string>> TrainingState::names_in(
     const std::vector<Optimizer::Group>& groups) const {
-  std::unordered_map<const c10::TensorImpl*, std::string> entries;
+  std::unordered_map<TensorId, std::string> entries;
   for (const auto& [tensor, shared] : shared_names()) {
     entries.emplace(tensor, shared.first);
   }
   for (const ModelEntry& entry : *model) {
     if (entry.role != ModelEntry::Role::Value) {
-      entries.emplace(entry.value.unsafeToTensorImpl(), entry.name);
+      entries.emplace(id_of(entry.value.toTensor()), entry.name);
     }
   }
   std::vector<std::vector<std::string>> names;
   for (const Optimizer::Group& group : groups) {
     names.emplace_back();
     for (const at::Tensor& parameter : group.parameters) {
-      const auto found = entries.find(parameter.unsafeGetTensorImpl());
+      const auto found = entries.find(id_of(parameter));
       if (found == entries.end()) {
         throw UsageError(text("Parameter ", names.back().size(), " of the optimizer's group ",
                               names.size() - 1, ", of shape ", parameter.sizes(),

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "compat/tensor.h"
 #include "sharding/optimizer.h"
 
 namespace isograd {
@@ -51,8 +52,7 @@ struct TrainingState {
   [[nodiscard]] ReplicaRanks replica_ranks() const;
   /// The name under which all stages store each tensor of a pipeline, and whether this one writes
   /// it.
-  [[nodiscard]] std::unordered_map<const c10::TensorImpl*, std::pair<std::string, bool>>
-  shared_names() const;
+  [[nodiscard]] std::unordered_map<TensorId, std::pair<std::string, bool>> shared_names() const;
   /// Local. Throws `failure`, or a `UsageError` for what no checkpoint could hold or fill.
   void check() const;
   /// For each of the optimizer's groups, the first name of each parameter. Throws a `UsageError`

@@ -10,6 +10,7 @@
 #include <limits>
 
 #include "base/text.h"
+#include "compat/generic_containers.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -53,8 +54,7 @@ Json encode_items(int depth, c10::ArrayRef<c10::IValue> items, const std::string
   return json;
 }
 
-Json encode_pairs(int depth, const c10::impl::GenericDict& dict, const std::string& place,
-                  Store store) {
+Json encode_pairs(int depth, const GenericDict& dict, const std::string& place, Store store) {
   Json pairs = Json::array();
   for (const auto& pair : dict) {
     const c10::IValue& key = pair.key();
@@ -134,7 +134,7 @@ Values decode_items(const Json& json, Fetch fetch) {
 
 c10::IValue decode_list(const Json& json, Fetch fetch) {
   Values items = decode_items(json, fetch);
-  c10::impl::GenericList list(common_type_of(items));
+  GenericList list(common_type_of(items));
   for (c10::IValue& item : items) {
     list.push_back(std::move(item));
   }
@@ -151,7 +151,7 @@ c10::IValue decode_dict(const Json& json, Fetch fetch) {
       throw Malformed("a key is neither a string nor an int");
     }
   }
-  c10::impl::GenericDict dict(common_type_of(keys), common_type_of(items));
+  GenericDict dict(common_type_of(keys), common_type_of(items));
   for (std::size_t index = 0; index < keys.size(); ++index) {
     dict.insert_or_assign(keys[index], items[index]);
   }

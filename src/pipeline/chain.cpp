@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "compat/tensor.h"
 
 namespace isograd {
 
@@ -14,10 +15,9 @@ std::vector<std::int64_t> weigh(const std::vector<std::optional<LayerTensors>>& 
   std::vector<std::int64_t> weights(layers.size(), 1);
   if (std::ranges::all_of(layers, &std::optional<LayerTensors>::has_value)) {
     for (std::size_t index = 0; index < layers.size(); ++index) {
-      std::unordered_set<const c10::TensorImpl*> seen;
+      std::unordered_set<TensorId> seen;
       for (const at::Tensor& parameter : layers[index]->tensors.parameters) {
-        weights[index] +=
-            seen.insert(parameter.unsafeGetTensorImpl()).second ? parameter.numel() : 0;
+        weights[index] += seen.insert(id_of(parameter)).second ? parameter.numel() : 0;
       }
     }
   }
@@ -28,10 +28,10 @@ std::vector<StageTensor> stage_tensors_of(const std::vector<std::optional<LayerT
                                           const std::vector<int>& virtual_stages,
                                           const PipelineTopology& topology) {
   std::vector<StageTensor> found;
-  std::unordered_map<const c10::TensorImpl*, std::size_t> indices;
+  std::unordered_map<TensorId, std::size_t> indices;
   const auto add = [&](const at::Tensor& tensor, const std::string& name, bool is_buffer,
                        int virtual_stage) {
-    const auto [index, is_new] = indices.emplace(tensor.unsafeGetTensorImpl(), found.size());
+    const auto [index, is_new] = indices.emplace(id_of(tensor), found.size());
     StageTensor& used =
         is_new ? found.emplace_back(StageTensor{tensor, is_buffer}) : found[index->second];
     if (std::ranges::find(used.names, name) == used.names.end()) {
@@ -56,7 +56,7 @@ std::vector<StageTensor> stage_tensors_of(const std::vector<std::optional<LayerT
         add(tensors.buffers[each], names.buffers[each], true, virtual_stages[index]);
       }
       for (const at::Tensor& parameter : borrowed) {
-        if (const std::size_t at = indices.at(parameter.unsafeGetTensorImpl()); at >= known) {
+        if (const std::size_t at = indices.at(id_of(parameter)); at >= known) {
           throw UsageError(
               text("A factory has not made ", found[at].names.back(),
                    " itself, so other stages may use it unseen. Give one layer that has "

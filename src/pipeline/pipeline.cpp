@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "compat/tensor.h"
 #include "device/random.h"
 #include "pipeline/chain.h"
 #include "pipeline/internals.h"
@@ -64,15 +65,15 @@ LayerTensors tensors_of(const AnyModule& layer, const std::string& name) {
 /// Parameters that outlive a module which has been made and dropped were not made for it.
 std::vector<at::Tensor> borrowed_by(const Pipeline::Layer& layer) {
   const std::vector<at::Tensor> state = random_state(c10::kCPU);
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen;
+  std::vector<WeakTensor> seen;
   for (const at::Tensor& parameter : PipelineInternals::build(layer).ptr()->parameters()) {
-    seen.emplace_back(parameter.getIntrusivePtr());
+    seen.emplace_back(parameter);
   }
   set_random_state(c10::kCPU, state);
   std::vector<at::Tensor> borrowed;
-  for (const auto& parameter : seen) {
-    if (auto alive = parameter.lock(); alive.defined()) {
-      borrowed.emplace_back(std::move(alive));
+  for (const WeakTensor& parameter : seen) {
+    if (at::Tensor alive = parameter.lock(); alive.defined()) {
+      borrowed.push_back(std::move(alive));
     }
   }
   return borrowed;

@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "base/text.h"
+#include "compat/autocast.h"
 #include "device/errors.h"
 #include "device/random.h"
 #include "job/job.h"
@@ -211,7 +212,7 @@ void ScheduleRunner::differentiate(const Action& action, SavedForward& saved,
                               action.microbatch == settings_.microbatches - 1);
   if (!roots.empty()) {
     // The caller's autocast is for the forward passes.
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const AutocastOffGuard no_autocast;
     torch::autograd::backward(roots, seeds);
   }
 }

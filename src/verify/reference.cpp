@@ -5,7 +5,6 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <isograd/error.h>
-#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
 #include <cmath>
@@ -13,7 +12,8 @@
 #include <set>
 
 #include "base/text.h"
-#include "compat/autograd.h"
+#include "compat/autocast.h"
+#include "compat/graph_observer.h"
 #include "device/random.h"
 #include "device/tensors.h"
 #include "gradients/replicas.h"
@@ -21,8 +21,6 @@
 
 namespace isograd::verification {
 namespace {
-
-namespace autograd = torch::autograd;
 
 /// So that the evidence on 1,024 replicas is no larger than a large parameter.
 constexpr std::int64_t kSampleSize = 4096;
@@ -43,61 +41,34 @@ at::Tensor sample_of(const at::Tensor& gradient, const at::Tensor& elements) {
                             : at::zeros(elements.sizes(), at::kDouble);
 }
 
-/// A node that passes a gradient to a parameter, and which of its outputs that is.
-using Use = std::pair<autograd::Node*, std::size_t>;
-
-/// By the node that gets the gradient, and in the order of forward.
-std::map<const autograd::Node*, std::vector<Use>> uses_under(const at::Tensor& loss) {
-  std::map<const autograd::Node*, std::vector<Use>> uses;
-  std::vector<autograd::Node*> pending{loss.grad_fn().get()};
-  while (!pending.empty()) {
-    autograd::Node* node = pending.back();
-    pending.pop_back();
-    for (std::size_t index = 0; node != nullptr && index < node->num_outputs(); ++index) {
-      if (autograd::Node* next = node->next_edge(index).function.get(); next != nullptr) {
-        if (uses[next].empty()) {
-          pending.push_back(next);
-        }
-        uses[next].emplace_back(node, index);
-      }
-    }
-  }
-  for (auto& [node, list] : uses) {
-    std::ranges::stable_sort(list, {}, [](const Use& use) { return use.first->sequence_nr(); });
-  }
-  return uses;
-}
-
-/// Has the coming backward add each use's gradient, times `weight`, to its row.
-void watch(const std::vector<Use>& uses, const at::Tensor& elements, double weight,
-           std::vector<at::Tensor>& rows) {
-  for (std::size_t row = 0; row < uses.size() && uses.size() <= kMostUses; ++row) {
-    if (row == rows.size()) {
+/// Has the coming backward add the term of each use of `parameter`, times `weight`, to that use's
+/// entry of `rows`.
+void sample_each_use(const GraphObserver& graph, const at::Tensor& parameter,
+                     const at::Tensor& elements, double weight, std::vector<at::Tensor>& rows) {
+  const std::size_t uses = graph.count_uses(parameter);
+  for (std::size_t use = 0; use < uses && uses <= kMostUses; ++use) {
+    if (use == rows.size()) {
       rows.push_back(sample_of({}, elements));
     }
-    uses[row].first->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
-        [sum = rows[row], output = uses[row].second, elements, weight](
-            const autograd::variable_list& outputs, const autograd::variable_list&) {
-          sum.add_(sample_of(outputs[output], elements), weight);
-          return outputs;
-        }));
+    graph.observe_use(parameter, use, [sum = rows[use], elements, weight](const at::Tensor& term) {
+      sum.add_(sample_of(term, elements), weight);
+    });
   }
 }
 
+/// The least precise dtype in the computation of `loss`.
 at::ScalarType coarsest_under(const at::Tensor& loss) {
-  at::ScalarType dtype = loss.scalar_type();
-  for (const auto& [node, uses] : uses_under(loss)) {
-    for (std::uint32_t input = 0; input < node->num_inputs(); ++input) {
-      dtype = coarser(dtype, node->input_metadata(input).dtype().toScalarType());
-    }
+  at::ScalarType coarsest = loss.scalar_type();
+  for (const at::ScalarType dtype : GraphObserver(loss).gradient_dtypes()) {
+    coarsest = coarser(coarsest, dtype);
   }
-  return dtype;
+  return coarsest;
 }
 
 void backward(const Loss& loss) {
   // The mean of no items is NaN, and has no part in the whole.
   if (loss.value.requires_grad() && loss.count != 0) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const AutocastOffGuard no_autocast;
     loss.value.backward();
   }
 }
@@ -217,11 +188,10 @@ std::map<std::size_t, Evidence> ReferenceRun::examine(
   }
   for (int replica = 0; replica < std::ssize(weights_); ++replica) {
     const Loss loss = forward(replica);
-    auto uses = uses_under(loss.value);
+    const GraphObserver graph(loss.value);
     for (auto& [parameter, each] : samples) {
-      const NodePtr accumulator =
-          autograd::impl::try_get_grad_accumulator(snapshot_.parameters()[parameter]);
-      watch(uses[accumulator.get()], each.elements, weights_[replica], each.uses);
+      sample_each_use(graph, snapshot_.parameters()[parameter], each.elements, weights_[replica],
+                      each.uses);
     }
     backward(loss);
     for (auto& [parameter, each] : samples) {

@@ -1,0 +1,24 @@
+#include "compat/autocast.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/ones.h>
+
+#include "support/ranks.h"
+
+namespace isograd::testing {
+namespace {
+
+TEST(AutocastOffGuard, SuspendsAutocastWhileItLives) {
+  fork_ranks({1}, [](int) {
+    const at::Tensor matrix = at::ones({2, 2});
+    at::autocast::set_autocast_enabled(at::kCPU, true);
+    {
+      const AutocastOffGuard no_autocast;
+      EXPECT_EQ(matrix.mm(matrix).scalar_type(), at::kFloat);
+    }
+    EXPECT_EQ(matrix.mm(matrix).scalar_type(), at::kBFloat16);
+  });
+}
+
+}  // namespace
+}  // namespace isograd::testing
