@@ -106,10 +106,13 @@ add_library(isograd SHARED
   job/store.cpp
   pipeline/chain.cpp
   pipeline/executor.cpp
+  pipeline/gradient_stash.cpp
   pipeline/pipeline.cpp
   pipeline/schedule_runner.cpp
   pipeline/stage_p2p.cpp
   pipeline/stage_parameters.cpp
+  pipeline/stage_reducers.cpp
+  pipeline/tied_weights.cpp
   pipeline/topology.cpp
   sharding/chunked_updates.cpp
   sharding/clipping.cpp

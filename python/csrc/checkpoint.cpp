@@ -36,7 +36,7 @@ TrainingState training_state_of(const std::optional<py::dict>& entries, const py
                                 const GroupAndPipeline& ranks) {
   TrainingState training{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
                          .given_comm = ranks.first,
-                         .pipeline = ranks.second};
+                         .pipeline = share_description(ranks.second)};
   if (!entries) {
     return training;
   }

@@ -126,9 +126,8 @@ void bind_pipeline(py::module_& module) {
       .def(py::init(&make_executor))
       .def("tensors",
            [](const Executor& self) {
-             return c10::fmap(self.parameters().all(), [&](const StageTensor& each) {
-               return std::tuple(each.tensor, each.names, each.is_buffer,
-                                 self.parameters().is_own(each));
+             return c10::fmap(self.description().tensors, [](const StageTensor& each) {
+               return std::tuple(each.tensor, each.names, each.is_buffer, each.is_own);
              });
            })
       .def("forward_backward",

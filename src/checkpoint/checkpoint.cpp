@@ -13,14 +13,14 @@ namespace isograd {
 
 struct ModelHandle::State {
   std::shared_ptr<const Model> model;
-  std::shared_ptr<const Executor> pipeline;
+  std::shared_ptr<const StageDescription> pipeline;
 };
 
 struct CheckpointInternals {
   static const Model* model(const ModelHandle& handle) {
     return handle.state_ ? handle.state_->model.get() : nullptr;
   }
-  static std::shared_ptr<const Executor> pipeline(const ModelHandle& handle) {
+  static std::shared_ptr<const StageDescription> pipeline(const ModelHandle& handle) {
     return handle.state_ ? handle.state_->pipeline : nullptr;
   }
 };
@@ -44,11 +44,10 @@ std::vector<ModelEntry> entries_of(const Model& model) {
   return entries;
 }
 
-std::vector<ModelEntry> entries_of(const StageParameters& parameters) {
+std::vector<ModelEntry> entries_of(const StageDescription& stage) {
   std::vector<ModelEntry> entries;
-  for (const StageTensor& used : parameters.all()) {
-    for (const std::string& name :
-         parameters.is_own(used) ? used.names : std::vector<std::string>()) {
+  for (const StageTensor& used : stage.tensors) {
+    for (const std::string& name : used.is_own ? used.names : std::vector<std::string>()) {
       entries.push_back({name,
                          used.is_buffer ? ModelEntry::Role::Buffer : ModelEntry::Role::Parameter,
                          used.tensor});
@@ -65,7 +64,7 @@ checkpoint::TrainingState training_state_of(const Options& options) {
   }
   training.pipeline = CheckpointInternals::pipeline(options.model);
   if (training.pipeline) {
-    training.model = entries_of(training.pipeline->parameters());
+    training.model = entries_of(*training.pipeline);
   }
   if (options.optimizer != nullptr) {
     training.optimizer = view_of(*options.optimizer);
@@ -89,7 +88,8 @@ ModelHandle::ModelHandle(const torch::jit::Module& module)
     : state_(std::make_shared<State>(State{model_of(module)})) {}
 
 ModelHandle::ModelHandle(const Pipeline& pipeline)
-    : state_(std::make_shared<State>(State{.pipeline = PipelineInternals::executor(pipeline)})) {}
+    : state_(std::make_shared<State>(State{.pipeline = PipelineInternals::description(pipeline)})) {
+}
 
 void save(const std::filesystem::path& path, const SaveOptions& options) {
   checkpoint::save(path, training_state_of(options), options.extra, options.rank_state);

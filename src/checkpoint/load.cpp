@@ -16,6 +16,7 @@
 #include "checkpoint/values.h"
 #include "comm/signature.h"
 #include "compat/tensor.h"
+#include "gradients/param_layout.h"
 #include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
@@ -91,7 +92,7 @@ bool converts(at::ScalarType from, at::ScalarType to) {
          (at::isComplexType(from) && at::isComplexType(to));
 }
 
-LoadTarget target_for(const ModelEntry& entry, const Manifest& manifest, int rank) {
+LoadTarget target_for(const ModelEntry& entry, const Manifest& manifest) {
   const at::Tensor& tensor = entry.value.toTensor();
   const std::string* key = key_in(manifest.model->at(entry.name));
   const StoredTensor* stored = key != nullptr ? &manifest.tensors.at(*key) : nullptr;
@@ -102,8 +103,8 @@ LoadTarget target_for(const ModelEntry& entry, const Manifest& manifest, int ran
              " in the model, but was saved as ",
              stored != nullptr ? stored->describe() : "something other than a tensor"));
   }
-  if (ShardedParam* weights = ShardedParam::of(tensor)) {
-    return {*key, tensor, weights->own_to_write(), weights->spec().range(rank).begin};
+  if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
+    return {*key, tensor, local_weights_to_write(tensor), weights->own().begin};
   }
   if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     throw Incompatible(text("the elements of the model's '", entry.name, "' share their memory"));
@@ -127,7 +128,7 @@ std::set<std::string> names_of_all_stages(const CheckpointRanks& ranks,
 /// Also asks `reader` for `values`. `elsewhere` has the names that the model has on other ranks,
 /// and is empty if this rank does not know them all.
 std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
-                                  const std::optional<std::set<std::string>>& elsewhere, int rank,
+                                  const std::optional<std::set<std::string>>& elsewhere,
                                   Reader& reader, Fields& values) {
   const Manifest& manifest = reader.manifest();
   if (!manifest.model) {
@@ -155,7 +156,7 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
     }
     const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
     if (is_new) {
-      targets.push_back(target_for(entry, manifest, rank));
+      targets.push_back(target_for(entry, manifest));
     } else if (encoded != manifest.model->at(first->second)) {
       throw Incompatible(text("the model ties '", entry.name, "' to '", first->second,
                               "', but they were saved as two tensors"));
@@ -246,7 +247,7 @@ OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader&
       const auto state = saved.states.find(own[index]);
       contents.states.push_back(
           request_state(state != saved.states.end() ? state->second : EncodedFields(), parameter,
-                        optimizer.spec_of(parameter), rank, reader));
+                        training.state_shards(parameter), rank, reader));
     }
   }
   return contents;
@@ -316,7 +317,7 @@ Loaded load(const Path& path, const TrainingState& training) {
     manifest = Manifest::parse(source, manifest_file(path));
     try {
       if (training.model) {
-        targets = fit_model(*training.model, elsewhere, ranks.rank(), reader, loaded.values);
+        targets = fit_model(*training.model, elsewhere, reader, loaded.values);
       }
       if (training.optimizer) {
         contents = fit_optimizer(training, ranks.rank() - training.replica_ranks().first, reader);

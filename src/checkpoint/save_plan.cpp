@@ -11,6 +11,7 @@
 #include "checkpoint/elements.h"
 #include "checkpoint/values.h"
 #include "compat/tensor.h"
+#include "gradients/param_layout.h"
 #include "sharding/partitioner.h"
 #include "sharding/sharded_param.h"
 
@@ -70,7 +71,7 @@ Json SavePlan::add_value(const c10::IValue& value, const std::string& place, int
 }
 
 EncodedFields SavePlan::add_model(const TrainingState& training) {
-  const auto shared = training.shared_names();
+  const auto pipeline_names = training.pipeline_names();
   EncodedFields fields;
   std::unordered_map<TensorId, std::string> first_names;
   for (const ModelEntry& entry : *training.model) {
@@ -80,19 +81,19 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
       continue;
     }
     const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
-    const auto name = shared.find(first->first);
-    place = name != shared.end() ? place_in("model", name->second.first) : place;
+    const auto name = pipeline_names.find(first->first);
+    place = name != pipeline_names.end() ? place_in("model", name->second) : place;
     if (!is_new) {
       fields[entry.name] = fields.at(first->second);
-    } else if (name != shared.end() && !name->second.second) {
+    } else if (training.is_saved_by_earlier_stage(entry.value.toTensor())) {
       fields[entry.name] = encode(entry.value, place, [](const std::string&, const at::Tensor&) {});
     } else if (entry.role == ModelEntry::Role::Buffer) {
       // Buffers may differ between ranks, so they cannot share the writing.
       fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);
     } else {
       const auto store = [&](const std::string& key, const at::Tensor& tensor) {
-        if (const ShardedParam* weights = ShardedParam::of(tensor)) {
-          add(key, range_item(weights->own(), tensor, weights->spec(), rank_, key));
+        if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
+          add(key, range_item(local_weights(tensor), tensor, weights->spec, rank_, key));
         } else {
           add_replicated(key, tensor);
           replicated_parameters_.push_back(tensor);
@@ -128,7 +129,6 @@ SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
   const std::vector<Optimizer::Group> groups = optimizer.groups();
   const std::vector<std::vector<std::string>> names = training.names_in(groups);
   const std::vector<Fields> states = optimizer.states();
-  const auto shared = training.shared_names();
 
   SavedOptimizer saved{.kind = optimizer.kind()};
   auto state = states.begin();
@@ -140,12 +140,11 @@ SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
     }
     for (std::size_t index = 0; index < names[group].size(); ++index, ++state) {
       const at::Tensor& parameter = groups[group].parameters[index];
-      if (const auto name = shared.find(id_of(parameter));
-          name != shared.end() && !name->second.second) {
+      if (training.is_saved_by_earlier_stage(parameter)) {
         continue;
       }
       saved.groups.back().parameters.push_back(names[group][index]);
-      std::optional<ShardSpec> spec = optimizer.spec_of(parameter);
+      std::optional<ShardSpec> spec = training.state_shards(parameter);
       if (spec) {
         spec->first += replica_ranks_.first;
       }

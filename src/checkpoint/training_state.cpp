@@ -8,16 +8,16 @@
 #include "checkpoint/elements.h"
 #include "comm/communicator.h"
 #include "compat/tensor.h"
+#include "gradients/param_layout.h"
 #include "gradients/reducer.h"
-#include "pipeline/executor.h"
 #include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
 namespace {
 
-const ShardedParam* weights_of(const ModelEntry& entry) {
-  return entry.role == ModelEntry::Role::Parameter ? ShardedParam::of(entry.value.toTensor())
-                                                   : nullptr;
+std::optional<FlatShards> weight_shards_of(const ModelEntry& entry) {
+  return entry.role == ModelEntry::Role::Parameter ? layout_of(entry.value.toTensor()).weights
+                                                   : std::nullopt;
 }
 
 void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std::string& what) {
@@ -37,7 +37,7 @@ std::shared_ptr<Communicator> TrainingState::comm() const {
     return given_comm;
   }
   if (pipeline) {
-    return pipeline->topology().world;
+    return pipeline->world;
   }
   if (optimizer && optimizer->comm()) {
     return optimizer->comm();
@@ -46,14 +46,14 @@ std::shared_ptr<Communicator> TrainingState::comm() const {
     return nullptr;
   }
   for (const ModelEntry& entry : *model) {
-    if (const ShardedParam* weights = weights_of(entry)) {
-      return weights->comm();
+    if (const std::optional<FlatShards> weights = weight_shards_of(entry)) {
+      return weights->comm;
     }
   }
   for (const ModelEntry& entry : *model) {
     if (entry.role == ModelEntry::Role::Parameter) {
-      if (auto wrappers = Reducer::comm_of(entry.value.toTensor())) {
-        return wrappers;
+      if (auto wrapper_comm = Reducer::comm_of(entry.value.toTensor())) {
+        return wrapper_comm;
       }
     }
   }
@@ -62,20 +62,33 @@ std::shared_ptr<Communicator> TrainingState::comm() const {
 
 ReplicaRanks TrainingState::replica_ranks() const {
   if (pipeline) {
-    const PipelineTopology& topology = pipeline->topology();
-    return {topology.stage * topology.replicas, topology.replicas};
+    return {pipeline->first_rank, pipeline->replicas->info().size()};
   }
   const std::shared_ptr<Communicator> used = comm();
   return {0, used ? used->info().size() : 1};
 }
 
-std::unordered_map<TensorId, std::pair<std::string, bool>> TrainingState::shared_names() const {
-  std::unordered_map<TensorId, std::pair<std::string, bool>> names;
-  for (const StageTensor& used :
-       pipeline ? pipeline->parameters().all() : std::vector<StageTensor>()) {
-    names[id_of(used.tensor)] = {used.names.front(), used.is_first_user};
+std::unordered_map<TensorId, std::string> TrainingState::pipeline_names() const {
+  std::unordered_map<TensorId, std::string> names;
+  if (pipeline) {
+    for (const StageTensor& used : pipeline->tensors) {
+      names[id_of(used.tensor)] = used.names.front();
+    }
   }
   return names;
+}
+
+bool TrainingState::is_saved_by_earlier_stage(const at::Tensor& tensor) const {
+  // A module that is saved by itself has all of its tensors saved, even if a pipeline uses them
+  // too.
+  const auto stage = pipeline ? layout_of(tensor).pipeline : std::nullopt;
+  return stage && !stage->is_first_user;
+}
+
+std::optional<ShardSpec> TrainingState::state_shards(const at::Tensor& parameter) const {
+  const ParamLayout layout = layout_of(parameter);
+  const FlatShards* shards = layout.state_of(optimizer.get());
+  return shards != nullptr ? std::optional(shards->spec) : std::nullopt;
 }
 
 void TrainingState::check() const {
@@ -92,17 +105,17 @@ void TrainingState::check() const {
   }
   const std::shared_ptr<Communicator> used = comm();
   if (pipeline) {
-    check_same_ranks(used->info(), pipeline->topology().world->info(), "the pipeline");
+    check_same_ranks(used->info(), pipeline->world->info(), "the pipeline");
   }
   if (optimizer && optimizer->comm()) {
-    check_same_ranks((pipeline ? pipeline->replicas() : used)->info(), optimizer->comm()->info(),
+    check_same_ranks((pipeline ? pipeline->replicas : used)->info(), optimizer->comm()->info(),
                      "the optimizer");
   }
   for (const ModelEntry& entry : *model) {
     const std::string place = text("The model's '", entry.name, "'");
-    if (const ShardedParam* weights = weights_of(entry)) {
-      check_same_ranks(used->info(), weights->comm()->info(), text("'", entry.name, "'"));
-      check_storable(weights->own(), place);
+    if (const std::optional<FlatShards> weights = weight_shards_of(entry)) {
+      check_same_ranks(used->info(), weights->comm->info(), text("'", entry.name, "'"));
+      check_storable(local_weights(entry.value.toTensor()), place);
     } else if (entry.role != ModelEntry::Role::Value) {
       check_storable(entry.value.toTensor(), place);
     }
@@ -111,10 +124,7 @@ void TrainingState::check() const {
 
 std::vector<std::vector<std::string>> TrainingState::names_in(
     const std::vector<Optimizer::Group>& groups) const {
-  std::unordered_map<TensorId, std::string> entries;
-  for (const auto& [tensor, shared] : shared_names()) {
-    entries.emplace(tensor, shared.first);
-  }
+  std::unordered_map<TensorId, std::string> entries = pipeline_names();
   for (const ModelEntry& entry : *model) {
     if (entry.role != ModelEntry::Role::Value) {
       entries.emplace(id_of(entry.value.toTensor()), entry.name);

@@ -8,21 +8,19 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
-#include <utility>
 #include <vector>
 
+#include "comm/shard_spec.h"
 #include "compat/tensor.h"
+#include "pipeline/stage_description.h"
 #include "sharding/optimizer.h"
-
-namespace isograd {
-class Executor;
-}
 
 namespace isograd::checkpoint {
 
-/// One name of a model's state. A tied tensor has several.
+/// One entry of a model's `state_dict`. A tied tensor has one for each of its names.
 struct ModelEntry {
-  /// Tensors are loaded in place. A `Value` is a Python module's extra state, which is returned.
+  /// Parameters and buffers are loaded in place. A `Value` is a Python module's extra state, which
+  /// `load` returns.
   enum class Role : std::uint8_t { Parameter, Buffer, Value };
 
   std::string name;
@@ -30,33 +28,39 @@ struct ModelEntry {
   c10::IValue value;
 };
 
-/// The consecutive ranks that have the same part of a model: all, or the replicas of a stage. The
-/// splits of an optimizer count from the first of them.
+/// The consecutive ranks that have the same model as this one: all ranks, or in a pipeline the
+/// replicas of its stage. A sharded optimizer's `ShardSpec`s number ranks from `first`.
 struct ReplicaRanks {
   int first = 0;
   int count = 1;
 };
 
-/// What one rank saves or loads, in either language.
+/// The model and the optimizer that one rank saves or loads, from C++ or from Python.
 struct TrainingState {
   std::optional<std::vector<ModelEntry>> model;
   std::shared_ptr<Optimizer> optimizer;
+  /// That of the group which the user passed, if any.
   std::shared_ptr<Communicator> given_comm;
-  /// Set if the model is this rank's stage of it.
-  std::shared_ptr<const Executor> pipeline;
-  /// What went wrong in taking the arguments. It waits for `check`, so that all ranks hear of it.
+  /// Set if `model` is this rank's stage of a pipeline.
+  std::shared_ptr<const StageDescription> pipeline;
+  /// An error from converting the arguments. `check` throws it, at a point where all ranks hear of
+  /// it.
   std::exception_ptr failure;
 
   /// The communicator of the ranks that take part, or null if this one is alone.
   [[nodiscard]] std::shared_ptr<Communicator> comm() const;
   [[nodiscard]] ReplicaRanks replica_ranks() const;
-  /// The name under which all stages store each tensor of a pipeline, and whether this one writes
-  /// it.
-  [[nodiscard]] std::unordered_map<TensorId, std::pair<std::string, bool>> shared_names() const;
+  /// The name under which all stages store each of this stage's tensors. Empty without a pipeline.
+  [[nodiscard]] std::unordered_map<TensorId, std::string> pipeline_names() const;
+  /// Whether `tensor` is tied to one on an earlier stage. That stage saves it and its optimizer
+  /// state.
+  [[nodiscard]] bool is_saved_by_earlier_stage(const at::Tensor& tensor) const;
+  /// How the optimizer shards the state of `parameter` among the replica ranks, if it does.
+  [[nodiscard]] std::optional<ShardSpec> state_shards(const at::Tensor& parameter) const;
   /// Local. Throws `failure`, or a `UsageError` for what no checkpoint could hold or fill.
   void check() const;
   /// For each of the optimizer's groups, the first name of each parameter. Throws a `UsageError`
-  /// if one has none.
+  /// for a parameter that is not in the model.
   [[nodiscard]] std::vector<std::vector<std::string>> names_in(
       const std::vector<Optimizer::Group>& groups) const;
 };

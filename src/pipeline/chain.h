@@ -2,13 +2,14 @@
 
 // Splits a chain of layers, in either language.
 
-#include <functional>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "gradients/model.h"
-#include "pipeline/stage_parameters.h"
+#include "pipeline/stage_description.h"
+#include "pipeline/topology.h"
 
 namespace isograd {
 

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
 #include <isograd/error.h>
 
@@ -13,7 +12,11 @@
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "device/streams.h"
+#include "device/tensors.h"
+#include "gradients/gradient_accessor.h"
 #include "job/job.h"
+#include "pipeline/gradient_stash.h"
+#include "pipeline/tied_weights.h"
 #include "sharding/clipping.h"
 
 namespace isograd {
@@ -146,14 +149,9 @@ Executor::Executor(const PipelineTopology& topology, std::vector<StageTensor> te
     : topology_(agreed(topology, assigned, options)),
       options_(options),
       device_(device_of(tensors, options)),
-      replicas_(topology_.world->split(topology_.stage, topology_.replica)),
-      parameters_(std::move(tensors), topology_, options, replicas_),
-      p2p_(topology_.world, device_) {
-  if (topology_.stages > 1) {
-    partial_.emplace(
-        c10::fmap(parameters_.all(), [](const StageTensor& each) { return each.tensor; }));
-  }
-}
+      parameters_(std::move(tensors), topology_, options.shared),
+      reducers_(parameters_, topology_.stages, options),
+      p2p_(topology_.world, device_) {}
 
 Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& workload,
                                          double loss_scale) {
@@ -180,6 +178,15 @@ Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& work
   return counts;
 }
 
+void Executor::prepare_tied_weights() {
+  if (options_.shared == Shared::Transmit) {
+    transmit_tied_weights(parameters_);
+  } else if (const std::string difference = compare_tied_weights(parameters_, ++tied_comparisons_);
+             !difference.empty()) {
+    topology_.world->job().fail(Fault::Mismatch, difference);
+  }
+}
+
 ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const RowCounts& counts,
                              double loss_scale) {
   const ScheduleShape shape{
@@ -196,13 +203,12 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
     settings.weight = loss_scale / static_cast<double>(std::max<std::int64_t>(counts.all_rows, 1));
     schedule = options_.schedule == Schedule::GPipe ? gpipe : one_forward_one_backward;
   }
-  if (const std::string problem = parameters_.prepare_shared(); !problem.empty()) {
-    topology_.world->job().fail(Fault::Mismatch, problem);
-  }
-  ScheduleResult result = ScheduleRunner(topology_, p2p_, parameters_, workload, settings)
-                              .perform(schedule(shape, topology_.stage));
+  prepare_tied_weights();
+  ScheduleResult result =
+      ScheduleRunner(topology_, p2p_, parameters_.all(), reducers_, workload, settings)
+          .perform(schedule(shape, topology_.stage));
   if (call == PipelineCall::ForwardBackward) {
-    parameters_.reduce();
+    reducers_.commit();
   }
   agree_on_result(*topology_.world, result);
   return result;
@@ -210,15 +216,10 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
 
 double Executor::forward_backward(const Workload& workload, double loss_scale) {
   const RowCounts counts = begin_call(PipelineCall::ForwardBackward, workload, loss_scale);
-  parameters_.begin_step();
-  ScheduleResult result;
-  try {
-    result = run(PipelineCall::ForwardBackward, workload, counts, loss_scale);
-  } catch (...) {
-    parameters_.undo_step();
-    throw;
-  }
-  parameters_.end_step(result.count > 0 ? static_cast<double>(counts.all_rows) / result.count : 1);
+  GradientStash stash(parameters_.all());
+  reducers_.begin_step();
+  const ScheduleResult result = run(PipelineCall::ForwardBackward, workload, counts, loss_scale);
+  stash.merge(result.count > 0 ? static_cast<double>(counts.all_rows) / result.count : 1);
   if (topology_.stages > 1) {
     spread_overflow();
   }
@@ -245,21 +246,19 @@ Tensors Executor::forward(const Workload& workload) {
   return joined;
 }
 
-// A loss scaler sees only its own stage's gradients, and must decide as those of the others do.
 void Executor::spread_overflow() {
   const c10::NoGradGuard no_grad;
   Tensors values;
   Tensors sums;
-  for (const at::Tensor& gradient : parameters_.gradients()) {
-    values.push_back(gradient.is_sparse() ? gradient._values() : gradient);
-    const at::Tensor sum = values.back().sum(widened(gradient.scalar_type()));
-    sums.push_back(sum.is_complex() ? sum.abs().to(device_) : sum.to(device_));
+  for (const StageTensor& used : parameters_.all()) {
+    if (const at::Tensor gradient = GradientAccessor(used.tensor).values(); gradient.defined()) {
+      values.push_back(gradient.is_sparse() ? gradient._values() : gradient);
+      const at::Tensor sum = values.back().sum(widened(gradient.scalar_type()));
+      sums.push_back(sum.is_complex() ? sum.abs().to(device_) : sum.to(device_));
+    }
   }
   const bool finite = sums.empty() || std::isfinite(at::stack(sums).sum().item<double>());
-  const at::Tensor overflow = at::tensor({finite ? 0 : 1});
-  topology_.world->run(Operation::all_reduce(overflow, ReduceOp::Max),
-                       "the search for overflows in the gradients");
-  if (overflow.item<int>() != 0) {
+  if (agree_on_overflow(*topology_.world, !finite)) {
     for (const at::Tensor& tensor : values) {
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());
     }
@@ -267,17 +266,18 @@ void Executor::spread_overflow() {
 }
 
 at::Tensor Executor::clip_grad_norm(double max_norm, double norm_type) {
-  JointNorm norm(norm_type);
+  Tensors parameters;
   for (const StageTensor& used : parameters_.all()) {
     if (!used.is_buffer) {
-      norm.add(used.tensor,
-               used.is_first_user && topology_.replica == 0 ? used.tensor.grad() : at::Tensor());
+      parameters.push_back(used.tensor);
     }
   }
   // On the CPU, since stages may differ in their devices and dtypes.
-  at::Tensor total = norm.total(*topology_.world, JointNorm::Meeting::OnTheCpu);
-  clip_gradients(parameters_.gradients(), total, max_norm);
-  return total;
+  at::Tensor norm =
+      gradient_norm(*topology_.world, parameters, {.order = norm_type, .on_cpu = true});
+  clip_gradients(c10::fmap(parameters_.all(), [](const StageTensor& used) { return used.tensor; }),
+                 norm, max_norm);
+  return norm;
 }
 
 }  // namespace isograd

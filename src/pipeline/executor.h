@@ -2,31 +2,36 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "pipeline/schedule_runner.h"
-#include "sharding/partial_model.h"
+#include "pipeline/stage_description.h"
+#include "pipeline/stage_p2p.h"
+#include "pipeline/stage_parameters.h"
+#include "pipeline/stage_reducers.h"
+#include "pipeline/topology.h"
 
 namespace isograd {
 
 enum class PipelineCall : std::uint8_t { ForwardBackward, Evaluate, Forward };
 
-/// One rank of a pipeline, in either language. Its calls are collective over all ranks, and those
-/// of `Pipeline`. One thread at a time.
+/// One rank of a pipeline: what the C++ and the Python `Pipeline` are both made of. Its calls do
+/// what theirs do, and are collective over all ranks. One thread at a time.
+///
+/// In each call the ranks compare their arguments, bring tied weights up to date or compare them,
+/// run the schedule, sum any gradients, and agree on the loss or on a failure.
 class Executor {
  public:
-  /// `parameters` are the tensors of this rank's parts. `assigned` has the part of each layer, for
-  /// the ranks to compare.
+  /// Collective. `tensors` are those of this rank's virtual stages. `assigned` has the virtual
+  /// stage of each layer, which must be the same on all ranks.
   Executor(const PipelineTopology& topology, std::vector<StageTensor> tensors,
            const std::vector<int>& assigned, const PipelineOptions& options);
 
-  /// Its `world` is a communicator of the pipeline's own.
+  /// Its `world` is a duplicate of the user's group, which only this pipeline uses.
   [[nodiscard]] const PipelineTopology& topology() const { return topology_; }
-  /// Over the replicas of this stage.
-  [[nodiscard]] const std::shared_ptr<Communicator>& replicas() const { return replicas_; }
-  [[nodiscard]] const StageParameters& parameters() const { return parameters_; }
+  [[nodiscard]] const StageDescription& description() const { return parameters_.description(); }
 
   double forward_backward(const Workload& workload, double loss_scale);
   double evaluate(const Workload& workload);
@@ -35,23 +40,37 @@ class Executor {
 
  private:
   struct RowCounts {
+    /// In this replica's batch.
     std::int64_t rows = 0;
+    /// In the batches of all replicas.
     std::int64_t all_rows = 0;
   };
 
+  /// Throws a `UsageError` on all ranks if any rank's arguments are wrong or unlike the others'.
   RowCounts begin_call(PipelineCall call, const Workload& workload, double loss_scale);
-  /// Returns the sums over all ranks, and on all of them a failure if any has one.
+  void prepare_tied_weights();
+  /// The result has the loss and the count of all replicas. Throws a `StepAbortedError` on all
+  /// ranks if any stage has thrown.
   ScheduleResult run(PipelineCall call, const Workload& workload, const RowCounts& counts,
                      double loss_scale);
+  /// Fills all stages' gradients with NaN if any stage has one that is not finite. Each rank's loss
+  /// scaler sees only its own stage, but all must skip the same steps.
   void spread_overflow();
 
   const PipelineTopology topology_;
   const PipelineOptions options_;
   const c10::Device device_;
-  const std::shared_ptr<Communicator> replicas_;
-  StageParameters parameters_;
+  const StageParameters parameters_;
+  StageReducers reducers_;
   StageP2P p2p_;
-  std::optional<PartialModel> partial_;
+  std::int64_t tied_comparisons_ = 0;
 };
+
+/// The result keeps the executor alive, and with it the layouts of the stage's tensors. It is null
+/// if `executor` is.
+inline std::shared_ptr<const StageDescription> share_description(
+    const std::shared_ptr<Executor>& executor) {
+  return {executor, executor ? &executor->description() : nullptr};
+}
 
 }  // namespace isograd

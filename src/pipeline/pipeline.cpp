@@ -13,6 +13,7 @@
 #include "compat/tensor.h"
 #include "device/random.h"
 #include "pipeline/chain.h"
+#include "pipeline/executor.h"
 #include "pipeline/internals.h"
 
 namespace isograd {
@@ -151,8 +152,8 @@ struct Pipeline::State {
   std::shared_ptr<Executor> executor;
 };
 
-std::shared_ptr<Executor> PipelineInternals::executor(const Pipeline& pipeline) {
-  return pipeline.state_->executor;
+std::shared_ptr<const StageDescription> PipelineInternals::description(const Pipeline& pipeline) {
+  return share_description(pipeline.state_->executor);
 }
 
 Pipeline::Pipeline(const torch::nn::Sequential& model, LossFunction loss, const Group& group,
@@ -187,14 +188,13 @@ int Pipeline::replicas() const {
 }
 
 Group Pipeline::data_group() const {
-  return Internals::group(state_->executor->replicas());
+  return Internals::group(state_->executor->description().replicas);
 }
 
 torch::OrderedDict<std::string, at::Tensor> Pipeline::named_parameters() const {
-  const StageParameters& stage = state_->executor->parameters();
   torch::OrderedDict<std::string, at::Tensor> parameters;
-  for (const StageTensor& used : stage.all()) {
-    if (!used.is_buffer && stage.is_own(used)) {
+  for (const StageTensor& used : state_->executor->description().tensors) {
+    if (!used.is_buffer && used.is_own) {
       parameters.insert(used.names.front(), used.tensor);
     }
   }

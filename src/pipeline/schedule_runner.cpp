@@ -11,6 +11,7 @@
 #include "compat/autocast.h"
 #include "device/errors.h"
 #include "device/random.h"
+#include "device/tensors.h"
 #include "job/job.h"
 #include "trace/span.h"
 
@@ -182,7 +183,7 @@ void ScheduleRunner::differentiate(const Action& action, SavedForward& saved,
     }
   });
   if (!saved.random.empty()) {
-    for (const StageTensor& used : parameters_.all()) {
+    for (const StageTensor& used : tensors_) {
       if (used.is_buffer && used.virtual_stages.contains(action.virtual_stage) &&
           used.tensor.has_storage()) {
         buffers.emplace_back(used.tensor, contiguous_copy(used.tensor));
@@ -208,8 +209,9 @@ void ScheduleRunner::differentiate(const Action& action, SavedForward& saved,
                                                     : gradients[index]);
     }
   }
-  parameters_.before_backward(action.virtual_stage,
-                              action.microbatch == settings_.microbatches - 1);
+  if (action.microbatch == settings_.microbatches - 1) {
+    reducers_.before_last_backward(action.virtual_stage);
+  }
   if (!roots.empty()) {
     // The caller's autocast is for the forward passes.
     const AutocastOffGuard no_autocast;

@@ -11,8 +11,10 @@
 
 #include "comm/agreement.h"
 #include "pipeline/schedule.h"
+#include "pipeline/stage_description.h"
 #include "pipeline/stage_p2p.h"
-#include "pipeline/stage_parameters.h"
+#include "pipeline/stage_reducers.h"
+#include "pipeline/topology.h"
 
 namespace isograd {
 
@@ -51,11 +53,13 @@ struct ScheduleResult {
 /// and receives each message, so that all stages reach the end.
 class ScheduleRunner {
  public:
-  ScheduleRunner(const PipelineTopology& topology, StageP2P& p2p, StageParameters& parameters,
+  ScheduleRunner(const PipelineTopology& topology, StageP2P& p2p,
+                 const std::vector<StageTensor>& tensors, StageReducers& reducers,
                  const Workload& workload, const ScheduleSettings& settings)
       : topology_(topology),
         p2p_(p2p),
-        parameters_(parameters),
+        tensors_(tensors),
+        reducers_(reducers),
         workload_(workload),
         settings_(settings) {}
 
@@ -88,7 +92,8 @@ class ScheduleRunner {
 
   const PipelineTopology& topology_;
   StageP2P& p2p_;
-  StageParameters& parameters_;
+  const std::vector<StageTensor>& tensors_;
+  StageReducers& reducers_;
   const Workload& workload_;
   const ScheduleSettings settings_;
   /// By part and micro-batch.

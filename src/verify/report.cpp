@@ -1,11 +1,11 @@
 #include "verify/report.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
+#include <optional>
 
 #include "base/text.h"
 #include "comm/agreement.h"
@@ -34,28 +34,27 @@ std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot&
   const GroupInfo& info = comm.info();
   const auto count = std::ssize(snapshot.parameters());
   const at::Tensor errors = at::zeros({2, count}, at::kDouble);
-  // One more than the cause, or zero.
-  const at::Tensor own = at::zeros({2, count}, at::kByte);
-  const at::Tensor all = at::empty({info.size(), 2, count}, at::kByte);
   auto error = errors.accessor<double, 2>();
+  // For each parameter's gradient, and then for each weight: the cause, if it differs on this rank.
+  std::vector<std::optional<Difference::Cause>> own(2 * count);
   for (const auto& [key, finding] : findings) {
     const auto row = static_cast<int>(key.first);
     const auto column = static_cast<std::int64_t>(key.second);
     error[row][column] = finding.error;
-    own.accessor<std::uint8_t, 2>()[row][column] = static_cast<int>(finding.diagnosis.cause) + 1;
+    own[(row * count) + column] = finding.diagnosis.cause;
   }
 
   std::vector<Difference> differences;
   comm.run("verify", [&](const CallScope& scope) {
     scope.perform(Operation::all_reduce(errors, ReduceOp::Max));
-    scope.perform(Operation::all_gather(info, all, own));
-    const auto causes = all.accessor<std::uint8_t, 3>();
+    const auto causes = all_gather_values(scope, own);
     for (const Of of : {Of::Gradient, Of::Weight}) {
       const auto row = static_cast<int>(of);
       for (std::int64_t column = 0; column < count; ++column) {
         Difference difference{.name = snapshot.name(column), .of = of, .error = error[row][column]};
+        const std::int64_t index = (row * count) + column;
         for (int rank = 0; rank < info.size(); ++rank) {
-          if (causes[rank][row][column] != 0) {
+          if (causes[rank][index]) {
             difference.ranks.push_back(rank);
           }
         }
@@ -63,7 +62,7 @@ std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot&
           continue;
         }
         const int first_rank = difference.ranks.front();
-        difference.cause = static_cast<Difference::Cause>(causes[first_rank][row][column] - 1);
+        difference.cause = *causes[first_rank][index];
         const std::string explanation =
             first_rank == info.rank ? findings.at({of, column}).diagnosis.explanation : "";
         difference.message = message_of(difference, broadcast_text(scope, explanation, first_rank));

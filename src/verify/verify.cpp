@@ -13,10 +13,12 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "compat/storage.h"
 #include "device/random.h"
 #include "device/streams.h"
+#include "gradients/gradient_accessor.h"
+#include "gradients/param_layout.h"
 #include "gradients/replicas.h"
-#include "gradients/sharded_gradient.h"
 #include "sharding/sharded_param.h"
 #include "verify/measures.h"
 #include "verify/reference.h"
@@ -40,20 +42,20 @@ struct LocalValues {
   std::optional<std::int64_t> begin;
 };
 
+std::optional<std::int64_t> begin_of(const std::optional<FlatShards>& shards) {
+  return shards ? std::optional(shards->own().begin) : std::nullopt;
+}
+
 LocalValues gradient_of(const at::Tensor& parameter) {
-  ShardedGradient* sharded = ShardedGradient::of(parameter.grad());
-  return sharded != nullptr ? LocalValues{sharded->own(), sharded->begin()}
-                            : LocalValues{parameter.grad()};
+  const GradientAccessor gradient(parameter);
+  return {gradient.values(), begin_of(gradient.shards())};
 }
 
 LocalValues weight_of(const at::Tensor& parameter) {
   if (!parameter.is_floating_point() && !parameter.is_complex()) {
     return {};
   }
-  const ShardedParam* spec = ShardedParam::of(parameter);
-  return spec != nullptr
-             ? LocalValues{spec->own(), spec->spec().range(spec->comm()->info().rank).begin}
-             : LocalValues{parameter};
+  return {local_weights(parameter), begin_of(layout_of(parameter).weights)};
 }
 
 /// One distributed step beside its reference.
@@ -98,7 +100,7 @@ class StepComparison {
     seed_for(comm_.info().rank, snapshot_.device());
     const c10::AutoGradMode grad_mode(true);
     const auto is_sharded = [](const at::Tensor& parameter) {
-      return ShardedGradient::of(parameter.grad()) != nullptr;
+      return GradientAccessor(parameter).shards().has_value();
     };
     if (!distributed_->step() && std::ranges::any_of(snapshot_.parameters(), is_sharded)) {
       throw UsageError("verify's step has sharded the gradients. Have it return its optimizer.");

@@ -207,6 +207,34 @@ TEST(Pipeline, AnExceptionReachesAllRanksAndLosesNothing) {
   });
 }
 
+TEST(Pipeline, AnExceptionLeavesAnotherParallelModelAlone) {
+  run_ranks({4}, [](const Group& world) {
+    // By layer 0, backward has reached the reducers of the later layers on its stage.
+    bool throws = world.rank() == 0;
+    const auto probe = [&](int layer, bool backward) {
+      if (layer == 0 && backward && std::exchange(throws, false)) {
+        throw std::logic_error("planted");
+      }
+    };
+    nn::Linear other(nn::LinearOptions(1, 1).bias(false));
+    const DataParallel parallel(other, world);
+    // The ranks' gradients are 1 to 4, so each pass adds 2.5.
+    const auto train_other = [&] { other(at::full({1, 1}, world.rank() + 1.0)).sum().backward(); };
+    PipelineTwins twins(world, {.stages = 2, .balance = {3, 3}}, probe);
+
+    train_other();
+    EXPECT_THAT(error_of<StepAbortedError>([&] { twins.expect_call(0, {8, 8}); }),
+                HasSubstr("(rank 0) threw in the backward"));
+    ASSERT_TRUE(other->weight.grad().defined());
+    EXPECT_EQ(other->weight.grad().item<float>(), 2.5);
+    for (const int step : {1, 2}) {
+      twins.expect_call(step, {8, 8});
+      train_other();
+      EXPECT_EQ(other->weight.grad().item<float>(), 2.5 * (step + 1));
+    }
+  });
+}
+
 TEST(Pipeline, RecomputationKeepsRandomNumbersAndStatistics) {
   run_ranks({2}, [](const Group& world) {
     std::vector<std::vector<at::Tensor>> results;
