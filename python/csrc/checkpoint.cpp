@@ -22,7 +22,8 @@ bool is_extra_state(const std::string& name) {
   return name == "_extra_state" || name.ends_with("._extra_state");
 }
 
-/// The other ranks must hear of a value that this one cannot convert.
+/// Converts `object`. An error is kept in `training` and thrown later, when the other ranks can
+/// hear of it.
 c10::IValue value_for(TrainingState& training, py::handle object, const std::string& name) {
   try {
     return to_value(object, name);

@@ -9,16 +9,16 @@
 namespace isograd::python {
 namespace {
 
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 using Layers = std::vector<std::optional<LayerTensors>>;
 /// None stands for an undefined tensor.
-using Given = std::vector<std::optional<at::Tensor>>;
+using OptionalTensors = std::vector<std::optional<at::Tensor>>;
 
-Tensors taken(const Given& tensors) {
+Tensors to_tensors(const OptionalTensors& tensors) {
   return c10::fmap(tensors, [](const auto& tensor) { return tensor.value_or(at::Tensor()); });
 }
 
-LayerTensors make_layer(const Named& parameters, const Named& buffers,
+LayerTensors make_layer(const NamedTensors& parameters, const NamedTensors& buffers,
                         const std::optional<Tensors>& borrowed) {
   const auto tensor = [](const auto& item) { return item.second; };
   const auto name = [](const auto& item) { return item.first; };
@@ -29,12 +29,12 @@ LayerTensors make_layer(const Named& parameters, const Named& buffers,
 }
 
 /// `compute` and `loss` must outlive the result, which may be used without the GIL.
-Workload workload_of(const Given& inputs, const Given& targets, py::handle compute,
-                     py::handle loss) {
-  Workload workload{taken(inputs), taken(targets),
+Workload workload_of(const OptionalTensors& inputs, const OptionalTensors& targets,
+                     py::handle compute, py::handle loss) {
+  Workload workload{to_tensors(inputs), to_tensors(targets),
                     [compute](int virtual_stage, const Tensors& tensors) {
                       const py::gil_scoped_acquire gil;
-                      return taken(compute(virtual_stage, tensors).cast<Given>());
+                      return to_tensors(compute(virtual_stage, tensors).cast<OptionalTensors>());
                     }};
   if (!loss.is_none()) {
     workload.loss = [loss](const Tensors& outputs, const Tensors& expected) {
@@ -47,7 +47,8 @@ Workload workload_of(const Given& inputs, const Given& targets, py::handle compu
   return workload;
 }
 
-/// The choice that `value` names, for the argument `argument`.
+/// The entry of `choices` that the string `value` names. Otherwise throws a `UsageError` about
+/// `argument`.
 template <typename Choice>
 Choice choose(const char* argument, const py::object& value,
               std::initializer_list<std::pair<const char*, Choice>> choices) {
@@ -131,21 +132,21 @@ void bind_pipeline(py::module_& module) {
              });
            })
       .def("forward_backward",
-           [](Executor& self, const Given& inputs, const Given& targets, py::handle compute,
-              py::handle loss, double loss_scale) {
+           [](Executor& self, const OptionalTensors& inputs, const OptionalTensors& targets,
+              py::handle compute, py::handle loss, double loss_scale) {
              const Workload workload = workload_of(inputs, targets, compute, loss);
              const py::gil_scoped_release no_gil;
              return self.forward_backward(workload, loss_scale);
            })
       .def("evaluate",
-           [](Executor& self, const Given& inputs, const Given& targets, py::handle compute,
-              py::handle loss) {
+           [](Executor& self, const OptionalTensors& inputs, const OptionalTensors& targets,
+              py::handle compute, py::handle loss) {
              const Workload workload = workload_of(inputs, targets, compute, loss);
              const py::gil_scoped_release no_gil;
              return self.evaluate(workload);
            })
       .def("forward",
-           [](Executor& self, const Given& inputs, py::handle compute) {
+           [](Executor& self, const OptionalTensors& inputs, py::handle compute) {
              const Workload workload = workload_of(inputs, {}, compute, py::none());
              const py::gil_scoped_release no_gil;
              return self.forward(workload);

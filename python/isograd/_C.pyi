@@ -200,7 +200,7 @@ class Executor:
         /,
     ) -> None: ...
     def tensors(self) -> list[tuple[Tensor, list[str], bool, bool]]:
-        """Each with its names, whether it is a buffer, and whether this rank updates it."""
+        """Each tensor of the stage, its names, whether it is a buffer, and `is_own`."""
 
     def forward_backward(
         self, inputs: _Tensors, targets: _Tensors, compute: _Compute, loss: _Loss, scale: float, /

@@ -67,7 +67,7 @@ def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
 
 
 class _ModelState:
-    """A model's `state_dict` with its own tensors in it, named as without wrappers."""
+    """A model's `state_dict`, holding its real tensors and named as if it had no wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -109,7 +109,7 @@ def _takes_extra_state(module: nn.Module) -> bool:
 
 
 def _wrapped_name(module: nn.Module) -> str | None:
-    """The child that `module` only wraps."""
+    """If `module` is only a wrapper, the name of the child that it wraps."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
     names = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -140,7 +140,7 @@ def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
 
 
 def _comm(model: nn.Module | None, group: dist.ProcessGroup | None) -> _C.Communicator | None:
-    """None leaves the choice to the library, which knows its own wrappers and optimizers."""
+    """That of `group` or of torch's DDP. With None, C++ finds that of isograd's own classes."""
     if group is None and model is not None:
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):

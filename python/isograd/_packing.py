@@ -11,7 +11,7 @@ Tensors = list[torch.Tensor | None]
 
 
 class Tree:
-    """Any nest of containers, as its tensors and the rest."""
+    """Nested containers, split into a list of their tensors and everything else."""
 
     def __init__(self, value: Any) -> None:
         # torch's containers would turn a shape into a tuple.
@@ -31,7 +31,10 @@ class _Slot:
 
 
 def pack(value: Any) -> Tensors:
-    """One tensor travels as it is. Anything else also has a tensor of the rest, and a None."""
+    """A lone tensor is sent as it is, and any other value as its tensors and the pickled rest.
+
+    A final None keeps a value with no tensors from looking like a lone tensor.
+    """
     if isinstance(value, torch.Tensor):
         return [value]
     tree = Tree(value)

@@ -1,4 +1,4 @@
-"""Pipeline parallelism, as stages times replicas."""
+"""Pipeline parallelism, with data parallelism over the replicas of each stage."""
 
 import functools
 from collections import OrderedDict
@@ -65,7 +65,7 @@ class Pipeline(nn.Module):
         self.stage, self.stages = topology.stage, topology.stages
         self.replica, self.replicas = topology.replica, topology.replicas
         self._last_virtual_stage = topology.virtual_stages - 1
-        self._loss_fn = functools.partial(loss_fn)  # Not a child, even if it is a module.
+        self._loss_fn = functools.partial(loss_fn)  # So a module is not registered as a child.
 
         cuts = [split_at] if isinstance(split_at, str) else list(split_at or ())
         split = _splitting.split(model, topology, list(balance or ()), cuts)
@@ -98,8 +98,9 @@ class Pipeline(nn.Module):
     ) -> torch.Tensor:
         """Adds to `.grad` the gradient of the mean loss over all replicas, and returns that loss.
 
-        The gradient is multiplied by `loss_scale`. If any is not finite, all stages' are NaN.
-        If a stage raises, all ranks get a `StepAbortedError`, and the gradients are as they were.
+        The gradient is multiplied by `loss_scale`. If any is not finite, all stages' gradients
+        become NaN. If a stage raises, all ranks get a `StepAbortedError`, and the gradients are as
+        they were.
         """
         call = _CallAdapter(self, inputs, targets)
         return torch.tensor(self._executor.forward_backward(*call.arguments, float(loss_scale)))
@@ -122,7 +123,7 @@ class Pipeline(nn.Module):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """Those that this rank updates, named as in the unsplit model."""
+        """The parameters that this rank updates, named as in the unsplit model."""
         return self._named(prefix, remove_duplicate, buffers=False)
 
     def named_buffers(
@@ -143,7 +144,7 @@ class Pipeline(nn.Module):
         prefix: str = "",
         keep_vars: bool = False,
     ) -> dict[str, Any]:
-        """Local. This rank's entries of the unsplit model's."""
+        """Local. This rank's entries of the unsplit model's `state_dict`."""
         state: dict[str, Any] = OrderedDict()
         for component in self._components:
             if isinstance(component.owner, nn.Module):
@@ -188,7 +189,7 @@ class Pipeline(nn.Module):
         return _IncompatibleKeys(missing, [])
 
     def _layer_of(self, name: str) -> tuple[str, nn.Module | None]:
-        """This rank's layer that has an entry of the unsplit model's state, after its path."""
+        """The path and the module of this rank's layer that has the `state_dict` entry `name`."""
         for component in self._components:
             if isinstance(component.owner, nn.Module) and name.startswith(f"{component.path}."):
                 return component.path, component.owner
@@ -204,7 +205,7 @@ class Pipeline(nn.Module):
 
 
 class _CallAdapter:
-    """Gives the executor tensors, and the model the containers that they came in."""
+    """Converts between the executor's flat lists of tensors and the model's nested containers."""
 
     def __init__(self, pipeline: Pipeline, inputs: Any, targets: Any) -> None:
         self._pipeline = pipeline
@@ -236,7 +237,7 @@ class _CallAdapter:
 
 
 def _move(components: Iterable[_splitting.Component], device: torch.device) -> None:
-    """In place, where `Module.to` would give a shared buffer a copy for each of its modules."""
+    """Moves tensors in place, since `Module.to` would copy a tied buffer for each module."""
     for component in components:
         for tensor in component.own_tensors():
             tensor.data = tensor.data.to(device)

@@ -1,4 +1,4 @@
-"""Cuts a model into the parts of a pipeline, and builds those of one rank."""
+"""Cuts a model into the virtual stages of a pipeline, and builds those of one rank."""
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ Owner = nn.Module | torch.Tensor
 
 @dataclass
 class Component:
-    """A module or tensor of the model, under one of its names, with the part that uses it."""
+    """A module or tensor of the model, under one of its names, and the virtual stage using it."""
 
     path: str
     virtual_stage: int
@@ -45,7 +45,7 @@ class Component:
 @dataclass
 class SplitModel:
     components: list[Component]
-    #: For a traced model: the function of each part. The first takes the arguments of `forward`.
+    #: For a traced model: each virtual stage's graph. The first takes the arguments of `forward`.
     graphs: list[fx.GraphModule] = field(default_factory=list)
     #: The buffers that `state_dict` leaves out.
     transient: set[str] = field(default_factory=set)
@@ -54,13 +54,13 @@ class SplitModel:
 def split(
     model: Any, topology: _C.PipelineTopology, balance: Sequence[int], split_at: Sequence[str]
 ) -> SplitModel:
-    """Local."""
+    """Local. Gives each layer a virtual stage. Traces the model unless it is a chain of layers."""
     if balance and split_at:
         raise _C.UsageError("Give Pipeline either balance or split_at.")
     if split_at and len(split_at) != topology.virtual_stages - 1:
         raise _C.UsageError(
-            f"The pipeline has {topology.virtual_stages} parts, so split_at needs {topology.virtual_stages - 1} names, "
-            f"but has {len(split_at)}."
+            f"The pipeline has {topology.virtual_stages} parts, so split_at needs "
+            f"{topology.virtual_stages - 1} names, but has {len(split_at)}."
         )
     if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
         layers = list(model._modules.items())
@@ -77,7 +77,7 @@ def split(
 
 
 def build(components: Iterable[Component]) -> None:
-    """Runs their factories."""
+    """Runs the factories of these components, and notes which parameters they borrow."""
     waiting = [component for component in components if component.factory is not None]
     if not waiting:
         return
@@ -88,7 +88,8 @@ def build(components: Iterable[Component]) -> None:
         if not isinstance(component.owner, nn.Module):
             raise _C.UsageError(f"The factory of layer {component.path} gave {component.owner!r}.")
         component.borrowed = [each for each in component.owner.parameters() if id(each) in earlier]
-        # Under another split, a later factory that takes one of these would be on another rank.
+        # A later factory that reuses one of these counts as borrowing it, because another split
+        # could put that factory on another rank.
         earlier.update((id(each), each) for each in component.owner.parameters())
 
 
@@ -116,7 +117,7 @@ def _assign(
     balance: Sequence[int],
     at: Sequence[str],
 ) -> None:
-    """`layers` are in the order of their calls."""
+    """Sets the virtual stage of each of `layers`, which are in the order of their calls."""
     if at:
         starts = []
         for name in at:
@@ -135,7 +136,7 @@ def _assign(
 
 
 class _Tracer(fx.Tracer):
-    """Enters only the modules around the cuts, so that the others may run any Python."""
+    """Traces only into modules that contain a cut, so that the others may run any Python."""
 
     proxy_buffer_attributes = True
 
@@ -180,7 +181,7 @@ def _split_traced(
             owner = _attribute(traced, node.target)
             if isinstance(owner, Owner):
                 components.append(Component(node.target, virtual_stage, owner))
-    # The first part keeps what no part uses, so that a checkpoint has all of the model.
+    # The first virtual stage keeps the unused tensors, so that a checkpoint has the whole model.
     covered = tuple(f"{component.path}." for component in components)
     users = {
         id(each): component.virtual_stage
@@ -198,7 +199,7 @@ def _split_traced(
 
 
 def _graph_of(virtual_stage: int, virtual_stages: dict[fx.Node, int], count: int) -> fx.Graph:
-    """Takes and returns a tuple of the values that later parts need, except at the model's ends."""
+    """One virtual stage's graph. Its inputs and outputs are the values that cross its two cuts."""
 
     def live_into(later: int) -> list[fx.Node]:
         return [
@@ -213,7 +214,7 @@ def _graph_of(virtual_stage: int, virtual_stages: dict[fx.Node, int], count: int
     copies: dict[fx.Node, fx.Node] = {}
 
     def copy_of(node: fx.Node) -> fx.Node:
-        # Each part fetches the weights that it uses.
+        # Each virtual stage fetches the weights that it uses.
         if node not in copies:
             copies[node] = graph.node_copy(node, copy_of)
         return copies[node]

@@ -99,7 +99,7 @@ def verify(
 
 
 class _ModelUnderTest:
-    """As C++'s `ModelUnderTest`."""
+    """The Python side of `ModelUnderTest` in src/verify/verify.h."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ struct Dtype {
 /// Null for a type that checkpoints cannot hold.
 const Dtype* dtype_of(at::ScalarType type);
 
-/// A tensor of a checkpoint. Each owner's part has its range of the elements.
+/// A tensor of a checkpoint. `spec` says which rank's part file has which range of its elements.
 struct StoredTensor {
   const Dtype* dtype = nullptr;
   std::vector<std::int64_t> shape;
@@ -44,7 +44,7 @@ struct StoredTensor {
 /// By key, which is also the tensor's name in the parts.
 using Catalog = std::map<std::string, StoredTensor>;
 
-/// Gives `rank` all of `count` elements.
+/// The spec in which `rank` owns all `count` elements.
 ShardSpec whole_on(int rank, std::int64_t count);
 
 Json print_catalog(const Catalog& catalog);

@@ -15,7 +15,8 @@
 namespace isograd::checkpoint {
 namespace {
 
-/// Cuts the range into a few views of `tensor`, and passes each with its match in `flat`.
+/// Cuts the range into a few views of `tensor`, and passes each to `copy` with the corresponding
+/// view of `flat`.
 template <typename Copy>
 void for_each_box(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat,
                   const Copy& copy) {

@@ -13,8 +13,9 @@ namespace isograd::checkpoint {
 /// Throws a `UsageError` that names `place` unless a checkpoint can hold `tensor`.
 void check_storable(const at::Tensor& tensor, const std::string& place);
 
-/// `flat` is on the CPU, and its length is that of the range. `tensor` may have any strides and
-/// device. Both block, convert dtypes, and are unseen by autograd.
+/// These copy between `flat`, which is on the CPU, and as many elements of `tensor` from `begin`
+/// on. `tensor` may have any strides and device. Both block, convert dtypes, and are unseen by
+/// autograd.
 void copy_out(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat);
 void copy_in(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& flat);
 

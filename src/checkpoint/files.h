@@ -24,7 +24,8 @@ class File {
   void read(std::int64_t offset, std::span<char> bytes) const;
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t size) const;
   void write(std::int64_t offset, std::string_view bytes) const;
-  /// Returns when the contents would survive a loss of power. The name needs `sync_folder`.
+  /// Returns when the contents would survive a loss of power. The file's name is durable only after
+  /// `sync_folder`.
   void sync() const;
 
  private:

@@ -71,7 +71,8 @@ void remove_parts_except(const Path& folder, const std::string& id) {
   }
 }
 
-/// Other files may lie beside a checkpoint, but a folder that has only others is not meant for one.
+/// A folder may hold other files beside a checkpoint. One that holds only other files is probably a
+/// wrong path, and is refused.
 void check_replaceable(const Path& path) {
   const auto refuse = [&](const std::string& reason) {
     throw UsageError(text("Will not save to ", path, ": ", reason,
@@ -89,7 +90,7 @@ void check_replaceable(const Path& path) {
     return;
   }
   for (const Path& entry : contents) {
-    // The last is on every freshly formatted volume.
+    // Every freshly formatted volume has a lost+found.
     if (!is_parts_folder(entry) && entry.filename() != FolderLock::kFileName &&
         entry.filename() != "lost+found") {
       refuse(text("it holds ", entry.filename(), " and no checkpoint"));

@@ -36,12 +36,13 @@ class PendingSave {
   /// Removes the parts unless they were published.
   ~PendingSave();
 
-  /// For any rank: the folder in which another's draft of `path` expects its parts. Throws a
+  /// For any rank: the folder in which the pending save `id` of `path` expects its parts. Throws a
   /// `UsageError` if this host does not see it.
   static Path find(const Path& path, const std::string& id);
 
   [[nodiscard]] const std::string& id() const { return id_; }
-  /// All parts must be durable. Returns when the checkpoint is, and the last one is gone.
+  /// All parts must already be durable. Returns when the new checkpoint is durable too, and the
+  /// previous one has been removed.
   void publish(std::string_view manifest);
 
  private:

@@ -32,13 +32,13 @@ auto reading(const Path& file, const Action& action) {
   }
 }
 
-/// Of a manifest, and of a rank's state.
+/// The most bytes of JSON that a manifest, or a rank's state, may have.
 inline constexpr std::int64_t kLargestJson = std::int64_t{64} << 20;
 
 /// Refuses deep nesting, so that the result can be walked and copied recursively.
 Json parse_json(std::string_view source);
 
-/// These throw `Malformed`, which names `what`, for anything else.
+/// These throw `Malformed`, which names `what`, for JSON of another type or out of range.
 std::int64_t integer_in(const Json& json, std::string_view what, std::int64_t low,
                         std::int64_t high);
 const Json::array_t& array_in(const Json& json, std::string_view what);

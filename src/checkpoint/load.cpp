@@ -22,13 +22,15 @@
 namespace isograd::checkpoint {
 namespace {
 
-/// How a checkpoint differs from what is to receive it, as a clause.
+/// The checkpoint does not fit the model or the optimizer. The message is a clause, which `load`
+/// completes.
 class Incompatible : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// A tensor of the model, or this rank's range of it.
+/// Where a stored tensor goes: into `memory`, which is the model's `entry`, or this rank's range of
+/// it from the element `begin` on.
 struct LoadTarget {
   std::string key;
   at::Tensor entry;
@@ -46,7 +48,8 @@ struct OptimizerContents {
     for (Optimizer::Group& group : optimizer.groups()) {
       contents.settings.push_back(std::move(group.settings));
     }
-    // The one field that `set_states` overwrites in place.
+    // Master weights are copied, since they are the one field that `set_states` overwrites in
+    // place.
     for (Fields& state : contents.states) {
       if (const auto master = state.find(kMasterWeights); master != state.end()) {
         master->second = master->second.toTensor().to(at::kCPU, false, /*copy=*/true);
@@ -125,8 +128,9 @@ std::set<std::string> names_of_all_stages(const CheckpointRanks& ranks,
   return names;
 }
 
-/// Also asks `reader` for `values`. `elsewhere` has the names that the model has on other ranks,
-/// and is empty if this rank does not know them all.
+/// Matches the model's entries with the checkpoint's, and has `reader` fill `values` with the extra
+/// state. `elsewhere` has the names of the entries on other stages. It is `nullopt` on a rank that
+/// does not know them, which then ignores the saved names that it lacks.
 std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
                                   const std::optional<std::set<std::string>>& elsewhere,
                                   Reader& reader, Fields& values) {
@@ -165,7 +169,8 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
   return targets;
 }
 
-/// In the form that `Optimizer::set_states` takes.
+/// This rank's state for `parameter`, in the form that `Optimizer::set_states` takes. Its tensors
+/// are filled when `reader` runs.
 Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
                      const std::optional<ShardSpec>& spec, int rank, Reader& reader) {
   const bool in_ranges = spec && spec->owners() > 1;
@@ -181,7 +186,7 @@ Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
     }
     const ShardSpec::Range range =
         in_ranges ? spec->range(rank) : ShardSpec::Range{0, parameter.numel()};
-    // Fused kernels need the state in the parameter's layout.
+    // Fused kernels need the state to have the parameter's strides.
     at::Tensor tensor =
         in_ranges ? at::empty({range.size}, stored.dtype->type)
         : parameter.is_non_overlapping_and_dense()
@@ -199,7 +204,7 @@ Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
   return state;
 }
 
-/// The model must fit.
+/// Matches the optimizer with the saved one, and requests its state. Comes after `fit_model`.
 OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader& reader) {
   if (!reader.manifest().optimizer) {
     throw Incompatible("it was saved without an optimizer");
@@ -253,7 +258,8 @@ OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader&
   return contents;
 }
 
-/// An optimizer may refuse its state on some ranks only. The others then take theirs back.
+/// An optimizer may refuse its state on some ranks only. All ranks then go back to their former
+/// state.
 void restore_optimizer(const CheckpointRanks& ranks, Optimizer* optimizer,
                        OptimizerContents contents, const Path& folder) {
   std::optional<OptimizerContents> before;
@@ -327,7 +333,8 @@ Loaded load(const Path& path, const TrainingState& training) {
                             ". Give load what was given to save."));
     }
     loaded.extra = reader.value(manifest.extra);
-    // The weights are read twice, so that checking them first takes no memory.
+    // This pass only verifies the weights, so that a damaged file changes nothing. Reading them
+    // again later avoids keeping a second copy in memory.
     for (const LoadTarget& target : targets) {
       reader.request(target.key, {target.begin, target.memory.numel()}, nullptr);
     }

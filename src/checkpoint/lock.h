@@ -16,7 +16,7 @@ class FolderLock {
 
   /// Shared. Writes nothing, and so does nothing in a folder that lacks the file.
   static FolderLock to_read(const Path& folder, const Deadline& deadline);
-  /// Empty if the folder has been moved or removed meanwhile.
+  /// Exclusive. Empty if the folder has been moved or removed meanwhile.
   static std::optional<FolderLock> to_write(const Path& folder, const Deadline& deadline);
 
   FolderLock(FolderLock&&) noexcept = default;

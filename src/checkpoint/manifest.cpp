@@ -17,7 +17,7 @@ constexpr std::string_view kFormat = "isograd-checkpoint";
 constexpr std::string_view kManifestPrefix =
     R"({"format":"isograd-checkpoint","version":1,"checksum":")";
 
-/// Sets the digits of the checksum to zero, which is how it covers them.
+/// Returns the checksum's digits and replaces them with zeros, as they were when it was computed.
 std::string take_checksum(std::string& source) {
   std::string digits = source.substr(kManifestPrefix.size(), kChecksumDigits);
   source.replace(kManifestPrefix.size(), kChecksumDigits, kChecksumDigits, '0');

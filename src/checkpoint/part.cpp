@@ -11,7 +11,7 @@
 namespace isograd::checkpoint {
 namespace {
 
-/// A part of the format.
+/// Each block has a checksum. The format fixes this size.
 constexpr std::int64_t kBlockBytes = std::int64_t{1} << 20;
 
 SafetensorsHeader::TensorInfo info_for(const StoredTensor& stored, int rank) {
@@ -31,7 +31,7 @@ std::size_t checksum_digits(const SafetensorsHeader::TensorInfo& info) {
   return (info.bytes + kBlockBytes - 1) / kBlockBytes * kChecksumDigits;
 }
 
-/// Memory for one block at a time of a piece with `size` elements.
+/// Memory for one block at a time of a range with `size` elements.
 class Blocks {
  public:
   Blocks(const StoredTensor& stored, std::int64_t size)
@@ -51,7 +51,7 @@ class Blocks {
   at::Tensor buffer_;
 };
 
-/// Returns the checksums.
+/// Returns the checksums of the blocks, joined.
 std::string write_item(const File& file, std::int64_t offset, const WriteItem& item, int rank) {
   const ShardSpec::Range own = item.stored.spec.range(rank);
   const Blocks blocks(item.stored, own.size);

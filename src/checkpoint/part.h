@@ -16,13 +16,13 @@
 
 namespace isograd::checkpoint {
 
-/// What the manifest knows of a part.
+/// What the manifest records of a part: the file's size, and the checksum of its header.
 struct PartDigest {
   std::int64_t bytes = 0;
   std::string checksum;
 };
 
-/// What one rank has of a stored tensor.
+/// The elements of a stored tensor that one rank can write: all of them, or its shard.
 struct WriteItem {
   StoredTensor stored;
   at::Tensor tensor;
@@ -31,12 +31,12 @@ struct WriteItem {
 };
 using WriteItems = std::map<std::string, WriteItem>;
 
-/// Gives `rank` all of `tensor`. Throws a `UsageError`, naming `key`, if it cannot be stored.
+/// An item of which `rank` writes all. Throws a `UsageError`, naming `key`, if it cannot be stored.
 WriteItem whole_item(const at::Tensor& tensor, int rank, const std::string& key);
 /// Throws a `UsageError` if the key is taken.
 void add_item(WriteItems& items, const std::string& key, WriteItem item);
 
-/// Writes `rank`'s range of each piece to a new file, durably and one block at a time.
+/// Writes `rank`'s range of each item to a new file, durably and one block at a time.
 PartDigest write_part(const Path& path, int rank, const WriteItems& items);
 
 /// Takes consecutive elements, flat and on the CPU, with the index of the first in the stored

@@ -13,7 +13,8 @@
 
 namespace isograd::checkpoint {
 
-/// A checkpoint that no save replaces while this lives. All of its parts are there, in full length.
+/// An open checkpoint, which no save can replace while this lives. The constructor checks that
+/// every part exists and has the right size.
 struct LockedCheckpoint {
   LockedCheckpoint(const Path& folder, const Deadline& deadline);
 
@@ -23,7 +24,8 @@ struct LockedCheckpoint {
   Manifest manifest;
 };
 
-/// Collects wishes for ranges of stored tensors, and then serves them with one part open at a time.
+/// Collects requests for ranges of stored tensors, and then serves them with one part open at a
+/// time.
 class Reader {
  public:
   /// `manifest` must outlive this.
@@ -35,12 +37,12 @@ class Reader {
   void request(const std::string& key, ShardSpec::Range range, ElementSink sink);
   /// Has `target` filled with as many elements as it has, from `begin` on.
   void request(const std::string& key, std::int64_t begin, const at::Tensor& target);
-  /// A tensor on the CPU that will be filled.
+  /// A tensor on the CPU that `run` will fill.
   at::Tensor tensor(const std::string& key);
-  /// Decodes a value of the manifest, whose tensors will be filled.
+  /// Decodes a value of the manifest, whose tensors `run` will fill.
   c10::IValue value(const Json& encoded);
 
-  /// Serves the wishes made since the last call.
+  /// Serves the requests made since the last call.
   void run();
 
  private:
@@ -53,7 +55,8 @@ class Reader {
   const Path folder_;
   const Manifest& manifest_;
   std::vector<RangeRead> requests_;
-  /// A manifest that refers to one tensor many times must not take more memory than its parts.
+  /// The results of `tensor`, by key. A manifest that refers to one tensor many times must not take
+  /// more memory than its parts.
   std::map<std::string, at::Tensor> tensors_;
 };
 

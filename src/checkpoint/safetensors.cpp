@@ -20,8 +20,8 @@ constexpr std::int64_t kLengthBytes = 8;
 constexpr std::int64_t kLongestHeader = 100'000'000;
 constexpr const char* kMetadataKey = "__metadata__";
 
-SafetensorsHeader::TensorInfo parse_slot(const std::string& name, const Json& json,
-                                         std::int64_t data_bytes) {
+SafetensorsHeader::TensorInfo parse_tensor_info(const std::string& name, const Json& json,
+                                                std::int64_t data_bytes) {
   SafetensorsHeader::TensorInfo info{.tag = json.at("dtype").get<std::string>()};
   for (const Json& length : array_in(json.at("shape"), "the shape of " + name)) {
     info.shape.push_back(
@@ -52,7 +52,8 @@ void check_filled(const SafetensorsHeader& header, std::int64_t data_bytes) {
 
 void SafetensorsHeader::lay_out() {
   std::int64_t end = 0;
-  // A tensor's size is a multiple of its elements' size, so the roundest sizes go first.
+  // A tensor's size is a multiple of its elements' size, so all are aligned if the sizes that are
+  // divisible by the highest power of two go first.
   for (const std::int64_t alignment : {8, 4, 2, 1}) {
     for (auto& [name, info] : tensors) {
       if (std::int64_t{1} << std::countr_zero<std::uint64_t>(info.bytes | 8) == alignment) {
@@ -101,7 +102,7 @@ SafetensorsHeader SafetensorsHeader::parse(const File& file, std::string_view by
       if (name == kMetadataKey) {
         entry.get_to(header.metadata);
       } else {
-        header.tensors.emplace(name, parse_slot(name, entry, data_bytes));
+        header.tensors.emplace(name, parse_tensor_info(name, entry, data_bytes));
       }
     }
     check_filled(header, data_bytes);

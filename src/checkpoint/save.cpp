@@ -11,7 +11,8 @@
 namespace isograd::checkpoint {
 namespace {
 
-/// What a rank adds to rank 0's manifest. The first holder of a part of the model speaks for it.
+/// What a rank sends to rank 0 for the manifest, as JSON. Only a stage's first replica lists the
+/// stage's entries and the optimizer's groups.
 std::string print_report(const SavePlan& plan, bool is_first_replica) {
   const Manifest& own = plan.manifest();
   Json report{{"sample", plan.sample()},
@@ -48,7 +49,8 @@ void add_stage(Manifest& manifest, const Json& first, const Json& report) {
   }
 }
 
-/// Each part of the model has `replicas` holders.
+/// On rank 0: the manifest from its own `plan` and all ranks' reports, with a writer for every
+/// range. Each stage has `replicas` ranks. A model without a pipeline is one stage.
 Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int replicas) {
   const int ranks = static_cast<int>(texts.size());
   const std::vector<Json> reports =

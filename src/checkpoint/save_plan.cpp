@@ -19,10 +19,10 @@ namespace isograd::checkpoint {
 namespace {
 
 constexpr std::int64_t kSampleSize = 16;
-/// A smaller piece would cost a reader more than it saves the writers.
+/// A smaller range would cost a reader more than it saves the writers.
 constexpr std::int64_t kLeastRangeBytes = std::int64_t{1} << 20;
 
-/// `range` is `rank`'s part of a tensor with the shape of `parameter`.
+/// `range` is `rank`'s shard of a tensor with the shape of `parameter`.
 WriteItem range_item(const at::Tensor& range, const at::Tensor& parameter, const ShardSpec& spec,
                      int rank, const std::string& key) {
   check_storable(range, key);

@@ -17,16 +17,18 @@ class SavePlan {
   /// Local. Throws a `UsageError` for anything that a checkpoint cannot hold.
   SavePlan(const TrainingState& training, const c10::IValue& extra, int rank);
 
-  /// What this rank speaks for: the sharded states of which it is the first owner, and on the first
-  /// of its holders all else. It has no id and no parts.
+  /// This rank's contribution to the manifest: the sharded tensors and states whose first range it
+  /// owns, and on the first replica everything else too. It has no id and no parts.
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-  /// The keys of the tensors that any rank could write. Until they are dealt, the first holder owns
-  /// them.
+  /// The keys of the tensors that every replica has in full. The first replica is their writer
+  /// until `assign_writers` spreads them out.
   [[nodiscard]] const std::set<std::string>& replicated() const { return replicated_; }
-  /// A checksum of the first few elements of each replicated parameter.
+  /// A checksum of the first few elements of each replicated parameter, to notice replicas that
+  /// differ.
   [[nodiscard]] std::string sample() const;
 
-  /// What `agreed` asks of this rank. Throws a `UsageError` if this rank has other tensors.
+  /// What this rank must write, given the catalog that rank 0 has merged from all plans. Throws a
+  /// `UsageError` if the catalog does not match this rank's tensors.
   [[nodiscard]] WriteItems items_for(const Catalog& agreed) const;
 
  private:
@@ -46,7 +48,8 @@ class SavePlan {
   std::vector<at::Tensor> replicated_parameters_;
 };
 
-/// Has `replica_ranks` write about equally much of the tensors under `keys`, in few pieces.
+/// Divides the writing of the tensors under `keys` about evenly among `replica_ranks`, in few
+/// ranges.
 void assign_writers(Catalog& catalog, const std::set<std::string>& keys,
                     ReplicaRanks replica_ranks);
 

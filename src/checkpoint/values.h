@@ -12,7 +12,7 @@
 
 namespace isograd::checkpoint {
 
-/// "extra['step']" for "extra" and "step".
+/// A place is the path to a value, written as in Python: "extra['step']" for "extra" and "step".
 std::string place_in(const std::string& place, const std::string& name);
 
 /// Passes each tensor to `store` with its place, which is its key. Throws a `UsageError` that gives

@@ -41,7 +41,7 @@ std::vector<StageTensor> stage_tensors_of(const std::vector<std::optional<LayerT
       used.virtual_stages.insert(virtual_stage);
     }
   };
-  // A tensor's first name must be one that all ranks know.
+  // Layers from factories come last, so that a tied tensor's first name is one that all ranks know.
   for (const bool local : {false, true}) {
     const std::size_t known = found.size();
     for (std::size_t index = 0; index < layers.size(); ++index) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Splits a chain of layers, in either language.
+// What splitting a chain of layers needs to know about their tensors, for C++ and Python alike.
 
 #include <cstdint>
 #include <optional>
@@ -13,21 +13,23 @@
 
 namespace isograd {
 
-/// The tensors of a layer or any other piece of a model, with their names in the whole.
+/// The tensors of one layer, or of any other component of a model, named as in the unsplit model.
 struct LayerTensors {
   ModelLists<at::Tensor> tensors;
   ModelLists<std::string> names;
-  /// Whether a factory has made it, on this rank alone.
+  /// Whether a factory has made the layer, so that only the ranks of its stage know it.
   bool is_local = false;
-  /// Those of a local one's parameters that existed before it.
+  /// For such a layer: the parameters that existed before the factory ran, and so may be tied.
   std::vector<at::Tensor> borrowed;
 };
 
-/// What `PipelineTopology::assign` weighs. `layers` are empty where they have a factory.
+/// Each layer's cost for `PipelineTopology::assign`: one more than its number of weights. An entry
+/// of `layers` is empty if its factory has not run, and then all layers cost the same.
 std::vector<std::int64_t> weigh(const std::vector<std::optional<LayerTensors>>& layers);
 
-/// The tensors of this rank's parts, from all layers that it knows and the part of each. Throws a
-/// `UsageError` for a borrowed parameter whose other users no rank could find.
+/// The tensors that this rank's stage uses, given the layers that the rank knows and each layer's
+/// virtual stage. Throws a `UsageError` for a borrowed parameter that only layers from factories
+/// have, since the stages could not find out that they share it.
 std::vector<StageTensor> stage_tensors_of(const std::vector<std::optional<LayerTensors>>& layers,
                                           const std::vector<int>& virtual_stages,
                                           const PipelineTopology& topology);

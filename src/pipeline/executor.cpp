@@ -28,7 +28,8 @@ int microbatches_of(const PipelineOptions& options, const PipelineTopology& topo
   return options.microbatches.value_or(kMicrobatchesPerStage * topology.stages);
 }
 
-/// Collective. With a communicator of its own.
+/// Collective. Checks that all ranks have the same options, and returns `topology` with a duplicate
+/// of its communicator.
 PipelineTopology agreed(PipelineTopology topology, const std::vector<int>& assigned,
                         const PipelineOptions& options) {
   topology.world = topology.world->duplicate();
@@ -62,7 +63,8 @@ c10::Device device_of(const std::vector<StageTensor>& tensors, const PipelineOpt
   return device;
 }
 
-/// The length along dimension 0 that the batch's tensors share, or what is wrong with them.
+/// The length along dimension 0 that the batch's tensors share, and a message that is empty unless
+/// they have no such length.
 std::pair<std::int64_t, std::string> count_rows(const Workload& workload) {
   std::optional<std::int64_t> rows;
   for (const Tensors* tensors : {&workload.inputs, &workload.targets}) {
@@ -199,7 +201,9 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
                             .device = device_};
   auto* schedule = forward_only;
   if (call == PipelineCall::ForwardBackward) {
-    // Counts that the loss reports are known only at the end, so the rows stand in for them.
+    // The mean is over the items that the loss counts, whose total is known only after the
+    // schedule. So backward divides by the rows, and `forward_backward` corrects the gradients
+    // afterwards.
     settings.weight = loss_scale / static_cast<double>(std::max<std::int64_t>(counts.all_rows, 1));
     schedule = options_.schedule == Schedule::GPipe ? gpipe : one_forward_one_backward;
   }
@@ -238,9 +242,9 @@ Tensors Executor::forward(const Workload& workload) {
   Tensors joined = result.outputs.empty() ? Tensors() : result.outputs.front();
   for (std::size_t index = 0; index < joined.size(); ++index) {
     if (joined[index].defined()) {
-      const Tensors pieces =
+      const Tensors per_microbatch =
           c10::fmap(result.outputs, [&](const Tensors& each) { return each.at(index); });
-      joined[index] = joined[index].dim() > 0 ? at::cat(pieces) : at::stack(pieces);
+      joined[index] = joined[index].dim() > 0 ? at::cat(per_microbatch) : at::stack(per_microbatch);
     }
   }
   return joined;

@@ -63,7 +63,8 @@ LayerTensors tensors_of(const AnyModule& layer, const std::string& name) {
           {c10::fmap(parameters.keys(), prefixed), c10::fmap(buffers.keys(), prefixed)}};
 }
 
-/// Parameters that outlive a module which has been made and dropped were not made for it.
+/// The parameters that the layer's factory takes from elsewhere. To find them, this builds the
+/// layer once and drops it: only borrowed parameters survive that.
 std::vector<at::Tensor> borrowed_by(const Pipeline::Layer& layer) {
   const std::vector<at::Tensor> state = random_state(c10::kCPU);
   std::vector<WeakTensor> seen;
@@ -122,7 +123,8 @@ struct Pipeline::State {
     executor = std::make_shared<Executor>(topology, std::move(own), assigned, options);
   }
 
-  /// Between parts, a last tensor says whether the others are a vector: it is undefined if not.
+  /// Runs one virtual stage. A message between two of them has one extra tensor at its end, which
+  /// is defined if the layer returned a vector, so that the next layer gets the same type.
   Tensors compute(int virtual_stage, Tensors inputs) {
     bool as_vector = inputs.size() != 1;
     if (virtual_stage > 0) {

@@ -7,8 +7,9 @@
 namespace isograd {
 namespace {
 
-/// Micro-batches go through each chunk in rounds of one per stage. Those that would fill the last
-/// round are planned and then dropped, which takes waits away and adds none.
+/// Runs `lead` forwards, and then a forward and a backward in turn. Micro-batches go through each
+/// chunk in rounds of `stages`. An incomplete last round is planned as if it were full, and the
+/// missing micro-batches are left out. That cannot cause a deadlock, since it only removes waits.
 std::vector<Action> alternate(ScheduleShape shape, int stage, int lead) {
   const int stages = shape.stages;
   const int total = (shape.microbatches + stages - 1) / stages * stages * shape.chunks;
@@ -53,7 +54,8 @@ std::vector<Action> one_forward_one_backward(ScheduleShape shape, int stage) {
 
 std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int virtual_stages) {
   const int layers = static_cast<int>(weights.size());
-  // Each run takes what fits, but leaves a layer for each later one. Empty if some are left over.
+  // Each virtual stage takes layers up to `limit`, but leaves one for each later virtual stage. The
+  // result is empty if layers are left over.
   const auto fill = [&](std::int64_t limit) {
     std::vector<int> lengths;
     int next = 0;

@@ -6,7 +6,7 @@
 //   stage 1      F0 F1    B0 F2 B1 F3 B2    B3
 //   stage 2         F0 B0 F1 B1 F2 B2 F3 B3
 //
-// The model is a chain of parts, of which part `p` runs on stage `p % stages`.
+// The model is a chain of virtual stages, of which number `v` runs on stage `v % stages`.
 
 #include <cstdint>
 #include <span>
@@ -25,20 +25,20 @@ struct Action {
 
 struct ScheduleShape {
   int stages = 1;
-  /// Parts per stage.
+  /// Virtual stages per stage.
   int chunks = 1;
   int microbatches = 0;
 };
 
-/// One stage's actions. Each part takes the micro-batches in order, in both directions. The stages
-/// cannot deadlock if a send never waits.
+/// One stage's actions. Each virtual stage takes the micro-batches in order, in both directions.
+/// The stages cannot deadlock if a send never waits.
 std::vector<Action> forward_only(ScheduleShape shape, int stage);
 std::vector<Action> gpipe(ScheduleShape shape, int stage);
 /// With several chunks, this is the interleaved schedule.
 std::vector<Action> one_forward_one_backward(ScheduleShape shape, int stage);
 
-/// The numbers of layers in `virtual_stages` consecutive runs, none empty, such that the heaviest
-/// is as light as it can be. Needs as many layers as parts.
+/// The number of layers in each virtual stage, at least one, such that the heaviest virtual stage
+/// is as light as it can be. Needs at least as many layers as virtual stages.
 std::vector<int> balance_by_weight(std::span<const std::int64_t> weights, int virtual_stages);
 
 }  // namespace isograd

@@ -18,7 +18,7 @@
 namespace isograd {
 namespace {
 
-/// Of the messages to `virtual_stage`.
+/// The tag of the activations, or of the gradients, that are sent to `virtual_stage`.
 int tag_of(ActionType type, int virtual_stage) {
   return (2 * virtual_stage) + (type == ActionType::Forward ? 0 : 1);
 }
@@ -73,7 +73,8 @@ Tensors ScheduleRunner::microbatch_of(const Tensors& batch, int microbatch) cons
   for (const at::Tensor& tensor : batch) {
     at::Tensor slice =
         tensor.defined() && tensor.dim() > 0 ? tensor.narrow(0, first, size) : tensor;
-    // A version counter of its own, or an in-place change to one micro-batch would spoil all.
+    // Views share a version counter, so an in-place change to one micro-batch would invalidate what
+    // autograd has saved of the others. An alias has its own counter.
     if (slice.defined() && !slice.requires_grad() && slice.has_storage()) {
       slice = alias_of(slice);
     }
@@ -87,7 +88,8 @@ std::pair<double, double> ScheduleRunner::compute(const Action& action, SavedFor
                                                   bool keep_inputs) {
   Tensors inputs = saved.inputs;
   for (at::Tensor& input : inputs) {
-    // The part may change its input in place, which autograd forbids for a leaf and its views.
+    // A layer may change its input in place, which autograd forbids for a leaf and its views.
+    // `_unsafe_view` avoids a copy, and autograd does not count its result as a view.
     if (input.defined() && keep_inputs) {
       input = input.clone();
     } else if (input.defined() && input.requires_grad() && action.virtual_stage > 0) {
@@ -175,7 +177,7 @@ void ScheduleRunner::backward(const Action& action) {
 
 void ScheduleRunner::differentiate(const Action& action, SavedForward& saved,
                                    const Tensors& gradients) {
-  // The second forward must leave no trace, such as in BatchNorm's statistics.
+  // Recomputation must not update buffers, such as BatchNorm's statistics, a second time.
   std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
   const auto restore_buffers = c10::make_scope_exit([&] {
     for (const auto& [buffer, values] : buffers) {

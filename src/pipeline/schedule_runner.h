@@ -24,16 +24,16 @@ using Tensors = std::vector<at::Tensor>;
 struct Workload {
   Tensors inputs;
   Tensors targets;
-  /// Runs one of this rank's parts. The first gets a micro-batch of `inputs`.
+  /// Runs one of this rank's virtual stages. Virtual stage 0 gets a micro-batch of `inputs`.
   std::function<Tensors(int virtual_stage, const Tensors&)> compute;
-  /// Null for a call that wants the last part's outputs.
+  /// Null for a call that wants the model's outputs.
   std::function<Loss(const Tensors& outputs, const Tensors& targets)> loss;
 };
 
 struct ScheduleSettings {
   std::int64_t rows = 0;
   int microbatches = 0;
-  /// What the gradient of a summed loss is multiplied by. Empty for no backward.
+  /// What the gradient of a summed loss is multiplied by. Empty if the call has no backward.
   std::optional<double> weight;
   LossReduction reduction = LossReduction::Mean;
   bool recompute = false;
@@ -41,16 +41,17 @@ struct ScheduleSettings {
 };
 
 struct ScheduleResult {
-  /// These are for the last stage. The loss is summed over `count` items.
+  /// Only the last stage computes these three. The loss is summed over `count` items.
   double loss = 0;
   double count = 0;
   std::vector<Tensors> outputs;
-  /// Says what has been thrown, and where.
+  /// Set if this rank has thrown.
   std::optional<LocalFailure> failure;
 };
 
-/// One rank's way through its actions. After an exception it computes nothing more, but still sends
-/// and receives each message, so that all stages reach the end.
+/// Runs one rank's actions for one call. After an exception, here or on a neighbouring stage, it
+/// computes nothing more. It still sends and receives each message, so that all stages reach the
+/// end.
 class ScheduleRunner {
  public:
   ScheduleRunner(const PipelineTopology& topology, StageP2P& p2p,
@@ -68,9 +69,9 @@ class ScheduleRunner {
  private:
   /// What a forward leaves for its backward.
   struct SavedForward {
-    /// Those that came from the part before are leaves.
+    /// They are leaves if they came from the previous virtual stage.
     Tensors inputs;
-    /// For the last part, the loss alone. Empty if they are to be computed again.
+    /// The last virtual stage keeps only the loss. Empty if backward will recompute them.
     Tensors outputs;
     double loss_weight = 0;
     /// The random generators' states before the forward.
@@ -79,7 +80,9 @@ class ScheduleRunner {
 
   void forward(const Action& action, bool backward_is_next);
   void backward(const Action& action);
-  /// Returns what the loss is multiplied by to give a sum, and its count.
+  /// Runs the virtual stage, and after the last one the loss function. Then returns the factor that
+  /// turns the loss into a sum over its items, and the number of items. With `keep_inputs`, an
+  /// in-place operator cannot change `saved.inputs`.
   std::pair<double, double> compute(const Action& action, SavedForward& saved, bool keep_inputs);
   void differentiate(const Action& action, SavedForward& saved, const Tensors& gradients);
   [[nodiscard]] Tensors microbatch_of(const Tensors& batch, int microbatch) const;
@@ -96,9 +99,10 @@ class ScheduleRunner {
   StageReducers& reducers_;
   const Workload& workload_;
   const ScheduleSettings settings_;
-  /// By part and micro-batch.
+  /// By virtual stage and micro-batch.
   std::map<std::pair<int, int>, SavedForward> saved_;
-  /// Each with its factor. They are read at the end, so that the host waits for the device once.
+  /// Each micro-batch's loss, with the factor from `compute`. They are read only at the end, so
+  /// that the host waits for the device once.
   std::vector<std::pair<at::Tensor, double>> losses_;
   bool stopped_ = false;
   ScheduleResult result_;

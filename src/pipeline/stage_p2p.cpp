@@ -1,5 +1,6 @@
-// A message starts with words that describe it: their own number, then for each tensor its dtype
-// (or -1 if it is undefined), flags, number of dimensions and sizes.
+// A message is a description in 64-bit words, followed by the tensors. The description has its own
+// length (or -1 for `nullopt`), and then for each tensor its dtype (or -1 if it is undefined),
+// flags, number of dimensions and sizes.
 
 #include "pipeline/stage_p2p.h"
 
@@ -14,7 +15,8 @@ namespace {
 
 using Direction = Transfer::Direction;
 
-/// The first transfer has this many words, and a second one any others.
+/// The receiver must know a transfer's size, so the first always has this many words. A longer
+/// description takes a second transfer.
 constexpr std::int64_t kFirstWords = 32;
 constexpr std::int64_t kMissing = -1;
 constexpr std::int64_t kOnDevice = 1;

@@ -12,11 +12,11 @@
 
 namespace isograd {
 
-/// Tensors of any sizes and dtypes, some perhaps undefined. Empty in place of what a stage could
-/// not compute.
+/// Activations or their gradients, of any sizes and dtypes. Some may be undefined. A stage that has
+/// stopped after a failure sends `nullopt`.
 using StageMessage = std::optional<std::vector<at::Tensor>>;
 
-/// Carries messages between stages. Those with one tag arrive in order.
+/// Carries messages between stages. Messages with the same tag arrive in order.
 class StageP2P {
  public:
   /// A tensor that was not on the sender's CPU arrives on `device`.
@@ -29,7 +29,7 @@ class StageP2P {
   void send(const StageMessage& message, int to, int tag);
   /// Each tensor is a new leaf, which requires a gradient if the one that was sent does.
   StageMessage receive(int from, int tag);
-  /// Blocks until all that was sent has left.
+  /// Blocks until every send has completed.
   void flush();
 
  private:
@@ -38,7 +38,8 @@ class StageP2P {
   const std::shared_ptr<Communicator> comm_;
   const c10::Device device_;
   std::deque<CompletionPtr> sends_;
-  /// By tag, what this rank has sent to itself. Parts may be neighbours on one stage.
+  /// By tag, the messages that this rank has sent to itself, as an interleaved pipeline of one
+  /// stage does.
   std::map<int, std::deque<StageMessage>> own_;
 };
 

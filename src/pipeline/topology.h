@@ -11,8 +11,9 @@
 
 namespace isograd {
 
-/// Which rank runs which parts of a model. The replicas of a stage are neighbours, because they
-/// exchange the most.
+/// Which rank runs what. The model is cut into `stages * chunks` virtual stages, which go to the
+/// stages in turn. The replicas of a stage have consecutive ranks, because they exchange the most
+/// data.
 struct PipelineTopology {
   /// Local. Throws a `UsageError` for options that are wrong or do not fit the ranks.
   PipelineTopology(std::shared_ptr<Communicator> comm, const PipelineOptions& options);
@@ -24,7 +25,8 @@ struct PipelineTopology {
     return (stage_of(virtual_stage) * replicas) + replica;
   }
 
-  /// The part of each layer: by `balance` if it is not empty, and otherwise by `weights`.
+  /// The virtual stage of each layer. `balance` has the number of layers in each virtual stage. If
+  /// it is empty, the layers are divided so that their `weights` add up about evenly.
   [[nodiscard]] std::vector<int> assign(std::span<const std::int64_t> weights,
                                         std::vector<int> balance) const;
 

@@ -17,7 +17,8 @@ namespace {
 using Cause = Difference::Cause;
 using Verdict = std::optional<Diagnosis>;
 
-/// Each function tries one fault.
+/// Each public function computes the gradient that one common fault would give, and returns a
+/// diagnosis if the wrong gradient matches it.
 class FaultMatcher {
  public:
   explicit FaultMatcher(const Evidence& evidence)
@@ -112,14 +113,16 @@ class FaultMatcher {
   }
 
  private:
-  /// It must be within rounding, and leave much less to explain than there was.
+  /// Whether the wrong gradient is within rounding of `guess`, and much closer to it than to the
+  /// right one.
   [[nodiscard]] bool fits(const at::Tensor& guess) const {
     const double rest = norm_of(facts_.actual - guess);
     return rest <= 2 * facts_.tolerance * norm_of(guess) &&
            rest <= norm_of(facts_.actual - facts_.expected) / 4;
   }
 
-  /// The sum of `rows` that is closest to the gradient. Undefined if any gradient is such a sum.
+  /// The coefficients of the combination of `rows` that is closest to the wrong gradient. Undefined
+  /// if there are so many rows that every gradient would match.
   [[nodiscard]] at::Tensor factors_of(const at::Tensor& rows) const {
     return rows.defined() && rows.size(0) < rows.size(1)
                ? facts_.actual.matmul(at::linalg_pinv(rows))
@@ -142,7 +145,7 @@ class FaultMatcher {
 
 Diagnosis diagnose(const Evidence& evidence) {
   const FaultMatcher matcher(evidence);
-  // From the guesses with the least freedom on.
+  // Faults with fewer free parameters come first, since the others match more easily by chance.
   for (const auto guess :
        {&FaultMatcher::one_share_alone, &FaultMatcher::summed, &FaultMatcher::counts_ignored,
         &FaultMatcher::share_missing, &FaultMatcher::use_missing, &FaultMatcher::scaled,

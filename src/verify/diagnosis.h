@@ -14,7 +14,7 @@ struct Evidence {
   at::Tensor expected;
   /// A row for each replica: its gradient alone.
   at::Tensor replicas;
-  /// Each replica's part in `expected`. They add up to 1.
+  /// Each replica's share of `expected`. They add up to 1.
   std::vector<double> weights;
   /// A row for each place where the model uses the parameter, which add up to `expected`.
   /// Undefined unless there are several.

@@ -22,10 +22,12 @@
 namespace isograd::verification {
 namespace {
 
-/// So that the evidence on 1,024 replicas is no larger than a large parameter.
+/// Elements per gradient in the evidence. With 1,024 replicas that is still no more than a large
+/// parameter.
 constexpr std::int64_t kSampleSize = 4096;
 constexpr std::int64_t kSketchSize = 64;
-/// More are the steps of a recurrent model, not stages.
+/// A parameter with more uses is in a recurrent model, not tied across stages, so they are not
+/// sampled.
 constexpr std::size_t kMostUses = 64;
 
 /// The elements where the error or the gradient is largest.
@@ -66,7 +68,7 @@ at::ScalarType coarsest_under(const at::Tensor& loss) {
 }
 
 void backward(const Loss& loss) {
-  // The mean of no items is NaN, and has no part in the whole.
+  // The mean of no items is NaN, and adds nothing to the mean over all replicas.
   if (loss.value.requires_grad() && loss.count != 0) {
     const AutocastOffGuard no_autocast;
     loss.value.backward();

@@ -17,7 +17,7 @@ namespace isograd::verification {
 void seed_for(int replica, c10::Device device);
 
 /// The step as one process takes it: each replica's batch in turn. Local. Parameters go by their
-/// place in the census, and tensors are as `values_of` gives them.
+/// index in the `ParameterSnapshot`, and tensors are flat, as `values_of` gives them.
 class ReferenceRun {
  public:
   struct Gradient {
@@ -37,14 +37,15 @@ class ReferenceRun {
   }
   /// The root mean square of all gradients' elements.
   [[nodiscard]] double typical() const { return typical_; }
-  /// The least precise that any loss was computed in.
+  /// The least precise dtype in the computation of any loss.
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
   /// A few elements of each gradient, in float64.
   [[nodiscard]] at::Tensor sketch() const;
   /// Whether the losses drew random numbers.
   [[nodiscard]] bool is_random() const { return is_random_; }
 
-  /// Runs the batches again, for what can be known here about these parameters' wrong gradients.
+  /// Runs the batches again, and splits the right gradient of each parameter in `wrong` by replica
+  /// and by use, so that `diagnose` can explain the wrong one.
   std::map<std::size_t, Evidence> examine(const std::map<std::size_t, at::Tensor>& wrong);
   /// The weights after an update by `gradients`, some of which may be undefined. It is made in at
   /// least 32 bits, as a sharded optimizer's is.
@@ -52,13 +53,15 @@ class ReferenceRun {
 
  private:
   void add_gradients(double weight);
-  /// From the first buffers, with the replica's random numbers, and with no gradients.
+  /// Computes a replica's loss, after resetting the buffers, the random generators and the
+  /// gradients.
   Loss forward(int replica);
 
   ModelUnderTest& tested_;
   const ParameterSnapshot snapshot_;
-  /// Copies of the first values.
+  /// Copies of the buffers' initial values.
   std::vector<at::Tensor> buffers_;
+  /// Each replica's share of the mean gradient.
   std::vector<double> weights_;
   std::vector<Gradient> gradients_;
   double typical_ = 0;

@@ -18,14 +18,14 @@ struct Finding {
   Diagnosis diagnosis;
 };
 
-/// By the parameter's place in the census.
+/// By the parameter's index in the `ParameterSnapshot`.
 using Findings = std::map<std::pair<Difference::Of, std::size_t>, Finding>;
 
 /// Collective. Merges the ranks' findings.
 std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot& snapshot,
                               Communicator& comm);
 
-/// Of a verification that is complete apart from this.
+/// The text for `result.summary`, from the other fields of `result`.
 std::string summary_of(const Verification& result, int replicas);
 
 }  // namespace isograd::verification

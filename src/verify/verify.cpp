@@ -38,7 +38,7 @@ enum class Dropout : std::uint8_t { On, ZeroRates, Evaluation };
 /// What a rank has of a gradient or a weight.
 struct LocalValues {
   at::Tensor tensor;
-  /// Of a sharded one: where this rank's elements begin.
+  /// Set if it is sharded: the index of this rank's first element.
   std::optional<std::int64_t> begin;
 };
 
@@ -58,7 +58,7 @@ LocalValues weight_of(const at::Tensor& parameter) {
   return {local_weights(parameter), begin_of(layout_of(parameter).weights)};
 }
 
-/// One distributed step beside its reference.
+/// Takes one distributed step, and compares its gradients and weights with a `ReferenceRun`.
 class StepComparison {
  public:
   /// Collective. Gives two models the same values, and computes the reference.
@@ -125,7 +125,7 @@ class StepComparison {
   }
 
   void make_models(Dropout dropout) {
-    // For the random values that are neither parameters nor buffers.
+    // The same seed gives both models the same random values outside their parameters and buffers.
     for (std::unique_ptr<ModelUnderTest>* tested : {&single_process_, &distributed_}) {
       seed_for(-1, c10::kCPU);
       *tested = arguments_.make();
@@ -174,7 +174,8 @@ class StepComparison {
     before_ = c10::fmap(snapshot_.parameters(), values_of);
   }
 
-  /// Otherwise each rank could pass against a reference of its own.
+  /// Collective. Checks that all ranks have computed the same reference. If the loss chose its
+  /// batch by rank, each rank could otherwise pass against a reference of its own.
   void compare_references() {
     const at::Tensor own = reference_->sketch();
     const at::Tensor first = own.clone();
@@ -190,7 +191,7 @@ class StepComparison {
     });
   }
 
-  /// Collective. The values of each parameter's piece, whole even if it is sharded.
+  /// Collective. Each parameter's gradient or weight, as `values_of` gives it. Shards are gathered.
   std::vector<at::Tensor> collect(LocalValues (*local_values_of)(const at::Tensor&)) {
     std::vector<LocalValues> local;
     all_or_none(comm_, "read its gradients",
@@ -223,7 +224,7 @@ class StepComparison {
     return all;
   }
 
-  /// Collective, over a number for each parameter.
+  /// Collective. All-reduces one number for each parameter.
   template <typename NumberOf>
   std::vector<std::int64_t> reduce(NumberOf number_of, ReduceOp op) {
     std::vector<std::int64_t> numbers(size());
@@ -236,8 +237,9 @@ class StepComparison {
     return numbers;
   }
 
-  /// Returns the gradients for the reference's update. Those that are right are the step's own,
-  /// because Adam turns the rounding of a small gradient into a whole step.
+  /// Returns the gradients for the reference's update. Where the distributed gradient is right,
+  /// that one is used, because Adam would turn a rounding difference in a tiny gradient into a
+  /// full-sized update.
   std::vector<at::Tensor> compare_gradients(const std::vector<at::Tensor>& actual) {
     const auto over_ranks_with_gradient = [&](auto number_of, std::int64_t otherwise, ReduceOp op) {
       return reduce(
@@ -351,7 +353,7 @@ class StepComparison {
   const bool has_stages_;
   std::unique_ptr<ModelUnderTest> single_process_;
   std::unique_ptr<ModelUnderTest> distributed_;
-  /// Of the subject, from before its step.
+  /// The distributed model's parameters, and their values before its step.
   ParameterSnapshot snapshot_;
   std::vector<at::Tensor> before_;
   std::vector<at::Tensor> device_state_;
@@ -405,7 +407,8 @@ Verification verify(const VerifyArguments& arguments, Communicator& comm) {
     result.without_dropout = dropout != Dropout::On;
     may_be_noise =
         comparison.is_random() && std::ranges::any_of(result.differences, could_be_noise);
-    // Evaluation mode leaves out the parameters that only training uses.
+    // Evaluation mode skips the parameters that only training uses, so their earlier differences
+    // stay.
     std::erase_if(earlier, [&](const Difference& each) {
       return each.of == Of::Weight || could_be_noise(each) || comparison.uses(each.name);
     });

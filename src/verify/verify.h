@@ -24,15 +24,16 @@ class ModelUnderTest {
   /// Puts all but the batch norms and recurrent layers in evaluation mode.
   virtual void stop_training() = 0;
   virtual Loss loss(int replica) = 0;
-  /// Collective. The distributed forward and backward. Returns whether it gave an optimizer.
+  /// Collective. The distributed forward and backward. Returns whether the step returned an
+  /// optimizer.
   virtual bool step() = 0;
-  /// Steps the optimizer that `step` gave, or else a new one over `parameters`.
+  /// Steps the optimizer that the step returned, or else a new one over `parameters`.
   virtual void update(const std::vector<at::Tensor>& parameters) = 0;
 };
 
 struct VerifyArguments {
   std::function<std::unique_ptr<ModelUnderTest>()> make;
-  /// Otherwise a replica must be one rank.
+  /// Whether the user gave a step function. Without one, a replica must be one rank.
   bool has_own_step = false;
   std::optional<int> replicas;
   std::optional<double> tolerance;
@@ -41,7 +42,7 @@ struct VerifyArguments {
 /// As `isograd::verify`.
 Verification verify(const VerifyArguments& arguments, Communicator& comm);
 
-/// For a step that has given an optimizer when there is none to compare it with.
+/// For a step that returned an optimizer, although the user gave no factory for the reference's.
 [[noreturn]] void refuse_lone_optimizer();
 /// For a step that has left a synchronised batch norm in training mode.
 [[noreturn]] void refuse_synchronised_norm();
