@@ -1,10 +1,9 @@
 #include "comm/communicator.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/tensor.h>
 #include <algorithm>
 #include <thread>
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "comm/call_sequencer.h"
 #include "comm/device_router.h"
 #include "comm/drain.h"
@@ -81,22 +80,25 @@ at::Tensor Communicator::allocate(std::int64_t count, at::ScalarType dtype) cons
 }
 
 std::shared_ptr<Communicator> Communicator::split(int color, int key) {
-  const at::Tensor choices = at::empty({info_->size(), 2}, at::kInt);
+  struct Choice {
+    int color;
+    int key;
+  };
+  std::vector<Choice> choices;
   const CollectiveCall call = sequencer_->next(nullptr, {.kind = CollectiveKind::SplitGroup});
   sequencer_->run(call, [&] {
     const CallScope scope(*router_, call);
     scope.perform(Operation::barrier(CollectiveKind::SplitGroup));
-    scope.perform(Operation::all_gather(*info_, choices, at::tensor({color, key}, at::kInt)));
+    choices = all_gather_value(scope, Choice{color, key});
   });
 
-  const auto choice = choices.accessor<int, 2>();
   std::vector<int> members;
   for (int rank = 0; rank < info_->size(); ++rank) {
-    if (choice[rank][0] == color) {
+    if (choices[rank].color == color) {
       members.push_back(rank);
     }
   }
-  std::ranges::stable_sort(members, {}, [&](int rank) { return choice[rank][1]; });
+  std::ranges::stable_sort(members, {}, [&](int rank) { return choices[rank].key; });
   for (int& member : members) {
     member = info_->members[member];
   }
