@@ -1,6 +1,5 @@
 #include "sharding/local_optimizer.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/randn.h>
@@ -11,6 +10,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "compat/generator.h"
 #include "sharding/fused_optimizer.h"
 
 namespace isograd {
@@ -25,7 +25,7 @@ at::Tensor try_out(const LocalOptimizerFactory& local_factory, double factor) {
   at::Generator shared = at::globalContext().defaultGenerator(c10::kCPU);
   const auto restore =
       c10::make_scope_exit([&, state = shared.get_state()] { shared.set_state(state); });
-  const at::Generator own = at::make_generator<at::CPUGeneratorImpl>(0);
+  const at::Generator own = make_cpu_generator(0);
   const auto noise = [&] { return at::randn({4, 4}, own, at::kFloat); };
   const std::vector<at::Tensor> tensors{noise().requires_grad_(), noise().requires_grad_()};
   const std::unique_ptr<LocalOptimizer> local = local_factory.make({tensors});

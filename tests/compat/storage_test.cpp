@@ -34,6 +34,15 @@ TEST(StoragePart, SharesMemoryButNotItsUseCount) {
   EXPECT_TRUE(whole_of(part).is_alias_of(whole.storage()));
 }
 
+TEST(WeakStorage, DoesNotKeepItsStorageAlive) {
+  at::Tensor tensor = at::zeros({2});
+  const WeakStorage weak(tensor.storage());
+  EXPECT_TRUE(weak.lock().is_alias_of(tensor.storage()));
+  tensor.reset();
+  EXPECT_FALSE(weak.lock());
+  EXPECT_FALSE(WeakStorage().lock());
+}
+
 TEST(SealedStorage, RefusesAccessExceptWhileItIsUnsealed) {
   const c10::Storage storage =
       sealed_storage(16, c10::kCPU, std::make_shared<StorageOwner>(), "no memory here");

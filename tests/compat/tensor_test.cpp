@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <torch/optim/adagrad.h>
 
 namespace isograd::testing {
 namespace {
@@ -80,6 +81,13 @@ TEST(SpecialTensors, AreToldFromOrdinaryOnes) {
   subclass.unsafeGetTensorImpl()->set_python_dispatch(true);
   EXPECT_TRUE(is_python_subclass(subclass));
   EXPECT_FALSE(is_python_subclass(ordinary));
+}
+
+TEST(StateKey, FindsAParametersStateInAnOptimizer) {
+  const at::Tensor parameter = at::ones({2}).requires_grad_();
+  // Adagrad makes its state at construction.
+  const torch::optim::Adagrad optimizer(std::vector{parameter});
+  EXPECT_EQ(optimizer.state().count(state_key_of(parameter)), 1U);
 }
 
 }  // namespace
