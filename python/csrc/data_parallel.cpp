@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "data_parallel/batch_norm.h"
 #include "data_parallel/share.h"
+#include "device/tensors.h"
 #include "error.h"
 #include "gradients/reducer.h"
 #include "interpreter.h"

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "compat/tensor.h"
+#include "device/tensors.h"
 #include "gradients/param_layout.h"
 #include "gradients/replicas.h"
 #include "job/job.h"

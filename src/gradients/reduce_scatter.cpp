@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "comm/coalesced.h"
+#include "device/tensors.h"
 #include "device/transients.h"
 #include "gradients/sharded_gradient.h"
 #include "gradients/strategy.h"

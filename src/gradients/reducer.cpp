@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/device_link.h"
 #include "compat/autograd_threads.h"
 #include "gradients/replicas.h"
 #include "job/job.h"

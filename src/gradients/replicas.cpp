@@ -15,6 +15,8 @@
 
 #include "base/text.h"
 #include "compat/storage.h"
+#include "device/streams.h"
+#include "device/tensors.h"
 
 namespace isograd {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "comm/coalesced.h"
 #include "compat/tensor.h"
+#include "device/streams.h"
 #include "gradients/param_layout.h"
 
 namespace isograd {
