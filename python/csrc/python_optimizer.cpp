@@ -34,8 +34,8 @@ c10::IValue with_numbers(const c10::IValue& value) {
                          : value;
 }
 
-Optimizer::Group read_group(const py::dict& group) {
-  Optimizer::Group read;
+Optimizer::ParamGroup read_group(const py::dict& group) {
+  Optimizer::ParamGroup read;
   for (const py::handle parameter : group["params"]) {
     read.parameters.push_back(parameter.cast<at::Tensor>());
   }
@@ -51,19 +51,19 @@ Optimizer::Group read_group(const py::dict& group) {
 }
 
 template <typename Interface>
-class View : public Interface {
+class OptimizerView : public Interface {
  public:
   /// `find()` returns the optimizer, or None if it has gone.
-  explicit View(py::object find) : find_(share(std::move(find))) {}
+  explicit OptimizerView(py::object find) : find_(share(std::move(find))) {}
 
   [[nodiscard]] std::string kind() const override {
     const py::gil_scoped_acquire gil;
     return py::type::of(optimizer()).attr("__name__").template cast<std::string>();
   }
 
-  [[nodiscard]] std::vector<Optimizer::Group> groups() const override {
+  [[nodiscard]] std::vector<Optimizer::ParamGroup> groups() const override {
     const py::gil_scoped_acquire gil;
-    std::vector<Optimizer::Group> groups;
+    std::vector<Optimizer::ParamGroup> groups;
     for (const py::handle group : optimizer().attr("param_groups")) {
       groups.push_back(read_group(group.cast<py::dict>()));
     }
@@ -129,10 +129,10 @@ py::object always(const py::object& object) {
   return py::cpp_function([object] { return object; });
 }
 
-class PythonLocalOptimizer final : public View<LocalOptimizer> {
+class PythonLocalOptimizer final : public OptimizerView<LocalOptimizer> {
  public:
   explicit PythonLocalOptimizer(const py::object& inner)
-      : View(always(inner.attr("optimizer"))), inner_(share(inner)) {}
+      : OptimizerView(always(inner.attr("optimizer"))), inner_(share(inner)) {}
 
   void add_group(std::vector<at::Tensor> parameters) override {
     const py::gil_scoped_acquire gil;
@@ -162,11 +162,11 @@ std::shared_ptr<Optimizer> view_of(const py::object& optimizer) {
   if (py::hasattr(found, "_ready_impl")) {
     return found.attr("_ready_impl")().cast<std::shared_ptr<ShardedOptimizerImpl>>();
   }
-  return std::make_shared<View<Optimizer>>(always(found));
+  return std::make_shared<OptimizerView<Optimizer>>(always(found));
 }
 
 std::shared_ptr<Optimizer> outer_optimizer_of(const py::object& optimizer) {
-  return std::make_shared<View<Optimizer>>(py::weakref(optimizer));
+  return std::make_shared<OptimizerView<Optimizer>>(py::weakref(optimizer));
 }
 
 std::unique_ptr<LocalOptimizer> local_optimizer_of(const py::object& inner) {

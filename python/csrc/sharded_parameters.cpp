@@ -8,7 +8,7 @@ namespace isograd::python {
 namespace {
 
 /// What `UnshardScope` takes, found once.
-struct Targets {
+struct UnitList {
   std::vector<UnshardScope::Target> all;
 };
 
@@ -23,9 +23,9 @@ void bind_sharded_parameters(py::module_& module) {
   module.def("is_sharded_param",
              [](const at::Tensor& tensor) { return ShardedParam::of(tensor) != nullptr; });
 
-  py::class_<Targets>(module, "Targets")
+  py::class_<UnitList>(module, "UnitList")
       .def(py::init([](const std::vector<at::Tensor>& parameters, const py::handle& listed) {
-        Targets targets{UnshardScope::targets_of(parameters, listed.ptr())};
+        UnitList targets{UnshardScope::targets_of(parameters, listed.ptr())};
         // A unit may have no parameters of its own.
         std::erase_if(targets.all, [&](const UnshardScope::Target& target) {
           return !listed.is_none() && target.first->identity(target.second) != listed.ptr();
@@ -33,7 +33,7 @@ void bind_sharded_parameters(py::module_& module) {
         return targets;
       }))
       .def(
-          "gather", [](const Targets& self) { return std::make_unique<UnshardScope>(self.all); },
+          "gather", [](const UnitList& self) { return std::make_unique<UnshardScope>(self.all); },
           WithoutGil());
   py::class_<UnshardScope>(module, "UnshardScope")
       .def(

@@ -74,7 +74,7 @@ class ShardedDataParallel(DistributedDataParallel):
         Changes to them are kept, and must be the same on all ranks.
         """
         parameters = (self.module if module is None else module).parameters()
-        scope = _C.Targets(list(parameters), None).gather()
+        scope = _C.UnitList(list(parameters), None).gather()
         try:
             yield
         finally:

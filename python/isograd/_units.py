@@ -26,11 +26,11 @@ def attach(module: Any) -> None:
         module._register_state_dict_hook(hooks.after_state_dict)
         module.register_load_state_dict_pre_hook(hooks.before_load)
         module.register_load_state_dict_post_hook(hooks.after_load)
-    hooks.targets = _C.Targets(list(module.parameters()), module)
+    hooks.targets = _C.UnitList(list(module.parameters()), module)
 
 
 class _Hooks:
-    targets: _C.Targets
+    targets: _C.UnitList
 
     def __init__(self) -> None:
         # One entry for each use in progress. It is None if the use gathered nothing, or failed to.

@@ -45,7 +45,7 @@ struct OptimizerContents {
 
   static OptimizerContents of(const Optimizer& optimizer) {
     OptimizerContents contents{.states = optimizer.states()};
-    for (Optimizer::Group& group : optimizer.groups()) {
+    for (Optimizer::ParamGroup& group : optimizer.groups()) {
       contents.settings.push_back(std::move(group.settings));
     }
     // Master weights are copied, since they are the one field that `set_states` overwrites in
@@ -211,7 +211,7 @@ OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader&
   }
   const SavedOptimizer& saved = *reader.manifest().optimizer;
   const Optimizer& optimizer = *training.optimizer;
-  const std::vector<Optimizer::Group> groups = optimizer.groups();
+  const std::vector<Optimizer::ParamGroup> groups = optimizer.groups();
   if (saved.kind != optimizer.kind()) {
     throw Incompatible(
         text("the optimizer is ", optimizer.kind(), ", but the saved one is ", saved.kind));

@@ -126,7 +126,7 @@ EncodedFields SavePlan::add_state(const Fields& state, const std::string& name,
 
 SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
   const Optimizer& optimizer = *training.optimizer;
-  const std::vector<Optimizer::Group> groups = optimizer.groups();
+  const std::vector<Optimizer::ParamGroup> groups = optimizer.groups();
   const std::vector<std::vector<std::string>> names = training.names_in(groups);
   const std::vector<Fields> states = optimizer.states();
 

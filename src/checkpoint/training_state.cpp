@@ -123,7 +123,7 @@ void TrainingState::check() const {
 }
 
 std::vector<std::vector<std::string>> TrainingState::names_in(
-    const std::vector<Optimizer::Group>& groups) const {
+    const std::vector<Optimizer::ParamGroup>& groups) const {
   std::unordered_map<TensorId, std::string> entries = pipeline_names();
   for (const ModelEntry& entry : *model) {
     if (entry.role != ModelEntry::Role::Value) {
@@ -131,7 +131,7 @@ std::vector<std::vector<std::string>> TrainingState::names_in(
     }
   }
   std::vector<std::vector<std::string>> names;
-  for (const Optimizer::Group& group : groups) {
+  for (const Optimizer::ParamGroup& group : groups) {
     names.emplace_back();
     for (const at::Tensor& parameter : group.parameters) {
       const auto found = entries.find(id_of(parameter));

@@ -62,7 +62,7 @@ struct TrainingState {
   /// For each of the optimizer's groups, the first name of each parameter. Throws a `UsageError`
   /// for a parameter that is not in the model.
   [[nodiscard]] std::vector<std::vector<std::string>> names_in(
-      const std::vector<Optimizer::Group>& groups) const;
+      const std::vector<Optimizer::ParamGroup>& groups) const;
 };
 
 }  // namespace isograd::checkpoint

@@ -63,7 +63,7 @@ class FusedOptimizer final : public LocalOptimizer {
     groups_.push_back({std::move(parameters)});
   }
 
-  [[nodiscard]] std::vector<Group> groups() const override { return groups_; }
+  [[nodiscard]] std::vector<ParamGroup> groups() const override { return groups_; }
 
   void set_settings(std::size_t group, const Fields& settings) override {
     for (const auto& [name, value] : settings) {
@@ -222,7 +222,7 @@ class FusedOptimizer final : public LocalOptimizer {
 
   const std::string kind_;
   const bool is_sgd_;
-  std::vector<Group> groups_;
+  std::vector<ParamGroup> groups_;
   std::vector<std::vector<FusedState>> states_;
   /// Each parameter's group, and its index in that.
   std::map<TensorId, std::pair<std::size_t, std::size_t>> places_;

@@ -10,7 +10,7 @@
 
 namespace isograd {
 
-void GroupTracker::check_unchanged(const std::vector<Optimizer::Group>& groups) const {
+void GroupTracker::check_unchanged(const std::vector<Optimizer::ParamGroup>& groups) const {
   for (std::size_t group = 0; group < size(); ++group) {
     if (group >= groups.size() ||
         !std::ranges::equal(groups[group].parameters, groups_[group].given, &at::Tensor::is_same)) {

@@ -26,7 +26,7 @@ class GroupTracker {
   }
 
   /// Throws a `UsageError` if a known group has other parameters in `groups`.
-  void check_unchanged(const std::vector<Optimizer::Group>& groups) const;
+  void check_unchanged(const std::vector<Optimizer::ParamGroup>& groups) const;
   /// Adds a group, with no settings yet. Throws a `UsageError` if an earlier one has a parameter
   /// too.
   void add(const std::vector<at::Tensor>& parameters);

@@ -22,7 +22,7 @@ inline constexpr const char* kMasterWeights = "master_weights";
 /// How the library sees a C++ or Python optimizer, sharded or not.
 class Optimizer {
  public:
-  struct Group {
+  struct ParamGroup {
     std::vector<at::Tensor> parameters;
     Fields settings;
   };
@@ -31,7 +31,7 @@ class Optimizer {
 
   /// The name of the algorithm's class without its namespace, such as "AdamW".
   [[nodiscard]] virtual std::string kind() const = 0;
-  [[nodiscard]] virtual std::vector<Group> groups() const = 0;
+  [[nodiscard]] virtual std::vector<ParamGroup> groups() const = 0;
   /// Overwrites the group's settings that `settings` names and that this optimizer has a use for.
   virtual void set_settings(std::size_t group, const Fields& settings) = 0;
 

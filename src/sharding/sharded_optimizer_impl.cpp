@@ -52,7 +52,7 @@ void ShardedOptimizerImpl::follow_groups() {
   if (!outer_) {
     throw UsageError("The ShardedOptimizer has been destroyed. Keep it as long as it is in use.");
   }
-  const std::vector<Group> groups = outer_->groups();
+  const std::vector<ParamGroup> groups = outer_->groups();
   groups_.check_unchanged(groups);
   for (std::size_t group = 0; group < groups_.size(); ++group) {
     // Only the changes, because the local optimizer may keep something of its own in its settings.
@@ -70,7 +70,7 @@ void ShardedOptimizerImpl::follow_groups() {
 }
 
 // It works on copies, so that nothing has changed if the groups are refused.
-void ShardedOptimizerImpl::add_groups(const std::vector<Group>& groups) {
+void ShardedOptimizerImpl::add_groups(const std::vector<ParamGroup>& groups) {
   const std::size_t first = groups_.size();
   GroupTracker tracker = groups_;
   for (std::size_t group = first; group < groups.size(); ++group) {
@@ -137,8 +137,8 @@ std::vector<at::Tensor> ShardedOptimizerImpl::parameters() const {
   return c10::fmap(shards_, [](const ParamShard& shard) { return shard.parameter(); });
 }
 
-std::vector<Optimizer::Group> ShardedOptimizerImpl::groups() const {
-  std::vector<Group> groups = local_ ? local_->groups() : std::vector<Group>();
+std::vector<Optimizer::ParamGroup> ShardedOptimizerImpl::groups() const {
+  std::vector<ParamGroup> groups = local_ ? local_->groups() : std::vector<ParamGroup>();
   groups.resize(groups_.size());
   for (std::size_t group = 0; group < groups.size(); ++group) {
     groups[group].parameters = groups_.parameters(group);

@@ -55,14 +55,14 @@ class ShardedOptimizerImpl final : public Optimizer {
   void clip(const at::Tensor& norm, double max_norm) const;
 
   [[nodiscard]] std::string kind() const override { return local_factory_.kind; }
-  [[nodiscard]] std::vector<Group> groups() const override;
+  [[nodiscard]] std::vector<ParamGroup> groups() const override;
   void set_settings(std::size_t group, const Fields& settings) override;
   [[nodiscard]] std::vector<Fields> states() const override;
   void set_states(std::vector<Fields> states) override;
   [[nodiscard]] std::shared_ptr<Communicator> comm() const override { return comm_; }
 
  private:
-  void add_groups(const std::vector<Group>& groups);
+  void add_groups(const std::vector<ParamGroup>& groups);
   void require_same(const char* purpose, std::string first_line,
                     const std::vector<std::string>& lines) const;
   /// Fails the job unless all ranks are about to make the same update. Returns whether they skip

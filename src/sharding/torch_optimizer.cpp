@@ -46,16 +46,17 @@ std::string class_of(const optim::Optimizer& optimizer) {
 }
 
 template <typename Interface>
-class View : public Interface {
+class OptimizerView : public Interface {
  public:
   enum class Repeats : std::uint8_t { Kept, Dropped };
 
-  View(optim::Optimizer& optimizer, Repeats repeats) : optimizer_(optimizer), repeats_(repeats) {}
+  OptimizerView(optim::Optimizer& optimizer, Repeats repeats)
+      : optimizer_(optimizer), repeats_(repeats) {}
 
   [[nodiscard]] std::string kind() const override { return class_of(optimizer_); }
 
-  [[nodiscard]] std::vector<Optimizer::Group> groups() const override {
-    std::vector<Optimizer::Group> groups;
+  [[nodiscard]] std::vector<Optimizer::ParamGroup> groups() const override {
+    std::vector<Optimizer::ParamGroup> groups;
     for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       groups.push_back({repeats_ == Repeats::Kept ? group.params() : distinct(group.params()),
                         settings_of(group.options())});
@@ -197,10 +198,10 @@ class View : public Interface {
   const Repeats repeats_;
 };
 
-class TorchLocalOptimizer final : public View<LocalOptimizer> {
+class TorchLocalOptimizer final : public OptimizerView<LocalOptimizer> {
  public:
   TorchLocalOptimizer(std::unique_ptr<optim::Optimizer> inner, const optim::Optimizer& outer)
-      : View(*inner, Repeats::Dropped), inner_(std::move(inner)), outer_(outer) {}
+      : OptimizerView(*inner, Repeats::Dropped), inner_(std::move(inner)), outer_(outer) {}
 
   void add_group(std::vector<at::Tensor> parameters) override {
     const std::size_t group = inner_->param_groups().size();
@@ -235,11 +236,13 @@ std::shared_ptr<Optimizer> view_of(optim::Optimizer& optimizer) {
     impl->follow_groups();
     return impl;
   }
-  return std::make_shared<View<Optimizer>>(optimizer, View<Optimizer>::Repeats::Dropped);
+  return std::make_shared<OptimizerView<Optimizer>>(optimizer,
+                                                    OptimizerView<Optimizer>::Repeats::Dropped);
 }
 
 std::unique_ptr<Optimizer> outer_view_of(optim::Optimizer& optimizer) {
-  return std::make_unique<View<Optimizer>>(optimizer, View<Optimizer>::Repeats::Kept);
+  return std::make_unique<OptimizerView<Optimizer>>(optimizer,
+                                                    OptimizerView<Optimizer>::Repeats::Kept);
 }
 
 LocalOptimizerFactory factory_of(const optim::Optimizer& outer,
