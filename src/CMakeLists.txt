@@ -37,6 +37,7 @@ target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
 add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
   comm/agreement.cpp
+  comm/broadcast.cpp
   comm/c10d/device_transport.cpp
   comm/c10d/process_group_factory.cpp
   comm/c10d/gloo.cpp

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "comm/broadcast.h"
 #include "gradients/model.h"
 
 namespace isograd {
@@ -17,19 +17,21 @@ namespace isograd {
 /// What error messages call the collectives that compare models.
 inline constexpr const char* kModelComparison = "the comparison of the models";
 
-/// One line each, with name, dtype, sizes and strides.
+/// One line for each tensor, with its name, dtype, sizes and strides.
 std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot);
 std::vector<std::string> describe_buffers(const Model& model);
 /// One line for each parameter, with a checksum of its values.
 std::vector<std::string> describe_values(const ParameterSnapshot& snapshot);
 
-/// Of the values of a tensor on any device.
+/// A hash of the values of a tensor on any device.
 std::uint64_t checksum(const at::Tensor& tensor);
 /// A 32-bit hash of the tensors' dtypes, kinds of device and sizes.
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors);
 
-/// Collective. Gives the dense, unsealed tensors the values that they have on `root`. Autograd does
-/// not see the writes, so a graph that saved one of the tensors stays usable.
-void broadcast_tensors(const CallScope& scope, std::span<const at::Tensor> tensors, int root);
+/// Collective. As `broadcast_coalesced`, for parameters or buffers.
+inline void broadcast_tensors(const CallScope& scope, std::span<const at::Tensor> tensors,
+                              int root) {
+  broadcast_coalesced(scope, tensors, root, "The broadcast of a model's state");
+}
 
 }  // namespace isograd
