@@ -129,7 +129,6 @@ add_library(isograd SHARED
   sharding/torch_optimizer.cpp
   sharding/unshard_scope.cpp
   sharding/unsharder.cpp
-  sharding/update.cpp
   sharding/whole_states.cpp
   trace/span.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

@@ -148,7 +148,7 @@ class AllReduce final : public ReductionStrategy {
     });
   }
 
-  void back_up(std::size_t bucket, GradientStore::Filter chosen) {
+  void back_up(std::size_t bucket, ParameterFilter chosen) {
     for (const auto& [parameter, offset, count] : state_.plan.buckets[bucket].slots) {
       if (chosen(parameter) && store_.is_resident(parameter)) {
         extras_[parameter].backup = state_.parameters[parameter].grad().clone();
@@ -157,7 +157,7 @@ class AllReduce final : public ReductionStrategy {
   }
 
   /// Gives the `reduced` parameters their results, and the others their backups.
-  void deliver(std::size_t bucket, GradientStore::Filter reduced) {
+  void deliver(std::size_t bucket, ParameterFilter reduced) {
     store_.unpack(bucket, reduced);
     for (const auto& [parameter, offset, count] : state_.plan.buckets[bucket].slots) {
       const at::Tensor backup = std::exchange(extras_[parameter].backup, {});

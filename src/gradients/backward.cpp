@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "compat/autograd.h"
-#include "compat/autograd_threads.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -21,7 +20,7 @@ struct BackwardWatcher::TaskState {
     const bool failed = !has_succeeded && earlier_aborts == watcher->aborts_;
     lock.unlock();
     if (failed) {
-      watcher->on_pass_failure(on_autograd_worker() ? Clearing::AtTheNextPass : Clearing::Now);
+      watcher->on_pass_failure(safe_clearing());
     }
   }
 

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "compat/autograd_threads.h"
+
 namespace isograd {
 
 /// When the gradients of an aborted step are cleared.
@@ -16,6 +18,11 @@ enum class Clearing : std::uint8_t {
   /// For autograd's own thread: `backward()` may already have returned to code that uses them.
   AtTheNextPass,
 };
+
+/// For a failure that is noticed while autograd unwinds.
+inline Clearing safe_clearing() {
+  return on_autograd_worker() ? Clearing::AtTheNextPass : Clearing::Now;
+}
 
 /// Throws the current exception again, in a form that keeps its class on its way through autograd
 /// to the caller of `backward()`. Python needs one; in C++ it is null.

@@ -102,11 +102,11 @@ void BucketScheduler::set_hook(BucketHook hook) {
 }
 
 ReductionStrategy& BucketScheduler::strategy_of_parameter(std::size_t parameter) const {
-  return strategy(state_.gradients[parameter].shards.has_value());
+  return *strategies_[state_.gradients[parameter].shards ? 1 : 0];
 }
 
 ReductionStrategy& BucketScheduler::strategy_of_bucket(std::size_t bucket) const {
-  return strategy(state_.plan.buckets[bucket].sharded);
+  return *strategies_[state_.plan.buckets[bucket].sharded ? 1 : 0];
 }
 
 bool BucketScheduler::ignores(std::size_t parameter) const {

@@ -62,9 +62,6 @@ class BucketScheduler {
   void abort(Clearing clearing);
 
  private:
-  [[nodiscard]] ReductionStrategy& strategy(bool sharded) const {
-    return *strategies_[sharded ? 1 : 0];
-  }
   [[nodiscard]] ReductionStrategy& strategy_of_parameter(std::size_t parameter) const;
   [[nodiscard]] ReductionStrategy& strategy_of_bucket(std::size_t bucket) const;
   /// Whether an outdated scheduler leaves the gradient alone. A sharded one still needs its hooks.
@@ -78,6 +75,7 @@ class BucketScheduler {
 
   BucketState state_;
   BucketPlanner planner_;
+  /// All-reduce and reduce-scatter.
   const std::array<std::unique_ptr<ReductionStrategy>, 2> strategies_;
   bool is_outdated_ = false;
   /// Whether an abort has left the gradients for the next pass to clear.

@@ -125,7 +125,7 @@ void GradientStore::acquire_all() {
   }
 }
 
-void GradientStore::pack(std::size_t bucket, Filter chosen) {
+void GradientStore::pack(std::size_t bucket, ParameterFilter chosen) {
   const BucketPlan& plan = buckets_[bucket].plan();
   if (is_lazy(plan.device)) {
     buckets_[bucket].assemble(c10::fmap(plan.slots, [&](const BucketPlan::Slot& slot) {
@@ -151,7 +151,7 @@ void GradientStore::pack(std::size_t bucket, Filter chosen) {
   }
 }
 
-void GradientStore::unpack(std::size_t bucket, Filter chosen) {
+void GradientStore::unpack(std::size_t bucket, ParameterFilter chosen) {
   CopyBatch copies;
   for (const auto& [parameter, offset, count] : buckets_[bucket].plan().slots) {
     if (!chosen(parameter)) {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <c10/util/FunctionRef.h>
-
 #include <vector>
 
 #include "compat/tensor.h"
@@ -17,9 +14,6 @@ namespace isograd {
 /// It works on the current stream, which `acquire` makes wait for the others of the step.
 class GradientStore {
  public:
-  /// Chooses parameters by their index.
-  using Filter = c10::function_ref<bool(std::size_t)>;
-
   explicit GradientStore(BucketState& state);
 
   /// For a new plan, while the gradients still have their old places. A bucket that the old plan
@@ -40,9 +34,9 @@ class GradientStore {
 
   /// Puts the chosen gradients in their slots. The other slots get zeros, as do those of parameters
   /// with no gradient.
-  void pack(std::size_t bucket, Filter chosen);
+  void pack(std::size_t bucket, ParameterFilter chosen);
   /// Makes the slots' values the chosen gradients.
-  void unpack(std::size_t bucket, Filter chosen);
+  void unpack(std::size_t bucket, ParameterFilter chosen);
   /// A tensor on the parameter's slot.
   at::Tensor slot(std::size_t parameter);
   [[nodiscard]] bool is_resident(std::size_t parameter) const;

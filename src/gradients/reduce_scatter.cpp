@@ -148,7 +148,6 @@ class ReduceScatter final : public ReductionStrategy {
   /// Each parameter of a reduction, and the range to add to its gradient afterwards. That range is
   /// undefined if the reduction writes straight into the gradient.
   using Results = std::vector<std::pair<std::size_t, at::Tensor>>;
-  using Filter = c10::function_ref<bool(std::size_t)>;
 
   /// Finds or makes the parameter's sharded gradient. An ordinary `.grad` becomes its local part.
   ShardedGradient& gradient_of(std::size_t parameter) {
@@ -185,7 +184,7 @@ class ReduceScatter final : public ReductionStrategy {
   }
 
   /// Moves the chosen local gradients into a batch.
-  std::pair<ShardBatch, Results> prepare(const BucketPlan& bucket, Filter chosen) {
+  std::pair<ShardBatch, Results> prepare(const BucketPlan& bucket, ParameterFilter chosen) {
     const bool other_streams = has_streams(bucket.device) && state_.streams->join();
     ShardBatch batch{bucket.dtype, bucket.device};
     Results results;
@@ -223,7 +222,7 @@ class ReduceScatter final : public ReductionStrategy {
 
   /// `divisor` is read once the communicator's earlier calls, one of which may write it, have
   /// ended.
-  void reduce_now(const BucketPlan& bucket, Filter chosen, const double* divisor) {
+  void reduce_now(const BucketPlan& bucket, ParameterFilter chosen, const double* divisor) {
     const auto prepared = prepare(bucket, chosen);
     if (!prepared.second.empty()) {
       state_.comm->run(kShardedReduction, [&](const CallScope& scope) {

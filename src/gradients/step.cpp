@@ -6,7 +6,6 @@
 
 #include "base/text.h"
 #include "compat/autograd.h"
-#include "compat/autograd_threads.h"
 
 namespace isograd {
 namespace {
@@ -35,10 +34,6 @@ void Step::add(const std::shared_ptr<StepParticipant>& participant) {
   std::erase_if(participants_, [](const auto& entry) { return entry.second.expired(); });
   participant->id_ = ++last_id_;
   participants_.emplace(participant->id_, participant);
-}
-
-void Step::retire(StepParticipant& participant) {
-  participant.phase_ = StepPhase::Retired;
 }
 
 std::vector<std::shared_ptr<StepParticipant>> Step::participants() const {
@@ -134,10 +129,6 @@ void Step::commit_all() {
   for (const auto& participant : participants()) {
     commit(*participant);
   }
-}
-
-void Step::abort_all(const StepParticipant* except) {
-  abort_all(except, on_autograd_worker() ? Clearing::AtTheNextPass : Clearing::Now);
 }
 
 void Step::abort_all(const StepParticipant* except, Clearing clearing) {

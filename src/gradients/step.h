@@ -112,7 +112,7 @@ class Step final : public BackwardWatcher {
 
   /// Local. The participant takes part until it is destroyed or retired.
   void add(const std::shared_ptr<StepParticipant>& participant);
-  static void retire(StepParticipant& participant);
+  static void retire(StepParticipant& participant) { participant.phase_ = StepPhase::Retired; }
   [[nodiscard]] std::vector<std::shared_ptr<StepParticipant>> participants() const;
 
   /// For a hook: the running pass has reached `participant`. Cheap to repeat.
@@ -126,7 +126,7 @@ class Step final : public BackwardWatcher {
   static bool commit(StepParticipant& participant, Attendance attendance = Attendance::Running);
   void commit_all();
   /// Does not block. For code that learns of a failure, and will throw. `except` may be null.
-  void abort_all(const StepParticipant* except = nullptr);
+  void abort_all(const StepParticipant* except = nullptr, Clearing clearing = safe_clearing());
   /// Local. Drops the participant's step and gradients, and tells no other rank.
   static void discard(StepParticipant& participant, Clearing clearing = Clearing::Now);
 
@@ -136,7 +136,6 @@ class Step final : public BackwardWatcher {
 
   void end_pass(StepParticipant& participant);
   void abort(StepParticipant& participant, Clearing clearing) const;
-  void abort_all(const StepParticipant* except, Clearing clearing);
 
   const Trigger trigger_;
   mutable std::mutex participants_mutex_;

@@ -20,6 +20,9 @@ namespace isograd {
 using BucketHook = std::function<void(std::size_t index, std::size_t buckets, Bucket& bucket,
                                       const std::vector<at::Tensor>& parameters)>;
 
+/// Chooses parameters by their index.
+using ParameterFilter = c10::function_ref<bool(std::size_t)>;
+
 /// What a `BucketScheduler` shares with its strategies.
 struct BucketState {
   struct Gradient {

@@ -60,7 +60,10 @@ LocalOptimizerFactory standard_factory(std::string kind,
   return {std::move(kind), std::move(make), known};
 }
 
-void refuse_coupling(const LocalOptimizerFactory& local_factory) {
+LocalOptimizerFactory refuse_coupling(LocalOptimizerFactory local_factory) {
+  if (local_factory.elementwise) {
+    return local_factory;
+  }
   bool coupled = false;
   try {
     const at::Tensor first = try_out(local_factory, 1);
@@ -70,6 +73,7 @@ void refuse_coupling(const LocalOptimizerFactory& local_factory) {
   if (coupled) {
     refuse_whole_model_optimizer(local_factory.kind);
   }
+  return local_factory;
 }
 
 void refuse_whole_model_optimizer(const std::string& kind) {

@@ -42,8 +42,8 @@ LocalOptimizerFactory standard_factory(std::string kind,
                                        decltype(LocalOptimizerFactory::make) make);
 
 /// Throws a `UsageError` if a trial on two small tensors shows that one's update depends on the
-/// other's gradient.
-void refuse_coupling(const LocalOptimizerFactory& local_factory);
+/// other's gradient. Otherwise returns its argument.
+LocalOptimizerFactory refuse_coupling(LocalOptimizerFactory local_factory);
 [[noreturn]] void refuse_whole_model_optimizer(const std::string& kind);
 
 }  // namespace isograd

@@ -20,10 +20,6 @@ struct NamedUnit {
   std::vector<std::string> names;
 };
 
-std::string describe_unit(const UnitSpec& module) {
-  return module.paths.front().empty() ? "the whole model" : "the module " + module.paths.front();
-}
-
 /// Gives each parameter to the nearest unit around it, and leaves out the units that get none.
 std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed) {
   std::map<std::string, std::size_t> by_path;
@@ -36,7 +32,8 @@ std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>&
     for (const std::string& path : module.paths) {
       by_path.emplace(path, units.size());
     }
-    units.push_back({{module.identity, describe_unit(module)}});
+    const std::string& path = module.paths.front();
+    units.push_back({{module.identity, path.empty() ? "the whole model" : "the module " + path}});
   }
   const auto nearest = [&](std::string path) {
     do {
@@ -99,14 +96,6 @@ void check_optimizers(const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& 
   }
 }
 
-void shard_parameter(const at::Tensor& parameter, const std::string& name, const ShardSpec& spec,
-                     const std::shared_ptr<Communicator>& comm) {
-  if (is_lazy(parameter.device())) {
-    throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
-  }
-  ShardedParam::create(parameter, name, {comm, spec});
-}
-
 /// The first forward pass may use any stream.
 void synchronize_on(c10::Device device) {
   if (has_streams(device)) {
@@ -149,8 +138,8 @@ std::shared_ptr<Reducer> shard_model(
         continue;
       }
       const std::optional<ShardSpec> spec = reducer->gradient_shards(parameter);
-      shard_parameter(parameter, names[index], spec ? *spec : partitioner.assign(parameter.numel()),
-                      comm);
+      ShardedParam::create(parameter, names[index],
+                           {comm, spec ? *spec : partitioner.assign(parameter.numel())});
     }
     modules.push_back(module);
   }
@@ -175,8 +164,8 @@ void shard_weights(const Model& part, const std::string& path,
   Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
   for (std::size_t index = 0; index < snapshot.parameters().size(); ++index) {
     if (const at::Tensor& parameter = snapshot.parameters()[index]; !layout_of(parameter).weights) {
-      shard_parameter(parameter, text(path, path.empty() ? "" : ".", snapshot.name(index)),
-                      partitioner.assign(parameter.numel()), comm);
+      ShardedParam::create(parameter, text(path, path.empty() ? "" : ".", snapshot.name(index)),
+                           {comm, partitioner.assign(parameter.numel())});
     }
   }
   synchronize_on(snapshot.device());

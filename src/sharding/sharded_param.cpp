@@ -7,7 +7,6 @@
 #include <isograd/error.h>
 
 #include "base/text.h"
-#include "device/streams.h"
 #include "device/tensors.h"
 
 namespace isograd {
@@ -31,6 +30,9 @@ ShardedParam* ShardedParam::of(const at::Tensor& parameter) {
 }
 
 void ShardedParam::create(const at::Tensor& parameter, const std::string& name, FlatShards shards) {
+  if (is_lazy(parameter.device())) {
+    throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
+  }
   const auto anchor = std::make_shared<Anchor>();
   anchor->param = std::make_shared<ShardedParam>(parameter, std::move(shards));
   ShardedParam& param = *anchor->param;
@@ -99,10 +101,6 @@ void ShardedParam::unshard(const at::Tensor& output) {
   if (const c10::Storage storage = storage_.lock()) {
     unseal(storage, unsharded_.storage());
   }
-}
-
-void ShardedParam::record_stream() const {
-  isograd::record_stream(unsharded_);
 }
 
 void ShardedParam::reshard(Changes changes) {

@@ -60,7 +60,7 @@ class ShardedParam {
   /// Local. Gives the parameter the `output` of that all-gather.
   void unshard(const at::Tensor& output);
   /// Tells the allocator that the current stream uses the unsharded weights.
-  void record_stream() const;
+  void record_stream() const { isograd::record_stream(unsharded_); }
 
   /// When the unsharded weights count as changed.
   enum class Changes : std::uint8_t { IfAutogradSawAny, Expected };

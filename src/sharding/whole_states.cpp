@@ -35,17 +35,16 @@ std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int>
   const GroupInfo& info = impl.comm()->info();
   check_rank("consolidate_state_dict", info, recipient.value_or(0));
   impl.follow_groups();
-  const std::vector<at::Tensor> parameters = impl.parameters();
   const std::string own = encode(impl.states());
   const bool receives = recipient.value_or(info.rank) == info.rank;
-  std::vector<Fields> states(receives ? parameters.size() : 0);
+  std::vector<Fields> states(receives ? impl.shards().size() : 0);
 
   const auto take = [&](const std::string& bytes, int rank) {
     const c10::IValue items = torch::jit::pickle_load({bytes.begin(), bytes.end()});
     for (const c10::IValue& item : items.toTupleRef().elements()) {
       const auto& parts = item.toTupleRef().elements();
-      const at::Tensor& parameter = parameters.at(parts[0].toInt());
-      const ShardSpec spec = impl.shards()[parts[0].toInt()].shards().spec;
+      const ParamShard& shard = impl.shards().at(parts[0].toInt());
+      const ShardSpec spec = shard.shards().spec;
       c10::IValue& field = states[parts[0].toInt()][parts[1].toStringRef()];
       if (!is_range(parts[2], spec)) {
         field = parts[2];
@@ -53,7 +52,7 @@ std::vector<Fields> gather_states(ShardedOptimizerImpl& impl, std::optional<int>
       }
       const at::Tensor& range = parts[2].toTensor();
       if (field.isNone()) {
-        field = at::empty(parameter.sizes(), range.options());
+        field = at::empty(shard.parameter().sizes(), range.options());
       }
       const auto [begin, size] = spec.range(rank);
       flat_view(field.toTensor(), begin, {size}).copy_(range);
