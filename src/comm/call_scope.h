@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+
 #include "comm/operation.h"
 
 namespace isograd {

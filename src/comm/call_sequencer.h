@@ -1,8 +1,10 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
+
 #include <memory>
 #include <utility>
+
 #include "comm/call_queue.h"
 #include "comm/group_info.h"
 #include "trace/span.h"

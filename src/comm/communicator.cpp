@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "comm/call_sequencer.h"

@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 #include <isograd/group.h>
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
 #include "base/process.h"
 #include "comm/call_scope.h"
 #include "comm/completion.h"

@@ -2,7 +2,9 @@
 
 #include <c10/core/StreamGuard.h>
 #include <isograd/error.h>
+
 #include <vector>
+
 #include "base/text.h"
 #include "comm/call_sequencer.h"
 #include "comm/staging.h"

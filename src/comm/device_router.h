@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+
 #include "comm/completion.h"
 #include "comm/device_link.h"
 #include "comm/job_context.h"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+
 #include "base/deadline.h"
 #include "comm/completion.h"
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <vector>
+
 #include "base/deadline.h"
 #include "comm/signature.h"
 #include "job/deadlock.h"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+
 #include "base/settings.h"
 
 namespace isograd {

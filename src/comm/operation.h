@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <vector>
+
 #include "comm/group_info.h"
 #include "comm/signature.h"
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+
 #include "comm/call_scope.h"
 
 namespace isograd {

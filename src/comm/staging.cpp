@@ -1,6 +1,7 @@
 #include "comm/staging.h"
 
 #include <ATen/ops/empty.h>
+
 #include "compat/tensor.h"
 #include "device/tensors.h"
 

@@ -1,6 +1,7 @@
 #include "comm/start_job.h"
 
 #include <algorithm>
+
 #include "base/text.h"
 #include "comm/communicator.h"
 #include "comm/shm/host.h"

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+
 #include <cstdint>
 #include <exception>
 #include <functional>
 #include <span>
 #include <string>
+
 #include "comm/group_info.h"
 
 namespace isograd {

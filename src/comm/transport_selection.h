@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+
 #include "comm/job_context.h"
 #include "comm/p2p_transport.h"
 #include "comm/transport.h"

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
+
 #include <cstdint>
 
 namespace isograd {

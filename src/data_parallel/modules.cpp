@@ -5,6 +5,7 @@
 #include <torch/nn/module.h>
 
 #include <map>
+
 #include "compat/module.h"
 
 namespace isograd {

@@ -1,5 +1,4 @@
-// The reducer's work in a step. reducer_setup.cpp has how it takes a model over and meets its
-// peers.
+// The reducer's work in a step. reducer_setup.cpp has its construction and its connection.
 
 #include "gradients/reducer.h"
 

@@ -9,6 +9,7 @@
 #include <asio/read.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/write.hpp>
+
 #include <atomic>
 #include <deque>
 #include <future>

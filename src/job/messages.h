@@ -3,6 +3,7 @@
 // The JSON encoding of the messages between monitors.
 
 #include <nlohmann/json.hpp>
+
 #include <string>
 #include <vector>
 

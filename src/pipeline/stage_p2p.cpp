@@ -8,6 +8,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <span>
+
 #include "device/tensors.h"
 
 namespace isograd {

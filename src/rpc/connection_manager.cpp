@@ -11,6 +11,7 @@
 #include <asio/read.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/write.hpp>
+
 #include <list>
 #include <map>
 #include <thread>

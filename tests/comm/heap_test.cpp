@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 
 #include <unistd.h>
+
 #include <fstream>
+
 #include "support/ranks.h"
 
 namespace isograd::testing {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <vector>
+
 #include "comm/call_scope.h"
 
 namespace isograd::python {
