@@ -107,7 +107,7 @@ class ShardedOptimizerImpl:
 
     def __init__(
         self,
-        front: Optimizer,
+        outer: Optimizer,
         kind: str,
         is_torchs_own: bool,
         make_inner: Callable[[list[list[Tensor]]], object],

@@ -57,7 +57,7 @@ def test_a_gradient_that_is_not_finite_gets_one_warning(transport, capfd):
         for _ in range(3):
             model.zero_grad()
             model(torch.ones(3)).sum().backward()
-        dist.new_group()  # It passes through the hub, behind the warning.
+        dist.new_group()  # It passes through the coordinator, behind the warning.
 
     run_ranks(3, check, environment={"ISOGRAD_TRANSPORT": transport})
     assert capfd.readouterr().err.count("gradient of bias is not finite on rank 2,") == 3

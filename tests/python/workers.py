@@ -27,12 +27,14 @@ def run_caller(size, function, **settings):
     return run_workers(size, lambda rank: function() if rank == 0 else None, **settings)[0]
 
 
-def census():
+def count_live_objects():
     return _C.count_references() + _C.count_contexts()
 
 
 def assert_become_empty(*workers):
     end = time.monotonic() + 20
-    while (counts := [rpc.rpc_sync(to, census) for to in workers]) != [0] * len(workers):
+    while (counts := [rpc.rpc_sync(to, count_live_objects) for to in workers]) != [0] * len(
+        workers
+    ):
         assert time.monotonic() < end, counts
         time.sleep(0.005)

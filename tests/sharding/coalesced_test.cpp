@@ -51,7 +51,7 @@ void round_trip(const Group& world, Partitioner::Cut cut, unsigned seed) {
   }
 }
 
-TEST(Portions, ReachTheirOwnersAndComeBackExactly) {
+TEST(CoalescedShards, ReachTheirOwnersAndComeBackExactly) {
   for (const int ranks : {1, 3, 5}) {
     for (const char* transport : {"auto", "gloo"}) {
       run_ranks({ranks, {{"ISOGRAD_TRANSPORT", transport}, {"ISOGRAD_CHUNK_BYTES", "5000"}}},

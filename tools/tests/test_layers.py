@@ -7,7 +7,7 @@ HEADERS = {
     "include/isograd/error.h": "#include <stdexcept>",
     "include/isograd/group.h": "#include <ATen/core/Tensor.h>",
     "src/base/text.h": "",
-    "src/comm/channel.h": "",
+    "src/comm/communicator.h": "",
     "src/rpc/agent.h": "",
 }
 
@@ -19,7 +19,7 @@ class LayersTest(unittest.TestCase):
 
     def test_allows_what_the_table_allows(self):
         for file, included in [
-            ("src/comm/shm/a.cpp", '"comm/channel.h"'),
+            ("src/comm/shm/a.cpp", '"comm/communicator.h"'),
             ("src/comm/a.cpp", '"base/text.h"'),
             ("src/base/a.cpp", "<isograd/error.h>"),
             ("examples/a.cpp", "<isograd/group.h>"),
@@ -30,8 +30,8 @@ class LayersTest(unittest.TestCase):
 
     def test_names_the_line_that_breaks_a_rule(self):
         for file, included in [
-            ("src/job/a.cpp", '"comm/channel.h"'),
-            ("src/job/a.cpp", '"../comm/channel.h"'),
+            ("src/job/a.cpp", '"comm/communicator.h"'),
+            ("src/job/a.cpp", '"../comm/communicator.h"'),
             ("src/pipeline/a.cpp", "<rpc/agent.h>"),
             ("src/base/a.cpp", "<c10/util/Half.h>"),
             ("src/base/a.cpp", "<isograd/group.h>"),
