@@ -38,13 +38,13 @@ void round_trip(const Group& world, Partitioner::Cut cut, unsigned seed) {
         {spec, world.rank() == absent ? at::Tensor() : values(count, tensor, world.rank()),
          at::empty({spec.range(world.rank()).size})});
   }
-  ShardWork::reduce_scatter(comm, "the test", batch, std::make_shared<double>(7)).finish();
+  CoalescedWork::reduce_scatter(comm, "the test", batch, std::make_shared<double>(7)).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
     TensorShard& shard = batch.shards[index];
     const auto [begin, size] = shard.spec.range(world.rank());
     EXPECT_TRUE(shard.own.equal(means[index].narrow(0, begin, size))) << index;
   }
-  ShardWork::all_gather(comm, "the test", batch).finish();
+  CoalescedWork::all_gather(comm, "the test", batch).finish();
   for (std::size_t index = 0; index < means.size(); ++index) {
     const at::Tensor& whole = batch.shards[index].whole;
     EXPECT_TRUE(!whole.defined() || whole.equal(means[index])) << index;
