@@ -61,7 +61,7 @@ at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
 
 bool Bucket::holds(std::size_t slot, const at::Tensor& parameter,
                    const at::Tensor& gradient) const {
-  return !storages_.empty() && is_view(gradient) &&
+  return !storages_.empty() && storages_[slot] && is_view(gradient) &&
          gradient.storage().is_alias_of(storages_[slot]) &&
          (parameter.is_non_overlapping_and_dense() ? gradient.strides() == parameter.strides()
                                                    : gradient.is_contiguous());
