@@ -1,6 +1,7 @@
 #include "gradients/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <utility>
 
@@ -73,17 +74,20 @@ void BucketPlanner::forbid_early_buckets() {
 
 bool BucketPlanner::observe(c10::function_ref<Usage(std::size_t)> usage,
                             c10::function_ref<std::vector<std::int32_t>()> arrival_order) {
-  bool any_used = false;
+  std::array<bool, 2> kind_used{};  // Whole gradients, then sharded ones.
   bool any_new = false;
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     const bool used = usage(index) != Usage::Unused;
-    any_used |= used;
+    kind_used.at(entries_[index].sharded ? 1 : 0) |= used;
     any_new |= used && !histories_[index].has_been_used;
   }
   const std::vector<std::int32_t> order = any_new ? arrival_order() : std::vector<std::int32_t>();
   bool changed = any_new;
-  // A step without gradients says nothing about the usual ones.
-  for (std::size_t index = 0; any_used && index < entries_.size(); ++index) {
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    // A step without gradients of a kind says nothing about the usual ones.
+    if (!kind_used.at(entries_[index].sharded ? 1 : 0)) {
+      continue;
+    }
     History& history = histories_[index];
     const Usage now = usage(index);
     // An all-reduce's bucket owns memory, which it keeps if new parameters go after the old ones.

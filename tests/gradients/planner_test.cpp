@@ -84,6 +84,16 @@ TEST(Planner, LearnsNothingFromAStepWithoutGradients) {
   EXPECT_EQ(planner.plan().early, 2);
 }
 
+TEST(Planner, LearnsNothingAboutShardedGradientsFromAStepWithWholeOnesAlone) {
+  BucketPlanner planner = planner_for({true, true, false});
+  observe(planner, "rrr", {0, 1, 2});
+  const std::size_t early = planner.plan().early;
+  for (const char* usages : {"--r", "rrr", "--r", "rrr"}) {
+    EXPECT_FALSE(observe(planner, usages));
+  }
+  EXPECT_EQ(planner.plan().early, early);
+}
+
 TEST(Planner, GuessesTheReverseOrder) {
   BucketPlanner planner = planner_for({true, true, true, true});
   for (const std::size_t parameter : {0, 1, 3}) {
