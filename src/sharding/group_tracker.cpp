@@ -30,7 +30,8 @@ void GroupTracker::add(const std::vector<at::Tensor>& parameters) {
   groups_.push_back({parameters, std::move(added)});
 }
 
-Fields GroupTracker::update_settings(std::size_t group, const Fields& settings) {
+void GroupTracker::update_settings(std::size_t group, const Fields& settings,
+                                   c10::function_ref<void(const Fields&)> apply) {
   Tracked& tracked = groups_[group];
   Fields changes;
   for (const auto& [name, value] : settings) {
@@ -40,13 +41,13 @@ Fields GroupTracker::update_settings(std::size_t group, const Fields& settings) 
     }
   }
   if (!changes.empty() || settings.size() != tracked.settings.size()) {
+    apply(changes);
     tracked.settings = settings;
     tracked.hash = 0;
     for (const auto& [name, value] : settings) {
       tracked.hash = c10::get_hash(tracked.hash, name, isograd::describe(value));
     }
   }
-  return changes;
 }
 
 std::size_t GroupTracker::settings_hash() const {

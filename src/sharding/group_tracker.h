@@ -30,8 +30,9 @@ class GroupTracker {
   /// Adds a group, with no settings yet. Throws a `UsageError` if an earlier one has a parameter
   /// too.
   void add(const std::vector<at::Tensor>& parameters);
-  /// Takes the group's current settings, and returns those that have changed.
-  Fields update_settings(std::size_t group, const Fields& settings);
+  /// Passes the changed settings, if any, to `apply`. They count as seen only if it returns.
+  void update_settings(std::size_t group, const Fields& settings,
+                       c10::function_ref<void(const Fields&)> apply);
 
   /// Of all groups' settings.
   [[nodiscard]] std::size_t settings_hash() const;

@@ -66,15 +66,13 @@ void ShardedOptimizerImpl::follow_groups() {
   }
   const std::vector<ParamGroup> groups = outer_->groups();
   groups_.check_unchanged(groups);
-  for (std::size_t group = 0; group < groups_.size(); ++group) {
-    // Only the changes, because the local optimizer may keep something of its own in its settings.
-    if (const Fields changes = groups_.update_settings(group, groups[group].settings);
-        !changes.empty()) {
-      local_->set_settings(group, changes);
-    }
-  }
   if (groups.size() > groups_.size()) {
     add_groups(groups);
+  }
+  for (std::size_t group = 0; group < groups_.size(); ++group) {
+    // Only the changes, because the local optimizer may keep something of its own in its settings.
+    groups_.update_settings(group, groups[group].settings,
+                            [&](const Fields& changes) { local_->set_settings(group, changes); });
   }
   for (ParamShard& shard : shards_) {
     shard.follow_sharded_weights();
@@ -90,7 +88,7 @@ void ShardedOptimizerImpl::add_groups(const std::vector<ParamGroup>& groups) {
       check_parameter(parameter, *comm_);
     }
     tracker.add(groups[group].parameters);
-    tracker.update_settings(group, groups[group].settings);
+    tracker.update_settings(group, groups[group].settings, [](const Fields&) {});
   }
   require_same("the comparison of the optimizers", kind(),
                tracker.describe(first, describe_parameter));
@@ -121,14 +119,13 @@ void ShardedOptimizerImpl::add_groups(const std::vector<ParamGroup>& groups) {
   });
 
   partitioner_ = std::move(partitioner);
-  groups_ = std::move(tracker);
+  for (std::size_t group = first; group < groups.size(); ++group) {
+    groups_.add(groups[group].parameters);
+  }
   for (ParamShard& shard : added) {
     layout_entries_.push_back(
         add_to_layout(shard.parameter(), {.states = {{this, shard.shards()}}}));
     shards_.push_back(std::move(shard));
-  }
-  for (std::size_t group = first; group < groups.size(); ++group) {
-    local_->set_settings(group, groups[group].settings);
   }
   ++revision_;
 }
