@@ -21,7 +21,7 @@ namespace {
 
 /// The elements of the parameter's gradient that this rank counts. Undefined if there are none.
 at::Tensor counted_elements(const at::Tensor& parameter, const ParamLayout& layout,
-                            const Optimizer* optimizer) {
+                            const Optimizer* optimizer, at::ScalarType wide) {
   const GradientAccessor gradient(parameter);
   const FlatShards* state = layout.state_of(optimizer);
   const std::optional<FlatShards> shards =
@@ -32,7 +32,7 @@ at::Tensor counted_elements(const at::Tensor& parameter, const ParamLayout& layo
   // A sparse gradient with one owner need not be made dense.
   if (parameter.grad().is_sparse() && (!shards || shards->spec.owners() == 1)) {
     const bool counts = layout.is_primary(state) && (!shards || shards->own().size > 0);
-    return counts ? parameter.grad().coalesce().values() : at::Tensor();
+    return counts ? parameter.grad().to(wide).coalesce().values() : at::Tensor();
   }
   // On every rank, so that all refuse a gradient that has not been reduced.
   const at::Tensor elements = shards ? gradient.range(*shards) : gradient.values();
@@ -66,7 +66,7 @@ at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& para
     device = parameter.is_cpu() ? device : parameter.device();
     dtype = c10::promoteTypes(dtype, c10::toRealValueType(wide));
     if (!options.only || chosen.contains(id_of(parameter))) {
-      if (const at::Tensor values = counted_elements(parameter, layout, options.optimizer);
+      if (const at::Tensor values = counted_elements(parameter, layout, options.optimizer, wide);
           values.defined() && values.numel() > 0) {
         norms.push_back(at::linalg_vector_norm(values.to(wide), order));
       }

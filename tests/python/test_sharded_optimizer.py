@@ -147,6 +147,16 @@ def test_sparse_gradients_are_applied(level):
     run_ranks(3, run)
 
 
+def test_the_norm_adds_the_repeated_rows_of_a_narrow_sparse_gradient_in_32_bits():
+    def run(rank):
+        table = nn.Embedding(4, 1, sparse=True, dtype=torch.float16)
+        optimizer = isograd.ShardedOptimizer(table.parameters(), optim.SparseAdam)
+        table(torch.tensor([1, 1, 1])).backward(torch.full((3, 1), 2.0**15, dtype=torch.float16))
+        assert optimizer.clip_grad_norm(float("inf")).item() == 3 * 2**15
+
+    run_ranks(1, run)
+
+
 def test_the_state_is_whole_and_current_or_an_error():
     def run(rank):
         twins = ShardedTwins(2, Stack, optim.Adam)
