@@ -34,6 +34,11 @@ at::Tensor range_of(const at::Tensor& gradient, const FlatShards& shards, at::Sc
 
 }  // namespace
 
+std::optional<std::int64_t> GradientAccessor::first_own_element() const {
+  const ShardedGradient* sharded = ShardedGradient::of(parameter_.grad());
+  return sharded != nullptr ? std::optional(sharded->first_own_element()) : std::nullopt;
+}
+
 std::optional<FlatShards> GradientAccessor::shards() const {
   const ShardedGradient* sharded = ShardedGradient::of(parameter_.grad());
   return sharded != nullptr ? std::optional(sharded->shards()) : std::nullopt;
@@ -61,13 +66,6 @@ bool GradientAccessor::is_zero() const {
 std::int64_t GradientAccessor::version() const {
   const ShardedGradient* sharded = ShardedGradient::of(parameter_.grad());
   return sharded != nullptr ? sharded->times_cleared() : parameter_.grad()._version();
-}
-
-void GradientAccessor::scale(double factor) const {
-  if (exists() && factor != 1) {
-    const c10::NoGradGuard no_grad;
-    values().mul_(factor);
-  }
 }
 
 at::Tensor GradientAccessor::take() const {

@@ -21,7 +21,8 @@ class GradientAccessor {
   explicit GradientAccessor(const at::Tensor& parameter) : parameter_(parameter) {}
 
   [[nodiscard]] bool exists() const { return parameter_.grad().defined(); }
-  /// Empty unless the gradient is sharded.
+  /// These are empty unless the gradient is sharded. `shards` throws if the wrapper is gone.
+  [[nodiscard]] std::optional<std::int64_t> first_own_element() const;
   [[nodiscard]] std::optional<FlatShards> shards() const;
   /// The gradient's own memory. It may be sparse, and is undefined if there is no gradient.
   [[nodiscard]] at::Tensor values() const;
@@ -33,7 +34,6 @@ class GradientAccessor {
   /// Changes when the gradient, which must exist, is zeroed in place.
   [[nodiscard]] std::int64_t version() const;
 
-  void scale(double factor) const;
   /// Removes the gradient and returns it, for a later `restore` or `accumulate`.
   [[nodiscard]] at::Tensor take() const;
   /// Replaces the gradient with one that was taken, or with none.

@@ -68,7 +68,8 @@ ShardedGradient::ShardedGradient(const at::Tensor& parameter, const ShardSpec& s
                                  const std::shared_ptr<Communicator>& comm)
     : spec_(spec),
       comm_(comm),
-      sizes_(own_sizes(parameter.sizes(), spec, comm->info().rank)),
+      rank_(comm->info().rank),
+      sizes_(own_sizes(parameter.sizes(), spec, rank_)),
       options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}
 
 FlatShards ShardedGradient::shards() const {

@@ -28,6 +28,7 @@ class ShardedGradient final : public StorageOwner {
                   const std::shared_ptr<Communicator>& comm);
 
   [[nodiscard]] const ShardSpec& spec() const { return spec_; }
+  [[nodiscard]] std::int64_t first_own_element() const { return spec_.range(rank_).begin; }
   /// Throws a `UsageError` if the gradient has outlived its wrapper.
   [[nodiscard]] FlatShards shards() const;
   /// This rank's range of the reduced gradient, in at least 32 bits: in the parameter's shape if
@@ -63,6 +64,7 @@ class ShardedGradient final : public StorageOwner {
 
   const ShardSpec spec_;
   const std::weak_ptr<Communicator> comm_;
+  const int rank_;
   const c10::DimVector sizes_;
   const at::TensorOptions options_;
   at::Tensor own_;

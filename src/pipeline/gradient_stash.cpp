@@ -1,5 +1,7 @@
 #include "pipeline/gradient_stash.h"
 
+#include <c10/core/GradMode.h>
+
 #include <utility>
 
 #include "gradients/gradient_accessor.h"
@@ -20,11 +22,14 @@ GradientStash::~GradientStash() {
 }
 
 void GradientStash::merge(double factor) {
+  const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> earlier = std::exchange(earlier_, {});
   for (std::size_t index = 0; index < earlier.size(); ++index) {
     const GradientAccessor gradient(tensors_[index].tensor);
     if (tensors_[index].is_own) {
-      gradient.scale(factor);
+      if (gradient.exists() && factor != 1) {
+        gradient.values().mul_(factor);
+      }
       gradient.accumulate(std::move(earlier[index]));
     } else {
       gradient.restore();

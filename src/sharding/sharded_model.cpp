@@ -2,7 +2,6 @@
 
 #include <isograd/error.h>
 
-#include <algorithm>
 #include <map>
 #include <unordered_map>
 

@@ -42,20 +42,17 @@ struct LocalValues {
   std::optional<std::int64_t> begin;
 };
 
-std::optional<std::int64_t> begin_of(const std::optional<FlatShards>& shards) {
-  return shards ? std::optional(shards->own().begin) : std::nullopt;
-}
-
 LocalValues gradient_of(const at::Tensor& parameter) {
   const GradientAccessor gradient(parameter);
-  return {gradient.values(), begin_of(gradient.shards())};
+  return {gradient.values(), gradient.first_own_element()};
 }
 
 LocalValues weight_of(const at::Tensor& parameter) {
   if (!parameter.is_floating_point() && !parameter.is_complex()) {
     return {};
   }
-  return {local_weights(parameter), begin_of(layout_of(parameter).weights)};
+  const std::optional<FlatShards> shards = layout_of(parameter).weights;
+  return {local_weights(parameter), shards ? std::optional(shards->own().begin) : std::nullopt};
 }
 
 /// Takes one distributed step, and compares its gradients and weights with a `ReferenceRun`.
@@ -100,7 +97,7 @@ class StepComparison {
     seed_for(comm_.info().rank, snapshot_.device());
     const c10::AutoGradMode grad_mode(true);
     const auto is_sharded = [](const at::Tensor& parameter) {
-      return GradientAccessor(parameter).shards().has_value();
+      return GradientAccessor(parameter).first_own_element().has_value();
     };
     if (!distributed_->step() && std::ranges::any_of(snapshot_.parameters(), is_sharded)) {
       throw UsageError("verify's step has sharded the gradients. Have it return its optimizer.");

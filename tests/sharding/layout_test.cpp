@@ -91,7 +91,7 @@ TEST_P(AtEveryLevel, GradientsCanBeSetAsideScaledAndAdded) {
     work(1, 1)(*twins.model, twins.world.rank());
     for (std::size_t index = 0; index < parameters.size(); ++index) {
       const GradientAccessor gradient(parameters[index]);
-      gradient.scale(0.25);
+      gradient.values().mul_(0.25);
       gradient.accumulate(std::move(earlier[index]));
     }
     earlier = take_all();
