@@ -46,7 +46,8 @@ const FlatShards* ParamLayout::state_of(const Optimizer* optimizer) const {
 }
 
 bool ParamLayout::is_primary(const FlatShards* shards) const {
-  const std::shared_ptr<Communicator>& copies = shards != nullptr ? shards->replicas : replicas;
+  // A pipeline counts among its own ranks, even if a wrapper has given the layer other replicas.
+  const auto& copies = shards != nullptr ? shards->replicas : pipeline ? partial_over : replicas;
   return (!pipeline || pipeline->is_first_user) && (!copies || copies->info().rank == 0);
 }
 

@@ -177,10 +177,10 @@ void Reducer::end_pass() {
   if (gate_) {
     gate_->end_pass();
   }
-  if (!has_begun_sync()) {
-    weighting_.end_pass(parameters(), nullptr);
-  } else if (before_step_) {
+  if (has_begun_sync() && before_step_) {
     before_step_();
+  } else if (!has_begun_sync() && step() == Step::automatic()) {  // A pipeline has no counts.
+    weighting_.end_pass(parameters(), nullptr);
   }
 }
 

@@ -122,7 +122,7 @@ class Reducer final : GradientListener, public StepParticipant {
   void retire_older_reducers();
   /// Hooks the snapshot's parameters, and enters this reducer in their layouts.
   void attach();
-  void add_layout_entries();
+  void add_to_layouts(const ParamLayout& facts);
   bool shards_have_changed();
   void make_scheduler();
   void broadcast(const std::vector<at::Tensor>& tensors, int root);

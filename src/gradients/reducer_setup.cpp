@@ -111,13 +111,14 @@ void Reducer::check_not_retired() const {
 
 void Reducer::attach() {
   hooks_.emplace(parameters(), static_cast<GradientListener&>(*this));
-  add_layout_entries();
+  layout_entries_.clear();
+  add_to_layouts({.replicas = comm_, .reducers = {self_}});
 }
 
-void Reducer::add_layout_entries() {
-  layout_entries_ = c10::fmap(parameters(), [&](const at::Tensor& parameter) {
-    return add_to_layout(parameter, {.replicas = comm_, .reducers = {self_}});
-  });
+void Reducer::add_to_layouts(const ParamLayout& facts) {
+  for (const at::Tensor& parameter : parameters()) {
+    layout_entries_.push_back(add_to_layout(parameter, facts));
+  }
 }
 
 std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
@@ -134,12 +135,8 @@ void Reducer::connect() {
   if (scheduler_) {
     return;
   }
-  const std::shared_ptr<Communicator> parent = parent_();
-  comm_ = parent->duplicate();
+  comm_ = parent_()->duplicate();
   weighting_.set_ranks(comm_->info().size());
-  if (!parameters().empty() && layout_of(parameters().front()).partial_over == parent) {
-    weighting_.set_mean(Mean::None);
-  }
   std::vector<std::string> lines = describe_parameters(snapshot_);
   if (options_.broadcast_buffers || options_.share_initial_buffers) {
     std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
@@ -167,7 +164,7 @@ void Reducer::connect() {
     finite_.emplace(*comm_, snapshot_);
   }
   if (phase() != StepPhase::Retired) {
-    add_layout_entries();
+    add_to_layouts({.replicas = comm_});
   }
   make_scheduler();
   parent_ = nullptr;

@@ -49,6 +49,7 @@ StageReducers::StageReducers(const StageParameters& parameters, int stages,
     if (comm->info().size() > 1) {
       auto reducer = Reducer::create(
           std::make_unique<TensorSetModel>(set), [comm] { return comm; }, reducer_options);
+      reducer->set_mean(Mean::None);
       reducer->set_sync(false);
       reducer->connect();
       reducers_.push_back({.reducer = std::move(reducer), .users = set.virtual_stages});

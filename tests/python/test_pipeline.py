@@ -160,6 +160,36 @@ def test_factories_run_only_on_their_stage_and_cannot_hide_sharing():
     run_ranks(2, run)
 
 
+def linear_layers():
+    return [nn.Linear(8, 8) for _ in range(2)]
+
+
+def test_a_wrapper_that_takes_a_stage_over_averages_its_gradients():
+    def run(rank):
+        layers = seeded(linear_layers)
+        pipeline = isograd.Pipeline(layers, mse, stages=2)
+        layer = layers[pipeline.stage]
+        wrapper = isograd.DistributedDataParallel(layer, process_group=pipeline.data_group)
+        wrapper(torch.ones(1, 8)).sum().backward()
+        assert torch.equal(layer.bias.grad, torch.ones(8))
+
+    run_ranks(4, run)
+
+
+def test_the_norm_counts_a_layer_that_another_pipeline_has_a_replica_of():
+    def run(rank):
+        own = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+        across = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+        layers = seeded(linear_layers)
+        pipeline = isograd.Pipeline(layers, mse, stages=2, process_group=own)
+        wrapper = isograd.DistributedDataParallel(layers[pipeline.stage], process_group=across)
+        for parameter in wrapper.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        assert pipeline.clip_grad_norm(100).item() == pytest.approx(12)
+
+    run_ranks(4, run)
+
+
 def test_a_loss_may_report_its_count():
     def summed(output, targets):
         chosen = targets > 1.5
