@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "comm/communicator.h"
 #include "interpreter.h"
 #include "python_optimizer.h"
 #include "sharding/whole_states.h"

@@ -53,10 +53,9 @@ void BackwardWatcher::forget_running_passes() {
 void BackwardWatcher::count_deferred(const TaskState& task, int change) {
   const std::scoped_lock lock(mutex_);
   for (const ParticipantId participant : task.reached) {
-    if (task.earlier_aborts == aborts_ && (deferred_[participant] += change) == 0) {
-      deferred_.erase(participant);
-    }
+    deferred_[participant] += task.earlier_aborts == aborts_ ? change : 0;
   }
+  std::erase_if(deferred_, [](const auto& entry) { return entry.second == 0; });
 }
 
 void BackwardWatcher::end_task(const std::shared_ptr<TaskState>& task) {

@@ -1,5 +1,7 @@
 #include "gradients/finite.h"
 
+#include <ATen/core/functional.h>
+
 #include "base/text.h"
 #include "comm/non_finite.h"
 #include "compat/tensor.h"
@@ -61,11 +63,10 @@ void FiniteCheck::warn(const std::vector<int>& ranks, std::size_t parameter) {
   if (NonFiniteDetector* detector = comm_.detector()) {
     detector->set_watching(false);
   }
-  const GroupInfo& info = comm_.info();
   comm_.job().announce(
-      "not finite " + info.id,
+      "not finite " + comm_.info().id,
       text("The gradient of ", snapshot_.name(parameter), " is not finite on ",
-           rank_list(c10::fmap(ranks, [&](int rank) { return info.members[rank]; })),
+           rank_list(c10::fmap(ranks, [&](int rank) { return comm_.info().members[rank]; })),
            ", and so the average will not be. Look at that batch, unless a loss scaler is seeking "
            "its scale. This is said once."));
 }

@@ -39,9 +39,8 @@ void Step::add(const std::shared_ptr<StepParticipant>& participant) {
 std::vector<std::shared_ptr<StepParticipant>> Step::participants() const {
   std::vector<std::shared_ptr<StepParticipant>> all;
   std::unique_lock lock(participants_mutex_);
-  for (const auto& [id, participant] : participants_) {
-    all.push_back(participant.lock());
-  }
+  std::ranges::transform(participants_, std::back_inserter(all),
+                         [](const auto& entry) { return entry.second.lock(); });
   lock.unlock();  // Dropping a participant may run its destructor.
   std::erase_if(all, [](const auto& each) { return !each || each->phase() == StepPhase::Retired; });
   return all;

@@ -2,6 +2,7 @@
 #include <isograd/error.h>
 #include <isograd/sharded_optimizer.h>
 
+#include "comm/communicator.h"
 #include "sharding/torch_optimizer.h"
 
 namespace isograd {

@@ -1,6 +1,7 @@
 #include "backend/sparse_sum.h"
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <isograd/error.h>
 
@@ -34,7 +35,7 @@ c10::intrusive_ptr<BackendWork> start_sparse_sum(Communicator& comm, const at::T
       }));
   work->end_with([tensor, sum] {
     const c10::InferenceMode inference(tensor.is_inference());
-    const at::NoGradGuard no_grad;
+    const c10::NoGradGuard no_grad;
     tensor.copy_(*sum);
   });
   return work;
