@@ -124,8 +124,10 @@ void bind_reference(py::module_& module) {
              return std::pair(owner.name, owner.id);
            })
       .def("is_owner", [](const ReferenceHandle& self) { return !!self.reference->value(); })
-      .def("is_confirmed",
-           [](const ReferenceHandle& self) { return self.reference->is_confirmed(); })
+      .def(
+          "is_confirmed",
+          [](const ReferenceHandle& self) { return rpc::References::confirm(self.reference); },
+          WithoutGil())
       .def("fetch",
            [](const ReferenceHandle& self, Timeout timeout) {
              return read_without_gil([&] { return rpc::detail::fetch(self.reference, timeout); });

@@ -27,6 +27,7 @@ Contexts::Contexts(rpc::Agent& agent) : agent_(agent) {
 
 std::shared_ptr<LocalContext> Contexts::update(std::int64_t id, int from, std::int64_t change,
                                                Release release) {
+  agent_.check_id(id);
   std::unique_lock lock(mutex_);
   ContextEntry& entry = entries_[id];
   entry.local_context =
@@ -64,9 +65,6 @@ void Contexts::release(std::int64_t id, int from, std::int64_t count) {
 }
 
 rpc::CallObserverPtr Contexts::join(int from, const rpc::AutogradTag& tag) {
-  if (tag.context < 0 || rpc::maker_of(tag.context) >= agent_.size()) {
-    rpc::refuse_malformed("a context names no worker");
-  }
   return update(tag.context, from, 1, Release::No);
 }
 

@@ -125,6 +125,12 @@ std::string Agent::label(int worker) const {
   return label_of(names_[worker], worker);
 }
 
+void Agent::check_id(std::uint64_t id) const {
+  if (maker_of(id) >= size()) {
+    refuse_malformed(text("the id ", id, " names no worker"));
+  }
+}
+
 Deadline Agent::deadline(std::optional<Milliseconds> timeout) const {
   if (timeout && *timeout <= Milliseconds::zero()) {
     throw UsageError(

@@ -67,6 +67,8 @@ class Agent : public std::enable_shared_from_this<Agent> {
   /// How error messages name a worker, as in `worker "server" (rank 1)`.
   [[nodiscard]] std::string label(int worker) const;
   [[nodiscard]] bool is_lost(int worker) { return calls_.is_lost(worker); }
+  /// Throws an `Error` unless a worker can have given out `id`. For ids that come in messages.
+  void check_id(std::uint64_t id) const;
   [[nodiscard]] Milliseconds timeout() const { return timeout_; }
   [[nodiscard]] Deadline deadline(std::optional<Milliseconds> timeout) const;
   [[nodiscard]] References& references() { return references_; }

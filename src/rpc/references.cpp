@@ -32,10 +32,6 @@ std::shared_ptr<Agent> detail::Reference::agent() const {
   return agent;
 }
 
-bool detail::Reference::is_confirmed() const {
-  return value_ || (creation_ ? creation_->hasValue() : owner_pins_ > 0);
-}
-
 References::References(Agent& agent) : agent_(agent) {
   agent.define(kPin, [this](int from, std::uint64_t id) { pin_for(from, {owned(id)}); });
   agent.define(kUnpin, [this](int from, const Unpins& unpins) {
@@ -53,6 +49,7 @@ References::References(Agent& agent) : agent_(agent) {
 }
 
 ReferencePtr References::find_or_add(const ReferenceName& name) {
+  agent_.check_id(name.id);
   const std::scoped_lock lock(mutex_);
   std::weak_ptr<Reference>& entry = known_[name.id];
   ReferencePtr reference = entry.lock();
@@ -131,7 +128,7 @@ void References::pin_for(int to, const std::vector<ReferencePtr>& references) {
 std::vector<ReferencePtr> References::receive(int from, const std::vector<ReferenceName>& names) {
   std::vector<ReferencePtr> references;
   for (const ReferenceName& name : names) {
-    if (name.owner < 0 || name.owner >= agent_.size() || maker_of(name.id) >= agent_.size()) {
+    if (name.owner < 0 || name.owner >= agent_.size()) {
       refuse_malformed("a reference names no worker");
     }
     const bool is_mine = name.owner == agent_.self();
@@ -142,17 +139,41 @@ std::vector<ReferencePtr> References::receive(int from, const std::vector<Refere
     } else if (from == name.owner) {
       ++reference->owner_pins_;
     } else {
-      const ObserverScope unobserved(nullptr);
-      agent_
-          .start({.to = reference->owner(), .function = kPin, .timeout = kNoTimeout},
-                 detail::Convert::to_values(name.id))
-          ->addCallback([this, from, reference](c10::ivalue::Future& /*unused*/) {
-            ++reference->owner_pins_;
-            queue_unpin(from, reference->name().id, 1);
+      request_pin(reference)->addCallback(
+          [this, from, id = name.id](c10::ivalue::Future& /*unused*/) {
+            queue_unpin(from, id, 1);
           });
     }
   }
   return references;
+}
+
+FuturePtr References::request_pin(const ReferencePtr& reference) {
+  const ObserverScope unobserved(nullptr);
+  FuturePtr answer =
+      agent_.start({.to = reference->owner(), .function = kPin, .timeout = kNoTimeout},
+                   detail::Convert::to_values(reference->name().id));
+  answer->addCallback([reference](c10::ivalue::Future& done) {
+    reference->owner_pins_ += done.hasError() ? 0 : 1;
+  });
+  return answer;
+}
+
+bool References::confirm(const ReferencePtr& reference) {
+  if (reference->value() || reference->was_fetched_) {
+    return true;
+  }
+  if (reference->creation()) {
+    return reference->creation()->hasValue();
+  }
+  if (reference->owner_pins_ > 0) {
+    return true;
+  }
+  // The request of step 3 may still be under way. A second pin does no harm, and waiting for it
+  // here spares every called function a round trip before it starts.
+  const std::shared_ptr<Agent> agent = reference->agent();
+  const FuturePtr answer = agent->references().request_pin(reference);
+  return await_until(*answer, agent->deadline(std::nullopt)) && answer->hasValue();
 }
 
 void References::queue_unpin(int pinned_on, std::uint64_t id, std::int64_t count) {
@@ -194,8 +215,11 @@ c10::IValue References::fetch(const ReferencePtr& reference, std::optional<Milli
   }
   const FuturePtr& value = reference->value();
   if (!value) {
-    return agent_.call({.to = reference->owner(), .function = kFetch, .timeout = timeout},
-                       detail::Convert::to_values(reference->name().id));
+    c10::IValue copy =
+        agent_.call({.to = reference->owner(), .function = kFetch, .timeout = timeout},
+                    detail::Convert::to_values(reference->name().id));
+    reference->was_fetched_ = true;
+    return copy;
   }
   if (const Deadline deadline = agent_.deadline(timeout); !await_until(*value, deadline)) {
     throw TimeoutError(text("The value of an RRef was not made within ", deadline.seconds(),

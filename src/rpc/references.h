@@ -48,8 +48,6 @@ class detail::Reference {
   [[nodiscard]] const FuturePtr& value() const { return value_; }
   /// The call that makes the value. Null except on the worker that made that call.
   [[nodiscard]] const FuturePtr& creation() const { return creation_; }
-  /// Whether the owner is known to have heard of this holder.
-  [[nodiscard]] bool is_confirmed() const;
 
  private:
   friend class rpc::References;
@@ -61,6 +59,8 @@ class detail::Reference {
   FuturePtr creation_;
   /// How many pins the owner holds for this worker. The destructor unpins them.
   std::atomic<std::int64_t> owner_pins_{0};
+  /// Whether a copy of the value has come here. It may overtake the answer to `creation_`.
+  std::atomic<bool> was_fetched_{false};
   /// On the owner: whether the value is there or being made.
   std::atomic<bool> is_begun_{false};
 };
@@ -86,6 +86,9 @@ class References {
 
   /// As `RRef::to_here`.
   c10::IValue fetch(const ReferencePtr& reference, std::optional<Milliseconds> timeout);
+  /// Whether the owner has heard of this holder. On the worker that called `remote`, that is known
+  /// once the value has been made. Any other holder waits for the owner's pin if it has none yet.
+  static bool confirm(const ReferencePtr& reference);
 
   /// Drops the pins of a worker that has gone, and fails the values whose call it never delivered.
   void lose(int worker);
@@ -106,6 +109,8 @@ class References {
   /// The reference `id` that this worker owns. It is added if need be, because a message that uses
   /// it may overtake the call that makes its value.
   ReferencePtr owned(std::uint64_t id);
+  /// Asks the owner for a pin on behalf of this worker.
+  FuturePtr request_pin(const ReferencePtr& reference);
   void change_pins(int holder, std::uint64_t id, std::int64_t change, ReferencePtr reference);
   /// Unpins are sent in batches, by a task of the internal pool.
   void queue_unpin(int pinned_on, std::uint64_t id, std::int64_t count);

@@ -81,6 +81,21 @@ at::Tensor take_dense(ByteReader& reader, std::span<Blob>& blobs) {
   return strided_tensor_on(std::move(storage), at::TensorOptions(dtype), sizes, strides);
 }
 
+/// Whether the columns of a sparse tensor's `indices` are in order, with none repeated.
+bool are_coalesced(const at::Tensor& indices) {
+  const auto index = indices.accessor<const std::int64_t, 2>();
+  for (std::int64_t column = 1; column < index.size(1); ++column) {
+    std::int64_t row = 0;
+    while (row < index.size(0) && index[row][column - 1] == index[row][column]) {
+      ++row;
+    }
+    if (row == index.size(0) || index[row][column - 1] > index[row][column]) {
+      return false;
+    }
+  }
+  return true;
+}
+
 at::Tensor take_sparse(ByteReader& reader, std::span<Blob>& blobs, bool is_coalesced) {
   const at::DimVector sizes = take_numbers(reader);
   const at::Tensor indices = take_dense(reader, blobs);
@@ -89,8 +104,9 @@ at::Tensor take_sparse(ByteReader& reader, std::span<Blob>& blobs, bool is_coale
     refuse_malformed("a sparse tensor's indices are not int64");
   }
   at::_validate_sparse_coo_tensor_args(indices, values, sizes);
+  // Sparse kernels rely on the flag, so the sender's word is not enough.
   return at::_sparse_coo_tensor_unsafe(indices, values, sizes, values.options().layout(at::kSparse),
-                                       is_coalesced);
+                                       is_coalesced && are_coalesced(indices));
 }
 
 at::Tensor moved(const at::Tensor& tensor, const TensorDescription& description,

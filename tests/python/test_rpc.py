@@ -277,6 +277,45 @@ def test_references_have_proxies_and_are_freed_with_the_last_holder():
     run_caller(3, check)
 
 
+def is_confirmed(rref):
+    return rref.confirmed_by_owner()
+
+
+def test_a_reference_is_confirmed_once_it_is_received_or_fetched():
+    def check():
+        for number in range(100):
+            made = rpc.remote(1, echo, (number,))
+            assert rpc.rpc_sync(2, is_confirmed, (made,))
+            fetched = rpc.remote(1, echo, (number,))
+            assert fetched.to_here() == number
+            assert fetched.confirmed_by_owner()
+        del made, fetched
+        assert_become_empty(0, 1, 2)
+        assert not rpc.remote(1, never, timeout=0.05).confirmed_by_owner()
+
+    run_caller(3, check)
+
+
+def test_ids_and_flags_in_a_message_are_checked():
+    def check():
+        for name, more in (("borrow", ()), ("to_here", ()), ("release", (1,))):
+            with pytest.raises(rpc.RemoteError, match="names no worker"):
+                rpc.rpc_sync(0, f"isograd.{name}", (2**62, *more))
+        for indices, is_coalesced in (
+            ([[0, 0, 1], [1, 2, 0]], True),
+            ([[0, 0, 1], [2, 1, 0]], False),
+            ([[0, 1, 1], [1, 2, 2]], False),
+        ):
+            sent = torch.sparse_coo_tensor(indices, [1.0, 2, 3], check_invariants=True)
+            dense = sent.to_dense()
+            got = rpc.rpc_sync(0, echo, (sent._coalesced_(True),))
+            assert got.is_coalesced() == is_coalesced
+            assert got.coalesce().values().tolist() == dense[dense != 0].tolist()
+        assert_become_empty(0)
+
+    run_caller(1, check)
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

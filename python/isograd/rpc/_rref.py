@@ -36,6 +36,10 @@ class RRef(HasReference, Generic[_Value]):
         return self._reference.is_owner()
 
     def confirmed_by_owner(self) -> bool:
+        """Whether the owner knows of this RRef. For the result of `remote`: once the value is made.
+
+        For an RRef that came from a third worker, it may wait for the owner's answer.
+        """
         return self._reference.is_confirmed()
 
     def to_here(self, timeout: float = UNSET) -> _Value:
