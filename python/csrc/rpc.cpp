@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "bindings.h"
+#include "compat/python_future.h"
 #include "interpreter.h"
 #include "rpc/start.h"
 #include "rpc_values.h"
@@ -46,10 +47,34 @@ c10::IValue serve(const rpc::Values& arguments) {
   try {
     outcome = pickling("serve")(*from_rpc(arguments.front()));
   } catch (const py::error_already_set& error) {
-    outcome = pickling("Raised")(error.value());
+    outcome = pickling("failure")(error.value());
   }
   return py::isinstance<Promise>(outcome) ? c10::IValue(outcome.cast<const Promise&>().future)
                                           : hold(std::move(outcome));
+}
+
+/// The error of a future that Python holds. Each reader gets a new Python exception, because one
+/// that the future kept would keep alive every frame that it had been raised through.
+struct FutureError : std::runtime_error {
+  FutureError(const std::string& message, py::object make)
+      : std::runtime_error(message), make_exception(share(std::move(make))) {}
+
+  std::shared_ptr<py::object> make_exception;
+};
+
+void fail_future(py::handle future, const py::bytes& message, py::object make_exception) {
+  const rpc::FuturePtr inner = future_inside(future);
+  const auto error = std::make_exception_ptr(FutureError(message, std::move(make_exception)));
+  without_gil([&] { inner->setError(error); });
+}
+
+void translate_future_error(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const FutureError& error) {
+    const py::object exception = (*error.make_exception)();
+    PyErr_SetObject(py::type::handle_of(exception).ptr(), exception.ptr());
+  }
 }
 
 struct PythonCall {
@@ -148,6 +173,10 @@ void bind_rpc(py::module_& module) {
         const c10::IValue value = hold(std::move(outcome));
         without_gil([&] { self.future->markCompleted(value); });
       });
+
+  // Global, because it is torch's methods that throw the error.
+  py::register_exception_translator(translate_future_error);
+  module.def("fail_future", fail_future);
 
   module.def("check_rpc_not_started", rpc::check_not_started);
   module.def(

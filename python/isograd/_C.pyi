@@ -259,6 +259,9 @@ class Reference:
 class Promise:
     def set_result(self, outcome: object, /) -> None: ...
 
+def fail_future(
+    future: object, message: bytes, make_exception: Callable[[], Exception], /
+) -> None: ...
 def check_rpc_not_started() -> None: ...
 def init_rpc(
     name: str,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <future>
+#include <iostream>
 
 #include "base/text.h"
 #include "device/errors.h"
@@ -305,7 +306,8 @@ void Agent::on_tick() {
 void Agent::run(int caller, Frame& frame) {
   MessageReader reader(frame);
   const Span span(Activity::Serving, reader.function(), caller);
-  IncomingCall incoming{caller, reader.header()};
+  const auto builtin = builtins_.find(reader.function());
+  IncomingCall incoming{caller, reader.header(), builtin != builtins_.end()};
   c10::IValue result;
   std::exception_ptr error;
   try {
@@ -320,7 +322,7 @@ void Agent::run(int caller, Frame& frame) {
     // inherit.
     const c10::AutoGradMode grad_mode(true);
     Values arguments = read_values(caller, reader, incoming.observer, {});
-    if (const auto builtin = builtins_.find(reader.function()); builtin != builtins_.end()) {
+    if (incoming.is_builtin) {
       arguments.insert(arguments.begin(), caller);
       result = builtin->second(std::move(arguments));
     } else {
@@ -364,7 +366,13 @@ void Agent::finish(const IncomingCall& incoming, const c10::IValue& result,
     error = std::current_exception();
   }
   if (error) {
-    message.emplace("", describe(error));
+    const Values description = describe(error);
+    message.emplace("", description);
+    // The caller may never read the answer. The library does read those of its own calls.
+    if (!incoming.is_builtin) {
+      std::cerr << text("isograd: On worker \"", names_[self_], "\", ",
+                        description[0].toStringRef(), ": ", description[1].toStringRef(), "\n");
+    }
   }
   send(incoming.caller,
        {.kind = error ? MessageKind::Failure : MessageKind::Result, .call = incoming.header.call},

@@ -92,6 +92,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   struct IncomingCall {
     int caller = 0;
     MessageHeader header;
+    bool is_builtin = false;
     CallObserverPtr observer;
     /// For `remote`, the reference that keeps the result on this worker. Otherwise null.
     ReferencePtr owner;

@@ -206,6 +206,38 @@ def test_a_failed_future_keeps_no_frame_alive():
     run_caller(2, check)
 
 
+def test_a_failure_ends_wait_all_at_once():
+    def check():
+        pending = rpc.rpc_async(0, never, timeout=0)
+        for failed, error in (
+            (rpc.rpc_async(0, fail, (KeyError("row 7"),)), KeyError),
+            (rpc.rpc_async(0, never, timeout=0.01), isograd.TimeoutError),
+            (rpc.rpc_async(0, Unreadable), OSError),
+        ):
+            with pytest.raises(error):
+                torch.futures.wait_all([pending, failed])
+            for read in (failed.wait, failed.value):
+                with pytest.raises(error):
+                    read()
+            assert failed.then(lambda done: done.done()).wait()
+        assert not pending.done()
+        rpc.shutdown(graceful=False)
+
+    run_ranks(1, lambda _: rpc.init_rpc("w0") or check(), backend=None)
+
+
+def test_the_callee_prints_an_error_that_nobody_reads(capfd):
+    def check():
+        rpc.rpc_async(1, fail, (KeyError("unread"),))
+        rpc.remote(1, fail, (IndexError("unfetched"),))
+        rpc.rpc_async(1, "unregistered")
+
+    run_caller(2, check)
+    printed = capfd.readouterr().err
+    for error in ("KeyError: 'unread'", "IndexError: unfetched", "isograd::UsageError: No func"):
+        assert printed.count(f'isograd: On worker "w1", {error}') == 1
+
+
 class Batch:
     ready = None
     terms = None

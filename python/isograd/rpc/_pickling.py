@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -77,7 +78,7 @@ def dump_outcome(outcome: Any) -> tuple[bytes, list[Attachment]]:
     try:
         return dump(outcome)
     except Exception as error:
-        return dump(Raised(error))
+        return dump(failure(error))
 
 
 def load(data: bytes, attachments: list[Any]) -> Any:
@@ -92,8 +93,8 @@ def load(data: bytes, attachments: list[Any]) -> Any:
 class Raised:
     """The outcome of a function that raised. It keeps no frame alive."""
 
-    def __init__(self, error: BaseException, message: str | None = None) -> None:
-        self._message = _report(error) if message is None else message
+    def __init__(self, error: BaseException, message: str) -> None:
+        self.message = message
         self._type = b""
         # A BaseException such as SystemExit loses its type, so that it does not end the caller too.
         if isinstance(error, Exception):
@@ -103,16 +104,22 @@ class Raised:
     def exception(self) -> Exception:
         """The error to raise: of the original type if that can be rebuilt here from a message."""
         with contextlib.suppress(Exception):
-            error: Exception = pickle.loads(self._type)(self._message)
-            if self._message in error.args:
+            error: Exception = pickle.loads(self._type)(self.message)
+            if self.message in error.args:
                 return error
-        return _C.RemoteError(self._message)
+        return _C.RemoteError(self.message)
 
 
-def _report(error: BaseException) -> str:
+def failure(error: BaseException) -> Raised:
+    """The outcome of a call that failed on this worker. Prints it, as the caller may never look."""
     name, _ = _C.worker_info("")
     summary = traceback.format_exception_only(error)[-1].strip()
-    return f'On worker "{name}", {summary}\n\n{"".join(traceback.format_exception(error)).rstrip()}'
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    message = f'On worker "{name}", {summary}\n\n{trace}'
+    # The caller must get its answer even if the stream is missing or closed.
+    with contextlib.suppress(Exception):
+        sys.stderr.write(f"isograd: {message}\n")
+    return Raised(error, message)
 
 
 def unwrap(outcome: Any) -> Any:
@@ -127,7 +134,7 @@ def serve(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         result = function(*args, **kwargs)
         return _promise(result) if hasattr(function, "_wrapped_async_rpc_function") else result
     except BaseException as error:
-        return Raised(error)
+        return failure(error)
 
 
 def _promise(future: Any) -> _C.Promise:
@@ -144,8 +151,9 @@ def complete(future: Future[Any], read: Callable[[], Any]) -> None:
     try:
         outcome = read()
     except Exception as error:
-        outcome = Raised(error, message=str(error))
-    # With set_exception, the future would keep every frame that its error is raised through.
+        outcome = Raised(error, str(error))
     if type(outcome) is Raised:
-        future._set_unwrap_func(unwrap)
-    future.set_result(outcome)
+        # After set_exception, `wait_all` would take the future for a success and go on waiting.
+        _C.fail_future(future, outcome.message.encode(errors="replace"), outcome.exception)
+    else:
+        future.set_result(outcome)
