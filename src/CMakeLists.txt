@@ -105,6 +105,7 @@ add_library(isograd SHARED
   gradients/weighting.cpp
   job/rendezvous.cpp
   job/store.cpp
+  job/store_file.cpp
   pipeline/chain.cpp
   pipeline/executor.cpp
   pipeline/gradient_stash.cpp

@@ -2,7 +2,6 @@
 
 #include <isograd/error.h>
 
-#include <filesystem>
 #include <numeric>
 #include <sstream>
 #include <thread>
@@ -10,6 +9,7 @@
 #include "base/interrupt.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "job/store_file.h"
 
 namespace isograd {
 namespace {
@@ -222,11 +222,7 @@ RendezvousPoint rendezvous_point(const Placement& placement) {
     const std::string path = file->path;
     return {
         .open = [path](const Deadline& limit) { return open_file_store(path, limit.remaining()); },
-        .clean_up =
-            [path] {
-              std::error_code ignored;
-              std::filesystem::remove(path, ignored);
-            },
+        .clean_up = [path] { remove_store_file_if_unused(path); },
         .name = "file://" + path};
   }
   const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous);

@@ -20,7 +20,7 @@ from torch import nn
 
 import isograd
 from isograd import dist_autograd, rpc
-from ranks import run_ranks
+from ranks import free_port, run_ranks
 from workers import assert_become_empty, run_caller, run_workers
 
 
@@ -395,6 +395,27 @@ def test_init_takes_an_address_and_torchs_own_options(tmp_path):
         rpc.shutdown()
 
     run_ranks(2, check, backend=None)
+    assert not (tmp_path / "meeting").exists()
+
+
+def test_init_shares_its_address_with_a_process_group(tmp_path):
+    file, tcp = tmp_path / "meeting", f"tcp://127.0.0.1:{free_port()}"
+
+    def check(rank):
+        # In the second round, the worker that would remove the file is not in the group.
+        for address, first in ((tcp, 0), (f"file://{file}", 1), (f"file://{file}-all", 0)):
+            if rank >= first:
+                dist.init_process_group("gloo", address, rank=rank - first, world_size=3 - first)
+            options = rpc.TensorPipeRpcBackendOptions(init_method=address)
+            rpc.init_rpc(f"w{rank}", None, rank, 3, options)
+            if rank >= first:
+                assert address == tcp or Path(address.removeprefix("file://")).exists()
+                dist.barrier(dist.new_group())
+            rpc.shutdown()
+            if rank >= first:
+                dist.destroy_process_group()
+
+    run_ranks(3, check, backend=None)
 
 
 def test_a_forked_child_cannot_call_and_harms_nobody():

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from isograd import _C
 from isograd.rpc._calls import duration
@@ -97,9 +97,9 @@ def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Communicat
     given = {name: values[-1] for name, values in parse_qs(query).items()}
     rank = _number(given, "rank") if rank is None else rank
     size = _number(given, "world_size") if size is None else size
-    if address == "env://" and dist.is_initialized():
+    if dist.is_initialized() and (address == "env://" or address == _default_tcp_address()):
         own = dist.get_rank(), dist.get_world_size()
-        # The default group's store may be holding the port that the environment names.
+        # The default group's store may be holding the port that the address names.
         if rank in (None, own[0]) and (size or _number(os.environ, "WORLD_SIZE")) == own[1]:
             store = PrefixStore("isograd.rpc", dist.distributed_c10d._get_default_store())
             return _C.Communicator.on_store(store, *own, None)
@@ -111,6 +111,14 @@ def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Communicat
     return _C.Communicator.from_launcher(
         "" if address == "env://" else address, rank, size, None, False
     )
+
+
+def _default_tcp_address() -> str | None:
+    """The address of the default process group's store, if that is a TCP store."""
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return f"tcp://{store.host}:{store.port}" if isinstance(store, TCPStore) else None
 
 
 def _number(settings: Mapping[str, str], name: str) -> int | None:
