@@ -194,6 +194,8 @@ void bind_rpc(py::module_& module) {
     const rpc::WorkerInfo worker = rpc::get_worker_info(name);
     return std::pair(worker.name, worker.id);
   });
+  module.def("worker_names", [] { return rpc::current_agent()->names(); });
+  module.def("rpc_timeout_ms", [] { return rpc::current_agent()->timeout().count(); });
   module.def("worker_id", [](const std::string& name) { return rpc::To(name).id; });
   module.def("rpc_sync", call);
   module.def("rpc_async", start);

@@ -8,6 +8,7 @@ import torch
 from torch.futures import Future
 
 from isograd import _C, rpc
+from isograd._arguments import check_context_id
 
 _Factory = Callable[..., torch.optim.Optimizer]
 
@@ -44,6 +45,7 @@ class DistributedOptimizer:
 
         An owner takes one step at a time, over all distributed optimizers.
         """
+        check_context_id(context_id)
         _C.check_context(context_id)
         _results(
             rpc.rpc_async(optimizer.owner(), _step, (optimizer, context_id))

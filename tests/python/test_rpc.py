@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import weakref
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,57 @@ def test_bad_calls_are_refused_before_they_leave():
                 duplicate(rpc.RRef(1))
 
     run_caller(1, check)
+
+
+def run_traced(x):
+    return torch.jit.trace(torch.neg, x)(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchs_names_exist_and_wrong_arguments_are_named():
+    def refused(name, call, *args, **kwargs):
+        with pytest.raises(TypeError, match=f"{name} must be .* but has the type"):
+            call(*args, **kwargs)
+
+    def check(_rank):
+        refused("name", rpc.init_rpc, 0)
+        refused("backend", rpc.init_rpc, "w0", 0, 1)
+        for name, value in (("rank", "0"), ("world_size", 1.0), ("rpc_backend_options", {1: 2})):
+            refused(name, rpc.init_rpc, "w0", **{name: value})
+        for name in ("rpc_timeout", "num_worker_threads", "init_method"):
+            options = rpc.TensorPipeRpcBackendOptions(**{name: timedelta(1)})
+            refused(name, rpc.init_rpc, "w0", rpc_backend_options=options)
+        assert isinstance(options, rpc.RpcBackendOptions)
+        for seconds in (0, 0.07):
+            rpc.init_rpc("w0", rpc_backend_options=rpc.RpcBackendOptions(seconds))
+            assert rpc.get_rpc_timeout() == seconds
+            rpc.shutdown()
+
+        rpc.init_rpc("w0", torch.distributed.rpc.BackendType.TENSORPIPE)
+        assert rpc.api.get_rpc_timeout() == 60
+        assert isinstance(rpc.api.remote(0, int), rpc.PyRRef)
+        assert rpc.get_worker_info(0).name == "w0"
+        with pytest.raises(isograd.UsageError, match="no worker of rank -1"):
+            rpc.get_worker_info(-1)
+        refused("worker_name", rpc.get_worker_info, 0.0)
+        refused("to", rpc.rpc_sync, None, int)
+        refused("kwargs", rpc.rpc_async, 0, int, (), [1])
+        refused("timeout", rpc.remote, 0, int, timeout=timedelta(1))
+        x = torch.ones((), requires_grad=True)
+        with dist_autograd.context() as context:
+            refused("roots", dist_autograd.backward, context, x)
+            refused("roots", dist_autograd.backward, context, [1.0])
+            refused("context_id", dist_autograd.backward, [x], context)
+            refused("context_id", dist_autograd.get_gradients, None)
+
+        module = torch.jit.trace(nn.Tanh(), x)
+        for script in (torch.jit.trace(torch.neg, x), module, module.forward):
+            with pytest.raises(isograd.UsageError, match="cannot carry TorchScript"):
+                rpc.rpc_sync(0, script, (x,))
+        assert rpc.rpc_sync(0, run_traced, (x,)) == -1
+        rpc.shutdown()
+
+    run_ranks(1, check, backend=None)
 
 
 @rpc.functions.async_execution

@@ -1,15 +1,16 @@
 """Workers, and calls to them."""
 
-import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from numbers import Real
 from typing import Any
 
 from torch.futures import Future
 
 from isograd import _C
+from isograd._arguments import INTEGER, check_type, wrong_type
 from isograd.rpc._pickling import unwrap
 
 #: As a timeout, it stands for the `rpc_timeout` of `init_rpc`.
@@ -39,18 +40,31 @@ Worker = str | int | WorkerInfo
 Function = Callable[..., Any] | str
 
 
-def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
-    """Looks up a worker by name, or by default this worker."""
-    return WorkerInfo(*_C.worker_info(worker_name or ""))
+def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
+    """Looks up a worker by name or rank, or by default this worker."""
+    if worker_name is None or isinstance(worker_name, str):
+        return WorkerInfo(*_C.worker_info(worker_name or ""))
+    check_type("worker_name", worker_name, INTEGER, "a name or a rank")
+    names = _C.worker_names()
+    if not 0 <= worker_name < len(names):
+        raise _C.UsageError(f"There is no worker of rank {worker_name}: there are {len(names)}.")
+    return WorkerInfo(names[worker_name], int(worker_name))
 
 
-def duration(seconds: float) -> timedelta:
+def get_rpc_timeout() -> float:
+    """The `rpc_timeout` of `init_rpc`, in seconds. 0 is no limit."""
+    seconds = _C.rpc_timeout_ms() / 1000
+    return seconds if seconds < _FOREVER.total_seconds() else 0.0
+
+
+def duration(seconds: float, name: str = "timeout") -> timedelta:
     """Converts one of torch's timeouts, in which zero means no limit."""
+    check_type(name, seconds, (float, Real), "a number of seconds")
     if not seconds >= 0:
         raise _C.UsageError(f"A timeout is {seconds}, but must be a number of seconds, or 0.")
     if seconds == 0 or seconds > _FOREVER.total_seconds():
         return _FOREVER
-    return timedelta(milliseconds=math.ceil(seconds * 1000))
+    return timedelta(milliseconds=max(1, round(seconds * 1000)))
 
 
 def call_timeout(seconds: float) -> timedelta | None:
@@ -72,8 +86,19 @@ def request(
         raise TypeError(f"func must be callable, or a C++ function's name, but is {func!r}.")
     if args is not None and not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, but is a {type(args).__name__}. Write args=(x,).")
-    rank = _C.worker_id(to) if isinstance(to, str) else to if isinstance(to, int) else to.id
-    return rank, func, tuple(args or ()), kwargs or {}, call_timeout(timeout)
+    if kwargs:
+        check_type("kwargs", kwargs, (dict, Mapping), "a dict")
+    return _rank_of(to), func, tuple(args or ()), kwargs or {}, call_timeout(timeout)
+
+
+def _rank_of(to: Any) -> int:
+    if isinstance(to, str):
+        return _C.worker_id(to)
+    # torch's own WorkerInfo has an `id` too.
+    rank = getattr(to, "id", to)
+    if not isinstance(rank, INTEGER):
+        raise wrong_type("to", to, "a worker's name, rank or WorkerInfo")
+    return int(rank)
 
 
 def rpc_sync(

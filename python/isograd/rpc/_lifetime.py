@@ -3,6 +3,7 @@
 import enum
 import os
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from urllib.parse import parse_qs
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from isograd import _C
+from isograd._arguments import INTEGER, check_type, wrong_type
 from isograd.rpc._calls import duration
 
 _Device = int | str | torch.device
@@ -21,7 +23,15 @@ class BackendType(enum.Enum):
     TENSORPIPE = "TENSORPIPE"
 
 
-class TensorPipeRpcBackendOptions:
+class RpcBackendOptions:
+    """The two options that torch's backends have in common. `init_rpc` gives the rest defaults."""
+
+    def __init__(self, rpc_timeout: float = 60.0, init_method: str = "env://") -> None:
+        self.rpc_timeout = rpc_timeout
+        self.init_method = init_method
+
+
+class TensorPipeRpcBackendOptions(RpcBackendOptions):
     """The options of `init_rpc`.
 
     Args:
@@ -45,9 +55,8 @@ class TensorPipeRpcBackendOptions:
         _transports: Sequence[str] | None = None,
         _channels: Sequence[str] | None = None,
     ) -> None:
+        super().__init__(rpc_timeout, init_method)
         self.num_worker_threads = num_worker_threads
-        self.rpc_timeout = rpc_timeout
-        self.init_method = init_method
         self.device_maps: dict[str, dict[torch.device, torch.device]] = {}
         for worker, device_map in (device_maps or {}).items():
             self.set_device_map(worker, device_map)
@@ -55,6 +64,8 @@ class TensorPipeRpcBackendOptions:
 
     def set_device_map(self, to: str, device_map: Mapping[_Device, _Device]) -> None:
         """Adds to the map for the worker `to`."""
+        check_type("A device map's worker", to, str, "a name")
+        check_type("device_map", device_map, Mapping, "a dict")
         known = self.device_maps.setdefault(to, {})
         for here, there in (map(_device, pair) for pair in device_map.items()):
             if known.setdefault(here, there) != there:
@@ -76,20 +87,37 @@ def init_rpc(
     backend: BackendType | None = None,
     rank: int = -1,
     world_size: int | None = None,
-    rpc_backend_options: TensorPipeRpcBackendOptions | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
 ) -> None:
     """Makes this process the worker `name`. Collective: none serves a call before all are ready.
 
     Args:
-        backend: Ignored.
+        backend: Makes no difference, since there is only one.
         rank, world_size: This process's rank, and the number of workers. By default the launcher
             decides.
     """
     _C.check_rpc_not_started()
-    options = rpc_backend_options or TensorPipeRpcBackendOptions()
-    timeout = duration(options.rpc_timeout)
+    check_type("name", name, str, "a string")
+    check_type("backend", backend, (enum.Enum, NoneType), "a member of BackendType")
+    check_type("rank", rank, (*INTEGER, NoneType), "an int")
+    check_type("world_size", world_size, (*INTEGER, NoneType), "an int")
+    options = _complete(rpc_backend_options or RpcBackendOptions())
+    timeout = duration(options.rpc_timeout, "rpc_timeout")
     comm = _meet(options.init_method, None if rank == -1 else rank, world_size)
     _C.init_rpc(name, comm, options.num_worker_threads, timeout, options.device_maps)
+
+
+def _complete(given: RpcBackendOptions) -> TensorPipeRpcBackendOptions:
+    """Checks the options, which may be of torch's own classes, and adds those that they lack."""
+    if not (hasattr(given, "rpc_timeout") and hasattr(given, "init_method")):
+        raise wrong_type("rpc_backend_options", given, "an instance of RpcBackendOptions")
+    names = ("num_worker_threads", "rpc_timeout", "init_method", "device_maps")
+    options = TensorPipeRpcBackendOptions(
+        **{name: getattr(given, name) for name in names if hasattr(given, name)}
+    )
+    check_type("num_worker_threads", options.num_worker_threads, INTEGER, "an int")
+    check_type("init_method", options.init_method, str, "a string")
+    return options
 
 
 def _meet(init_method: str, rank: int | None, size: int | None) -> _C.Communicator:

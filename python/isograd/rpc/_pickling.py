@@ -17,6 +17,8 @@ from isograd import _C
 
 Attachment = torch.Tensor | _C.Reference
 
+_TORCHSCRIPT = (torch._C.ScriptFunction, torch._C.ScriptMethod, torch.jit.ScriptModule)
+
 _loading = threading.local()
 
 
@@ -30,6 +32,11 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, HasReference):
             return self._attach(obj._reference, _attachment)
+        if isinstance(obj, _TORCHSCRIPT):
+            raise _C.UsageError(
+                f"A remote call cannot carry TorchScript, but got a {type(obj).__name__}. Call a "
+                "plain Python function that makes or uses it on the other worker."
+            )
         if not isinstance(obj, torch.Tensor):
             return NotImplemented
         if type(obj) in (torch.Tensor, nn.Parameter) and can_travel(obj):

@@ -82,6 +82,10 @@ class RRef(HasReference, Generic[_Value]):
         return f"RRef(owner={self.owner_name()!r})"
 
 
+#: In torch, the base class of `RRef`.
+PyRRef = RRef
+
+
 def remote(
     to: Worker,
     func: Function,
