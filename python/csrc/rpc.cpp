@@ -196,6 +196,7 @@ void bind_rpc(py::module_& module) {
   });
   module.def("worker_names", [] { return rpc::current_agent()->names(); });
   module.def("rpc_timeout_ms", [] { return rpc::current_agent()->timeout().count(); });
+  module.def("has_device_map", [](int to) { return rpc::current_agent()->has_device_map(to); });
   module.def("worker_id", [](const std::string& name) { return rpc::To(name).id; });
   module.def("rpc_sync", call);
   module.def("rpc_async", start);

@@ -70,6 +70,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
   /// Throws an `Error` unless a worker can have given out `id`. For ids that come in messages.
   void check_id(std::uint64_t id) const;
   [[nodiscard]] Milliseconds timeout() const { return timeout_; }
+  [[nodiscard]] bool has_device_map(int worker) const { return !devices_there_.at(worker).empty(); }
   [[nodiscard]] Deadline deadline(std::optional<Milliseconds> timeout) const;
   [[nodiscard]] References& references() { return references_; }
   [[nodiscard]] AutogradService& service() { return *service_; }

@@ -10,6 +10,7 @@ from isograd.rpc._lifetime import (
     init_rpc,
     shutdown,
 )
+from isograd.rpc._remote_module import RemoteModule
 from isograd.rpc._rref import PyRRef, RRef, remote
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "PyRRef",
     "RRef",
     "RemoteError",
+    "RemoteModule",
     "RpcBackendOptions",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
