@@ -1,7 +1,10 @@
 #include "base/settings.h"
 
 #include <isograd/error.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 
@@ -30,6 +33,31 @@ std::optional<Milliseconds> duration_in(const char* name) {
   return std::chrono::ceil<Milliseconds>(std::chrono::duration<double>(seconds));
 }
 
+/// A misspelt setting would otherwise leave its default in force unnoticed.
+void warn_of_unknown_variables() {
+  constexpr std::string_view kPrefix = "ISOGRAD_";
+  static constexpr std::array kSettings{"TIMEOUT",     "PEER_TIMEOUT", "EXACT", "TRANSPORT",
+                                        "CHUNK_BYTES", "SECRET",       "TRACE"};
+  // ./dev and the tests read these.
+  static constexpr std::array kForDevelopment{"CACHE", "FUZZ_ROUNDS", "PHASE_TIMES",
+                                              "REQUIRE_HOSTS", "SOAK"};
+  for (const char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    const std::string_view name = assignment.substr(0, assignment.find('='));
+    const auto is_named = [&](const char* known) { return name.substr(kPrefix.size()) == known; };
+    if (!name.starts_with(kPrefix) || std::ranges::any_of(kSettings, is_named) ||
+        std::ranges::any_of(kForDevelopment, is_named)) {
+      continue;
+    }
+    std::string settings;
+    for (const char* setting : kSettings) {
+      settings += text(settings.empty() ? "" : ", ", kPrefix, setting);
+    }
+    // The value is left out, because it may be the secret.
+    warn(text(name, " is not a setting, and has no effect. The settings are ", settings, "."));
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> variable(const char* name) {
@@ -54,6 +82,7 @@ std::int64_t parse_integer(std::string_view value, std::string_view source, std:
 }
 
 Settings Settings::from_environment() {
+  warn_of_unknown_variables();
   Settings settings;
   if (const auto value = variable("ISOGRAD_TRANSPORT")) {
     if (*value == "gloo") {

@@ -140,6 +140,19 @@ def test_the_reference_has_every_type_and_function_of_cpp():
     assert names - words_in(REFERENCE) == set()
 
 
+def test_only_a_variable_that_the_manual_lacks_draws_a_warning(capfd):
+    settings = re.findall(r"\| `(ISOGRAD_\w+)` \|", PAGES[ROOT / "docs/launching.md"])
+    development = re.findall(
+        r"[`$](ISOGRAD_\w+)=|\$(ISOGRAD_\w+)", PAGES[ROOT / "docs/development.md"]
+    )
+    exported = re.findall(r"export (ISOGRAD_\w+)", (ROOT / ".ci/run").read_text())
+    variables = dict.fromkeys([*settings, *map("".join, development), *exported], "")
+    run_ranks(1, lambda _: None, environment=variables | {"ISOGRAD_SECRETT": "sesame"})
+    said = capfd.readouterr().err
+    assert re.findall(r"(\w+) is not a setting", said) == ["ISOGRAD_SECRETT"]
+    assert "sesame" not in said
+
+
 def test_every_setting_and_flag_is_listed():
     settings = set(re.findall(r'"(ISOGRAD_\w+)"', (ROOT / "src/base/settings.cpp").read_text()))
     assert settings == set(re.findall(r"\| `(ISOGRAD_\w+)` \|", PAGES[ROOT / "docs/launching.md"]))
