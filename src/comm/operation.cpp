@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "comm/transport.h"
+#include "compat/tensor.h"
 #include "device/streams.h"
 #include "device/tensors.h"
 
@@ -22,10 +23,18 @@ Operation operation_on(CollectiveKind kind, const at::Tensor& tensor) {
                         .count = tensor.numel()}};
 }
 
+/// As in NCCL, an average of integers is their sum, divided and rounded toward zero. The transports
+/// only add. The division is done in int64, which cannot hold every uint64.
+bool is_integer_average(at::ScalarType dtype, ReduceOp op) {
+  return op == ReduceOp::Average && c10::isIntegralType(dtype, /*includeBool=*/false) &&
+         dtype != at::kUInt64;
+}
+
 void set_reduction(Operation& operation, ReduceOp op) {
-  if (!can_reduce(operation.signature.dtype, op)) {
+  const at::ScalarType dtype = operation.signature.dtype;
+  if (!can_reduce(dtype, op) && !is_integer_average(dtype, op)) {
     throw UsageError(text(name_of(operation.signature.kind), " cannot take the ", name_of(op),
-                          " of ", name_of(operation.signature.dtype),
+                          " of ", name_of(dtype),
                           " values. Convert the tensor, or choose another operation."));
   }
   operation.signature.op = op;
@@ -107,7 +116,10 @@ void check_readable(const char* call, const at::Tensor& tensor) {
                           " on ", tensor.device(), "."));
   }
   if (!lazy && tensor.numel() > 0 && tensor.storage().data() == nullptr) {
-    throw UsageError(text(call, " got a tensor that has no memory."));
+    throw UsageError(text(call, is_python_subclass(tensor)
+                                    ? " got a tensor subclass that only wraps other tensors, as a "
+                                      "DTensor or a quantised weight does. Use a plain tensor."
+                                    : " got a tensor that has no memory."));
   }
 }
 
@@ -260,7 +272,9 @@ void Operation::perform(Transport& transport, const GroupInfo& info,
     transport.barrier(call);
     return;
   }
-  const Reduction reduction{signature.op, divisor.value_or(info.size())};
+  const bool divides_here = is_integer_average(signature.dtype, signature.op);
+  const Reduction reduction{divides_here ? ReduceOp::Sum : signature.op,
+                            divisor.value_or(info.size())};
   const auto nothing = [&] { return at::empty({0}, at::device(device()).dtype(signature.dtype)); };
   const at::Tensor out = output.defined() ? contiguous(output) : nothing();
   at::Tensor in;
@@ -286,6 +300,9 @@ void Operation::perform(Transport& transport, const GroupInfo& info,
       break;
     default:
       transport.all_to_all(call, out, in, output_counts, input_counts);
+  }
+  if (divides_here) {
+    alias_of(out).copy_(alias_of(out).to(at::kLong).div(info.size(), "trunc"));
   }
   if (output.defined() && !out.is_same(output)) {
     alias_of(output).copy_(out);

@@ -17,7 +17,7 @@ TEST_P(Conformance, BadArgumentsAreRefusedAndLeaveTheGroupUsable) {
         {"dense tensors", [&] { world.all_reduce(two.to_sparse()); }},
         {"dense tensors", [&] { world.all_reduce(two.to(at::kMeta)); }},
         {"share memory", [&] { world.all_reduce(two.expand({2, 2})); }},
-        {"average of int32", [&] { world.all_reduce(two.to(at::kInt), ReduceOp::Average); }},
+        {"average of bool", [&] { world.all_reduce(two.to(at::kBool), ReduceOp::Average); }},
         {"got rank 2", [&] { world.broadcast(two, 2); }},
         {"got rank -1", [&] { static_cast<void>(world.reduce_async(two, -1)); }},
         {"4 float32, but got 3", [&] { world.all_gather(three, two); }},

@@ -74,7 +74,10 @@ at::Tensor reduced(const std::vector<at::Tensor>& terms, ReduceOp op = ReduceOp:
   for (std::size_t rank = 1; rank < terms.size(); ++rank) {
     result = combine(result, terms[rank].to(wide), op);
   }
-  if (op == ReduceOp::Average) {
+  if (op == ReduceOp::Average && wide == at::kLong) {
+    // The sum wraps around before it is divided.
+    result = result.to(dtype).to(wide).div(std::ssize(terms), "trunc");
+  } else if (op == ReduceOp::Average) {
     (result.is_complex() ? at::view_as_real(result) : result).div_(std::ssize(terms));
   }
   return result.to(dtype);
@@ -212,14 +215,15 @@ TEST_P(Conformance, EveryReductionEqualsLibTorchOrIsRefused) {
     for (const at::ScalarType dtype : kDtypes) {
       const auto terms = of_all(world, [&](int rank) { return values(rank, 150, dtype); });
       const bool integral = at::isIntegralType(dtype, /*includeBool=*/true);
-      for (const auto& [op, allowed] : {std::pair{ReduceOp::Sum, true},
-                                        {ReduceOp::Product, true},
-                                        {ReduceOp::Average, !integral},
-                                        {ReduceOp::Min, !at::isComplexType(dtype)},
-                                        {ReduceOp::Max, !at::isComplexType(dtype)},
-                                        {ReduceOp::BitAnd, integral},
-                                        {ReduceOp::BitOr, integral},
-                                        {ReduceOp::BitXor, integral}}) {
+      for (const auto& [op, allowed] :
+           {std::pair{ReduceOp::Sum, true},
+            {ReduceOp::Product, true},
+            {ReduceOp::Average, dtype != at::kBool && dtype != at::kUInt64},
+            {ReduceOp::Min, !at::isComplexType(dtype)},
+            {ReduceOp::Max, !at::isComplexType(dtype)},
+            {ReduceOp::BitAnd, integral},
+            {ReduceOp::BitOr, integral},
+            {ReduceOp::BitXor, integral}}) {
         SCOPED_TRACE(text(dtype, ", operation ", static_cast<int>(op)));
         const at::Tensor own = terms[world.rank()].clone();
         if (!allowed) {

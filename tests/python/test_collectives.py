@@ -173,6 +173,32 @@ def test_half_precision_neither_overflows_nor_underflows(environment):
     run_ranks(4, run, environment=environment)
 
 
+@on_each_transport
+def test_an_average_of_integers_rounds_toward_zero(environment):
+    def run(rank):
+        terms = [[1, -1, 40], [2, -2, 40], [2, -2, 41]][rank]
+        means = [1, -1, 40]
+        for dtype in torch.int8, torch.int16, torch.int64:
+            tensor = torch.tensor(terms, dtype=dtype)
+            own = torch.zeros(1, dtype=dtype)
+            dist.reduce_scatter(own, list(tensor.split(1)), ReduceOp.AVG)
+            assert own.item() == means[rank]
+            dist.reduce(tensor, 1, ReduceOp.AVG)
+            assert tensor.tolist() == (means if rank == 1 else terms)
+            with torch.inference_mode():
+                strided = torch.tensor([terms] * 2, dtype=dtype).t()
+                dist.all_reduce(strided, ReduceOp.AVG, async_op=True).wait()
+            assert strided.t().tolist() == [means] * 2
+        # A float64 could not hold it.
+        large = torch.tensor(2**60 + rank)
+        dist.all_reduce(large, ReduceOp.AVG)
+        assert large.item() == 2**60 + 1
+        with pytest.raises(isograd.UsageError, match="average of bool"):
+            dist.all_reduce(torch.tensor(True), ReduceOp.AVG)
+
+    run_ranks(3, run, environment=environment)
+
+
 def test_objects():
     def run(rank):
         everyone = [{"rank": "x" * 1000 * other} for other in range(SIZE)]
