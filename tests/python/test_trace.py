@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import isograd
@@ -51,10 +52,39 @@ def test_the_spans_appear_in_torchs_profiler():
             for _ in range(2):
                 model(torch.ones(128)).sum().backward()
                 optimizer.step()
-            torch.distributed.all_reduce(torch.ones(1), async_op=True).wait()
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
         return [event.name for event in profile.events()]
 
     for names in run_ranks(2, rank_main):
         counts = [names.count(f"isograd: {name}") for name in ("backward", "update", "bucket")]
         assert counts == [2, 2, 6]
         assert "isograd: all_reduce" in names
+
+
+def test_the_backends_events_are_named_as_gloos_and_have_its_shapes():
+    def rank_main(rank):
+        def events_of(group):
+            tensor, parts = torch.ones(2, 3), [torch.ones(2, 3), torch.ones(2, 3)]
+            with torch.autograd.profiler.profile(record_shapes=True) as profile:
+                dist.all_reduce(tensor, group=group)
+                dist.broadcast(tensor[0], 0, group, async_op=True).wait()
+                dist.reduce(tensor, 0, group=group)
+                dist.all_gather(parts, tensor, group)
+                dist.gather(tensor, None if rank else parts, 0, group)
+                dist.scatter(tensor, None if rank else parts, 0, group)
+                dist.all_to_all_single(parts[0], tensor, group=group)
+                dist.barrier(group)
+                for source in 0, None:
+                    dist.recv(tensor, source, group) if rank else dist.send(tensor, 1, group)
+            prefix = f"{dist.get_backend(group)}:"
+            return sorted(
+                (event.name.removeprefix(prefix), event.input_shapes, event.is_async)
+                for event in profile.function_events
+                if event.name.startswith(prefix) and " " not in event.name
+            )
+
+        ours = events_of(dist.group.WORLD)
+        assert len(ours) == 10
+        assert ours == events_of(dist.new_group(backend="gloo"))
+
+    run_ranks(2, rank_main)

@@ -141,6 +141,23 @@ def test_timeout_of_one_call_fails_the_job():
     run_ranks(2, run)
 
 
+@pytest.mark.parametrize("call", ["barrier", "monitored_barrier"])
+def test_a_timeout_of_zero_is_zero(call):
+    def run(rank):
+        options = dist.BarrierOptions()
+        options.timeout = timedelta(0)
+        with pytest.raises(isograd.TimeoutError, match="fter 0 s"):
+            if rank == 1:
+                # Unlike a blocking call, this is not taken for a deadlock.
+                dist.irecv(torch.zeros(1), 0).wait(timedelta(seconds=20))
+            elif call == "barrier":
+                dist.group.WORLD.barrier(options).wait()
+            else:
+                dist.group.WORLD.monitored_barrier(options.timeout)
+
+    run_ranks(2, run)
+
+
 def test_errors_can_be_caught_as_builtin_ones_and_pickled():
     with pytest.raises(ValueError, match="both rank and world_size") as caught:
         isograd.init(rank=0)

@@ -62,6 +62,14 @@ void check_paired(const char* call, const Backend::Tensors& outputs,
   }
 }
 
+const char* call_name(const Operation& operation) {
+  return name_of(operation.signature.kind);
+}
+
+const char* call_name(const OperationList& list) {
+  return list.call();
+}
+
 void run_on(Communicator& comm, const Operation& operation) {
   comm.run(operation);
 }
@@ -80,11 +88,17 @@ CompletionPtr start_on(Communicator& comm, OperationList list) {
                     [list = std::move(list)](const CallScope& scope) { list.perform(scope); });
 }
 
+/// In a call's options, zero is a timeout like any other. Only `Work::wait` reads it as none.
+bool is_set(Milliseconds timeout) {
+  return timeout >= Milliseconds::zero();
+}
+
 /// Applies the timeout that a call may have, and makes the call block unless it is asynchronous.
 template <typename CallOptions>
 Backend::WorkPtr apply_options(c10::intrusive_ptr<BackendWork> work, const Communicator& comm,
-                               const CallOptions& options) {
-  if (options.timeout > kNoTimeout) {
+                               const CallOptions& options, ProfilerEvent event) {
+  work->profile(std::move(event));
+  if (is_set(options.timeout)) {
     work->limit(comm.context().job, Deadline(options.timeout));
   }
   if (!options.asyncOp) {
@@ -114,25 +128,26 @@ void Backend::shutdown() {
 }
 
 template <typename CallOptions, typename Describe>
-Backend::WorkPtr Backend::submit(OpType type, Tensors results, const CallOptions& options,
-                                 Describe describe) {
+Backend::WorkPtr Backend::submit(OpType type, at::TensorList inputs, Tensors results,
+                                 const CallOptions& options, Describe describe) {
   const auto open = comm();
   auto call = describe(open->info());
   if constexpr (std::is_same_v<decltype(call), Operation>) {
-    check_on_cpu(name_of(call.signature.kind), call.device());
+    check_on_cpu(call_name(call), call.device());
   }
   ++calls_;
-  if (!options.asyncOp && options.timeout <= kNoTimeout) {
+  ProfilerEvent event = begin_event(call_name(call), inputs);
+  if (!options.asyncOp && !is_set(options.timeout)) {
     run_on(*open, call);
     return c10::make_intrusive<BackendWork>(type, std::move(results), nullptr);
   }
   return apply_options(
       c10::make_intrusive<BackendWork>(type, std::move(results), start_on(*open, std::move(call))),
-      *open, options);
+      *open, options, std::move(event));
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  return submit(OpType::BARRIER, {}, options,
+  return submit(OpType::BARRIER, {}, {}, options,
                 [](const GroupInfo&) { return Operation::barrier(); });
 }
 
@@ -145,7 +160,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
   if (info.rank != 0) {
     report(Transfer::Direction::Send, 0);
   } else {
-    const Deadline deadline(options.timeout > kNoTimeout ? options.timeout : info.timeout);
+    const Deadline deadline(is_set(options.timeout) ? options.timeout : info.timeout);
     std::vector<int> late;
     for (int rank = 1; rank < info.size(); ++rank) {
       if (!report(Transfer::Direction::Receive, rank)->settle(deadline)) {
@@ -163,13 +178,13 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return submit(OpType::BROADCAST, tensors, options, [&](const GroupInfo& info) {
+  return submit(OpType::BROADCAST, tensors, tensors, options, [&](const GroupInfo& info) {
     return Operation::broadcast(info, only("broadcast", tensors), options.rootRank);
   });
 }
 
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return submit(OpType::REDUCE, tensors, options, [&](const GroupInfo& info) {
+  return submit(OpType::REDUCE, tensors, tensors, options, [&](const GroupInfo& info) {
     return Operation::reduce(info, only("reduce", tensors), options.rootRank,
                              convert(options.reduceOp));
   });
@@ -180,7 +195,7 @@ Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptio
   if (tensor.is_sparse()) {
     return allreduce_sparse(tensors, options);
   }
-  return submit(OpType::ALLREDUCE, tensors, options, [&](const GroupInfo&) {
+  return submit(OpType::ALLREDUCE, tensors, tensors, options, [&](const GroupInfo&) {
     return Operation::all_reduce(tensor, convert(options.reduceOp));
   });
 }
@@ -188,14 +203,15 @@ Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptio
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
                                            const c10d::AllreduceOptions& options) {
   const auto open = comm();
+  ProfilerEvent event = begin_event("sparse_all_reduce", tensors);
   auto work = start_sparse_sum(*open, only("all_reduce", tensors), convert(options.reduceOp));
   ++calls_;
-  return apply_options(std::move(work), *open, options);
+  return apply_options(std::move(work), *open, options, std::move(event));
 }
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
-  return submit(OpType::ALLREDUCE_COALESCED, tensors, options, [&](const GroupInfo& info) {
+  return submit(OpType::ALLREDUCE_COALESCED, tensors, tensors, options, [&](const GroupInfo& info) {
     OperationList list("all_reduce_coalesced", info);
     list.all_reduce(tensors, convert(options.reduceOp));
     return list;
@@ -205,7 +221,7 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
   const Tensors& parts = only("all_gather", outputs);
-  return submit(OpType::ALLGATHER, parts, options, [&](const GroupInfo& info) {
+  return submit(OpType::ALLGATHER, inputs, parts, options, [&](const GroupInfo& info) {
     OperationList list("all_gather", info);
     list.all_gather(parts, only("all_gather", inputs));
     return list;
@@ -214,7 +230,7 @@ Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                           const c10d::AllgatherOptions& options) {
-  return submit(OpType::_ALLGATHER_BASE, {output}, options,
+  return submit(OpType::_ALLGATHER_BASE, {input}, {output}, options,
                 [&](const GroupInfo& info) { return Operation::all_gather(info, output, input); });
 }
 
@@ -229,7 +245,7 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
       results.push_back(of_rank[index]);
     }
   }
-  return submit(OpType::ALLGATHER_COALESCED, results, options, [&](const GroupInfo& info) {
+  return submit(OpType::ALLGATHER_COALESCED, inputs, results, options, [&](const GroupInfo& info) {
     OperationList list("all_gather_coalesced", info);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
       list.all_gather(by_input[index], inputs[index]);
@@ -240,7 +256,7 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
-  return submit(OpType::COALESCED, outputs, options, [&](const GroupInfo& info) {
+  return submit(OpType::COALESCED, inputs, outputs, options, [&](const GroupInfo& info) {
     OperationList list("all_gather_coalesced", info);
     check_paired(list.call(), outputs, inputs);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
@@ -253,7 +269,7 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tens
 Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
   const Tensors parts = only_on_root("gather", outputs);
-  return submit(OpType::GATHER, parts, options, [&](const GroupInfo& info) {
+  return submit(OpType::GATHER, inputs, parts, options, [&](const GroupInfo& info) {
     OperationList list("gather", info);
     list.gather(parts, only("gather", inputs), options.rootRank);
     return list;
@@ -262,40 +278,42 @@ Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                              const c10d::GatherOptions& options) {
-  return submit(OpType::GATHER, {output}, options, [&](const GroupInfo& info) {
+  return submit(OpType::GATHER, {input}, {output}, options, [&](const GroupInfo& info) {
     return Operation::gather(info, output, input, options.rootRank);
   });
 }
 
 Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
                                   const c10d::ScatterOptions& options) {
-  return submit(OpType::SCATTER, outputs, options, [&](const GroupInfo& info) {
+  const Tensors parts = only_on_root("scatter", inputs);
+  return submit(OpType::SCATTER, parts, outputs, options, [&](const GroupInfo& info) {
     OperationList list("scatter", info);
-    list.scatter(only("scatter", outputs), only_on_root("scatter", inputs), options.rootRank);
+    list.scatter(only("scatter", outputs), parts, options.rootRank);
     return list;
   });
 }
 
 Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
-  return submit(OpType::REDUCE_SCATTER, outputs, options, [&](const GroupInfo& info) {
+  const Tensors& parts = only("reduce_scatter", inputs);
+  return submit(OpType::REDUCE_SCATTER, parts, outputs, options, [&](const GroupInfo& info) {
     OperationList list("reduce_scatter", info);
-    list.reduce_scatter(only(list.call(), outputs), only(list.call(), inputs),
-                        convert(options.reduceOp));
+    list.reduce_scatter(only(list.call(), outputs), parts, convert(options.reduceOp));
     return list;
   });
 }
 
 Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                                const c10d::ReduceScatterOptions& options) {
-  return submit(OpType::_REDUCE_SCATTER_BASE, {output}, options, [&](const GroupInfo& info) {
-    return Operation::reduce_scatter(info, output, input, convert(options.reduceOp));
-  });
+  return submit(OpType::_REDUCE_SCATTER_BASE, {input}, {output}, options,
+                [&](const GroupInfo& info) {
+                  return Operation::reduce_scatter(info, output, input, convert(options.reduceOp));
+                });
 }
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  return submit(OpType::COALESCED, outputs, options, [&](const GroupInfo& info) {
+  return submit(OpType::COALESCED, inputs, outputs, options, [&](const GroupInfo& info) {
     OperationList list("reduce_scatter_coalesced", info);
     check_paired(list.call(), outputs, inputs);
     for (std::size_t index = 0; index < inputs.size(); ++index) {
@@ -308,7 +326,7 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
 
 Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
-  return submit(OpType::ALLTOALL, outputs, options, [&](const GroupInfo& info) {
+  return submit(OpType::ALLTOALL, inputs, outputs, options, [&](const GroupInfo& info) {
     OperationList list("all_to_all", info);
     list.all_to_all(outputs, inputs);
     return list;
@@ -319,7 +337,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                         std::vector<std::int64_t>& output_splits,
                                         std::vector<std::int64_t>& input_splits,
                                         const c10d::AllToAllOptions& options) {
-  return submit(OpType::ALLTOALL_BASE, {output}, options, [&](const GroupInfo& info) {
+  return submit(OpType::ALLTOALL_BASE, {input}, {output}, options, [&](const GroupInfo& info) {
     return Operation::all_to_all(info, output, input, output_splits, input_splits);
   });
 }
@@ -347,8 +365,12 @@ Backend::WorkPtr Backend::transfer(OpType type, const Tensors& tensors, int peer
   }
   check_on_cpu(call, only(call, tensors).device());
   const auto direction = sending ? Transfer::Direction::Send : Transfer::Direction::Receive;
-  return c10::make_intrusive<BackendWork>(
+  ProfilerEvent event =
+      begin_event(type == OpType::RECVANYSOURCE ? "recvAnySource" : call, tensors);
+  auto work = c10::make_intrusive<BackendWork>(
       type, tensors, comm()->start_transfer(direction, only(call, tensors), peer, tag));
+  work->profile(std::move(event));
+  return work;
 }
 
 }  // namespace isograd::python

@@ -78,9 +78,10 @@ class Backend final : public c10d::Backend {
 
  private:
   /// Runs or starts a call. `describe` takes the `GroupInfo`, and returns an `Operation` or an
-  /// `OperationList`.
+  /// `OperationList`. torch's profiler gets the shapes of `inputs`.
   template <typename CallOptions, typename Describe>
-  WorkPtr submit(c10d::OpType type, Tensors results, const CallOptions& options, Describe describe);
+  WorkPtr submit(c10d::OpType type, at::TensorList inputs, Tensors results,
+                 const CallOptions& options, Describe describe);
   WorkPtr transfer(c10d::OpType type, const Tensors& tensors, int peer, int tag);
 
   mutable std::mutex mutex_;

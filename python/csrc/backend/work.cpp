@@ -3,10 +3,25 @@
 #include <isograd/error.h>
 
 #include "base/text.h"
+#include "compat/profiler.h"
 #include "interpreter.h"
 #include "job/job.h"
 
 namespace isograd::python {
+
+ProfilerEvent begin_event(std::string_view call, at::TensorList inputs) {
+  auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+  if (!callbacks || profiler_keeps_a_stack()) {
+    return nullptr;
+  }
+  auto event = std::make_unique<at::RecordFunction>(*std::move(callbacks));
+  mark_asynchronous(*event);
+  // Gloo gives a coalesced call the name of the plain one.
+  const std::string name = text("isograd:", call.substr(0, call.find("_coalesced")));
+  const std::vector<c10::IValue> arguments(inputs.begin(), inputs.end());
+  event->before(name.c_str(), &arguments);
+  return event;
+}
 
 BackendWork::BackendWork(c10d::OpType type, std::vector<at::Tensor> results,
                          CompletionPtr completion)
@@ -70,6 +85,10 @@ bool BackendWork::wait(std::chrono::milliseconds timeout) {
   if (const FuturePtr future = future_if_any(); future && !is_exiting()) {
     future->waitAndThrow();
   }
+  std::unique_lock lock(mutex_);
+  const ProfilerEvent ending = std::move(event_);
+  // The profiler's callbacks may need the GIL.
+  lock.unlock();
   return true;
 }
 

@@ -1,16 +1,25 @@
 #pragma once
 
+#include <ATen/record_function.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "base/deadline.h"
 #include "comm/completion.h"
 
 namespace isograd::python {
+
+/// An event in torch's profiler, which ends when it is destroyed.
+using ProfilerEvent = std::unique_ptr<at::RecordFunction>;
+
+/// Begins the event of a backend's call as Gloo does, under the name "isograd:CALL" and with the
+/// shapes of the inputs. Null if the profiler is not recording.
+ProfilerEvent begin_event(std::string_view call, at::TensorList inputs);
 
 /// torch.distributed's handle to a call. Dropping it does not cancel the call. Thread-safe.
 class BackendWork final : public c10d::Work {
@@ -25,6 +34,10 @@ class BackendWork final : public c10d::Work {
   /// Runs `action` after the call, and before its future completes. Unlike the call itself,
   /// `action` may use tensors that Python has seen. Call this before the handle is shared.
   void end_with(std::function<void()> action);
+  /// Has `event` last until `wait` returns or the handle is dropped. It cannot end with the call
+  /// itself, because the profiler does not follow the communicator's thread. Call this before the
+  /// handle is shared.
+  void profile(ProfilerEvent event) { event_ = std::move(event); }
 
   bool isCompleted() override;
   [[nodiscard]] bool isSuccess() const override;
@@ -46,6 +59,7 @@ class BackendWork final : public c10d::Work {
   std::shared_ptr<Job> job_;
   std::optional<Deadline> deadline_;
   FuturePtr future_;
+  ProfilerEvent event_;
 };
 
 }  // namespace isograd::python
