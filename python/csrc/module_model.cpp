@@ -3,6 +3,8 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
+
 #include "compat/tensor.h"
 #include "shared_object.h"
 
@@ -26,16 +28,66 @@ void for_each_item(py::handle module, const py::str& table, Visit visit) {
   }
 }
 
+/// Whether it is a frozen tensor subclass that keeps its values in inner tensors, such as a
+/// quantised weight. It has neither memory nor a gradient, so the reducer has no use for it.
+bool is_frozen_wrapper(py::handle value) {
+  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+  return is_python_subclass(tensor) && !tensor.requires_grad() &&
+         py::hasattr(value, "__tensor_flatten__");
+}
+
+/// The place in which a parameter was found. It keeps neither the module nor the tensor alive.
+struct ParameterSlot {
+  std::shared_ptr<py::object> module;
+  std::string key;
+  std::string name;
+  WeakTensor tensor;
+
+  /// Whether the module still exists, and has no parameter under the key.
+  [[nodiscard]] bool is_vacant() const {
+    const py::object owner = (*module)();
+    bool vacant = !owner.is_none();
+    if (vacant) {
+      for_each_item(owner, py::str("_parameters"), [&](py::handle each, py::handle value) {
+        vacant = vacant && (value.is_none() || each.cast<std::string>() != key);
+      });
+    }
+    return vacant;
+  }
+};
+
 /// Lists a module's tensors as `named_parameters` and `named_buffers` would, without running
 /// Python.
 class Walk {
  public:
-  enum class Names : std::uint8_t { Needed, Skipped };
+  /// What to find besides the tensors. Each includes those before it.
+  enum class Detail : std::uint8_t { None, Names, Slots };
 
-  Walk(py::handle root, Names wanted, Repeats repeats)
-      : named_(wanted == Names::Needed), repeats_(repeats) {
+  Walk(py::handle root, Detail detail, Repeats repeats) : detail_(detail), repeats_(repeats) {
     if (!root.is_none()) {
       descend(root, "");
+    }
+  }
+
+  /// Puts back the trainable parameters of an earlier walk that were taken out of their modules and
+  /// not replaced. They may still get gradients: a hook can swap a parameter for a tensor computed
+  /// from it, as torch's tensor parallel does under DDP. Needs `Detail::Slots`.
+  void keep_removed(const std::vector<ParameterSlot>& earlier) {
+    ska::flat_hash_set<TensorId> present;
+    for (const at::Tensor& parameter : tensors.parameters) {
+      present.insert(id_of(parameter));
+    }
+    for (std::ptrdiff_t i = 0; i < std::ssize(earlier); ++i) {
+      const ParameterSlot& slot = earlier[i];
+      const at::Tensor tensor = slot.tensor.lock();
+      if (tensor.defined() && tensor.requires_grad() && !present.contains(id_of(tensor)) &&
+          slot.is_vacant()) {
+        // In its old position, the reducer sees no change.
+        const std::ptrdiff_t position = std::min(i, std::ssize(slots));
+        tensors.parameters.insert(tensors.parameters.begin() + position, tensor);
+        names.parameters.insert(names.parameters.begin() + position, slot.name);
+        slots.insert(slots.begin() + position, slot);
+      }
     }
   }
 
@@ -47,6 +99,7 @@ class Walk {
 
   ModelLists<at::Tensor> tensors;
   ModelLists<std::string> names;
+  std::vector<ParameterSlot> slots;
 
  private:
   static void remove(const std::set<std::string>& ignored, std::vector<at::Tensor>& tensors,
@@ -72,13 +125,19 @@ class Walk {
     if (!seen_.insert(module.ptr()).second) {
       return;
     }
+    const bool named = detail_ != Detail::None;
     const auto collect = [&](const py::str& table, auto& found, auto& found_names) {
       for_each_item(module, table, [&](py::handle key, py::handle value) {
-        if (THPVariable_Check(value.ptr())) {
-          found.push_back(THPVariable_Unpack(value.ptr()));
-          if (named_) {
-            found_names.push_back(prefix + key.cast<std::string>());
-          }
+        if (!THPVariable_Check(value.ptr()) || is_frozen_wrapper(value)) {
+          return;
+        }
+        found.push_back(THPVariable_Unpack(value.ptr()));
+        if (named) {
+          found_names.push_back(prefix + key.cast<std::string>());
+        }
+        if (detail_ == Detail::Slots && table.is(parameters_)) {
+          slots.push_back({share(py::weakref(module)), key.cast<std::string>(), found_names.back(),
+                           WeakTensor(found.back())});
         }
       });
     };
@@ -86,7 +145,7 @@ class Walk {
     collect(buffers_, tensors.buffers, names.buffers);
     for_each_item(module, modules_, [&](py::handle key, py::handle child) {
       if (!child.is_none()) {
-        descend(child, named_ ? prefix + key.cast<std::string>() + "." : prefix);
+        descend(child, named ? prefix + key.cast<std::string>() + "." : prefix);
       }
     });
     if (repeats_ == Repeats::Listed) {
@@ -99,7 +158,7 @@ class Walk {
     return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name));
   }
 
-  bool named_;
+  Detail detail_;
   Repeats repeats_;
   py::str parameters_ = interned("_parameters");
   py::str buffers_ = interned("_buffers");
@@ -114,17 +173,25 @@ class ModuleModel final : public Model {
 
   [[nodiscard]] ModelLists<at::Tensor> tensors() const override {
     const py::gil_scoped_acquire gil;
-    return walk(ignored_.empty() ? Walk::Names::Skipped : Walk::Names::Needed).tensors;
+    return walk(ignored_.empty() ? Walk::Detail::None : Walk::Detail::Names).tensors;
   }
 
   [[nodiscard]] ModelLists<std::string> names() const override {
     const py::gil_scoped_acquire gil;
-    return walk(Walk::Names::Needed).names;
+    return walk(Walk::Detail::Names).names;
   }
 
  private:
-  [[nodiscard]] Walk walk(Walk::Names names) const {
-    Walk result((*module_)(), names, repeats_);
+  [[nodiscard]] Walk walk(Walk::Detail detail) const {
+    Walk result((*module_)(), detail, repeats_);
+    if (!std::ranges::equal(slots_, result.tensors.parameters,
+                            [](const ParameterSlot& slot, const at::Tensor& parameter) {
+                              return slot.tensor.refers_to(parameter);
+                            })) {
+      result = Walk((*module_)(), Walk::Detail::Slots, repeats_);
+      result.keep_removed(slots_);
+      slots_ = std::move(result.slots);
+    }
     if (!ignored_.empty()) {
       result.remove(ignored_);
     }
@@ -134,6 +201,8 @@ class ModuleModel final : public Model {
   std::shared_ptr<py::object> module_;
   std::set<std::string> ignored_;
   Repeats repeats_;
+  /// The parameters of the last walk, with the ignored ones.
+  mutable std::vector<ParameterSlot> slots_;
 };
 
 }  // namespace

@@ -15,13 +15,15 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
-from isograd import _C
+from isograd import _C, _torch_ddp
 from isograd._groups import comm_of, group_or_default
 from isograd._outputs import tensors_in
+from isograd._tensor_subclasses import refuse_dtensors, share_frozen_subclasses
 
 _MEBIBYTE = 1 << 20
 
 
+@_torch_ddp.refuse_internals
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Averages a module's gradients over a process group, with the arguments of torch's class.
 
@@ -86,7 +88,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.find_unused_parameters = find_unused_parameters
         self.static_graph = static_graph
         self.require_forward_param_sync = True
+        self.use_side_stream_for_tensor_copies = False
 
+        if type(self).forward is DistributedDataParallel.forward:
+            _torch_ddp.refuse_overrides(type(self), DistributedDataParallel)
+        _torch_ddp.refuse_optimizers_in_backward(module, self.parameters_to_ignore)
+        refuse_dtensors(module, self.parameters_to_ignore)
+        if init_sync:
+            share_frozen_subclasses(
+                module, self.parameters_to_ignore, self.process_group, buffers=initial_buffers
+            )
         self._attach(parameters=init_sync, buffers=init_sync and initial_buffers)
         self._reducer.connect()
 
@@ -100,10 +111,41 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         options.share_initial_parameters = parameters
         options.share_initial_buffers = buffers
         self._reducer = self._make_reducer(options)
+        self._reducer_syncs_buffers = self.forward_sync_buffers
+        # The value of `forward_sync_buffers` at the last `_check_late_settings`.
+        self._checked_setting: bool | None = None
+
+    def _check_late_settings(self) -> None:
+        """Refuses what torch's class lets a program change after wrapping, and isograd does not."""
+        _torch_ddp.refuse_optimizers_in_backward(self.module, self.parameters_to_ignore)
+        if self.forward_sync_buffers != self._reducer_syncs_buffers and any(
+            name not in self.parameters_to_ignore for name, _ in self.module.named_buffers()
+        ):
+            raise _C.UsageError(
+                "broadcast_buffers or forward_sync_buffers was changed after the model was "
+                "wrapped. Pass it to the constructor instead."
+            )
+        self._checked_setting = self.forward_sync_buffers
 
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
         find_comm = functools.partial(comm_of, self.process_group)
         return _C.Reducer(self.module, self.parameters_to_ignore, find_comm, options)
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        """The older name of `forward_sync_buffers`."""
+        return self.forward_sync_buffers
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, value: bool) -> None:
+        self.forward_sync_buffers = value
+
+    def _sync_buffers(self) -> None:
+        """Collective. Gives all ranks the buffers of the group's first."""
+        self._reducer.share_buffers()
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
 
     def will_sync_module_buffers(self) -> bool:
         """Always False: buffers are broadcast after a step, and torch asks about before forward."""
@@ -118,6 +160,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @_disable_dynamo
     def _track(self, output: Any) -> Any:
         """Lets a backward pass through `output` take part even if it reaches no parameter."""
+        if self._checked_setting is not self.forward_sync_buffers:
+            self._check_late_settings()
         if self._join_config.throw_on_early_termination:
             Join.notify_join_context(self)
         tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
@@ -208,11 +252,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Frameworks read it for hints about torch's flags, none of which matter here."""
         return {}
 
+    def _log_and_throw(self, err_type: type[Exception], err_msg: str) -> None:
+        raise err_type(err_msg)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("reducer", "logger"):
             raise AttributeError(
-                f"isograd's DistributedDataParallel has no `{name}`, so torch's private methods "
-                "that use it are not available."
+                f"isograd's DistributedDataParallel has no `{name}`, so code that reaches into "
+                "torch's is not supported."
             )
         return nn.Module.__getattr__(self, name)
 
