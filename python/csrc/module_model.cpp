@@ -181,6 +181,22 @@ class ModuleModel final : public Model {
     return walk(Walk::Detail::Names).names;
   }
 
+  [[nodiscard]] std::set<std::string> non_persistent_buffers() const override {
+    const py::gil_scoped_acquire gil;
+    const py::object root = (*module_)();
+    std::set<std::string> names;
+    if (root.is_none()) {
+      return names;
+    }
+    for (const py::handle item : root.attr("named_modules")(py::arg("remove_duplicate") = false)) {
+      const auto [path, module] = item.cast<std::pair<std::string, py::object>>();
+      for (const py::handle key : py::getattr(module, "_non_persistent_buffers_set", py::tuple())) {
+        names.insert(path + (path.empty() ? "" : ".") + key.cast<std::string>());
+      }
+    }
+    return names;
+  }
+
  private:
   [[nodiscard]] Walk walk(Walk::Detail detail) const {
     Walk result((*module_)(), detail, repeats_);

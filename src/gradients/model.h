@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ class Model {
   /// Called in every backward pass, so it should be quick.
   [[nodiscard]] virtual ModelLists<at::Tensor> tensors() const = 0;
   [[nodiscard]] virtual ModelLists<std::string> names() const = 0;
+  /// The names of the buffers that are not part of the model's state, such as caches.
+  [[nodiscard]] virtual std::set<std::string> non_persistent_buffers() const { return {}; }
 };
 
 /// A model's distinct parameters, as they were at one moment.

@@ -19,6 +19,7 @@ namespace isograd {
 namespace {
 
 constexpr const char* kCommit = "the exchange at the end of backward()";
+constexpr const char* kOwnBuffers = "Turn broadcast_buffers off if the ranks' buffers may differ.";
 
 /// For a rank that can no longer keep in step with the others.
 void give_up(Job& job, const char* action, const std::exception& cause) noexcept {
@@ -251,14 +252,11 @@ void Reducer::adopt_changed_model(const StepSummary& summary) {
 }
 
 void Reducer::broadcast_buffers(const StepSummary& summary) {
-  const std::vector<at::Tensor> buffers = std::exchange(buffers_, {});
+  std::vector<at::Tensor> buffers = std::exchange(buffers_, {});
   const std::vector<int> running = summary.ranks(RankFlag::Running);
   const std::int64_t expected = std::int64_t{fingerprint(buffers)} * comm_->info().size();
   if (summary.total(StepTotal::BufferFingerprint) != expected) {
-    const std::vector<std::string> lines = describe_buffers(*model_);
-    comm_->run(kModelComparison, [&](const CallScope& scope) {
-      require_equal(scope, lines, "Turn broadcast_buffers off if the ranks' buffers may differ.");
-    });
+    buffers = common_buffers(*comm_, *model_, kOwnBuffers);
   }
   if (!buffers.empty() && !running.empty()) {
     comm_->run("the broadcast of buffers",
@@ -328,7 +326,7 @@ void Reducer::end_join(bool ran_to_the_end) {
   comm_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
   broadcast(parameters(), root.item<int>());
   if (options_.broadcast_buffers) {
-    broadcast(model_->tensors().buffers, root.item<int>());
+    broadcast(common_buffers(*comm_, *model_, kOwnBuffers), root.item<int>());
   }
   if (!ran_to_the_end) {
     Step::discard(*this);

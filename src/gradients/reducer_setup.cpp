@@ -137,20 +137,21 @@ void Reducer::connect() {
   }
   comm_ = parent_()->duplicate();
   weighting_.set_ranks(comm_->info().size());
-  std::vector<std::string> lines = describe_parameters(snapshot_);
-  if (options_.broadcast_buffers || options_.share_initial_buffers) {
-    std::ranges::move(describe_buffers(*model_), std::back_inserter(lines));
-  }
+  const std::vector<std::string> lines = describe_parameters(snapshot_);
   comm_->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, {describe(options_)}, kSameModel);
     require_equal(scope, lines, kSameModel);
     cpu_overlap_pays_ = overlap_pays(scope, *comm_);
   });
+  std::vector<at::Tensor> buffers;
+  if (options_.broadcast_buffers || options_.share_initial_buffers) {
+    buffers = common_buffers(*comm_, *model_, kSameModel);
+  }
   if (options_.share_initial_parameters) {
     broadcast(parameters(), 0);
   }
   if (options_.share_initial_buffers) {
-    broadcast(model_->tensors().buffers, 0);
+    broadcast(buffers, 0);
   }
   if (has_streams(snapshot_.device())) {
     // The first forward pass may use any stream.
@@ -249,7 +250,7 @@ void Reducer::set_bucket_hook(BucketHook hook) {
 
 void Reducer::share_buffers() {
   connect();
-  broadcast(model_->tensors().buffers, 0);
+  broadcast(common_buffers(*comm_, *model_, kSameModel), 0);
 }
 
 void Reducer::broadcast(const std::vector<at::Tensor>& tensors, int root) {

@@ -4,7 +4,12 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
+#include <map>
+#include <sstream>
+
 #include "base/text.h"
+#include "comm/agreement.h"
 #include "compat/storage.h"
 #include "device/tensors.h"
 
@@ -13,6 +18,28 @@ namespace {
 
 std::string describe_place(const at::Tensor& tensor) {
   return tensor.is_cpu() ? "" : text(" on ", tensor.device().type());
+}
+
+/// Collective. Appends to `common` those of `own` whose descriptions all ranks have.
+void append_common(const CallScope& scope, const std::map<std::string, at::Tensor>& own,
+                   std::vector<at::Tensor>& common) {
+  std::string joined;
+  for (const auto& [line, tensor] : own) {
+    joined += line + '\0';
+  }
+  std::istringstream of_first_rank(broadcast_text(scope, joined, 0));
+  std::vector<std::string> lines;
+  std::vector<std::uint8_t> has_line;
+  for (std::string line; std::getline(of_first_rank, line, '\0');) {
+    lines.push_back(line);
+    has_line.push_back(own.contains(line) ? 1 : 0);
+  }
+  const auto by_rank = all_gather_values(scope, has_line);
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    if (std::ranges::all_of(by_rank, [&](const auto& has) { return has[i] == 1; })) {
+      common.push_back(own.at(lines[i]));
+    }
+  }
 }
 
 }  // namespace
@@ -28,14 +55,28 @@ std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot) 
   return lines;
 }
 
-std::vector<std::string> describe_buffers(const Model& model) {
+std::vector<at::Tensor> common_buffers(Communicator& comm, const Model& model, const char* remedy) {
+  const std::vector<at::Tensor> buffers = model.tensors().buffers;
   const std::vector<std::string> names = model.names().buffers;
-  std::vector<std::string> lines;
-  for (const at::Tensor& buffer : model.tensors().buffers) {
-    lines.push_back(text("the buffer ", names[lines.size()], " as ", name_of(buffer.scalar_type()),
-                         " ", buffer.sizes(), describe_place(buffer)));
+  const std::set<std::string> non_persistent = model.non_persistent_buffers();
+  std::vector<at::Tensor> common;
+  std::vector<std::string> required;
+  std::map<std::string, at::Tensor> optional;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    std::string line = text("the buffer ", names[i], " as ", name_of(buffers[i].scalar_type()), " ",
+                            buffers[i].sizes(), describe_place(buffers[i]));
+    if (non_persistent.contains(names[i])) {
+      optional.emplace(std::move(line), buffers[i]);
+    } else {
+      required.push_back(std::move(line));
+      common.push_back(buffers[i]);
+    }
   }
-  return lines;
+  comm.run(kModelComparison, [&](const CallScope& scope) {
+    require_equal(scope, required, remedy);
+    append_common(scope, optional, common);
+  });
+  return common;
 }
 
 std::vector<std::string> describe_values(const ParameterSnapshot& snapshot) {

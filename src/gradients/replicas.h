@@ -17,11 +17,15 @@ namespace isograd {
 /// What error messages call the collectives that compare models.
 inline constexpr const char* kModelComparison = "the comparison of the models";
 
-/// One line for each tensor, with its name, dtype, sizes and strides.
+/// One line for each parameter, with its name, dtype, sizes and strides.
 std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot);
-std::vector<std::string> describe_buffers(const Model& model);
 /// One line for each parameter, with a checksum of its values.
 std::vector<std::string> describe_values(const ParameterSnapshot& snapshot);
+
+/// Collective. The buffers that can be broadcast, in one order on all ranks. A non-persistent
+/// buffer whose sizes differ between ranks is left out. Any other difference fails the job with
+/// `remedy`.
+std::vector<at::Tensor> common_buffers(Communicator& comm, const Model& model, const char* remedy);
 
 /// A hash of the values of a tensor on any device.
 std::uint64_t checksum(const at::Tensor& tensor);

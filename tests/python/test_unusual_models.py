@@ -118,6 +118,32 @@ def parameters_that_leave_their_module_are_averaged(rank):
     assert old() is None
 
 
+class Cached(nn.Module):
+    def __init__(self, length=None):
+        super().__init__()
+        self.register_buffer("mask", length and torch.ones(length, length).tril(), persistent=False)
+        self.register_buffer("noise", torch.rand(4), persistent=False)
+
+    def forward(self, x):
+        if self.mask is None or len(self.mask) < len(x):
+            self.mask = torch.ones(len(x), len(x)).tril()
+        return self.mask[: len(x), : len(x)] @ x + self.noise
+
+
+def non_persistent_buffers_may_differ_in_size(rank):
+    twins = Twins(lambda: nn.Sequential(nn.Linear(4, 4), Cached(rank or None)))
+    for step in range(3):
+        twins.step(lambda model, r, n=step: model(batch(r, n, (1 + n * r, 4))).sum().backward())
+    # One that is equally large everywhere is still broadcast.
+    cached = twins.model.module[1]
+    cached.noise += rank
+    with twins.model.join():
+        for _ in range(1 + rank):
+            twins.model(batch(rank, 0, (1, 4))).sum().backward()
+    assert torch.equal(cached.noise, twins.reference[1].noise)
+    assert len(cached.mask) == 1 + 2 * rank
+
+
 def losses_may_communicate(rank):
     def contrastive(model, x):
         own = model(x)
@@ -143,6 +169,7 @@ def test_unusual_models_equal_one_process():
     def run(rank):
         frozen_subclasses_get_the_values_of_rank_0(rank)
         parameters_that_leave_their_module_are_averaged(rank)
+        non_persistent_buffers_may_differ_in_size(rank)
         losses_may_communicate(rank)
 
     run_ranks(3, run)
