@@ -121,6 +121,7 @@ add_library(isograd SHARED
   sharding/fields.cpp
   sharding/fused_optimizer.cpp
   sharding/group_tracker.cpp
+  sharding/half_updated.cpp
   sharding/local_optimizer.cpp
   sharding/param_shard.cpp
   sharding/sharded_model.cpp

@@ -75,7 +75,8 @@ struct LoadOptions {
 
 /// Collective. Writes a checkpoint to the folder `path`, atomically and durably, replacing any
 /// checkpoint that is there. If any rank fails, all get an error that is not fatal, and the
-/// previous checkpoint stays.
+/// previous checkpoint stays. After a fatal error it is local, and saves what this rank has in
+/// full.
 void save(const std::filesystem::path& path, const SaveOptions& options);
 
 /// Collective. Restores a checkpoint that any number of ranks saved at any level of sharding, and

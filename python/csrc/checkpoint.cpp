@@ -73,15 +73,16 @@ void save_checkpoint(const std::string& path, const std::optional<py::dict>& ent
 }
 
 py::tuple load_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                          const py::object& optimizer, const GroupAndPipeline& ranks) {
+                          const py::object& optimizer, const GroupAndPipeline& ranks,
+                          const py::function& find_misfit) {
   const TrainingState training = training_state_of(entries, optimizer, ranks);
+  const auto check_resize = [&](const Fields& resized) {
+    const py::gil_scoped_acquire gil;
+    return find_misfit(to_dict(resized)).cast<std::optional<std::string>>();
+  };
   checkpoint::Loaded loaded;
-  without_gil([&] { loaded = checkpoint::load(path, training); });
-  const py::dict values;
-  for (const auto& [name, value] : loaded.values) {
-    values[py::str(name)] = to_python(value);
-  }
-  return py::make_tuple(to_python(loaded.extra), values);
+  without_gil([&] { loaded = checkpoint::load(path, training, check_resize); });
+  return py::make_tuple(to_python(loaded.extra), to_dict(loaded.values), to_dict(loaded.resized));
 }
 
 py::list rank_states(const std::string& path) {

@@ -240,9 +240,13 @@ def load_checkpoint(
     entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
     ranks: tuple[Communicator | None, Executor | None],
+    find_misfit: Callable[[dict[str, Tensor]], str | None],
     /,
-) -> tuple[Any, dict[str, Any]]:
-    """Returns `extra`, and the saved values of the entries that are not tensors."""
+) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
+    """Returns `extra`, the entries that are not tensors, and the buffers of another shape.
+
+    Before anything changes, `find_misfit` gets those buffers, and names one that must be refused.
+    """
 
 def load_rank_states(path: str, /) -> list[Any]: ...
 

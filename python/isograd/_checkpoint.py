@@ -12,6 +12,7 @@ from isograd import _C
 from isograd._data_parallel import DistributedDataParallel
 from isograd._groups import comm_of
 from isograd._pipeline import Pipeline
+from isograd._resized_buffers import ResizedBuffers
 
 _EXTRA_STATE = "_extra_state"
 
@@ -29,7 +30,8 @@ def save(
 
     Collective over `process_group`, by default that of the pipeline, of the sharded optimizer,
     of the sharded parameters or of the model's wrapper. With none of those it is local. If any rank
-    fails, all get an error that is not fatal, and the last checkpoint stays.
+    fails, all get an error that is not fatal, and the last checkpoint stays. After a fatal
+    error it is local too, and saves what this rank has in full.
 
     `extra` is saved from rank 0, and `rank_state` from every rank. Each may be None, a bool, int,
     float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
@@ -54,7 +56,11 @@ def load(
     state = None if model is None else _ModelState(model)
     entries = None if state is None else state.entries
     ranks = _comm(model, process_group), _executor(model)
-    extra, extra_states = _C.load_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks)
+    buffers = ResizedBuffers() if state is None else state.buffers
+    extra, extra_states, resized = _C.load_checkpoint(
+        os.fspath(path), entries, _checked(optimizer), ranks, buffers.find_misfit
+    )
+    buffers.load(resized)
     if state is not None:
         for name, module in state.extra_state_owners.items():
             module.set_extra_state(extra_states[name])
@@ -74,6 +80,7 @@ class _ModelState:
             raise _C.UsageError(f"The model must be a Module, but is a {type(model).__name__}.")
         self.entries: dict[str, object] = {}
         self.extra_state_owners: dict[str, nn.Module] = {}
+        self.buffers = ResizedBuffers()
         model = _unwrapped(model)
         own = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
         for key, value in model.state_dict(keep_vars=True).items():
@@ -86,6 +93,8 @@ class _ModelState:
                 self.extra_state_owners[name] = owner
             elif leaf == _EXTRA_STATE or id(value) not in own:
                 self.entries[name] = _tensor_behind(value, getattr(owner, leaf, None), name)
+            if owner is not None and leaf in owner._buffers:
+                self.buffers.owners[name] = owner
 
 
 def _tensor_behind(value: object, attribute: object, name: str) -> torch.Tensor:

@@ -12,8 +12,10 @@ target_sources(isograd PRIVATE
   ranks.cpp
   manifest.cpp
   part.cpp
+  paths.cpp
   rank_state.cpp
   reader.cpp
+  rescue.cpp
   safetensors.cpp
   save.cpp
   training_state.cpp

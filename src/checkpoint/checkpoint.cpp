@@ -1,6 +1,8 @@
 #include <isograd/checkpoint.h>
 #include <isograd/error.h>
 
+#include <algorithm>
+
 #include "checkpoint/load.h"
 #include "checkpoint/rank_state.h"
 #include "checkpoint/save.h"
@@ -96,7 +98,25 @@ void save(const std::filesystem::path& path, const SaveOptions& options) {
 }
 
 c10::IValue load(const std::filesystem::path& path, const LoadOptions& options) {
-  return checkpoint::load(path, training_state_of(options)).extra;
+  const checkpoint::TrainingState training = training_state_of(options);
+  const auto buffer = [&](const std::string& name) {
+    return std::ranges::find(*training.model, name, &ModelEntry::name)->value.toTensor();
+  };
+  // A C++ module has no hook with which to resize a buffer, so an empty one takes any shape.
+  const checkpoint::Loaded loaded =
+      checkpoint::load(path, training, [&](const Fields& resized) -> std::optional<std::string> {
+        for (const auto& [name, saved] : resized) {
+          if (buffer(name).numel() > 0) {
+            return name;
+          }
+        }
+        return std::nullopt;
+      });
+  for (const auto& [name, saved] : loaded.resized) {
+    const at::Tensor own = buffer(name);
+    own.set_data(saved.toTensor().to(own.device(), own.scalar_type(), false, /*copy=*/true));
+  }
+  return loaded.extra;
 }
 
 std::vector<c10::IValue> load_rank_states(const std::filesystem::path& path) {

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/paths.h"
 #include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/safetensors.h"
@@ -68,8 +69,9 @@ void write_model(const File& file, const SafetensorsHeader& header, Reader& read
 
 }  // namespace
 
-void export_model(const Path& checkpoint, const Path& file) {
+void export_model(const Path& checkpoint, const Path& output) {
   const Path folder = checked_path(checkpoint);
+  const Path file = local_path(output);
   const LockedCheckpoint locked(folder, local_deadline());
   if (!locked.manifest.model) {
     throw UsageError(text(folder, " was saved without a model, so there is nothing to export."));

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/paths.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -104,7 +105,8 @@ Path checked_path(const Path& path) {
   if (path.empty() || path.native().find('\0') != std::string::npos) {
     throw UsageError("The path of a checkpoint must not be empty or contain a null character.");
   }
-  return path.has_filename() ? path : path.parent_path();
+  const Path local = local_path(path);
+  return local.has_filename() ? local : local.parent_path();
 }
 
 Path manifest_file(const Path& folder) {

@@ -19,7 +19,7 @@
 
 namespace isograd::checkpoint {
 
-/// Without trailing separators. Throws a `UsageError` for an empty path.
+/// As `local_path`, without trailing separators. Throws a `UsageError` for an empty path too.
 Path checked_path(const Path& path);
 
 Path manifest_file(const Path& folder);

@@ -13,6 +13,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/rescue.h"
 #include "checkpoint/values.h"
 #include "comm/signature.h"
 #include "compat/tensor.h"
@@ -95,24 +96,42 @@ bool converts(at::ScalarType from, at::ScalarType to) {
          (at::isComplexType(from) && at::isComplexType(to));
 }
 
-LoadTarget target_for(const ModelEntry& entry, const Manifest& manifest) {
-  const at::Tensor& tensor = entry.value.toTensor();
+/// Null if the entry was not saved as a tensor.
+const StoredTensor* stored_for(const ModelEntry& entry, const Manifest& manifest) {
   const std::string* key = key_in(manifest.model->at(entry.name));
-  const StoredTensor* stored = key != nullptr ? &manifest.tensors.at(*key) : nullptr;
-  if (stored == nullptr || tensor.sizes() != stored->shape ||
-      !converts(stored->dtype->type, tensor.scalar_type())) {
-    throw Incompatible(
-        text("'", entry.name, "' is ", tensor.sizes(), " ", name_of(tensor.scalar_type()),
-             " in the model, but was saved as ",
-             stored != nullptr ? stored->describe() : "something other than a tensor"));
+  return key != nullptr ? &manifest.tensors.at(*key) : nullptr;
+}
+
+[[noreturn]] void throw_misfit(const ModelEntry& entry, const Manifest& manifest) {
+  const at::Tensor& tensor = entry.value.toTensor();
+  const StoredTensor* stored = stored_for(entry, manifest);
+  throw Incompatible(
+      text("'", entry.name, "' is ", tensor.sizes(), " ", name_of(tensor.scalar_type()),
+           " in the model, but was saved as ",
+           stored != nullptr ? stored->describe() : "something other than a tensor"));
+}
+
+/// `nullopt` for a buffer that was saved with another shape.
+std::optional<LoadTarget> target_for(const ModelEntry& entry, const Manifest& manifest) {
+  const at::Tensor& tensor = entry.value.toTensor();
+  const StoredTensor* stored = stored_for(entry, manifest);
+  if (stored == nullptr || !converts(stored->dtype->type, tensor.scalar_type())) {
+    throw_misfit(entry, manifest);
   }
+  if (tensor.sizes() != stored->shape) {
+    if (entry.role != ModelEntry::Role::Buffer) {
+      throw_misfit(entry, manifest);
+    }
+    return std::nullopt;
+  }
+  const std::string& key = *key_in(manifest.model->at(entry.name));
   if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
-    return {*key, tensor, local_weights_to_write(tensor), weights->own().begin};
+    return LoadTarget{key, tensor, local_weights_to_write(tensor), weights->own().begin};
   }
   if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     throw Incompatible(text("the elements of the model's '", entry.name, "' share their memory"));
   }
-  return {*key, tensor, tensor};
+  return LoadTarget{key, tensor, tensor};
 }
 
 /// Collective. The names of all stages on rank 0, and none on the others.
@@ -128,12 +147,12 @@ std::set<std::string> names_of_all_stages(const CheckpointRanks& ranks,
   return names;
 }
 
-/// Matches the model's entries with the checkpoint's, and has `reader` fill `values` with the extra
-/// state. `elsewhere` has the names of the entries on other stages. It is `nullopt` on a rank that
-/// does not know them, which then ignores the saved names that it lacks.
+/// Matches the model's entries with the checkpoint's, and has `reader` fill `loaded` with the extra
+/// state and the resized buffers. `elsewhere` has the names of the entries on other stages. It is
+/// `nullopt` on a rank that does not know them, which then ignores the saved names that it lacks.
 std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
                                   const std::optional<std::set<std::string>>& elsewhere,
-                                  Reader& reader, Fields& values) {
+                                  Reader& reader, Loaded& loaded) {
   const Manifest& manifest = reader.manifest();
   if (!manifest.model) {
     throw Incompatible("it was saved without a model");
@@ -155,18 +174,34 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
   for (const ModelEntry& entry : entries) {
     const Json& encoded = manifest.model->at(entry.name);
     if (entry.role == ModelEntry::Role::Value) {
-      values[entry.name] = reader.value(encoded);
+      loaded.values[entry.name] = reader.value(encoded);
       continue;
     }
     const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
     if (is_new) {
-      targets.push_back(target_for(entry, manifest));
+      if (std::optional<LoadTarget> target = target_for(entry, manifest)) {
+        targets.push_back(std::move(*target));
+      } else {
+        loaded.resized[entry.name] = reader.value(encoded);
+      }
     } else if (encoded != manifest.model->at(first->second)) {
       throw Incompatible(text("the model ties '", entry.name, "' to '", first->second,
                               "', but they were saved as two tensors"));
     }
   }
   return targets;
+}
+
+/// The model is shown the buffers' values too, so this runs `reader`.
+void check_resized(const std::vector<ModelEntry>& entries, const Fields& resized,
+                   ResizeCheck check_resize, Reader& reader) {
+  if (resized.empty()) {
+    return;
+  }
+  reader.run();
+  if (const std::optional<std::string> refused = check_resize(resized)) {
+    throw_misfit(*std::ranges::find(entries, *refused, &ModelEntry::name), reader.manifest());
+  }
 }
 
 /// This rank's state for `parameter`, in the form that `Optimizer::set_states` takes. Its tensors
@@ -300,12 +335,15 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
 
 }  // namespace
 
-Loaded load(const Path& path, const TrainingState& training) {
+Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) {
+  go_alone_if_job_failed(training, SaveOrLoad::Load);
   const CheckpointRanks ranks(training.comm(), SaveOrLoad::Load);
+  Path folder;
+  ranks.on_all([&] { folder = checked_path(path); });
   // Rank 0 holds the lock for all, and gives them its manifest.
   std::optional<LockedCheckpoint> locked;
   const std::string source =
-      ranks.share([&] { return locked.emplace(checked_path(path), ranks.deadline()).source; });
+      ranks.share([&] { return locked.emplace(folder, ranks.deadline()).source; });
 
   std::optional<std::set<std::string>> elsewhere =
       training.pipeline ? names_of_all_stages(ranks, training) : std::set<std::string>();
@@ -314,22 +352,23 @@ Loaded load(const Path& path, const TrainingState& training) {
   }
 
   Manifest manifest;
-  Reader reader(path, manifest);
+  Reader reader(folder, manifest);
   Loaded loaded;
   std::vector<LoadTarget> targets;
   OptimizerContents contents;
   ranks.on_all([&] {
     training.check();
-    manifest = Manifest::parse(source, manifest_file(path));
+    manifest = Manifest::parse(source, manifest_file(folder));
     try {
       if (training.model) {
-        targets = fit_model(*training.model, elsewhere, reader, loaded.values);
+        targets = fit_model(*training.model, elsewhere, reader, loaded);
+        check_resized(*training.model, loaded.resized, check_resize, reader);
       }
       if (training.optimizer) {
         contents = fit_optimizer(training, ranks.rank() - training.replica_ranks().first, reader);
       }
     } catch (const Incompatible& reason) {
-      throw UsageError(text(manifest_file(path), " does not fit: ", reason.what(),
+      throw UsageError(text(manifest_file(folder), " does not fit: ", reason.what(),
                             ". Give load what was given to save."));
     }
     loaded.extra = reader.value(manifest.extra);
@@ -341,7 +380,7 @@ Loaded load(const Path& path, const TrainingState& training) {
     reader.run();
   });
 
-  restore_optimizer(ranks, training.optimizer.get(), std::move(contents), path);
+  restore_optimizer(ranks, training.optimizer.get(), std::move(contents), folder);
   ranks.on_all([&] { overwrite(targets, reader); });
   return loaded;
 }

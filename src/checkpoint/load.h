@@ -1,6 +1,10 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <string>
 
 #include "checkpoint/files.h"
 #include "checkpoint/training_state.h"
@@ -11,9 +15,15 @@ struct Loaded {
   c10::IValue extra;
   /// For the model's entries whose role is `Value`.
   Fields values;
+  /// The buffers that were saved with another shape. The caller must put them into the model.
+  Fields resized;
 };
 
+/// Says whether the model would take `resized`, and changes nothing. Returns the name of a buffer
+/// that cannot take its saved shape, if there is one.
+using ResizeCheck = c10::function_ref<std::optional<std::string>(const Fields& resized)>;
+
 /// As `isograd::load`.
-Loaded load(const Path& path, const TrainingState& training);
+Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize);
 
 }  // namespace isograd::checkpoint

@@ -79,6 +79,17 @@ void add_item(WriteItems& items, const std::string& key, WriteItem item) {
   }
 }
 
+std::string block_checksums(const WriteItem& item) {
+  const Blocks blocks(item.stored, item.tensor.numel());
+  std::string checksums;
+  for (std::int64_t block = 0; block * blocks.length() < item.tensor.numel(); ++block) {
+    const at::Tensor buffer = blocks.buffer_for(block);
+    copy_out(item.tensor, block * blocks.length(), buffer);
+    checksums += checksum_of(bytes_of(buffer));
+  }
+  return checksums;
+}
+
 PartDigest write_part(const Path& path, int rank, const WriteItems& items) {
   SafetensorsHeader header;
   for (const auto& [key, item] : items) {

@@ -36,6 +36,9 @@ WriteItem whole_item(const at::Tensor& tensor, int rank, const std::string& key)
 /// Throws a `UsageError` if the key is taken.
 void add_item(WriteItems& items, const std::string& key, WriteItem item);
 
+/// The checksums of all blocks of an item that has the whole tensor, joined.
+std::string block_checksums(const WriteItem& item);
+
 /// Writes `rank`'s range of each item to a new file, durably and one block at a time.
 PartDigest write_part(const Path& path, int rank, const WriteItems& items);
 

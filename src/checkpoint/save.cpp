@@ -6,6 +6,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/rank_state.h"
 #include "checkpoint/ranks.h"
+#include "checkpoint/rescue.h"
 #include "checkpoint/save_plan.h"
 
 namespace isograd::checkpoint {
@@ -15,7 +16,7 @@ namespace {
 /// stage's entries and the optimizer's groups.
 std::string print_report(const SavePlan& plan, bool is_first_replica) {
   const Manifest& own = plan.manifest();
-  Json report{{"sample", plan.sample()},
+  Json report{{"checksum", plan.replicated_checksum()},
               {"tensors", print_catalog(own.tensors)},
               {"states", own.optimizer ? Json(own.optimizer->states) : Json::object()}};
   if (is_first_replica) {
@@ -60,7 +61,7 @@ Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int 
   for (int rank = 1; rank < ranks; ++rank) {
     const Json& report = reports[rank];
     replicas_agree =
-        replicas_agree && report.at("sample") == reports[rank - (rank % replicas)].at("sample");
+        replicas_agree && report.at("checksum") == reports[rank - (rank % replicas)].at("checksum");
     if (rank % replicas == 0) {
       add_stage(manifest, reports[0], report);
     }
@@ -78,16 +79,17 @@ Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int 
   }
   if (!replicas_agree) {
     warn(
-        "The ranks have different parameters, so save takes those of the first. A rank's own "
-        "belong in rank_state.");
+        "The ranks have different parameters or optimizer states, so save takes those of the "
+        "first. A rank's own belong in rank_state.");
   }
   return manifest;
 }
 
 }  // namespace
 
-void save(const Path& path, const TrainingState& training, const c10::IValue& extra,
+void save(const Path& path, TrainingState training, const c10::IValue& extra,
           const c10::IValue& rank_state) {
+  go_alone_if_job_failed(training, SaveOrLoad::Save, rank_state);
   const CheckpointRanks ranks(training.comm(), SaveOrLoad::Save);
   Path folder;
   std::optional<SavePlan> plan;

@@ -8,7 +8,7 @@
 namespace isograd::checkpoint {
 
 /// As `isograd::save`.
-void save(const Path& path, const TrainingState& training, const c10::IValue& extra,
+void save(const Path& path, TrainingState training, const c10::IValue& extra,
           const c10::IValue& rank_state);
 
 }  // namespace isograd::checkpoint

@@ -1,6 +1,5 @@
 #include "checkpoint/save_plan.h"
 
-#include <ATen/ops/empty.h>
 #include <isograd/error.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/values.h"
+#include "compat/storage.h"
 #include "compat/tensor.h"
 #include "gradients/param_layout.h"
 #include "sharding/partitioner.h"
@@ -18,7 +18,6 @@
 namespace isograd::checkpoint {
 namespace {
 
-constexpr std::int64_t kSampleSize = 16;
 /// A smaller range would cost a reader more than it saves the writers.
 constexpr std::int64_t kLeastRangeBytes = std::int64_t{1} << 20;
 
@@ -39,6 +38,7 @@ WriteItem range_item(const at::Tensor& range, const at::Tensor& parameter, const
 SavePlan::SavePlan(const TrainingState& training, const c10::IValue& extra, int rank)
     : rank_(rank) {
   training.check();
+  training.check_no_half_update();
   replica_ranks_ = training.replica_ranks();
   if (training.model) {
     manifest_.model = add_model(training);
@@ -93,10 +93,11 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
     } else {
       const auto store = [&](const std::string& key, const at::Tensor& tensor) {
         if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
-          add(key, range_item(local_weights(tensor), tensor, weights->spec, rank_, key));
+          WriteItem item = range_item(local_weights(tensor), tensor, weights->spec, rank_, key);
+          // While the weights are gathered, they may have edits that this rank's range lacks.
+          add(key, is_sealed(tensor) ? std::move(item) : WriteItem{item.stored, tensor});
         } else {
           add_replicated(key, tensor);
-          replicated_parameters_.push_back(tensor);
         }
       };
       fields[entry.name] = encode(entry.value, place, store);
@@ -157,17 +158,15 @@ SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
   return saved;
 }
 
-std::string SavePlan::sample() const {
-  std::string bytes;
-  for (const at::Tensor& parameter : replicated_parameters_) {
-    if (parameter.numel() > 0) {
-      const at::Tensor first =
-          at::empty({std::min(parameter.numel(), kSampleSize)}, parameter.scalar_type());
-      copy_out(parameter, 0, first);
-      bytes += bytes_of(first);
-    }
+std::string SavePlan::replicated_checksum() const {
+  if (replica_ranks_.count == 1) {
+    return {};
   }
-  return checksum_of(bytes);
+  std::string checksums;
+  for (const std::string& key : replicated_) {
+    checksums += key + block_checksums(items_.at(key));
+  }
+  return checksum_of(checksums);
 }
 
 WriteItems SavePlan::items_for(const Catalog& agreed) const {

@@ -23,9 +23,9 @@ class SavePlan {
   /// The keys of the tensors that every replica has in full. The first replica is their writer
   /// until `assign_writers` spreads them out.
   [[nodiscard]] const std::set<std::string>& replicated() const { return replicated_; }
-  /// A checksum of the first few elements of each replicated parameter, to notice replicas that
-  /// differ.
-  [[nodiscard]] std::string sample() const;
+  /// A checksum of all elements of those tensors. Only replicas that agree on it may share the
+  /// writing. Empty if there is one replica.
+  [[nodiscard]] std::string replicated_checksum() const;
 
   /// What this rank must write, given the catalog that rank 0 has merged from all plans. Throws a
   /// `UsageError` if the catalog does not match this rank's tensors.
@@ -45,7 +45,6 @@ class SavePlan {
   Manifest manifest_;
   WriteItems items_;
   std::set<std::string> replicated_;
-  std::vector<at::Tensor> replicated_parameters_;
 };
 
 /// Divides the writing of the tensors under `keys` about evenly among `replica_ranks`, in few

@@ -2,6 +2,7 @@
 
 #include <isograd/error.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -10,15 +11,11 @@
 #include "compat/tensor.h"
 #include "gradients/param_layout.h"
 #include "gradients/reducer.h"
+#include "sharding/half_updated.h"
 #include "sharding/sharded_param.h"
 
 namespace isograd::checkpoint {
 namespace {
-
-std::optional<FlatShards> weight_shards_of(const ModelEntry& entry) {
-  return entry.role == ModelEntry::Role::Parameter ? layout_of(entry.value.toTensor()).weights
-                                                   : std::nullopt;
-}
 
 void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std::string& what) {
   // Process groups of other backends have a job each, so only their numbering can be compared.
@@ -32,7 +29,14 @@ void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std
 
 }  // namespace
 
+std::optional<FlatShards> ModelEntry::weight_shards() const {
+  return role == Role::Parameter ? layout_of(value.toTensor()).weights : std::nullopt;
+}
+
 std::shared_ptr<Communicator> TrainingState::comm() const {
+  if (is_alone) {
+    return nullptr;
+  }
   if (given_comm) {
     return given_comm;
   }
@@ -46,7 +50,7 @@ std::shared_ptr<Communicator> TrainingState::comm() const {
     return nullptr;
   }
   for (const ModelEntry& entry : *model) {
-    if (const std::optional<FlatShards> weights = weight_shards_of(entry)) {
+    if (const std::optional<FlatShards> weights = entry.weight_shards()) {
       return weights->comm;
     }
   }
@@ -79,10 +83,11 @@ std::unordered_map<TensorId, std::string> TrainingState::pipeline_names() const 
 }
 
 bool TrainingState::is_saved_by_earlier_stage(const at::Tensor& tensor) const {
-  // A module that is saved by itself has all of its tensors saved, even if a pipeline uses them
-  // too.
-  const auto stage = pipeline ? layout_of(tensor).pipeline : std::nullopt;
-  return stage && !stage->is_first_user;
+  // The tensor's layout will not do: it tells of the newest pipeline that has the tensor, which may
+  // not be the one that is saved.
+  return pipeline && std::ranges::any_of(pipeline->tensors, [&](const StageTensor& used) {
+           return !used.is_first_user && used.tensor.is_same(tensor);
+         });
 }
 
 std::optional<ShardSpec> TrainingState::state_shards(const at::Tensor& parameter) const {
@@ -113,11 +118,23 @@ void TrainingState::check() const {
   }
   for (const ModelEntry& entry : *model) {
     const std::string place = text("The model's '", entry.name, "'");
-    if (const std::optional<FlatShards> weights = weight_shards_of(entry)) {
-      check_same_ranks(used->info(), weights->comm->info(), text("'", entry.name, "'"));
+    if (const std::optional<FlatShards> weights = entry.weight_shards()) {
+      if (!is_alone) {
+        check_same_ranks(used->info(), weights->comm->info(), text("'", entry.name, "'"));
+      }
       check_storable(local_weights(entry.value.toTensor()), place);
     } else if (entry.role != ModelEntry::Role::Value) {
       check_storable(entry.value.toTensor(), place);
+    }
+  }
+}
+
+void TrainingState::check_no_half_update() const {
+  for (const ModelEntry& entry : model.value_or(std::vector<ModelEntry>())) {
+    if (entry.role == ModelEntry::Role::Parameter && is_half_updated(entry.value.toTensor())) {
+      throw UsageError(text("The sharded optimizer's step() failed while it updated '", entry.name,
+                            "', so the model may be partly old and partly new, and cannot be "
+                            "saved. Load the last checkpoint."));
     }
   }
 }

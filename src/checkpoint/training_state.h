@@ -12,6 +12,7 @@
 
 #include "comm/shard_spec.h"
 #include "compat/tensor.h"
+#include "gradients/param_layout.h"
 #include "pipeline/stage_description.h"
 #include "sharding/optimizer.h"
 
@@ -26,6 +27,9 @@ struct ModelEntry {
   std::string name;
   Role role = Role::Parameter;
   c10::IValue value;
+
+  /// Set for a parameter whose weights are sharded.
+  [[nodiscard]] std::optional<FlatShards> weight_shards() const;
 };
 
 /// The consecutive ranks that have the same model as this one: all ranks, or in a pipeline the
@@ -46,6 +50,8 @@ struct TrainingState {
   /// An error from converting the arguments. `check` throws it, at a point where all ranks hear of
   /// it.
   std::exception_ptr failure;
+  /// Set if this rank acts alone, whichever ranks share the model.
+  bool is_alone = false;
 
   /// The communicator of the ranks that take part, or null if this one is alone.
   [[nodiscard]] std::shared_ptr<Communicator> comm() const;
@@ -59,6 +65,8 @@ struct TrainingState {
   [[nodiscard]] std::optional<ShardSpec> state_shards(const at::Tensor& parameter) const;
   /// Local. Throws `failure`, or a `UsageError` for what no checkpoint could hold or fill.
   void check() const;
+  /// Local. Throws a `UsageError` if an update of the model's weights has failed half-way.
+  void check_no_half_update() const;
   /// For each of the optimizer's groups, the first name of each parameter. Throws a `UsageError`
   /// for a parameter that is not in the model.
   [[nodiscard]] std::vector<std::vector<std::string>> names_in(

@@ -22,6 +22,8 @@ struct StageTensor {
   std::set<int> virtual_stages;
   /// False for a copy of a tied weight that an earlier stage updates and transmits.
   bool is_own = true;
+  /// False if an earlier stage uses it too.
+  bool is_first_user = true;
 };
 
 /// What code outside the pipeline, such as a checkpoint, needs to know about this rank's stage.

@@ -87,6 +87,7 @@ StageParameters::StageParameters(std::vector<StageTensor> tensors, const Pipelin
       set.tied_comm = topology.world->split(members.empty() ? 0 : 1, set.is_first_user ? 0 : 1);
     }
     for (StageTensor* member : members) {
+      member->is_first_user = set.is_first_user;
       member->is_own = set.is_first_user || member->is_buffer || shared == Shared::Replicate;
       set.members.push_back(*member);
     }

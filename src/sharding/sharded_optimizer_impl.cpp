@@ -16,6 +16,7 @@
 #include "sharding/chunked_updates.h"
 #include "sharding/clipping.h"
 #include "sharding/fields.h"
+#include "sharding/half_updated.h"
 #include "sharding/sharded_param.h"
 #include "trace/span.h"
 
@@ -265,6 +266,7 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
   ++revision_;
   // A failure from here on leaves some weights updated, so it must fail the job, as `run` sees to.
   comm_->run(kUpdate, [&](const CallScope& scope) {
+    auto on_failure = c10::make_scope_exit([&] { mark_half_updated(parameters()); });
     ChunkedUpdates chunked;
     for (const auto& [shard, weights] : updates) {
       if (scope.info().size() > 1) {
@@ -278,6 +280,7 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
     for (const ShardBatch& batch : batcher.all()) {
       all_gather_coalesced(scope, batch, chunked.producer_for(batch));
     }
+    on_failure.release();
   });
   for (const auto& [shard, weights] : updates) {
     if (weights.whole.defined() && !is_contiguous(shard->parameter())) {

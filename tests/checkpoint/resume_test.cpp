@@ -73,6 +73,22 @@ TEST(Checkpoint, NamesThePlaceOfAValueThatItCannotHold) {
   EXPECT_THAT(tree_of(folder.path()), ::testing::IsEmpty());
 }
 
+TEST(Checkpoint, ResizesOnlyAnEmptyBuffer) {
+  const ScratchFolder folder;
+  const auto model_with = [](const at::Tensor& buffer) {
+    auto model = std::make_shared<torch::nn::Module>();
+    model->register_buffer("seen", buffer);
+    return model;
+  };
+  save(folder.path(), {.model = model_with(at::arange(3, at::kFloat))});
+  const at::Tensor buffer = at::empty({0}, at::kDouble);
+  load(folder.path(), {.model = model_with(buffer)});
+  EXPECT_TRUE(buffer.equal(at::arange(3, at::kDouble)));
+  EXPECT_THAT(
+      error_of<UsageError>([&] { load(folder.path(), {.model = model_with(at::ones({2}))}); }),
+      HasSubstr("'seen' is [2] float32 in the model, but was saved as [3]"));
+}
+
 TEST(Checkpoint, LoadsTheDeepestValueThatItSaves) {
   const ScratchFolder folder;
   const auto nested = [](int depth) {

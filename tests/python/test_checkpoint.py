@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import pwd
 import re
 import subprocess
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._lazy import ts_backend
+from torch.ao import quantization
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import isograd
@@ -142,6 +145,57 @@ def test_different_replicas_are_not_mixed(tmp_path, capfd):
     assert_same(model.state_dict(), large(0).state_dict())
 
 
+@pytest.mark.parametrize(("weight", "state"), [(1, 0), (0, 1), (0, 0)])
+def test_a_difference_in_the_last_element_is_noticed(tmp_path, capfd, weight, state):
+    def make(weight, state):
+        model = large(0)
+        optimizer = torch.optim.SGD(model.parameters())
+        momentum = optimizer.state[model.large]["momentum_buffer"] = torch.zeros_like(model.large)
+        model.large.data[-1, -1, -1], momentum[-1, -1, -1] = weight, state
+        return model, optimizer
+
+    def run(rank):
+        isograd.save(tmp_path, *make(rank * weight, rank * state), process_group=dist.group.WORLD)
+
+    run_ranks(2, run)
+    assert ("different parameters or optimizer states" in capfd.readouterr().err) == weight + state
+    model, optimizer = make(7, 7)
+    isograd.load(tmp_path, model, optimizer)
+    assert model.large[-1, -1, -1] == 0
+    assert not optimizer.state[model.large]["momentum_buffer"].any()
+
+
+def test_edits_to_gathered_weights_are_saved(tmp_path):
+    def run(rank):
+        model = nn.Linear(90, 90)
+        optimizer = isograd.ShardedOptimizer(model.parameters(), torch.optim.SGD)
+        wrapped = isograd.ShardedDataParallel(model, optimizer, [model])
+        with torch.no_grad(), wrapped.gathered():
+            model.weight.copy_(torch.arange(8100.0).view(90, 90))
+            isograd.save(tmp_path, wrapped)
+
+    run_ranks(2, run)
+    model = nn.Linear(90, 90)
+    isograd.load(tmp_path, model)
+    assert_same(model.weight.data, torch.arange(8100.0).view(90, 90))
+
+
+def test_a_newer_pipeline_over_the_same_tensors_does_not_change_what_is_saved(tmp_path, capfd):
+    def run(rank):
+        model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+        model[1].weight = model[0].weight
+        older = isograd.Pipeline(model, nn.functional.mse_loss, stages=2)
+        newer = isograd.Pipeline(model, nn.functional.mse_loss, stages=1)
+        for name, pipeline in {"older": older, "newer": newer}.items():
+            isograd.save(tmp_path / name, pipeline, torch.optim.SGD(pipeline.parameters()))
+
+    run_ranks(2, run)
+    assert "different parameters" not in capfd.readouterr().err
+    for name in ("older", "newer"):
+        manifest = json.loads((tmp_path / name / "manifest.json").read_text())
+        assert manifest["optimizer"]["groups"][0]["parameters"] == ["0.weight"]
+
+
 def test_only_what_is_asked_for_is_read(tmp_path):
     model = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters())
@@ -192,6 +246,58 @@ def test_extra_state_is_restored_and_caches_are_not(tmp_path):
     isograd.load(tmp_path, model)
     assert_same([layer.memory for layer in model], memories)
     assert_same(model[0].cache, cache)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantization_aware_training_resumes(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Linear(3, 4))
+        model.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+        return quantization.prepare_qat(model)
+
+    saved, model = make(), make()
+    saved(torch.randn(5, 3))
+    saved[0].weight_fake_quant.activation_post_process.eps.fill_(0.001)
+    isograd.save(tmp_path, saved)
+    isograd.load(tmp_path, model)
+    assert_same(model.state_dict(), saved.state_dict())
+    batch = torch.randn(5, 3)
+    assert_same(model(batch), saved(batch))
+
+
+class Growing(nn.Module):
+    """Replaces both buffers in a hook, by the length of one."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.grow(length)
+        self.register_load_state_dict_pre_hook(
+            lambda module, state, prefix, *_: module.grow(len(state[f"{prefix}keys"]))
+        )
+
+    def grow(self, length):
+        self.length = length
+        self.keys, self.values = nn.Buffer(torch.rand(length)), nn.Buffer(torch.rand(length, 2))
+
+
+def test_a_buffer_is_resized_only_by_its_module_and_only_if_all_else_fits(tmp_path):
+    def make(length, features):
+        return nn.Sequential(Growing(length), nn.BatchNorm1d(features, affine=False))
+
+    saved, model = make(5, 3), make(1, 2)
+    isograd.save(tmp_path, saved)
+    before = model[0].keys.clone()
+    with pytest.raises(isograd.UsageError, match=r"'1.running_mean' is \[2\] .* saved as \[3\]"):
+        isograd.load(tmp_path, model)
+    assert model[0].length == 1
+    assert_same(model[0].keys, before)
+
+    model[1] = nn.BatchNorm1d(3, affine=False)
+    keys = model.double()[0].keys
+    isograd.load(tmp_path, model)
+    assert model[0].length == 5
+    assert model[0].keys is keys
+    assert_same(model.state_dict(), saved.double().state_dict())
 
 
 def test_hooks_may_return_views_but_not_copies(tmp_path):
@@ -299,6 +405,30 @@ def test_a_path_that_holds_something_else_is_left_alone(tmp_path, name):
         isograd.save(tmp_path / "path")
     assert set(tmp_path.rglob("*")) == before
     assert file.read_text() == "{}"
+
+
+def test_a_url_is_refused_and_a_home_folder_is_expanded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    model = nn.Linear(1, 1)
+    isograd.save("~/run", model, extra=1, rank_state=2)
+    assert isograd.load("~/run/", model) == 1
+    assert isograd.load_rank_states("~/run") == [2]
+    assert export("~/run", "~/export").returncode == 0
+    assert {path.name for path in (tmp_path / "home").iterdir()} == {"run", "export"}
+    user = pwd.getpwuid(os.getuid())
+    from_home = os.path.relpath(tmp_path / "home/run", os.path.realpath(user.pw_dir))
+    assert isograd.load(f"~{user.pw_name}/{from_home}") == 1
+
+    for call in (isograd.save, isograd.load, isograd.load_rank_states):
+        for url in ("s3://bucket/run", Path("s3://bucket/run")):
+            with pytest.raises(isograd.UsageError, match="is a URL"):
+                call(url)
+    assert "is a URL" in export("~/run", "s3://bucket/export").stderr
+    assert list(tmp_path.iterdir()) == [tmp_path / "home"]
+    for path in (tmp_path / "s3:/run", Path("~no such user"), Path("at 12:30/run")):
+        isograd.save(path)
+        assert (path / "manifest.json").exists()
 
 
 def test_files_beside_a_checkpoint_survive_its_replacement(tmp_path):

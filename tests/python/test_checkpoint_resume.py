@@ -1,6 +1,9 @@
 """Training goes on from a checkpoint as if it had not stopped, however it is sharded."""
 
+import contextlib
+import gc
 import subprocess
+import time
 import warnings
 
 import pytest
@@ -230,5 +233,78 @@ def test_a_group_that_contradicts_the_sharding_is_refused(tmp_path):
         own = [dist.new_group([each]) for each in range(2)][rank]
         with pytest.raises(isograd.UsageError, match="the optimizer is sharded over ranks 0 and 1"):
             Trainer(layers, 1).save(tmp_path, process_group=own)
+
+    run_ranks(2, run)
+
+
+def test_after_a_fatal_error_a_rank_saves_what_it_has_in_full(tmp_path):
+    def run(rank):
+        reference, *trainers = (Trainer(layers, level) for level in [None, *LEVELS])
+        pipelines = [isograd.Pipeline(layers(), nn.functional.mse_loss, stages=n) for n in (1, 2)]
+        for trainer in (reference, *trainers):
+            trainer.step(0)
+        # The barrier keeps the error from reaching a rank that is still in its step.
+        with contextlib.suppress(isograd.MismatchError):
+            dist.barrier()
+            dist.all_reduce(torch.ones(rank + 1))
+        path = tmp_path / str(rank)
+
+        def refused(message, *arguments, **more):
+            with pytest.raises(isograd.MismatchError, match=f"(?s)differs between .*{message}"):
+                isograd.save(path, *arguments, **more)
+
+        refused("shards of '0.weight'", trainers[3].model)
+        refused("other stages", pipelines[1])
+        refused("Leave rank_state out", trainers[0].model, rank_state=rank)
+        for trainer in trainers[1:3]:
+            refused("leave the optimizer out", trainer.model, trainer.optimizer)
+        assert not path.exists()
+
+        for trainer in trainers[1:3]:
+            isograd.save(path, trainer.model)
+            resumed = Trainer(layers, None)
+            isograd.load(path, resumed.model)
+            resumed.assert_equals(reference)
+        isograd.save(path, pipelines[0])
+        isograd.load(path, resumed.model)
+        torch.testing.assert_close(resumed.model.state_dict(), pipelines[0].state_dict())
+
+        # Ranks that give one path take turns.
+        trainers[0].save(tmp_path / "both", extra=1)
+        step = resumed.load(tmp_path / "both")
+        for trainer in (resumed, reference):
+            trainer.step(step)
+        resumed.assert_equals(reference)
+
+    run_ranks(2, run)
+
+
+def test_a_half_finished_update_is_not_saved(tmp_path):
+    class Failing(torch.optim.RMSprop):
+        def step(self):
+            super().step()
+            (tmp_path / f"stepped-{dist.get_rank()}").touch()
+            if dist.get_rank() == 1:
+                while not (tmp_path / "stepped-0").exists():
+                    time.sleep(0.01)
+                raise RuntimeError("no memory")
+
+    def run(rank):
+        def refused(*arguments):
+            with pytest.raises(isograd.UsageError, match=r"failed while it updated '0\.weight'"):
+                isograd.save(path, *arguments)
+
+        trainer, path = Trainer(layers, 1, Failing), tmp_path / str(rank)
+        isograd.save(path, layers())
+        with pytest.raises(isograd.PeerError, match="no memory"):
+            trainer.step(0)
+        refused(trainer.model, trainer.optimizer)
+        refused(trainer.model)
+        model, wrapper = trainer.plain, trainer.model
+        del trainer
+        gc.collect()
+        refused(model)
+        isograd.load(path, wrapper)
+        isograd.save(path, wrapper)
 
     run_ranks(2, run)

@@ -93,6 +93,8 @@ class Phase:
     # The keywords of isograd.Pipeline, if the phase has one.
     pipeline: dict | None = None
     counts_tokens: bool = False
+    # Whether a fatal error follows the last step, after which one rank saves alone.
+    ends_in_failure: bool = False
     steps: list[Step] = field(default_factory=list, repr=False)
 
     @property
@@ -162,6 +164,9 @@ def draw_plan(seed):
                 frozen = {name for name in names if dice.chance(share)}
             phase.steps.append(_draw_step(dice, plan, phase, next(numbers), frozen))
         plan.phases.append(phase)
+    for phase in plan.phases[:-1]:
+        if not (phase.level or phase.pipeline or phase.subgroup or phase.torch_backend):
+            phase.ends_in_failure = Dice(f"{seed} {phase.index} fatal error").chance(0.5)
     return plan
 
 
@@ -290,6 +295,7 @@ _OF_PHASE = {
     "pipeline recomputes": _in_pipeline("recompute"),
     "pipeline counts tokens": lambda phase: phase.counts_tokens,
     "stages and replicas": lambda phase: 1 < phase.replicas < phase.ranks,
+    "saved after a fatal error": lambda phase: phase.ends_in_failure,
     "resumed": lambda phase: phase.index > 0,
     "subgroup": lambda phase: phase.subgroup,
     "torch's backend": lambda phase: phase.torch_backend,

@@ -88,7 +88,8 @@ def _train(plan, phase, folder, rank):
         trainer = make_trainer(plan, phase, group, folder / "checkpoint")
         result = trainer.run(), trainer.intervals
         del trainer
-    dist.barrier()
+    if not phase.ends_in_failure:
+        dist.barrier()
     # The trace is complete once nothing of the job is left.
     del group
     dist.destroy_process_group()

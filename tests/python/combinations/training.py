@@ -81,6 +81,13 @@ class Trainer:
 
     def run(self):
         records = [self.step(step) for step in self.phase.steps]
+        if self.phase.ends_in_failure:
+            # The barrier keeps the error from reaching a rank that is still in its step.
+            with contextlib.suppress(isograd.MismatchError):
+                dist.barrier()
+                dist.all_reduce(torch.ones(self.replica + 1))
+            if self.replica > 0:
+                return records
         isograd.save(self.checkpoint, self.model, self.optimizer, self.phase.steps[-1].number + 1)
         return records
 
