@@ -116,6 +116,7 @@ add_library(isograd SHARED
   pipeline/stage_reducers.cpp
   pipeline/tied_weights.cpp
   pipeline/topology.cpp
+  sharding/aliasing.cpp
   sharding/chunked_updates.cpp
   sharding/clipping.cpp
   sharding/fields.cpp

@@ -71,6 +71,11 @@ void set_hook(Reducer& reducer, const py::object& hook) {
   });
 }
 
+/// As in torch, `no_sync` counts when forward runs, as well as when backward does.
+PassKind kind_of_forward(const Reducer& reducer) {
+  return reducer.sync() ? PassKind::Sync : PassKind::Local;
+}
+
 ReducerPtr make_reducer(const py::object& module, std::set<std::string> ignored,
                         const py::object& find_comm, const ReducerOptions& options) {
   auto model = model_of(module, std::move(ignored));
@@ -132,10 +137,13 @@ void bind_data_parallel(py::module_& module) {
            [](Reducer& self, bool all) {
              self.set_mean(all ? Mean::OverAllRanks : Mean::OverContributingRanks);
            })
-      .def("track",
-           [](Reducer& self, const at::Tensor& output) {
-             self.track(output, self.sync() ? PassKind::Sync : PassKind::Local);
+      .def("track", [](Reducer& self,
+                       const at::Tensor& output) { self.track(output, kind_of_forward(self)); })
+      .def("track_loss",
+           [](Reducer& self, const at::Tensor& loss) {
+             return self.track_loss(loss, kind_of_forward(self));
            })
+      .def("abort_forward", &Reducer::abort_forward, WithoutGil())
       .def("end_step", &Reducer::end_step, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())
       .def("shadow_step", &Reducer::shadow_step, WithoutGil())

@@ -152,10 +152,33 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self.device_ids:
-            inputs, kwargs = _moved(inputs, self.device), _moved(kwargs, self.device)
-        output = self.module(*inputs, **kwargs)
+        try:
+            if self.device_ids:
+                inputs, kwargs = _moved(inputs, self.device), _moved(kwargs, self.device)
+            output = self.module(*inputs, **kwargs)
+        except Exception as error:
+            self._abort_forward(error)
+            raise
         return self._track(output) if torch.is_grad_enabled() else output
+
+    @_disable_dynamo
+    def _abort_forward(self, error: Exception) -> None:
+        """Tells the other ranks that the backward pass which they will wait for is not coming."""
+        # One exception aborts one step, even if it passes through several wrappers.
+        has_aborted = isinstance(error, _C.StepAbortedError) or hasattr(error, "_isograd_aborted")
+        if torch.is_grad_enabled() and not has_aborted and self._reducer.abort_forward():
+            vars(error)["_isograd_aborted"] = True
+
+    @_disable_dynamo
+    def track(self, loss: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor to call `backward()` on in place of `loss`.
+
+        This rank then takes part in the step even if the loss depends on no parameter, and an
+        exception anywhere in the backward pass aborts the step on all ranks.
+        """
+        if not isinstance(loss, torch.Tensor):
+            raise _C.UsageError(f"track needs a tensor, but got {type(loss).__name__}.")
+        return self._reducer.track_loss(loss)
 
     @_disable_dynamo
     def _track(self, output: Any) -> Any:

@@ -21,10 +21,23 @@ std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
   return tensor.defined() ? static_cast<std::byte*>(tensor.data_ptr()) + offset : nullptr;
 }
 
+/// Both ways of sending trust the specs, and so would read or write past a tensor of another size.
+void check_sizes(const ShardBatch& batch, const GroupInfo& info) {
+  const auto fits = [&](const at::Tensor& tensor, std::int64_t count) {
+    return !tensor.defined() || (tensor.numel() == count && tensor.scalar_type() == batch.dtype);
+  };
+  for (const auto& [spec, whole, own] : batch.shards) {
+    TORCH_CHECK(fits(whole, spec.count) && fits(own, spec.range(info.rank).size),
+                "A sharded tensor of ", spec.count,
+                " elements was resized or converted while in use.");
+  }
+}
+
 /// A batch as a `PiecewiseTransport` takes it.
 struct SpanLists {
   SpanLists(CollectiveKind kind, const ShardBatch& batch, const GroupInfo& info)
       : outline{.signature = {.kind = kind, .dtype = batch.dtype, .count = 0}}, parts(info.size()) {
+    check_sizes(batch, info);
     const std::size_t element = c10::elementSize(batch.dtype);
     for (const auto& [spec, whole, own_range] : batch.shards) {
       outline.signature.count += spec.count;
@@ -52,6 +65,7 @@ class PackedBatch {
 
   PackedBatch(Collective collective, ShardBatch batch, const GroupInfo& info)
       : collective_(collective), batch_(std::move(batch)), info_(info) {
+    check_sizes(batch_, info);
     lay_out();
     const auto options = at::device(batch_.device).dtype(batch_.dtype);
     CopyBatch copies;

@@ -98,6 +98,15 @@ void GradientHooks::refresh() {
   }
 }
 
+void GradientHooks::follow_shapes() {
+  for (const Entry& entry : entries_) {
+    if (entry.accumulator) {
+      entry.accumulator->clear_input_metadata();
+      entry.accumulator->add_input_metadata(entry.parameter);
+    }
+  }
+}
+
 void GradientHooks::refresh(std::size_t index) {
   Entry& entry = entries_[index];
   if ((entry.accumulator &&

@@ -30,6 +30,9 @@ class GradientHooks {
   /// Moves the hooks of each parameter that has a new accumulator, as it does after a change of
   /// dtype or device.
   void refresh();
+  /// For parameters that were resized through `.data`. Autograd fits each gradient to the shape
+  /// that the accumulator was made for, and being held here, an accumulator is never made anew.
+  void follow_shapes();
 
  private:
   struct Entry {

@@ -1,4 +1,3 @@
-#include <c10/core/GradMode.h>
 #include <isograd/data_parallel.h>
 #include <isograd/error.h>
 
@@ -71,13 +70,7 @@ void DataParallel::count_samples(std::int64_t count) {
 }
 
 at::Tensor DataParallel::track(const at::Tensor& loss) {
-  if (!loss.defined() || !loss.is_floating_point()) {
-    throw UsageError("track needs a floating-point loss.");
-  }
-  const c10::AutoGradMode grad_mode(true);
-  at::Tensor tracked = (loss.requires_grad() ? loss : loss.detach().requires_grad_()).alias();
-  reducer()->track(tracked, PassKind::Sync);
-  return tracked;
+  return reducer()->track_loss(loss);
 }
 
 void DataParallel::join(const std::function<void()>& update) {

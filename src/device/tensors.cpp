@@ -3,9 +3,12 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+#include <isograd/error.h>
 
 #include <cstring>
 
+#include "base/text.h"
 #include "compat/tensor.h"
 #include "device/bytes.h"
 #include "device/streams.h"
@@ -22,9 +25,10 @@ bool has_elements_in_memory(const at::Tensor& tensor) {
 
 /// Whether copying the bytes copies the values.
 bool laid_out_alike(const at::Tensor& to, const at::Tensor& from) {
-  return has_elements_in_memory(from) && to.strides() == from.strides() &&
-         to.is_non_overlapping_and_dense() && to.dtype() == from.dtype() &&
-         to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg() && to.numel() > 0;
+  return has_elements_in_memory(from) && to.sizes() == from.sizes() &&
+         to.strides() == from.strides() && to.is_non_overlapping_and_dense() &&
+         to.dtype() == from.dtype() && to.is_conj() == from.is_conj() &&
+         to.is_neg() == from.is_neg() && to.numel() > 0;
 }
 
 }  // namespace
@@ -40,6 +44,11 @@ at::Tensor alias_of(const at::Tensor& tensor) {
 }
 
 at::Tensor flat_view(const at::Tensor& tensor, std::int64_t begin, at::IntArrayRef sizes) {
+  if (const std::int64_t end = begin + c10::multiply_integers(sizes);
+      begin < 0 || end > tensor.numel()) {
+    throw UsageError(text("A tensor has ", tensor.numel(), " elements, but had at least ", end,
+                          " before. It was resized while isograd was using it."));
+  }
   return tensor_on(tensor.storage(), tensor.options(), sizes, tensor.storage_offset() + begin);
 }
 

@@ -44,6 +44,8 @@ void* Bucket::address(std::size_t slot) const {
 }
 
 at::Tensor Bucket::view(std::size_t slot, const at::Tensor& parameter) {
+  TORCH_CHECK(parameter.numel() == plan_.slots[slot].count,
+              "A parameter was resized during a backward pass.");
   if (is_lazy(plan_.device)) {
     const BucketPlan::Slot& place = plan_.slots[slot];
     return flat().narrow(0, place.offset, place.count).reshape(parameter.sizes());

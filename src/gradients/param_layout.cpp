@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/text.h"
 #include "comm/communicator.h"
 #include "compat/tensor.h"
 
@@ -49,6 +50,15 @@ bool ParamLayout::is_primary(const FlatShards* shards) const {
   // A pipeline counts among its own ranks, even if a wrapper has given the layer other replicas.
   const auto& copies = shards != nullptr ? shards->replicas : pipeline ? partial_over : replicas;
   return (!pipeline || pipeline->is_first_user) && (!copies || copies->info().rank == 0);
+}
+
+std::string describe_resize(const std::string& name, const ShardSpec& spec,
+                            const at::Tensor& parameter) {
+  return text(name, " had ", spec.count,
+              " elements when the ShardedOptimizer divided it, but has been resized to ",
+              parameter.sizes(),
+              ". Resize it before you make the optimizer, or make a new optimizer and wrap the "
+              "model again.");
 }
 
 LayoutEntry add_to_layout(const at::Tensor& parameter, ParamLayout facts) {

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -75,6 +76,10 @@ class ShardedStorage : public StorageOwner {
  public:
   [[nodiscard]] virtual const FlatShards& shards() const = 0;
 };
+
+/// The message for a parameter, which it calls `name`, that no longer has the size of its `spec`.
+std::string describe_resize(const std::string& name, const ShardSpec& spec,
+                            const at::Tensor& parameter);
 
 /// Keeps some facts in a parameter's layout for as long as it lives.
 using LayoutEntry = std::shared_ptr<const ParamLayout>;

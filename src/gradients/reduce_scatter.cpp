@@ -2,6 +2,7 @@
 // whole gradients are read where they lie and freed once it has been sent.
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <isograd/error.h>
 
 #include <deque>
@@ -16,6 +17,8 @@ namespace isograd {
 namespace {
 
 constexpr const char* kShardedReduction = "the reduction of sharded gradients in backward()";
+constexpr const char* kOtherOptimizer =
+    "A gradient was sharded for another optimizer. Call zero_grad first.";
 
 /// Backward waits for its buckets, or whole gradients would pile up. It waits only this long,
 /// because another rank may need this one in another collective before it sends its own bucket.
@@ -31,6 +34,10 @@ class ReduceScatter final : public ReductionStrategy {
   void begin_pass() override {
     has_timed_out_ = false;
     drop_placeholders();
+    if (!has_adopted_) {
+      adopt_older_gradients();
+      has_adopted_ = true;
+    }
   }
 
   // Autograd accumulates into the whole local gradient, which is `.grad` between these two calls.
@@ -158,16 +165,17 @@ class ReduceScatter final : public ReductionStrategy {
     const at::Tensor& tensor = state_.parameters[parameter];
     const ShardSpec& spec = *state_.gradients[parameter].shards;
     if (ShardedGradient* gradient = ShardedGradient::of(tensor.grad())) {
-      if (gradient->spec() != spec) {
-        throw UsageError("A gradient was sharded for another optimizer. Call zero_grad first.");
-      }
+      TORCH_CHECK(gradient->spec() == spec, kOtherOptimizer);
       placeholder = tensor.grad();
       return *gradient;
     }
-    if (!storage || storage.use_count() > 1) {
-      storage = ShardedGradient::create(tensor, spec, state_.comm);
+    if (storage && storage.use_count() == 1) {
+      placeholder = ShardedGradient::placeholder(storage, tensor);
     }
-    placeholder = ShardedGradient::placeholder(storage, tensor);
+    if (!placeholder.defined() || !ShardedGradient::of(placeholder)->suits(tensor)) {
+      storage = ShardedGradient::create(tensor, spec, state_.comm);
+      placeholder = ShardedGradient::placeholder(storage, tensor);
+    }
     ShardedGradient& gradient = *ShardedGradient::of(placeholder);
     gradient.clear();
     if (tensor.grad().defined()) {
@@ -175,6 +183,29 @@ class ReduceScatter final : public ReductionStrategy {
       state_.gradients[parameter].is_fresh = true;
     }
     return gradient;
+  }
+
+  /// Takes over the sharded gradients that an earlier wrapper of the model has left.
+  void adopt_older_gradients() {
+    for (std::size_t parameter = 0; parameter < placeholders_.size(); ++parameter) {
+      const at::Tensor& tensor = state_.parameters[parameter];
+      const std::optional<ShardSpec>& spec = state_.gradients[parameter].shards;
+      ShardedGradient* gradient = ShardedGradient::of(tensor.grad());
+      if (gradient == nullptr) {
+        continue;
+      }
+      if (gradient->spec() == spec) {
+        gradient->set_comm(state_.comm);
+      } else if (!gradient->is_clear()) {
+        throw UsageError(kOtherOptimizer);
+      } else {
+        // It has been zeroed, and an optimizer tells a gradient of zeros from none.
+        tensor.mutable_grad() =
+            spec ? ShardedGradient::placeholder(ShardedGradient::create(tensor, *spec, state_.comm),
+                                                tensor)
+                 : at::zeros(tensor.sizes(), tensor.options());
+      }
+    }
   }
 
   void drop_placeholders() {
@@ -247,6 +278,7 @@ class ReduceScatter final : public ReductionStrategy {
   std::deque<std::pair<CoalescedWork, Results>> in_flight_;
   /// Whether a wait of this pass has reached `kLongestWait`, after which the pass waits no more.
   bool has_timed_out_ = false;
+  bool has_adopted_ = false;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "comm/device_link.h"
+#include "compat/autograd.h"
 #include "compat/autograd_threads.h"
 #include "gradients/replicas.h"
 #include "job/job.h"
@@ -93,6 +94,16 @@ void Reducer::track(const at::Tensor& output, PassKind kind) {
   });
 }
 
+at::Tensor Reducer::track_loss(const at::Tensor& loss, PassKind kind) {
+  if (!loss.defined() || !loss.is_floating_point()) {
+    throw UsageError("track needs a floating-point loss.");
+  }
+  const c10::AutoGradMode grad_mode(true);
+  at::Tensor tracked = (loss.requires_grad() ? loss : loss.detach().requires_grad_()).alias();
+  track(tracked, kind);
+  return tracked;
+}
+
 void Reducer::enter_pass(PassKind kind) {
   // Before autograd writes to a bucket, which a forked child shares with its parent.
   check_origin(origin_);
@@ -124,6 +135,8 @@ void Reducer::prepare() {
   ModelLists<at::Tensor> tensors = model_->tensors();
   if (!snapshot_.matches(tensors.parameters)) {
     scheduler_->mark_outdated();
+    hooks_->follow_shapes();
+    check_resized_parameters();
   } else if (shards_have_changed()) {
     // An optimizer has got a new group of parameters.
     make_scheduler();
@@ -133,6 +146,23 @@ void Reducer::prepare() {
     buffers_ = std::move(tensors.buffers);
   }
   scheduler_->begin_pass(send_timing());
+}
+
+void Reducer::check_resized_parameters() const {
+  for (std::size_t index = 0; index < parameters().size(); ++index) {
+    const at::Tensor& parameter = parameters()[index];
+    if (const auto shards = gradient_shards(parameter);
+        shards && shards->count != parameter.numel()) {
+      throw UsageError(
+          describe_resize("The parameter " + snapshot_.name(index), *shards, parameter));
+    }
+    if (parameter.grad().defined() && parameter.grad().sizes() != parameter.sizes()) {
+      throw UsageError(text("The parameter ", snapshot_.name(index), " was resized to ",
+                            parameter.sizes(), ", but still has a gradient of ",
+                            parameter.grad().sizes(),
+                            ". Set gradients to None when you resize a parameter."));
+    }
+  }
 }
 
 SendTiming Reducer::send_timing() const {
@@ -211,9 +241,13 @@ bool Reducer::commit(Attendance attendance) {
     return exchange_summaries(attendance);
   });
   check_outcome(comm_->info(), summary);
+  std::optional<ParameterSnapshot> changed;
+  if (summary.any(RankFlag::ModelChanged)) {
+    all_or_none(*comm_, "follow the change of its model", [&] { changed.emplace(*model_); });
+  }
   or_fail_job(comm_->job(), [&] {
-    if (summary.any(RankFlag::ModelChanged)) {
-      adopt_changed_model(summary);
+    if (changed) {
+      adopt_changed_model(summary, *std::move(changed));
       summary = exchange_summaries(attendance);
     }
     scheduler_->commit(summary, weighting_.divisor().of(summary));
@@ -226,15 +260,33 @@ bool Reducer::commit(Attendance attendance) {
     weighting_.end_pass(parameters(), &summary);
     broadcast_buffers(summary);
   });
+  if (bucket_hook_) {
+    agree_on_hook_failure();
+  }
   return summary.any(RankFlag::Running);
 }
 
-void Reducer::adopt_changed_model(const StepSummary& summary) {
+void Reducer::agree_on_hook_failure() {
+  const std::exception_ptr error = std::exchange(hook_error_, nullptr);
+  std::optional<AgreedFailure> failure;
+  comm_->run(kCommit, [&](const CallScope& scope) {
+    failure =
+        agree_on_failure(scope, error ? std::optional<LocalFailure>(std::in_place) : std::nullopt)
+            .failure;
+  });
+  if (error) {
+    std::rethrow_exception(error);
+  }
+  if (failure) {
+    throw StepAbortedError(describe_abort(failure->ranks));
+  }
+}
+
+void Reducer::adopt_changed_model(const StepSummary& summary, ParameterSnapshot snapshot) {
   const std::vector<int> changed = job_ranks(comm_->info(), summary, RankFlag::ModelChanged);
   // Those ranks have sent zeros in their early buckets, and the others their gradients.
   const bool has_lost_gradients =
       std::ssize(changed) < comm_->info().size() && scheduler_->state().plan.early > 0;
-  ParameterSnapshot snapshot(*model_);
   comm_->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, describe_parameters(snapshot), "Change the model alike on every rank.");
     require_equal(scope, describe_values(snapshot),
@@ -289,7 +341,18 @@ void Reducer::discard(Clearing clearing) {
   if (scheduler_) {
     scheduler_->abort(clearing);
     weighting_.reset();
+    hook_error_ = nullptr;
   }
+}
+
+bool Reducer::abort_forward() {
+  // Activation checkpointing runs forward inside backward, whose failure aborts the step by itself.
+  if (current_task() != kNoTask || !scheduler_ || phase() == StepPhase::Retired ||
+      !any_trainable(parameters())) {
+    return false;
+  }
+  step()->abort_all();
+  return true;
 }
 
 void Reducer::end_step() {

@@ -3,6 +3,7 @@
 #include <isograd/data_parallel.h>
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -78,7 +79,14 @@ class Reducer final : GradientListener, public StepParticipant {
   /// Has a pass that reaches `output`, which needs a `grad_fn`, take part in the step even if it
   /// reaches no parameter. A pass that reaches only `Local` outputs ends no step.
   void track(const at::Tensor& output, PassKind kind);
+  /// As `DataParallel::track`. The tracked pass is local unless `kind` and `sync` both say
+  /// otherwise.
+  [[nodiscard]] at::Tensor track_loss(const at::Tensor& loss, PassKind kind = PassKind::Sync);
 
+  /// Does not block. For an exception in a forward pass, which this rank will not follow with the
+  /// backward pass that the others wait for: aborts the step of every wrapper. Returns whether
+  /// there was one to abort.
+  bool abort_forward();
   /// Collective. Commits a step whose passes all ran under `no_sync`.
   void end_step();
   /// Collective. Gives all ranks the buffers of rank 0.
@@ -128,10 +136,12 @@ class Reducer final : GradientListener, public StepParticipant {
   void broadcast(const std::vector<at::Tensor>& tensors, int root);
 
   void enter_pass(PassKind kind);
+  void check_resized_parameters() const;
   [[nodiscard]] SendTiming send_timing() const;
   [[nodiscard]] StepSummary summary_of_rank(Attendance attendance, std::size_t parameters) const;
   StepSummary exchange_summaries(Attendance attendance);
-  void adopt_changed_model(const StepSummary& summary);
+  void adopt_changed_model(const StepSummary& summary, ParameterSnapshot snapshot);
+  void agree_on_hook_failure();
   void broadcast_buffers(const StepSummary& summary);
 
   /// Not `enable_shared_from_this`, with which pybind11 would ignore the binding's own deleter.
@@ -156,6 +166,8 @@ class Reducer final : GradientListener, public StepParticipant {
   std::optional<GradientHooks> hooks_;
   Weighting weighting_;
   BucketHook bucket_hook_;
+  /// The first exception that the hook has thrown in this commit.
+  std::exception_ptr hook_error_;
   std::function<void()> before_step_;
   bool counts_samples_ = false;
   /// The buffers that the commit will broadcast.

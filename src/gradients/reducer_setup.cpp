@@ -242,7 +242,14 @@ void Reducer::set_bucket_hook(BucketHook hook) {
                                   : "A communication hook divides for itself, so it cannot be used "
                                     "with count_samples.");
   }
-  bucket_hook_ = std::move(hook);
+  // The commit goes on after an exception, so that this rank still makes the others' calls.
+  bucket_hook_ = [this, hook = std::move(hook)](auto&&... arguments) {
+    try {
+      hook(arguments...);
+    } catch (...) {
+      hook_error_ = hook_error_ ? hook_error_ : std::current_exception();
+    }
+  };
   if (scheduler_) {
     scheduler_->set_hook(bucket_hook_);
   }

@@ -1,6 +1,7 @@
 #include "gradients/sharded_gradient.h"
 
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
+#include <ATen/ops/empty.h>
 #include <isograd/error.h>
 
 #include "compat/placeholder.h"
@@ -29,9 +30,25 @@ void zero_each(at::TensorList tensors) {
   }
 }
 
+/// `Module.to` converts each gradient with its parameter.
+at::Tensor to_copy(const at::Tensor& placeholder, std::optional<at::ScalarType> dtype,
+                   std::optional<at::Layout> layout, std::optional<at::Device> device,
+                   std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
+                   std::optional<at::MemoryFormat> /*memory_format*/) {
+  const ShardedGradient* gradient = ShardedGradient::of(placeholder);
+  const at::ScalarType type = dtype.value_or(placeholder.scalar_type());
+  TORCH_CHECK(gradient != nullptr && gradient->spec().count == placeholder.numel() &&
+                  layout.value_or(at::kStrided) == at::kStrided &&
+                  (c10::isFloatingType(type) || c10::isComplexType(type)),
+              kRefusal);
+  return gradient->convert(placeholder.sizes(),
+                           at::dtype(type).device(device.value_or(placeholder.device())));
+}
+
 const torch::Library kPlaceholderKernels = [] {
   torch::Library kernels = placeholder_kernels();
   kernels.impl("zero_", zero);
+  kernels.impl("_to_copy", to_copy);
   kernels.impl("_foreach_zero_", zero_each);
   kernels.impl("_amp_foreach_non_finite_check_and_unscale_", ShardedGradient::unscale);
   return kernels;
@@ -78,6 +95,24 @@ FlatShards ShardedGradient::shards() const {
     throw UsageError("These sharded gradients have outlived their parallel model.");
   }
   return shards;
+}
+
+bool ShardedGradient::suits(const at::Tensor& parameter) const {
+  return options_.dtype() == widened(parameter.scalar_type()) &&
+         options_.device() == parameter.device() &&
+         (sizes_.size() == 1 || parameter.sizes().equals(sizes_));
+}
+
+at::Tensor ShardedGradient::convert(at::IntArrayRef sizes, const at::TensorOptions& options) const {
+  const auto copy = std::make_shared<ShardedGradient>(*this);
+  // An empty tensor resolves a device that was given without an index.
+  copy->options_ = at::empty({0}, options.dtype(widened(options.dtype().toScalarType()))).options();
+  copy->own_ =
+      has_values_ ? own_.to(copy->options_, /*non_blocking=*/false, /*copy=*/true) : at::Tensor();
+  copy->local = local.defined() ? local.to(options, /*non_blocking=*/false, /*copy=*/true) : local;
+  return make_placeholder(sealed_storage(spec_.count * copy->options_.dtype().itemsize(),
+                                         copy->options_.device(), copy, kRefusal),
+                          copy->options_, sizes);
 }
 
 const at::Tensor& ShardedGradient::memory() {

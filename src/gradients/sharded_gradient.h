@@ -13,7 +13,8 @@ namespace isograd {
 /// A gradient whose elements are divided among ranks.
 ///
 /// The parameter's `.grad` is a placeholder that keeps it, so whatever resets `.grad` drops it. The
-/// placeholder can be zeroed, and unscaled as loss scalers do. Any other use of its values throws.
+/// placeholder can be zeroed, converted with its module, and unscaled as loss scalers do. Any other
+/// use of its values throws.
 class ShardedGradient final : public StorageOwner {
  public:
   /// Null unless `gradient`, which may be undefined, is a placeholder.
@@ -31,6 +32,12 @@ class ShardedGradient final : public StorageOwner {
   [[nodiscard]] std::int64_t first_own_element() const { return spec_.range(rank_).begin; }
   /// Throws a `UsageError` if the gradient has outlived its wrapper.
   [[nodiscard]] FlatShards shards() const;
+  /// For a new wrapper that takes the gradient over, on the same ranks.
+  void set_comm(const std::shared_ptr<Communicator>& comm) { comm_ = comm; }
+  /// Whether it has the dtype, device and sizes that a new gradient of `parameter` would have.
+  [[nodiscard]] bool suits(const at::Tensor& parameter) const;
+  /// A placeholder for a copy of this gradient in another dtype or on another device.
+  [[nodiscard]] at::Tensor convert(at::IntArrayRef sizes, const at::TensorOptions& options) const;
   /// This rank's range of the reduced gradient, in at least 32 bits: in the parameter's shape if
   /// it is the only owner, and flat otherwise. Throws a `UsageError` if some of it is still local.
   const at::Tensor& own();
@@ -63,10 +70,10 @@ class ShardedGradient final : public StorageOwner {
   const at::Tensor& memory();
 
   const ShardSpec spec_;
-  const std::weak_ptr<Communicator> comm_;
+  std::weak_ptr<Communicator> comm_;
   const int rank_;
   const c10::DimVector sizes_;
-  const at::TensorOptions options_;
+  at::TensorOptions options_;
   at::Tensor own_;
   /// If this is false the gradient is zero, whatever `own_` holds.
   bool has_values_ = false;

@@ -159,7 +159,7 @@ void Step::discard(StepParticipant& participant, Clearing clearing) {
 }
 
 std::string describe_abort(const std::vector<int>& ranks) {
-  return text("The backward pass threw on ", rank_list(ranks),
+  return text("The forward or backward pass threw on ", rank_list(ranks),
               ". Gradients are cleared on every rank; start the step again.");
 }
 

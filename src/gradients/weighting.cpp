@@ -26,7 +26,9 @@ double Divisor::of(const StepSummary& summary) const {
   if (mean == Mean::OverAllRanks || !summary.any(RankFlag::Running)) {
     return ranks;
   }
-  return static_cast<double>(summary.ranks(RankFlag::Contributing).size());
+  // No rank contributes to a step that is ended a second time, and its early buckets are zeros.
+  return static_cast<double>(
+      std::max<std::size_t>(summary.ranks(RankFlag::Contributing).size(), 1));
 }
 
 bool Weighting::were_cleared(std::span<const at::Tensor> parameters) const {

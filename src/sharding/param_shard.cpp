@@ -22,7 +22,7 @@ void ParamShard::point_slice_at(const at::Tensor& values) {
     slice_ = values.variable_data();
     slice_.set_requires_grad(values.is_floating_point() || values.is_complex());
   } else if (slice_.const_data_ptr() != values.const_data_ptr() ||
-             slice_.dtype() != values.dtype()) {
+             slice_.dtype() != values.dtype() || slice_.sizes() != values.sizes()) {
     slice_.set_data(values);
   }
 }
@@ -37,11 +37,13 @@ void ParamShard::make_master(const at::Tensor& own) {
 
 ParamShard::Weights ParamShard::refresh() {
   Weights weights;
+  // The parameter may have been given another shape for the same elements.
+  sizes_ = own_sizes(parameter_.sizes(), shards_.spec, shards_.comm->info().rank);
   if (ShardedParam* sharded = ShardedParam::of(parameter_)) {
     if (sharded->spec() != shards_.spec) {
       sharded->repartition(shards_.spec);
     }
-    weights.own = flat_view(sharded->own_to_write(), 0, sizes_);
+    weights.own = flat_view(local_weights_to_write(parameter_), 0, sizes_);
   } else {
     weights.whole = contiguous(parameter_);
   }
@@ -54,7 +56,7 @@ ParamShard::Weights ParamShard::refresh() {
   const at::Tensor& own = weights.own;
   if (has_master() && widened(own.scalar_type()) != own.scalar_type()) {
     // Where the weights are no longer the rounded master, something has loaded or edited them.
-    const at::Tensor master = master_.to(own.device());
+    const at::Tensor master = master_.to(own.device()).view(sizes_);
     master_ = at::where(master.to(own.dtype()) == own, master, own.to(master.dtype()));
   } else {
     master_.reset();

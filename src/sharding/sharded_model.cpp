@@ -2,6 +2,8 @@
 
 #include <isograd/error.h>
 
+#include <algorithm>
+#include <functional>
 #include <map>
 #include <unordered_map>
 
@@ -9,6 +11,7 @@
 #include "comm/agreement.h"
 #include "device/streams.h"
 #include "gradients/replicas.h"
+#include "sharding/aliasing.h"
 #include "sharding/partitioner.h"
 
 namespace isograd {
@@ -95,6 +98,26 @@ void check_optimizers(const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& 
   }
 }
 
+/// Sharding gives a parameter new memory, which another tensor of the model would no longer share.
+void refuse_aliases(const Model& model,
+                    const std::function<bool(const at::Tensor&)>& will_be_sharded) {
+  auto [tensors, buffers] = model.tensors();
+  auto [names, buffer_names] = model.names();
+  tensors.insert(tensors.end(), buffers.begin(), buffers.end());
+  names.insert(names.end(), buffer_names.begin(), buffer_names.end());
+  if (const auto aliases = find_aliases(tensors, [&](std::size_t first, std::size_t second) {
+        const at::Tensor& one = tensors[first];
+        const at::Tensor& other = tensors[second];
+        return !one.is_same(other) && (one.requires_grad() || other.requires_grad()) &&
+               (will_be_sharded(one) || will_be_sharded(other));
+      })) {
+    throw UsageError(text(
+        names[aliases->first], " and ", names[aliases->second],
+        " share memory, which sharding would separate. To tie weights, use one parameter in both "
+        "places, and transpose it in forward if need be."));
+  }
+}
+
 /// The first forward pass may use any stream.
 void synchronize_on(c10::Device device) {
   if (has_streams(device)) {
@@ -114,6 +137,14 @@ std::shared_ptr<Reducer> shard_model(
   const ParameterSnapshot snapshot(*model);
   check_optimizers(optimizers, snapshot);
   const std::vector<NamedUnit> units = units_of(*model, listed);
+  if (!units.empty()) {
+    refuse_aliases(*model, [&](const at::Tensor& tensor) {
+      return std::ranges::any_of(units, [&](const NamedUnit& unit) {
+        return std::ranges::any_of(unit.module.parameters,
+                                   [&](const at::Tensor& each) { return each.is_same(tensor); });
+      });
+    });
+  }
   std::shared_ptr<Communicator> comm = optimizers.front()->comm();
   options.optimizers.assign(optimizers.begin(), optimizers.end());
   auto reducer = Reducer::create(std::move(model), [comm] { return comm; }, options);
@@ -156,6 +187,7 @@ std::shared_ptr<Reducer> shard_model(
 void shard_weights(const Model& part, const std::string& path,
                    const std::shared_ptr<Communicator>& comm) {
   const ParameterSnapshot snapshot(part);
+  refuse_aliases(part, [](const at::Tensor&) { return true; });
   comm->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, describe_parameters(snapshot), "Build the same model on every rank.");
     broadcast_tensors(scope, snapshot.parameters(), 0);

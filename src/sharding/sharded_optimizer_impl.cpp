@@ -13,6 +13,7 @@
 #include "device/streams.h"
 #include "device/tensors.h"
 #include "gradients/gradient_accessor.h"
+#include "sharding/aliasing.h"
 #include "sharding/chunked_updates.h"
 #include "sharding/clipping.h"
 #include "sharding/fields.h"
@@ -76,6 +77,10 @@ void ShardedOptimizerImpl::follow_groups() {
                             [&](const Fields& changes) { local_->set_settings(group, changes); });
   }
   for (ParamShard& shard : shards_) {
+    if (const ShardSpec& spec = shard.shards().spec; spec.count != shard.parameter().numel()) {
+      throw UsageError(
+          describe_resize(text("Parameter ", &shard - shards_.data()), spec, shard.parameter()));
+    }
     shard.follow_sharded_weights();
   }
 }
@@ -223,9 +228,39 @@ void ShardedOptimizerImpl::warn_if_gradients_differ() const {
   }
 }
 
+void ShardedOptimizerImpl::refuse_aliases() {
+  std::size_t addresses = 0;
+  for (const ParamShard& shard : shards_) {
+    if (const at::Tensor& parameter = shard.parameter(); parameter.grad().defined()) {
+      addresses =
+          c10::get_hash(addresses, is_sealed(parameter) ? nullptr : parameter.const_data_ptr());
+    }
+  }
+  if (addresses == checked_addresses_) {
+    return;
+  }
+  const std::vector<at::Tensor> all = parameters();
+  // One process applies both updates to the memory, one after the other. So does a single rank that
+  // updates both in place.
+  const auto is_in_place = [&](std::size_t index) {
+    return comm_->info().size() == 1 && is_contiguous(all[index]) && !shards_[index].has_master();
+  };
+  if (const auto aliases = find_aliases(all, [&](std::size_t one, std::size_t other) {
+        return all[one].grad().defined() && all[other].grad().defined() &&
+               !(is_in_place(one) && is_in_place(other));
+      })) {
+    throw UsageError(
+        text("Parameters ", aliases->first, " and ", aliases->second,
+             " of the ShardedOptimizer share memory, which two ranks cannot update in turn. To tie "
+             "weights, use one parameter in both places, and transpose it in forward if need be."));
+  }
+  checked_addresses_ = addresses;
+}
+
 void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
   const Span span(Activity::Update, "update");
   follow_groups();
+  refuse_aliases();
   const c10::NoGradGuard no_grad;
   if (agree_on_update(loss_scale)) {
     return;

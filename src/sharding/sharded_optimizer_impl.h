@@ -69,6 +69,8 @@ class ShardedOptimizerImpl final : public Optimizer {
   /// it.
   [[nodiscard]] bool agree_on_update(const LossScale& loss_scale) const;
   void warn_if_gradients_differ() const;
+  /// Local. Throws a `UsageError` if two parameters share memory that the update would write to.
+  void refuse_aliases();
 
   std::shared_ptr<Optimizer> outer_;
   const LocalOptimizerFactory local_factory_;
@@ -79,6 +81,8 @@ class ShardedOptimizerImpl final : public Optimizer {
   std::vector<ParamShard> shards_;
   std::vector<LayoutEntry> layout_entries_;
   std::uint64_t revision_ = 0;
+  /// Of the parameters' addresses and gradients, when `refuse_aliases` last found nothing.
+  std::size_t checked_addresses_ = 0;
   bool has_stepped_ = false;
 };
 

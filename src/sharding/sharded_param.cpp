@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/strides.h>
 #include <isograd/error.h>
 
 #include "base/text.h"
@@ -69,6 +70,17 @@ const at::Tensor& ShardedParam::own_to_write() {
   return own_;
 }
 
+void ShardedParam::check_view(const at::Tensor& parameter) const {
+  const bool same_order =
+      (parameter.sizes().equals(sizes_) && parameter.strides().equals(strides_)) ||
+      (parameter.is_contiguous() && c10::contiguous_strides(sizes_) == strides_);
+  if (!same_order || parameter.numel() != shards_.spec.count || parameter.dtype() != own_.dtype()) {
+    throw UsageError(text("A sharded parameter of ", at::IntArrayRef(sizes_),
+                          " has been replaced by a view of itself, of ", parameter.sizes(),
+                          ". Assign a clone of the view instead, under `gathered`."));
+  }
+}
+
 void ShardedParam::repartition(const ShardSpec& spec) {
   own_to_write();
   const at::Tensor whole = allocate_unsharded();
@@ -116,12 +128,18 @@ void ShardedParam::reshard(Changes changes) {
 
 at::Tensor local_weights(const at::Tensor& parameter) {
   const ShardedParam* sharded = ShardedParam::of(parameter);
-  return sharded != nullptr ? sharded->own() : parameter;
+  if (sharded == nullptr) {
+    return parameter;
+  }
+  sharded->check_view(parameter);
+  return sharded->own();
 }
 
 at::Tensor local_weights_to_write(const at::Tensor& parameter) {
-  ShardedParam* sharded = ShardedParam::of(parameter);
-  return sharded != nullptr ? sharded->own_to_write() : parameter;
+  if (ShardedParam* sharded = ShardedParam::of(parameter)) {
+    sharded->own_to_write();
+  }
+  return local_weights(parameter);
 }
 
 void check_same_ranks(const FlatShards& weights, const Communicator& comm) {

@@ -48,6 +48,9 @@ class ShardedParam {
   const at::Tensor& own_to_write();
   /// `action` runs before such a write, and may throw.
   void on_write(std::function<void()> action) { before_write_ = std::move(action); }
+  /// Throws a `UsageError` if `parameter` has become another view of its storage, so that its
+  /// elements are no longer the ones that were divided.
+  void check_view(const at::Tensor& parameter) const;
   [[nodiscard]] const ShardSpec& spec() const { return shards_.spec; }
   /// Collective. Divides the weights in another way among the same ranks.
   void repartition(const ShardSpec& spec);

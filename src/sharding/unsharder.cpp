@@ -86,21 +86,25 @@ void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs,
 void Unsharder::unshard(Reason reason, const Visit& visit) {
   const c10::NoGradGuard no_grad;
   Unit& unit = units_[visit.unit];
-  if (prefetch_ && prefetch_->unit == visit.unit) {
-    if (const std::vector<at::Tensor> outputs = end_prefetch();
-        !outputs.empty() && !unit.is_unsharded) {
-      install(unit, outputs);
-    }
-  }
   ++unit.users;
   try {
+    if (prefetch_ && prefetch_->unit == visit.unit) {
+      if (const std::vector<at::Tensor> outputs = end_prefetch();
+          !outputs.empty() && !unit.is_unsharded) {
+        install(unit, outputs);
+      }
+    }
+    // Before the exchange, after which the other ranks count on this one's part in the all-gather.
+    const std::vector<at::Tensor> outputs = allocate_outputs(unit);
     negotiate({.reason = reason,
                .unit = static_cast<std::int64_t>(visit.unit),
                .visit = visit.number,
-               .lacks_weights = unit.is_unsharded ? 0 : 1});
+               .lacks_weights = unit.is_unsharded ? 0 : 1},
+              outputs);
   } catch (...) {
     reshard(visit.unit);
-    if (heard_abort_) {
+    // In backward this hook may run before any of the reducer's, which would then notice nothing.
+    if (heard_abort_ || reason == Reason::Backward) {
       step_->abort_all();
     }
     throw;
@@ -169,13 +173,14 @@ void Unsharder::on_backward_reaches(const Visit& visit, std::uint64_t node) {
 void Unsharder::end_pass() {
   const std::scoped_lock lock(mutex_);
   end_backward_uses([](const BackwardUse&) { return true; });
-  negotiate({.reason = Reason::EndOfPass});
+  negotiate({.reason = Reason::EndOfPass}, {});
   end_prefetch();
 }
 
 void Unsharder::abort_pass() {
   const std::scoped_lock lock(mutex_);
   last_.reset();
+  visits_ = 0;  // The ranks may have got to different units of a forward pass.
   end_backward_uses([](const BackwardUse&) { return true; });
   if (std::exchange(heard_abort_, false)) {
     return;
@@ -185,7 +190,7 @@ void Unsharder::abort_pass() {
   });
 }
 
-void Unsharder::negotiate(UnshardRequest own) {
+void Unsharder::negotiate(UnshardRequest own, const std::vector<at::Tensor>& outputs) {
   const std::shared_ptr<Reducer> reducer =
       own.reason == Reason::Forward ? nullptr : reducer_.lock();
   const auto progress =
@@ -206,9 +211,7 @@ void Unsharder::negotiate(UnshardRequest own) {
     if (std::ranges::any_of(requests, [&](const UnshardRequest& other) {
           return other.same_as(chosen) && other.lacks_weights != 0;
         })) {
-      std::vector<at::Tensor> outputs;
-      all_gather(units_[chosen.unit],
-                 own.same_as(chosen) && own.lacks_weights != 0 ? &outputs : nullptr);
+      all_gather(units_[chosen.unit], own.same_as(chosen) ? outputs : std::vector<at::Tensor>());
     }
     prefetch_next(requests);
     if (own.same_as(chosen)) {
@@ -259,33 +262,41 @@ void Unsharder::prefetch_next(const Requests& requests) {
   }
   end_prefetch();
   Prefetch prefetch{*next};
-  ShardBatcher batcher =
-      batches_of(units_[*next], units_[*next].is_unsharded ? nullptr : &prefetch.outputs);
+  try {
+    prefetch.outputs = allocate_outputs(units_[*next]);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): short of memory, it only sends.
+  }
+  ShardBatcher batcher = batches_of(units_[*next], prefetch.outputs);
   for (ShardBatch& batch : batcher.all()) {
     prefetch.works.push_back(CoalescedWork::all_gather(*comm_, kGathering, std::move(batch)));
   }
   prefetch_ = std::move(prefetch);
 }
 
-ShardBatcher Unsharder::batches_of(const Unit& unit, std::vector<at::Tensor>* outputs) {
+std::vector<at::Tensor> Unsharder::allocate_outputs(const Unit& unit) {
+  return unit.is_unsharded ? std::vector<at::Tensor>()
+                           : c10::fmap(unit.params, [](const auto& param) {
+                               return param->allocate_unsharded();
+                             });
+}
+
+ShardBatcher Unsharder::batches_of(const Unit& unit, const std::vector<at::Tensor>& outputs) {
   ShardBatcher batcher;
-  for (const auto& param : unit.params) {
-    param->add_to_batch(batcher, outputs != nullptr
-                                     ? outputs->emplace_back(param->allocate_unsharded())
-                                     : at::Tensor());
+  for (std::size_t index = 0; index < unit.params.size(); ++index) {
+    unit.params[index]->add_to_batch(batcher, outputs.empty() ? at::Tensor() : outputs[index]);
   }
   return batcher;
 }
 
-void Unsharder::all_gather(Unit& unit, std::vector<at::Tensor>* outputs) {
+void Unsharder::all_gather(Unit& unit, const std::vector<at::Tensor>& outputs) {
   ShardBatcher batcher = batches_of(unit, outputs);
   comm_->run(kGathering, [&](const CallScope& scope) {
     for (const ShardBatch& batch : batcher.all()) {
       all_gather_coalesced(scope, batch);
     }
   });
-  if (outputs != nullptr) {
-    install(unit, *outputs);
+  if (!outputs.empty()) {
+    install(unit, outputs);
   }
 }
 

@@ -115,13 +115,15 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void end_backward_uses(c10::function_ref<bool(const BackwardUse&)> ends);
 
   /// Takes part in exchanges, and in the all-gathers that they choose, until `own` is met.
-  void negotiate(UnshardRequest own);
+  void negotiate(UnshardRequest own, const std::vector<at::Tensor>& outputs);
   [[nodiscard]] const UnshardRequest& choose(const Requests& requests) const;
   void prefetch_next(const Requests& requests);
 
-  /// These allocate the all-gather's `outputs`. If that is null, this rank only sends.
-  static ShardBatcher batches_of(const Unit& unit, std::vector<at::Tensor>* outputs);
-  void all_gather(Unit& unit, std::vector<at::Tensor>* outputs);
+  /// Memory for the unit's all-gather, or none if it is unsharded already.
+  static std::vector<at::Tensor> allocate_outputs(const Unit& unit);
+  /// With no `outputs`, this rank only sends.
+  static ShardBatcher batches_of(const Unit& unit, const std::vector<at::Tensor>& outputs);
+  void all_gather(Unit& unit, const std::vector<at::Tensor>& outputs);
   static void install(Unit& unit, const std::vector<at::Tensor>& outputs);
   /// Waits for the prefetch, if there is one, and returns its outputs.
   std::vector<at::Tensor> end_prefetch();

@@ -11,42 +11,13 @@ import torch
 from combinations import features, models, overlap, run, training
 
 # Together they have every feature.
-DEFAULT_SEEDS = [15, 16, 40, 52, 85, 98, 168, 265]
-KNOWN_FAULT_SEED = 132
-
-
-class KnownFaultError(AssertionError):
-    pass
-
-
-def has_known_fault(plan):
-    """An abort clears the zeroed gradients, and a phase's first step has none."""
-    return plan.scaler and any(
-        phase.level >= 2
-        and "wrap again" in step.extras
-        and step.clearing == "zero"
-        and step.number > max(phase.steps[0].number, plan.second_group_at)
-        and not step.faults
-        for phase, step in plan.steps()
-    )
-
-
-KNOWN_FAULT = pytest.mark.xfail(
-    reason="Sharded gradients that were zeroed, not cleared, still belong to the earlier wrapper "
-    "after a model is wrapped again, so a loss scaler cannot unscale them.",
-    raises=KnownFaultError,
-    strict=True,
-)
+DEFAULT_SEEDS = [15, 16, 40, 52, 85, 98, 132, 168, 265]
 
 
 def pytest_generate_tests(metafunc):
     if "plan" in metafunc.fixturenames:
-        seeds = metafunc.config.getoption("seeds") or [*DEFAULT_SEEDS, KNOWN_FAULT_SEED]
-        cases = [
-            pytest.param(plan, id=str(plan.seed), marks=[KNOWN_FAULT] * has_known_fault(plan))
-            for plan in map(features.draw_plan, seeds)
-        ]
-        metafunc.parametrize("plan", cases)
+        seeds = metafunc.config.getoption("seeds") or DEFAULT_SEEDS
+        metafunc.parametrize("plan", map(features.draw_plan, seeds), ids=map(str, seeds))
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +27,7 @@ def events_of():
 
 
 def test_the_ranks_follow_one_process(plan, events_of):
-    try:
-        events_of(plan.seed)
-    except run.SeedError as error:
-        if "gradients have outlived their parallel model" in str(error):
-            raise KnownFaultError(error) from None
-        raise
+    events_of(plan.seed)
 
 
 def test_the_default_seeds_draw_every_feature():
