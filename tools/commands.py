@@ -29,7 +29,8 @@ _EXAMPLE_REQUIREMENTS = ("accelerate==1.16.0", "lightning==2.6.6", "transformers
 _DEEPSPEED = "deepspeed==0.20.3"
 _FOR_DEEPSPEED = "einops hjson msgpack packaging psutil py-cpuinfo pydantic setuptools tqdm"
 _PEER_REQUIREMENTS = ("fairscale==0.4.13", *_FOR_DEEPSPEED.split())
-_TEST_REQUIREMENTS = ("pytest>=8", *_EXAMPLE_REQUIREMENTS)
+# torch's catalogues of sample modules and optimizers import expecttest.
+_TEST_REQUIREMENTS = ("pytest>=8", "expecttest==0.3.0", *_EXAMPLE_REQUIREMENTS)
 
 
 def main(arguments: list[str]) -> int:

@@ -3,9 +3,11 @@
 #include <isograd/error.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <optional>
 #include <set>
 #include <string_view>
 
+#include "base/text.h"
 #include "sharding/sharded_optimizer_impl.h"
 #include "shared_object.h"
 #include "values.h"
@@ -86,6 +88,14 @@ class OptimizerView : public Interface {
   [[nodiscard]] std::vector<Fields> states() const override {
     const py::gil_scoped_acquire gil;
     const py::dict packed = optimizer().attr("state_dict")();
+    for (const auto& [key, value] : py::dict(packed["state"])) {
+      if (!py::isinstance<py::int_>(key) &&
+          !(py::isinstance<py::dict>(value) && py::len(value) == 0)) {
+        throw UsageError(text(kind(), " keeps state[", py::repr(key).cast<std::string>(),
+                              "], which belongs to no parameter and could not be restored. Keep "
+                              "that value in its param_groups."));
+      }
+    }
     std::vector<Fields> states;
     for (const py::handle group : packed["param_groups"]) {
       for (const py::handle index : group["params"]) {
@@ -144,7 +154,37 @@ class PythonLocalOptimizer final : public OptimizerView<LocalOptimizer> {
     inner_->attr("step")();
   }
 
+  [[nodiscard]] std::vector<Fields> states() const override {
+    std::vector<Fields> listed = OptimizerView::states();
+    return c10::fmap(positions(), [&](const std::optional<std::size_t>& position) {
+      return position ? std::move(listed.at(*position)) : Fields();
+    });
+  }
+
+  void set_states(std::vector<Fields> states) override {
+    std::vector<Fields> listed;
+    for (const ParamGroup& group : groups()) {
+      listed.resize(listed.size() + group.parameters.size());
+    }
+    auto state = states.begin();
+    for (const std::optional<std::size_t>& position : positions()) {
+      if (position) {
+        listed.at(*position) = std::move(*state);
+      }
+      ++state;
+    }
+    OptimizerView::set_states(std::move(listed));
+    const py::gil_scoped_acquire gil;
+    inner_->attr("after_load")();
+  }
+
  private:
+  /// Where the optimizer lists each slice. Its constructor may have sorted them, or left some out.
+  [[nodiscard]] std::vector<std::optional<std::size_t>> positions() const {
+    const py::gil_scoped_acquire gil;
+    return inner_->attr("positions")().cast<std::vector<std::optional<std::size_t>>>();
+  }
+
   std::shared_ptr<py::object> inner_;
 };
 

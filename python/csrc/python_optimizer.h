@@ -14,7 +14,7 @@ namespace isograd::python {
 std::shared_ptr<Optimizer> view_of(const py::object& optimizer);
 /// For the groups of a sharded one, which this does not keep alive.
 std::shared_ptr<Optimizer> outer_optimizer_of(const py::object& optimizer);
-/// `inner` has the `optimizer`, and the methods `add_group(parameters)` and `step()`.
+/// `inner` is a `LocalOptimizer` of _local_optimizer.py.
 std::unique_ptr<LocalOptimizer> local_optimizer_of(const py::object& inner);
 
 }  // namespace isograd::python

@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "bindings.h"
 #include "comm/communicator.h"
+#include "comm/agreement.h"
 #include "interpreter.h"
 #include "python_optimizer.h"
 #include "sharding/whole_states.h"
@@ -11,14 +14,22 @@ namespace {
 
 using ImplPtr = std::shared_ptr<ShardedOptimizerImpl>;
 
+/// `originals` is filled with the parameter that each slice stands for.
 ImplPtr make_impl(const py::object& outer, const std::string& kind, bool standard,
-                  const py::object& make_inner, Communicator& comm) {
+                  const py::object& make_inner, const py::dict& originals, Communicator& comm) {
   auto make = [make = share(make_inner)](const std::vector<std::vector<at::Tensor>>& groups) {
     const py::gil_scoped_acquire gil;
     return local_optimizer_of((*make)(groups));
   };
-  const LocalOptimizerFactory local_factory =
+  LocalOptimizerFactory local_factory =
       standard ? standard_factory(kind, make) : LocalOptimizerFactory{kind, make};
+  if (!standard) {
+    local_factory.on_slice = [originals = share(py::object(originals))](
+                                 const at::Tensor& slice, const at::Tensor& parameter) {
+      const py::gil_scoped_acquire gil;
+      (*originals)[py::cast(slice)] = py::cast(parameter);
+    };
+  }
   const std::shared_ptr<Optimizer> view = outer_optimizer_of(outer);
   const py::gil_scoped_release no_gil;
   return dropped_without_gil(std::make_shared<ShardedOptimizerImpl>(view, local_factory, comm));
@@ -34,6 +45,34 @@ void set_states(ShardedOptimizerImpl& impl, const std::vector<py::dict>& states)
   std::vector<Fields> fields =
       c10::fmap(states, [](const py::dict& state) { return to_fields(state, "state"); });
   without_gil([&] { set_whole_states(impl, std::move(fields)); });
+}
+
+void edit_slices(ShardedOptimizerImpl& impl, const py::function& edit) {
+  without_gil([&] {
+    impl.step({}, [&] {
+      const py::gil_scoped_acquire gil;
+      edit();
+    });
+  });
+}
+
+/// Returns each rank's bytes, padded with zeros to the length of the longest.
+py::list all_gather_padded(const ShardedOptimizerImpl& impl, const std::string& own) {
+  std::vector<std::vector<char>> all(impl.comm()->info().size());
+  without_gil([&] {
+    impl.comm()->run("an exchange between the optimizer's ranks", [&](const CallScope& scope) {
+      std::vector<char> padded(own.begin(), own.end());
+      padded.resize(std::ranges::max(all_gather_value(scope, own.size())));
+      if (!padded.empty()) {
+        all = all_gather_values(scope, padded);
+      }
+    });
+  });
+  py::list list;
+  for (const std::vector<char>& bytes : all) {
+    list.append(py::bytes(std::string(bytes.begin(), bytes.end())));
+  }
+  return list;
 }
 
 }  // namespace
@@ -59,10 +98,8 @@ void bind_sharded_optimizer(py::module_& module) {
              const ShardSpec& spec = layout.state_of(&self)->spec;
              return std::pair(spec.first, spec.first + spec.owners());
            })
-      .def("settings",
-           [](const ShardedOptimizerImpl& self) {
-             return c10::fmap(self.groups(), [](const auto& g) { return to_dict(g.settings); });
-           })
+      .def("edit_slices", edit_slices)
+      .def("all_gather_padded", all_gather_padded)
       .def("gather_states", gather)
       .def("set_states", set_states);
 }

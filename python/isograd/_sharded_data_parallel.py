@@ -46,8 +46,15 @@ class ShardedDataParallel(DistributedDataParallel):
             raise _C.UsageError(
                 f"ShardedDataParallel needs a ShardedOptimizer or several, but got {optimizer!r}."
             )
+        if any(
+            issubclass(each._recipe.optimizer_class, torch.optim.SparseAdam) for each in optimizers
+        ):
+            raise _C.UsageError(
+                "SparseAdam needs sparse gradients, which ShardedDataParallel makes dense. Wrap "
+                "the model in DistributedDataParallel."
+            )
         units = _paths_of(shard_parameters, module)
-        materialize(module, units, torch.device(device), initialize, optimizers[0]._own_impl())
+        materialize(module, units, torch.device(device), initialize, optimizers)
         self._optimizers = optimizers
         self._unit_paths = units
         super().__init__(

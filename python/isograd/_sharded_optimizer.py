@@ -1,9 +1,11 @@
 """An optimizer whose state and work are divided among ranks."""
 
+import functools
 import inspect
+import pickle
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from torch.optim.optimizer import ParamsT
 
 from isograd import _C
 from isograd._groups import comm_of, group_or_default
+from isograd._local_optimizer import CustomLocalOptimizer, LocalOptimizer, Recipe, TrialOptimizer
 
 
 class ShardedOptimizer(Optimizer, Joinable):
@@ -25,6 +28,8 @@ class ShardedOptimizer(Optimizer, Joinable):
     Construction, `add_param_group`, `step` and `clip_grad_norm` are collective, and all ranks must
     have the same settings. At level 1 the ranks' gradients must be equal, as a data-parallel
     wrapper makes them. Parameters of 16 bits are updated through float32 master weights.
+
+    If `optimizer_class` has `train` and `eval`, so has this optimizer, and they are collective.
     """
 
     # With this flag, GradScaler leaves unscaling and skipping an overflow to `step`.
@@ -52,23 +57,36 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._impl: _C.ShardedOptimizerImpl | None = None
         self._consolidated: tuple[int, list[dict[str, Any]]] | None = None
         self._step_arguments: dict[str, Any] = {}
-        # A throwaway instance checks the arguments, and fills in the class's defaults.
-        sample = optimizer_class([torch.nn.Parameter(torch.zeros(2, 2))], **defaults)
-        Optimizer.__init__(self, params, sample.defaults)
+        self._local: LocalOptimizer | None = None
+        self._recipe = recipe = Recipe(optimizer_class, defaults)
+        Optimizer.__init__(self, params, {})
         Joinable.__init__(self)
+        self.defaults = recipe.fill_in(self.param_groups)
 
         outer = weakref.proxy(self)
+
+        def make_local(groups: list[list[torch.Tensor]]) -> LocalOptimizer:
+            if outer._impl is None:
+                return TrialOptimizer(outer, groups)
+            kind = LocalOptimizer if recipe.is_torchs_own else CustomLocalOptimizer
+            local = outer._local = kind(outer, groups)
+            return local
+
+        comm = comm_of(self.process_group)
         self._impl = _C.ShardedOptimizerImpl(
-            self,
-            name,
-            optimizer_class is getattr(torch.optim, name, None),
-            lambda groups: _LocalOptimizer(outer, optimizer_class, defaults, groups),
-            comm_of(self.process_group),
+            self, name, recipe.is_torchs_own, make_local, recipe.originals, comm
         )
-        # Parameters on the meta device are sharded later, when ShardedDataParallel materializes
-        # them.
-        if not any(parameter.is_meta for parameter in self._parameters()):
-            self._impl.follow_groups()
+        self._shard_new_groups()
+
+    def _shard_new_groups(self) -> None:
+        """Collective. Leaves it to ShardedDataParallel if any rank has meta parameters."""
+        if not any(self._all_gather(any(p.is_meta for p in self._parameters()))):
+            self._ready_impl()
+
+    def _all_gather(self, value: Any) -> list[Any]:
+        """Collective. Each rank's `value`, or None in place of a false one, which costs less."""
+        gathered = self._own_impl().all_gather_padded(pickle.dumps(value) if value else b"")
+        return [pickle.loads(each) if any(each[:1]) else None for each in gathered]
 
     def _parameters(self) -> list[torch.Tensor]:
         """Each parameter once, in the order in which the C++ side lists their states."""
@@ -81,17 +99,48 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _ready_impl(self) -> _C.ShardedOptimizerImpl:
         """The C++ side, brought up to date with the current parameter groups and settings."""
         self._own_impl().follow_groups()
+        if isinstance(self._local, CustomLocalOptimizer) and self._local.has_new_groups:
+            self._local.share_writes()
         return self._own_impl()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective."""
+        given = dict(param_group) if isinstance(param_group, dict) else {}
         super().add_param_group(param_group)
-        if self._impl is not None and not any(p.is_meta for p in self._parameters()):
+        self._recipe.add_group(given, param_group)
+        if self._impl is not None:
             try:
-                self._impl.follow_groups()
+                self._shard_new_groups()
             except BaseException:
                 self.param_groups.pop()
+                self._recipe.groups.pop()
                 raise
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            """Has `train` and `eval` only if the class does, because frameworks look for them."""
+            recipe = vars(self).get("_recipe")
+            if recipe is None or not hasattr(recipe.optimizer_class, name):
+                raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+            if name not in ("train", "eval"):
+                raise AttributeError(
+                    f"ShardedOptimizer does not offer {recipe.name}.{name}, which would see only "
+                    f"one rank's parameters. To use it, do not shard {recipe.name}."
+                )
+            return functools.partial(self._switch_mode, name)
+
+    @_disable_dynamo
+    def _switch_mode(self, mode: str) -> None:
+        """Collective. Calls the local optimizer's `train` or `eval`, which may edit the weights."""
+        impl = self._ready_impl()
+        local = self._local
+        assert isinstance(local, CustomLocalOptimizer)
+        # The Trainer calls `train` before each batch, and a switch all-gathers the weights.
+        if local.mode != mode:
+            self._consolidated = None
+            impl.edit_slices(functools.partial(local.switch_mode, mode))
+            local.share_writes()
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Collective. Every rank has the new weights when it returns, unless they are sharded.
@@ -109,9 +158,13 @@ class ShardedOptimizer(Optimizer, Joinable):
     def _update(self, arguments: dict[str, Any]) -> None:
         Join.notify_join_context(self)
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if not self._recipe.is_torchs_own:
+            self._ready_impl()
         self._step_arguments = arguments
         self._consolidated = None
         self._own_impl().step(1.0 if scale is None else float(scale), bool(overflow))
+        if isinstance(self._local, CustomLocalOptimizer):
+            self._local.share_writes()
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Collective. Scales this optimizer's gradients to a joint norm of at most `max_norm`.
@@ -146,8 +199,6 @@ class ShardedOptimizer(Optimizer, Joinable):
         indices = dict.fromkeys(i for group in packed["param_groups"] for i in group["params"])
         states = zip(indices, self._consolidated[1], strict=True)
         packed["state"] = {index: dict(state) for index, state in states if state}
-        for group, settings in zip(packed["param_groups"], impl.settings(), strict=True):
-            group.update({name: value for name, value in settings.items() if name not in group})
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -192,29 +243,3 @@ class _ShadowUpdates(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         Joinable.__init__(self._optimizer)
-
-
-class _LocalOptimizer:
-    """An `optimizer_class` over this rank's shards, with copies of the outer optimizer's groups."""
-
-    def __init__(
-        self,
-        outer: ShardedOptimizer,
-        optimizer_class: type[Optimizer],
-        defaults: dict[str, Any],
-        groups: Iterable[list[torch.Tensor]],
-    ) -> None:
-        self._outer = outer
-        copies = [self._group(index, parameters) for index, parameters in enumerate(groups)]
-        self.optimizer = optimizer_class(copies, **defaults)
-
-    def _group(self, index: int, parameters: list[torch.Tensor]) -> dict[str, Any]:
-        group = self._outer.param_groups[index] | {"params": parameters}
-        group.pop("param_names", None)
-        return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in group.items()}
-
-    def add_group(self, parameters: list[torch.Tensor]) -> None:
-        self.optimizer.add_param_group(self._group(len(self.optimizer.param_groups), parameters))
-
-    def step(self) -> None:
-        self.optimizer.step(**self._outer._step_arguments)

@@ -34,6 +34,8 @@ struct LocalOptimizerFactory {
 
   /// Whether an element's update is known to depend on no other element.
   bool elementwise = false;
+  /// Learns which parameter a slice stands for, before the local optimizer gets it. May be null.
+  std::function<void(const at::Tensor& slice, const at::Tensor& parameter)> on_slice;
 };
 
 /// The factory for LibTorch's or torch's own class named `kind`, which runs on fused kernels where
@@ -41,9 +43,9 @@ struct LocalOptimizerFactory {
 LocalOptimizerFactory standard_factory(std::string kind,
                                        decltype(LocalOptimizerFactory::make) make);
 
-/// Throws a `UsageError` if a trial on two small tensors shows that one's update depends on the
-/// other's gradient. Otherwise returns its argument.
-LocalOptimizerFactory refuse_coupling(LocalOptimizerFactory local_factory);
+/// Throws a `UsageError` if a trial on small tensors, in the groups of `outer`, shows that one's
+/// update depends on another's gradient. Otherwise returns `local_factory`.
+LocalOptimizerFactory refuse_coupling(LocalOptimizerFactory local_factory, const Optimizer& outer);
 [[noreturn]] void refuse_whole_model_optimizer(const std::string& kind);
 
 }  // namespace isograd

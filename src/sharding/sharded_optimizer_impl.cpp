@@ -56,7 +56,7 @@ ShardedOptimizerImpl::ShardedOptimizerImpl(std::shared_ptr<Optimizer> outer,
                                            LocalOptimizerFactory local_factory,
                                            Communicator& parent)
     : outer_(std::move(outer)),
-      local_factory_(refuse_coupling(std::move(local_factory))),
+      local_factory_(refuse_coupling(std::move(local_factory), *outer_)),
       comm_(parent.duplicate()),
       partitioner_(comm_->info().size(), local_factory_.elementwise
                                              ? Partitioner::Cut::Slices
@@ -113,6 +113,9 @@ void ShardedOptimizerImpl::add_groups(const std::vector<ParamGroup>& groups) {
       shard.refresh();
       if (shard.slice().defined()) {
         slices.back().push_back(shard.slice());
+        if (local_factory_.on_slice) {
+          local_factory_.on_slice(shard.slice(), parameter);
+        }
       }
     }
   }
@@ -257,7 +260,7 @@ void ShardedOptimizerImpl::refuse_aliases() {
   checked_addresses_ = addresses;
 }
 
-void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
+void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function<void()>& edit) {
   const Span span(Activity::Update, "update");
   follow_groups();
   refuse_aliases();
@@ -265,7 +268,7 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
   if (agree_on_update(loss_scale)) {
     return;
   }
-  if (!std::exchange(has_stepped_, true)) {
+  if (!edit && !std::exchange(has_stepped_, true)) {
     warn_if_gradients_differ();
   }
 
@@ -281,13 +284,16 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
   ShardBatcher batcher;
   for (ParamShard& shard : shards_) {
     const at::Tensor& given = shard.parameter().grad();
-    if (!given.defined()) {
+    if (!given.defined() && !edit) {
       continue;
     }
-    // An optimizer that gets whole tensors may want them sparse, as SparseAdam does.
-    at::Tensor gradient = given.is_sparse() && !local_factory_.elementwise
-                              ? given.detach().to(widened(shard.parameter().scalar_type()))
-                              : GradientAccessor(shard.parameter()).range(shard.shards());
+    at::Tensor gradient;
+    if (!edit) {
+      // An optimizer that gets whole tensors may want them sparse, as SparseAdam does.
+      gradient = given.is_sparse() && !local_factory_.elementwise
+                     ? given.detach().to(widened(shard.parameter().scalar_type()))
+                     : GradientAccessor(shard.parameter()).range(shard.shards());
+    }
     const ParamShard::Weights& weights = updates.emplace_back(&shard, shard.refresh()).second;
     if (shard.slice().defined()) {
       shard.slice().mutable_grad() =
@@ -304,11 +310,11 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale) {
     auto on_failure = c10::make_scope_exit([&] { mark_half_updated(parameters()); });
     ChunkedUpdates chunked;
     for (const auto& [shard, weights] : updates) {
-      if (scope.info().size() > 1) {
+      if (scope.info().size() > 1 && !edit) {
         chunked.defer(*local_, *shard, weights);
       }
     }
-    local_->step();
+    edit ? edit() : local_->step();
     for (const auto& [shard, weights] : updates) {
       shard->write_back(weights);
     }

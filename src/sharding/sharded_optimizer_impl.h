@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -46,7 +47,9 @@ class ShardedOptimizerImpl final : public Optimizer {
   [[nodiscard]] std::uint64_t revision() const { return revision_; }
 
   /// Collective. Updates this rank's ranges, and all-gathers the weights that are not sharded.
-  void step(const LossScale& loss_scale = {});
+  /// An `edit` runs in place of the local optimizer's step. It may change any slice, and sees no
+  /// gradients.
+  void step(const LossScale& loss_scale = {}, const std::function<void()>& edit = nullptr);
   /// Collective. The norm of all gradients, or of those of `only`. It is on the parameters' device,
   /// for which the host does not wait.
   at::Tensor gradient_norm(double norm_type,

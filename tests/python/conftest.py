@@ -33,6 +33,11 @@ def pytest_addoption(parser):
         metavar="FIRST[:END]",
         help="run test_combinations.py on one seed, or on those from FIRST to END - 1",
     )
+    parser.addoption(
+        "--catalogues",
+        metavar="N|all",
+        help="run test_catalogues.py on N entries, or all, of every class in torch's catalogues",
+    )
 
 
 @pytest.fixture

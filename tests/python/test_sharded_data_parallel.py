@@ -256,7 +256,10 @@ def test_a_model_on_the_meta_device_is_built_a_module_at_a_time():
         reference = Language()
         torch.manual_seed(0)
         with torch.no_grad():
+            # A tied weight keeps the values from its first module.
+            reference.head.weight = nn.Parameter(reference.head.weight.clone())
             reference.apply(initialize)
+            reference.head.weight = reference.embedding.weight
         train_like_one_process(model, optimizer, reference)
 
     run_ranks(3, run)

@@ -90,6 +90,8 @@ class Phase:
     # Chooses the modules whose parameters level 3 shards.
     sharding_seed: int = 0
     on_meta_device: bool = False
+    # The other ranks build the model on the meta device.
+    real_on_first_rank_only: bool = False
     # The keywords of isograd.Pipeline, if the phase has one.
     pipeline: dict | None = None
     counts_tokens: bool = False
@@ -196,6 +198,8 @@ def _draw_phase(dice, plan, index):
         _draw_pipeline(dice, phase, depth=len(plan.layers) + 2)
     # A model on the meta device gets its values from the checkpoint.
     phase.on_meta_device = on_meta_device and phase.level == 3 and index > 0
+    if phase.level >= 2 and not phase.on_meta_device:
+        phase.real_on_first_rank_only = Dice(f"{plan.seed} {index} real weights").chance(0.4)
     return phase
 
 
@@ -310,6 +314,7 @@ _OF_PHASE = {
         not phase.bucket_views and phase.level < 2 and not phase.pipeline
     ),
     "meta device": lambda phase: phase.on_meta_device,
+    "real weights on the first rank only": lambda phase: phase.real_on_first_rank_only,
 }
 _OF_STEP = {
     **_each("cleared: {}", ["none", "zero", "optimizer"], lambda step: step.clearing),

@@ -42,7 +42,8 @@ class Trainer:
         self.plan, self.phase, self.group, self.checkpoint = plan, phase, group, checkpoint
         self.intervals = overlap.Intervals()
         first_step = phase.steps[0]
-        with torch.device("meta" if phase.on_meta_device else "cpu"):
+        on_meta = phase.on_meta_device or (phase.real_on_first_rank_only and group.rank() > 0)
+        with torch.device("meta" if on_meta else "cpu"):
             self.module = models.build(plan)
         self.parameters = dict(self.module.named_parameters())
         models.freeze(self.parameters, first_step)
