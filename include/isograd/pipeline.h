@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -59,6 +60,12 @@ struct PipelineOptions {
   std::optional<bool> overlap;
   bool check_drift = true;
   bool check_finite = true;
+};
+
+/// A tensor of a pipeline's batch that is not split, such as a mask that all rows share. Every
+/// micro-batch gets a copy of it: `pipeline.forward_backward({tokens, Whole{mask}}, targets)`.
+struct Whole {
+  at::Tensor tensor;
 };
 
 /// Pipeline parallelism: trains a chain of layers on a group's ranks. Each rank runs one stage of
@@ -121,7 +128,22 @@ class Pipeline {
     Batch(const at::Tensor& tensor) : Tensors{tensor} {}
     Batch(Tensors tensors) : Tensors(std::move(tensors)) {}
     Batch(std::initializer_list<at::Tensor> tensors) : Tensors(tensors) {}
+    template <typename... Parts>
+      requires(std::same_as<Parts, Whole> || ...)
+    Batch(const Parts&... parts) {
+      (add(parts), ...);
+    }
     // NOLINTEND(google-explicit-constructor)
+
+    /// The indices of the tensors that are not split.
+    std::set<std::size_t> whole;
+
+   private:
+    void add(const at::Tensor& tensor) { push_back(tensor); }
+    void add(const Whole& part) {
+      whole.insert(size());
+      push_back(part.tensor);
+    }
   };
 
   /// Collective. Keeps only this rank's layers. All replicas start from the values of the first

@@ -13,9 +13,17 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 using Layers = std::vector<std::optional<LayerTensors>>;
 /// None stands for an undefined tensor.
 using OptionalTensors = std::vector<std::optional<at::Tensor>>;
+/// The tensors, and the indices of those that are not split.
+using FlatBatch = std::pair<OptionalTensors, std::set<std::size_t>>;
 
 Tensors to_tensors(const OptionalTensors& tensors) {
   return c10::fmap(tensors, [](const auto& tensor) { return tensor.value_or(at::Tensor()); });
+}
+
+Pipeline::Batch to_batch(const FlatBatch& flat) {
+  Pipeline::Batch batch(to_tensors(flat.first));
+  batch.whole = flat.second;
+  return batch;
 }
 
 LayerTensors make_layer(const NamedTensors& parameters, const NamedTensors& buffers,
@@ -29,9 +37,9 @@ LayerTensors make_layer(const NamedTensors& parameters, const NamedTensors& buff
 }
 
 /// `compute` and `loss` must outlive the result, which may be used without the GIL.
-Workload workload_of(const OptionalTensors& inputs, const OptionalTensors& targets,
-                     py::handle compute, py::handle loss) {
-  Workload workload{to_tensors(inputs), to_tensors(targets),
+Workload workload_of(const FlatBatch& inputs, const FlatBatch& targets, py::handle compute,
+                     py::handle loss) {
+  Workload workload{to_batch(inputs), to_batch(targets),
                     [compute](int virtual_stage, const Tensors& tensors) {
                       const py::gil_scoped_acquire gil;
                       return to_tensors(compute(virtual_stage, tensors).cast<OptionalTensors>());
@@ -132,25 +140,26 @@ void bind_pipeline(py::module_& module) {
              });
            })
       .def("forward_backward",
-           [](Executor& self, const OptionalTensors& inputs, const OptionalTensors& targets,
-              py::handle compute, py::handle loss, double loss_scale) {
+           [](Executor& self, const FlatBatch& inputs, const FlatBatch& targets, py::handle compute,
+              py::handle loss, double loss_scale) {
              const Workload workload = workload_of(inputs, targets, compute, loss);
              const py::gil_scoped_release no_gil;
              return self.forward_backward(workload, loss_scale);
            })
       .def("evaluate",
-           [](Executor& self, const OptionalTensors& inputs, const OptionalTensors& targets,
-              py::handle compute, py::handle loss) {
+           [](Executor& self, const FlatBatch& inputs, const FlatBatch& targets, py::handle compute,
+              py::handle loss) {
              const Workload workload = workload_of(inputs, targets, compute, loss);
              const py::gil_scoped_release no_gil;
              return self.evaluate(workload);
            })
       .def("forward",
-           [](Executor& self, const OptionalTensors& inputs, py::handle compute) {
+           [](Executor& self, const FlatBatch& inputs, py::handle compute) {
              const Workload workload = workload_of(inputs, {}, compute, py::none());
              const py::gil_scoped_release no_gil;
              return self.forward(workload);
            })
+      .def_property_readonly("overflowed", &Executor::overflowed)
       .def("clip_grad_norm", &Executor::clip_grad_norm, WithoutGil());
 }
 

@@ -189,11 +189,15 @@ class PipelineTopology:
     ) -> list[int]: ...
 
 _Tensors: TypeAlias = list[Tensor | None]
+#: The tensors, and the indices of those that are not split.
+_Batch: TypeAlias = tuple[_Tensors, set[int]]
 _Compute: TypeAlias = Callable[[int, _Tensors], _Tensors]
 _Loss: TypeAlias = Callable[[_Tensors, _Tensors], tuple[Tensor, int | None]]
 
 class Executor:
     """See src/pipeline/executor.h."""
+
+    overflowed: bool
 
     def __init__(
         self,
@@ -207,12 +211,12 @@ class Executor:
         """Each tensor of the stage, its names, whether it is a buffer, and `is_own`."""
 
     def forward_backward(
-        self, inputs: _Tensors, targets: _Tensors, compute: _Compute, loss: _Loss, scale: float, /
+        self, inputs: _Batch, targets: _Batch, compute: _Compute, loss: _Loss, scale: float, /
     ) -> float: ...
     def evaluate(
-        self, inputs: _Tensors, targets: _Tensors, compute: _Compute, loss: _Loss, /
+        self, inputs: _Batch, targets: _Batch, compute: _Compute, loss: _Loss, /
     ) -> float: ...
-    def forward(self, inputs: _Tensors, compute: _Compute, /) -> _Tensors: ...
+    def forward(self, inputs: _Batch, compute: _Compute, /) -> _Tensors: ...
     def clip_grad_norm(self, max_norm: float, norm_type: float, /) -> Tensor: ...
 
 def train_batch_norm(

@@ -18,6 +18,7 @@ from isograd._checkpoint import load, load_rank_states, save
 from isograd._data_parallel import DistributedDataParallel
 from isograd._distributed_optimizer import DistributedOptimizer
 from isograd._init import init
+from isograd._packing import Whole
 from isograd._pipeline import Pipeline
 from isograd._sampler import DistributedSampler
 from isograd._sharded_data_parallel import ShardedDataParallel
@@ -47,6 +48,7 @@ __all__ = [
     "TimeoutError",
     "UsageError",
     "Verification",
+    "Whole",
     "cmake_prefix_path",
     "dist_autograd",
     "fairscale",

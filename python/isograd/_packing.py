@@ -1,33 +1,61 @@
-"""Turns nests of containers into lists of tensors, and back."""
+"""Turns a pipeline's batches and messages into lists of tensors, and back."""
 
+import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+
+from isograd._outputs import replace_in
 
 Tensors = list[torch.Tensor | None]
 
 
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """A part of a pipeline's batch that is not split, such as a mask that all rows share.
+
+    In every micro-batch, the model or the loss function gets all of `value` in its place.
+    """
+
+    value: Any
+
+
 class Tree:
-    """Nested containers, split into a list of their tensors and everything else."""
+    """The tensors in a value, and a way to make a value like it from other tensors."""
 
     def __init__(self, value: Any) -> None:
-        # torch's containers would turn a shape into a tuple.
-        leaves, self._spec = _pytree.tree_flatten(value, lambda each: isinstance(each, torch.Size))
-        self.tensors: Tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
-        self._others = {i: v for i, v in enumerate(leaves) if not isinstance(v, torch.Tensor)}
+        self._value = value
+        self.tensors: Tensors = []
+        #: The indices of the tensors that are inside a `Whole`.
+        self.whole: set[int] = set()
+        replace_in(value, _is_tensor_or_whole, self._collect)
+
+    def _collect(self, part: torch.Tensor | Whole) -> Any:
+        if isinstance(part, Whole):
+            first = len(self.tensors)
+            replace_in(part.value, _is_tensor_or_whole, self._collect)
+            self.whole.update(range(first, len(self.tensors)))
+        else:
+            self.tensors.append(part)
+        return part
 
     def filled(self, tensors: Sequence[torch.Tensor | None]) -> Any:
-        leaves: list[Any] = list(tensors)
-        for index, value in self._others.items():
-            leaves.insert(index, value)
-        return _pytree.tree_unflatten(leaves, self._spec)
+        return _fill(self._value, iter(tensors))
 
 
-class _Slot:
-    """Stands for a tensor in what is pickled."""
+def _is_tensor_or_whole(value: object) -> bool:
+    return isinstance(value, torch.Tensor | Whole)
+
+
+def _fill(value: Any, tensors: Iterator[torch.Tensor | None]) -> Any:
+    return replace_in(
+        value,
+        _is_tensor_or_whole,
+        lambda part: _fill(part.value, tensors) if isinstance(part, Whole) else next(tensors),
+    )
 
 
 def pack(value: Any) -> Tensors:
@@ -37,19 +65,47 @@ def pack(value: Any) -> Tensors:
     """
     if isinstance(value, torch.Tensor):
         return [value]
-    tree = Tree(value)
-    rest = pickle.dumps(tree.filled([_Slot] * len(tree.tensors)))  # type: ignore[list-item]
-    return [*tree.tensors, torch.frombuffer(bytearray(rest), dtype=torch.uint8), None]
+    rest = io.BytesIO()
+    pickler = _Pickler(rest)
+    pickler.dump(value)
+    return [*pickler.tensors, torch.frombuffer(bytearray(rest.getvalue()), dtype=torch.uint8), None]
 
 
 def unpack(tensors: Tensors) -> Any:
     if len(tensors) == 1:
         return tensors[0]
-    *values, rest, _ = tensors
+    rest = tensors[-2]
     assert rest is not None
-    found = iter(values)
-    return _pytree.tree_map(
-        lambda leaf: next(found) if leaf is _Slot else leaf,
-        pickle.loads(bytes(rest.tolist())),
-        is_leaf=lambda each: isinstance(each, torch.Size),
-    )
+    return _Unpickler(io.BytesIO(bytes(rest.tolist())), tensors).load()
+
+
+class _Pickler(pickle.Pickler):
+    """Writes an index into `tensors` for each tensor that it meets, in whatever object."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._indices: dict[int, int] = {}
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not isinstance(obj, torch.Tensor) or not (obj.requires_grad or _is_plain(obj)):
+            return None
+        if id(obj) not in self._indices:
+            self._indices[id(obj)] = len(self.tensors)
+            self.tensors.append(obj)
+        return self._indices[id(obj)]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the values say all about it. Pickle keeps the class and the layout of any other."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensors: Tensors) -> None:
+        super().__init__(file)
+        self._tensors = tensors
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._tensors[pid]

@@ -1,6 +1,7 @@
 """Pipeline parallelism, with data parallelism over the replicas of each stage."""
 
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -10,10 +11,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from isograd import _C, _splitting
+from isograd import _C, _loss_scaling, _splitting
 from isograd._groups import comm_of, group_or_default
 from isograd._losses import Loss, value_and_count
 from isograd._packing import Tensors, Tree, pack, unpack
+
+#: By the ranks of a pipeline and its number of stages. torch keeps a group until it is destroyed,
+#: and an optimizer may outlive its pipeline, so pipelines of the same layout share one data group.
+_data_groups: weakref.WeakValueDictionary[tuple[tuple[int, ...], int], dist.ProcessGroup] = (
+    weakref.WeakValueDictionary()
+)
 
 
 class Pipeline(nn.Module):
@@ -22,7 +29,8 @@ class Pipeline(nn.Module):
     `model` is a `Sequential`, a list of modules and functions that make one, or a module that
     torch.fx can trace. `loss_fn(output, targets)` gives a micro-batch's loss, or that and the
     number of items behind it. Construction and calls are collective over the whole group, and every
-    rank of a replica passes that replica's batch, whose tensors are split along dimension 0.
+    rank of a replica passes that replica's batch. Its tensors are split along dimension 0, unless
+    they are in a `Whole`.
     """
 
     def __init__(
@@ -73,17 +81,17 @@ class Pipeline(nn.Module):
             each for each in split.components if each.virtual_stage % self.stages == self.stage
         ]
         self._transient = split.transient
-        self._is_traced = bool(split.graphs)
+        self._traced = split.traced
         self._virtual_stages = nn.ModuleDict()
 
         def build() -> list[_C.LayerTensors | None]:
             _splitting.build(self._components)
-            for virtual_stage in range(self.stage, topology.virtual_stages, self.stages):
+            chains = range(self.stage, topology.virtual_stages, self.stages)
+            for virtual_stage in chains if self._traced is None else ():
                 layers: list[Any] = [
                     each.owner for each in self._components if each.virtual_stage == virtual_stage
                 ]
-                own = split.graphs[virtual_stage] if self._is_traced else nn.Sequential(*layers)
-                self._virtual_stages[str(virtual_stage)] = own
+                self._virtual_stages[str(virtual_stage)] = nn.Sequential(*layers)
             if device is not None:
                 _move(self._components, device)
             return [component.tensors() for component in split.components]
@@ -102,17 +110,20 @@ class Pipeline(nn.Module):
         become NaN. If a stage raises, all ranks get a `StepAbortedError`, and the gradients are as
         they were.
         """
-        call = _CallAdapter(self, inputs, targets)
-        return torch.tensor(self._executor.forward_backward(*call.arguments, float(loss_scale)))
+        call = _CallAdapter(self, inputs, targets, grad_enabled=True)
+        loss = self._executor.forward_backward(*call.arguments, float(loss_scale))
+        _loss_scaling.record_step(self, overflowed=self._executor.overflowed)
+        return torch.tensor(loss)
 
     def evaluate(self, inputs: Any, targets: Any) -> torch.Tensor:
         """The mean loss over all replicas, with no backward."""
-        return torch.tensor(self._executor.evaluate(*_CallAdapter(self, inputs, targets).arguments))
+        call = _CallAdapter(self, inputs, targets, grad_enabled=False)
+        return torch.tensor(self._executor.evaluate(*call.arguments))
 
     def forward(self, inputs: Any) -> Any:
         """The model's output for this replica's batch on the last stage, and None on the others."""
-        call = _CallAdapter(self, inputs, None)
-        outputs = self._executor.forward(call.inputs.tensors, call.compute)
+        call = _CallAdapter(self, inputs, None, grad_enabled=False)
+        outputs = self._executor.forward(call.arguments[0], call.compute_outputs)
         return None if call.output is None else call.output.filled(outputs)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -205,35 +216,48 @@ class Pipeline(nn.Module):
 
 
 class _CallAdapter:
-    """Converts between the executor's flat lists of tensors and the model's nested containers."""
+    """Converts between the executor's flat lists of tensors and the model's nested values."""
 
-    def __init__(self, pipeline: Pipeline, inputs: Any, targets: Any) -> None:
+    def __init__(
+        self, pipeline: Pipeline, inputs: Any, targets: Any, *, grad_enabled: bool
+    ) -> None:
         self._pipeline = pipeline
-        self.inputs = Tree(inputs)
-        self._targets = Tree(targets)
+        traced = pipeline._traced
+        self._mode = 0 if traced is None else traced.current_mode(grad_enabled=grad_enabled)
+        self._inputs, self._targets = Tree(inputs), Tree(targets)
+        # The model's output, between the last virtual stage and the loss that follows it.
+        self._result: Any = None
+        #: The latest output of `compute_outputs`.
         self.output: Tree | None = None
-        self.arguments = (self.inputs.tensors, self._targets.tensors, self.compute, self._loss)
 
-    def compute(self, virtual_stage: int, tensors: Tensors) -> Tensors:
+    @property
+    def arguments(self) -> tuple["_C._Batch", "_C._Batch", "_C._Compute", "_C._Loss"]:
+        inputs, targets = ((each.tensors, each.whole) for each in (self._inputs, self._targets))
+        return inputs, targets, self._compute, self._loss
+
+    def _compute(self, virtual_stage: int, tensors: Tensors) -> Tensors:
         pipeline = self._pipeline
-        value = self.inputs.filled(tensors) if virtual_stage == 0 else unpack(tensors)
-        module = pipeline._virtual_stages[str(virtual_stage)]
-        if pipeline._is_traced and isinstance(value, tuple):
-            value = module(*value)
-        elif pipeline._is_traced and isinstance(value, Mapping):
-            value = module(**value)
+        value = self._inputs.filled(tensors) if virtual_stage == 0 else unpack(tensors)
+        if pipeline._traced is None:
+            value = pipeline._virtual_stages[str(virtual_stage)](value)
         else:
-            value = module(value)
+            value = pipeline._traced(self._mode, virtual_stage, value)
         if virtual_stage < pipeline._last_virtual_stage:
             return pack(value)
-        self.output = Tree(value)
-        tensors, self.output.tensors = self.output.tensors, []
-        return tensors
+        self._result = value
+        return []
+
+    def compute_outputs(self, virtual_stage: int, tensors: Tensors) -> Tensors:
+        """For a call with no loss, in which the executor joins the micro-batches' outputs."""
+        message = self._compute(virtual_stage, tensors)
+        if virtual_stage < self._pipeline._last_virtual_stage:
+            return message
+        self.output = Tree(self._result)
+        return self.output.tensors
 
     def _loss(self, outputs: Tensors, targets: Tensors) -> tuple[torch.Tensor, int | None]:
-        assert self.output is not None
-        loss = self._pipeline._loss_fn(self.output.filled(outputs), self._targets.filled(targets))
-        return value_and_count(loss)
+        result, self._result = self._result, None
+        return value_and_count(self._pipeline._loss_fn(result, self._targets.filled(targets)))
 
 
 def _move(components: Iterable[_splitting.Component], device: torch.device) -> None:
@@ -247,7 +271,10 @@ def _move(components: Iterable[_splitting.Component], device: torch.device) -> N
 
 def _data_group(group: dist.ProcessGroup, topology: _C.PipelineTopology) -> dist.ProcessGroup:
     ranks = dist.get_process_group_ranks(group)
-    own = ranks[topology.stage * topology.replicas :][: topology.replicas]
-    made = dist.new_group(own, use_local_synchronization=True)
-    assert isinstance(made, dist.ProcessGroup)
-    return made
+    key = tuple(ranks), topology.stages
+    if _data_groups.get(key) not in dist.distributed_c10d._world.pg_map:
+        own = ranks[topology.stage * topology.replicas :][: topology.replicas]
+        made = dist.new_group(own, use_local_synchronization=True)
+        assert isinstance(made, dist.ProcessGroup)
+        _data_groups[key] = made
+    return _data_groups[key]

@@ -9,6 +9,8 @@ import torch
 from torch import fx, nn
 
 from isograd import _C
+from isograd._traced_stages import TracedStages, graph_of
+from isograd._tracing import trace_modes
 
 Factory = Callable[[], nn.Module]
 Owner = nn.Module | torch.Tensor
@@ -45,8 +47,8 @@ class Component:
 @dataclass
 class SplitModel:
     components: list[Component]
-    #: For a traced model: each virtual stage's graph. The first takes the arguments of `forward`.
-    graphs: list[fx.GraphModule] = field(default_factory=list)
+    #: None unless the model has been traced.
+    traced: TracedStages | None = None
     #: The buffers that `state_dict` leaves out.
     transient: set[str] = field(default_factory=set)
 
@@ -81,16 +83,24 @@ def build(components: Iterable[Component]) -> None:
     waiting = [component for component in components if component.factory is not None]
     if not waiting:
         return
-    earlier = {id(each): each for each in gc.get_objects() if issubclass(type(each), nn.Parameter)}
+    earlier = _listed_parameters()
     for component in waiting:
         assert component.factory is not None
         component.owner = component.factory()
         if not isinstance(component.owner, nn.Module):
             raise _C.UsageError(f"The factory of layer {component.path} gave {component.owner!r}.")
-        component.borrowed = [each for each in component.owner.parameters() if id(each) in earlier]
+    # Neither list has the parameters from before a call of `gc.freeze`.
+    new = _listed_parameters().keys() - earlier.keys()
+    for component in waiting:
+        assert isinstance(component.owner, nn.Module)
+        component.borrowed = [each for each in component.owner.parameters() if id(each) not in new]
         # A later factory that reuses one of these counts as borrowing it, because another split
         # could put that factory on another rank.
-        earlier.update((id(each), each) for each in component.owner.parameters())
+        new -= {id(each) for each in component.owner.parameters()}
+
+
+def _listed_parameters() -> dict[int, object]:
+    return {id(each): each for each in gc.get_objects() if issubclass(type(each), nn.Parameter)}
 
 
 def _split_chain(
@@ -135,52 +145,34 @@ def _assign(
         component.virtual_stage = virtual_stage
 
 
-class _Tracer(fx.Tracer):
-    """Traces only into modules that contain a cut, so that the others may run any Python."""
-
-    proxy_buffer_attributes = True
-
-    def __init__(self, cuts: Sequence[str]) -> None:
-        super().__init__()
-        self._cuts = cuts
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return not any(cut.startswith(f"{module_qualified_name}.") for cut in self._cuts)
-
-
 def _split_traced(
     model: nn.Module, topology: _C.PipelineTopology, balance: Sequence[int], at: Sequence[str]
 ) -> SplitModel:
     state = model.state_dict(keep_vars=True)
-    try:
-        traced = fx.GraphModule(model, _Tracer(at).trace(model))
-    except Exception as error:
-        raise _C.UsageError(
-            f"torch.fx cannot trace {type(model).__name__}: {error}. Give Pipeline a Sequential or "
-            "a list of its layers."
-        ) from error
-    nodes = list(traced.graph.nodes)
-    calls = {
-        node: Component(node.target, 0, model.get_submodule(node.target))
-        for node in nodes
+    traces = trace_modes(model, at)
+    calls = [
+        Component(str(node.target), 0, model.get_submodule(str(node.target)))
+        for node in traces[0].nodes
         if node.op == "call_module"
-    }
-    _assign(list(calls.values()), topology, balance, at)
-    virtual_stages, virtual_stage = {}, 0
-    for node in nodes:
-        virtual_stage = virtual_stages[node] = (
-            calls[node].virtual_stage if node in calls else virtual_stage
-        )
+    ]
+    _assign(calls, topology, balance, at)
 
-    components = list(calls.values())
-    graphs = []
-    for virtual_stage in range(topology.virtual_stages):
-        graph = _graph_of(virtual_stage, virtual_stages, topology.virtual_stages)
-        graphs.append(fx.GraphModule(traced, graph))
-        for node in graph.find_nodes(op="get_attr"):
-            owner = _attribute(traced, node.target)
-            if isinstance(owner, Owner):
-                components.append(Component(node.target, virtual_stage, owner))
+    count = topology.virtual_stages
+    used: dict[tuple[str, int], Component] = {}
+    own_graphs: list[dict[int, fx.Graph]] = [{} for _ in traces]
+    for mode, trace in enumerate(traces):
+        homes = _homes(trace.nodes, calls, count)
+        for virtual_stage in range(count if trace.nodes else 0):
+            graph = graph_of(virtual_stage, count, mode, trace, homes)
+            if virtual_stage % topology.stages == topology.stage:
+                own_graphs[mode][virtual_stage] = graph
+            for node in graph.nodes:
+                if node.op in ("call_module", "get_attr"):
+                    owner = _attribute(model, node.target)
+                    if isinstance(owner, Owner):
+                        key = node.target, virtual_stage
+                        used[key] = Component(*key, owner)
+    components = sorted(used.values(), key=lambda component: component.virtual_stage)
     # The first virtual stage keeps the unused tensors, so that a checkpoint has the whole model.
     covered = tuple(f"{component.path}." for component in components)
     users = {
@@ -194,39 +186,26 @@ def _split_traced(
     # Names then come in the model's order.
     order = {name: index for index, name in enumerate(state)}
     components.sort(key=lambda component: _place(component.path, order))
+    traced = TracedStages(model, [trace.mode for trace in traces], own_graphs)
     transient = {p.path for p in components if isinstance(p.owner, torch.Tensor)} - state.keys()
-    return SplitModel(components, graphs, transient)
+    return SplitModel(components, traced, transient)
 
 
-def _graph_of(virtual_stage: int, virtual_stages: dict[fx.Node, int], count: int) -> fx.Graph:
-    """One virtual stage's graph. Its inputs and outputs are the values that cross its two cuts."""
+def _homes(nodes: Sequence[fx.Node], calls: Sequence[Component], count: int) -> dict[fx.Node, int]:
+    """The virtual stage of each node, in any mode. `calls` are those of the first mode.
 
-    def live_into(later: int) -> list[fx.Node]:
-        return [
-            node
-            for node, home in virtual_stages.items()
-            if home < later
-            and node.op != "get_attr"
-            and any(virtual_stages[user] >= later for user in node.users)
-        ]
-
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-
-    def copy_of(node: fx.Node) -> fx.Node:
-        # Each virtual stage fetches the weights that it uses.
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copy_of)
-        return copies[node]
-
-    if virtual_stage > 0:
-        copies |= {node: graph.placeholder(f"in_{node.name}") for node in live_into(virtual_stage)}
-    for node, home in virtual_stages.items():
-        if home == virtual_stage and node.op != "get_attr":
-            copy_of(node)
-    if virtual_stage < count - 1:
-        graph.output(tuple(copies[node] for node in live_into(virtual_stage + 1)))
-    return graph
+    A module runs where it does in the first mode, unless this mode has already passed that virtual
+    stage. Its weights are then shared between the two.
+    """
+    planned: dict[Any, list[int]] = {}
+    for call in calls:
+        planned.setdefault(call.path, []).append(call.virtual_stage)
+    homes, home = {}, 0
+    for node in nodes:
+        if node.op == "call_module" and planned.get(node.target):
+            home = max(home, planned[node.target].pop(0))
+        homes[node] = count - 1 if node.op == "output" else home
+    return homes
 
 
 def _attribute(module: nn.Module, path: str) -> Any:

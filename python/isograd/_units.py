@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
-from torch.utils import _pytree
 
 from isograd import _C
-from isograd._outputs import tensors_in
+from isograd._outputs import replace_in, tensors_in
 
 
 def attach(module: Any) -> None:
@@ -53,7 +52,7 @@ class _Hooks:
     def after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         tensors = list(tensors_in(output))
         if any(map(_C.is_sharded_param, tensors)):
-            output = _pytree.tree_map_only(torch.Tensor, _copy_if_sharded, output)
+            output = replace_in(output, _is_sharded, _copy_if_sharded)
             tensors = list(tensors_in(output))
         self._end(tensors)
         return output
@@ -81,6 +80,10 @@ class _Hooks:
             "A module with sharded parameters cannot be copied or pickled. Use isograd.save, or "
             "take its state_dict on all ranks."
         )
+
+
+def _is_sharded(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _C.is_sharded_param(value)
 
 
 def _copy_if_sharded(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@
 #include <isograd/error.h>
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -14,6 +15,7 @@
 #include "device/streams.h"
 #include "device/tensors.h"
 #include "gradients/gradient_accessor.h"
+#include "gradients/replicas.h"
 #include "job/job.h"
 #include "pipeline/gradient_stash.h"
 #include "pipeline/tied_weights.h"
@@ -67,20 +69,42 @@ c10::Device device_of(const std::vector<StageTensor>& tensors, const PipelineOpt
 /// they have no such length.
 std::pair<std::int64_t, std::string> count_rows(const Workload& workload) {
   std::optional<std::int64_t> rows;
-  for (const Tensors* tensors : {&workload.inputs, &workload.targets}) {
-    for (const at::Tensor& tensor : *tensors) {
-      if (!tensor.defined() || tensor.dim() == 0) {
+  for (const Pipeline::Batch* batch : {&workload.inputs, &workload.targets}) {
+    for (std::size_t index = 0; index < batch->size(); ++index) {
+      if (!is_split(*batch, index)) {
         continue;
       }
-      if (rows.value_or(tensor.size(0)) != tensor.size(0)) {
-        return {0, text("The batch is split along dimension 0, but has tensors of ", *rows, " and ",
-                        tensor.size(0), " rows.")};
+      const std::int64_t own = (*batch)[index].size(0);
+      if (rows.value_or(own) != own) {
+        return {0,
+                text("The batch is split along dimension 0, but has tensors of ", *rows, " and ",
+                     own, " rows. Wrap a tensor in Whole to give all of it to each micro-batch.")};
       }
-      rows = tensor.size(0);
+      rows = own;
     }
   }
-  return {rows.value_or(0),
-          rows ? "" : "The batch has no tensor. Every rank of a replica passes its batch."};
+  return {
+      rows.value_or(0),
+      rows ? "" : "The batch has no tensor to split. Every rank of a replica passes its batch."};
+}
+
+/// A hash of the values of the batch's dense tensors. Zero if it could not be computed, which is no
+/// reason to fail the call.
+std::uint64_t batch_checksum(const Workload& workload) {
+  std::uint64_t sum = 0;
+  try {
+    for (const Pipeline::Batch* batch : {&workload.inputs, &workload.targets}) {
+      for (const at::Tensor& tensor : *batch) {
+        if (tensor.defined() && tensor.has_storage()) {
+          check_readable("The comparison of batches", tensor);
+          sum += checksum(alias_of(tensor));
+        }
+      }
+    }
+  } catch (const std::exception&) {
+    return 0;
+  }
+  return sum;
 }
 
 /// What the ranks compare before a call, so that a mistake is an error and not a deadlock.
@@ -88,6 +112,8 @@ struct CallArguments {
   PipelineCall call;
   std::int64_t rows;
   double loss_scale;
+  /// Zero if this call does not compare the batches.
+  std::uint64_t checksum;
 };
 
 /// Throws a `UsageError` if the ranks' arguments, `all`, do not belong to one call.
@@ -114,6 +140,23 @@ void check_same_call(const std::vector<CallArguments>& all, const PipelineTopolo
         0, &CallArguments::loss_scale,
         [](double scale) { return text("has the loss scale ", scale); },
         "Update the scaler on all.");
+  }
+}
+
+/// Only a warning, because a stage may have been given a stand-in for what it does not read.
+void warn_if_batches_differ(const std::vector<CallArguments>& all,
+                            const PipelineTopology& topology) {
+  const GroupInfo& info = topology.world->info();
+  for (int rank = topology.replicas; rank < info.size(); ++rank) {
+    const int first = rank % topology.replicas;
+    if (all[rank].checksum != all[first].checksum && all[rank].checksum != 0 &&
+        all[first].checksum != 0) {
+      warn(text("Rank ", info.members[first], " and rank ", info.members[rank],
+                " run stages of one pipeline replica, but got different batches, so one batch's "
+                "inputs may meet another's targets. Choose and shuffle the data by the pipeline's "
+                "replica, not by the rank."));
+      return;
+    }
   }
 }
 
@@ -161,7 +204,10 @@ Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& work
   if (!(loss_scale > 0) || std::isinf(loss_scale)) {
     problem = text("The loss scale is ", loss_scale, ", but must be positive and finite.");
   }
-  const CallArguments arguments{call, rows, loss_scale};
+  // Reading a batch waits for its device, so only calls 1, 2, 4, 8 and so on compare the values.
+  std::uint64_t& calls = calls_.at(static_cast<std::size_t>(call));
+  const bool compares = topology_.stages > 1 && workload.loss && std::has_single_bit(calls + 1);
+  const CallArguments arguments{call, rows, loss_scale, compares ? batch_checksum(workload) : 0};
   const auto failure = problem.empty() ? std::nullopt : std::optional(LocalFailure{problem});
   Agreement<CallArguments> agreement;
   topology_.world->run("the start of a pipeline's call", [&](const CallScope& scope) {
@@ -172,6 +218,8 @@ Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& work
         text("Rank ", agreement.failure->ranks.front(), ": ", agreement.failure->first.message));
   }
   check_same_call(agreement.values, topology_);
+  warn_if_batches_differ(agreement.values, topology_);
+  ++calls;
   RowCounts counts{.rows = rows};
   // The first stage has one rank of each replica.
   for (int replica = 0; replica < topology_.replicas; ++replica) {
@@ -262,7 +310,8 @@ void Executor::spread_overflow() {
     }
   }
   const bool finite = sums.empty() || std::isfinite(at::stack(sums).sum().item<double>());
-  if (agree_on_overflow(*topology_.world, !finite)) {
+  overflowed_ = agree_on_overflow(*topology_.world, !finite);
+  if (overflowed_) {
     for (const at::Tensor& tensor : values) {
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());
     }

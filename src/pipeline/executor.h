@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -37,6 +38,9 @@ class Executor {
   double evaluate(const Workload& workload);
   Tensors forward(const Workload& workload);
   at::Tensor clip_grad_norm(double max_norm, double norm_type);
+  /// Local. Whether the latest `forward_backward` has filled all stages' gradients with NaN. A
+  /// stage that has no gradient cannot tell otherwise.
+  [[nodiscard]] bool overflowed() const { return overflowed_; }
 
  private:
   struct RowCounts {
@@ -64,6 +68,9 @@ class Executor {
   StageReducers reducers_;
   StageP2P p2p_;
   std::int64_t tied_comparisons_ = 0;
+  /// How many calls have begun, by `PipelineCall`.
+  std::array<std::uint64_t, 3> calls_{};
+  bool overflowed_ = false;
 };
 
 /// The result keeps the executor alive, and with it the layouts of the stage's tensors. It is null

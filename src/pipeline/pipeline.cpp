@@ -142,9 +142,9 @@ struct Pipeline::State {
     return outputs;
   }
 
-  Workload workload(const Tensors& inputs, const Tensors* targets) {
+  Workload workload(const Batch& inputs, const Batch* targets) {
     return {
-        inputs, targets != nullptr ? *targets : Tensors(),
+        inputs, targets != nullptr ? *targets : Batch(Tensors()),
         [this](int virtual_stage, const Tensors& given) { return compute(virtual_stage, given); },
         targets != nullptr ? loss.function_ : nullptr};
   }

@@ -67,21 +67,43 @@ std::pair<std::int64_t, std::int64_t> ScheduleRunner::rows_of(int microbatch) co
           size + (microbatch < longer ? 1 : 0)};
 }
 
-Tensors ScheduleRunner::microbatch_of(const Tensors& batch, int microbatch) const {
+Tensors ScheduleRunner::microbatch_of(const Pipeline::Batch& batch, int microbatch) const {
   const auto [first, size] = rows_of(microbatch);
-  Tensors slices;
-  for (const at::Tensor& tensor : batch) {
-    at::Tensor slice =
-        tensor.defined() && tensor.dim() > 0 ? tensor.narrow(0, first, size) : tensor;
-    // Views share a version counter, so an in-place change to one micro-batch would invalidate what
-    // autograd has saved of the others. An alias has its own counter.
-    if (slice.defined() && !slice.requires_grad() && slice.has_storage()) {
-      slice = alias_of(slice);
+  Tensors parts;
+  for (std::size_t index = 0; index < batch.size(); ++index) {
+    at::Tensor part = batch[index];
+    if (is_split(batch, index)) {
+      part = part.narrow(0, first, size);
+      // Views share a version counter, so an in-place change to one micro-batch would invalidate
+      // what autograd has saved of the others. An alias has its own counter.
+      if (!part.requires_grad() && part.has_storage()) {
+        part = alias_of(part);
+      }
+    } else if (part.defined()) {
+      // The next micro-batch must not see what this one changes in place.
+      part = part.clone();
     }
-    slices.push_back(slice.defined() && !settings_.device.is_cpu() ? slice.to(settings_.device)
-                                                                   : slice);
+    parts.push_back(part.defined() && !settings_.device.is_cpu() ? part.to(settings_.device)
+                                                                 : part);
   }
-  return slices;
+  return parts;
+}
+
+Tensors ScheduleRunner::receive(const Action& action, int sender) {
+  StageP2P::Received received =
+      p2p_.receive(topology_.rank_of(sender), tag_of(action.type, action.virtual_stage));
+  if (received.failure) {
+    attempt(action, [&] { std::rethrow_exception(received.failure); });
+  }
+  stopped_ = stopped_ || !received.message;
+  return stopped_ ? Tensors() : std::move(*received.message);
+}
+
+void ScheduleRunner::send(const Action& action, const Tensors& tensors, int receiver) {
+  const int to = topology_.rank_of(receiver);
+  StageMessage message;
+  attempt(action, [&] { message = p2p_.prepare(tensors, to); });
+  p2p_.send(std::move(message), to, tag_of(action.type, receiver));
 }
 
 std::pair<double, double> ScheduleRunner::compute(const Action& action, SavedForward& saved,
@@ -115,10 +137,7 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
   const int virtual_stage = action.virtual_stage;
   SavedForward saved;
   if (virtual_stage > 0) {
-    StageMessage message =
-        p2p_.receive(topology_.rank_of(virtual_stage - 1), tag_of(action.type, virtual_stage));
-    stopped_ = stopped_ || !message;
-    saved.inputs = std::move(message).value_or(Tensors());
+    saved.inputs = receive(action, virtual_stage - 1);
   }
   const bool recomputes = settings_.weight && settings_.recompute && !backward_is_next;
   attempt(action, [&] {
@@ -131,8 +150,9 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
     }
     const auto [factor, count] = compute(action, saved, recomputes);
     if (!is_last(virtual_stage)) {
-      StageP2P::check(saved.outputs);
-    } else if (!workload_.loss) {
+      return;
+    }
+    if (!workload_.loss) {
       result_.outputs.push_back(saved.outputs);
     } else if (count > 0) {  // The mean of nothing is NaN.
       losses_.emplace_back(saved.outputs.front().detach(), factor);
@@ -141,8 +161,7 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
     }
   });
   if (!is_last(virtual_stage)) {
-    p2p_.send(stopped_ ? StageMessage() : saved.outputs, topology_.rank_of(virtual_stage + 1),
-              tag_of(action.type, virtual_stage + 1));
+    send(action, saved.outputs, virtual_stage + 1);
   }
   if (recomputes) {
     saved.outputs.clear();
@@ -155,23 +174,17 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
 void ScheduleRunner::backward(const Action& action) {
   const int virtual_stage = action.virtual_stage;
   SavedForward saved = std::move(saved_.extract({virtual_stage, action.microbatch}).mapped());
-  StageMessage gradients = Tensors();
-  if (!is_last(virtual_stage)) {
-    gradients =
-        p2p_.receive(topology_.rank_of(virtual_stage + 1), tag_of(action.type, virtual_stage));
-    stopped_ = stopped_ || !gradients;
-  }
+  const Tensors gradients = is_last(virtual_stage) ? Tensors() : receive(action, virtual_stage + 1);
   Tensors passed;
   attempt(action, [&] {
-    differentiate(action, saved, *gradients);
+    differentiate(action, saved, gradients);
     for (const at::Tensor& input : virtual_stage > 0 ? saved.inputs : Tensors()) {
       const bool has_one = input.defined() && input.grad().defined();
       passed.push_back(has_one ? contiguous_as(input.grad(), input.scalar_type()) : at::Tensor());
     }
   });
   if (virtual_stage > 0) {
-    p2p_.send(stopped_ ? StageMessage() : passed, topology_.rank_of(virtual_stage - 1),
-              tag_of(action.type, virtual_stage - 1));
+    send(action, passed, virtual_stage - 1);
   }
 }
 

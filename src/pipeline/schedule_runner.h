@@ -20,10 +20,15 @@ namespace isograd {
 
 using Tensors = std::vector<at::Tensor>;
 
+/// Whether each micro-batch gets only its own rows of the tensor at `index`.
+inline bool is_split(const Pipeline::Batch& batch, std::size_t index) {
+  return batch[index].defined() && batch[index].dim() > 0 && !batch.whole.contains(index);
+}
+
 /// What a pipeline computes in one call, for one replica.
 struct Workload {
-  Tensors inputs;
-  Tensors targets;
+  Pipeline::Batch inputs;
+  Pipeline::Batch targets;
   /// Runs one of this rank's virtual stages. Virtual stage 0 gets a micro-batch of `inputs`.
   std::function<Tensors(int virtual_stage, const Tensors&)> compute;
   /// Null for a call that wants the model's outputs.
@@ -80,12 +85,16 @@ class ScheduleRunner {
 
   void forward(const Action& action, bool backward_is_next);
   void backward(const Action& action);
+  /// The action's message from `sender`, a virtual stage. It is empty if this rank has stopped.
+  Tensors receive(const Action& action, int sender);
+  /// Tells `receiver`, a virtual stage, to stop if this rank has.
+  void send(const Action& action, const Tensors& tensors, int receiver);
   /// Runs the virtual stage, and after the last one the loss function. Then returns the factor that
   /// turns the loss into a sum over its items, and the number of items. With `keep_inputs`, an
   /// in-place operator cannot change `saved.inputs`.
   std::pair<double, double> compute(const Action& action, SavedForward& saved, bool keep_inputs);
   void differentiate(const Action& action, SavedForward& saved, const Tensors& gradients);
-  [[nodiscard]] Tensors microbatch_of(const Tensors& batch, int microbatch) const;
+  [[nodiscard]] Tensors microbatch_of(const Pipeline::Batch& batch, int microbatch) const;
   [[nodiscard]] std::pair<std::int64_t, std::int64_t> rows_of(int microbatch) const;
   template <typename Body>
   void attempt(const Action& action, Body body);

@@ -1,14 +1,20 @@
 // A message is a description in 64-bit words, followed by the tensors. The description has its own
 // length (or -1 for `nullopt`), and then for each tensor its dtype (or -1 if it is undefined),
 // flags, number of dimensions and sizes.
+//
+// A large tensor travels in pieces. A receiver that has no memory for it can then still read it,
+// into a buffer of one piece, and so stays in step with the sender.
 
 #include "pipeline/stage_p2p.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <c10/util/accumulate.h>
 
+#include <new>
 #include <span>
 
+#include "compat/tensor.h"
 #include "device/tensors.h"
 
 namespace isograd {
@@ -19,6 +25,7 @@ using Direction = Transfer::Direction;
 /// The receiver must know a transfer's size, so the first always has this many words. A longer
 /// description takes a second transfer.
 constexpr std::int64_t kFirstWords = 32;
+constexpr std::int64_t kPieceBytes = std::int64_t{32} << 20;
 constexpr std::int64_t kMissing = -1;
 constexpr std::int64_t kOnDevice = 1;
 constexpr std::int64_t kRequiresGradient = 2;
@@ -41,30 +48,67 @@ std::vector<std::int64_t> describe(const StageMessage& message) {
   return words;
 }
 
-at::Tensor new_leaf(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.detach().clone().set_requires_grad(tensor.requires_grad())
-                          : tensor;
+/// Calls `visit(begin, count)` for each piece of a tensor of `elements` elements.
+template <typename Visit>
+void for_each_piece(std::int64_t elements, at::ScalarType dtype, Visit visit) {
+  const std::int64_t most = kPieceBytes / static_cast<std::int64_t>(c10::elementSize(dtype));
+  for (std::int64_t begin = 0; begin < elements; begin += most) {
+    visit(begin, std::min(most, elements - begin));
+  }
+}
+
+/// Runs `action` unless `failure` is set, and sets it if an allocator throws. Returns whether the
+/// action has succeeded. The communicator's own errors pass, since they are fatal.
+template <typename Action>
+bool try_allocating(std::exception_ptr& failure, Action action) {
+  try {
+    if (!failure) {
+      action();
+    }
+  } catch (const c10::Error&) {
+    failure = std::current_exception();
+  } catch (const std::bad_alloc&) {
+    failure = std::current_exception();
+  }
+  return !failure;
 }
 
 }  // namespace
 
-void StageP2P::check(const std::vector<at::Tensor>& tensors) {
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.defined()) {
-      check_readable("The next stage", tensor);
+StageP2P::StageP2P(std::shared_ptr<Communicator> comm, c10::Device device)
+    : comm_(std::move(comm)),
+      device_(device),
+      sink_(at::empty({kPieceBytes}, at::dtype(at::kByte).device(c10::kCPU))) {}
+
+StageMessage StageP2P::prepare(const std::vector<at::Tensor>& tensors, int to) const {
+  return c10::fmap(tensors, [&](const at::Tensor& tensor) -> at::Tensor {
+    if (!tensor.defined()) {
+      return tensor;
     }
-  }
+    check_readable("The next stage", tensor);
+    if (to == comm_->info().rank) {
+      return tensor.detach().clone().set_requires_grad(tensor.requires_grad());
+    }
+    if (is_contiguous(tensor)) {
+      return tensor;
+    }
+    return contiguous_copy(tensor).set_requires_grad(tensor.requires_grad());
+  });
 }
 
 void StageP2P::start(const at::Tensor& tensor, int to, int tag) {
-  if (tensor.defined() && tensor.numel() > 0) {
-    sends_.push_back(comm_->start_transfer(Direction::Send, alias_of(tensor), to, tag));
+  if (tensor.defined()) {
+    for_each_piece(
+        tensor.numel(), tensor.scalar_type(), [&](std::int64_t begin, std::int64_t count) {
+          sends_.push_back(
+              comm_->start_transfer(Direction::Send, flat_view(tensor, begin, {count}), to, tag));
+        });
   }
 }
 
-void StageP2P::send(const StageMessage& message, int to, int tag) {
+void StageP2P::send(StageMessage message, int to, int tag) {
   if (to == comm_->info().rank) {
-    own_[tag].push_back(message ? StageMessage(c10::fmap(*message, &new_leaf)) : message);
+    own_[tag].push_back(std::move(message));
     return;
   }
   while (!sends_.empty() && sends_.front()->done()) {
@@ -81,31 +125,45 @@ void StageP2P::send(const StageMessage& message, int to, int tag) {
   }
 }
 
-StageMessage StageP2P::receive(int from, int tag) {
-  if (from == comm_->info().rank) {
-    StageMessage message = std::move(own_.at(tag).front());
-    own_.at(tag).pop_front();
-    return message;
-  }
-  const auto take = [&](at::IntArrayRef sizes, at::TensorOptions options) {
-    at::Tensor tensor = at::empty(sizes, options);
-    if (tensor.numel() > 0) {
-      comm_->run_transfer(Direction::Receive, tensor, from, tag);
-    }
-    return tensor;
+at::Tensor StageP2P::receive_tensor(at::IntArrayRef sizes, at::TensorOptions options, int from,
+                                    int tag, std::exception_ptr& failure) {
+  const at::ScalarType dtype = options.dtype().toScalarType();
+  const auto take = [&](const at::Tensor& piece) {
+    comm_->run_transfer(Direction::Receive, piece, from, tag);
   };
+  at::Tensor tensor;
+  try_allocating(failure, [&] { tensor = at::empty(sizes, options); });
+  for_each_piece(c10::multiply_integers(sizes), dtype, [&](std::int64_t begin, std::int64_t count) {
+    // A receive to a device allocates memory on the host, before it takes any data.
+    if (!try_allocating(failure, [&] { take(flat_view(tensor, begin, {count})); })) {
+      take(tensor_on(sink_.storage(), sink_.options().dtype(dtype), {count}));
+    }
+  });
+  return failure ? at::Tensor() : tensor;
+}
+
+StageP2P::Received StageP2P::receive(int from, int tag) {
+  if (from == comm_->info().rank) {
+    Received received{.message = std::move(own_.at(tag).front())};
+    own_.at(tag).pop_front();
+    return received;
+  }
   std::vector<std::int64_t> words;
   const auto take_words = [&](std::int64_t count) {
-    const at::Tensor received = take({count}, at::kLong);
+    const at::Tensor received = at::empty({count}, at::kLong);
+    if (count > 0) {
+      comm_->run_transfer(Direction::Receive, received, from, tag);
+    }
     std::copy_n(received.const_data_ptr<std::int64_t>(), count, std::back_inserter(words));
   };
   take_words(kFirstWords);
   const std::int64_t length = words.front();
   if (length == kMissing) {
-    return std::nullopt;
+    return {};
   }
   take_words(std::max<std::int64_t>(length - kFirstWords, 0));
 
+  std::exception_ptr failure;
   std::vector<at::Tensor> tensors;
   for (std::int64_t next = 1; next < length;) {
     const std::int64_t dtype = words[next++];
@@ -115,13 +173,16 @@ StageMessage StageP2P::receive(int from, int tag) {
     }
     const std::int64_t flags = words[next++];
     const std::int64_t dimensions = words[next++];
-    tensors.push_back(take(at::IntArrayRef(words).slice(next, dimensions),
-                           at::dtype(static_cast<at::ScalarType>(dtype))
-                               .device((flags & kOnDevice) != 0 ? device_ : c10::kCPU)));
-    tensors.back().set_requires_grad((flags & kRequiresGradient) != 0);
+    const at::TensorOptions options = at::dtype(static_cast<at::ScalarType>(dtype))
+                                          .device((flags & kOnDevice) != 0 ? device_ : c10::kCPU);
+    tensors.push_back(receive_tensor(at::IntArrayRef(words).slice(next, dimensions), options, from,
+                                     tag, failure));
+    if (!failure) {
+      tensors.back().set_requires_grad((flags & kRequiresGradient) != 0);
+    }
     next += dimensions;
   }
-  return tensors;
+  return {failure ? StageMessage() : std::move(tensors), failure};
 }
 
 void StageP2P::flush() {

@@ -284,6 +284,22 @@ TEST(Pipeline, FactoriesRunOnlyOnTheirStageAndCannotHideSharing) {
   });
 }
 
+TEST(Pipeline, EachMicroBatchGetsAllOfAWholeTensor) {
+  run_ranks({2}, [](const Group& world) {
+    torch::manual_seed(0);
+    const nn::Sequential model(nn::Linear(4, 4), nn::Linear(4, 4));
+    const auto loss = [](const Pipeline::Tensors& outputs, const Pipeline::Tensors& targets) {
+      return torch::mse_loss(outputs[0].matmul(targets[1]), targets[0]);
+    };
+    Pipeline pipeline(model, loss, world, {.microbatches = 2});
+    const at::Tensor rows = torch::randn({4, 4});
+    const at::Tensor mixing = torch::randn({4, 4});
+    const at::Tensor expected = loss({model.ptr()->forward(rows)}, {rows, mixing});
+    EXPECT_NEAR(pipeline.evaluate(rows, {rows, Whole{mixing}}).item<double>(),
+                expected.item<double>(), 1e-5);
+  });
+}
+
 TEST(Pipeline, BadOptionsAndBatchesAreNamedOnAllRanks) {
   run_ranks({2}, [](const Group& world) {
     const auto refusal = [&](const PipelineOptions& options) {

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <deque>
 #include <list>
+#include <new>
 #include <thread>
 
 #include "base/text.h"
@@ -317,9 +318,11 @@ class ShmP2PTransport final : public P2PTransport {
       message.bytes = message.header.count *
                       c10::elementSize(static_cast<at::ScalarType>(message.header.dtype));
       match_receive(message);
-      message.early.resize(message.receive ? 0 : message.bytes);
     } else {
       IncomingMessage& message = *queues.arriving;
+      if (!message.receive && !make_room_for(message)) {
+        return false;
+      }
       const std::size_t length = std::min<std::size_t>(available, message.bytes - message.received);
       std::byte* data =
           message.early.empty() ? bytes_of(message.receive->transfer) : message.early.data();
@@ -330,6 +333,19 @@ class ShmP2PTransport final : public P2PTransport {
       deliver_if_whole(*std::exchange(queues.arriving, nullptr));
     }
     return true;
+  }
+
+  /// Gives a buffer to a message that has no receive yet. If there is no memory for one, the
+  /// message stays in the ring until its receive comes, unless a receive waits for a later message.
+  bool make_room_for(IncomingMessage& message) {
+    try {
+      message.early.resize(message.bytes);
+    } catch (const std::bad_alloc&) {
+      if (is_awaited(message.sender)) {
+        throw;
+      }
+    }
+    return !message.early.empty();
   }
 
   void read(int peer, std::byte* to, std::size_t bytes) {

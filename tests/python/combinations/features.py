@@ -114,6 +114,8 @@ class Plan:
     tied: bool = False
     sparse: bool = False
     scaler: bool = False
+    # Whether the layers return an object of their own class, in place of a tuple.
+    boxed: bool = False
     optimizer: str = "SGD"
     options: dict = field(default_factory=dict)
     # Each block's kind, and its activation checkpoint: None, "plain" or "reentrant".
@@ -149,6 +151,7 @@ def draw_plan(seed):
     plan.tied, plan.sparse, plan.scaler = dice.chance(0.4), dice.chance(0.1), dice.chance(0.15)
     plan.optimizer, plan.options = OPTIMIZERS[0] if plan.sparse else dice.choice(OPTIMIZERS)
     plan.layers = _draw_layers(dice)
+    plan.boxed = Dice(f"{seed} boxed").chance(0.4)
 
     # The head's bias is always trained, so that every loss has a gradient.
     *names, head_bias = dict(models.build(plan).named_parameters())
@@ -284,6 +287,12 @@ _OF_PLAN = {
     "tied weights": lambda plan: plan.tied,
     "sparse gradients": lambda plan: plan.sparse,
     "loss scaler": lambda plan: plan.scaler,
+    "objects between stages": lambda plan: (
+        plan.boxed and any(phase.replicas < phase.ranks for phase in plan.phases)
+    ),
+    "objects out of units": lambda plan: (
+        plan.boxed and any(phase.level == 3 for phase in plan.phases)
+    ),
     "parameter in no group": lambda plan: None in plan.groups.values(),
     "group added later": lambda plan: (
         1 in plan.groups.values() and 0 < plan.second_group_at < len(plan.steps())

@@ -128,6 +128,16 @@ class Head(nn.Linear):
         return super().forward(pair[0])
 
 
+class Box:
+    """A pair that is none of the containers that torch knows."""
+
+    def __init__(self, hidden, route):
+        self.hidden, self.route = hidden, route
+
+    def __getitem__(self, index):
+        return (self.hidden, self.route)[index]
+
+
 def build(plan):
     torch.manual_seed(plan.seed)
     layers = [Embedding(plan.words, plan.width, sparse=plan.sparse)]
@@ -138,6 +148,8 @@ def build(plan):
         else:
             body = Body(kind, plan.width)
         layers.append(Block(index, body, checkpoint_mode))
+    for layer in layers * plan.boxed:
+        layer.register_forward_hook(lambda module, inputs, pair: Box(*pair))
     model = nn.Sequential(*layers, Head(plan.width, plan.words)).to(plan.dtype)
     if plan.tied:
         model[-1].weight = model[0].weight

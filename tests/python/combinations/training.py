@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import isograd
@@ -258,19 +257,6 @@ class PipelineTrainer(Trainer):
 
     def clip(self, max_norm, norm_type):
         return self.model.clip_grad_norm(max_norm, norm_type)
-
-    def update(self):
-        if not self.plan.scaler:
-            super().update()
-            return
-        # torch's GradScaler raises on a stage with no gradient, which copies the scale instead.
-        idle = all(parameter.grad is None for parameter in models.parameters_of(self.optimizer))
-        if not idle:
-            super().update()
-        scale = torch.tensor(self.scaler.get_scale())
-        dist.broadcast(scale, group=self.group, group_src=self.phase.ranks - 1)
-        if idle:
-            self.scaler.update(float(scale))
 
 
 def _microbatch_loss(phase, logits, targets):
