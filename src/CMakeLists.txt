@@ -103,6 +103,7 @@ add_library(isograd SHARED
   gradients/step.cpp
   gradients/step_summary.cpp
   gradients/weighting.cpp
+  job/program_threads.cpp
   job/rendezvous.cpp
   job/store.cpp
   job/store_file.cpp
@@ -132,6 +133,7 @@ add_library(isograd SHARED
   sharding/torch_optimizer.cpp
   sharding/unshard_scope.cpp
   sharding/unsharder.cpp
+  sharding/weight_copies.cpp
   sharding/whole_states.cpp
   trace/span.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

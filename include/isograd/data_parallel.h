@@ -59,7 +59,7 @@ struct DataParallelOptions {
 /// the gradients are ready for the stream that is current when `backward()` is called.
 class DataParallel {
  public:
-  /// While one of these lives, backward passes accumulate gradients and send nothing.
+  /// While one of these lives, backward passes accumulate gradients and send none of them.
   class [[nodiscard]] NoSync {
    public:
     NoSync(const NoSync&) = delete;
@@ -110,7 +110,7 @@ class DataParallel {
   /// parameters stay so.
   ~DataParallel() = default;
 
-  /// Local. Turns off communication for each `backward()` that is called while the returned guard
+  /// Local. Turns off the reduction for each `backward()` that is called while the returned guard
   /// lives. Where the forward pass ran does not matter.
   NoSync no_sync();
 

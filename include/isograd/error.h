@@ -11,7 +11,7 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A bad argument, setting or address. Nothing was sent, and the job can go on.
+/// A bad argument, setting or address. The job can go on.
 class UsageError : public Error {
  public:
   using Error::Error;
@@ -35,8 +35,8 @@ class TimeoutError : public Error {
   using Error::Error;
 };
 
-/// The backward pass threw on another rank, or a stage of a pipeline did. No rank keeps a gradient
-/// of that step, and it can be tried again.
+/// The forward or backward pass threw on another rank, or a stage of a pipeline did. No rank keeps
+/// a gradient of that step, and it can be tried again.
 class StepAbortedError : public Error {
  public:
   using Error::Error;

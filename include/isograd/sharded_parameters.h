@@ -24,6 +24,7 @@ namespace detail {
 using Outputs = std::vector<at::Tensor*>;
 
 void run_gathered(const torch::nn::Module& module, const std::function<Outputs()>& action);
+void edit_gathered(const torch::nn::Module& module, const std::function<void()>& action);
 
 template <typename Value>
 void find_outputs(Value& value, Outputs& outputs) {
@@ -47,20 +48,18 @@ void find_outputs(Value& value, Outputs& outputs) {
 /// Gathers the sharded parameters of `module`, runs `action`, shards them again, and returns the
 /// action's result. For a module in `DataParallelOptions::shard_parameters` it gathers the
 /// parameters that are sharded with that module, and for any other module all that it contains.
-/// Changes to them are kept, and must be the same on all ranks. Collective, unless the module has
-/// no sharded parameters.
+/// Changes to them are kept, and a `UsageError` follows if they differ between ranks. Collective,
+/// unless the module has no sharded parameters or they are gathered already.
 ///
 /// Run the forward pass of every module in `shard_parameters` through this. Backward gathers the
 /// parameters again when it reaches the result, which may be a tensor, or an optional, tuple or
-/// container of results.
+/// container of results. With gradients enabled, an exception from an action that has a result
+/// aborts the step on all ranks.
 template <typename Action>
 auto gathered(const torch::nn::Module& module, Action&& action) {
   using Result = std::decay_t<std::invoke_result_t<Action>>;
   if constexpr (std::is_void_v<Result>) {
-    detail::run_gathered(module, [&] {
-      action();
-      return detail::Outputs();
-    });
+    detail::edit_gathered(module, [&] { action(); });
   } else {
     std::optional<Result> result;
     detail::run_gathered(module, [&] {

@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/descriptor.h"
 #include "base/text.h"
 #include "bindings.h"
 #include "comm/c10d/watchdog.h"
@@ -68,6 +69,11 @@ StorePtr make_store(Communicator& world) {
     return c10::make_intrusive<c10d::HashStore>();
   }
   Job& job = world.job();
+  try {
+    require_descriptors(info.rank == 0 ? kStoreDescriptors + info.size() : 2, "torch's store");
+  } catch (const Error& error) {
+    job.fail(Fault::Peer, text("Rank ", job.rank(), " could not start: ", error.what()));
+  }
   const ServedStore served =
       info.rank == 0 ? serve_store(job.address(), 0, info.timeout) : ServedStore{};
   const std::string host = job.exchange("store host", info.members, job.address())[0];

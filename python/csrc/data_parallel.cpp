@@ -33,11 +33,12 @@ auto with_python(Action action) {
   }
 }
 
-void set_before_step(Reducer& reducer, const py::object& callback) {
+void set_round_listener(Reducer& reducer, const py::object& callback) {
   if (callback.is_none()) {
-    reducer.set_before_step(nullptr);
+    reducer.set_round_listener(nullptr);
   } else {
-    reducer.set_before_step([callback = share(callback)] { with_python([&] { (*callback)(); }); });
+    reducer.set_round_listener(
+        [callback = share(callback)] { with_python([&] { (*callback)(); }); });
   }
 }
 
@@ -132,7 +133,7 @@ void bind_data_parallel(py::module_& module) {
                              [](Reducer& self) { return self.comm().transport_name(); })
       .def("count_samples", &Reducer::count_samples)
       .def("set_hook", set_hook)
-      .def("set_before_step", set_before_step)
+      .def("set_round_listener", set_round_listener)
       .def("divide_by_all_ranks",
            [](Reducer& self, bool all) {
              self.set_mean(all ? Mean::OverAllRanks : Mean::OverContributingRanks);
@@ -143,10 +144,12 @@ void bind_data_parallel(py::module_& module) {
            [](Reducer& self, const at::Tensor& loss) {
              return self.track_loss(loss, kind_of_forward(self));
            })
+      .def("follow_resizes", &Reducer::follow_resizes)
       .def("abort_forward", &Reducer::abort_forward, WithoutGil())
       .def("end_step", &Reducer::end_step, WithoutGil())
       .def("share_buffers", &Reducer::share_buffers, WithoutGil())
-      .def("shadow_step", &Reducer::shadow_step, WithoutGil())
+      .def(
+          "shadow", [](Reducer& self) { return self.shadow() == Shadowed::Step; }, WithoutGil())
       .def("end_join", &Reducer::end_join, WithoutGil());
 
   module.def("train_batch_norm", batch_norm, WithoutGil());

@@ -1,5 +1,25 @@
 #include "bindings.h"
 #include "interpreter.h"
+#include "job/program_threads.h"
+
+namespace isograd::python {
+namespace {
+
+bool has_other_python_threads() {
+  bool found = false;
+  unless_exiting([&] {
+    const py::gil_scoped_acquire gil;
+    try {
+      found = py::module_::import("isograd._threads").attr("has_other_threads")().cast<bool>();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable(__func__);
+    }
+  })();
+  return found;
+}
+
+}  // namespace
+}  // namespace isograd::python
 
 PYBIND11_MODULE(_C, module) {
   namespace python = isograd::python;
@@ -8,6 +28,8 @@ PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
   py::module_::import("atexit").attr("register")(
       py::cpp_function(python::prepare_exit, python::WithoutGil()));
+
+  isograd::set_thread_check(python::has_other_python_threads);
 
   python::bind_error(module);
   python::bind_communicator(module);

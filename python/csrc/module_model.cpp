@@ -80,7 +80,7 @@ class Walk {
     for (std::ptrdiff_t i = 0; i < std::ssize(earlier); ++i) {
       const ParameterSlot& slot = earlier[i];
       const at::Tensor tensor = slot.tensor.lock();
-      if (tensor.defined() && tensor.requires_grad() && !present.contains(id_of(tensor)) &&
+      if (tensor.defined() && tensor.requires_grad() && present.count(id_of(tensor)) == 0 &&
           slot.is_vacant()) {
         // In its old position, the reducer sees no change.
         const std::ptrdiff_t position = std::min(i, std::ssize(slots));

@@ -91,7 +91,7 @@ class OptimizerView : public Interface {
     for (const auto& [key, value] : py::dict(packed["state"])) {
       if (!py::isinstance<py::int_>(key) &&
           !(py::isinstance<py::dict>(value) && py::len(value) == 0)) {
-        throw UsageError(text(kind(), " keeps state[", py::repr(key).cast<std::string>(),
+        throw UsageError(text(kind(), " keeps state[", std::string(py::repr(key)),
                               "], which belongs to no parameter and could not be restored. Keep "
                               "that value in its param_groups."));
       }

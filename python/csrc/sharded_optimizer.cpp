@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "bindings.h"
-#include "comm/communicator.h"
 #include "comm/agreement.h"
+#include "comm/communicator.h"
 #include "interpreter.h"
 #include "python_optimizer.h"
 #include "sharding/whole_states.h"

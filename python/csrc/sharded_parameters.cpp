@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "gradients/sharded_gradient.h"
 #include "interpreter.h"
 #include "module_model.h"
 #include "sharding/sharded_model.h"
@@ -22,6 +23,9 @@ void bind_sharded_parameters(py::module_& module) {
   });
   module.def("is_sharded_param",
              [](const at::Tensor& tensor) { return ShardedParam::of(tensor) != nullptr; });
+  module.def("is_sharded_gradient",
+             [](const at::Tensor& tensor) { return ShardedGradient::of(tensor) != nullptr; });
+  module.def("lend_if_sharded", UnshardScope::lend_if_sharded, WithoutGil());
 
   py::class_<UnitList>(module, "UnitList")
       .def(py::init([](const std::vector<at::Tensor>& parameters, const py::handle& listed) {
@@ -38,11 +42,9 @@ void bind_sharded_parameters(py::module_& module) {
   py::class_<UnshardScope>(module, "UnshardScope")
       .def(
           "end",
-          [](UnshardScope& self, const std::vector<at::Tensor>& outputs, bool edited) {
-            using Changes = ShardedParam::Changes;
-            self.end(outputs, edited ? Changes::Expected : Changes::IfAutogradSawAny);
-          },
-          WithoutGil());
+          [](UnshardScope& self, const std::vector<at::Tensor>& outputs) { self.end(outputs); },
+          WithoutGil())
+      .def("end_edit", &UnshardScope::end_edit, WithoutGil());
 }
 
 }  // namespace isograd::python

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import GradBucket
 from torch._compile import _disable_dynamo
-from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
-from isograd import _C, _torch_ddp
+from isograd import _C, _join, _torch_ddp
 from isograd._groups import comm_of, group_or_default
 from isograd._outputs import tensors_in
 from isograd._tensor_subclasses import refuse_dtensors, share_frozen_subclasses
@@ -152,6 +151,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._join_config.enable:
+            self._begin_joinable_forward()
         try:
             if self.device_ids:
                 inputs, kwargs = _moved(inputs, self.device), _moved(kwargs, self.device)
@@ -160,6 +161,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self._abort_forward(error)
             raise
         return self._track(output) if torch.is_grad_enabled() else output
+
+    def _begin_joinable_forward(self) -> None:
+        """Raises before forward, which may have collectives, if `Join` is to end the loop."""
+        if self._join_config.throw_on_early_termination and torch.is_grad_enabled():
+            _join.notify(self)
 
     @_disable_dynamo
     def _abort_forward(self, error: Exception) -> None:
@@ -185,8 +191,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Lets a backward pass through `output` take part even if it reaches no parameter."""
         if self._checked_setting is not self.forward_sync_buffers:
             self._check_late_settings()
-        if self._join_config.throw_on_early_termination:
-            Join.notify_join_context(self)
+        self._reducer.follow_resizes()
         tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if any(tensor.is_leaf for tensor in tensors):
             # A hook on a leaf would outlive this step.
@@ -242,8 +247,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         self._reducer.divide_by_all_ranks(kwargs.get("divide_by_initial_world_size", True))
-        self._reducer.set_before_step(functools.partial(_announce_step, weakref.ref(self)))
-        return _ShadowSteps(self)
+        return _join.ShadowSteps(self, self._reducer)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
         twin = memo[id(self)] = object.__new__(type(self))
@@ -285,28 +289,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 "torch's is not supported."
             )
         return nn.Module.__getattr__(self, name)
-
-
-class _ShadowSteps(JoinHook):
-    """Lets a rank that has run out of batches take part in the others' steps, under `Join`."""
-
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
-        self._wrapper = wrapper
-
-    def main_hook(self) -> None:
-        self._wrapper._reducer.shadow_step()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        self._wrapper._reducer.set_before_step(None)
-        Joinable.__init__(self._wrapper)
-        self._wrapper._reducer.end_join(is_last_joiner)
-
-
-def _announce_step(reference: weakref.ref[DistributedDataParallel]) -> None:
-    """Tells `Join` of a step. Joined ranks shadow steps, which may not match forward passes."""
-    wrapper = reference()
-    if wrapper is not None and not wrapper._join_config.throw_on_early_termination:
-        Join.notify_join_context(wrapper)
 
 
 def _refuse(name: str, value: object, reason: str) -> None:

@@ -1,13 +1,17 @@
-"""Lets torch's GradScaler work on a pipeline stage that has no gradients.
+"""Lets torch's GradScaler work where a rank has no gradients of its own to show it.
 
 A scaler learns of an overflow only from its optimizer's gradients, and raises if there are none.
-A frozen stage has none, yet its scale must follow that of the other stages. torch has no hook for
-this, so the scaler's search for overflows is wrapped. The wrapper acts only if the search has seen
-no gradient, and the optimizer is that of a pipeline.
+A frozen pipeline stage has none, yet its scale must follow that of the other stages. A rank that
+has run out of batches does not call its scaler at all, yet must unscale its shards. torch has no
+hook for either, so the scaler's search for overflows is wrapped. The wrapper acts only on the
+optimizers of pipelines, and on sharded optimizers under `Join`.
 """
 
 import functools
+import inspect
+import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +20,28 @@ from torch.amp.grad_scaler import GradScaler
 
 #: Whether each pipeline's latest step has overflowed. The pipeline that stepped last comes last.
 _overflows: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[torch.Tensor], None]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def listen(optimizer: torch.optim.Optimizer, listener: Callable[[torch.Tensor], None]) -> None:
+    """Has `listener` called with the factor before a scaler multiplies the optimizer's gradients."""
+    _wrap_search()
+    _listeners[optimizer] = listener
+
+
+def unscale(groups: list[dict[str, Any]], factor: float) -> None:
+    """Does to the gradients of `groups` what a scaler does, with the same collectives."""
+    holder: Any = types.SimpleNamespace(param_groups=groups)
+    search = inspect.unwrap(GradScaler._unscale_grads_)
+    search(
+        GradScaler("cpu"),
+        holder,
+        torch.tensor(factor, dtype=torch.float32),
+        torch.zeros((), dtype=torch.float32),
+        True,
+    )
 
 
 def record_step(pipeline: nn.Module, *, overflowed: bool) -> None:
@@ -46,6 +72,8 @@ def _wrap_search() -> None:
         *args: Any,
         **kwargs: Any,
     ) -> dict[torch.device, torch.Tensor]:
+        if listener := _listeners.get(optimizer):
+            listener(inv_scale)
         found = search(self, optimizer, inv_scale, found_inf, *args, **kwargs)
         if found or (overflowed := _overflow_for(optimizer)) is None:
             return found

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.join import Join
 
-from isograd import _C, _units
+from isograd import _C, _join, _units
 from isograd._data_parallel import DistributedDataParallel
 from isograd._materialize import materialize
 from isograd._sharded_optimizer import ShardedOptimizer
@@ -57,6 +58,7 @@ class ShardedDataParallel(DistributedDataParallel):
         materialize(module, units, torch.device(device), initialize, optimizers)
         self._optimizers = optimizers
         self._unit_paths = units
+        self._open_gathers = 0
         super().__init__(
             module,
             broadcast_buffers=broadcast_buffers,
@@ -78,14 +80,42 @@ class ShardedDataParallel(DistributedDataParallel):
     def gathered(self, module: nn.Module | None = None) -> Iterator[None]:
         """Collective. Gathers the parameters of a submodule, by default all, for a `with` block.
 
-        Changes to them are kept, and must be the same on all ranks.
+        Inside the block, their modules can be called on one rank alone. Changes to them are kept if
+        they are the same on all ranks. Otherwise leaving the block raises a `UsageError`.
         """
         parameters = (self.module if module is None else module).parameters()
         scope = _C.UnitList(list(parameters), None).gather()
+        self._open_gathers += 1
         try:
             yield
         finally:
-            scope.end([], True)
+            self._open_gathers -= 1
+            scope.end_edit()
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Join:
+        """As torch's, but with the optimizers, since a rank that has joined still owns shards."""
+        return Join(
+            [self, *self._optimizers],
+            enable,
+            throw_on_early_termination,
+            divide_by_initial_world_size=divide_by_initial_world_size,
+        )
+
+    def _begin_joinable_forward(self) -> None:
+        if not self._unit_paths:
+            super()._begin_joinable_forward()
+        elif not self._join_config.is_first_joinable:
+            raise _C.UsageError(
+                "A model with sharded parameters must be the first in Join's list, and the only "
+                "such model there."
+            )
+        elif self._join_config.throw_on_early_termination and not self._open_gathers:
+            _join.notify(self)
 
     def _copyable_state(self) -> NoReturn:
         raise _C.UsageError(

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch._compile import _disable_dynamo
-from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from isograd import _C
+from isograd import _C, _join
 from isograd._groups import comm_of, group_or_default
 from isograd._local_optimizer import CustomLocalOptimizer, LocalOptimizer, Recipe, TrialOptimizer
 
@@ -58,6 +58,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._consolidated: tuple[int, list[dict[str, Any]]] | None = None
         self._step_arguments: dict[str, Any] = {}
         self._local: LocalOptimizer | None = None
+        self._shadow: _join.ShadowUpdates | None = None
         self._recipe = recipe = Recipe(optimizer_class, defaults)
         Optimizer.__init__(self, params, {})
         Joinable.__init__(self)
@@ -156,13 +157,15 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     @_disable_dynamo
     def _update(self, arguments: dict[str, Any]) -> None:
-        Join.notify_join_context(self)
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scale, overflow = 1.0 if scale is None else float(scale), bool(overflow)
+        if self._shadow is not None:
+            self._shadow.announce("step", scale, overflow, _join.try_to_pickle(arguments))
         if not self._recipe.is_torchs_own:
             self._ready_impl()
         self._step_arguments = arguments
         self._consolidated = None
-        self._own_impl().step(1.0 if scale is None else float(scale), bool(overflow))
+        self._own_impl().step(scale, overflow)
         if isinstance(self._local, CustomLocalOptimizer):
             self._local.share_writes()
 
@@ -171,6 +174,8 @@ class ShardedOptimizer(Optimizer, Joinable):
 
         Returns the norm that they had, which is the same on all ranks.
         """
+        if self._shadow is not None:
+            self._shadow.announce("clip", float(max_norm), float(norm_type))
         norm = self._own_impl().gradient_norm(float(norm_type), None)
         self._own_impl().clip(norm, float(max_norm))
         return norm
@@ -221,7 +226,8 @@ class ShardedOptimizer(Optimizer, Joinable):
         )
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return _ShadowUpdates(self)
+        self._shadow = _join.ShadowUpdates(self)
+        return self._shadow
 
     @property
     def join_device(self) -> torch.device:
@@ -230,16 +236,3 @@ class ShardedOptimizer(Optimizer, Joinable):
     @property
     def join_process_group(self) -> dist.ProcessGroup:
         return self.process_group
-
-
-class _ShadowUpdates(JoinHook):
-    """Lets a rank that has run out of batches update its shard for the others, under `Join`."""
-
-    def __init__(self, optimizer: ShardedOptimizer) -> None:
-        self._optimizer = optimizer
-
-    def main_hook(self) -> None:
-        self._optimizer.step()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        Joinable.__init__(self._optimizer)

@@ -3,6 +3,7 @@
 A unit, as in FSDP, is a module in `shard_parameters`. Its parameters are gathered together.
 """
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,9 @@ from torch._compile import _disable_dynamo
 
 from isograd import _C
 from isograd._outputs import replace_in, tensors_in
+
+#: The attributes that every module has, and in which no tensor with a graph is left.
+_BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
 
 
 def attach(module: Any) -> None:
@@ -40,9 +44,9 @@ class _Hooks:
         if gather:
             self._scopes[-1] = self.targets.gather()
 
-    def _end(self, outputs: list[torch.Tensor], *, edited: bool = False) -> None:
+    def _end(self, outputs: list[torch.Tensor]) -> None:
         if self._scopes and (scope := self._scopes.pop()):
-            scope.end(outputs, edited)
+            scope.end(outputs)
 
     @_disable_dynamo
     def before_forward(self, module: nn.Module, inputs: Any) -> None:
@@ -54,6 +58,8 @@ class _Hooks:
         if any(map(_C.is_sharded_param, tensors)):
             output = replace_in(output, _is_sharded, _copy_if_sharded)
             tensors = list(tensors_in(output))
+        if torch.is_grad_enabled():
+            tensors += _left_on(module)
         self._end(tensors)
         return output
 
@@ -66,20 +72,34 @@ class _Hooks:
         if self._scopes[-1] is not None:
             for name, value in state.items():
                 if name.startswith(prefix) and isinstance(value, torch.Tensor):
-                    state[name] = _copy_if_sharded(value)
+                    state[name] = _C.lend_if_sharded(value)
         self._end([])
 
     def before_load(self, *arguments: Any) -> None:
         self._begin()
 
     def after_load(self, *arguments: Any) -> None:
-        self._end([], edited=True)
+        if scope := self._scopes.pop():
+            scope.end_edit()
 
     def __reduce__(self) -> NoReturn:
         raise _C.UsageError(
             "A module with sharded parameters cannot be copied or pickled. Use isograd.save, or "
             "take its state_dict on all ranks."
         )
+
+
+def _left_on(unit: nn.Module) -> Iterator[torch.Tensor]:
+    """The tensors in the attributes of a unit's modules, where a side loss is often left."""
+    for module in unit.modules():
+        attributes = vars(module)
+        for name in attributes.keys() - _BOOKKEEPING:
+            value = attributes[name]
+            if isinstance(value, torch.Tensor):
+                yield value
+            elif isinstance(value, (list, tuple, dict)) and value:
+                items = value.values() if isinstance(value, dict) else value
+                yield from (item for item in items if isinstance(item, torch.Tensor))
 
 
 def _is_sharded(value: object) -> bool:

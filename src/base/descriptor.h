@@ -8,6 +8,10 @@ namespace isograd {
 /// Throws an `Error` that says what failed and gives the text of `errno`.
 [[noreturn]] void throw_system_error(std::string_view action);
 
+/// Throws an `Error` unless this process can open `count` more files for `purpose`. The libraries
+/// that open sockets hang or abort if they cannot.
+void require_descriptors(int count, std::string_view purpose);
+
 /// Owns a file descriptor.
 class Descriptor {
  public:

@@ -1,5 +1,6 @@
 #include "comm/call_queue.h"
 
+#include "base/threads.h"
 #include "job/wait.h"
 
 namespace isograd {
@@ -53,7 +54,7 @@ void CallQueue::push(std::function<void()> task, CompletionPtr completion) {
     return;
   }
   if (!thread_.joinable()) {
-    thread_ = std::thread([this] { serve(); });
+    thread_ = start_thread([this] { serve(); });
   }
   lock.unlock();
   changed_.notify_all();

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "base/threads.h"
 #include "comm/agreement.h"
 #include "comm/call_sequencer.h"
 #include "comm/device_router.h"
@@ -27,7 +28,7 @@ std::shared_ptr<Communicator> Communicator::open(const JobContext& context, std:
             }
             if (Wait::on_background_thread()) {
               // A callback has dropped the last handle, perhaps on a thread that must be joined.
-              std::thread([comm] { delete comm; }).detach();
+              start_thread([comm] { delete comm; }).detach();
             } else {
               delete comm;
             }

@@ -100,7 +100,7 @@ void GradientHooks::refresh() {
 
 void GradientHooks::follow_shapes() {
   for (const Entry& entry : entries_) {
-    if (entry.accumulator) {
+    if (entry.accumulator && !entry.accumulator->input_metadata(0).is_same_shape(entry.parameter)) {
       entry.accumulator->clear_input_metadata();
       entry.accumulator->add_input_metadata(entry.parameter);
     }

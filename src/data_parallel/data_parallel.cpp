@@ -74,8 +74,11 @@ at::Tensor DataParallel::track(const at::Tensor& loss) {
 }
 
 void DataParallel::join(const std::function<void()>& update) {
-  while (reducer()->shadow_step()) {
-    update();
+  for (Shadowed round = reducer()->shadow(); round != Shadowed::Nothing;
+       round = reducer()->shadow()) {
+    if (round == Shadowed::Step) {
+      update();
+    }
   }
 }
 

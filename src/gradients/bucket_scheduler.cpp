@@ -1,6 +1,5 @@
 #include "gradients/bucket_scheduler.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
@@ -30,7 +29,8 @@ std::vector<PlanEntry> plan_entries_of(const BucketState& state) {
 
 }  // namespace
 
-BucketScheduler::BucketScheduler(BucketState state, std::int64_t bucket_bytes)
+BucketScheduler::BucketScheduler(BucketState state, std::int64_t bucket_bytes,
+                                 const std::vector<bool>& expected)
     : state_(std::move(state)),
       planner_(plan_entries_of(state_), bucket_bytes),
       strategies_{make_all_reduce(state_), make_reduce_scatter(state_)},
@@ -41,20 +41,9 @@ BucketScheduler::BucketScheduler(BucketState state, std::int64_t bucket_bytes)
       state_.streams.emplace(parameter.device());
     }
   }
-  if (std::ranges::any_of(state_.gradients,
-                          [](const auto& each) { return each.shards.has_value(); })) {
-    guess_plan();
-  }
-}
-
-// Sharding must save memory in the first step too, before any order has been observed.
-void BucketScheduler::guess_plan() {
-  const at::Tensor trainable = at::empty({std::ssize(state_.parameters)}, at::kBool);
-  bool* is_trainable = trainable.data_ptr<bool>();
-  std::ranges::transform(state_.parameters, is_trainable, &at::Tensor::requires_grad);
-  state_.comm->run(Operation::all_reduce(trainable, ReduceOp::Max), kGradientReduction);
+  // Sharding must save memory in the first step too, before any order has been observed.
   for (std::size_t parameter = 0; parameter < state_.parameters.size(); ++parameter) {
-    if (is_trainable[parameter] && state_.gradients[parameter].shards) {
+    if (state_.gradients[parameter].shards && expected[parameter]) {
       planner_.guess(parameter);
     }
   }

@@ -22,9 +22,9 @@ enum class SendTiming : std::uint8_t { WhenFull, OnFlush };
 ///     flush, summarize, <the summary's all-reduce>, commit       or `send_anything` and `abort`
 class BucketScheduler {
  public:
-  /// Collective if a gradient is sharded. `state` has its members up to `hook`, and `gradients`
-  /// with their `shards`.
-  BucketScheduler(BucketState state, std::int64_t bucket_bytes);
+  /// Local. `state` has its members up to `hook`, and `gradients` with their `shards`. `expected`
+  /// is the same on all ranks, and says which sharded gradients the first step will probably have.
+  BucketScheduler(BucketState state, std::int64_t bucket_bytes, const std::vector<bool>& expected);
   BucketScheduler(const BucketScheduler&) = delete;
   BucketScheduler& operator=(const BucketScheduler&) = delete;
 
@@ -65,7 +65,6 @@ class BucketScheduler {
   /// Whether an outdated scheduler leaves the gradient alone. A sharded one still needs its hooks.
   [[nodiscard]] bool ignores(std::size_t parameter) const;
   void send_next(ReductionStrategy::Peers peers);
-  void guess_plan();
   void update_plan(const StepSummary& summary);
   void apply_plan();
   void clear_gradients();

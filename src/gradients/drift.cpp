@@ -47,12 +47,6 @@ std::vector<at::Tensor> section_of(const std::vector<at::Tensor>& parameters, st
   return pieces;
 }
 
-/// A sum of integers is the same in any order, on any device.
-at::Tensor sum_of_bits(const at::Tensor& piece) {
-  const std::size_t bytes = piece.itemsize();
-  return piece.view(bytes >= 4 ? at::kInt : bytes == 2 ? at::kShort : at::kByte).sum();
-}
-
 }  // namespace
 
 void DriftCheck::summarize(StepSummary& summary) {

@@ -57,7 +57,7 @@ struct ParamLayout {
   std::shared_ptr<Communicator> partial_over;
   /// The wrappers that have the parameter, oldest first. Only a frozen parameter can have several.
   std::vector<std::weak_ptr<Reducer>> reducers;
-  /// Levels 1 and 2: how each sharded optimizer that has the parameter divides its state and its
+  /// Levels 1 to 3: how each sharded optimizer that has the parameter divides its state and its
   /// update. A wrapper that is given the optimizer divides the gradient in the same way.
   std::vector<std::pair<const Optimizer*, FlatShards>> states;
   /// Level 3: how the weights are divided. `ShardedStorage` gives this, and not `add_to_layout`.
@@ -70,8 +70,8 @@ struct ParamLayout {
   [[nodiscard]] bool is_primary(const FlatShards* shards = nullptr) const;
 };
 
-/// Owns the storage of a parameter with sharded weights. The weights' ranges are kept with the
-/// storage because they also hold for its views, and stop holding when `.data` is replaced.
+/// Is attached to the storage of a parameter with sharded weights. The weights' ranges are kept
+/// there because they also hold for its views, and stop holding when `.data` is replaced.
 class ShardedStorage : public StorageOwner {
  public:
   [[nodiscard]] virtual const FlatShards& shards() const = 0;

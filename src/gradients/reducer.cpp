@@ -137,10 +137,8 @@ void Reducer::prepare() {
     scheduler_->mark_outdated();
     hooks_->follow_shapes();
     check_resized_parameters();
-  } else if (shards_have_changed()) {
-    // An optimizer has got a new group of parameters.
-    make_scheduler();
-    scheduler_->adopt_gradients();
+  } else {
+    follow_new_shards();
   }
   if (options_.broadcast_buffers) {
     buffers_ = std::move(tensors.buffers);
@@ -171,7 +169,7 @@ SendTiming Reducer::send_timing() const {
       link != nullptr && link->transport() != nullptr && scheduler_->state().plan.early > 0;
   // All ranks must launch a device's collectives in one order.
   const bool must_wait =
-      gate_ || (launches_on_device && (before_step_ || !step()->may_launch_early(*this)));
+      gate_ || (launches_on_device && (round_listener_ || !step()->may_launch_early(*this)));
   return must_wait ? SendTiming::OnFlush : SendTiming::WhenFull;
 }
 
@@ -187,6 +185,9 @@ void Reducer::begin_pass() {
 }
 
 void Reducer::begin_sync(Attendance attendance) {
+  if (!gate_ && round_listener_ && is_in_pass() && !std::exchange(round_is_announced_, true)) {
+    announce_round();
+  }
   scheduler_->begin_sync(summary_of_rank(attendance, 0), weighting_.divisor());
 }
 
@@ -201,16 +202,29 @@ std::size_t Reducer::ready_buckets(Progress progress) {
 void Reducer::send_buckets(std::size_t end) {
   const std::scoped_lock lock(mutex_);
   const c10::NoGradGuard no_grad;
+  begin_joined_sync();  // Only a rank that has joined gets here without a sync pass.
   scheduler_->flush(end);
+}
+
+void Reducer::begin_joined_sync() {
+  if (!has_begun_sync()) {
+    scheduler_->clear_stale_gradients();
+    has_shadowed_ = true;
+    Step::begin_sync(*this, Attendance::Joined);
+  }
+}
+
+void Reducer::announce_round() const {
+  if (round_listener_) {
+    round_listener_();
+  }
 }
 
 void Reducer::end_pass() {
   if (gate_) {
     gate_->end_pass();
   }
-  if (has_begun_sync() && before_step_) {
-    before_step_();
-  } else if (!has_begun_sync() && step() == Step::automatic()) {  // A pipeline has no counts.
+  if (!has_begun_sync() && step() == Step::automatic()) {  // A pipeline has no counts.
     weighting_.end_pass(parameters(), nullptr);
   }
 }
@@ -263,6 +277,7 @@ bool Reducer::commit(Attendance attendance) {
   if (bucket_hook_) {
     agree_on_hook_failure();
   }
+  round_is_announced_ = false;
   return summary.any(RankFlag::Running);
 }
 
@@ -325,6 +340,10 @@ void Reducer::announce_abort() noexcept {
       gate_->abort_pass();
     }
     if (!has_begun_sync()) {
+      // The other ranks send the buckets of the plan that their pass has prepared.
+      if (is_sharded() && snapshot_.matches(model_->tensors().parameters)) {
+        follow_new_shards();
+      }
       begin_sync(Attendance::Running);
     }
     scheduler_->send_anything();
@@ -348,8 +367,13 @@ void Reducer::discard(Clearing clearing) {
 bool Reducer::abort_forward() {
   // Activation checkpointing runs forward inside backward, whose failure aborts the step by itself.
   if (current_task() != kNoTask || !scheduler_ || phase() == StepPhase::Retired ||
-      !any_trainable(parameters())) {
+      !any_trainable(parameters()) || (gate_ && gate_->is_in_forward())) {
     return false;
+  }
+  if (std::ranges::any_of(parameters(), [](const auto& each) { return each.grad().defined(); })) {
+    warn(
+        "An exception in forward has aborted the step, and cleared the gradients on all ranks. If "
+        "you accumulate gradients, start again from the step's first micro-batch.");
   }
   step()->abort_all();
   return true;
@@ -361,22 +385,24 @@ void Reducer::end_step() {
   Step::commit(*this);
 }
 
-bool Reducer::shadow_step() {
+Shadowed Reducer::shadow() {
   check_not_retired();
-  if (gate_) {
-    throw UsageError(
-        "join cannot be used with sharded parameters, because every forward pass needs all ranks. "
-        "Give a rank that has run out an empty batch, and use count_samples.");
-  }
   connect();
+  if (const Shadowed shadowed = gate_ ? gate_->shadow() : Shadowed::Step;
+      shadowed != Shadowed::Step) {
+    return shadowed;
+  }
   while (true) {
     try {
       const std::scoped_lock lock(mutex_);
-      scheduler_->clear_stale_gradients();
-      return Step::commit(*this, Attendance::Joined);
+      begin_joined_sync();
+      return Step::commit(*this, Attendance::Joined) ? Shadowed::Step : Shadowed::Nothing;
     } catch (const StepAbortedError&) {
       // The running ranks have aborted all their wrappers, and will try the step again.
       step()->abort_all(this);
+      if (gate_) {
+        return Shadowed::Exchange;
+      }
     }
   }
 }
@@ -385,13 +411,14 @@ void Reducer::end_join(bool ran_to_the_end) {
   const std::scoped_lock lock(mutex_);
   check_not_retired();
   connect();
+  round_is_announced_ = false;
   const at::Tensor root = at::full({}, ran_to_the_end ? comm_->info().rank : 0, at::kInt);
   comm_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
   broadcast(parameters(), root.item<int>());
   if (options_.broadcast_buffers) {
     broadcast(common_buffers(*comm_, *model_, kOwnBuffers), root.item<int>());
   }
-  if (!ran_to_the_end) {
+  if (std::exchange(has_shadowed_, false)) {
     Step::discard(*this);
   }
 }

@@ -30,6 +30,15 @@ struct ReducerOptions : DataParallelOptions {
   std::shared_ptr<Step> step = Step::automatic();
 };
 
+/// What a rank that has run out of batches has taken part in, for the others.
+enum class Shadowed : std::uint8_t {
+  /// No rank has a batch left.
+  Nothing,
+  /// One exchange of a `BucketGate`, which no update follows.
+  Exchange,
+  Step,
+};
+
 /// Something else that makes collective calls during backward. It decides when buckets are sent,
 /// with `Reducer::send_buckets`, so that all ranks launch both kinds of call in one order.
 class BucketGate {
@@ -39,6 +48,11 @@ class BucketGate {
   virtual void end_pass() = 0;
   /// Takes the place of `end_pass`, or follows one that threw. Does not block.
   virtual void abort_pass() = 0;
+  /// Collective, for a rank that has joined. Takes part in the others' next exchange. If that has
+  /// ended a sync pass, it returns `Step`, and the caller commits.
+  virtual Shadowed shadow() = 0;
+  /// Whether the caller is inside a unit's call or a `gathered` block, where calls may be local.
+  virtual bool is_in_forward() = 0;
 };
 
 /// Reduces one model's gradients over a group: what each data-parallel wrapper is made of. It hooks
@@ -73,9 +87,10 @@ class Reducer final : GradientListener, public StepParticipant {
   void count_samples(std::int64_t count);
   void set_mean(Mean mean) { weighting_.set_mean(mean); }
   void set_bucket_hook(BucketHook hook);
-  /// Runs `action`, if it is not null, at the end of each sync pass. It may launch a collective on
-  /// the device, which the buckets then follow.
-  void set_before_step(std::function<void()> action) { before_step_ = std::move(action); }
+  /// Runs `action`, if it is not null, once in each round: each call of `shadow` that a rank which
+  /// has run out of batches must make. It may launch a collective on the device, which the buckets
+  /// then follow.
+  void set_round_listener(std::function<void()> action) { round_listener_ = std::move(action); }
   /// Has a pass that reaches `output`, which needs a `grad_fn`, take part in the step even if it
   /// reaches no parameter. A pass that reaches only `Local` outputs ends no step.
   void track(const at::Tensor& output, PassKind kind);
@@ -83,6 +98,13 @@ class Reducer final : GradientListener, public StepParticipant {
   /// otherwise.
   [[nodiscard]] at::Tensor track_loss(const at::Tensor& loss, PassKind kind = PassKind::Sync);
 
+  /// Local, with each forward pass. Tells autograd of resized parameters. The start of a backward
+  /// pass does that too, but too late if a resized parameter is the first that the pass reaches.
+  void follow_resizes() {
+    if (hooks_) {
+      hooks_->follow_shapes();
+    }
+  }
   /// Does not block. For an exception in a forward pass, which this rank will not follow with the
   /// backward pass that the others wait for: aborts the step of every wrapper. Returns whether
   /// there was one to abort.
@@ -92,10 +114,10 @@ class Reducer final : GradientListener, public StepParticipant {
   /// Collective. Gives all ranks the buffers of rank 0.
   void share_buffers();
   /// Collective. Takes part in the other ranks' next step without a backward pass, and gets their
-  /// gradients. Returns false instead if no rank has a step left.
-  bool shadow_step();
+  /// gradients. With a gate, a step takes many calls.
+  Shadowed shadow();
   /// Collective, after steps that some ranks shadowed without updating. Gives all ranks the state
-  /// of one that ran to the end, and clears the gradients of the others.
+  /// of one that ran to the end, and clears the gradients of those steps on the others.
   void end_join(bool ran_to_the_end);
 
   void set_gate(std::shared_ptr<BucketGate> gate) { gate_ = std::move(gate); }
@@ -104,6 +126,8 @@ class Reducer final : GradientListener, public StepParticipant {
   std::size_t ready_buckets(Progress progress);
   /// For the gate. Collective. Sends the buckets before `end` that have not been sent.
   void send_buckets(std::size_t end);
+  /// For the gate, before each of its exchanges. Runs the round listener.
+  void announce_round() const;
 
   [[nodiscard]] const Communicator& comm();
   [[nodiscard]] const std::shared_ptr<Step>& step() const { return options_.step; }
@@ -113,6 +137,8 @@ class Reducer final : GradientListener, public StepParticipant {
   [[nodiscard]] std::optional<ShardSpec> gradient_shards(const at::Tensor& parameter) const;
   /// Whether communication runs beside the computation. Needs `connect`.
   [[nodiscard]] bool overlaps() const;
+  /// Whether the ranks' weights are compared. Needs `connect`.
+  [[nodiscard]] bool checks_drift() const { return drift_.has_value(); }
 
  private:
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override;
@@ -131,11 +157,15 @@ class Reducer final : GradientListener, public StepParticipant {
   /// Hooks the snapshot's parameters, and enters this reducer in their layouts.
   void attach();
   void add_to_layouts(const ParamLayout& facts);
-  bool shards_have_changed();
+  /// Local. Makes a new scheduler if an optimizer has got a new group of parameters.
+  void follow_new_shards();
+  /// Collective if the model is sharded.
   void make_scheduler();
+  void make_scheduler(const std::vector<bool>& expected);
   void broadcast(const std::vector<at::Tensor>& tensors, int root);
 
   void enter_pass(PassKind kind);
+  void begin_joined_sync();
   void check_resized_parameters() const;
   [[nodiscard]] SendTiming send_timing() const;
   [[nodiscard]] StepSummary summary_of_rank(Attendance attendance, std::size_t parameters) const;
@@ -168,7 +198,11 @@ class Reducer final : GradientListener, public StepParticipant {
   BucketHook bucket_hook_;
   /// The first exception that the hook has thrown in this commit.
   std::exception_ptr hook_error_;
-  std::function<void()> before_step_;
+  std::function<void()> round_listener_;
+  /// Without a gate, a round lasts until a step is not aborted.
+  bool round_is_announced_ = false;
+  /// Whether this rank has other ranks' gradients, from a step that it has shadowed.
+  bool has_shadowed_ = false;
   bool counts_samples_ = false;
   /// The buffers that the commit will broadcast.
   std::vector<at::Tensor> buffers_;

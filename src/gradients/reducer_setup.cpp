@@ -1,6 +1,7 @@
 // How a reducer takes a model over and meets its peers. reducer.cpp has its work in a step.
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <isograd/error.h>
 
@@ -87,7 +88,9 @@ void Reducer::retire_older_reducers() {
   std::vector<std::shared_ptr<Reducer>> replaced;
   for (const std::shared_ptr<Reducer>& other : others) {
     const std::vector<at::Tensor>& theirs = other->parameters();
-    if (std::ranges::all_of(theirs, is_own)) {
+    // Some of its parameters may have been replaced since its last step.
+    if (std::ranges::all_of(theirs, is_own) ||
+        std::ranges::all_of(other->model_->tensors().parameters, is_own)) {
       replaced.push_back(other);
     } else if (const auto shared = std::ranges::find_if(theirs, is_contested);
                shared != theirs.end()) {
@@ -210,17 +213,36 @@ std::optional<ShardSpec> Reducer::gradient_shards(const at::Tensor& parameter) c
   return std::nullopt;
 }
 
-bool Reducer::shards_have_changed() {
+void Reducer::follow_new_shards() {
   const std::uint64_t revision = layout_revision();
-  return is_sharded() && std::exchange(layout_revision_, revision) != revision &&
-         !std::ranges::equal(
-             parameters(), scheduler_->state().gradients,
-             [&](const at::Tensor& parameter, const BucketState::Gradient& planned) {
-               return gradient_shards(parameter) == planned.shards;
-             });
+  if (!is_sharded() || std::exchange(layout_revision_, revision) == revision) {
+    return;
+  }
+  // A rank that aborts or has joined gets here too, and cannot ask the others what they train.
+  std::vector<bool> expected;
+  bool has_changed = false;
+  for (const BucketState::Gradient& planned : scheduler_->state().gradients) {
+    const bool is_new = gradient_shards(parameters()[expected.size()]) != planned.shards;
+    expected.push_back(is_new || planned.bucket.has_value());
+    has_changed |= is_new;
+  }
+  if (has_changed) {
+    make_scheduler(expected);
+    scheduler_->adopt_gradients();
+  }
 }
 
 void Reducer::make_scheduler() {
+  const at::Tensor trainable = at::empty({std::ssize(parameters())}, at::kBool);
+  bool* const is_trainable = trainable.data_ptr<bool>();
+  std::ranges::transform(parameters(), is_trainable, &at::Tensor::requires_grad);
+  if (is_sharded()) {
+    comm_->run(Operation::all_reduce(trainable, ReduceOp::Max), kGradientReduction);
+  }
+  make_scheduler(std::vector<bool>(is_trainable, is_trainable + trainable.numel()));
+}
+
+void Reducer::make_scheduler(const std::vector<bool>& expected) {
   const auto gradient_of = [&](const at::Tensor& parameter) {
     return BucketState::Gradient{.shards = gradient_shards(parameter)};
   };
@@ -230,7 +252,7 @@ void Reducer::make_scheduler() {
                                  .gradient_as_bucket_view = options_.gradient_as_bucket_view,
                                  .hook = bucket_hook_,
                                  .gradients = c10::fmap(parameters(), gradient_of)},
-                     options_.bucket_bytes);
+                     options_.bucket_bytes, expected);
 }
 
 void Reducer::set_bucket_hook(BucketHook hook) {

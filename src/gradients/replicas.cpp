@@ -55,20 +55,29 @@ std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot) 
   return lines;
 }
 
+std::vector<std::string> describe_buffers(const Model& model) {
+  const std::vector<std::string> names = model.names().buffers;
+  std::vector<std::string> lines;
+  for (const at::Tensor& buffer : model.tensors().buffers) {
+    lines.push_back(text("the buffer ", names[lines.size()], " as ", name_of(buffer.scalar_type()),
+                         " ", buffer.sizes(), describe_place(buffer)));
+  }
+  return lines;
+}
+
 std::vector<at::Tensor> common_buffers(Communicator& comm, const Model& model, const char* remedy) {
   const std::vector<at::Tensor> buffers = model.tensors().buffers;
   const std::vector<std::string> names = model.names().buffers;
+  const std::vector<std::string> lines = describe_buffers(model);
   const std::set<std::string> non_persistent = model.non_persistent_buffers();
   std::vector<at::Tensor> common;
   std::vector<std::string> required;
   std::map<std::string, at::Tensor> optional;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    std::string line = text("the buffer ", names[i], " as ", name_of(buffers[i].scalar_type()), " ",
-                            buffers[i].sizes(), describe_place(buffers[i]));
     if (non_persistent.contains(names[i])) {
-      optional.emplace(std::move(line), buffers[i]);
+      optional.emplace(lines[i], buffers[i]);
     } else {
-      required.push_back(std::move(line));
+      required.push_back(lines[i]);
       common.push_back(buffers[i]);
     }
   }
@@ -91,6 +100,11 @@ std::vector<std::string> describe_values(const ParameterSnapshot& snapshot) {
 std::uint64_t checksum(const at::Tensor& tensor) {
   const at::Tensor dense = contiguous(tensor.cpu());
   return XXH3_64bits(dense.const_data_ptr(), dense.nbytes());
+}
+
+at::Tensor sum_of_bits(const at::Tensor& flat) {
+  const std::size_t bytes = flat.itemsize();
+  return flat.view(bytes >= 4 ? at::kInt : bytes == 2 ? at::kShort : at::kByte).sum();
 }
 
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors) {

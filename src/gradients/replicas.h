@@ -19,6 +19,8 @@ inline constexpr const char* kModelComparison = "the comparison of the models";
 
 /// One line for each parameter, with its name, dtype, sizes and strides.
 std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot);
+/// One line for each buffer, with its name, dtype and sizes.
+std::vector<std::string> describe_buffers(const Model& model);
 /// One line for each parameter, with a checksum of its values.
 std::vector<std::string> describe_values(const ParameterSnapshot& snapshot);
 
@@ -29,6 +31,9 @@ std::vector<at::Tensor> common_buffers(Communicator& comm, const Model& model, c
 
 /// A hash of the values of a tensor on any device.
 std::uint64_t checksum(const at::Tensor& tensor);
+/// The sum of a flat tensor's bits, taken as integers, which is the same on any device. It is
+/// weaker than `checksum`, but stays on the device, for which the host does not wait.
+at::Tensor sum_of_bits(const at::Tensor& flat);
 /// A 32-bit hash of the tensors' dtypes, kinds of device and sizes.
 std::uint32_t fingerprint(std::span<const at::Tensor> tensors);
 

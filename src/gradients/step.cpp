@@ -106,13 +106,19 @@ void Step::end_pass(StepParticipant& participant) {
   }
 }
 
-bool Step::commit(StepParticipant& participant, Attendance attendance) {
+void Step::begin_sync(StepParticipant& participant, Attendance attendance) {
   const std::scoped_lock lock(participant.mutex_);
   refuse_if_committing(participant);
   if (!participant.has_begun_sync()) {
     participant.prepare();
     participant.begin_sync(attendance);
+    participant.phase_ = StepPhase::AwaitingCommit;
   }
+}
+
+bool Step::commit(StepParticipant& participant, Attendance attendance) {
+  const std::scoped_lock lock(participant.mutex_);
+  begin_sync(participant, attendance);
   participant.phase_ = StepPhase::Committing;
   try {
     const bool any_running = participant.commit(attendance);

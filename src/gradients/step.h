@@ -122,6 +122,8 @@ class Step final : public BackwardWatcher {
   /// the participant that will commit first may.
   [[nodiscard]] bool may_launch_early(const StepParticipant& participant) const;
 
+  /// Does not block. Lets buckets be sent outside a backward pass, unless they may be already.
+  static void begin_sync(StepParticipant& participant, Attendance attendance);
   /// Collective. Ends the step outside a backward pass. Returns whether any rank is still running.
   static bool commit(StepParticipant& participant, Attendance attendance = Attendance::Running);
   void commit_all();

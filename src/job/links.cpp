@@ -21,6 +21,7 @@
 
 #include "base/network.h"
 #include "base/process.h"
+#include "base/threads.h"
 
 namespace isograd {
 namespace {
@@ -59,7 +60,7 @@ class Links::Impl {
     acceptor_.assign(asio::ip::make_address(address).is_v4() ? tcp::v4() : tcp::v6(),
                      listener.socket.release());
     accept();
-    thread_ = std::thread([this] { context_.run(); });
+    thread_ = start_thread([this] { context_.run(); });
   }
 
   [[nodiscard]] std::uint16_t port() const { return port_; }

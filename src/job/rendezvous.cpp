@@ -2,6 +2,7 @@
 
 #include <isograd/error.h>
 
+#include <algorithm>
 #include <numeric>
 #include <sstream>
 #include <thread>
@@ -19,6 +20,7 @@ constexpr Milliseconds kPoll{2};
 constexpr Milliseconds kRetry{20};
 constexpr Milliseconds kAttachLimit{10000};
 constexpr Milliseconds kProbeLimit{2000};
+constexpr int kMonitorDescriptors = 8;
 
 /// What a rank needs to attach to rank 0.
 struct ContactInfo {
@@ -41,6 +43,41 @@ struct ContactInfo {
   /// The key that a rank on another host sets, to ask rank 0 for an endpoint that is not on
   /// loopback.
   [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
+};
+
+/// The store of a rendezvous, with calls that keep its deadline.
+class BoundedStore {
+ public:
+  BoundedStore(const RendezvousPoint& point, const Deadline& deadline)
+      : store_(point.open(deadline)), name_(point.name), deadline_(deadline) {}
+
+  [[nodiscard]] bool has(const std::string& key) const {
+    return ask([=](c10d::Store& store) { return store.check({key}); });
+  }
+  [[nodiscard]] std::string get(const std::string& key) const {
+    return ask([=](c10d::Store& store) { return store.get_to_str(key); });
+  }
+  /// Sets the key if it has the value `expected`, or is absent and `expected` is empty. Returns the
+  /// value that it has afterwards.
+  std::string compare_set(const std::string& key, const std::string& expected,
+                          const std::string& value) const {
+    return ask([=](c10d::Store& store) { return store.compareSet(key, expected, value); });
+  }
+  void remove(const std::string& key) const {
+    ask([=](c10d::Store& store) { return store.deleteKey(key); });
+  }
+
+ private:
+  template <typename Call>
+  std::invoke_result_t<Call, c10d::Store&> ask(Call call) const {
+    const auto answer = std::make_shared<std::invoke_result_t<Call, c10d::Store&>>();
+    call_store(name_, deadline_, [=, store = store_] { *answer = call(*store); });
+    return *answer;
+  }
+
+  StorePtr store_;
+  std::string name_;
+  Deadline deadline_;
 };
 
 std::string address_for_other_hosts(const RendezvousPoint& point) {
@@ -74,12 +111,11 @@ bool is_other_rank_zero_alive(const ContactInfo& contact, int size) {
 
 /// Writes `contact` to the store. It replaces one that a dead job has left, and throws if it finds
 /// a live one.
-void publish(const ContactInfo& contact, int size, c10d::Store& store,
+void publish(const ContactInfo& contact, int size, const BoundedStore& store,
              const RendezvousPoint& point) {
   std::string stale;
   while (true) {
-    // An absent key matches the empty string. A store answers with the value that the key has.
-    const std::string found = store.compareSet(kContactKey, stale, contact.encode());
+    const std::string found = store.compare_set(kContactKey, stale, contact.encode());
     if (found == contact.encode()) {
       return;
     }
@@ -93,15 +129,15 @@ void publish(const ContactInfo& contact, int size, c10d::Store& store,
 
 /// For rank 0: listens on `address` until all ranks have attached. Returns null if a rank of
 /// another host asks for a public endpoint.
-std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store& store,
+std::unique_ptr<Monitor> admit(int size, const std::string& address, const BoundedStore& store,
                                const RendezvousPoint& point, const Deadline& deadline) {
   ContactInfo contact{random_token(), host_identity()};
   auto monitor = std::make_unique<Monitor>(0, size, contact.token, address);
   contact.endpoint = monitor->endpoint();
   publish(contact, size, store, point);
   for (auto missing = monitor->unattached(); !missing.empty(); missing = monitor->unattached()) {
-    if (store.check({contact.remote_key()})) {
-      store.deleteKey(contact.remote_key());
+    if (store.has(contact.remote_key())) {
+      store.remove(contact.remote_key());
       return nullptr;
     }
     if (deadline.passed()) {
@@ -121,13 +157,13 @@ std::unique_ptr<Monitor> admit(int size, const std::string& address, c10d::Store
 
 std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& point,
                                            const Deadline& deadline) {
-  StorePtr store = point.open(deadline);
+  auto store = std::make_unique<BoundedStore>(point, deadline);
   auto monitor = admit(size, kLoopback, *store, point, deadline);
   if (!monitor) {
     const std::string address = address_for_other_hosts(point);
     monitor = is_loopback(address) ? nullptr : admit(size, address, *store, point, deadline);
   }
-  store->deleteKey(kContactKey);
+  store->remove(kContactKey);
   store.reset();
   if (point.clean_up) {
     point.clean_up();
@@ -142,16 +178,16 @@ std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& poin
 }
 
 ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline) {
-  const StorePtr store = point.open(deadline);
+  const BoundedStore store(point, deadline);
   std::string refused;
   while (!deadline.passed()) {
-    if (store->check({kContactKey})) {
-      ContactInfo contact = ContactInfo::decode(store->get_to_str(kContactKey));
+    if (store.has(kContactKey)) {
+      ContactInfo contact = ContactInfo::decode(store.get(kContactKey));
       if (contact.is_reachable()) {
         return contact;
       }
       if (std::exchange(refused, contact.token) != contact.token) {
-        store->set(contact.remote_key(), "1");
+        store.compare_set(contact.remote_key(), "", "1");
       }
     }
     check_interrupt();
@@ -159,6 +195,17 @@ ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline)
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not come to ", point.name,
                           ". Start every rank with that address, or raise ISOGRAD_TIMEOUT."));
+}
+
+bool is_admitted(std::future<bool> answer, const Deadline& deadline) {
+  const Deadline limit(std::clamp(deadline.remaining(), kProbeLimit, kAttachLimit));
+  while (answer.wait_for(kRetry) != std::future_status::ready) {
+    if (limit.passed()) {
+      return false;
+    }
+    check_interrupt();
+  }
+  return answer.get();
 }
 
 /// Whether rank 0 lets the job start. It leaves instead if it has to listen on another address.
@@ -189,8 +236,7 @@ std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const Rendezvous
     const std::string address =
         is_loopback(contact.endpoint.address) ? kLoopback : address_for_other_hosts(point);
     auto monitor = std::make_unique<Monitor>(rank, size, contact.token, address);
-    auto admitted = monitor->attach(contact.endpoint);
-    if (admitted.wait_for(kAttachLimit) == std::future_status::ready && admitted.get() &&
+    if (is_admitted(monitor->attach(contact.endpoint), deadline) &&
         await_start_barrier(*monitor, size, deadline)) {
       return monitor;
     }
@@ -251,6 +297,9 @@ RendezvousPoint rendezvous_point(const Placement& placement) {
 
 std::unique_ptr<Monitor> rendezvous(int rank, int size, const RendezvousPoint& point,
                                     const Deadline& deadline) {
+  // Rank 0 has two connections from each rank.
+  require_descriptors(kMonitorDescriptors + (rank == 0 ? kStoreDescriptors + (2 * size) : 0),
+                      "the start of the job");
   try {
     return rank == 0 ? meet_as_rank_zero(size, point, deadline)
                      : meet_as_other_rank(rank, size, point, deadline);

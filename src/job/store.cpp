@@ -1,16 +1,19 @@
 #include "job/store.h"
 
+#include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <filesystem>
+#include <future>
 #include <thread>
 
 #include "base/interrupt.h"
 #include "base/network.h"
 #include "base/quiet_pipes.h"
 #include "base/text.h"
+#include "base/threads.h"
 #include "job/store_file.h"
 
 namespace isograd {
@@ -18,6 +21,8 @@ namespace {
 
 constexpr Milliseconds kLongestDial{10000};
 constexpr Milliseconds kLongestPause{100};
+/// A call to a store gets at least this long, even after its deadline.
+constexpr Milliseconds kTimeToAnswer{2000};
 
 }  // namespace
 
@@ -32,6 +37,25 @@ ServedStore serve_store(const std::string& address, std::uint16_t port, Millisec
   options.masterListenFd = listener.socket.release();
   const std::string host = address == "0.0.0.0" ? kLoopback : address;
   return {c10::make_intrusive<c10d::TCPStore>(host, options), listener.port};
+}
+
+void call_store(const std::string& name, const Deadline& deadline, std::function<void()> call) {
+  std::packaged_task<void()> task(std::move(call));
+  std::future<void> result = task.get_future();
+  std::thread thread = start_thread(std::move(task));
+  auto abandon = c10::make_scope_exit([&] { thread.detach(); });
+  const Deadline limit(std::max(deadline.remaining(), kTimeToAnswer));
+  while (result.wait_for(kLongestPause) != std::future_status::ready) {
+    if (limit.passed()) {
+      throw TimeoutError(text("After ", deadline.seconds(), " s, the store at ", name,
+                              " had not answered. Check whether the process that serves it, which "
+                              "is rank 0 or the launcher, is frozen."));
+    }
+    check_interrupt();
+  }
+  abandon.release();
+  thread.join();
+  result.get();
 }
 
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline) {
@@ -52,7 +76,10 @@ StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadli
   options.waitWorkers = false;
   options.timeout = deadline.remaining();
   try {
-    return c10::make_intrusive<c10d::TCPStore>(host, options);
+    const auto store = std::make_shared<StorePtr>();
+    call_store(text(host, " port ", port), deadline,
+               [=] { *store = c10::make_intrusive<c10d::TCPStore>(host, options); });
+    return *store;
   } catch (const c10::Error& error) {
     throw TimeoutError(text("Could not reach the job's store at ", host, " port ", port, ": ",
                             error.what_without_backtrace()));

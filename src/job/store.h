@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "base/deadline.h"
@@ -17,11 +18,19 @@ struct ServedStore {
   std::uint16_t port = 0;
 };
 
+/// The file descriptors that a served store needs, beside one for each client.
+inline constexpr int kStoreDescriptors = 12;
+
 /// Serves a store on the numeric `address` alone. Port 0 picks a free one.
 ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout);
 
 /// Connects to a store at the numeric `host`, and waits for it to come up until `deadline`.
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline);
+
+/// Runs `call`, which uses the store `name`. LibTorch waits for ever if a store's process is
+/// frozen, so `call` runs on a thread that is abandoned at `deadline` or on Ctrl-C. It must
+/// therefore own all that it uses.
+void call_store(const std::string& name, const Deadline& deadline, std::function<void()> call);
 
 /// Opens the store in the file `path`, and refuses a file that holds anything else. The file stays
 /// when the store is destroyed.

@@ -3,6 +3,7 @@
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "job/job.h"
+#include "job/program_threads.h"
 #include "trace/recorder.h"
 #include "trace/span.h"
 
@@ -12,6 +13,7 @@ namespace {
 constexpr Milliseconds kReportAfter{250};
 /// When the late ranks are named, unless half of the time-out comes sooner.
 constexpr Milliseconds kOverdueAfter{60000};
+constexpr Milliseconds kCountThreadsEvery{500};
 
 thread_local bool background = false;
 
@@ -45,8 +47,12 @@ void Wait::watch() {
   if (!job_.monitor_ || !report_at_.passed()) {
     return;
   }
-  if (!background && !std::exchange(reported_, true)) {
-    job_.report_blocked(target_());
+  if (!background && !reported_ && count_threads_at_.passed()) {
+    count_threads_at_ = Deadline(kCountThreadsEvery);
+    reported_ = !program_has_other_threads();
+    if (reported_) {
+      job_.report_blocked(target_());
+    }
   }
   if (overdue_at_.passed() && !std::exchange(is_overdue_, true)) {
     job_.monitor_->report_overdue(target_(), overdue_at_.seconds());

@@ -42,6 +42,7 @@ class Wait {
   Deadline deadline_;
   Deadline report_at_;
   Deadline overdue_at_;
+  Deadline count_threads_at_{Milliseconds::zero()};
   bool reported_ = false;
   bool is_overdue_ = false;
 };

@@ -19,6 +19,7 @@
 #include "base/network.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "base/threads.h"
 #include "base/unix_socket.h"
 #include "job/job.h"
 #include "rpc/frame_receiver.h"
@@ -144,7 +145,7 @@ class ConnectionManager::Impl {
       accept(listening);
     }
     schedule_tick();
-    thread_ = std::thread([this] { context_.run(); });
+    thread_ = start_thread([this] { context_.run(); });
   }
 
   void send(int to, const OutgoingFrame& frame) {

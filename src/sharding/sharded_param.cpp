@@ -39,9 +39,11 @@ void ShardedParam::create(const at::Tensor& parameter, const std::string& name, 
   ShardedParam& param = *anchor->param;
   const c10::Storage storage = sealed_storage(
       parameter.nbytes(), parameter.device(), anchor,
-      text("The parameter ", name,
-           " is sharded, and has been released. It can be used while its listed module is called, "
-           "or under `gathered`."));
+      text(
+          "The parameter ", name,
+          " is sharded, and has been released. It can be used while its listed module is called, "
+          "or under `gathered`. Another listed module cannot take it over, but can copy its values "
+          "there."));
   param.storage_ = WeakStorage(storage);
   parameter.set_data(strided_tensor_on(storage, parameter.options(), param.sizes_, param.strides_));
 }
@@ -64,8 +66,15 @@ void ShardedParam::keep_own_range(const at::Tensor& whole) {
 }
 
 const at::Tensor& ShardedParam::own_to_write() {
-  if (before_write_) {
-    before_write_();
+  if (before_access_) {
+    before_access_(*this, Access::Write);
+  }
+  return own_;
+}
+
+const at::Tensor& ShardedParam::own_to_read() {
+  if (before_access_) {
+    before_access_(*this, Access::Read);
   }
   return own_;
 }
@@ -115,8 +124,16 @@ void ShardedParam::unshard(const at::Tensor& output) {
   }
 }
 
+void ShardedParam::assign(const at::Tensor& whole) {
+  keep_own_range(whole);
+  if (unsharded_.defined()) {
+    copy_values(unsharded_, whole);
+  }
+}
+
 void ShardedParam::reshard(Changes changes) {
-  if (changes == Changes::Expected || version_at_unshard_ != version_.current_version()) {
+  if (changes == Changes::Keep || (changes == Changes::KeepIfAutogradSawAny &&
+                                   version_at_unshard_ != version_.current_version())) {
     record_stream();
     keep_own_range(unsharded_);
   }
@@ -127,12 +144,12 @@ void ShardedParam::reshard(Changes changes) {
 }
 
 at::Tensor local_weights(const at::Tensor& parameter) {
-  const ShardedParam* sharded = ShardedParam::of(parameter);
+  ShardedParam* sharded = ShardedParam::of(parameter);
   if (sharded == nullptr) {
     return parameter;
   }
   sharded->check_view(parameter);
-  return sharded->own();
+  return sharded->own_to_read();
 }
 
 at::Tensor local_weights_to_write(const at::Tensor& parameter) {

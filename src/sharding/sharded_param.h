@@ -11,6 +11,7 @@
 #include "compat/tensor.h"
 #include "device/streams.h"
 #include "gradients/param_layout.h"
+#include "sharding/weight_copies.h"
 
 namespace isograd {
 
@@ -46,8 +47,13 @@ class ShardedParam {
   /// Local. As `own`, for a caller that will write to it. Throws a `UsageError` if the parameter
   /// is unsharded, since `reshard` could overwrite the change.
   const at::Tensor& own_to_write();
-  /// `action` runs before such a write, and may throw.
-  void on_write(std::function<void()> action) { before_write_ = std::move(action); }
+  /// Local. As `own`, with any edit that a `state_dict` still has to deliver.
+  const at::Tensor& own_to_read();
+  enum class Access : std::uint8_t { Read, Write };
+  /// `action` runs first in those two calls, and may throw.
+  void on_access(std::function<void(ShardedParam&, Access)> action) {
+    before_access_ = std::move(action);
+  }
   /// Throws a `UsageError` if `parameter` has become another view of its storage, so that its
   /// elements are no longer the ones that were divided.
   void check_view(const at::Tensor& parameter) const;
@@ -65,9 +71,15 @@ class ShardedParam {
   /// Tells the allocator that the current stream uses the unsharded weights.
   void record_stream() const { isograd::record_stream(unsharded_); }
 
-  /// When the unsharded weights count as changed.
-  enum class Changes : std::uint8_t { IfAutogradSawAny, Expected };
-  /// Local. Copies any changes to this rank's range, and frees the unsharded weights.
+  /// Has the parameter's strides. Undefined unless the parameter is unsharded.
+  [[nodiscard]] const at::Tensor& unsharded() const { return unsharded_; }
+  [[nodiscard]] WeightCopies& copies() { return copies_; }
+  /// Local. Takes the values of `whole`, whether or not the parameter is unsharded.
+  void assign(const at::Tensor& whole);
+
+  /// What becomes of changes to the unsharded weights. Autograd does not see those through `.data`.
+  enum class Changes : std::uint8_t { KeepIfAutogradSawAny, Keep, Discard };
+  /// Local. Copies the changes to this rank's range, and frees the unsharded weights.
   void reshard(Changes changes);
 
  private:
@@ -79,10 +91,10 @@ class ShardedParam {
   VersionCounter version_;
   WeakStorage storage_;
   at::Tensor own_;
-  /// Has the parameter's strides. Undefined unless the parameter is unsharded.
   at::Tensor unsharded_;
   std::uint32_t version_at_unshard_ = 0;
-  std::function<void()> before_write_;
+  WeightCopies copies_;
+  std::function<void(ShardedParam&, Access)> before_access_;
 };
 
 /// This rank's range of the weights if `ParamLayout::weights` is set, and otherwise `parameter`.

@@ -33,17 +33,19 @@ std::vector<UnshardScope::Target> UnshardScope::targets_of(std::span<const at::T
 UnshardScope::UnshardScope(const std::vector<Target>& targets) {
   try {
     for (const auto& [unsharder, unit] : targets) {
-      visits_.emplace_back(unsharder, unsharder->enter(unit));
+      if (unsharder->has_parameters(unit)) {
+        visits_.emplace_back(unsharder, unsharder->enter(unit));
+      }
     }
   } catch (...) {
-    end({}, ShardedParam::Changes::IfAutogradSawAny);
+    leave({}, ShardedParam::Changes::Discard);
     throw;
   }
 }
 
 UnshardScope::~UnshardScope() {
   try {
-    end({}, ShardedParam::Changes::IfAutogradSawAny);
+    end({});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
   }
 }
@@ -52,7 +54,32 @@ at::Tensor UnshardScope::copy_if_sharded(const at::Tensor& output) {
   return ShardedParam::of(output) != nullptr ? output.clone() : output;
 }
 
-void UnshardScope::end(std::span<const at::Tensor> outputs, ShardedParam::Changes changes) {
+at::Tensor UnshardScope::lend_if_sharded(const at::Tensor& entry) {
+  const ShardedParam::Anchor* anchor = ShardedParam::anchor_of(entry);
+  const at::Tensor whole = anchor != nullptr ? anchor->param->unsharded() : at::Tensor();
+  const bool is_whole = whole.defined() && entry.sizes() == whole.sizes() &&
+                        entry.strides() == whole.strides() && entry.dtype() == whole.dtype() &&
+                        entry.numel() > 0;
+  return is_whole ? anchor->unsharder->lend(*anchor->param) : copy_if_sharded(entry);
+}
+
+void UnshardScope::end(std::span<const at::Tensor> outputs) {
+  leave(outputs, ShardedParam::Changes::Keep);
+}
+
+void UnshardScope::end_edit() {
+  try {
+    for (auto& [unsharder, visit] : visits_) {
+      unsharder->agree_on_edits(visit);
+    }
+  } catch (...) {
+    leave({}, ShardedParam::Changes::Discard);
+    throw;
+  }
+  end({});
+}
+
+void UnshardScope::leave(std::span<const at::Tensor> outputs, ShardedParam::Changes changes) {
   for (const auto& [unsharder, visit] : std::exchange(visits_, {})) {
     unsharder->leave(visit, outputs, changes);
   }

@@ -11,7 +11,8 @@
 
 namespace isograd {
 
-/// Keeps some units unsharded while it lives. It wraps each call of a unit, and is `gathered`.
+/// Keeps some units unsharded while it lives. It wraps each call of a unit, and each `gathered`
+/// block.
 class UnshardScope {
  public:
   using Target = std::pair<std::shared_ptr<Unsharder>, std::size_t>;
@@ -27,10 +28,18 @@ class UnshardScope {
 
   /// `output`, or a copy if it is a view of sharded weights, which are about to be freed.
   static at::Tensor copy_if_sharded(const at::Tensor& output);
-  /// As `Unsharder::leave`.
-  void end(std::span<const at::Tensor> outputs, ShardedParam::Changes changes);
+  /// The same for an entry of a `state_dict`. An edit to a copy of a whole parameter is kept.
+  static at::Tensor lend_if_sharded(const at::Tensor& entry);
+
+  /// Local. Ends a call, as `Unsharder::leave`.
+  void end(std::span<const at::Tensor> outputs);
+  /// Collective. Ends a block that may have edited the weights. If the ranks' edits differ, it
+  /// keeps none and throws a `UsageError`.
+  void end_edit();
 
  private:
+  void leave(std::span<const at::Tensor> outputs, ShardedParam::Changes changes);
+
   std::vector<std::pair<std::shared_ptr<Unsharder>, Unsharder::Visit>> visits_;
 };
 

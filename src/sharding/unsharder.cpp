@@ -1,13 +1,16 @@
 #include "sharding/unsharder.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/hash.h>
 #include <isograd/error.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "compat/autograd.h"
+#include "compat/transforms.h"
 #include "device/streams.h"
 #include "device/transients.h"
 #include "job/job.h"
@@ -17,6 +20,12 @@ namespace {
 
 constexpr const char* kExchange = "the call of a module with sharded parameters";
 constexpr const char* kGathering = "the gathering of sharded parameters";
+
+/// Reading a checksum waits for an accelerator, so there only calls 1, 2, 4 and so on up to this,
+/// and then its multiples, look for edits.
+constexpr std::uint64_t kCallsPerDeviceCheck = 64;
+
+using Changes = ShardedParam::Changes;
 
 }  // namespace
 
@@ -30,11 +39,14 @@ std::shared_ptr<Unsharder> Unsharder::create(const std::vector<UnitParameters>& 
     for (const at::Tensor& parameter : module.parameters) {
       ShardedParam::Anchor& anchor = *ShardedParam::anchor_of(parameter);
       anchor.param->own_to_write();
-      anchor.param->on_write([weak = std::weak_ptr(unsharder), index] {
+      anchor.param->on_access([weak = std::weak_ptr(unsharder), index](auto& param, auto access) {
         if (const auto self = weak.lock()) {
-          self->prepare_write(index);
+          self->prepare_access(index, param, access);
         }
       });
+      if (anchor.unsharder) {
+        std::erase(anchor.unsharder->units_[anchor.unit].params, anchor.param);
+      }
       anchor.unsharder = unsharder;
       anchor.unit = index;
       unit.params.push_back(anchor.param);
@@ -48,21 +60,55 @@ Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<R
       reducer_(reducer),
       step_(reducer->step()),
       prefetches_(reducer->overlaps()),
+      compares_edits_(reducer->checks_drift()),
       rethrow_(reducer->rethrow()) {}
 
 Unsharder::Visit Unsharder::enter(std::size_t unit) {
   const std::scoped_lock lock(mutex_);
+  const TransformsOff plain;
+  Unit& entered = units_[unit];
   // Activation checkpointing calls units again during backward, on the ranks whose graphs have
   // them.
   const bool in_backward = current_task() != kNoTask;
-  const Visit visit{unit, in_backward ? visits_ : ++visits_, next_node_number()};
+  const bool is_on_all_ranks = !in_backward && entered.open_visits == 0;
+  Visit visit{unit, is_on_all_ranks ? ++visits_ : visits_, next_node_number()};
   unshard(in_backward ? Reason::Backward : Reason::Forward, visit);
+  ++entered.open_visits;
+  if (is_on_all_ranks && compares_edits_) {
+    // A rank that has joined makes no edit and adds zero, so the others add only what they change.
+    visit.baseline = any_has_joined_ ? checksum_of(entered) : 0;
+    visit.earlier_aborts = aborts_;
+  }
   return visit;
 }
 
-void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs,
-                      ShardedParam::Changes changes) {
+void Unsharder::agree_on_edits(Visit& visit) {
   const std::scoped_lock lock(mutex_);
+  const TransformsOff plain;
+  const Unit& unit = units_[visit.unit];
+  collect_copy_edits(unit);
+  apply_copy_edits();
+  for (const auto& param : unit.params) {
+    param->copies().expire();
+  }
+  if (const auto baseline = std::exchange(visit.baseline, std::nullopt)) {
+    edits_ += checksum_of(unit) - *baseline;
+    checked_units_.insert(visit.unit);
+    try {
+      negotiate({.reason = Reason::EndOfEdit, .unit = static_cast<std::int64_t>(visit.unit)}, {});
+    } catch (const StepAbortedError&) {
+      step_->abort_all();
+      throw;
+    }
+  }
+}
+
+void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs, Changes changes) {
+  const std::scoped_lock lock(mutex_);
+  const TransformsOff plain;
+  Unit& unit = units_[visit.unit];
+  --unit.open_visits;
+  unit.changes = changes;
   const auto watch = [&](const at::Tensor& tensor) {
     if (const auto node = node_number_of(tensor); node && *node >= visit.first_node) {
       before_node(tensor, [self = shared_from_this(), visit, number = *node] {
@@ -71,16 +117,28 @@ void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs,
     }
   };
   for (const at::Tensor& output : outputs) {
-    if (output.defined()) {
-      watch(output);
+    for (const at::Tensor& layer :
+         output.defined() ? layers_of(output) : std::vector<at::Tensor>()) {
+      watch(layer);
       // A later in-place change takes a view's own node out of the graph.
-      if (output.is_view()) {
-        watch(at::Tensor(output._base()));
+      if (layer.is_view()) {
+        watch(at::Tensor(layer._base()));
       }
     }
   }
-  units_[visit.unit].edited |= changes == ShardedParam::Changes::Expected;
+  const bool is_due =
+      !unit.stream || std::has_single_bit(unit.calls) || unit.calls % kCallsPerDeviceCheck == 0;
+  if (visit.baseline && visit.earlier_aborts == aborts_ && changes == Changes::Keep && is_due) {
+    edits_ += checksum_of(unit) - *visit.baseline;
+    checked_units_.insert(visit.unit);
+  }
   reshard(visit.unit);
+}
+
+at::Tensor Unsharder::lend(ShardedParam& param) {
+  const std::scoped_lock lock(mutex_);
+  const TransformsOff plain;
+  return param.copies().lend(param.unsharded());
 }
 
 void Unsharder::unshard(Reason reason, const Visit& visit) {
@@ -94,13 +152,18 @@ void Unsharder::unshard(Reason reason, const Visit& visit) {
         install(unit, outputs);
       }
     }
-    // Before the exchange, after which the other ranks count on this one's part in the all-gather.
-    const std::vector<at::Tensor> outputs = allocate_outputs(unit);
-    negotiate({.reason = reason,
-               .unit = static_cast<std::int64_t>(visit.unit),
-               .visit = visit.number,
-               .lacks_weights = unit.is_unsharded ? 0 : 1},
-              outputs);
+    const std::uint64_t copy_edits = reason == Reason::Forward ? collect_copy_edits(unit) : 0;
+    if (unit.open_visits > 0) {
+      apply_copy_edits();
+    } else {
+      // Allocated before the exchange, after which the others count on this rank's part.
+      negotiate({.reason = reason,
+                 .unit = static_cast<std::int64_t>(visit.unit),
+                 .visit = visit.number,
+                 .lacks_weights = unit.is_unsharded ? 0 : 1,
+                 .copy_edits = copy_edits},
+                allocate_outputs(unit));
+    }
   } catch (...) {
     reshard(visit.unit);
     // In backward this hook may run before any of the reducer's, which would then notice nothing.
@@ -123,9 +186,8 @@ void Unsharder::reshard(std::size_t unit) {
     return;
   }
   const c10::NoGradGuard no_grad;
-  using Changes = ShardedParam::Changes;
-  const Changes changes =
-      std::exchange(used.edited, false) ? Changes::Expected : Changes::IfAutogradSawAny;
+  const TransformsOff plain;
+  const Changes changes = std::exchange(used.changes, Changes::KeepIfAutogradSawAny);
   if (prefetch_ && prefetch_->unit == unit) {
     end_prefetch();  // The prefetch reads the ranges, which may change here.
   }
@@ -143,6 +205,7 @@ void Unsharder::end_backward_uses(c10::function_ref<bool(const BackwardUse&)> en
 
 void Unsharder::on_backward_reaches(const Visit& visit, std::uint64_t node) {
   const std::scoped_lock lock(mutex_);
+  const TransformsOff plain;
   const int task = current_task();
   if (std::ranges::any_of(backward_uses_, [&](const BackwardUse& other) {
         return other.task == task && other.visit.unit == visit.unit &&
@@ -170,6 +233,17 @@ void Unsharder::on_backward_reaches(const Visit& visit, std::uint64_t node) {
   backward_uses_.push_back({visit, task, creates_graph});
 }
 
+void Unsharder::abort_forward() {
+  if (const std::shared_ptr<Reducer> reducer = reducer_.lock()) {
+    reducer->abort_forward();
+  }
+}
+
+bool Unsharder::is_in_forward() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(units_, [](const Unit& unit) { return unit.open_visits > 0; });
+}
+
 void Unsharder::end_pass() {
   const std::scoped_lock lock(mutex_);
   end_backward_uses([](const BackwardUse&) { return true; });
@@ -179,77 +253,183 @@ void Unsharder::end_pass() {
 
 void Unsharder::abort_pass() {
   const std::scoped_lock lock(mutex_);
+  ++aborts_;
   last_.reset();
   visits_ = 0;  // The ranks may have got to different units of a forward pass.
   end_backward_uses([](const BackwardUse&) { return true; });
+  edits_ = 0;
+  checked_units_.clear();
+  apply_copy_edits();
   if (std::exchange(heard_abort_, false)) {
     return;
+  }
+  if (const std::shared_ptr<Reducer> reducer = reducer_.lock()) {
+    reducer->announce_round();
   }
   comm_->start(kExchange, [](const CallScope& scope) {
     all_gather_value(scope, UnshardRequest{.reason = Reason::Aborted});
   });
 }
 
-void Unsharder::negotiate(UnshardRequest own, const std::vector<at::Tensor>& outputs) {
-  const std::shared_ptr<Reducer> reducer =
-      own.reason == Reason::Forward ? nullptr : reducer_.lock();
-  const auto progress =
-      own.reason == Reason::EndOfPass ? Reducer::Progress::EndOfPass : Reducer::Progress::MidPass;
-  while (true) {
-    own.ready_buckets = reducer ? reducer->ready_buckets(progress) : 0;
-    Requests requests;
-    comm_->run(kExchange, [&](const CallScope& scope) { requests = all_gather_value(scope, own); });
-    const UnshardRequest& chosen = choose(requests);
-    if (chosen.reason == Reason::Aborted) {
-      heard_abort_ = true;
-      throw StepAbortedError(describe_abort({comm_->info().members[&chosen - requests.data()]}));
+Shadowed Unsharder::shadow() {
+  const std::scoped_lock lock(mutex_);
+  const c10::NoGradGuard no_grad;
+  try {
+    const UnshardRequest met = exchange({.reason = Reason::Joined}, {});
+    if (met.reason == Reason::Forward) {
+      visits_ = met.visit;
+    } else if (met.reason == Reason::EndOfPass) {
+      end_prefetch();
     }
-    if (const auto ready =
-            std::ranges::min(requests, {}, &UnshardRequest::ready_buckets).ready_buckets) {
-      reducer->send_buckets(ready);
-    }
-    if (std::ranges::any_of(requests, [&](const UnshardRequest& other) {
-          return other.same_as(chosen) && other.lacks_weights != 0;
-        })) {
-      all_gather(units_[chosen.unit], own.same_as(chosen) ? outputs : std::vector<at::Tensor>());
-    }
-    prefetch_next(requests);
-    if (own.same_as(chosen)) {
-      return;
+    return met.reason == Reason::Joined ? Shadowed::Nothing
+           : met.commits != 0           ? Shadowed::Step
+                                        : Shadowed::Exchange;
+  } catch (const StepAbortedError&) {
+    step_->abort_all();
+    return Shadowed::Exchange;
+  }
+}
+
+void Unsharder::negotiate(const UnshardRequest& own, const std::vector<at::Tensor>& outputs) {
+  while (!exchange(own, outputs).same_as(own)) {
+  }
+}
+
+Unsharder::UnshardRequest Unsharder::exchange(UnshardRequest own,
+                                              const std::vector<at::Tensor>& outputs) {
+  const std::shared_ptr<Reducer> reducer = reducer_.lock();
+  own.edits = edits_;
+  if (own.reason == Reason::Joined) {
+    own.ready_buckets = SIZE_MAX;
+  } else if (reducer) {
+    reducer->announce_round();
+    if (own.reason == Reason::Backward) {
+      own.ready_buckets = reducer->ready_buckets(Reducer::Progress::MidPass);
+    } else if (own.reason == Reason::EndOfPass) {
+      own.ready_buckets = reducer->ready_buckets(Reducer::Progress::EndOfPass);
+      own.commits = reducer->has_begun_sync() ? 1 : 0;
     }
   }
+  Requests requests;
+  comm_->run(kExchange, [&](const CallScope& scope) { requests = all_gather_value(scope, own); });
+  const UnshardRequest& chosen = choose(requests);
+  if (chosen.reason == Reason::Aborted) {
+    heard_abort_ = true;
+    throw StepAbortedError(describe_abort({comm_->info().members[&chosen - requests.data()]}));
+  }
+  any_has_joined_ = std::ranges::count(requests, Reason::Joined, &UnshardRequest::reason) > 0;
+  compare_edits(requests, chosen);
+  if (own.reason == Reason::Joined && chosen.reason == Reason::Forward) {
+    collect_copy_edits(units_[chosen.unit]);
+  }
+  apply_copy_edits();
+  if (const auto ready =
+          std::ranges::min(requests, {}, &UnshardRequest::ready_buckets).ready_buckets;
+      ready > 0 && chosen.reason != Reason::Joined) {
+    reducer->send_buckets(ready);
+  }
+  if (std::ranges::any_of(requests, [&](const UnshardRequest& other) {
+        return other.same_as(chosen) && other.lacks_weights != 0;
+      })) {
+    all_gather(units_[chosen.unit], own.same_as(chosen) ? outputs : std::vector<at::Tensor>());
+  }
+  if (chosen.reason == Reason::Forward) {
+    ++units_[chosen.unit].calls;
+  }
+  prefetch_next(requests, chosen);
+  return chosen;
 }
 
 const Unsharder::UnshardRequest& Unsharder::choose(const Requests& requests) const {
   const UnshardRequest& first =
       *std::ranges::max_element(requests, {}, [](const UnshardRequest& request) {
         return std::tuple(request.reason == Reason::Aborted, request.reason == Reason::Backward,
-                          request.reason == Reason::Backward ? request.visit : 0);
+                          request.reason == Reason::Backward ? request.visit : 0,
+                          request.reason != Reason::Joined);
       });
   const auto odd = std::ranges::find_if(
-      requests, [&](const UnshardRequest& other) { return !other.same_as(first); });
+      requests, [&](const UnshardRequest& other) { return other.disagrees_with(first); });
   if (odd != requests.end() && first.reason != Reason::Aborted &&
       first.reason != Reason::Backward) {
     const GroupInfo& info = comm_->info();
     const auto describe = [&](const UnshardRequest& request) {
-      return request.reason == Reason::EndOfPass ? "has ended its backward pass"
-                                                 : text("calls ", units_[request.unit].name);
+      return text("rank ", info.members[&request - requests.data()],
+                  request.reason == Reason::EndOfPass   ? " has ended its backward pass"
+                  : request.reason == Reason::EndOfEdit ? " has ended its use of "
+                                                        : " calls ",
+                  request.unit < 0 ? "" : units_[request.unit].name);
     };
     info.job->fail(
         Fault::Mismatch,
-        text("The order of the modules with sharded parameters differs between ranks: rank ",
-             info.members[0], " ", describe(first), ", rank ", info.members[odd - requests.begin()],
-             " ", describe(*odd),
+        text("The order of the modules with sharded parameters differs between ranks: ",
+             describe(first), ", ", describe(*odd),
              ". Call the listed modules in the same order on every rank, and keep routing that "
              "depends on the rank inside one of them."));
   }
   return first;
 }
 
-void Unsharder::prefetch_next(const Requests& requests) {
-  const UnshardRequest& now = requests.front();
-  const bool agreed = now.reason != Reason::EndOfPass &&
-                      std::ranges::all_of(requests, [&](const auto& r) { return r.same_as(now); });
+void Unsharder::compare_edits(const Requests& requests, const UnshardRequest& chosen) {
+  std::set<std::size_t> suspects = std::exchange(checked_units_, {});
+  edits_ = 0;
+  const auto odd = std::ranges::find_if(requests, [&](const UnshardRequest& other) {
+    return other.edits != chosen.edits ||
+           (other.same_as(chosen) && other.copy_edits != chosen.copy_edits);
+  });
+  if (odd == requests.end() || !compares_edits_) {
+    return;
+  }
+  if (odd->edits == chosen.edits) {
+    suspects = {static_cast<std::size_t>(chosen.unit)};
+    for (const auto& [param, values] : std::exchange(copy_edits_, {})) {
+      param->copies().expire();
+    }
+  }
+  apply_copy_edits();
+  const std::vector<int>& members = comm_->info().members;
+  const std::array ranks{members[&chosen - requests.data()], members[odd - requests.begin()]};
+  throw UsageError(text(
+      "Sharded weights", suspects.size() == 1 ? " of " + units_[*suspects.begin()].name : "",
+      " were edited differently on ", rank_list(ranks),
+      any_has_joined_ ? ", or while a rank had run out of batches" : "",
+      ", but a rank keeps only its own share of an edit. Make the same edit on every rank. Do not "
+      "shard a module whose edits depend on its batch, such as an Embedding with max_norm."));
+}
+
+void Unsharder::collect_copy_edit(ShardedParam& param) {
+  if (at::Tensor values = param.copies().take_edit(param.unsharded()); values.defined()) {
+    copy_edits_.emplace_back(&param, std::move(values));
+  }
+}
+
+std::uint64_t Unsharder::collect_copy_edits(const Unit& unit) {
+  std::uint64_t change = 0;
+  for (const auto& param : unit.params) {
+    collect_copy_edit(*param);
+    change += param->copies().take_change();
+  }
+  return change;
+}
+
+void Unsharder::apply_copy_edits() {
+  for (const auto& [param, values] : std::exchange(copy_edits_, {})) {
+    end_prefetch();  // It reads the ranges, and has their old values.
+    param->assign(values);
+  }
+}
+
+std::uint64_t Unsharder::checksum_of(const Unit& unit) {
+  std::uint64_t sum = 0;
+  for (const auto& param : unit.params) {
+    sum = c10::hash_combine(sum, checksum_in_place(param->unsharded()));
+  }
+  return sum;
+}
+
+void Unsharder::prefetch_next(const Requests& requests, const UnshardRequest& now) {
+  const bool agreed =
+      (now.reason == Reason::Forward || now.reason == Reason::Backward) &&
+      std::ranges::none_of(requests, [&](const auto& other) { return other.disagrees_with(now); });
   if (last_) {
     units_[last_->unit].next.at(static_cast<std::size_t>(last_->reason)) =
         agreed && now.unit != last_->unit ? std::optional<std::size_t>(now.unit) : std::nullopt;
@@ -322,8 +502,14 @@ std::vector<at::Tensor> Unsharder::end_prefetch() {
   return std::move(prefetch->outputs);
 }
 
-void Unsharder::prepare_write(std::size_t unit) {
+void Unsharder::prepare_access(std::size_t unit, ShardedParam& param, ShardedParam::Access access) {
   const std::scoped_lock lock(mutex_);
+  collect_copy_edit(param);
+  apply_copy_edits();
+  if (access == ShardedParam::Access::Read) {
+    return;
+  }
+  param.copies().expire();
   end_prefetch();
   end_backward_uses([](const BackwardUse& each) { return each.creates_graph; });
   if (units_[unit].users > 0) {

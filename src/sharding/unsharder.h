@@ -11,7 +11,10 @@
 // Before each all-gather the ranks exchange what they need. In forward that must be the same unit.
 // In backward their graphs may differ, so a rank sends its ranges for the others' requests until
 // its own is met. Full gradient buckets are sent at these exchanges, which gives one order of
-// launches.
+// launches. A rank that has run out of batches requests nothing, and only sends.
+//
+// A rank keeps only its own range of gathered weights, so an edit in place takes effect only if all
+// ranks make the same one. The exchanges therefore compare checksums too.
 
 #include <ATen/core/Tensor.h>
 
@@ -20,6 +23,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -47,6 +51,10 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     std::int64_t number = 0;
     /// Autograd's nodes from this number on were made during or after it.
     std::uint64_t first_node = 0;
+    /// Set if the ranks compare their edits: what to subtract from the weights' checksum.
+    std::optional<std::uint64_t> baseline;
+    /// The ranks do not compare a visit that an abort has cut short.
+    std::uint64_t earlier_aborts = 0;
   };
 
   /// Collective. The parameters keep the result alive. It prefetches if `reducer` overlaps.
@@ -57,29 +65,53 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
 
   [[nodiscard]] const Communicator& comm() const { return *comm_; }
   [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
+  /// False once a newer wrapper has taken all of the unit's parameters.
+  [[nodiscard]] bool has_parameters(std::size_t unit) const { return !units_[unit].params.empty(); }
 
-  /// Collective. Makes the unit's weights usable on the current stream, until `leave`.
+  /// Makes the unit's weights usable on the current stream, until `leave`. Collective, except
+  /// inside another visit to the same unit.
   Visit enter(std::size_t unit);
+  /// Comes before the `leave` of a visit whose purpose is to edit, and is collective if its `enter`
+  /// was. Throws a `UsageError` on all ranks if their weights differ. After any other visit, the
+  /// next exchange throws that error.
+  void agree_on_edits(Visit& visit);
   /// Local. A backward pass that reaches one of `outputs` unshards the weights again.
   void leave(const Visit& visit, std::span<const at::Tensor> outputs,
              ShardedParam::Changes changes);
 
+  /// Local, during a visit. As `WeightCopies::lend`.
+  at::Tensor lend(ShardedParam& param);
+  /// As `Reducer::abort_forward`.
+  void abort_forward();
+
   void end_pass() override;
   void abort_pass() override;
+  Shadowed shadow() override;
+  bool is_in_forward() override;
 
  private:
   /// Why a rank has come to an exchange.
-  enum class Reason : std::int64_t { Forward, Backward, EndOfPass, Aborted };
+  enum class Reason : std::int64_t { Forward, Backward, EndOfPass, EndOfEdit, Aborted, Joined };
   struct UnshardRequest {
     Reason reason = Reason::EndOfPass;
     std::int64_t unit = -1;
     /// Requests in backward are met from the latest visit down.
     std::int64_t visit = 0;
+    /// The all-gather is left out if no rank that requests the unit lacks its weights.
     std::int64_t lacks_weights = 0;
     std::size_t ready_buckets = 0;
+    /// Whether a commit follows the end of this pass.
+    std::int64_t commits = 0;
+    /// The sum of the checksums of the units that this rank has left since the last exchange.
+    std::uint64_t edits = 0;
+    /// How edits through a `state_dict` have changed the checksum of the unit that it calls.
+    std::uint64_t copy_edits = 0;
 
     [[nodiscard]] bool same_as(const UnshardRequest& other) const {
       return reason == other.reason && unit == other.unit;
+    }
+    [[nodiscard]] bool disagrees_with(const UnshardRequest& other) const {
+      return reason != Reason::Joined && !same_as(other);
     }
   };
   using Requests = std::vector<UnshardRequest>;
@@ -89,8 +121,12 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     std::vector<std::shared_ptr<ShardedParam>> params;
     /// How many calls of `unshard` have had no `reshard` yet.
     int users = 0;
+    /// How many of those are visits, as opposed to uses in backward.
+    int open_visits = 0;
+    /// How often the ranks have met to call it.
+    std::uint64_t calls = 0;
     bool is_unsharded = false;
-    bool edited = false;
+    ShardedParam::Changes changes = ShardedParam::Changes::KeepIfAutogradSawAny;
     /// Where the weights were gathered, on an accelerator.
     std::optional<c10::Stream> stream;
     /// For prefetching: the unit that all ranks needed after this one, in forward and in backward.
@@ -114,10 +150,19 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void on_backward_reaches(const Visit& visit, std::uint64_t node);
   void end_backward_uses(c10::function_ref<bool(const BackwardUse&)> ends);
 
-  /// Takes part in exchanges, and in the all-gathers that they choose, until `own` is met.
-  void negotiate(UnshardRequest own, const std::vector<at::Tensor>& outputs);
+  /// Takes part in exchanges until `own` is met.
+  void negotiate(const UnshardRequest& own, const std::vector<at::Tensor>& outputs);
+  /// One exchange, and the all-gather that it chooses. Returns the request that it has met.
+  UnshardRequest exchange(UnshardRequest own, const std::vector<at::Tensor>& outputs);
   [[nodiscard]] const UnshardRequest& choose(const Requests& requests) const;
-  void prefetch_next(const Requests& requests);
+  void compare_edits(const Requests& requests, const UnshardRequest& chosen);
+  /// Searches the parameter's copies. `apply_copy_edits` then writes what it has found.
+  void collect_copy_edit(ShardedParam& param);
+  /// The same for all of a unit. Returns its `copy_edits`.
+  std::uint64_t collect_copy_edits(const Unit& unit);
+  void apply_copy_edits();
+  static std::uint64_t checksum_of(const Unit& unit);
+  void prefetch_next(const Requests& requests, const UnshardRequest& now);
 
   /// Memory for the unit's all-gather, or none if it is unsharded already.
   static std::vector<at::Tensor> allocate_outputs(const Unit& unit);
@@ -127,17 +172,19 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   static void install(Unit& unit, const std::vector<at::Tensor>& outputs);
   /// Waits for the prefetch, if there is one, and returns its outputs.
   std::vector<at::Tensor> end_prefetch();
-  void prepare_write(std::size_t unit);
+  void prepare_access(std::size_t unit, ShardedParam& param, ShardedParam::Access access);
 
   const std::shared_ptr<Communicator> comm_;
   const std::weak_ptr<Reducer> reducer_;
   const std::shared_ptr<Step> step_;
   const bool prefetches_;
+  const bool compares_edits_;
   const Rethrow rethrow_;
   std::vector<Unit> units_;
 
   std::recursive_mutex mutex_;
   std::int64_t visits_ = 0;
+  std::uint64_t aborts_ = 0;
   std::vector<BackwardUse> backward_uses_;
   /// The last of autograd's tasks whose end has been set to end its uses.
   int watched_task_ = -1;
@@ -146,6 +193,12 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   std::optional<Prefetch> prefetch_;
   /// Whether another rank's abort has ended this pass's exchanges.
   bool heard_abort_ = false;
+  /// Whether a rank at the last exchange had run out of batches.
+  bool any_has_joined_ = false;
+  /// The `edits` of the next request, and the units that they come from.
+  std::uint64_t edits_ = 0;
+  std::set<std::size_t> checked_units_;
+  std::vector<std::pair<ShardedParam*, at::Tensor>> copy_edits_;
 };
 
 }  // namespace isograd

@@ -158,6 +158,23 @@ TEST_P(Faults, AChainOfWaitsBehindASlowRankIsNoMismatch) {
   });
 }
 
+TEST_P(Faults, ACallThatAnotherThreadMakesLateIsNoMismatch) {
+  run_ranks(GetParam().ranks(2), [](const Group& world) {
+    const Group side = world.split(0);
+    side.barrier();
+    if (world.rank() == 0) {
+      side.barrier();
+      world.barrier();
+      return;
+    }
+    const std::jthread late([&] {
+      std::this_thread::sleep_for(1s);
+      side.barrier();
+    });
+    world.barrier();
+  });
+}
+
 TEST_P(Faults, DifferentSettingsAreAMismatch) {
   const ScratchFolder folder;
   fork_ranks(GetParam().ranks(2), [&](int rank) {

@@ -34,5 +34,23 @@ TEST(Heap, FreesItsReservationIfTheMappingFails) {
   });
 }
 
+TEST(Heap, JoinsFreedRangesAndHandsThemOutZeroed) {
+  constexpr std::size_t kBlock = std::size_t{1} << 20;
+  Heap heap;
+  std::vector<Mapping> blocks;
+  for (int index = 0; index < 4; ++index) {
+    *blocks.emplace_back(heap.allocate(kBlock)).data() = std::byte{1};
+  }
+  heap.free(std::move(blocks[0]));
+  heap.free(std::move(blocks[2]));
+  EXPECT_EQ(heap.allocate(2 * kBlock).extent().offset, 4 * kBlock);
+  heap.free(std::move(blocks[1]));
+
+  const Mapping joined = heap.allocate(3 * kBlock);
+  EXPECT_EQ(joined.extent().offset, 0U);
+  EXPECT_EQ(joined.data()[kBlock], std::byte{0});
+  EXPECT_EQ(*blocks[3].data(), std::byte{1});
+}
+
 }  // namespace
 }  // namespace isograd::testing

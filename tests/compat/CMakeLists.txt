@@ -15,5 +15,6 @@ isograd_test(compat
   storage_test.cpp
   tensor_bytes_test.cpp
   tensor_test.cpp
-  thread_state_test.cpp)
+  thread_state_test.cpp
+  transforms_test.cpp)
 target_link_libraries(test_compat PRIVATE isograd_gloo_headers)

@@ -64,5 +64,14 @@ TEST(GradientHooks, CanBeRefreshedAfterAUserHasAddedAHook) {
   EXPECT_EQ(log.weight.grad().abs().sum().item<double>(), 0);
 }
 
+TEST(GradientHooks, FollowAResizeThroughData) {
+  CallLog log;
+  GradientHooks hooks({log.weight}, log);
+  log.weight.set_data(at::ones({5}));
+  hooks.follow_shapes();
+  expect_one_accumulation(log);
+  EXPECT_EQ(log.weight.grad().numel(), 5);
+}
+
 }  // namespace
 }  // namespace isograd::testing

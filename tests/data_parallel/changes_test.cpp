@@ -45,6 +45,22 @@ TEST_P(InEveryMode, ParametersMayBeUnfrozenAndFrozenAgain) {
   });
 }
 
+TEST_P(InEveryMode, AParameterMayGrowAndShrinkThroughItsData) {
+  run(3, [](const Group& world) {
+    const auto net = std::make_shared<torch::nn::Module>();
+    const at::Tensor table = net->register_parameter("table", at::ones({100}));
+    const at::Tensor bias = net->register_parameter("bias", at::ones({8}));
+    DataParallel parallel(net, world, GetParam().options);
+    for (const std::int64_t size : {100, 100, 50'000, 50'000, 3, 3, 4000}) {
+      net->zero_grad();
+      table.set_data(at::ones({size}));
+      parallel.track((table.sum() + bias.sum()) * world.rank()).backward();
+      EXPECT_TRUE(table.grad().equal(at::ones({size})));
+      EXPECT_TRUE(bias.grad().equal(at::ones({8})));
+    }
+  });
+}
+
 TEST_P(InEveryMode, AFrozenModelCanBeWrappedAndSendsNothing) {
   run(2, [](const Group& world) {
     const auto net = std::make_shared<Net>(std::vector<std::string>{"a"});

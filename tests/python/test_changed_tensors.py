@@ -65,6 +65,40 @@ def test_a_resize_after_sharding_is_refused_until_there_is_a_new_optimizer(level
     run_ranks(3, work)
 
 
+@every_level
+def test_a_model_with_a_new_head_can_be_wrapped_again(level):
+    def work(rank):
+        twins = ShardedTwins(level)
+        twins.train(1)
+        for module in (twins.module, twins.reference):
+            torch.manual_seed(1)
+            module["c"] = nn.Linear(WIDTH, 3)
+        twins.optimizer = isograd.ShardedOptimizer(
+            twins.module.parameters(), torch.optim.SGD, lr=0.1
+        )
+        twins.plain = torch.optim.SGD(twins.reference.parameters(), lr=0.1)
+        twins.model = wrap(twins.module, twins.optimizer, level)
+        twins.train(2)
+
+    run_ranks(2, work)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_swap_of_memory_is_followed_and_a_late_alias_is_refused(level):
+    def work(rank):
+        twins = ShardedTwins(level)
+        twins.train(1)
+        for module in (twins.module, twins.reference):
+            a, b = module["a"].weight, module["b"].weight
+            a.data, b.data = b.data, a.data
+        twins.train(1)
+        twins.module["a"].weight.data = twins.module["b"].weight.data
+        with pytest.raises(isograd.UsageError, match="share memory"):
+            twins.train(1)
+
+    run_ranks(2, work)
+
+
 def test_a_resize_during_backward_overruns_nothing():
     def work(rank):
         module = Stack()

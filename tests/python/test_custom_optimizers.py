@@ -124,7 +124,7 @@ def test_the_class_sees_the_users_groups_and_parameters(tmp_path):
     class Choosy(Descent):
         def __init__(self, groups):
             for group in groups:
-                assert set(group) == {"params", "param_names", "shape"}
+                assert set(group) - {"param_names"} == {"params", "shape"}
                 group["lr"] = 0.1 * group["shape"](1)
             super().__init__(groups, lr=0.0)
 

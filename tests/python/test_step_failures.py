@@ -51,6 +51,22 @@ def test_an_exception_in_forward_aborts_the_step(level):
     run_ranks(3, work)
 
 
+@every_level
+def test_an_exception_in_forward_clears_other_wrappers_too_and_says_so(level, capfd):
+    def work(rank):
+        twins, other = ShardedTwins(level), ShardedTwins(2)
+        twins.backward()
+        other.backward()
+        with twins.module["b"].register_forward_hook(fail_on(1)), raises_on(1, MemoryError):
+            loss_of(twins.model, rank).backward()
+        assert all(parameter.grad is None for parameter in other.module.parameters())
+        other.train(1)
+        twins.train(1)
+
+    run_ranks(2, work)
+    assert "start again from the step's first micro-batch" in capfd.readouterr().err
+
+
 def test_an_exception_aborts_once_through_nested_wrappers_and_not_in_evaluation():
     def work(rank):
         twins = ShardedTwins(1)

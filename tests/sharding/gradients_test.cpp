@@ -269,6 +269,28 @@ TEST(ShardedGradients, TwoModelsMayBeReachedInEitherOrder) {
   });
 }
 
+TEST_P(AtEveryLevel, AResizeIsRefusedBeforeAnyMemoryIsTouched) {
+  for (const std::int64_t size : {3, 50'000}) {
+    for (const bool before_update : {false, true}) {
+      run(3, {"a", "b"}, [&](Twins& twins) {
+        twins.step({"a", "b"});
+        const at::Tensor weight = (*twins.model)["b.weight"];
+        const auto backward = [&] {
+          twins.model->zero_grad();
+          const at::Tensor sum = gathered(twins.model->child("b"), [&] { return weight.sum(); });
+          twins.parallel.track(loss_of(twins.model->layers({"a"}, rows(0, 0)) + sum)).backward();
+        };
+        const std::string message = error_of<UsageError>([&] {
+          before_update ? backward() : weight.set_data(at::ones({size, 2}));
+          before_update ? weight.set_data(at::ones({size, 2})) : backward();
+          twins.optimizer.step();
+        });
+        EXPECT_THAT(message, ::testing::HasSubstr("has been resized"));
+      });
+    }
+  }
+}
+
 TEST(ShardedGradients, ARankThatHasRunOutJoinsTheOthersSteps) {
   run_ranks({3}, [](const Group& world) {
     Twins twins(world, {"", 2, "auto", {.bucket_bytes = 1000}},

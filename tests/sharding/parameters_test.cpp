@@ -130,8 +130,64 @@ TEST_P(WithShardedParameters, AnUpdateOfGatheredWeightsIsRefused) {
     gathered(*twins.model, [&] {
       EXPECT_THAT(error_of<UsageError>([&] { twins.optimizer.step(); }), HasSubstr("gathered"));
     });
-    EXPECT_THAT(error_of<UsageError>([&] { twins.parallel.join([] {}); }),
-                HasSubstr("count_samples"));
+    twins.step({"a"});
+  });
+}
+
+TEST_P(WithShardedParameters, ARankThatHasRunOutServesTrainingAndEvaluation) {
+  run(3, {"a", "b"}, [](Twins& twins) {
+    const int rank = twins.world.rank();
+    const auto work = [&](Stack& net, int other) {
+      if (twins.steps <= other) {
+        loss_of(net.layers({"a", "b"}, rows(other, twins.steps))).backward();
+      }
+    };
+    const auto update = [&] {
+      twins.run_reference(work, 3 - twins.steps);
+      twins.compare_gradients();
+      twins.update();
+      twins.model->zero_grad();
+    };
+    while (twins.steps <= rank) {
+      work(*twins.model, rank);
+      update();
+    }
+    twins.parallel.join(update);
+    EXPECT_EQ(twins.steps, 3);
+
+    const torch::NoGradGuard no_grad;
+    for (int batch = rank; batch < 2; ++batch) {
+      EXPECT_TRUE(twins.model->layers({"a", "b"}, rows(rank, batch))
+                      .equal(twins.reference->layers({"a", "b"}, rows(rank, batch))));
+    }
+    twins.parallel.join([] { ADD_FAILURE() << "An evaluation has no update."; });
+  });
+}
+
+TEST_P(WithShardedParameters, AnExceptionInAModuleAbortsTheStep) {
+  run(3, {"a", "b", "c"}, [](Twins& twins) {
+    twins.step({"a", "b", "c"});
+    for (const char* name : {"a", "c"}) {
+      const auto attempt = [&] {
+        const at::Tensor hidden = twins.model->layers({"b"}, rows(0, 0));
+        loss_of(gathered(twins.model->child(name), [&] {
+          TORCH_CHECK(twins.world.rank() != 1, "out of luck");
+          return twins.model->compute(name, hidden);
+        })).backward();
+      };
+      EXPECT_THAT(twins.world.rank() == 1 ? error_of<c10::Error>(attempt)
+                                          : error_of<StepAbortedError>(attempt),
+                  HasSubstr(twins.world.rank() == 1 ? "out of luck" : "threw on rank 1"));
+      twins.step({"a", "b", "c"});
+    }
+  });
+}
+
+TEST_P(WithShardedParameters, AnEditThatDiffersBetweenRanksIsNotKept) {
+  run(3, {"a"}, [](Twins& twins) {
+    const auto edit = [&] { (*twins.model)["a.weight"].data().add_(twins.world.rank()); };
+    EXPECT_THAT(error_of<UsageError>([&] { gathered(*twins.model, edit); }),
+                HasSubstr("of the module a were edited differently on ranks 0 and 1"));
     twins.step({"a"});
   });
 }

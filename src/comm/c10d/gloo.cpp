@@ -1,6 +1,8 @@
 #include "comm/c10d/gloo.h"
 
 #include <sched.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <sstream>
@@ -12,6 +14,14 @@
 
 namespace isograd {
 namespace {
+
+/// Gloo keeps its store for as long as the group lives, but needs it only to connect. A store that
+/// is served takes a dozen file descriptors, and a thread.
+class ClosableStore final : public c10d::PrefixStore {
+ public:
+  explicit ClosableStore(StorePtr store) : PrefixStore("gloo", std::move(store)) {}
+  void close() { store_ = c10::make_intrusive<c10d::HashStore>(); }
+};
 
 void add_devices(c10d::ProcessGroupGloo::Options& options, const std::string& address) {
   const auto interfaces = variable("GLOO_SOCKET_IFNAME");
@@ -29,7 +39,7 @@ void add_devices(c10d::ProcessGroupGloo::Options& options, const std::string& ad
 
 GlooGroup::GlooGroup(GroupInfo info) : info_(std::move(info)) {
   const QuietPipes quiet;
-  const StorePtr store = make_group_store(info_, "store");
+  const auto store = c10::make_intrusive<ClosableStore>(make_group_store(info_, "store"));
   const auto backend = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
   set_up_library(info_, "Gloo",
                  [=, rank = info_.rank, size = info_.size(), timeout = library_timeout(info_),
@@ -48,6 +58,7 @@ GlooGroup::GlooGroup(GroupInfo info) : info_(std::move(info)) {
   backend_ = std::move(*backend);
   // Rank 0 may not take its store away while another rank still reads it.
   info_.job->exchange("connected/" + info_.id, info_.members, "");
+  store->close();
 }
 
 GlooGroup::~GlooGroup() {

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "base/quiet_pipes.h"
+#include "base/threads.h"
 #include "comm/c10d/gloo.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -68,9 +69,9 @@ class GlooP2PTransport final : public P2PTransport {
     PendingTransfer& pending = pending_transfers_.emplace_back(std::move(transfer), info_.timeout);
     // Posting here, not on the transfer's thread, keeps the caller's order.
     pending.error = attempt(pending, [&] { post(pending); });
-    pending.thread = std::thread([this, &pending] { run(pending); });
+    pending.thread = start_thread([this, &pending] { run(pending); });
     if (!watcher_.joinable()) {
-      watcher_ = std::thread([this] { watch(); });
+      watcher_ = start_thread([this] { watch(); });
     }
     changed_.notify_all();
   }

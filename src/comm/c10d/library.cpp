@@ -5,13 +5,17 @@
 #include <sstream>
 #include <thread>
 
+#include "base/descriptor.h"
 #include "base/text.h"
+#include "base/threads.h"
 #include "job/job.h"
 #include "job/wait.h"
 
 namespace isograd {
 namespace {
 
+/// What a library opens for a group, beside a socket for each rank.
+constexpr int kLibraryDescriptors = 4;
 constexpr Milliseconds kGraceAfterDeath{500};
 /// A rank that left may have done its part first, so the others get time to finish theirs.
 constexpr Milliseconds kGraceAfterLeaving{5000};
@@ -19,6 +23,9 @@ constexpr Milliseconds kGraceAfterLeaving{5000};
 }  // namespace
 
 StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
+  require_descriptors(
+      kLibraryDescriptors + info.size() + (info.rank == 0 ? kStoreDescriptors + info.size() : 0),
+      "a new group");
   ServedStore served;
   if (info.rank == 0) {
     served = serve_store(info.job->address(), 0, info.timeout);
@@ -55,7 +62,7 @@ void set_up_library(const GroupInfo& info, const char* library, std::function<vo
                     Milliseconds news_delay) {
   std::packaged_task<void()> task(std::move(action));
   std::future<void> result = task.get_future();
-  std::thread(std::move(task)).detach();
+  start_thread(std::move(task)).detach();
 
   const std::string call = text("the set-up of ", library);
   await_library(

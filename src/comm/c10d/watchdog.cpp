@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/text.h"
+#include "base/threads.h"
 #include "comm/drain.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -18,7 +19,7 @@ Watchdog::Watchdog(GroupInfo info, BackendPtr backend, Calls calls)
   // device's runtime shuts down.
   static std::once_flag once;
   std::call_once(once, [] { static_cast<void>(std::atexit(AtExit::run_all)); });
-  thread_ = std::thread([this] { watch(); });
+  thread_ = start_thread([this] { watch(); });
   at_exit_.emplace([this] { stop(); });
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "base/threads.h"
 #include "base/unix_socket.h"
 #include "job/job.h"
 
@@ -43,7 +44,7 @@ class FileServer {
     const AbstractAddress address(name_);
     if (file >= 0 && socket_ && ::bind(socket_.get(), address.get(), sizeof address.storage) == 0 &&
         ::listen(socket_.get(), SOMAXCONN) == 0) {
-      thread_ = std::thread([this] { serve(); });
+      thread_ = start_thread([this] { serve(); });
     }
   }
   FileServer(const FileServer&) = delete;

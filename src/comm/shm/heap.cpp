@@ -21,6 +21,21 @@ void punch_hole(int file, Extent extent) {
               static_cast<off_t>(extent.bytes));
 }
 
+/// Without a reservation, a shortage would be a SIGBUS at first use.
+void reserve(int file, Extent extent) {
+  // Going past this limit would be a SIGXFSZ.
+  if (rlimit limit{};
+      ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
+    throw Error("The limit on the size of files (ulimit -f) leaves no room for shared memory.");
+  }
+  while (::fallocate(file, 0, static_cast<off_t>(extent.offset),
+                     static_cast<off_t>(extent.bytes)) != 0) {
+    if (errno != EINTR) {
+      throw_system_error(text("reserve ", extent.bytes, " bytes of shared memory"));
+    }
+  }
+}
+
 }  // namespace
 
 Mapping::Mapping(int file, Extent extent, Access access) : extent_(extent) {
@@ -54,31 +69,15 @@ Heap::Heap() : file_(::memfd_create("isograd", MFD_CLOEXEC)) {
 Mapping Heap::allocate(std::size_t bytes) {
   sweep();
   const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  Extent extent{.bytes = std::max<std::size_t>((bytes + page - 1) / page, 1) * page};
-  {
-    const std::scoped_lock lock(mutex_);
-    extent.offset = std::exchange(end_, end_ + extent.bytes);
-  }
-  // Going past this limit would be a SIGXFSZ.
-  if (rlimit limit{};
-      ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
-    throw Error("The limit on the size of files (ulimit -f) leaves no room for shared memory.");
-  }
-  // Without a reservation, a shortage would be a SIGBUS at first use.
-  while (::fallocate(file(), 0, static_cast<off_t>(extent.offset),
-                     static_cast<off_t>(extent.bytes)) != 0) {
-    if (errno != EINTR) {
-      throw_system_error(text("reserve ", extent.bytes, " bytes of shared memory"));
-    }
-  }
+  const Extent extent = take_range(std::max<std::size_t>((bytes + page - 1) / page, 1) * page);
   try {
+    reserve(file(), extent);
     Mapping block(file(), extent, Mapping::Access::ReadWrite);
     const std::scoped_lock lock(mutex_);
     blocks_.emplace(reinterpret_cast<std::uintptr_t>(block.data()), extent);
     return block;
   } catch (...) {
-    // Offsets are never used again, so nothing else would free the reservation.
-    punch_hole(file(), extent);
+    return_range(extent);
     throw;
   }
 }
@@ -87,10 +86,39 @@ void Heap::free(Mapping block) {
   if (!block || !origin_.is_this_process()) {
     return;
   }
-  punch_hole(file(), block.extent());
+  {
+    const std::scoped_lock lock(mutex_);
+    blocks_.erase(reinterpret_cast<std::uintptr_t>(block.data()));
+    ++frees_;
+  }
+  return_range(block.extent());
+}
+
+Extent Heap::take_range(std::uint64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  blocks_.erase(reinterpret_cast<std::uintptr_t>(block.data()));
-  ++frees_;
+  const auto first_fit = std::ranges::find_if(
+      unused_, [&](const auto& range) { return range.second - range.first >= bytes; });
+  if (first_fit == unused_.end()) {
+    throw Error(text("Shared memory has no room for ", bytes, " bytes."));
+  }
+  const auto [begin, end] = *first_fit;
+  unused_.erase(first_fit);
+  if (begin + bytes < end) {
+    unused_.emplace(begin + bytes, end);
+  }
+  return {begin, bytes};
+}
+
+void Heap::return_range(Extent extent) {
+  punch_hole(file(), extent);
+  const std::scoped_lock lock(mutex_);
+  std::uint64_t end = extent.offset + extent.bytes;
+  if (const auto after = unused_.extract(end)) {
+    end = after.mapped();
+  }
+  const auto next = unused_.lower_bound(extent.offset);
+  const bool extends_earlier = next != unused_.begin() && std::prev(next)->second == extent.offset;
+  unused_[extends_earlier ? std::prev(next)->first : extent.offset] = end;
 }
 
 void Heap::free_when(std::vector<Mapping> blocks, std::function<bool()> unread) {

@@ -48,8 +48,8 @@ struct Location {
   std::uint64_t frees = 0;
 };
 
-/// This rank's shared memory: one nameless file that the other ranks of the host can map. Offsets
-/// are never used twice, so a late reader cannot meet another block's data. Thread-safe.
+/// This rank's shared memory: one nameless file that the other ranks of the host can map. A new
+/// block may take the offsets of a freed one, so the file stays short. Thread-safe.
 class Heap {
  public:
   Heap();
@@ -71,11 +71,14 @@ class Heap {
   };
 
   void sweep();
+  Extent take_range(std::uint64_t bytes);
+  void return_range(Extent extent);
 
   Origin origin_;
   Descriptor file_;
   std::mutex mutex_;
-  std::uint64_t end_ = 0;
+  /// The end of each unused range of the file, by its start. No two are adjacent.
+  std::map<std::uint64_t, std::uint64_t> unused_{{0, UINT64_MAX}};
   std::uint64_t frees_ = 0;
   std::map<std::uintptr_t, Extent> blocks_;
   std::vector<Retired> retired_;

@@ -80,9 +80,10 @@ Mapping ShmHost::map(int rank, Extent extent) const {
   return {file_of(rank), extent, Mapping::Access::Read};
 }
 
-bool ShmHost::reads_zero(int rank, std::uint64_t offset) const {
-  char byte = 0;
-  return ::pread(file_of(rank), &byte, 1, static_cast<off_t>(offset)) == 1 && byte == 0;
+std::optional<std::uint64_t> ShmHost::read_word(int rank, std::uint64_t offset) const {
+  std::uint64_t word = 0;
+  const ssize_t bytes = ::pread(file_of(rank), &word, sizeof word, static_cast<off_t>(offset));
+  return bytes == sizeof word ? std::optional(word) : std::nullopt;
 }
 
 bool ShmHost::spin(c10::function_ref<bool()> ready) const {

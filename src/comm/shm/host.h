@@ -26,9 +26,9 @@ class ShmHost {
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
   [[nodiscard]] Mapping map(int rank, Extent extent) const;
 
-  /// Whether a byte of `rank`'s heap is zero. It uses `pread`, because reading a freed page through
-  /// a mapping would allocate that page again.
-  [[nodiscard]] bool reads_zero(int rank, std::uint64_t offset) const;
+  /// A word of `rank`'s heap, if it can be read. It uses `pread`, because reading a freed page
+  /// through a mapping would allocate that page again.
+  [[nodiscard]] std::optional<std::uint64_t> read_word(int rank, std::uint64_t offset) const;
 
   /// Polls `ready` for a moment, and returns its last value.
   [[nodiscard]] bool spin(c10::function_ref<bool()> ready) const;

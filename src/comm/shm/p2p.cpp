@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "base/threads.h"
 #include "comm/shm/shm.h"
 #include "job/job.h"
 #include "job/wait.h"
@@ -83,7 +84,7 @@ class ShmP2PTransport final : public P2PTransport {
     const std::scoped_lock lock(mutex_);
     if (pending_ > 0) {
       if (!thread_.joinable()) {
-        thread_ = std::thread([this] { serve(); });
+        thread_ = start_thread([this] { serve(); });
       }
       wanted_.notify_all();
     }

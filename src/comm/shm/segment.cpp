@@ -10,11 +10,16 @@
 namespace isograd {
 namespace {
 
-/// The start of a rank's block. A freed block reads as zeros, and so as closed.
+/// The start of a rank's block.
 struct alignas(ShmSegment::kLine) BlockState {
-  std::atomic<bool> open;
+  /// `open_mark` until the rank closes the segment. No later use of the memory can pass for that.
+  std::atomic<std::uint64_t> mark;
   std::atomic<bool> broken;
 };
+
+std::uint64_t open_mark(const GroupInfo& info) {
+  return std::hash<std::string>()(info.id) | 1U;
+}
 
 BlockState& state_of(const Mapping& block) {
   return *reinterpret_cast<BlockState*>(block.data());
@@ -39,7 +44,7 @@ std::shared_ptr<ShmSegment> ShmSegment::connect(const GroupInfo& info,
   if (host->shares_with(info.members)) {
     try {
       own = host->heap()->allocate(slot_offset(info.size(), chunk, 2));
-      state_of(own).open = true;
+      state_of(own).mark = open_mark(info);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an empty offset tells the peers.
     }
   }
@@ -70,19 +75,20 @@ ShmSegment::ShmSegment(GroupInfo info, std::shared_ptr<ShmHost> host, std::size_
       blocks_(std::move(blocks)) {}
 
 ShmSegment::~ShmSegment() {
-  state_of(blocks_[info_.rank]).open = false;
+  state_of(blocks_[info_.rank]).mark = 0;
   std::map<int, std::uint64_t> offsets;
   for (int rank = 0; rank < info_.size(); ++rank) {
-    offsets[info_.members[rank]] = blocks_[rank].extent().offset + offsetof(BlockState, open);
+    offsets[info_.members[rank]] = blocks_[rank].extent().offset + offsetof(BlockState, mark);
   }
   extras_.push_back(std::move(blocks_[info_.rank]));
   // A weak pointer, because the host owns the heap, which owns this function.
-  host_->heap()->free_when(std::move(extras_), [offsets, owner = std::weak_ptr(host_)] {
-    const std::shared_ptr<ShmHost> host = owner.lock();
-    return host && std::ranges::all_of(offsets, [&](const auto& entry) {
-             return host->reads_zero(entry.first, entry.second);
-           });
-  });
+  host_->heap()->free_when(
+      std::move(extras_), [offsets, open = open_mark(info_), owner = std::weak_ptr(host_)] {
+        const std::shared_ptr<ShmHost> host = owner.lock();
+        return host && std::ranges::all_of(offsets, [&](const auto& entry) {
+                 return host->read_word(entry.first, entry.second).value_or(open) != open;
+               });
+      });
 }
 
 ShmSegment::RingState& ShmSegment::ring_state(int owner, int peer) const {
@@ -100,7 +106,7 @@ const Mapping& ShmSegment::allocate(std::size_t bytes) {
 
 bool ShmSegment::has_gone(int rank) const {
   return info_.job->status().presence(info_.members[rank]) != Presence::Here ||
-         !state_of(blocks_[rank]).open;
+         state_of(blocks_[rank]).mark == 0;
 }
 
 void ShmSegment::mark_broken() {

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "base/threads.h"
+
 namespace isograd::testing::simulated {
 namespace {
 
@@ -80,7 +82,7 @@ struct Scheduler {
     const std::scoped_lock lock(mutex);
     queues[stream].tasks.push_back(std::move(task));
     if (!std::exchange(queues[stream].has_thread, true)) {
-      std::thread([this, stream] { serve(stream); }).detach();
+      start_thread([this, stream] { serve(stream); }).detach();
     }
     changed.notify_all();
   }

@@ -68,6 +68,8 @@ class Step:
     batches: list[list[Batch]] = field(default_factory=list)
     # For each attempt before the last, by rank.
     faults: list[dict[int, Fault]] = field(default_factory=list)
+    # The replicas that have run out of batches, and take part through `Join`.
+    joined: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -92,6 +94,8 @@ class Phase:
     on_meta_device: bool = False
     # The other ranks build the model on the meta device.
     real_on_first_rank_only: bool = False
+    # How many rows the embedding has when it is wrapped, if it is resized afterwards.
+    wrapped_with_words: int | None = None
     # The keywords of isograd.Pipeline, if the phase has one.
     pipeline: dict | None = None
     counts_tokens: bool = False
@@ -116,6 +120,9 @@ class Plan:
     scaler: bool = False
     # Whether the layers return an object of their own class, in place of a tuple.
     boxed: bool = False
+    # Whether the head leaves a second loss in an attribute, and edits its bias through `.data`.
+    side_loss: bool = False
+    edits_itself: bool = False
     optimizer: str = "SGD"
     options: dict = field(default_factory=dict)
     # Each block's kind, and its activation checkpoint: None, "plain" or "reentrant".
@@ -150,7 +157,10 @@ def draw_plan(seed):
     plan.autocast = plan.dtype == torch.float32 and dice.chance(0.5)
     plan.tied, plan.sparse, plan.scaler = dice.chance(0.4), dice.chance(0.1), dice.chance(0.15)
     plan.optimizer, plan.options = OPTIMIZERS[0] if plan.sparse else dice.choice(OPTIMIZERS)
+    if not plan.sparse and Dice(f"{seed} own optimizer").chance(0.1):
+        plan.optimizer, plan.options = "Counting", {"lr": 0.05}
     plan.layers = _draw_layers(dice)
+    plan.side_loss = Dice(f"{seed} side loss").chance(0.3)
     plan.boxed = Dice(f"{seed} boxed").chance(0.4)
 
     # The head's bias is always trained, so that every loss has a gradient.
@@ -172,7 +182,36 @@ def draw_plan(seed):
     for phase in plan.phases[:-1]:
         if not (phase.level or phase.pipeline or phase.subgroup or phase.torch_backend):
             phase.ends_in_failure = Dice(f"{seed} {phase.index} fatal error").chance(0.5)
+    for phase in plan.phases:
+        if not (phase.level or phase.pipeline):
+            phase.wrapped_with_words = Dice(f"{seed} {phase.index} resize").choice([None, 2, 900])
+    if not any(phase.pipeline for phase in plan.phases):
+        plan.edits_itself = Dice(f"{seed} edits").chance(0.3)
+    for phase, step in plan.steps():
+        if not phase.pipeline:
+            _draw_irregularities(Dice(f"{seed} {step.number} irregularities"), plan, phase, step)
     return plan
+
+
+def _draw_irregularities(dice, plan, phase, step):
+    for faults in step.faults:
+        for rank, fault in faults.items():
+            faults[rank] = fault._replace(moment="forward") if dice.chance(0.3) else fault
+    if dice.chance(0.15):
+        step.extras.add("load in place")
+    if phase.level < 3 and dice.chance(0.15):
+        step.extras.add("new memory")
+    # A rank that has joined calls no module, so it would miss the edits.
+    if plan.edits_itself:
+        return
+    # The end of a join sets the gradients of the ranks that joined to None.
+    if phase.level == 3 and step.clearing != "zero" and dice.chance(0.2):
+        step.extras.add("uneven evaluation")
+    if phase.level > 0 and step is phase.steps[-1] and dice.chance(0.4):
+        step.joined = set(dice.sample(range(phase.ranks), dice.randint(1, phase.ranks - 1)))
+        step.no_sync = True
+        step.faults = []
+        step.batches = [[] if r in step.joined else own for r, own in enumerate(step.batches)]
 
 
 def _draw_layers(dice):
@@ -249,7 +288,6 @@ def _draw_step(dice, plan, phase, number, frozen):
         step.batches.append([batch() for _ in range(dice.randint(1, 3) if uneven else passes)])
 
     def fault():
-        # Only a pipeline promises to survive an exception in forward.
         moments = ["backward", "backward", "recompute"] + ["forward"] * bool(phase.pipeline)
         where = dice.randrange(passes), dice.randint(1, len(plan.layers))
         return Fault(*where, dice.choice(moments))
@@ -274,7 +312,7 @@ _OF_PLAN = {
     # Sharding runs these three in different ways: fused, on slices, and on whole tensors.
     "fused optimizer": lambda plan: _sharded(plan) and plan.optimizer in ("SGD", "Adam", "AdamW"),
     "elementwise optimizer": lambda plan: (
-        _sharded(plan) and plan.optimizer not in ("SGD", "Adam", "AdamW", "Adafactor")
+        _sharded(plan) and plan.optimizer not in ("SGD", "Adam", "AdamW", "Adafactor", "Counting")
     ),
     "whole-tensor optimizer": lambda plan: _sharded(plan) and plan.optimizer == "Adafactor",
     **{
@@ -283,6 +321,11 @@ _OF_PLAN = {
     },
     "plain checkpoint": lambda plan: "plain" in plan.checkpoints,
     "reentrant checkpoint": lambda plan: "reentrant" in plan.checkpoints,
+    "optimizer that writes to its groups": lambda plan: (
+        _sharded(plan) and plan.optimizer == "Counting"
+    ),
+    "side loss out of units": lambda plan: plan.side_loss and _has_units(plan),
+    "unit that edits itself": lambda plan: plan.edits_itself and _has_units(plan),
     "autocast": lambda plan: plan.autocast,
     "tied weights": lambda plan: plan.tied,
     "sparse gradients": lambda plan: plan.sparse,
@@ -290,9 +333,7 @@ _OF_PLAN = {
     "objects between stages": lambda plan: (
         plan.boxed and any(phase.replicas < phase.ranks for phase in plan.phases)
     ),
-    "objects out of units": lambda plan: (
-        plan.boxed and any(phase.level == 3 for phase in plan.phases)
-    ),
+    "objects out of units": lambda plan: plan.boxed and _has_units(plan),
     "parameter in no group": lambda plan: None in plan.groups.values(),
     "group added later": lambda plan: (
         1 in plan.groups.values() and 0 < plan.second_group_at < len(plan.steps())
@@ -322,6 +363,8 @@ _OF_PHASE = {
     "gradients outside buckets": lambda phase: (
         not phase.bucket_views and phase.level < 2 and not phase.pipeline
     ),
+    **_each("join at level {}", [1, 2, 3], lambda phase: phase.steps[-1].joined and phase.level),
+    "resized after wrapping": lambda phase: phase.wrapped_with_words,
     "meta device": lambda phase: phase.on_meta_device,
     "real weights on the first rank only": lambda phase: phase.real_on_first_rank_only,
 }
@@ -339,16 +382,26 @@ _OF_STEP = {
 # A pipeline ignores these.
 _OF_DATA_PARALLEL_STEP = {
     **_each("{}", ["two forwards", "gradient penalty"], lambda step: step.style),
-    "wrap again": lambda step: "wrap again" in step.extras,
+    **{
+        extra: lambda step, extra=extra: extra in step.extras
+        for extra in ("wrap again", "load in place", "new memory", "uneven evaluation")
+    },
+    "exception in forward": lambda step: any(
+        fault.moment == "forward" for faults in step.faults for fault in faults.values()
+    ),
     "count_samples": lambda step: step.count_samples,
     "no_sync": lambda step: step.no_sync and len(step.batches[0]) > 1,
-    "unequal numbers of passes": lambda step: len({len(own) for own in step.batches}) > 1,
+    "unequal numbers of passes": lambda step: len({len(own) for own in step.batches if own}) > 1,
 }
 FEATURES = {*_OF_PLAN, *_OF_PHASE, *_OF_STEP, *_OF_DATA_PARALLEL_STEP}
 
 
 def _sharded(plan):
     return any(phase.level > 0 for phase in plan.phases)
+
+
+def _has_units(plan):
+    return any(phase.level == 3 for phase in plan.phases)
 
 
 def features_of(plan):

@@ -124,8 +124,34 @@ class Embedding(nn.Embedding):
 
 
 class Head(nn.Linear):
+    has_side_loss = edits_itself = False
+
     def forward(self, pair):
-        return super().forward(pair[0])
+        if self.edits_itself:
+            self.bias.data.clamp_(-0.05, 0.05)
+        logits = super().forward(pair[0])
+        if self.has_side_loss:
+            self.side_loss = functional.linear(pair[0], self.weight).tanh().sum() / 100
+        return logits
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps a count in its groups, which every rank and every checkpoint must get."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "steps": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["steps"] += 1
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.sub_(parameter.grad, alpha=group["lr"] / group["steps"])
+
+
+def optimizer_class(plan):
+    return Counting if plan.optimizer == "Counting" else getattr(torch.optim, plan.optimizer)
 
 
 class Box:
@@ -151,6 +177,7 @@ def build(plan):
     for layer in layers * plan.boxed:
         layer.register_forward_hook(lambda module, inputs, pair: Box(*pair))
     model = nn.Sequential(*layers, Head(plan.width, plan.words)).to(plan.dtype)
+    model[-1].has_side_loss, model[-1].edits_itself = plan.side_loss, plan.edits_itself
     if plan.tied:
         model[-1].weight = model[0].weight
     return model
@@ -208,6 +235,8 @@ def data_parallel_loss(plan, step, model, inputs, targets):
     """The loss of one pass, on a wrapper or on the plain model."""
     with autocast(plan):
         loss = summed_loss(model(inputs), targets) / 8
+        if plan.side_loss:
+            loss = loss + getattr(model, "module", model)[-1].side_loss
         if step.style == "two forwards":
             loss = loss + summed_loss(model((inputs[0].flip(1), inputs[1])), targets) / 8
     if step.style == "gradient penalty":

@@ -20,7 +20,7 @@ class Reference:
         self.plan, self.model = plan, models.build(plan)
         self.parameters = dict(self.model.named_parameters())
         first_group, self.second_group = models.parameter_groups(plan, self.parameters)
-        self.optimizer = getattr(torch.optim, plan.optimizer)([first_group], **plan.options)
+        self.optimizer = models.optimizer_class(plan)([first_group], **plan.options)
         self.tolerance = 1e-9 if plan.dtype == torch.float64 else 3e-4
         if plan.optimizer == "NAdam":  # torch keeps its mu_product in float32.
             self.tolerance = max(self.tolerance, 1e-6)
@@ -152,7 +152,7 @@ class Reference:
         )
         tolerance = max(self.tolerance, 1e-6 if phase.pipeline else 0)
         norm = float(nn.utils.clip_grad_norm_(list(clipped), *step.clip))
-        norms = [record.norm for record in records]
+        norms = [record.norm for rank, record in enumerate(records) if rank not in step.joined]
         _require(
             all(abs(each - norm) <= tolerance * norm for each in norms),
             f"The ranks' norms are {norms}, not {norm}.",

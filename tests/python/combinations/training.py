@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
 
 import isograd
 from combinations import models, overlap
@@ -52,12 +54,17 @@ class Trainer:
         self.split()
         first_group, self.second_group = models.parameter_groups(plan, self.own)
         groups = [first_group] + [self.second_group] * (plan.second_group_at < first_step.number)
-        kind = getattr(torch.optim, plan.optimizer)
+        kind = models.optimizer_class(plan)
         if phase.level > 0:
             self.optimizer = isograd.ShardedOptimizer(groups, kind, self.data_group, **plan.options)
         else:
             self.optimizer = kind(groups, **plan.options)
+        table = self.module[0].weight
+        if phase.wrapped_with_words:
+            values, table.data = table.data, table.new_zeros(phase.wrapped_with_words, plan.width)
         self.wrap()
+        if phase.wrapped_with_words:
+            table.data = values
         self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=plan.scaler)
         if phase.index > 0:
             assert isograd.load(checkpoint, self.model, self.optimizer) == first_step.number
@@ -101,12 +108,32 @@ class Trainer:
             self.roll_back()
         if "evaluate" in step.extras:
             self.evaluate(step)
+        if "uneven evaluation" in step.extras:
+            with self.model.join():
+                for _ in range(self.replica % 3):
+                    self.evaluate(step)
+        if "load in place" in step.extras:
+            self.load_in_place()
+        if "new memory" in step.extras:
+            for parameter in self.parameters.values():
+                parameter.data = parameter.data.clone()
         self.clear_gradients(step)
 
+        record = Record(0, self.scaler.get_scale())
+        with Join([self.model, self.optimizer]) if step.joined else contextlib.nullcontext():
+            if self.replica not in step.joined:
+                self.train(step, record)
+        if step.shows_weights or step is self.phase.steps[-1]:
+            with self.gathered():
+                record.weights = self.snapshots(self.own)
+            record.buffers = self.snapshots(dict(self.model.named_buffers()))
+        return record
+
+    def train(self, step, record):
         batches = [models.tensors_of(self.plan, batch) for batch in step.batches[self.replica]]
-        record = Record(self.accumulate(step, batches), self.scaler.get_scale())
+        record.aborts = self.accumulate(step, batches)
         gradients = {name: parameter.grad for name, parameter in self.own.items()}
-        if self.phase.level < 2:
+        if self.phase.level < 2 and not step.joined:
             record.gradients = self.snapshots(gradients)
         if "hold gradients" in step.extras:
             self.held_gradients = gradients
@@ -119,11 +146,14 @@ class Trainer:
             record.norm = float(self.clip(*step.clip))
         self.update()
         models.decay_learning_rates(self.optimizer)
-        if step.shows_weights or step is self.phase.steps[-1]:
-            with self.gathered():
-                record.weights = self.snapshots(self.own)
-            record.buffers = self.snapshots(dict(self.model.named_buffers()))
-        return record
+
+    def load_in_place(self):
+        saved = {name: value.clone() for name, value in self.module.state_dict().items()}
+        with torch.no_grad(), self.gathered():
+            for parameter in self.own.values():
+                parameter.add_(1)
+        for name, value in self.module.state_dict().items():
+            value.copy_(saved[name])
 
     def roll_back(self):
         isograd.save(self.checkpoint, self.model, self.optimizer)
