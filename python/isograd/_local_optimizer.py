@@ -47,6 +47,12 @@ class Recipe:
         self.groups: list[_GroupSettings] = []
         # The parameter that each slice stands for. The C++ side fills it, unless `is_torchs_own`.
         self.originals: dict[Tensor, Tensor] = {}
+        # By step and name, the values that the first group has had in the trials.
+        self.trial_values: dict[tuple[int, str], set[str]] = {}
+
+    def is_scratch(self, name: str) -> bool:
+        """Whether a setting differed between the trials, in which the update did not."""
+        return any(key[1] == name and len(seen) > 1 for key, seen in self.trial_values.items())
 
     def add_group(self, given: Group, initial: Group) -> None:
         self.groups.append(_GroupSettings(settings_of(given), settings_of(initial)))
@@ -147,6 +153,14 @@ class TrialOptimizer(LocalOptimizer):
         super().__init__(outer, groups)
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
+        self._steps = 0
+
+    def step(self) -> None:
+        super().step()
+        self._steps += 1
+        for name, value in settings_of(self.optimizer.param_groups[0]).items():
+            seen = self._recipe.trial_values.setdefault((self._steps, name), set())
+            seen.add(repr(frozen(value)))
 
     def _group(self, index: int, slices: list[Tensor]) -> Group:
         return self._recipe.sample_group(index, self._outer.param_groups[index], list(slices))
@@ -204,6 +218,8 @@ class CustomLocalOptimizer(LocalOptimizer):
         self._before_call()
         busy = {i for i, group in enumerate(self._slices) if any(p.grad is not None for p in group)}
         super().step()
+        # Some classes go back to training by themselves.
+        self.mode = None if self.mode == "eval" else self.mode
         self._after_call(busy)
 
     def switch_mode(self, mode: str) -> None:
@@ -282,7 +298,7 @@ class CustomLocalOptimizer(LocalOptimizer):
         """Handles an entry for which the ranks have no common value."""
         index, name = key
         is_setting = name in self._outer.defaults or name in self._recipe.groups[index].given
-        if is_setting and all(map(is_number, values)):
+        if is_setting and all(map(is_number, values)) and not self._recipe.is_scratch(name):
             raise _C.UsageError(
                 f"{self._recipe.name} computes '{name}' of group {index} from several parameters, "
                 f"so it cannot be sharded: one rank has {thawed(values[0])}, and another "

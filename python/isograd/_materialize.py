@@ -5,6 +5,7 @@ for real. Otherwise its module's initialiser writes it, or later a checkpoint.
 """
 
 import contextlib
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -62,7 +63,28 @@ def _real_on_rank_0_only(
                 f"{rank}. All ranks get rank 0's values, so build the real model on rank 0."
             )
     wanted = set().union(*others) - first
-    return {slot for slot in slots if slot.name in wanted}
+    received = [slot for slot in slots if slot.name in wanted]
+    if wanted:
+        _check_same_tensors(received, optimizer)
+    return set(received)
+
+
+def _check_same_tensors(slots: list[Slot], optimizer: ShardedOptimizer) -> None:
+    """Collective. The broadcasts come before the wrapper's comparison of the models."""
+    first_names: dict[Tensor, str] = {}
+    own = []
+    for slot in slots:
+        first = first_names.setdefault(slot.tensor, slot.name)
+        tie = "" if first == slot.name else f", tied to '{first}'"
+        own.append(f"'{slot.name}' as {slot.tensor.dtype} {list(slot.tensor.shape)}{tie}")
+    expected, *others = (lines or [] for lines in optimizer._all_gather(own))
+    for rank, lines in enumerate(others, 1):
+        for wanted, found in itertools.zip_longest(expected, lines, fillvalue="nothing"):
+            if wanted != found:
+                raise _C.UsageError(
+                    f"Rank 0 of the group has {wanted}, but rank {rank} has {found}. Build and tie "
+                    "the model on the meta device as on rank 0."
+                )
 
 
 class _Builder:
@@ -90,6 +112,8 @@ class _Builder:
         self._visited: set[nn.Module] = set()
         # The tensors that have been given memory.
         self._placed: set[Tensor] = set()
+        # The first slot of each tied parameter.
+        self._first_use: dict[Tensor, Slot] = {}
         # The slots for an initialiser to write. One is taken out when it has been checked.
         self._open = {s for own in slots.values() for s in own if s.tensor.is_meta} - received
         self._unwritten: dict[nn.Module, list[Slot]] = {}
@@ -133,6 +157,7 @@ class _Builder:
                     tensor.copy_(values)
         if not self._open.intersection(own):
             return
+        self._warn_of_unclear_ties(own)
         trained = {slot: slot.tensor for slot in own if slot.tensor in self._trained}
         with _protected(finished):
             self._run_initializer(module)
@@ -142,6 +167,18 @@ class _Builder:
                     f"The initialiser has replaced '{slot.name}', but the optimizer has the former "
                     "parameter. Write to the parameter in place, as with `copy_`."
                 )
+
+    def _warn_of_unclear_ties(self, slots: list[Slot]) -> None:
+        """The meta device does not show which module's weight a constructor has kept."""
+        for slot in slots if self._initialize is None else ():
+            if slot.tensor in self._tied and slot in self._open:
+                first = self._first_use.setdefault(slot.tensor, slot)
+                if type(first.module) is not type(slot.module):
+                    warnings.warn(
+                        f"'{slot.name}' is tied to '{first.name}', and starts with the values of "
+                        f"that {type(first.module).__name__}. To choose, pass `initialize`.",
+                        stacklevel=1,
+                    )
 
     def _run_initializer(self, module: nn.Module) -> None:
         if self._initialize is not None:

@@ -95,11 +95,28 @@ class _Pickler(pickle.Pickler):
             self.tensors.append(obj)
         return self._indices[id(obj)]
 
+    def reducer_override(self, obj: Any) -> Any:
+        """Sends the values of a dense subclass as a tensor, so that they reach the stage's device."""
+        if not (isinstance(obj, torch.Tensor) and _is_dense(obj)):
+            return NotImplemented
+        if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return NotImplemented
+        return _subclass_of, (obj.as_subclass(torch.Tensor), type(obj), vars(obj))
+
+
+def _subclass_of(values: torch.Tensor, kind: type, attributes: dict[str, Any]) -> torch.Tensor:
+    tensor: torch.Tensor = values.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether the values say all about it. Pickle keeps the class and the layout of any other."""
-    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return _is_dense(tensor) and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -6,7 +6,10 @@ that it may run in, and each node remembers the `no_grad` and `autocast` blocks 
 
 import contextlib
 import copy
+import pickle
 import random
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +22,7 @@ from isograd import _C
 
 #: The attributes of a tensor that are operators, and so depend on the grad mode.
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
+_RETRACES = 32
 
 
 @dataclass
@@ -80,7 +84,8 @@ def trace_modes(model: nn.Module, cuts: Sequence[str]) -> list[Trace]:
                 continue
             traces.append(trace := Trace(Mode(grad_enabled)))
             try:
-                _Tracer(cuts, training, trace).record(model)
+                if _Tracer(cuts, training, trace).record(model):
+                    _check_random_numbers(model, cuts, training, trace)
             except Exception as error:
                 trace.mode.problem = (
                     f"torch.fx cannot trace {type(model).__name__}: {str(error).rstrip('.')}. Move "
@@ -89,6 +94,35 @@ def trace_modes(model: nn.Module, cuts: Sequence[str]) -> list[Trace]:
                 if len(traces) == 1:
                     raise _C.UsageError(trace.mode.problem) from error
     return traces
+
+
+def _generator_states() -> tuple[object, ...]:
+    numpy = sys.modules.get("numpy")
+    of_numpy = numpy and pickle.dumps(numpy.random.get_state())
+    return torch.get_rng_state().tolist(), random.getstate(), of_numpy
+
+
+def _check_random_numbers(
+    model: nn.Module, cuts: Sequence[str], training: Mapping[str, bool], trace: Trace
+) -> None:
+    """Raises unless the draws seem to change nothing, as with LayerDrop at a probability of 0."""
+
+    def lines(each: Trace) -> list[str | None]:
+        return [node.format_node() for node in each.nodes]
+
+    def is_same_again() -> bool:
+        _Tracer(cuts, training, again := Trace(Mode(trace.mode.grad_enabled))).record(model)
+        return lines(again) == lines(trace)
+
+    has_constant = any("_tensor_constant" in str(node.target) for node in trace.nodes)
+    if has_constant or not all(is_same_again() for _ in range(_RETRACES)):
+        raise RuntimeError("it draws random numbers that would be the same in every call")
+    warnings.warn(
+        f"The forward of {type(model).__name__} draws random numbers, which changed nothing in "
+        f"{_RETRACES} traces and will not be drawn again. If they can, move that code into a "
+        "submodule.",
+        stacklevel=1,
+    )
 
 
 class _Tracer(fx.Tracer):
@@ -102,8 +136,9 @@ class _Tracer(fx.Tracer):
         self._autocasts: list[torch.autocast] = []
         self._written: dict[nn.Module, bool] = {}
 
-    def record(self, model: nn.Module) -> None:
-        generators = torch.get_rng_state(), random.getstate()
+    def record(self, model: nn.Module) -> bool:
+        """Returns whether the traced code has drawn random numbers."""
+        generators = _generator_states()
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._trace.mode.grad_enabled),
@@ -114,9 +149,8 @@ class _Tracer(fx.Tracer):
             _taking_views_at_once(),
         ):
             nodes = list(self.trace(model).nodes)
-        if not generators[0].equal(torch.get_rng_state()) or generators[1] != random.getstate():
-            raise RuntimeError("it draws random numbers that would be the same in every call")
         self._trace.nodes = nodes
+        return generators != _generator_states()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return not any(cut.startswith(f"{module_qualified_name}.") for cut in self._cuts)

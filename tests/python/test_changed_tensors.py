@@ -16,6 +16,13 @@ def resize_head(module, rows):
     module["c"].bias.data = batch(8, rows, (rows,))
 
 
+def start_afresh(twins, level):
+    """Gives both models a new optimizer, and the sharded one a new wrapper."""
+    twins.optimizer = isograd.ShardedOptimizer(twins.module.parameters(), torch.optim.SGD, lr=0.1)
+    twins.plain = torch.optim.SGD(twins.reference.parameters(), lr=0.1)
+    twins.model = wrap(twins.module, twins.optimizer, level)
+
+
 def test_a_wrapper_follows_a_resize():
     def work(rank):
         torch.manual_seed(0)
@@ -55,11 +62,7 @@ def test_a_resize_after_sharding_is_refused_until_there_is_a_new_optimizer(level
         with pytest.raises(isograd.UsageError, match=r"has been resized.*make a new optimizer"):
             twins.train(1)
 
-        twins.optimizer = isograd.ShardedOptimizer(
-            twins.module.parameters(), torch.optim.SGD, lr=0.1
-        )
-        twins.plain = torch.optim.SGD(twins.reference.parameters(), lr=0.1)
-        twins.model = wrap(twins.module, twins.optimizer, level)
+        start_afresh(twins, level)
         twins.train(2)
 
     run_ranks(3, work)
@@ -73,11 +76,7 @@ def test_a_model_with_a_new_head_can_be_wrapped_again(level):
         for module in (twins.module, twins.reference):
             torch.manual_seed(1)
             module["c"] = nn.Linear(WIDTH, 3)
-        twins.optimizer = isograd.ShardedOptimizer(
-            twins.module.parameters(), torch.optim.SGD, lr=0.1
-        )
-        twins.plain = torch.optim.SGD(twins.reference.parameters(), lr=0.1)
-        twins.model = wrap(twins.module, twins.optimizer, level)
+        start_afresh(twins, level)
         twins.train(2)
 
     run_ranks(2, work)
@@ -124,11 +123,7 @@ def test_a_sharded_weight_cannot_become_another_view_of_itself():
         with twins.model.gathered(), torch.no_grad():
             weight.data = weight.data.clone()
         twins.reference.load_state_dict(twins.module.state_dict())
-        twins.optimizer = isograd.ShardedOptimizer(
-            twins.module.parameters(), torch.optim.SGD, lr=0.1
-        )
-        twins.plain = torch.optim.SGD(twins.reference.parameters(), lr=0.1)
-        twins.model = wrap(twins.module, twins.optimizer, 3)
+        start_afresh(twins, 3)
         twins.train(2)
 
     run_ranks(3, work)

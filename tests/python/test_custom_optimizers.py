@@ -181,6 +181,11 @@ def test_what_ranks_write_differently_is_refused_or_stays_with_each():
             if used and used[0].numel() > 16:  # The trial's tensors are smaller.
                 group["lr"] = 1 / sum(float(p.grad.norm()) for p in used)
 
+    class Scribbling(Descent):
+        def rate(self, group, parameter):
+            group["lr"] = 0.1 / (1 + float(parameter.grad.norm()))
+            return group["lr"]
+
     class Clipping(Descent):
         def rate(self, group, parameter):
             return 1 / sum(p.grad.norm() for p in group["params"]) if "clip" in group else 0.1
@@ -191,6 +196,9 @@ def test_what_ranks_write_differently_is_refused_or_stays_with_each():
             twins.train(2)
         assert len(caught) == 1
         assert "norm" not in twins.optimizer.param_groups[0]
+
+        with pytest.warns(UserWarning, match="'lr' to group 0"):
+            ShardedTwins(2, Stack, Scribbling).train(2)
 
         with pytest.raises(isograd.UsageError, match=r"'lr' of group 0.*cannot be sharded"):
             ShardedTwins(2, Stack, LateCoupling).train(1)
@@ -276,5 +284,35 @@ def test_a_rate_that_is_a_tensor_resumes_under_its_scheduler(tmp_path):
             resumed.reference, resumed.plain = twins.reference, twins.plain
             scheduler.load_state_dict(isograd.load(path, resumed.model, resumed.optimizer))
             train(resumed, [scheduler, schedulers[1]])
+
+    run_ranks(2, run)
+
+
+def test_eval_works_again_after_a_step_that_went_back_to_training():
+    class Shifting(Descent):
+        shift = 0
+
+        @torch.no_grad()
+        def move_to(self, shift):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.add_(shift - self.shift)
+            self.shift = shift
+
+        def train(self):
+            self.move_to(0)
+
+        def eval(self):
+            self.move_to(0.01)
+
+        def before(self, group, used):
+            self.train()
+
+    def run(rank):
+        twins = ShardedTwins(2, Stack, Shifting)
+        for _ in range(2):
+            twins.optimizer.eval()
+            twins.plain.eval()
+            twins.compare()
+            twins.train(1)
 
     run_ranks(2, run)

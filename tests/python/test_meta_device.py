@@ -156,3 +156,24 @@ def test_rank_0_may_hold_the_real_model(level):
             wrap((ordinary if rank == 1 else on_meta)(tied), level)
 
     run_ranks(3, run)
+
+
+def test_a_tie_must_be_on_all_ranks_and_draws_a_warning_if_its_values_are_unclear():
+    def wrap(device, is_tied):
+        with torch.device(device):
+            module = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+        if is_tied:
+            module[1].weight = module[0].weight
+        optimizer = isograd.ShardedOptimizer(module.parameters(), torch.optim.SGD, lr=0.1)
+        return isograd.ShardedDataParallel(module, optimizer)
+
+    def run(rank):
+        with pytest.raises(isograd.UsageError, match=r"tied to '0\.weight', but rank 1"):
+            wrap("meta" if rank else "cpu", is_tied=rank == 0)
+        weight = wrap("meta" if rank else "cpu", is_tied=True).module[1].weight
+        with pytest.warns(UserWarning, match="values of that Embedding"):
+            wrap("meta", is_tied=True)
+        return weight.tolist()
+
+    first, second = run_ranks(2, run)
+    assert first == second

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -157,6 +158,7 @@ def test_what_a_graph_cannot_do_is_refused_and_works_in_a_submodule():
     def run(rank):
         for code, cause in (
             (lambda model, x: x + 0 * torch.rand(4), "random numbers"),
+            (lambda model, x: x.clone() if numpy.random.rand() < 0.5 else x, "random numbers"),
             (lambda model, x: reverse(x, 2), "alias of `apply`"),
             (lambda model, x: x + next(model.parameters()).norm(), "computes on"),
             (counts, "assigns to the buffer count"),
@@ -166,6 +168,12 @@ def test_what_a_graph_cannot_do_is_refused_and_works_in_a_submodule():
                 isograd.Pipeline(model, mse)
             assert model.count.item() == 0
             expect_same(isograd.Pipeline(Wrapped(code), mse, 2, 2), Wrapped(code))
+
+        def never_drops(model, x):
+            return x if torch.rand([]) < 0 else model.extra(x)
+
+        with pytest.warns(UserWarning, match="changed nothing in 32 traces"):
+            expect_same(pipeline_of(Model(never_drops)), Model(never_drops))
 
         def branches(model, x):
             return model.inner(x) if model.training or x.sum() > 0 else x

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import isograd
+from isograd import _packing
 from isograd._outputs import replace_in, tensors_in
 from ranks import run_ranks
 from twins import batch
@@ -346,3 +347,16 @@ def test_pipelines_share_their_data_group_and_see_through_a_frozen_collector():
             isograd.Pipeline([lambda: hidden] * 2, mse)
 
     run_ranks(2, run)
+
+
+class Mask(torch.Tensor):
+    pass
+
+
+def test_the_values_of_a_tensor_subclass_travel_as_a_tensor():
+    mask = torch.arange(3.0).as_subclass(Mask)
+    mask.meaning = "padding"
+    message = _packing.pack((mask,))
+    # The executor moves the message's tensors to the device of the receiving stage.
+    (received,) = _packing.unpack([message[0] * 2, *message[1:]])
+    assert (type(received), received.meaning, received.tolist()) == (Mask, "padding", [0, 2, 4])
