@@ -170,7 +170,7 @@ def test_what_a_graph_cannot_do_is_refused_and_works_in_a_submodule():
             expect_same(isograd.Pipeline(Wrapped(code), mse, 2, 2), Wrapped(code))
 
         def never_drops(model, x):
-            return x if torch.rand([]) < 0 else model.extra(x)
+            return x if torch.rand([]) < 0 else model.inner(x)
 
         with pytest.warns(UserWarning, match="changed nothing in 32 traces"):
             expect_same(pipeline_of(Model(never_drops)), Model(never_drops))
