@@ -146,6 +146,7 @@ class ShadowUpdates(JoinHook):
         self._any_has_joined = True
         group, parameters = self._optimizer.process_group, self._optimizer._parameters()
         for parameter in (parameters[index] for index in call.whole_gradients):
+            assert parameter.grad is not None
             dist.broadcast(parameter.grad, dist.get_global_rank(group, source), group)
 
     def main_hook(self) -> None:
@@ -185,7 +186,7 @@ class ShadowUpdates(JoinHook):
             self._catch_up(is_last_joiner)
 
     def _catch_up(self, ran_to_the_end: bool) -> None:
-        """Collective. Gives the schedulers and the scaler of a joined rank the steps they missed."""
+        """Collective. Gives a joined rank's schedulers and scaler the steps that they missed."""
         optimizer, companions = self._optimizer, self._companions()
         own = None
         if ran_to_the_end:

@@ -6,6 +6,7 @@ what the C++ side asks of the local one.
 
 import contextlib
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ class Recipe:
             group.update(kept.initial)
         return instance.defaults
 
-    def sample_group(self, index: int, outer: Group, samples: list[Tensor]) -> Group:
+    def sample_group(self, index: int, outer: Group, samples: Sequence[Tensor]) -> Group:
         """A group of throwaway tensors, which have the attributes of its first parameter."""
         for sample in samples if outer["params"] else ():
             vars(sample).update(vars(outer["params"][0]))

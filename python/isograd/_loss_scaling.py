@@ -26,7 +26,7 @@ _listeners: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[torch.Ten
 
 
 def listen(optimizer: torch.optim.Optimizer, listener: Callable[[torch.Tensor], None]) -> None:
-    """Has `listener` called with the factor before a scaler multiplies the optimizer's gradients."""
+    """`listener` gets the factor before a scaler multiplies the optimizer's gradients by it."""
     _wrap_search()
     _listeners[optimizer] = listener
 

@@ -96,7 +96,7 @@ class _Pickler(pickle.Pickler):
         return self._indices[id(obj)]
 
     def reducer_override(self, obj: Any) -> Any:
-        """Sends the values of a dense subclass as a tensor, so that they reach the stage's device."""
+        """Sends a dense subclass's values as a tensor, so that they reach the stage's device."""
         if not (isinstance(obj, torch.Tensor) and _is_dense(obj)):
             return NotImplemented
         if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

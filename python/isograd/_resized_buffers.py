@@ -68,9 +68,7 @@ def _load_buffers(module: nn.Module, saved: Mapping[str, torch.Tensor]) -> bool:
     errors: list[str] = []
     with torch.no_grad():
         # Without its version, a module would take the state for an old one, and convert it.
-        module._load_from_state_dict(  # type: ignore[no-untyped-call]
-            state, "", {"version": module._version}, False, [], [], errors
-        )
+        module._load_from_state_dict(state, "", {"version": module._version}, False, [], [], errors)
     return not errors and all(
         getattr(module, leaf).shape == value.shape for leaf, value in resized.items()
     )

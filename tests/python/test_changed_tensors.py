@@ -117,7 +117,7 @@ def test_a_sharded_weight_cannot_become_another_view_of_itself():
         weight = twins.module["b"].weight
         with twins.model.gathered():
             weight.data = weight.data.t()
-        with pytest.raises(isograd.UsageError, match="a view of itself.*Assign a clone"):
+        with pytest.raises(isograd.UsageError, match=r"a view of itself.*Assign a clone"):
             twins.train(1)
 
         with twins.model.gathered(), torch.no_grad():

@@ -178,10 +178,12 @@ def test_join_throws_before_a_forward_pass_that_has_a_collective(level):
 
     def work(rank):
         model = ShardedTwins(level, build).model
-        with pytest.raises(RuntimeError, match="exhausted"):
-            with model.join(throw_on_early_termination=True):
-                for _ in range(2 + rank):
-                    loss_of(model, rank).backward()
+        with (
+            pytest.raises(RuntimeError, match="exhausted"),
+            model.join(throw_on_early_termination=True),
+        ):
+            for _ in range(2 + rank):
+                loss_of(model, rank).backward()
         if level == 3:
             with model.gathered(), torch.no_grad():
                 model(rows(rank), "a") if rank == 0 else None
@@ -193,9 +195,11 @@ def test_join_throws_before_a_forward_pass_that_has_a_collective(level):
 def test_a_model_with_sharded_weights_must_come_first():
     def work(rank):
         twins = ShardedTwins(3)
-        with pytest.raises(isograd.UsageError, match="must be the first"):
-            with Join([twins.optimizer, twins.model]):
-                loss_of(twins.model, rank)
+        with (
+            pytest.raises(isograd.UsageError, match="must be the first"),
+            Join([twins.optimizer, twins.model]),
+        ):
+            loss_of(twins.model, rank)
         with Join([twins.model, twins.optimizer]):
             loss_of(twins.model, rank)
 

@@ -421,9 +421,11 @@ def test_a_tensor_whose_gradient_cannot_return_is_detached_or_made_plain():
         (x * square.detach()).backward()
         assert x.grad == 9
 
-        with dist_autograd.context() as context:
-            with refused("Detach a tensor that outlives its context"):
-                dist_autograd.backward(context, [x * square])
+        with (
+            dist_autograd.context() as context,
+            refused("Detach a tensor that outlives its context"),
+        ):
+            dist_autograd.backward(context, [x * square])
         with dist_autograd.context() as context:
             dist_autograd.backward(context, [x * square.detach()])
             assert dist_autograd.get_gradients(context)[x] == 9

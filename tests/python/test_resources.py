@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_a_deadlock_is_found_beside_library_threads_and_once_other_threads_have_
 
 
 def open_descriptors():
-    return len(os.listdir("/proc/self/fd")) - 1
+    return len(list(Path("/proc/self/fd").iterdir())) - 1
 
 
 def test_a_gloo_group_needs_no_more_descriptors_than_torchs_own():
@@ -106,10 +107,12 @@ def descriptors_left(count):
 def test_running_out_of_descriptors_for_a_group_is_named_on_all_ranks(short_rank):
     def work(rank):
         groups = []
-        with descriptors_left(40 if rank == short_rank else 500):
-            with pytest.raises(isograd.PeerError, match=f"Rank {short_rank} .* ulimit -n"):
-                while True:
-                    groups.append(dist.new_group())
+        with (
+            descriptors_left(40 if rank == short_rank else 500),
+            pytest.raises(isograd.PeerError, match=f"Rank {short_rank} .* ulimit -n"),
+        ):
+            while True:
+                groups.append(dist.new_group())
         assert len(groups) > 3
 
     run_ranks(2, work, environment=GLOO)

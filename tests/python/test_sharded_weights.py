@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -76,10 +77,12 @@ def test_an_embedding_with_max_norm_is_refused_and_works_unsharded():
 def test_edits_under_gathered_are_kept_only_if_all_ranks_make_them():
     def work(rank):
         twins = ShardedTwins(3)
-        with pytest.raises(isograd.UsageError, match="differently on ranks 0 and 2"):
-            with twins.model.gathered():
-                twins.module["a"].bias.data.zero_()
-                twins.module["c"].weight.data.add_(rank // 2)
+        with (
+            pytest.raises(isograd.UsageError, match="differently on ranks 0 and 2"),
+            twins.model.gathered(),
+        ):
+            twins.module["a"].bias.data.zero_()
+            twins.module["c"].weight.data.add_(rank // 2)
         twins.compare()
 
         different = {name: value + rank for name, value in twins.reference.state_dict().items()}
@@ -219,8 +222,7 @@ def test_an_edit_to_a_state_dict_is_refused_on_one_rank_and_warned_of_when_late(
 
 def test_a_state_dict_frees_its_memory_when_it_is_dropped():
     def resident_mib():
-        with open("/proc/self/statm") as sizes:
-            return int(sizes.read().split()[1]) * 4096 / 2**20
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
     def work(rank):
         module = nn.Sequential(nn.Linear(4096, 4096))

@@ -38,9 +38,11 @@ def test_an_exception_in_forward_aborts_the_step(level):
         twins = ShardedTwins(level)
         twins.train(2)
         for culprit, layer in enumerate("abc"):
-            with twins.module[layer].register_forward_hook(fail_on(culprit)):
-                with raises_on(culprit, MemoryError):
-                    loss_of(twins.model, rank).backward()
+            with (
+                twins.module[layer].register_forward_hook(fail_on(culprit)),
+                raises_on(culprit, MemoryError),
+            ):
+                loss_of(twins.model, rank).backward()
             assert all(parameter.grad is None for parameter in twins.module.parameters())
             twins.train(1)
 
@@ -132,7 +134,7 @@ def test_a_lack_of_memory_to_gather_aborts_the_step():
         model = isograd.ShardedDataParallel(module, optimizer, module)
         x = torch.full((4200,), rank + 1.0)
         # The first abort starts threads, which take address space too.
-        with pytest.raises(RuntimeError, match="shapes|size"):
+        with pytest.raises(RuntimeError, match=r"shapes|size"):
             model(x[1:])
 
         def limit():
