@@ -1,6 +1,8 @@
 """Distributed training that gives the gradients of a single process."""
 
+import importlib as _importlib
 import pathlib as _pathlib
+import types as _types
 
 import _isograd_build
 import _isograd_loader
@@ -31,6 +33,14 @@ __version__ = _isograd_build.VERSION
 
 #: For CMAKE_PREFIX_PATH, so that `find_package(isograd)` finds the C++ library of this package.
 cmake_prefix_path = str(_pathlib.Path(__file__).parent / "lib/cmake")
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """Imports a framework's module at its first use, since the frameworks are optional."""
+    if name in ("accelerate", "huggingface", "lightning"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+
 
 __all__ = [
     "Difference",

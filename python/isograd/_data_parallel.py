@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
-from isograd import _C, _join, _torch_ddp
+from isograd import _C, _join, _pretrained, _torch_ddp
 from isograd._groups import comm_of, group_or_default
 from isograd._outputs import tensors_in
 from isograd._tensor_subclasses import refuse_dtensors, share_frozen_subclasses
@@ -69,6 +69,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         _refuse("lazy_bucket_allocation", lazy_bucket_allocation or None, "buckets outlive a step")
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             raise _C.UsageError("The module has lazy parameters. Run it once before wrapping it.")
+
+        _pretrained.fill(module, _pretrained.device_for(device_ids))
 
         self.module = module
         self.process_group = _group_of(process_group, device_mesh)

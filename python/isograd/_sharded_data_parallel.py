@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
 from isograd import _C, _join, _units
+from isograd._blocks import is_called, repeated_blocks
 from isograd._data_parallel import DistributedDataParallel
 from isograd._materialize import materialize
 from isograd._sharded_optimizer import ShardedOptimizer
@@ -23,16 +24,17 @@ class ShardedDataParallel(DistributedDataParallel):
     several, and construction is collective over its group.
 
     The parameters of each submodule in `shard_parameters` are sharded too, and gathered while that
-    submodule is called, like a unit of FSDP. All ranks must call those submodules in the same
-    order. Tensors on the meta device get memory on `device` a module at a time, and values from
-    `initialize(module)` or the module's `reset_parameters`.
+    submodule is called, like a unit of FSDP. "auto" lists the model's repeated blocks, and the
+    model itself for the rest. All ranks must call those submodules in the same order. Tensors on
+    the meta device get memory on `device` a module at a time, and values from `initialize(module)`
+    or the module's `reset_parameters`.
     """
 
     def __init__(
         self,
         module: nn.Module,
         optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
-        shard_parameters: Iterable[nn.Module] = (),
+        shard_parameters: Iterable[nn.Module] | Literal["auto"] = (),
         *,
         broadcast_buffers: bool = True,
         init_sync: bool = True,
@@ -125,8 +127,12 @@ class ShardedDataParallel(DistributedDataParallel):
 
 def _paths_of(units: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
     """Checks `shard_parameters`, and returns every name that each unit has in the model."""
+    if isinstance(units, str) and units == "auto":
+        units = repeated_blocks(model) + ([model] if is_called(model) else [])
     if isinstance(units, str) or not isinstance(units, Iterable):
-        raise _C.UsageError(f"shard_parameters takes a list of submodules, but got {units!r}.")
+        raise _C.UsageError(
+            f'shard_parameters takes a list of submodules or "auto", but got {units!r}.'
+        )
     found: dict[nn.Module, list[str]] = {module: [] for module in units}
     for path, module in model.named_modules(remove_duplicate=False):
         if module in found:
@@ -134,7 +140,7 @@ def _paths_of(units: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
     for module, paths in found.items():
         if not paths:
             raise _C.UsageError(f"shard_parameters has {module!r}, which is not in the model.")
-        if type(module).forward is nn.Module.forward:
+        if not is_called(module):
             raise _C.UsageError(
                 f"shard_parameters has {paths[0]}, a {type(module).__name__}, which is never "
                 "called. List the modules in it."

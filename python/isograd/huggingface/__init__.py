@@ -1,0 +1,1 @@
+"""Loads, trains and saves the models of Hugging Face's transformers."""
