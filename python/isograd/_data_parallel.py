@@ -70,7 +70,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             raise _C.UsageError("The module has lazy parameters. Run it once before wrapping it.")
 
-        _pretrained.fill(module, _pretrained.device_for(device_ids))
+        if _pretrained.is_unread(module):
+            _pretrained.fill(module, torch.device(device_ids[0] if device_ids else "cpu"))
 
         self.module = module
         self.process_group = _group_of(process_group, device_mesh)

@@ -1,21 +1,23 @@
 """Gives a model on the meta device its values, and shards each unit once it has them.
 
 A unit is a module in `shard_parameters`. A tensor gets rank 0's values if that rank has built it
-for real. Otherwise its module's initialiser writes it, or later a checkpoint.
+for real. Otherwise it is read from the files of `from_pretrained`, or its module's initialiser
+writes it, or later a checkpoint.
 """
 
 import contextlib
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isograd import _C
+from isograd import _C, _pretrained
 from isograd._sharded_optimizer import ShardedOptimizer
+from isograd._stored import StoredParameter, give_memory
 from isograd._unwritten import Guard, Slot, is_unwritten, mark, refusal
 
 Initializer = Callable[[nn.Module], object]
@@ -23,7 +25,7 @@ Initializer = Callable[[nn.Module], object]
 
 def materialize(
     model: nn.Module,
-    units: Collection[nn.Module],
+    units: Mapping[nn.Module, list[str]],
     device: torch.device,
     initialize: Initializer | None,
     optimizers: Sequence[ShardedOptimizer],
@@ -34,11 +36,20 @@ def materialize(
     slots = {module: _slots_of(module, path) for path, module in model.named_modules()}
     every_slot = [slot for own in slots.values() for slot in own]
     received = _real_on_rank_0_only(model, every_slot, optimizers[0])
-    if not received and not any(slot.tensor.is_meta for slot in every_slot):
+    has_read = _pretrained.fill_shards(
+        model,
+        units,
+        device,
+        optimizers[0],
+        received={slot.tensor for slot in received},
+        has_initializer=initialize is not None,
+    )
+    if received or any(slot.tensor.is_meta for slot in every_slot):
+        builder = _Builder(model, slots, received, units, device, initialize, optimizers)
+        model.apply(builder.visit)
+        builder.finish()
+    elif not has_read:
         return
-    builder = _Builder(model, slots, received, units, device, initialize, optimizers)
-    model.apply(builder.visit)
-    builder.finish()
     for optimizer in optimizers:
         optimizer._ready_impl()
 
@@ -242,17 +253,13 @@ def _reset_of(module: nn.Module) -> Callable[[], object] | None:
 
 
 def _give_memory(tensor: Tensor, device: torch.device) -> None:
-    """Moves a tensor to `device` in place, because optimizers and modules hold it."""
+    """Moves a tensor to `device` in place. One from the meta device is marked as unwritten."""
     if not tensor.is_meta:
         tensor.data = tensor.data.to(device)
         return
-    real = mark(torch.empty_like(tensor, device=device)).requires_grad_(tensor.requires_grad)
-    # torch.utils.swap_tensors refuses a tensor with weak references, as an RNN's weights have.
-    torch._C._swap_tensor_impl(tensor, real)
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if getattr(tensor, hooks):
-            # The assignment registers them with the new contents.
-            setattr(tensor, hooks, getattr(tensor, hooks))
+    if isinstance(tensor, StoredParameter):
+        tensor.forget()
+    give_memory(tensor, mark(torch.empty_like(tensor, device=device)))
 
 
 def _warn_of_meta_attributes(module: nn.Module, path: str) -> None:

@@ -14,7 +14,8 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from isograd import _C, _join
+from isograd import _C, _join, _torch_state_dict
+from isograd._callers import called_by
 from isograd._groups import comm_of, group_or_default
 from isograd._local_optimizer import CustomLocalOptimizer, LocalOptimizer, Recipe, TrialOptimizer
 
@@ -180,6 +181,17 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._own_impl().clip(norm, float(max_norm))
         return norm
 
+    @property
+    def state(self) -> Any:
+        """Empty, because the state is spread over the ranks."""
+        if called_by(_torch_state_dict.MODULE):
+            return _torch_state_dict.StateNames(self)
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        vars(self)["state"] = value
+
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Collective. Gathers the state for `state_dict` on rank `to`, or with None on all."""
         impl = self._own_impl()
@@ -190,11 +202,13 @@ class ShardedOptimizer(Optimizer, Joinable):
     def state_dict(self) -> dict[str, Any]:
         """Local. The whole state, on the CPU, in the form that `optimizer_class` itself loads.
 
-        With several ranks, it needs a `consolidate_state_dict` since the last step.
+        With several ranks, it needs a `consolidate_state_dict` since the last step. torch's
+        `get_state_dict`, which is collective, does not.
         """
         impl = self._ready_impl()
-        if self.process_group.size() == 1:
-            self.consolidate_state_dict()
+        for_torch = called_by(_torch_state_dict.MODULE)
+        if self.process_group.size() == 1 or for_torch:
+            self.consolidate_state_dict(to=None)
         if self._consolidated is None or self._consolidated[0] != impl.revision:
             raise _C.UsageError(
                 "This rank has only a share of the optimizer's state. Use isograd.save, or call "
@@ -202,8 +216,14 @@ class ShardedOptimizer(Optimizer, Joinable):
             )
         packed = super().state_dict()
         indices = dict.fromkeys(i for group in packed["param_groups"] for i in group["params"])
-        states = zip(indices, self._consolidated[1], strict=True)
-        packed["state"] = {index: dict(state) for index, state in states if state}
+        states = self._consolidated[1]
+        if for_torch:
+            self._consolidated = None  # torch loads into these tensors.
+        if for_torch and not any(states):
+            first_state = functools.partial(_torch_state_dict.first_state, self)
+            states = [first_state(p) if p.requires_grad else {} for p in self._parameters()]
+        by_index = zip(indices, states, strict=True)
+        packed["state"] = {index: dict(state) for index, state in by_index if state}
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

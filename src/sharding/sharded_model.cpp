@@ -1,5 +1,6 @@
 #include "sharding/sharded_model.h"
 
+#include <ATen/ops/empty.h>
 #include <isograd/error.h>
 
 #include <algorithm>
@@ -200,6 +201,25 @@ void shard_weights(const Model& part, const std::string& path,
     }
   }
   synchronize_on(snapshot.device());
+}
+
+void shard_blank_weights(const Model& model, const std::vector<UnitSpec>& listed,
+                         const std::vector<at::Tensor>& blank,
+                         const std::shared_ptr<Communicator>& comm) {
+  std::unordered_map<TensorId, std::string> in_units;
+  for (const auto& [module, names] : units_of(model, listed)) {
+    for (std::size_t index = 0; index < names.size(); ++index) {
+      in_units.emplace(id_of(module.parameters[index]), names[index]);
+    }
+  }
+  Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
+  for (const at::Tensor& parameter : blank) {
+    // Sharding frees this before anything writes to it, so on the CPU it never becomes resident.
+    parameter.set_data(at::empty(parameter.sizes(), parameter.options()));
+    if (const auto name = in_units.find(id_of(parameter)); name != in_units.end()) {
+      ShardedParam::create(parameter, name->second, {comm, partitioner.assign(parameter.numel())});
+    }
+  }
 }
 
 }  // namespace isograd

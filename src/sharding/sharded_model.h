@@ -31,4 +31,11 @@ std::shared_ptr<Reducer> shard_model(
 void shard_weights(const Model& part, const std::string& path,
                    const std::shared_ptr<Communicator>& comm);
 
+/// Local. Shards those of the `blank` parameters that `shard_model` would, and gives the others
+/// memory for all of their elements. Their values are not kept: the caller then writes each one's
+/// `local_weights`. So a blank parameter may be one element, expanded to its shape.
+void shard_blank_weights(const Model& model, const std::vector<UnitSpec>& listed,
+                         const std::vector<at::Tensor>& blank,
+                         const std::shared_ptr<Communicator>& comm);
+
 }  // namespace isograd
