@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from measurements import Measurements, Series, Spread
-from suites import MEMORY_LEVELS, MEMORY_RANKS, MEMORY_SCALES, MEMORY_SLACK, Ratio, Suite, Target
+from suites import MALLOC_SETTINGS, MEMORY_LEVELS, MEMORY_RANKS, MEMORY_SCALES, MEMORY_SLACK, PRETRAINED, Ratio, Suite, Target
 
 
 def report(suite: Suite, results: Measurements) -> str:
@@ -47,6 +47,22 @@ def memory_scale_report(bytes_with: Callable[[str, int, int], float]) -> str:
     title = f"Peak bytes per parameter and rank, on {MEMORY_RANKS} ranks:"
     table = _table(["Step", *MEMORY_SCALES], rows)
     return f"## Memory at ten times the size\n\n{title}\n\n{table}"
+
+
+def pretrained_memory_report(peaks_with: Callable[..., Sequence[float]]) -> str:
+    """A section on `peaks_with(loader, malloc)`: bytes in loading and training, and the ideal."""
+    rows = []
+    for settings, malloc in MALLOC_SETTINGS.items():
+        (loading, training, ideal), theirs = (peaks_with(x, malloc) for x in ("isograd", "FSDP2"))
+        for phase, own, peer, bound in (
+            ("Loading", loading, theirs[0], MEMORY_SLACK * ideal),
+            ("Training", training, theirs[1], theirs[1]),
+        ):
+            figures = [f"{each / 2**20:.0f}" for each in (own, peer, bound)]
+            rows.append([settings, phase, *figures, "met" if own <= bound else "**missed**"])
+    title = f"Peak MiB of a rank with {PRETRAINED}, on {MEMORY_RANKS} ranks:"
+    table = _table(["malloc", "Phase", "isograd", "FSDP2", "Target", "Verdict"], rows)
+    return f"## Memory of a pretrained model\n\n{title}\n\n{table}"
 
 
 def _times(suite: Suite, results: Measurements) -> str:

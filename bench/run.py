@@ -7,18 +7,15 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from chart import chart
 from measurements import parse
-from report import memory_report, memory_scale_report, report
-from suites import GPU_SUITES, MEMORY_RANKS, SUITES, WORKLOADS
+from report import memory_report, memory_scale_report, pretrained_memory_report, report
+from suites import GPU_SUITES, MEMORY_RANKS, PRETRAINED, SUITES, WORKLOADS
 
-_MEMORY_REPORTS: Mapping[str, Callable[..., str]] = {
-    "memory": memory_report,
-    "memory-scale": memory_scale_report,
-}
+_MEMORY_SUITES = ("memory", "memory-scale", "pretrained-memory")
 _RANKS = 2
 _ROUNDS = 15
 _QUICK_ROUNDS = 3
@@ -82,7 +79,7 @@ def _parse_options() -> argparse.Namespace:
         "--suite",
         nargs="+",
         action="extend",
-        choices=[*SUITES, *_MEMORY_REPORTS],
+        choices=[*SUITES, *_MEMORY_SUITES],
         help="run only these",
     )
     parser.add_argument(
@@ -139,16 +136,23 @@ def main() -> None:
         measured[name] = results
     if options.chart:
         options.chart.write_text(chart(measured), encoding="utf-8")
-
-    def bytes_with(sharder: str, *shape: int) -> float:
-        print(f"Measuring memory with {sharder}...", file=sys.stderr)
-        launcher = [*own_launcher, str(MEMORY_RANKS)]
-        arguments = [sharder, *map(str, shape)]
-        return float(lines_of(launcher, "memory.py", options.bin, arguments, {})[-1])
-
-    for name, section in _MEMORY_REPORTS.items():
+    for name in _MEMORY_SUITES:
         if name in options.suite if options.suite else not (options.workload or options.gpu_ranks):
-            print(f"\n{section(bytes_with)}", flush=True)
+            print(f"\n{_memory_section(name, own_launcher, options.bin)}", flush=True)
+
+
+def _memory_section(name: str, own_launcher: Sequence[str], built: Path) -> str:
+    def figures(program: str, arguments: list[str], malloc: Mapping[str, str]) -> list[float]:
+        print(f"Measuring memory with {arguments[0]}...", file=sys.stderr)
+        lines = lines_of([*own_launcher, str(MEMORY_RANKS)], program, built, arguments, malloc)
+        return [float(word) for word in lines[-1].split()]
+
+    if name == "pretrained-memory":
+        return pretrained_memory_report(
+            lambda loader, malloc: figures("pretrained_memory.py", [loader, PRETRAINED], malloc)
+        )
+    section = memory_report if name == "memory" else memory_scale_report
+    return section(lambda *words: figures("memory.py", [*map(str, words)], {})[0])
 
 
 if __name__ == "__main__":

@@ -49,12 +49,14 @@ _SIZES = {
 }
 _FROM_1_MIB = [size for size in _SIZES if int(size) >= _MIB]
 WORKLOADS = ("tiny", "deep", "gpt", "wide")
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 
 _OVER_GLOO = Ratio("Gloo", "isograd")
 _OVER_MPI = Ratio("Open MPI", "isograd")
 _BUCKETS_OVER_MPI = Ratio("Open MPI", "isograd buckets")
 _STEP_COST = Ratio("isograd", "alone")
 _OVER_TORCH = Ratio("torch DDP", "isograd")
+_FSDP2_OVER_ISOGRAD = Ratio("FSDP2", "isograd")
 
 _GLOO_TARGETS = [
     Target(_OVER_GLOO, "at least", 10, [str(_KIB)]),
@@ -153,6 +155,15 @@ SUITES = {
         targets=[],
         needs_deepspeed=True,
     ),
+    "pretrained-step": Suite(
+        title="Level-3 step of a pretrained model in bfloat16",
+        program="pretrained_step.py",
+        turn_milliseconds=100,
+        case_heading="Model",
+        cases={PRETRAINED: PRETRAINED},
+        ratios=[_FSDP2_OVER_ISOGRAD],
+        targets=[Target(_FSDP2_OVER_ISOGRAD, "at least", 1, [PRETRAINED])],
+    ),
     "scale": Suite(
         title="Training step at ten times the size",
         program="scale.py",
@@ -243,3 +254,8 @@ MEMORY_LEVELS = (
 )
 #: The depth and width of the models on which memory's growth is shown.
 MEMORY_SCALES = {"base": (32, 512), "10 × elements": (32, 1620), "10 × tensors": (320, 512)}
+#: With the second, glibc returns every large block to the system as soon as it is freed.
+MALLOC_SETTINGS: Mapping[str, Mapping[str, str]] = {
+    "defaults": {},
+    "eager": {"MALLOC_MMAP_THRESHOLD_": str(64 * _KIB)},
+}

@@ -23,8 +23,13 @@ from tools.environments import (
 from tools.host import ROOT, Command, DevError, parallel_jobs, phase, run, say
 
 _ALL_PACKAGES = (*packages.BUILD, *packages.GTEST, *packages.MPI, packages.PYTHON_HEADERS)
-# What examples/python imports. Its tests and mypy need these.
-_EXAMPLE_REQUIREMENTS = ("accelerate==1.16.0", "lightning==2.6.6", "transformers==5.27.1")
+# What the optional modules and examples/python import. The tests, mypy and benchmarks need these.
+_EXAMPLE_REQUIREMENTS = (
+    "accelerate==1.16.0",
+    "lightning==2.6.6",
+    "peft==0.22.0",
+    "transformers==5.27.1",
+)
 # Accelerate and transformers would import it if they found it.
 _DEEPSPEED = "deepspeed==0.20.3"
 _FOR_DEEPSPEED = "einops hjson msgpack packaging psutil py-cpuinfo pydantic setuptools tqdm"
@@ -94,7 +99,7 @@ def _lint(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     build = _set_up(options, (*packages.BUILD, *packages.MPI, packages.PYTHON_HEADERS))
-    add_packages(build.torch, _PEER_REQUIREMENTS)
+    add_packages(build.torch, (*_PEER_REQUIREMENTS, *_EXAMPLE_REQUIREMENTS))
     build.make(["isograd_cli", "bench/all", "python/all"], [BENCHMARKS, PYTHON])
     command: list[str | Path] = ["python", ROOT / "bench/run.py", "--bin", build.folder / "bin"]
     try:

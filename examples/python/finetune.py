@@ -1,64 +1,38 @@
-"""Fine-tunes a Hugging Face language model on a text file.
+"""Fine-tunes a Hugging Face language model on a text file, with its weights sharded over the ranks.
 
     python finetune.py --text FILE
-    isograd run -n 2 python finetune.py --text FILE
-    torchrun --nproc-per-node 2 finetune.py --text FILE
+    isograd run -n 4 python finetune.py --text FILE --save FOLDER
+    torchrun --nproc-per-node 2 finetune.py --text FILE --lora 8
 
-All three print the same losses, within rounding. It needs `pip install transformers`.
+With `--dtype float32`, any number of ranks prints the same losses, within rounding. It needs
+`pip install transformers`, and for `--lora` also `peft`.
 """
 
 import argparse
-import json
 import math
-import random
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F  # noqa: N812
 import transformers
-from torch.nn.utils.rnn import pad_sequence
+from corpus import PADDING, InputError, Passage, batch_of, cut, hold_out, padded, read_text
+from tqdm import tqdm
 
 import isograd
 
-Passage = list[int]
+Tokenizer = transformers.PreTrainedTokenizerBase
 
-_PADDING = -100
-
-
-class InputError(Exception):
-    """A mistake on the command line or in a file, shown without a traceback."""
+_PROMPT_TOKENS = 8
 
 
-def read_text(file: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with "\\n" for every line ending."""
-
-    def refuse(reason: str | None) -> InputError:
-        return InputError(f'Cannot train on "{file}": {reason}.')
-
+def load(name: str) -> tuple[Any, Tokenizer]:
+    """The model has no weights yet. Each rank reads its part when the model is wrapped."""
     try:
-        if file.exists() and not file.is_file():
-            raise refuse("every rank reads it, so it must be a regular file, not a folder or pipe")
-        data = file.read_bytes()
-    except OSError as error:
-        raise refuse(error.strerror) from error
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise refuse(f"{error}. Save it as UTF-8") from error
-    if "\0" in text:
-        raise refuse("it has zero bytes, like a binary file or UTF-16. Save it as UTF-8")
-    if not text.strip():
-        raise refuse("it has no text")
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]:
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = isograd.huggingface.from_pretrained(name, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise InputError(f'Cannot load "{name}" as a causal language model: {error}') from error
@@ -68,44 +42,10 @@ def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrain
     return model, tokenizer
 
 
-def cut(text: str, tokenizer: transformers.PreTrainedTokenizerBase, length: int) -> list[Passage]:
-    """Cuts each paragraph into passages that give the model 1 to `length` tokens to predict."""
-    paragraphs = re.split(r"\n\s*\n", text.strip())
-    passages = [
-        tokens[start : start + length + 1]
-        for tokens in tokenizer(paragraphs, verbose=False)["input_ids"]
-        for start in range(0, len(tokens) - 1, length)
-    ]
-    if not passages:
-        raise InputError("The text is too short: none of its paragraphs has two tokens.")
-    return passages
-
-
-def batch_of(step: int, passages: list[Passage], size: int) -> list[Passage]:
-    """The batch of all ranks together. It does not depend on their number."""
-    return random.Random(step).choices(passages, k=size)
-
-
-def padded(passages: list[Passage]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inputs and the targets."""
-    tokens = pad_sequence([torch.tensor(p) for p in passages], True, _PADDING)
-    return tokens[:, :-1], tokens[:, 1:]
-
-
-def summed_loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """The loss summed over the predicted tokens, and their number."""
-    loss = F.cross_entropy(
-        logits.flatten(0, 1), targets.flatten(), ignore_index=_PADDING, reduction="sum"
-    )
-    return loss, int((targets != _PADDING).sum())
-
-
-def prepare(
-    options: argparse.Namespace,
-) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase, list[Passage]]:
+def prepare(options: argparse.Namespace) -> tuple[Any, Tokenizer, list[Passage]]:
     text = read_text(options.text)
-    module, tokenizer = load(options.model)
-    if options.length > (limit := getattr(module.config, "max_position_embeddings", math.inf)):
+    model, tokenizer = load(options.model)
+    if options.length > (limit := getattr(model.config, "max_position_embeddings", math.inf)):
         raise InputError(f"--length is {options.length}, but the model takes {limit} tokens.")
     passages = cut(text, tokenizer, options.length)
     if options.save:
@@ -113,7 +53,68 @@ def prepare(
             options.save.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f'Cannot save to "{options.save}": {error.strerror}.') from error
-    return module, tokenizer, passages
+    # Dropout's masks would depend on how the batch is split.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    return model.train(), tokenizer, passages
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    import peft  # noqa: PLC0415
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
+
+
+def summed_loss(output: Any, targets: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The loss summed over the predicted tokens, and their number."""
+    logits = output.logits.flatten(0, 1).float()
+    loss = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum")
+    return loss, int((targets != PADDING).sum())
+
+
+def loss_of_share(model: torch.nn.Module, batch: list[Passage]) -> tuple[torch.Tensor, int]:
+    inputs, targets = padded(batch[dist.get_rank() :: dist.get_world_size()])
+    return summed_loss(model(**inputs, use_cache=False), targets)
+
+
+def mean_over_ranks(loss: torch.Tensor, tokens: int) -> float:
+    totals = torch.tensor([loss.item(), tokens], dtype=torch.float64)
+    dist.all_reduce(totals)
+    return float(totals[0] / totals[1])
+
+
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        tqdm.write(line)
+        sys.stdout.flush()
+
+
+@torch.no_grad()
+def evaluate(model: torch.nn.Module, batch: list[Passage]) -> None:
+    say(f"held-out loss {mean_over_ranks(*loss_of_share(model, batch)):.6f}")
+
+
+def generate(model: Any, tokenizer: Tokenizer, prompt: Passage, length: int) -> None:
+    with model.gathered():
+        if dist.get_rank() == 0:
+            start = torch.tensor([prompt[: min(_PROMPT_TOKENS, length)]])
+            tokens = model.module.eval().generate(
+                input_ids=start,
+                attention_mask=torch.ones_like(start),
+                max_new_tokens=length + 1 - start.size(1),
+                do_sample=False,
+                pad_token_id=tokenizer.eos_token_id,
+            )
+            say(f"sample {tokenizer.decode(tokens[0])!r}")
+
+
+def save(model: torch.nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
+    isograd.huggingface.save_pretrained(model, folder)
+    if dist.get_rank() == 0:
+        tokenizer.save_pretrained(folder)
 
 
 def finetune(options: argparse.Namespace) -> None:
@@ -121,59 +122,70 @@ def finetune(options: argparse.Namespace) -> None:
     if options.batch < world.size():
         raise InputError(f"--batch is {options.batch}, too few for {world.size()} ranks.")
     module, tokenizer, passages = prepare(options)
-    # Turns dropout off. Its masks would depend on how the batch is split.
-    module.train(False)
-    model = isograd.DistributedDataParallel(module)
-    optimizer = torch.optim.AdamW(model.parameters(), options.lr, fused=True)
+    passages, held_out = hold_out(passages)
+    module.gradient_checkpointing_enable()
+    if options.lora:
+        module = with_lora(module, options.lora)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    optimizer = isograd.ShardedOptimizer(trained, torch.optim.AdamW, lr=options.lr)
+    dtype = getattr(torch, options.dtype)
+    model = isograd.ShardedDataParallel(module, optimizer, "auto", param_dtype=dtype)
 
-    for step in range(1, options.steps + 1):
-        share = batch_of(step, passages, options.batch)[world.rank() :: world.size()]
+    evaluate(model, batch_of(0, held_out, options.batch))
+    for step in tqdm(range(1, options.steps + 1), unit="step", disable=world.rank() != 0):
         optimizer.zero_grad()
-        inputs, targets = padded(share)
-        output = model(inputs.clamp(min=0), attention_mask=inputs != _PADDING, use_cache=False)
-        loss, tokens = summed_loss(output.logits, targets)
+        loss, tokens = loss_of_share(model, batch_of(step, passages, options.batch))
         # Ranks hold different numbers of tokens, so the mean of their means would be wrong.
         model.count_samples(tokens)
         torch.autograd.backward(loss)
+        isograd.clip_grad_norm(model, 1.0)
         optimizer.step()
+        say(f"step {step}  loss {mean_over_ranks(loss, tokens):.6f}")
+    evaluate(model, batch_of(0, held_out, options.batch))
 
-        totals = torch.tensor([loss.item(), tokens], dtype=torch.float64)
-        dist.all_reduce(totals)
-        if world.rank() == 0:
-            mean = totals[0] / totals[1]
-            print(f"step {step}  loss {mean:.6f}  tokens {totals[1]:.0f}", flush=True)
-
-    if options.save and world.rank() == 0:
-        module.save_pretrained(options.save)
-        tokenizer.save_pretrained(options.save)
+    if options.save:
+        save(model, tokenizer, options.save)
+    generate(model, tokenizer, held_out[0], options.length)
 
 
-def main(
-    arguments: list[str],
-    train: Callable[[argparse.Namespace], None] = finetune,
-    description: str | None = __doc__,
-) -> None:
+def parser_of(description: str | None, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="paragraphs of plain text")
-    add("--model", default="distilbert/distilgpt2", help="a hub name or folder (%(default)s)")
+    add("--model", default=model, help="a hub name or folder (%(default)s)")
     add("--steps", type=int, default=20, help="optimizer steps (%(default)s)")
     add("--batch", type=int, default=8, help="passages per step, over all ranks (%(default)s)")
     add("--length", type=int, default=64, help="most tokens per passage (%(default)s)")
     add("--lr", type=float, default=5e-5, help="AdamW's learning rate (%(default)s)")
     add("--save", type=Path, metavar="FOLDER", help="where to write the tuned model")
-    options = parser.parse_args(arguments)
-    for name in ("steps", "batch", "length", "lr"):
-        if not 0 < (value := getattr(options, name)) < math.inf:
-            parser.error(f"--{name} must be positive and finite, but is {value}")
+    return parser
 
+
+def run(
+    train: Callable[[argparse.Namespace], None],
+    parser: argparse.ArgumentParser,
+    arguments: list[str],
+) -> None:
+    options = parser.parse_args(arguments)
+    for name, value in vars(options).items():
+        if isinstance(value, int | float) and not 0 < value < math.inf:
+            parser.error(f"--{name} must be positive and finite, but is {value}")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         train(options)
     except (InputError, isograd.Error) as error:
         sys.exit(f"finetune: {error}")
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_of(__doc__, "HuggingFaceTB/SmolLM2-135M")
+    add = parser.add_argument
+    dtypes = ["bfloat16", "float32"]
+    add("--dtype", choices=dtypes, default=dtypes[0], help="what to compute in (%(default)s)")
+    add("--lora", type=int, metavar="RANK", help="train only LoRA adapters of this rank")
+    run(finetune, parser, arguments)
 
 
 if __name__ == "__main__":
