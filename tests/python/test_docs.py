@@ -10,17 +10,21 @@ import subprocess
 from pathlib import Path
 
 import lightning
+import peft
 import pytest
 import regression
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import Trainer, TrainingArguments
 
 import isograd
+from pretrained import save_tiny
 from ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -60,6 +64,7 @@ def context_of(page, code, rank):
     x, y = inputs, targets = batches[0]
     loss = loss_fn = nn.functional.mse_loss
     make_model, device, path, step, steps = Model, "cpu", "checkpoint", 0, 2
+    token_batches = [torch.randint(100, (2, 8)) for _ in range(2)]
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     dataset = regression.Rows()
     loader = torch.utils.data.DataLoader(dataset)
@@ -71,6 +76,9 @@ def test_a_snippet_runs(page, code, tmp_path):
     compiled = compile(code, page, "exec")
     if ".cuda()" in code and not torch.cuda.device_count():
         pytest.skip("It needs a GPU.")
+    # transformers takes a folder of the model's name before it asks the hub.
+    for name in re.findall(r'from_pretrained\("([^"]+/[^"]+)"', code):
+        save_tiny("llama", tmp_path / name)
 
     def rank_main(rank):
         os.chdir(tmp_path)
@@ -102,6 +110,9 @@ def test_the_reference_has_every_name_and_argument_of_python():
         isograd.rpc.functions,
         isograd.dist_autograd,
         isograd.fairscale,
+        isograd.huggingface,
+        isograd.accelerate,
+        isograd.lightning,
     ]
     names = {name for name in dir(isograd) if not name.startswith("_")}
     for module in modules:
