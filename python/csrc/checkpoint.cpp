@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "checkpoint/load.h"
+#include "checkpoint/safetensors_reader.h"
 #include "checkpoint/save.h"
 #include "comm/communicator.h"
 #include "interpreter.h"
@@ -14,6 +15,7 @@ namespace isograd::python {
 namespace {
 
 using checkpoint::ModelEntry;
+using checkpoint::SafetensorsReader;
 using checkpoint::TrainingState;
 /// The group that was given and the pipeline, either of which may be null.
 using GroupAndPipeline = std::pair<std::shared_ptr<Communicator>, std::shared_ptr<Executor>>;
@@ -95,12 +97,31 @@ py::list rank_states(const std::string& path) {
   return list;
 }
 
+py::dict tensors_in(const SafetensorsReader& reader) {
+  py::dict tensors;
+  for (const auto& [name, stored] : reader.tensors()) {
+    tensors[py::str(name)] = py::make_tuple(stored.dtype->type, stored.shape);
+  }
+  return tensors;
+}
+
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
   module.def("save_checkpoint", save_checkpoint);
   module.def("load_checkpoint", load_checkpoint);
   module.def("load_rank_states", rank_states);
+  py::class_<SafetensorsReader>(module, "SafetensorsReader")
+      .def(py::init([](const py::object& path) {
+        const auto name = py::module_::import("os").attr("fsencode")(path).cast<std::string>();
+        std::unique_ptr<SafetensorsReader> reader;
+        without_gil([&] { reader = std::make_unique<SafetensorsReader>(name); });
+        return reader;
+      }))
+      .def("tensors", tensors_in)
+      .def("read",
+           [](const SafetensorsReader& self, const std::string& name, std::int64_t begin,
+              const at::Tensor& out) { without_gil([&] { self.read(name, begin, out); }); });
 }
 
 }  // namespace isograd::python

@@ -17,6 +17,8 @@ target_sources(isograd PRIVATE
   reader.cpp
   rescue.cpp
   safetensors.cpp
+  safetensors_index.cpp
+  safetensors_reader.cpp
   save.cpp
   training_state.cpp
   values.cpp)

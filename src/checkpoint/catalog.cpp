@@ -37,18 +37,11 @@ constexpr auto kDtypes = std::to_array<Dtype>({
 });
 
 StoredTensor parse_stored(const std::string& key, const Json& json, int parts) {
-  const auto dtype = std::ranges::find(kDtypes, json.at("dtype").get<std::string>(), &Dtype::name);
-  if (dtype == kDtypes.end()) {
+  const Dtype* dtype = dtype_named(json.at("dtype").get<std::string>());
+  if (dtype == nullptr) {
     throw Malformed(text("the dtype of ", key, " is unknown"));
   }
-  StoredTensor stored{.dtype = &*dtype, .spec = {.count = 1}};
-  // Counts a zero as one, because the strides of an empty tensor must not overflow either.
-  std::int64_t room = kMostBytes / stored.item_bytes();
-  for (const Json& length : array_in(json.at("shape"), "the shape of " + key)) {
-    stored.shape.push_back(integer_in(length, "a length of " + key, 0, room));
-    room /= std::max<std::int64_t>(stored.shape.back(), 1);
-    stored.spec.count *= stored.shape.back();
-  }
+  StoredTensor stored = tensor_with_shape(key, *dtype, json.at("shape"));
   ShardSpec& spec = stored.spec;
   spec.first =
       static_cast<int>(integer_in(json.at("first"), "the first part of " + key, 0, parts - 1));
@@ -65,12 +58,34 @@ const Dtype* dtype_of(at::ScalarType type) {
   return found == kDtypes.end() ? nullptr : &*found;
 }
 
+const Dtype* dtype_named(std::string_view name) {
+  const auto found = std::ranges::find(kDtypes, name, &Dtype::name);
+  return found == kDtypes.end() ? nullptr : &*found;
+}
+
+const Dtype* dtype_tagged(std::string_view tag) {
+  const auto found = std::ranges::find(kDtypes, tag, &Dtype::tag);
+  return tag.empty() || found == kDtypes.end() ? nullptr : &*found;
+}
+
 std::string StoredTensor::describe() const {
   return text(c10::IntArrayRef(shape), " ", dtype->name);
 }
 
 ShardSpec whole_on(int rank, std::int64_t count) {
   return {.count = count, .shard_size = std::max<std::int64_t>(count, 1), .first = rank};
+}
+
+StoredTensor tensor_with_shape(const std::string& key, const Dtype& dtype, const Json& shape) {
+  StoredTensor stored{.dtype = &dtype, .spec = {.count = 1}};
+  // Counts a zero as one, because the strides of an empty tensor must not overflow either.
+  std::int64_t room = kMostBytes / stored.item_bytes();
+  for (const Json& length : array_in(shape, "the shape of " + key)) {
+    stored.shape.push_back(integer_in(length, "a length of " + key, 0, room));
+    room /= std::max<std::int64_t>(stored.shape.back(), 1);
+    stored.spec.count *= stored.shape.back();
+  }
+  return stored;
 }
 
 Json print_catalog(const Catalog& catalog) {

@@ -25,6 +25,9 @@ struct Dtype {
 
 /// Null for a type that checkpoints cannot hold.
 const Dtype* dtype_of(at::ScalarType type);
+/// By torch's name, and by safetensors'. Null for an unknown one.
+const Dtype* dtype_named(std::string_view name);
+const Dtype* dtype_tagged(std::string_view tag);
 
 /// A tensor of a checkpoint. `spec` says which rank's part file has which range of its elements.
 struct StoredTensor {
@@ -46,6 +49,10 @@ using Catalog = std::map<std::string, StoredTensor>;
 
 /// The spec in which `rank` owns all `count` elements.
 ShardSpec whole_on(int rank, std::int64_t count);
+
+/// A tensor with no place in the parts yet. Throws `Malformed` unless `shape` is an array of
+/// lengths that a tensor can have.
+StoredTensor tensor_with_shape(const std::string& key, const Dtype& dtype, const Json& shape);
 
 Json print_catalog(const Catalog& catalog);
 /// Throws `Malformed` unless `parts` parts with `bytes` bytes in all could hold the tensors.

@@ -57,6 +57,11 @@ std::int64_t File::size() const {
   return status_of(descriptor_, path_).st_size;
 }
 
+FileStamp File::stamp() const {
+  const struct stat status = status_of(descriptor_, path_);
+  return {status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
 void File::read(std::int64_t offset, std::span<char> bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::pread(descriptor_.get(), bytes.data(), bytes.size(), offset);

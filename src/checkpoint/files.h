@@ -12,6 +12,16 @@ namespace isograd::checkpoint {
 
 using Path = std::filesystem::path;
 
+/// Changes when a file is written or replaced.
+struct FileStamp {
+  std::uint64_t inode = 0;
+  std::int64_t size = 0;
+  std::int64_t modified_seconds = 0;
+  std::int64_t modified_nanoseconds = 0;
+
+  bool operator==(const FileStamp&) const = default;
+};
+
 /// An open regular file. A failure is an `Error` that names it.
 class File {
  public:
@@ -21,6 +31,7 @@ class File {
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] std::int64_t size() const;
+  [[nodiscard]] FileStamp stamp() const;
   void read(std::int64_t offset, std::span<char> bytes) const;
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t size) const;
   void write(std::int64_t offset, std::string_view bytes) const;

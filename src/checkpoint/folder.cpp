@@ -160,7 +160,7 @@ void PendingSave::remove_leftovers() const {
   std::string current;
   if (folder_ == path_ && is_taken(manifest)) {
     try {
-      current = Manifest::parse(Manifest::read(manifest), manifest).id;
+      current = Manifest::parse(read_json_file(manifest), manifest).id;
     } catch (const Error&) {
       // Any of the parts may be this manifest's, so they stay until there is a better checkpoint.
       return;

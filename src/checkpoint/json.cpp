@@ -34,6 +34,15 @@ void check_depth(std::string_view source) {
 
 }  // namespace
 
+std::string read_json_file(const Path& file) {
+  const File opened = File::open(file);
+  const std::int64_t size = opened.size();
+  if (size > kLargestJson) {
+    throw_damaged(file, text("it has ", size, " bytes, but may have ", kLargestJson));
+  }
+  return opened.read(0, size);
+}
+
 Json parse_json(std::string_view source) {
   check_depth(source);
   try {

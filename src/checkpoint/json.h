@@ -35,6 +35,9 @@ auto reading(const Path& file, const Action& action) {
 /// The most bytes of JSON that a manifest, or a rank's state, may have.
 inline constexpr std::int64_t kLargestJson = std::int64_t{64} << 20;
 
+/// The text of a file of at most that size.
+std::string read_json_file(const Path& file);
+
 /// Refuses deep nesting, so that the result can be walked and copied recursively.
 Json parse_json(std::string_view source);
 

@@ -114,15 +114,6 @@ std::string Manifest::print() const {
   return source.replace(kManifestPrefix.size(), kChecksumDigits, checksum_of(source));
 }
 
-std::string Manifest::read(const Path& file) {
-  const File opened = File::open(file);
-  const std::int64_t size = opened.size();
-  if (size > kLargestJson) {
-    throw_damaged(file, text("it has ", size, " bytes, but may have ", kLargestJson));
-  }
-  return opened.read(0, size);
-}
-
 Manifest Manifest::parse(std::string source, const Path& file) {
   return reading(file, [&] {
     const Json json = parse_json(source);

@@ -39,10 +39,9 @@ struct Manifest {
   std::optional<SavedOptimizer> optimizer;
   Json extra;
 
-  /// Throws a `UsageError` if `read` would refuse the result for its size.
+  /// Throws a `UsageError` if `read_json_file` would refuse the result for its size.
   [[nodiscard]] std::string print() const;
 
-  static std::string read(const Path& file);
   /// Checks all that can be checked without the parts. Errors name `file`.
   static Manifest parse(std::string source, const Path& file);
   /// Whether `file`, which may be damaged, starts as a manifest that this release wrote or reads.

@@ -20,7 +20,7 @@ std::string read_manifest(const Path& folder) {
              is_taken(folder) ? "is not a folder with a manifest.json" : "does not exist",
              ". Give the path that was given to save."));
   }
-  return Manifest::read(manifest_file(folder));
+  return read_json_file(manifest_file(folder));
 }
 
 bool overlap(ShardSpec::Range one, ShardSpec::Range other) {

@@ -22,14 +22,18 @@ constexpr const char* kMetadataKey = "__metadata__";
 
 SafetensorsHeader::TensorInfo parse_tensor_info(const std::string& name, const Json& json,
                                                 std::int64_t data_bytes) {
+  constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
   SafetensorsHeader::TensorInfo info{.tag = json.at("dtype").get<std::string>()};
   for (const Json& length : array_in(json.at("shape"), "the shape of " + name)) {
-    info.shape.push_back(
-        integer_in(length, "a length of " + name, 0, std::numeric_limits<std::int64_t>::max()));
+    info.shape.push_back(integer_in(length, "a length of " + name, 0, kLargest));
   }
   const Json& ends = json.at("data_offsets");
-  info.offset = integer_in(ends.at(0), "the start of " + name, 0, data_bytes);
-  info.bytes = integer_in(ends.at(1), "the end of " + name, info.offset, data_bytes) - info.offset;
+  info.offset = integer_in(ends.at(0), "the start of " + name, 0, kLargest);
+  const std::int64_t end = integer_in(ends.at(1), "the end of " + name, info.offset, kLargest);
+  if (end > data_bytes) {
+    throw Malformed(text("it ends before the end of ", name));
+  }
+  info.bytes = end - info.offset;
   return info;
 }
 
@@ -84,6 +88,10 @@ std::string SafetensorsHeader::print() const {
   return bytes;
 }
 
+bool SafetensorsHeader::is_familiar(const File& file) {
+  return file.size() > kLengthBytes && file.read(kLengthBytes, 1) == "{";
+}
+
 std::string SafetensorsHeader::read(const File& file) {
   std::int64_t length = 0;
   std::memcpy(&length, file.read(0, kLengthBytes).data(), kLengthBytes);
@@ -99,10 +107,10 @@ SafetensorsHeader SafetensorsHeader::parse(const File& file, std::string_view by
     const Json json = parse_json(bytes.substr(kLengthBytes));
     SafetensorsHeader header;
     for (const auto& [name, entry] : object_in(json, "its header")) {
-      if (name == kMetadataKey) {
-        entry.get_to(header.metadata);
-      } else {
+      if (name != kMetadataKey) {
         header.tensors.emplace(name, parse_tensor_info(name, entry, data_bytes));
+      } else if (!entry.is_null()) {
+        entry.get_to(header.metadata);
       }
     }
     check_filled(header, data_bytes);

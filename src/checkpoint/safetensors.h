@@ -29,6 +29,8 @@ struct SafetensorsHeader {
   /// All that precedes the tensors' bytes.
   [[nodiscard]] std::string print() const;
 
+  /// Whether `file`, which may be damaged, starts as a safetensors file.
+  static bool is_familiar(const File& file);
   /// All that precedes the tensors' bytes in `file`.
   static std::string read(const File& file);
   /// Takes the result of `read`, and checks that the slots fill the rest of `file` exactly.

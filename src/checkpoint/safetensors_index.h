@@ -1,0 +1,31 @@
+#pragma once
+
+// In a folder of transformers' kind, a model's weights are in one file, or in shards with an index:
+//
+//   model.safetensors
+//
+//   model.safetensors.index.json
+//   model-00001-of-00002.safetensors
+//   model-00002-of-00002.safetensors
+//
+// If a folder has both, the single file counts.
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/files.h"
+
+namespace isograd::checkpoint {
+
+inline constexpr std::string_view kWeightsName = "model.safetensors";
+/// Follows the name of the single file that the shards stand for.
+inline constexpr std::string_view kIndexSuffix = ".index.json";
+
+/// For each tensor, the name of its shard.
+using WeightMap = std::map<std::string, std::string>;
+
+/// Every shard in the result is a bare file name, and so lies in the index's folder.
+WeightMap read_index(const Path& file);
+
+}  // namespace isograd::checkpoint
