@@ -8,6 +8,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -86,9 +88,8 @@ def test_rank_0_can_broadcast_a_whole_state(level):
         state = get_state_dict(*train(*build("alone", 0), [0, 1])) if rank == 0 else ({}, {})
         model, optimizer = build(level, 1)
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_state_dict(
-            model, optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=options
-        )
+        set_model_state_dict(model, state[0], options=options)
+        set_optimizer_state_dict(model, optimizer, state[1], options=options)
         assert_went_on_like_one_process(model, optimizer)
 
     run_ranks(2, run)
