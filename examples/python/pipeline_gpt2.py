@@ -1,4 +1,4 @@
-"""Fine-tunes Hugging Face's GPT-2 in a pipeline of two stages, with its embedding still tied.
+"""Fine-tunes GPT-2, or another Hugging Face language model, in a pipeline of two stages.
 
     isograd run -n 2 python pipeline_gpt2.py --text FILE
     isograd run -n 4 python pipeline_gpt2.py --text FILE    # two replicas
@@ -13,43 +13,28 @@ from typing import Any
 import finetune
 import torch
 import torch.distributed as dist
-import transformers
-from torch import nn
 
 import isograd
 
 
-class Embedding(nn.Module):
-    def __init__(self, body: transformers.GPT2Model) -> None:
-        super().__init__()
-        self.wte, self.wpe, self.drop = body.wte, body.wpe, body.drop
-
-    def forward(self, tokens: torch.Tensor) -> Any:
-        positions = torch.arange(tokens.size(1), device=tokens.device)
-        return self.drop(self.wte(tokens) + self.wpe(positions))
+def loss_fn(output: Any, targets: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return finetune.summed_loss(output.logits, targets)
 
 
 def train(options: argparse.Namespace) -> None:
     world = isograd.init()
     model, tokenizer, passages = finetune.prepare(options)
-    if not isinstance(model, transformers.GPT2LMHeadModel):
-        raise finetune.InputError(f'"{options.model}" is a {type(model).__name__}, not GPT-2.')
-    # This attention is causal by itself, and padding comes last, so the blocks need no mask.
-    model.set_attn_implementation("sdpa")
-    body = model.transformer
-    layers = nn.Sequential(Embedding(body), *body.h, body.ln_f, model.lm_head)
-    layers.train(False)
-
-    # The head's weight is the embedding's, so both stages get it, and the sum of its gradients.
-    pipeline = isograd.Pipeline(layers, finetune.summed_loss, stages=2, reduction="sum")
+    # Without dropout, whose masks would depend on how the batch is split.
+    pipeline = isograd.Pipeline(model, loss_fn, stages=2, reduction="sum").eval()
     optimizer = isograd.ShardedOptimizer(
         pipeline.parameters(), torch.optim.AdamW, pipeline.data_group, lr=options.lr
     )
     for step in range(1, options.steps + 1):
-        inputs, targets = finetune.padded(finetune.batch_of(step, passages, options.batch))
+        tokens, targets = finetune.padded(finetune.batch_of(step, passages, options.batch))
         share = slice(pipeline.replica, None, pipeline.replicas)
+        inputs = {"input_ids": tokens[share].clamp(min=0), "attention_mask": tokens[share] >= 0}
         optimizer.zero_grad()
-        loss = pipeline.forward_backward(inputs[share].clamp(min=0), targets[share])
+        loss = pipeline.forward_backward(inputs, targets[share])
         optimizer.step()
         if world.rank() == 0:
             print(f"step {step}  loss {loss:.6f}", flush=True)
@@ -58,8 +43,8 @@ def train(options: argparse.Namespace) -> None:
         stages: list[Any] = [None] * world.size()
         dist.gather_object(pipeline.state_dict(), stages if world.rank() == 0 else None)
         if world.rank() == 0:
-            layers.load_state_dict({name: v for stage in stages for name, v in stage.items()})
-            model.save_pretrained(options.save)
+            state = {name: value for stage in reversed(stages) for name, value in stage.items()}
+            model.save_pretrained(options.save, state_dict=state)
             tokenizer.save_pretrained(options.save)
 
 

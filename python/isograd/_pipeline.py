@@ -1,6 +1,7 @@
 """Pipeline parallelism, with data parallelism over the replicas of each stage."""
 
 import functools
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,10 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from isograd import _C, _loss_scaling, _splitting
+from isograd import _C, _loss_scaling, _pretrained, _splitting, _stage_memory
 from isograd._groups import comm_of, group_or_default
 from isograd._losses import Loss, value_and_count
 from isograd._packing import Tensors, Tree, pack, unpack
+from isograd._unwritten import Slot, is_unwritten, refusal
+
+_IGNORED_LABEL = -100
 
 #: By the ranks of a pipeline and its number of stages. torch keeps a group until it is destroyed,
 #: and an optimizer may outlive its pipeline, so pipelines of the same layout share one data group.
@@ -26,12 +30,19 @@ _data_groups: weakref.WeakValueDictionary[tuple[tuple[int, ...], int], dist.Proc
 class Pipeline(nn.Module):
     """Trains a model on a process group's ranks, each of which runs one stage of one replica.
 
-    `model` is a `Sequential`, a list of modules and functions that make one, or a module that
-    torch.fx can trace. `loss_fn(output, targets)` gives a micro-batch's loss, or that and the
-    number of items behind it. Construction and calls are collective over the whole group, and every
-    rank of a replica passes that replica's batch. Its tensors are split along dimension 0, unless
-    they are in a `Whole`.
+    `model` is a `Sequential`, a list of modules and functions that make one, a module that torch.fx
+    can trace, or a module with repeated blocks, such as a model of transformers. The last kind
+    loses the weights of other stages. `loss_fn(output, targets)` gives a micro-batch's loss, or
+    that and the number of items behind it. Construction and calls are collective over the whole
+    group, and every rank of a replica passes that replica's batch. Its tensors are split along
+    dimension 0, unless they are in a `Whole`.
+
+    The stage's tensors on the meta device get memory on `device`, and values from the files of
+    `from_pretrained`, from `initialize(module)`, from `reset_parameters` or from a checkpoint.
     """
+
+    #: The whole model, without other stages' weights. None if the pipeline has no need of it.
+    _unsplit: nn.Module | None
 
     def __init__(
         self,
@@ -48,6 +59,7 @@ class Pipeline(nn.Module):
         reduction: str = "mean",
         recompute: bool = False,
         device: torch.device | str | None = None,
+        initialize: Callable[[nn.Module], object] | None = None,
         bucket_cap_mb: float = 25,
         process_group: dist.ProcessGroup | None = None,
         check_drift: bool = True,
@@ -81,17 +93,37 @@ class Pipeline(nn.Module):
             each for each in split.components if each.virtual_stage % self.stages == self.stage
         ]
         self._transient = split.transient
-        self._traced = split.traced
+        self._traced, self._replayed = split.traced, split.replayed
         self._virtual_stages = nn.ModuleDict()
+        # This bypasses `__setattr__`, which would register a child.
+        vars(self)["_unsplit"] = model if split.replayed else _splitting.without_weights(model)
+        self._unwritten: list[Slot] = []
+        real_on_rank_0 = _stage_memory.real_on_rank_0(
+            _all_slots(model, split.components), self.process_group
+        )
+
+        def own_tensors() -> set[torch.Tensor]:
+            return {tensor for each in self._components for tensor in each.own_tensors()}
 
         def build() -> list[_C.LayerTensors | None]:
             _splitting.build(self._components)
             chains = range(self.stage, topology.virtual_stages, self.stages)
             for virtual_stage in chains if self._traced is None else ():
                 layers: list[Any] = [
-                    each.owner for each in self._components if each.virtual_stage == virtual_stage
+                    each.owner
+                    for each in self._components
+                    if each.virtual_stage == virtual_stage and isinstance(each.owner, nn.Module)
                 ]
-                self._virtual_stages[str(virtual_stage)] = nn.Sequential(*layers)
+                holder = nn.ModuleList(layers) if self._replayed else nn.Sequential(*layers)
+                self._virtual_stages[str(virtual_stage)] = holder
+            own, target = own_tensors(), device or torch.device("cpu")
+            if any(tensor.is_meta for tensor in own):
+                whole = nn.ModuleList(_roots_of(model, split.components).values())
+                _pretrained.fill(model if isinstance(model, nn.Module) else whole, target, only=own)
+                slots = [slot for slot in _all_slots(model, split.components) if slot.tensor in own]
+                self._unwritten = _stage_memory.materialize(
+                    slots, real_on_rank_0, target, initialize
+                )
             if device is not None:
                 _move(self._components, device)
             return [component.tensors() for component in split.components]
@@ -100,6 +132,13 @@ class Pipeline(nn.Module):
             topology, build, [each.virtual_stage for each in split.components], options
         )
         self.data_group = _data_group(self.process_group, topology)
+        if self._replayed is not None:
+            self._replayed.keep_only(own_tensors())
+
+    def train(self, mode: bool = True) -> "Pipeline":
+        if self._replayed is not None:
+            self._replayed.model.train(mode)
+        return super().train(mode)
 
     def forward_backward(
         self, inputs: Any, targets: Any, loss_scale: float | torch.Tensor = 1.0
@@ -225,6 +264,7 @@ class _CallAdapter:
         traced = pipeline._traced
         self._mode = 0 if traced is None else traced.current_mode(grad_enabled=grad_enabled)
         self._inputs, self._targets = Tree(inputs), Tree(targets)
+        self._labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
         # The model's output, between the last virtual stage and the loss that follows it.
         self._result: Any = None
         #: The latest output of `compute_outputs`.
@@ -238,7 +278,17 @@ class _CallAdapter:
     def _compute(self, virtual_stage: int, tensors: Tensors) -> Tensors:
         pipeline = self._pipeline
         value = self._inputs.filled(tensors) if virtual_stage == 0 else unpack(tensors)
-        if pipeline._traced is None:
+        if pipeline._unwritten:
+            pipeline._unwritten = [
+                each for each in pipeline._unwritten if is_unwritten(each.tensor)
+            ]
+        if pipeline._unwritten:
+            raise refusal(
+                pipeline._unwritten, "Load a checkpoint first, or write it in `initialize`."
+            )
+        if pipeline._replayed is not None:
+            value = pipeline._replayed(virtual_stage, value)
+        elif pipeline._traced is None:
             value = pipeline._virtual_stages[str(virtual_stage)](value)
         else:
             value = pipeline._traced(self._mode, virtual_stage, value)
@@ -257,7 +307,33 @@ class _CallAdapter:
 
     def _loss(self, outputs: Tensors, targets: Tensors) -> tuple[torch.Tensor, int | None]:
         result, self._result = self._result, None
-        return value_and_count(self._pipeline._loss_fn(result, self._targets.filled(targets)))
+        loss, count = value_and_count(
+            self._pipeline._loss_fn(result, self._targets.filled(targets))
+        )
+        if count is None and loss is getattr(result, "loss", None):
+            self._warn_of_ignored_labels()
+        return loss, count
+
+    def _warn_of_ignored_labels(self) -> None:
+        labels, self._labels = self._labels, None
+        if isinstance(labels, torch.Tensor) and (labels == _IGNORED_LABEL).any():
+            warnings.warn(
+                "The model's loss is a mean over the labels that are not -100, but micro-batches "
+                "are weighted by their rows. For the loss of one process, return from loss_fn the "
+                "model's loss and the number of labels that it covers.",
+                stacklevel=1,
+            )
+
+
+def _roots_of(model: object, components: Iterable[_splitting.Component]) -> dict[str, nn.Module]:
+    """By path, the modules that hold all of the model that this rank has built."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    return {each.path: each.owner for each in components if isinstance(each.owner, nn.Module)}
+
+
+def _all_slots(model: object, components: Iterable[_splitting.Component]) -> list[Slot]:
+    return _stage_memory.slots_in(_roots_of(model, components))
 
 
 def _move(components: Iterable[_splitting.Component], device: torch.device) -> None:

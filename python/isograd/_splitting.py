@@ -1,5 +1,6 @@
 """Cuts a model into the virtual stages of a pipeline, and builds those of one rank."""
 
+import copy
 import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,11 @@ import torch
 from torch import fx, nn
 
 from isograd import _C
+from isograd._layers import layers_of
+from isograd._replayed_stages import ReplayedStages
+from isograd._stand_ins import Elsewhere
 from isograd._traced_stages import TracedStages, graph_of
-from isograd._tracing import trace_modes
+from isograd._tracing import Trace, UntraceableError, trace_modes
 
 Factory = Callable[[], nn.Module]
 Owner = nn.Module | torch.Tensor
@@ -51,12 +55,19 @@ class SplitModel:
     traced: TracedStages | None = None
     #: The buffers that `state_dict` leaves out.
     transient: set[str] = field(default_factory=set)
+    #: None unless the model's own `forward` is replayed.
+    replayed: ReplayedStages | None = None
 
 
 def split(
     model: Any, topology: _C.PipelineTopology, balance: Sequence[int], split_at: Sequence[str]
 ) -> SplitModel:
-    """Local. Gives each layer a virtual stage. Traces the model unless it is a chain of layers."""
+    """Local. Gives each layer a virtual stage."""
+    if isinstance(model, nn.Module) and any(isinstance(p, Elsewhere) for p in model.parameters()):
+        raise _C.UsageError(
+            "An earlier Pipeline has split this model, and dropped the other stages' weights. Make "
+            "the model again."
+        )
     if balance and split_at:
         raise _C.UsageError("Give Pipeline either balance or split_at.")
     if split_at and len(split_at) != topology.virtual_stages - 1:
@@ -70,12 +81,21 @@ def split(
         if is_chain and set(split_at) <= model._modules.keys():
             return _split_chain(layers, topology, balance, split_at)
     if isinstance(model, nn.Module) and not isinstance(model, nn.ModuleList):
-        return _split_traced(model, topology, balance, split_at)
+        return _split_module(model, topology, balance, split_at)
     if not isinstance(model, Iterable):
         raise _C.UsageError(f"Pipeline takes a module or a list of layers, not {model!r}.")
     return _split_chain(
         [(str(i), each) for i, each in enumerate(model)], topology, balance, split_at
     )
+
+
+def without_weights(model: Any) -> nn.Module | None:
+    """For a model that `huggingface.save_pretrained` can write, a copy on the meta device."""
+    if not (isinstance(model, nn.Module) and hasattr(model, "save_pretrained")):
+        return None
+    problem = "This copy of a Pipeline's model has no weights."
+    tensors = (*model.parameters(), *model.buffers())
+    return copy.deepcopy(model, {id(each): Elsewhere.like(each, problem) for each in tensors})
 
 
 def build(components: Iterable[Component]) -> None:
@@ -145,11 +165,58 @@ def _assign(
         component.virtual_stage = virtual_stage
 
 
-def _split_traced(
+def _split_module(
     model: nn.Module, topology: _C.PipelineTopology, balance: Sequence[int], at: Sequence[str]
 ) -> SplitModel:
+    """Replays a model with repeated blocks if tracing fails, or finds too few layers."""
     state = model.state_dict(keep_vars=True)
-    traces = trace_modes(model, at)
+    try:
+        traces = trace_modes(model, at)
+    except UntraceableError as error:
+        if not (layers := layers_of(model)):
+            raise _C.UsageError(*error.args) from error.__cause__
+    else:
+        calls = sum(node.op == "call_module" for node in traces[0].nodes)
+        if calls >= topology.virtual_stages or not (layers := layers_of(model)):
+            return _split_traced(model, state, traces, topology, balance, at)
+    components = [Component(path, 0, layer) for path, layer in layers.items()]
+    _assign(components, topology, balance, at)
+    return _split_replayed(model, state, components, topology.virtual_stages)
+
+
+def _split_replayed(
+    model: nn.Module, state: dict[str, Any], layers: list[Component], count: int
+) -> SplitModel:
+    replayed = ReplayedStages(
+        model,
+        [(each.path, model.get_submodule(each.path), each.virtual_stage) for each in layers],
+        count,
+    )
+    components = layers + [
+        Component(slot.name, virtual_stage, slot.tensor)
+        for slot in replayed.common
+        for virtual_stage in range(count)
+    ]
+    covered = tuple(f"{component.path}." for component in components)
+    if lost := [name for name in state if not f"{name}.".startswith(covered)]:
+        raise _C.UsageError(
+            f"'{lost[0]}' in the model's state_dict is outside its layers, and is neither a "
+            "parameter nor a buffer. Keep it in a layer."
+        )
+    order = {name: index for index, name in enumerate(state)}
+    components.sort(key=lambda component: _place(component.path, order))
+    transient = {slot.name for slot in replayed.common} - state.keys()
+    return SplitModel(components, None, transient, replayed)
+
+
+def _split_traced(
+    model: nn.Module,
+    state: dict[str, Any],
+    traces: Sequence[Trace],
+    topology: _C.PipelineTopology,
+    balance: Sequence[int],
+    at: Sequence[str],
+) -> SplitModel:
     calls = [
         Component(str(node.target), 0, model.get_submodule(str(node.target)))
         for node in traces[0].nodes

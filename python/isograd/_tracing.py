@@ -25,6 +25,14 @@ _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _RETRACES = 32
 
 
+class UntraceableError(Exception):
+    """torch.fx itself has failed on the model as it is."""
+
+
+class _UnfaithfulError(RuntimeError):
+    """torch.fx would give a graph, but one that does not do what the code does."""
+
+
 @dataclass
 class Mode:
     """When a trace is valid."""
@@ -92,14 +100,21 @@ def trace_modes(model: nn.Module, cuts: Sequence[str]) -> list[Trace]:
                     "that code into a submodule, or give Pipeline a list of the model's layers."
                 )
                 if len(traces) == 1:
-                    raise _C.UsageError(trace.mode.problem) from error
+                    kind = (
+                        _C.UsageError if isinstance(error, _UnfaithfulError) else UntraceableError
+                    )
+                    raise kind(trace.mode.problem) from error
     return traces
 
 
-def _generator_states() -> tuple[object, ...]:
+def generator_states(device: torch.device | None = None) -> tuple[object, ...]:
+    """Those of Python, of NumPy, and of torch on the CPU and on `device`."""
+    states = [torch.get_rng_state()]
+    if device is not None and device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
     numpy = sys.modules.get("numpy")
     of_numpy = numpy and pickle.dumps(numpy.random.get_state())
-    return torch.get_rng_state().tolist(), random.getstate(), of_numpy
+    return [each.tolist() for each in states], random.getstate(), of_numpy
 
 
 def _check_random_numbers(
@@ -116,7 +131,7 @@ def _check_random_numbers(
 
     has_constant = any("_tensor_constant" in str(node.target) for node in trace.nodes)
     if has_constant or not all(is_same_again() for _ in range(_RETRACES)):
-        raise RuntimeError("it draws random numbers that would be the same in every call")
+        raise _UnfaithfulError("it draws random numbers that would be the same in every call")
     warnings.warn(
         f"The forward of {type(model).__name__} draws random numbers, which changed nothing in "
         f"{_RETRACES} traces and will not be drawn again. If they can, move that code into a "
@@ -138,7 +153,7 @@ class _Tracer(fx.Tracer):
 
     def record(self, model: nn.Module) -> bool:
         """Returns whether the traced code has drawn random numbers."""
-        generators = _generator_states()
+        generators = generator_states()
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._trace.mode.grad_enabled),
@@ -150,14 +165,16 @@ class _Tracer(fx.Tracer):
         ):
             nodes = list(self.trace(model).nodes)
         self._trace.nodes = nodes
-        return generators != _generator_states()
+        return generators != generator_states()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return not any(cut.startswith(f"{module_qualified_name}.") for cut in self._cuts)
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.Tensor) and a.grad_fn is not None:
-            raise RuntimeError("it computes on `parameters()`, and the result would stay constant")
+            raise _UnfaithfulError(
+                "it computes on `parameters()`, and the result would stay constant"
+            )
         return super().create_arg(a)
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
@@ -167,7 +184,7 @@ class _Tracer(fx.Tracer):
         grad_enabled, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         # Otherwise torch turns forward-mode gradients off only in the `forward` of a Function.
         if not (inference or torch._C._is_fwd_grad_enabled()):
-            raise RuntimeError(
+            raise _UnfaithfulError(
                 "it calls an autograd Function through an alias of `apply`, which would lose the "
                 "Function's backward"
             )
@@ -249,7 +266,9 @@ def _leaving_no_proxy(model: nn.Module) -> Iterator[None]:
         for now, before in buffers:
             for name, value in now.items():
                 if isinstance(value, fx.Proxy) and before.get(name) is not None:
-                    raise RuntimeError(f"it assigns to the buffer {name}, which no call would do")
+                    raise _UnfaithfulError(
+                        f"it assigns to the buffer {name}, which no call would do"
+                    )
     finally:
         stores: list[tuple[dict[str, Any], dict[str, Any]]] = [*attributes, *buffers]
         for now, before in stores:
