@@ -17,7 +17,7 @@ import io
 import itertools
 import pickle
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +73,7 @@ class Replay(TorchFunctionMode):
         is_last: bool,
     ) -> None:
         """`weights` has the layers' parameters and buffers, by id."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._layers, self._weights, self._virtual_stage = layers, weights, virtual_stage
         self._device, self._received, self._is_last = device, received, is_last
         self._steps: list[tuple[str, bytes]] = []
@@ -286,10 +286,11 @@ def _diverged(name: str, recorded: str) -> _C.UsageError:
 
 
 def _aliased(values: Mapping[int, Tensor]) -> set[int]:
-    pairs: Collection[tuple[int, int]] = [
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    pairs = [
         (a, b)
         for a, b in itertools.combinations(values, 2)
-        if values[a] is not values[b] and torch._C._is_alias_of(values[a], values[b])
+        if values[a] is not values[b] and is_alias(values[a], values[b])
     ]
     return {number for pair in pairs for number in pair}
 
@@ -299,7 +300,7 @@ def _is_random(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     return isinstance(packet, torch._ops.OpOverloadPacket) and any(
         torch.Tag.nondeterministic_seeded in getattr(packet, each).tags
-        for each in packet.overloads()
+        for each in packet.overloads()  # type: ignore[no-untyped-call]
     )
 
 

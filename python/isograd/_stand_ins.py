@@ -50,7 +50,7 @@ class Handle(Tensor):
         return func(*unwrapped(args), **unwrapped(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, *unused: Any, **unused_keywords: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *unused: Any, **unused_keywords: Any) -> NoReturn:
         raise _C.UsageError(FUNCTION_OUTSIDE_LAYERS)
 
 

@@ -176,6 +176,7 @@ def test_adapters_activation_checkpointing_and_wrappers():
     def run(rank):
         for factory in (lambda: adapted(False), lambda: adapted(True), checkpointed, Scorer):
             expect_training(isograd.Pipeline(factory(), models_loss, 2, 2), factory())
+        expect_training(isograd.Pipeline(adapted(False), models_loss, 1, 2), adapted(False), [5])
 
     run_ranks(2, run)
 
@@ -276,6 +277,10 @@ def test_what_layers_collect_or_cache_is_refused():
             with pytest.raises(isograd.StepAbortedError, match=f"layers.0 .*{cause}.*{keyword}"):
                 pipeline.forward_backward(batch | {keyword: True}, batch["labels"])
         expect_training(pipeline, make("mixtral"), [5])
+        for family in "gpt2", "opt", "t5", "bart":
+            pipeline = isograd.Pipeline(make(family), models_loss)
+            with pytest.raises(isograd.StepAbortedError, match="'hidden_states'"):
+                pipeline.evaluate(batch | {"output_hidden_states": True}, batch["labels"])
 
         pipeline = isograd.Pipeline(make("llama"), lambda output, _: output.loss)
         with warnings.catch_warnings(record=True) as caught:
