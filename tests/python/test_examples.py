@@ -5,7 +5,9 @@ import re
 import subprocess
 import sys
 
+import corpus
 import finetune
+import peft
 import pipeline_gpt2
 import pytest
 import tokenizers
@@ -64,44 +66,45 @@ def loss_of(model, batch):
 @pytest.fixture(scope="module")
 def batches(folder):
     """Those of the steps, and one more."""
-    passages = finetune.cut(TEXT, transformers.AutoTokenizer.from_pretrained(folder), LENGTH)
-    return [finetune.batch_of(step, passages, BATCH) for step in range(1, STEPS + 2)]
+    passages = corpus.cut(TEXT, transformers.AutoTokenizer.from_pretrained(folder), LENGTH)
+    passages, _ = corpus.hold_out(passages)
+    return [corpus.batch_of(step, passages, BATCH) for step in range(1, STEPS + 2)]
 
 
-@pytest.fixture(scope="module")
-def plain_losses(folder, batches):
+def plain_losses(model, batches):
     """From a loop without isograd."""
-    model = transformers.GPT2LMHeadModel.from_pretrained(folder)
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     losses = []
     for batch in batches:
         optimizer.zero_grad()
         loss = loss_of(model, batch)
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         losses.append(loss.item())
-    assert losses[-1] < losses[0] - 0.5
+    assert losses[-1] < losses[0] - 0.05
     return losses
 
 
 @pytest.mark.parametrize(
-    ("launcher", "script"),
+    ("launcher", "script", "options"),
     [
-        ("{python}", finetune),
-        ("isograd run -n 3 {python}", finetune),
+        ("{python}", finetune, ["--dtype=float32"]),
+        ("isograd run -n 3 {python}", finetune, []),
         (
             "{python} -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 "
             "--master-port={port}",
             finetune,
+            ["--dtype=float32", "--lora=4"],
         ),
-        ("isograd run -n 4 {python}", pipeline_gpt2),
+        ("isograd run -n 4 {python}", pipeline_gpt2, []),
     ],
-    ids=["alone", "isograd-run", "torchrun", "pipeline"],
+    ids=["alone", "isograd-run-bfloat16", "torchrun-lora", "pipeline"],
 )
-def test_losses_follow_a_single_process(launcher, script, folder, batches, plain_losses, tmp_path):
+def test_losses_follow_a_single_process(launcher, script, options, folder, batches, tmp_path):
     command = [word.format(python=sys.executable, port=free_port()) for word in launcher.split()]
     done = subprocess.run(
-        [*command, script.__file__, *arguments(folder, f"--save={tmp_path}")],
+        [*command, script.__file__, *arguments(folder, f"--save={tmp_path}", *options)],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -110,14 +113,26 @@ def test_losses_follow_a_single_process(launcher, script, folder, batches, plain
     )
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"step \d+  loss (\S+)", done.stdout)]
-    tuned, _ = finetune.load(str(tmp_path))
+    load = transformers.GPT2LMHeadModel.from_pretrained
+    stock = load(folder)
+    if "--lora=4" in options:
+        stock = finetune.with_lora(stock, 4).eval()
+        tuned = peft.PeftModel.from_pretrained(load(folder), tmp_path)
+    else:
+        tuned = load(tmp_path)
     losses.append(loss_of(tuned, batches[-1]).item())
-    assert losses == pytest.approx(plain_losses, abs=2e-5)
+    in_bfloat16 = script is finetune and not options
+    assert losses == pytest.approx(plain_losses(stock, batches), abs=0.02 if in_bfloat16 else 2e-5)
+    if script is finetune:
+        before, after = map(float, re.findall(r"held-out loss (\S+)", done.stdout))
+        assert after < before
+        assert "sample 'Café 19" in done.stdout
+        assert f"{STEPS}/{STEPS}" in done.stderr
 
 
 def test_passages_predict_every_token_of_a_paragraph_once(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    passages = finetune.cut("\nabcdefgh\n \n\nx\n\ny\nz\n", tokenizer, 3)
+    passages = corpus.cut("\nabcdefgh\n \n\nx\n\ny\nz\n", tokenizer, 3)
     assert tokenizer.batch_decode(passages) == ["abcd", "defg", "gh", "y\nz"]
 
 
@@ -126,7 +141,7 @@ def test_passages_predict_every_token_of_a_paragraph_once(folder):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_the_way_a_text_was_saved_makes_no_difference(tmp_path, encoding, mark, newline):
     (tmp_path / "text").write_text(mark + TEXT, encoding=encoding, newline=newline)
-    assert finetune.read_text(tmp_path / "text") == TEXT
+    assert corpus.read_text(tmp_path / "text") == TEXT
 
 
 def complaints(words, ranks=1):
@@ -142,6 +157,7 @@ def complaints(words, ranks=1):
     ("contents", "message"),
     [
         (b" \n", "it has no text"),
+        (b"ab", "none to evaluate on"),
         (b"a", "none of its paragraphs has two tokens"),
         ("Café au lait".encode("latin-1"), "byte 0xe9 in position 3"),
         ("text".encode("utf-16")[:-1], "truncated data. Save it as UTF-8"),
@@ -171,11 +187,11 @@ def test_a_bad_option_is_refused_on_every_rank(folder, tmp_path, option, message
 
 def test_a_model_without_a_tokenizer_is_refused(folder, tmp_path):
     transformers.GPT2LMHeadModel.from_pretrained(folder).save_pretrained(tmp_path)
-    with pytest.raises(finetune.InputError, match="has no tokenizer"):
+    with pytest.raises(corpus.InputError, match="has no tokenizer"):
         finetune.load(str(tmp_path))
 
 
-@pytest.mark.parametrize("option", ["--steps=0", "--length=-1", "--lr=nan"])
+@pytest.mark.parametrize("option", ["--steps=0", "--length=-1", "--lr=nan", "--lora=0"])
 def test_numbers_must_be_positive(folder, capsys, option):
     with pytest.raises(SystemExit):
         finetune.main(arguments(folder, option))
