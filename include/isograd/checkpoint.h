@@ -64,6 +64,8 @@ struct SaveOptions {
   /// of the sharded parameters or of the model's `DataParallel`. With none of those the call is
   /// local.
   std::optional<Group> group = {};
+  /// Leaves out the parameters that need no gradient. `load` then leaves them as they are.
+  bool exclude_frozen = false;
 };
 
 /// The fields are as in `SaveOptions`. A model or an optimizer that is left out is not read.
@@ -82,6 +84,9 @@ void save(const std::filesystem::path& path, const SaveOptions& options);
 /// Collective. Restores a checkpoint that any number of ranks saved at any level of sharding, and
 /// returns its `extra`, with tensors on the CPU. If the checkpoint is damaged or does not fit, all
 /// ranks get an error that is not fatal, and nothing has changed.
+///
+/// `path` may also be a safetensors file, or a folder with `model.safetensors` or with shards and
+/// their index. These restore only a model, and the result is None.
 c10::IValue load(const std::filesystem::path& path, const LoadOptions& options = {});
 
 /// Local. The `rank_state` of each rank that saved the checkpoint.

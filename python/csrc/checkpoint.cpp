@@ -1,10 +1,12 @@
 #include <isograd/checkpoint.h>
+#include <isograd/error.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings.h"
 #include "checkpoint/load.h"
 #include "checkpoint/safetensors_reader.h"
 #include "checkpoint/save.h"
+#include "checkpoint/save_pretrained.h"
 #include "comm/communicator.h"
 #include "interpreter.h"
 #include "pipeline/executor.h"
@@ -58,9 +60,9 @@ TrainingState training_state_of(const std::optional<py::dict>& entries, const py
   return training;
 }
 
-void save_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                     const py::object& optimizer, const GroupAndPipeline& ranks,
-                     const py::object& extra, const py::object& rank_state) {
+/// As `training_state_of`, with the values of the modules' extra state.
+TrainingState state_to_save(const std::optional<py::dict>& entries, const py::object& optimizer,
+                            const GroupAndPipeline& ranks) {
   TrainingState training = training_state_of(entries, optimizer, ranks);
   if (entries) {
     for (ModelEntry& entry : *training.model) {
@@ -69,9 +71,40 @@ void save_checkpoint(const std::string& path, const std::optional<py::dict>& ent
       }
     }
   }
+  return training;
+}
+
+void save_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
+                     const py::object& optimizer, const GroupAndPipeline& ranks,
+                     const py::object& extra, const py::object& rank_state, bool exclude_frozen) {
+  TrainingState training = state_to_save(entries, optimizer, ranks);
+  if (exclude_frozen) {
+    training.leave_out(&ModelEntry::is_frozen);
+  }
   const c10::IValue shared = value_for(training, extra, "extra");
   const c10::IValue own = value_for(training, rank_state, "rank_state");
   without_gil([&] { checkpoint::save(path, training, shared, own); });
+}
+
+/// `contents` is a `_Contents` of huggingface/_save.py.
+void save_model_folder(const std::string& path, const py::dict& entries,
+                       const GroupAndPipeline& ranks, const py::object& contents) {
+  TrainingState training = state_to_save(entries, py::none(), ranks);
+  if (const py::object failure = contents.attr("failure"); !failure.is_none()) {
+    training.failure = std::make_exception_ptr(UsageError(failure.cast<std::string>()));
+  }
+  checkpoint::ExportedTensors tensors;
+  for (const auto& [name, tensor] : contents.attr("tensors").cast<py::dict>()) {
+    auto [source, dtype] = tensor.cast<std::pair<std::string, std::string>>();
+    tensors[name.cast<std::string>()] = {std::move(source), std::move(dtype)};
+  }
+  const checkpoint::ModelDescription description{
+      .stem = contents.attr("stem").cast<std::string>(),
+      .files = contents.attr("files").cast<std::map<std::string, std::string>>(),
+      .config = contents.attr("config").cast<std::string>()};
+  const auto max_shard_bytes = contents.attr("max_shard_bytes").cast<std::int64_t>();
+  without_gil(
+      [&] { checkpoint::save_pretrained(path, training, tensors, description, max_shard_bytes); });
 }
 
 py::tuple load_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
@@ -109,6 +142,7 @@ py::dict tensors_in(const SafetensorsReader& reader) {
 
 void bind_checkpoint(py::module_& module) {
   module.def("save_checkpoint", save_checkpoint);
+  module.def("save_model_folder", save_model_folder);
   module.def("load_checkpoint", load_checkpoint);
   module.def("load_rank_states", rank_states);
   py::class_<SafetensorsReader>(module, "SafetensorsReader")

@@ -25,6 +25,7 @@ def save(
     *,
     rank_state: object = None,
     process_group: dist.ProcessGroup | None = None,
+    exclude_frozen: bool = False,
 ) -> None:
     """Makes the folder `path` a checkpoint, or replaces the one that it is, atomically and durably.
 
@@ -35,10 +36,15 @@ def save(
 
     `extra` is saved from rank 0, and `rank_state` from every rank. Each may be None, a bool, int,
     float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
+
+    `exclude_frozen` leaves out the parameters that need no gradient, which `load` then leaves as
+    they are.
     """
     entries = None if model is None else _ModelState(model).entries
     ranks = _comm(model, process_group), _executor(model)
-    _C.save_checkpoint(os.fspath(path), entries, _checked(optimizer), ranks, extra, rank_state)
+    _C.save_checkpoint(
+        os.fspath(path), entries, _checked(optimizer), ranks, extra, rank_state, exclude_frozen
+    )
 
 
 def load(
@@ -52,6 +58,9 @@ def load(
 
     Collective, as `save` is. If the checkpoint is damaged or does not fit, all ranks get an error
     that is not fatal, and nothing has changed. The tensors in `extra` are on the CPU.
+
+    `path` may also be a safetensors file, or a folder with `model.safetensors` or with shards and
+    their index. These restore only a model, and the result is None.
     """
     state = None if model is None else _ModelState(model)
     entries = None if state is None else state.entries

@@ -8,9 +8,11 @@ target_sources(isograd PRIVATE
   save_plan.cpp
   json.cpp
   load.cpp
+  load_source.cpp
   lock.cpp
   ranks.cpp
   manifest.cpp
+  model_folder.cpp
   part.cpp
   paths.cpp
   rank_state.cpp
@@ -18,8 +20,11 @@ target_sources(isograd PRIVATE
   rescue.cpp
   safetensors.cpp
   safetensors_index.cpp
+  safetensors_model.cpp
   safetensors_reader.cpp
   save.cpp
+  save_pretrained.cpp
   training_state.cpp
-  values.cpp)
+  values.cpp
+  weight_files.cpp)
 target_link_libraries(isograd PRIVATE $<BUILD_INTERFACE:isograd_json>)

@@ -94,7 +94,11 @@ ModelHandle::ModelHandle(const Pipeline& pipeline)
 }
 
 void save(const std::filesystem::path& path, const SaveOptions& options) {
-  checkpoint::save(path, training_state_of(options), options.extra, options.rank_state);
+  checkpoint::TrainingState training = training_state_of(options);
+  if (options.exclude_frozen) {
+    training.leave_out(&ModelEntry::is_frozen);
+  }
+  checkpoint::save(path, std::move(training), options.extra, options.rank_state);
 }
 
 c10::IValue load(const std::filesystem::path& path, const LoadOptions& options) {

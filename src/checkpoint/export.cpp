@@ -4,95 +4,93 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "checkpoint/elements.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/model_folder.h"
 #include "checkpoint/paths.h"
 #include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors_index.h"
 #include "checkpoint/values.h"
+#include "checkpoint/weight_files.h"
 
 namespace isograd::checkpoint {
 namespace {
 
-const std::map<std::string, std::string> kMetadata{{"format", "pt"},
-                                                   {"producer", "isograd export"}};
-
-bool is_export(const Path& path) {
-  try {
-    const File file = File::open(path);
-    return SafetensorsHeader::parse(file, SafetensorsHeader::read(file)).metadata == kMetadata;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-/// safetensors has no aliases, so each name of a tied tensor gets a copy.
-SafetensorsHeader header_for(const Manifest& manifest) {
-  SafetensorsHeader header{.metadata = kMetadata};
-  std::int64_t room = kMostBytes;
-  for (const auto& [name, encoded] : *manifest.model) {
+ExportedTensors tensors_to_export(const EncodedFields& model, const ExportOptions& options) {
+  // By key, the one name to write. `save` makes the key from the first name in the model's order.
+  std::map<std::string, std::string> first_names;
+  for (const auto& [name, encoded] : model) {
     const std::string* key = key_in(encoded);
-    if (key == nullptr) {
-      warn(text("'", name, "' is left out, because safetensors holds only tensors."));
-      continue;
+    if (key != nullptr && (!first_names.contains(*key) || *key == place_in("model", name))) {
+      first_names[*key] = name;
     }
-    const StoredTensor& stored = manifest.tensors.at(*key);
-    if (stored.dtype->tag.empty()) {
-      throw UsageError(text("'", name, "' is ", stored.dtype->name, ", which safetensors lacks. ",
-                            "Load the checkpoint into the model instead."));
-    }
-    room -= stored.bytes();
-    if (room < 0) {
-      throw UsageError("The model is too large for one file.");
-    }
-    header.tensors[name] = {std::string(stored.dtype->tag), stored.shape, stored.bytes()};
   }
-  header.lay_out();
-  return header;
+  ExportedTensors tensors;
+  for (const auto& [name, encoded] : model) {
+    const std::string* key = key_in(encoded);
+    if (!options.tied_once || key == nullptr || first_names.at(*key) == name) {
+      tensors[name] = {name, options.dtype};
+    }
+  }
+  return tensors;
 }
 
-void write_model(const File& file, const SafetensorsHeader& header, Reader& reader) {
-  const std::string printed = header.print();
-  file.write(0, printed);
-  for (const auto& [name, info] : header.tensors) {
-    const std::string& key = *key_in(reader.manifest().model->at(name));
-    const std::int64_t start = std::ssize(printed) + info.offset;
-    reader.request(key, {0, reader.manifest().tensors.at(key).spec.count},
-                   [&file, start](std::int64_t index, const at::Tensor& elements) {
-                     file.write(start + index * elements.element_size(), bytes_of(elements));
-                   });
-  }
-  reader.run();
-  file.sync();
-}
-
-}  // namespace
-
-void export_model(const Path& checkpoint, const Path& output) {
-  const Path folder = checked_path(checkpoint);
-  const Path file = local_path(output);
-  const LockedCheckpoint locked(folder, local_deadline());
-  if (!locked.manifest.model) {
-    throw UsageError(text(folder, " was saved without a model, so there is nothing to export."));
-  }
-  if (!file.has_filename() || (is_taken(file) && !is_export(file))) {
+void check_new_or_exported(const Path& file) {
+  if (!file.has_filename() || (is_taken(file) && !WeightFiles::has_written(file))) {
     throw UsageError(
         text("Will not write ", file,
              ": it is neither a new file nor an earlier export. Choose another name."));
   }
-  const SafetensorsHeader header = header_for(locked.manifest);
+}
+
+void export_file(const Path& checkpoint, const WeightFiles& weights, const Path& file) {
+  check_new_or_exported(file);
   make_folders(parent_of(file));
-  const File temporary = File::create(parent_of(file) / text(".isograd-export-", random_token()));
+  const Path temporary = parent_of(file) / text(".isograd-export-", random_token());
   try {
-    Reader reader(folder, locked.manifest);
-    write_model(temporary, header, reader);
-    move_over(temporary.path(), file);
+    weights.write(0, checkpoint, temporary);
+    move_over(temporary, file);
   } catch (...) {
-    ::unlink(temporary.path().c_str());
+    ::unlink(temporary.c_str());
     throw;
   }
   sync_folder(parent_of(file));
+}
+
+void export_folder(const Path& checkpoint, const WeightFiles& weights, const Path& folder) {
+  if (folder.extension() == kWeightsSuffix) {
+    throw UsageError(text("Shards go into a folder, but ", folder, " is named like a file. ",
+                          "Give the folder's name."));
+  }
+  const ModelDescription description;
+  const PendingModel pending(folder, description, local_deadline());
+  for (const Path& file : weight_files_in(folder, description.stem)) {
+    check_new_or_exported(file);
+  }
+  const std::vector<std::string> names =
+      weight_file_names(description.stem, weights.headers().size());
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    weights.write(index, checkpoint, pending.staging().files() / names[index]);
+  }
+  pending.publish(weights.headers());
+}
+
+}  // namespace
+
+void export_model(const Path& checkpoint, const Path& output, const ExportOptions& options) {
+  const Path folder = checked_path(checkpoint);
+  const Path target = options.max_shard_bytes ? checked_path(output) : local_path(output);
+  const LockedCheckpoint locked(folder, local_deadline());
+  if (!locked.manifest.model) {
+    throw UsageError(text(folder, " was saved without a model, so there is nothing to export."));
+  }
+  const WeightFiles weights(locked.manifest, tensors_to_export(*locked.manifest.model, options),
+                            options.max_shard_bytes.value_or(kMostBytes));
+  if (options.max_shard_bytes) {
+    export_folder(folder, weights, target);
+  } else {
+    export_file(folder, weights, target);
+  }
 }
 
 }  // namespace isograd::checkpoint

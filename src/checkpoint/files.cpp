@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <iomanip>
 
 #include "base/text.h"
 
@@ -115,6 +116,10 @@ bool is_taken(const Path& path) {
   return false;
 }
 
+std::string five_digits(std::size_t number) {
+  return text(std::setfill('0'), std::setw(5), number);
+}
+
 Path parent_of(const Path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
@@ -145,6 +150,28 @@ void move_over(const Path& from, const Path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) {
     fail_to("publish", to);
   }
+}
+
+void write_new_file(const Path& path, std::string_view contents) {
+  const File file = File::create(path);
+  file.write(0, contents);
+  file.sync();
+}
+
+void remove_file(const Path& path) {
+  if (::unlink(path.c_str()) != 0 && errno != ENOENT) {
+    fail_to("remove", path);
+  }
+}
+
+std::vector<Path> contents_of(const Path& folder) {
+  std::vector<Path> contents;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error); !error && entry != end(entry);
+       entry.increment(error)) {
+    contents.push_back(entry->path());
+  }
+  return contents;
 }
 
 }  // namespace isograd::checkpoint

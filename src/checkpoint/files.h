@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/descriptor.h"
 
@@ -51,6 +52,8 @@ class File {
 
 /// Whether anything has this name, even a dangling link.
 bool is_taken(const Path& path);
+/// `number` with leading zeros, as in the name of one file of a series.
+std::string five_digits(std::size_t number);
 /// "." for a bare name.
 Path parent_of(const Path& path);
 void sync_folder(const Path& folder);
@@ -58,5 +61,11 @@ void sync_folder(const Path& folder);
 void make_folders(const Path& folder);
 /// Atomic, and durable after `sync_folder`.
 void move_over(const Path& from, const Path& to);
+/// Makes a new file with `contents`, as `File::sync` leaves it.
+void write_new_file(const Path& path, std::string_view contents);
+/// Does nothing if there is no such file.
+void remove_file(const Path& path);
+/// Leaves out what it cannot read, since cleaning up must not fail a save.
+std::vector<Path> contents_of(const Path& folder);
 
 }  // namespace isograd::checkpoint

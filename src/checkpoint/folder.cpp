@@ -3,7 +3,6 @@
 #include <isograd/error.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <vector>
 
 #include "base/text.h"
@@ -18,7 +17,6 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPartsPrefix = "parts-";
 constexpr std::string_view kPartPrefix = "rank-";
 constexpr std::string_view kPartSuffix = ".safetensors";
-constexpr std::size_t kRankDigits = 5;
 
 Path hidden_folder(const Path& path) {
   return parent_of(path) / ("." + path.filename().string() + ".isograd-partial");
@@ -26,17 +24,6 @@ Path hidden_folder(const Path& path) {
 
 Path parts_folder(const Path& folder, const std::string& id) {
   return folder / text(kPartsPrefix, id);
-}
-
-/// Leaves out what it cannot read, since cleaning up must not fail a save.
-std::vector<Path> contents_of(const Path& folder) {
-  std::vector<Path> contents;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
-       entry.increment(error)) {
-    contents.push_back(entry->path());
-  }
-  return contents;
 }
 
 bool is_parts_folder(const Path& path) {
@@ -114,9 +101,7 @@ Path manifest_file(const Path& folder) {
 }
 
 Path part_file(const Path& folder, const std::string& id, int rank) {
-  std::string number = std::to_string(rank);
-  number.insert(0, kRankDigits - std::min(number.size(), kRankDigits), '0');
-  return parts_folder(folder, id) / text(kPartPrefix, number, kPartSuffix);
+  return parts_folder(folder, id) / text(kPartPrefix, five_digits(rank), kPartSuffix);
 }
 
 PendingSave::PendingSave(Path path, const Deadline& deadline)
@@ -193,12 +178,10 @@ Path PendingSave::find(const Path& path, const std::string& id) {
 
 void PendingSave::publish(std::string_view manifest) {
   const Path parts = parts_folder(folder_, id_);
-  const File file = File::create(manifest_file(parts));
-  file.write(0, manifest);
-  file.sync();
+  write_new_file(manifest_file(parts), manifest);
   sync_folder(parts);
 
-  move_over(file.path(), manifest_file(folder_));
+  move_over(manifest_file(parts), manifest_file(folder_));
   published_ = folder_ == path_;
   sync_folder(folder_);
   if (!published_) {

@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/load_source.h"
 #include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/rescue.h"
@@ -111,6 +112,14 @@ const StoredTensor* stored_for(const ModelEntry& entry, const Manifest& manifest
            stored != nullptr ? stored->describe() : "something other than a tensor"));
 }
 
+void check_frozen(const ModelEntry& entry, const Json& encoded) {
+  if (entry.role == ModelEntry::Role::Value ||
+      encoded != encode_frozen(entry.value.toTensor().sizes())) {
+    throw Incompatible(text("'", entry.name, "' was left out as a frozen weight of shape ",
+                            encoded.front(), ", which the model's is not"));
+  }
+}
+
 /// `nullopt` for a buffer that was saved with another shape.
 std::optional<LoadTarget> target_for(const ModelEntry& entry, const Manifest& manifest) {
   const at::Tensor& tensor = entry.value.toTensor();
@@ -173,20 +182,25 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
   std::unordered_map<TensorId, std::string> first_names;
   for (const ModelEntry& entry : entries) {
     const Json& encoded = manifest.model->at(entry.name);
+    if (entry.is_left_out) {
+      check_frozen(entry, encoded);
+    }
     if (entry.role == ModelEntry::Role::Value) {
       loaded.values[entry.name] = reader.value(encoded);
       continue;
     }
     const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
-    if (is_new) {
-      if (std::optional<LoadTarget> target = target_for(entry, manifest)) {
-        targets.push_back(std::move(*target));
-      } else {
-        loaded.resized[entry.name] = reader.value(encoded);
-      }
-    } else if (encoded != manifest.model->at(first->second)) {
+    if (!is_new && encoded != manifest.model->at(first->second)) {
       throw Incompatible(text("the model ties '", entry.name, "' to '", first->second,
                               "', but they were saved as two tensors"));
+    }
+    if (!is_new || entry.is_left_out) {
+      continue;
+    }
+    if (std::optional<LoadTarget> target = target_for(entry, manifest)) {
+      targets.push_back(std::move(*target));
+    } else {
+      loaded.resized[entry.name] = reader.value(encoded);
     }
   }
   return targets;
@@ -338,12 +352,7 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
 Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) {
   go_alone_if_job_failed(training, SaveOrLoad::Load);
   const CheckpointRanks ranks(training.comm(), SaveOrLoad::Load);
-  Path folder;
-  ranks.on_all([&] { folder = checked_path(path); });
-  // Rank 0 holds the lock for all, and gives them its manifest.
-  std::optional<LockedCheckpoint> locked;
-  const std::string source =
-      ranks.share([&] { return locked.emplace(folder, ranks.deadline()).source; });
+  LoadSource source(ranks, path);
 
   std::optional<std::set<std::string>> elsewhere =
       training.pipeline ? names_of_all_stages(ranks, training) : std::set<std::string>();
@@ -351,14 +360,17 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
     elsewhere.reset();
   }
 
-  Manifest manifest;
-  Reader reader(folder, manifest);
   Loaded loaded;
   std::vector<LoadTarget> targets;
   OptimizerContents contents;
   ranks.on_all([&] {
-    training.check();
-    manifest = Manifest::parse(source, manifest_file(folder));
+    source.open(training);
+    Reader& reader = source.reader();
+    const Manifest& manifest = reader.manifest();
+    if (elsewhere && !source.is_checkpoint()) {
+      // Only the stage that has a name knows whether it is tied to one that the files have.
+      std::erase_if(*elsewhere, [&](const auto& name) { return !manifest.model->contains(name); });
+    }
     try {
       if (training.model) {
         targets = fit_model(*training.model, elsewhere, reader, loaded);
@@ -368,8 +380,7 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
         contents = fit_optimizer(training, ranks.rank() - training.replica_ranks().first, reader);
       }
     } catch (const Incompatible& reason) {
-      throw UsageError(text(manifest_file(folder), " does not fit: ", reason.what(),
-                            ". Give load what was given to save."));
+      source.throw_misfit(reason.what());
     }
     loaded.extra = reader.value(manifest.extra);
     // This pass only verifies the weights, so that a damaged file changes nothing. Reading them
@@ -380,8 +391,8 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
     reader.run();
   });
 
-  restore_optimizer(ranks, training.optimizer.get(), std::move(contents), folder);
-  ranks.on_all([&] { overwrite(targets, reader); });
+  restore_optimizer(ranks, training.optimizer.get(), std::move(contents), source.path());
+  ranks.on_all([&] { overwrite(targets, source.reader()); });
   return loaded;
 }
 

@@ -11,16 +11,21 @@
 namespace isograd::checkpoint {
 namespace {
 
-constexpr std::int64_t kVersion = 1;
+/// Version 2 adds frozen weights. A checkpoint without any is written as version 1, which older
+/// releases read.
+constexpr int kVersion = 2;
 constexpr std::string_view kFormat = "isograd-checkpoint";
-/// Every manifest of this version starts with this, and goes on with its checksum's digits.
-constexpr std::string_view kManifestPrefix =
-    R"({"format":"isograd-checkpoint","version":1,"checksum":")";
+constexpr const char* kFrozenTag = "frozen";
+
+/// Every manifest of `version` starts with this, and goes on with its checksum's digits.
+std::string manifest_prefix(int version) {
+  return text(R"({"format":")", kFormat, R"(","version":)", version, R"(,"checksum":")");
+}
 
 /// Returns the checksum's digits and replaces them with zeros, as they were when it was computed.
-std::string take_checksum(std::string& source) {
-  std::string digits = source.substr(kManifestPrefix.size(), kChecksumDigits);
-  source.replace(kManifestPrefix.size(), kChecksumDigits, kChecksumDigits, '0');
+std::string take_checksum(std::string& source, std::size_t start) {
+  std::string digits = source.substr(start, kChecksumDigits);
+  source.replace(start, kChecksumDigits, kChecksumDigits, '0');
   return digits;
 }
 
@@ -40,6 +45,18 @@ EncodedFields parse_fields(const Json& json, std::string_view what, const Catalo
   return fields;
 }
 
+EncodedFields parse_model(const Json& json, const Catalog& tensors) {
+  const EncodedFields& fields = object_in(json, "the model");
+  for (const auto& [name, value] : fields) {
+    if (is_frozen(value)) {
+      tensor_with_shape(name, *dtype_of(at::kByte), value.at(kFrozenTag));
+    } else {
+      check_encoded(value, tensors);
+    }
+  }
+  return fields;
+}
+
 SavedOptimizer parse_optimizer(const Json& json, const Catalog& tensors) {
   SavedOptimizer optimizer{.kind = json.at("kind").get<std::string>()};
   for (const Json& group : array_in(json.at("groups"), "the list of groups")) {
@@ -52,7 +69,7 @@ SavedOptimizer parse_optimizer(const Json& json, const Catalog& tensors) {
   return optimizer;
 }
 
-void check_kind(const Json& json, const Path& file) {
+int checked_version(const Json& json, const Path& file) {
   if (!json.contains("format") || json.at("format") != kFormat) {
     throw UsageError(text(file, " is not the manifest of an isograd checkpoint."));
   }
@@ -62,6 +79,7 @@ void check_kind(const Json& json, const Path& file) {
     throw UsageError(text(file, " has version ", version, " of the format, but this release reads ",
                           "versions up to ", kVersion, ". Update isograd."));
   }
+  return static_cast<int>(version);
 }
 
 Manifest parse_contents(const Json& json) {
@@ -81,7 +99,7 @@ Manifest parse_contents(const Json& json) {
   manifest.tensors =
       parse_catalog(json.at("tensors"), static_cast<int>(manifest.parts.size()), bytes);
   if (json.contains("model")) {
-    manifest.model = parse_fields(json.at("model"), "the model", manifest.tensors);
+    manifest.model = parse_model(json.at("model"), manifest.tensors);
   }
   if (json.contains("optimizer")) {
     manifest.optimizer = parse_optimizer(json.at("optimizer"), manifest.tensors);
@@ -105,23 +123,27 @@ std::string Manifest::print() const {
   if (optimizer) {
     json["optimizer"] = print_optimizer(*optimizer);
   }
+  const bool has_frozen =
+      model && std::ranges::any_of(*model, [](const auto& each) { return is_frozen(each.second); });
+  const std::string prefix = manifest_prefix(has_frozen ? 2 : 1);
   std::string source =
-      text(kManifestPrefix, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
+      text(prefix, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
   if (std::ssize(source) > kLargestJson) {
     throw UsageError(text("The manifest would have ", source.size(), " bytes, but may have ",
                           kLargestJson, ". Put the bulk of extra in tensors."));
   }
-  return source.replace(kManifestPrefix.size(), kChecksumDigits, checksum_of(source));
+  return source.replace(prefix.size(), kChecksumDigits, checksum_of(source));
 }
 
 Manifest Manifest::parse(std::string source, const Path& file) {
   return reading(file, [&] {
     const Json json = parse_json(source);
-    check_kind(json, file);
-    if (!source.starts_with(kManifestPrefix)) {
+    const std::string prefix = manifest_prefix(checked_version(json, file));
+    if (!source.starts_with(prefix)) {
       throw Malformed("it has been edited or reformatted");
     }
-    if (const std::string checksum = take_checksum(source); checksum != checksum_of(source)) {
+    if (const std::string checksum = take_checksum(source, prefix.size());
+        checksum != checksum_of(source)) {
       throw Malformed("its checksum is wrong");
     }
     return parse_contents(json);
@@ -130,8 +152,21 @@ Manifest Manifest::parse(std::string source, const Path& file) {
 
 bool Manifest::is_familiar(const Path& file) {
   const File opened = File::open(file);
-  return opened.read(0, std::min<std::int64_t>(opened.size(), kManifestPrefix.size())) ==
-         kManifestPrefix;
+  for (int version = 1; version <= kVersion; ++version) {
+    const std::string prefix = manifest_prefix(version);
+    if (opened.read(0, std::min<std::int64_t>(opened.size(), std::ssize(prefix))) == prefix) {
+      return true;
+    }
+  }
+  return false;
+}
+
+Json encode_frozen(c10::IntArrayRef shape) {
+  return {{kFrozenTag, shape.vec()}};
+}
+
+bool is_frozen(const Json& encoded) {
+  return encoded.contains(kFrozenTag) && encoded.size() == 1;
 }
 
 bool is_id(std::string_view id) {

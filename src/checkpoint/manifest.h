@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/ArrayRef.h>
+
 #include <map>
 #include <optional>
 #include <string>
@@ -47,6 +49,10 @@ struct Manifest {
   /// Whether `file`, which may be damaged, starts as a manifest that this release wrote or reads.
   static bool is_familiar(const Path& file);
 };
+
+/// What stands in `Manifest::model` for a weight that was left out: its shape alone.
+Json encode_frozen(c10::IntArrayRef shape);
+bool is_frozen(const Json& encoded);
 
 /// Whether `id` has the form that `random_token` gives.
 bool is_id(std::string_view id);

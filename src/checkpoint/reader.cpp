@@ -41,6 +41,9 @@ LockedCheckpoint::LockedCheckpoint(const Path& folder, const Deadline& deadline)
 Reader::Reader(Path folder, const Manifest& manifest)
     : folder_(std::move(folder)), manifest_(manifest) {}
 
+Reader::Reader(const SafetensorsReader& files, const Manifest& manifest)
+    : files_(&files), manifest_(manifest) {}
+
 void Reader::request(const std::string& key, ShardSpec::Range range, ElementSink sink) {
   if (range.size > 0) {
     requests_.push_back({manifest_.tensors.find(key), range, std::move(sink)});
@@ -69,6 +72,14 @@ c10::IValue Reader::value(const Json& encoded) {
 
 void Reader::run() {
   const std::vector<RangeRead> requests = std::exchange(requests_, {});
+  if (files_ != nullptr) {
+    for (const RangeRead& request : requests) {
+      if (request.sink) {
+        files_->read(request.tensor->first, request.range, request.sink);
+      }
+    }
+    return;
+  }
   for (int rank = 0; rank < std::ssize(manifest_.parts); ++rank) {
     std::optional<PartReader> part;
     for (const RangeRead& request : requests) {

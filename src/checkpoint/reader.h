@@ -10,6 +10,7 @@
 #include "checkpoint/lock.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/part.h"
+#include "checkpoint/safetensors_reader.h"
 
 namespace isograd::checkpoint {
 
@@ -30,10 +31,12 @@ class Reader {
  public:
   /// `manifest` must outlive this.
   Reader(Path folder, const Manifest& manifest);
+  /// Reads from `files`, which must outlive this too, instead of from a checkpoint's parts.
+  Reader(const SafetensorsReader& files, const Manifest& manifest);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
-  /// With no `sink`, the range is only verified.
+  /// With no `sink`, the range is only verified, if it has checksums.
   void request(const std::string& key, ShardSpec::Range range, ElementSink sink);
   /// Has `target` filled with as many elements as it has, from `begin` on.
   void request(const std::string& key, std::int64_t begin, const at::Tensor& target);
@@ -53,6 +56,7 @@ class Reader {
   };
 
   const Path folder_;
+  const SafetensorsReader* const files_ = nullptr;
   const Manifest& manifest_;
   std::vector<RangeRead> requests_;
   /// The results of `tensor`, by key. A manifest that refers to one tensor many times must not take

@@ -37,4 +37,30 @@ WeightMap read_index(const Path& file) {
   });
 }
 
+std::string print_index(const std::vector<std::string>& names,
+                        const std::vector<SafetensorsHeader>& headers) {
+  WeightMap shards;
+  std::int64_t bytes = 0;
+  for (std::size_t shard = 0; shard < headers.size(); ++shard) {
+    for (const auto& [name, info] : headers[shard].tensors) {
+      shards[name] = names[shard];
+      bytes += info.bytes;
+    }
+  }
+  return Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", shards}}.dump(2) + "\n";
+}
+
+std::vector<std::string> weight_file_names(const std::string& stem, std::size_t count) {
+  if (count == 1) {
+    return {text(stem, kWeightsSuffix)};
+  }
+  std::vector<std::string> names;
+  names.reserve(count);
+  for (std::size_t number = 1; number <= count; ++number) {
+    names.push_back(
+        text(stem, "-", five_digits(number), "-of-", five_digits(count), kWeightsSuffix));
+  }
+  return names;
+}
+
 }  // namespace isograd::checkpoint

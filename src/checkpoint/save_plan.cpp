@@ -75,6 +75,12 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
   EncodedFields fields;
   std::unordered_map<TensorId, std::string> first_names;
   for (const ModelEntry& entry : *training.model) {
+    if (entry.is_left_out) {
+      if (entry.role != ModelEntry::Role::Value) {
+        fields[entry.name] = encode_frozen(entry.value.toTensor().sizes());
+      }
+      continue;
+    }
     std::string place = place_in("model", entry.name);
     if (entry.role == ModelEntry::Role::Value) {
       fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);

@@ -29,8 +29,20 @@ void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std
 
 }  // namespace
 
+bool ModelEntry::is_frozen() const {
+  return role == Role::Parameter && value.toTensor().defined() && !value.toTensor().requires_grad();
+}
+
 std::optional<FlatShards> ModelEntry::weight_shards() const {
   return role == Role::Parameter ? layout_of(value.toTensor()).weights : std::nullopt;
+}
+
+void TrainingState::leave_out(const std::function<bool(const ModelEntry&)>& condition) {
+  if (model) {
+    for (ModelEntry& entry : *model) {
+      entry.is_left_out = condition(entry);
+    }
+  }
 }
 
 std::shared_ptr<Communicator> TrainingState::comm() const {
@@ -117,6 +129,9 @@ void TrainingState::check() const {
                      "the optimizer");
   }
   for (const ModelEntry& entry : *model) {
+    if (entry.is_left_out) {
+      continue;
+    }
     const std::string place = text("The model's '", entry.name, "'");
     if (const std::optional<FlatShards> weights = entry.weight_shards()) {
       if (!is_alone) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,7 +28,11 @@ struct ModelEntry {
   std::string name;
   Role role = Role::Parameter;
   c10::IValue value;
+  /// Set if its value is neither written nor read.
+  bool is_left_out = false;
 
+  /// Whether it is a parameter that needs no gradient.
+  [[nodiscard]] bool is_frozen() const;
   /// Set for a parameter whose weights are sharded.
   [[nodiscard]] std::optional<FlatShards> weight_shards() const;
 };
@@ -53,6 +58,8 @@ struct TrainingState {
   /// Set if this rank acts alone, whichever ranks share the model.
   bool is_alone = false;
 
+  /// Sets `is_left_out` on the model's entries for which `condition` holds.
+  void leave_out(const std::function<bool(const ModelEntry&)>& condition);
   /// The communicator of the ranks that take part, or null if this one is alone.
   [[nodiscard]] std::shared_ptr<Communicator> comm() const;
   [[nodiscard]] ReplicaRanks replica_ranks() const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <chrono>
+#include <cstdint>
 #include <iostream>
 #include <span>
 #include <string>
@@ -18,6 +19,7 @@ namespace {
 constexpr int kUsageStatus = 2;
 constexpr int kMostRanks = 4096;
 constexpr double kLongestGrace = 86400;
+constexpr std::int64_t kLargestShard = 1'000'000'000'000'000;
 
 /// As `CLI::Range`, with a message that also fits a value that is no number at all.
 template <typename Number>
@@ -70,11 +72,23 @@ int dispatch(std::span<char*> arguments) {
       ->check([](const std::string& path) { return path.empty() ? "expected a file's name" : ""; });
 
   std::string checkpoint;
-  std::string file;
-  CLI::App& exporter =
-      *app.add_subcommand("export", "Write a checkpoint's model as one safetensors file");
+  std::string output;
+  isograd::checkpoint::ExportOptions export_options;
+  std::int64_t max_shard_bytes = 0;
+  CLI::App& exporter = *app.add_subcommand("export", "Write a checkpoint's model as safetensors");
   exporter.add_option("CHECKPOINT", checkpoint, "The folder that was saved")->required();
-  exporter.add_option("FILE", file, "The file to write")->required();
+  exporter.add_option("OUTPUT", output, "The file to write, or the folder for shards")->required();
+  exporter.add_option("--dtype", export_options.dtype, "Convert floating-point tensors to this")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}));
+  const CLI::Option* sharded =
+      exporter
+          .add_option("--max-shard-size", max_shard_bytes,
+                      "Write shards of at most this size, such as 5GB, and their index")
+          ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+          ->check(in_range("a size in bytes", std::int64_t{1}, kLargestShard))
+          ->type_name("SIZE");
+  exporter.add_flag("--tied-once", export_options.tied_once,
+                    "Write a tied tensor under its first name alone");
 
   CLI::App& doctor = *app.add_subcommand("doctor", "Check a job's hosts, versions and all-reduce");
   doctor.footer("Start it in place of your program, as in `srun -n 8 isograd doctor`.");
@@ -90,7 +104,10 @@ int dispatch(std::span<char*> arguments) {
     return kUsageStatus;
   }
   if (exporter.parsed()) {
-    isograd::checkpoint::export_model(checkpoint, file);
+    if (sharded->count() > 0) {
+      export_options.max_shard_bytes = max_shard_bytes;
+    }
+    isograd::checkpoint::export_model(checkpoint, output, export_options);
     return 0;
   }
   if (doctor.parsed()) {

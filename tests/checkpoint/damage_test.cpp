@@ -6,6 +6,7 @@
 #include <random>
 
 #include "base/settings.h"
+#include "base/text.h"
 #include "checkpoint/export.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/json.h"
@@ -43,6 +44,14 @@ struct Dissected {
     data = bytes.substr(8 + length);
   }
 
+  /// All that precedes `data` in the file.
+  [[nodiscard]] std::string printed_header() const {
+    std::string bytes = std::string(8, '\0') + header.dump();
+    const std::uint64_t length = bytes.size() - 8;
+    std::memcpy(bytes.data(), &length, 8);
+    return bytes;
+  }
+
   /// Has the part hold `json` as its rank's state, with the right checksum.
   void set_rank_state(const Json& json) {
     const std::string source = json.dump();
@@ -67,8 +76,9 @@ struct CheckpointDamage : ::testing::Test {
     return checkpoint::part_file(folder, original["id"], rank);
   }
 
-  void write_manifest(Json json) const {
-    const std::string opening = R"({"format":"isograd-checkpoint","version":1,"checksum":")";
+  void write_manifest(Json json, int version = 1) const {
+    const std::string opening =
+        text(R"({"format":"isograd-checkpoint","version":)", version, R"(,"checksum":")");
     for (const char* key : {"format", "version", "checksum"}) {
       json.erase(key);
     }
@@ -77,9 +87,7 @@ struct CheckpointDamage : ::testing::Test {
   }
 
   void write_part(int rank, const Dissected& contents) const {
-    std::string header = std::string(8, '\0') + contents.header.dump();
-    const std::uint64_t length = header.size() - 8;
-    std::memcpy(header.data(), &length, 8);
+    const std::string header = contents.printed_header();
     write_file(part(path, rank), header + contents.data);
     Json json = original;
     json["parts"][rank] = {{"bytes", header.size() + contents.data.size()},
@@ -147,8 +155,8 @@ TEST_F(CheckpointDamage, RefusesMissingAndShortParts) {
 TEST_F(CheckpointDamage, RefusesForeignNewerAndOversizedManifests) {
   write_file(manifest, R"({"format":"other"})");
   EXPECT_THAT(refusal(), HasSubstr("is not the manifest of an isograd checkpoint"));
-  write_file(manifest, R"({"format":"isograd-checkpoint","version":2})");
-  EXPECT_THAT(refusal(), HasSubstr("has version 2 of the format"));
+  write_file(manifest, R"({"format":"isograd-checkpoint","version":3})");
+  EXPECT_THAT(refusal(), HasSubstr("has version 3 of the format"));
   write_file(manifest, std::string(1'000'000, '['));
   EXPECT_THAT(refusal(), HasSubstr("nested more than 128 deep"));
   fs::resize_file(manifest, std::int64_t{1} << 30);
@@ -200,10 +208,14 @@ void mutate(Json& json, std::mt19937_64& random) {
   }
 }
 
+std::int64_t fuzz_rounds() {
+  return parse_integer(variable("ISOGRAD_FUZZ_ROUNDS").value_or("1500"), "ISOGRAD_FUZZ_ROUNDS", 100,
+                       1'000'000'000);
+}
+
 /// Any outcome will do but a crash, another type of error, or a change before a refusal.
 TEST_F(CheckpointDamage, SurvivesMutationsBehindTheChecksums) {
-  const std::int64_t rounds = parse_integer(variable("ISOGRAD_FUZZ_ROUNDS").value_or("1500"),
-                                            "ISOGRAD_FUZZ_ROUNDS", 100, 1'000'000'000);
+  const std::int64_t rounds = fuzz_rounds();
   const auto succeeds = [](const std::function<void()>& action) {
     try {
       action();
@@ -221,10 +233,14 @@ TEST_F(CheckpointDamage, SurvivesMutationsBehindTheChecksums) {
     Dissected contents(bytes);
     if (seed % 4 < 2) {
       Json json = original;
+      const bool has_frozen = seed % 3 == 0;
+      if (has_frozen) {
+        json["model"]["table.weight"] = {{"frozen", {41, 100}}};
+      }
       for (int count = 0; count <= seed % 4; ++count) {
         mutate(json, random);
       }
-      write_manifest(json);
+      write_manifest(json, has_frozen ? 2 : 1);
     } else {
       if (seed % 4 == 2) {
         mutate(contents.header, random);
@@ -244,6 +260,54 @@ TEST_F(CheckpointDamage, SurvivesMutationsBehindTheChecksums) {
     write_file(part(path, rank), bytes);
   }
   // Some mutations are harmless, and would be refused too if their checksums were wrong.
+  EXPECT_GT(loaded, rounds / 50);
+  EXPECT_LT(loaded, rounds / 2);
+}
+
+/// safetensors has no checksums, so damage to the elements themselves goes unnoticed.
+TEST(SafetensorsDamage, SurvivesMutationsOfShardsAndTheirIndex) {
+  const ScratchFolder scratch;
+  const fs::path folder = scratch.path() / "model";
+  checkpoint::export_model(fixture(), folder, {.max_shard_bytes = 400});
+  const std::set<fs::path> files = tree_of(folder);
+  ASSERT_EQ(files.size(), 4);
+
+  const std::int64_t rounds = fuzz_rounds();
+  std::int64_t loaded = 0;
+  for (std::int64_t seed = 0; seed < rounds && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937_64 random(seed);
+    const fs::path file = *std::next(files.begin(), static_cast<int>(random() % files.size()));
+    const std::string bytes = read_file(file);
+    std::string changed = bytes;
+    if (seed % 8 == 0) {
+      changed.resize(random() % (bytes.size() + 8));
+    } else if (seed % 8 < 3) {
+      changed[random() % std::min<std::size_t>(bytes.size(), 300)] = static_cast<char>(random());
+    } else if (file.extension() == ".json") {
+      Json index = Json::parse(bytes);
+      mutate(index, random);
+      changed = index.dump();
+    } else {
+      Dissected contents(bytes);
+      mutate(contents.header, random);
+      changed = contents.printed_header() + contents.data;
+    }
+    write_file(file, changed);
+
+    const auto model = fixture_model();
+    try {
+      load(folder, {.model = model});
+      EXPECT_FALSE(model->parameters()[0].eq(-1).all().item<bool>());
+      ++loaded;
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), HasSubstr(folder.string()));
+      for (const at::Tensor& parameter : model->parameters()) {
+        EXPECT_TRUE(parameter.eq(-1).all().item<bool>());
+      }
+    }
+    write_file(file, bytes);
+  }
   EXPECT_GT(loaded, rounds / 50);
   EXPECT_LT(loaded, rounds / 2);
 }

@@ -37,7 +37,7 @@ def export(*paths):
     )
 
 
-def check_fixture(path):
+def check_fixture(path, has_table=True):
     model = nn.ModuleDict({"embed": nn.Embedding(13, 5), "head": nn.Linear(5, 13)})
     model.head.weight = model.embed.weight
     model.register_buffer("seen", torch.tensor(0))
@@ -52,7 +52,8 @@ def check_fixture(path):
         assert_same(parameter.data, values)
         assert_same(optimizer.state[parameter], state)
     assert model.seen == 7
-    assert_same(model.table.weight, torch.arange(4100).view(41, 100).remainder(251).byte())
+    table = torch.arange(4100).view(41, 100).remainder(251).byte()
+    assert_same(model.table.weight, table if has_table else torch.zeros_like(table))
     assert optimizer.param_groups[0]["lr"] == 0.125
     assert optimizer.param_groups[0]["betas"] == (0.5, 0.75)
     assert_same(extra.pop("mask"), torch.tensor([[True], [False]]))
@@ -63,6 +64,10 @@ def check_fixture(path):
 
 def test_loads_version_1():
     check_fixture(FIXTURES / "version-1")
+
+
+def test_loads_version_2():
+    check_fixture(FIXTURES / "version-2", has_table=False)
 
 
 def test_loads_what_cpp_saves(tmp_path):
