@@ -1,25 +1,13 @@
 """isograd under Lightning, on one host: `isograd run -n 2 python lightning_recipe.py`."""
 
+import os
+
 import lightning
 import regression
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
-import isograd
-
-
-class IsogradStrategy(DDPStrategy):
-    def _setup_model(self, model: torch.nn.Module) -> isograd.DistributedDataParallel:
-        devices = self.determine_ddp_device_ids()
-        return isograd.DistributedDataParallel(model, devices, **self._ddp_kwargs)
-
-    # Under manual optimization these two drive torch's reducer. isograd's needs no such help.
-    def pre_backward(self, closure_loss: torch.Tensor) -> None:
-        pass
-
-    def post_backward(self, closure_loss: torch.Tensor) -> None:
-        pass
+from isograd.lightning import Strategy
 
 
 class Task(lightning.LightningModule):
@@ -34,22 +22,24 @@ class Task(lightning.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), regression.LEARNING_RATE)
 
+    def train_dataloader(self) -> DataLoader[regression.Batch]:
+        rows = regression.Rows()
+        in_order = DistributedSampler[int](rows, shuffle=False)
+        size = regression.micro_batch_size(self.trainer.world_size)
+        return DataLoader(rows, size, sampler=in_order)
+
 
 def train(task: Task) -> regression.Regression:
-    # Lightning uses a group that exists.
-    world = isograd.init()
     trainer = lightning.Trainer(
-        strategy=IsogradStrategy(),
+        strategy=Strategy(sharding=2),
         accelerator="cpu",
-        devices=world.size(),
+        devices=int(os.environ.get("WORLD_SIZE", "1")),
         accumulate_grad_batches=regression.MICRO_BATCHES if task.automatic_optimization else 1,
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
     )
-    rows = regression.Rows()
-    in_order = DistributedSampler[int](rows, shuffle=False)
-    trainer.fit(task, DataLoader(rows, regression.micro_batch_size(world.size()), sampler=in_order))
+    trainer.fit(task)
     return task.model
 
 

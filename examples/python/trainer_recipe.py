@@ -3,13 +3,14 @@
 import tempfile
 
 import regression
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 import isograd
+from isograd.huggingface import Trainer
 
 
 def train() -> regression.Regression:
-    # Before TrainingArguments, which would otherwise start Gloo.
+    # Before TrainingArguments, which would otherwise start Gloo for the Trainer's own collectives.
     world = isograd.init()
     model = regression.Regression()
     arguments = TrainingArguments(
@@ -25,12 +26,7 @@ def train() -> regression.Regression:
         lr_scheduler_type="constant",
         max_grad_norm=0,
     )
-    trainer = Trainer(model, arguments, train_dataset=regression.Rows())
-
-    # The Trainer adds no wrapper where it finds one, and then leaves mixed precision to us.
-    prepared = trainer.accelerator.prepare_model(model, evaluation_mode=True)
-    trainer.model_wrapped = isograd.DistributedDataParallel(prepared)
-    trainer.train()
+    Trainer(model, arguments, train_dataset=regression.Rows(), sharding=2).train()
     return model
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import isograd
 from ranks import run_ranks
+from released_recipes import stock_accelerate, stock_lightning, stock_trainer
 
 
 class ManualTask(lightning_recipe.Task):
@@ -33,12 +34,19 @@ class ManualTask(lightning_recipe.Task):
         return loss
 
 
-RECIPES = {
+RELEASED = {
+    "accelerate": stock_accelerate.train,
+    "trainer": stock_trainer.train,
+    "lightning": lambda: stock_lightning.train(stock_lightning.Task()),
+    "lightning-manual": lambda: stock_lightning.train(ManualTask()),
+}
+EXAMPLES = {
     "accelerate": accelerate_recipe.train,
     "trainer": trainer_recipe.train,
     "lightning": lambda: lightning_recipe.train(lightning_recipe.Task()),
     "lightning-manual": lambda: lightning_recipe.train(ManualTask()),
 }
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def train_alone():
@@ -73,14 +81,13 @@ def observed_passes():
         yield passes
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_trains_through_isograd_to_the_weights_of_one_process(recipe):
+@pytest.mark.parametrize("recipe", RELEASED)
+def test_a_released_recipe_trains_through_isograd_to_the_weights_of_one_process(recipe):
     def rank_main(_rank):
         with observed_passes() as passes:
-            return RECIPES[recipe]().state_dict(), passes
+            return RELEASED[recipe]().state_dict(), passes
 
-    environment = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    results = run_ranks(2, rank_main, backend=None, environment=environment)
+    results = run_ranks(2, rank_main, backend=None, environment=ENVIRONMENT)
 
     expected, steps = train_alone()
     one_step = [
@@ -90,3 +97,12 @@ def test_a_recipe_trains_through_isograd_to_the_weights_of_one_process(recipe):
     for weights, passes in results:
         assert passes == one_step * steps
         torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_trains_to_the_weights_of_one_process(example):
+    def rank_main(_rank):
+        return {name: value.clone() for name, value in EXAMPLES[example]().state_dict().items()}
+
+    for weights in run_ranks(2, rank_main, backend=None, environment=ENVIRONMENT):
+        torch.testing.assert_close(weights, train_alone()[0], rtol=0, atol=1e-6)

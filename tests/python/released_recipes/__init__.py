@@ -1,0 +1,1 @@
+"""Released programs that put isograd's wrapper into the frameworks' own classes by hand."""
