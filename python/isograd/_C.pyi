@@ -1,8 +1,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from os import PathLike
 from typing import Any, NoReturn, TypeAlias
 
-from torch import Tensor, device, nn
+from torch import Tensor, device, dtype, nn
 from torch._C._distributed_c10d import Backend, GradBucket, Store
 from torch.optim import Optimizer
 
@@ -255,9 +256,24 @@ def save_checkpoint(
     ranks: tuple[Communicator | None, Executor | None],
     extra: object,
     rank_state: object,
+    exclude_frozen: bool,
     /,
 ) -> None:
     """`entries` are those of the model's `state_dict`, with its own tensors in them."""
+
+def save_model_folder(
+    path: str,
+    entries: Mapping[str, object],
+    ranks: tuple[Communicator | None, Executor | None],
+    contents: object,
+    /,
+) -> None:
+    """`contents` is a `_Contents` of huggingface/_save.py."""
+
+class SafetensorsReader:
+    def __init__(self, path: str | PathLike[str], /) -> None: ...
+    def tensors(self) -> dict[str, tuple[dtype, list[int]]]: ...
+    def read(self, name: str, begin: int, out: Tensor, /) -> None: ...
 
 def load_checkpoint(
     path: str,

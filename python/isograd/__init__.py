@@ -2,7 +2,7 @@
 
 import importlib as _importlib
 import pathlib as _pathlib
-import types as _types
+import typing as _typing
 
 import _isograd_build
 import _isograd_loader
@@ -35,11 +35,17 @@ __version__ = _isograd_build.VERSION
 cmake_prefix_path = str(_pathlib.Path(__file__).parent / "lib/cmake")
 
 
-def __getattr__(name: str) -> _types.ModuleType:
-    """Imports a framework's module at its first use, since the frameworks are optional."""
-    if name in ("accelerate", "huggingface", "lightning"):
+if _typing.TYPE_CHECKING:
+    from isograd import accelerate as accelerate
+    from isograd import huggingface as huggingface
+    from isograd import lightning as lightning
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports a framework's module at its first use, since the frameworks are optional."""
+        if name not in ("accelerate", "huggingface", "lightning"):
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
         return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 
 __all__ = [

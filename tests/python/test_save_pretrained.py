@@ -6,7 +6,6 @@ import logging
 import resource
 import signal
 import warnings
-from collections import OrderedDict
 
 import peft
 import pytest
@@ -101,10 +100,7 @@ def test_sharded_models_of_six_families_give_transformers_own_folder(tmp_path):
 
 def test_every_layout_gives_the_same_folder(tmp_path):
     def pipeline_of(model, shared):
-        layers = nn.Sequential(OrderedDict(model.named_children()))
-        pipeline = isograd.Pipeline(layers, nn.functional.mse_loss, 2, shared=shared)
-        vars(pipeline)["_unsplit"] = model
-        return pipeline
+        return isograd.Pipeline(model, nn.functional.mse_loss, 2, shared=shared)
 
     def run(rank):
         layouts = [make(), *(wrapped(make(), level) for level in (0, 2, 3))]
