@@ -129,6 +129,20 @@ def test_it_equals_one_process_through_a_resume_on_fewer_ranks(level, stock, tmp
     assert (tmp_path / "second/checkpoint-4/config.json").exists()
 
 
+@pytest.mark.parametrize("make_model", [llama, LanguageModel])
+def test_the_evaluation_loss_leaves_out_repeated_samples(make_model, tmp_path):
+    def losses(level, ranks):
+        batch = {"per_device_eval_batch_size": 6 // ranks}
+        trainer = trainer_of(level, make_model(), tmp_path, batch)
+        # Only Llama is told how many labels the other ranks have.
+        data = ragged_rows() if make_model is llama else rows(9)
+        return [trainer.evaluate(data[:size])["eval_loss"] for size in (7, 9)]
+
+    expected = alone(lambda: losses(None, 1))
+    for result in launch(3, lambda _: losses(3, 3)):
+        assert result == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_checkpoint_moves_between_transformers_own_class_and_any_level(stock, tmp_path):
     folder, expected = stock
 

@@ -23,6 +23,7 @@ _REFUSED = {
     "bf16_full_eval": (3, "it would convert the sharded weights"),
     "fp16_full_eval": (3, "it would convert the sharded weights"),
 }
+_IGNORED_LABEL = -100
 
 
 class Trainer(transformers.Trainer):
@@ -70,6 +71,30 @@ class Trainer(transformers.Trainer):
         if self.gather_function == self.accelerator.gather:
             self.gather_function = self.accelerator.gather_for_metrics
         return super().evaluation_loop(*args, **kwargs)
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
+        state, ranks = self.accelerator.gradient_state, self.accelerator.num_processes
+        if loss is not None and ranks > 1 and state.end_of_dataloader and state.remainder > 0:
+            rows = state.active_dataloader.total_batch_size // ranks
+            own_rows = max(0, state.remainder - self.accelerator.process_index * rows)
+            loss = self._loss_without_repeats(model, inputs, own_rows)
+        return loss, *others
+
+    def _loss_without_repeats(self, model: nn.Module, inputs: Any, rows: int) -> Any:
+        """Collective. The loss of the first `rows`, since repeated samples fill the last batch."""
+        # A rank that has only repeats must still call the model.
+        inputs = {
+            name: value[: max(rows, 1)] if torch.is_tensor(value) and value.dim() else value
+            for name, value in inputs.items()
+        }
+        counts_tokens = self._get_num_items_in_batch([inputs], self.args.device) is not None
+        spans_ranks = counts_tokens and self.args.average_tokens_across_devices
+        for name in {"labels", "shift_labels"} & inputs.keys() if spans_ranks and not rows else ():
+            inputs[name] = torch.full_like(inputs[name], _IGNORED_LABEL)
+        loss = super().prediction_step(model, inputs, prediction_loss_only=True)[0]
+        # Such a loss is one rank's term of a mean over all ranks.
+        return self.accelerator.reduce(loss, "mean") if spans_ranks else loss
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self._give_model_memory()
