@@ -4,7 +4,17 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from measurements import Measurements, Series, Spread
-from suites import MALLOC_SETTINGS, MEMORY_LEVELS, MEMORY_RANKS, MEMORY_SCALES, MEMORY_SLACK, PRETRAINED, Ratio, Suite, Target
+from suites import (
+    MALLOC_SETTINGS,
+    MEMORY_LEVELS,
+    MEMORY_RANKS,
+    MEMORY_SCALES,
+    MEMORY_SLACK,
+    PRETRAINED,
+    Ratio,
+    Suite,
+    Target,
+)
 
 
 def report(suite: Suite, results: Measurements) -> str:

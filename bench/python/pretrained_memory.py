@@ -18,9 +18,9 @@ import sharders
 import torch
 import torch.distributed as dist
 import transformers
-from pretrained import LOADERS, folder_of, loss_of
 
 import isograd
+from pretrained import LOADERS, folder_of, loss_of
 
 _STEPS = 3
 _SMALL = {"num_hidden_layers": 2, "vocab_size": 1000}

@@ -6,10 +6,11 @@ from functools import partial
 import sharders
 import torch
 import torch.distributed as dist
-from pretrained import LOADERS, folder_of, loss_of
 from rounds import Contender, Plan, compete
 from sharded_step import best_of
 from step import run_on_cpus
+
+from pretrained import LOADERS, folder_of, loss_of
 
 
 def measure(
@@ -25,7 +26,9 @@ def measure(
         torch.autograd.backward(loss)
         losses.append(loss.item())
         if not abs(losses[-1] / losses[0] - 1) < 0.01:
-            raise RuntimeError(f"{loader}'s loss after some steps is {losses[-1]}, not {losses[0]}.")
+            raise RuntimeError(
+                f"{loader}'s loss after some steps is {losses[-1]}, not {losses[0]}."
+            )
         return contender
 
     ours = enter("isograd", "default", None)

@@ -61,7 +61,7 @@ def prepare(options: argparse.Namespace) -> tuple[Any, Tokenizer, list[Passage]]
 
 
 def with_lora(model: Any, rank: int) -> Any:
-    import peft  # noqa: PLC0415
+    import peft
 
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, target_modules="all-linear")

@@ -24,15 +24,15 @@ void bind_sharded_parameters(py::module_& module) {
     const std::unique_ptr<Model> model = model_of(part, std::move(ignored));
     without_gil([&] { shard_weights(*model, path, optimizer.comm()); });
   });
-  module.def("shard_blank_weights",
-             [](const py::object& whole, std::set<std::string> ignored,
-                const std::vector<std::vector<std::string>>& unit_paths,
-                const std::vector<at::Tensor>& blank, const ShardedOptimizerImpl& optimizer) {
-               const auto model = model_of(whole, std::move(ignored), Repeats::Listed);
-               const auto units = c10::fmap(
-                   unit_paths, [](const auto& paths) { return UnitSpec{.paths = paths}; });
-               without_gil([&] { shard_blank_weights(*model, units, blank, optimizer.comm()); });
-             });
+  module.def("shard_blank_weights", [](const py::object& whole, std::set<std::string> ignored,
+                                       const std::vector<std::vector<std::string>>& unit_paths,
+                                       const std::vector<at::Tensor>& blank,
+                                       const ShardedOptimizerImpl& optimizer) {
+    const auto model = model_of(whole, std::move(ignored), Repeats::Listed);
+    const auto units =
+        c10::fmap(unit_paths, [](const auto& paths) { return UnitSpec{.paths = paths}; });
+    without_gil([&] { shard_blank_weights(*model, units, blank, optimizer.comm()); });
+  });
   module.def("all_or_none", [](const ShardedOptimizerImpl& optimizer, const std::string& what,
                                const py::function& action) {
     without_gil([&] {

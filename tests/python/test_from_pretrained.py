@@ -236,13 +236,17 @@ def test_ranks_with_different_or_changed_files_are_refused_and_can_go_on(tmp_pat
 
 def test_files_that_transformers_converts_are_refused_until_it_has_saved_them(tmp_path):
     settings = FAMILIES["qwen3"][1] | {"num_local_experts": 2}
-    transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)).save_pretrained(tmp_path)
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)).save_pretrained(
+        tmp_path
+    )
 
     with pytest.raises(isograd.UsageError, match=r"transformers changes '.*experts"):
         from_pretrained(tmp_path)
 
     STOCK(tmp_path).save_pretrained(tmp_path / "new", save_original_format=False)
-    run_ranks(2, lambda _: assert_trains_like(from_pretrained(tmp_path / "new"), STOCK(tmp_path), 3))
+    run_ranks(
+        2, lambda _: assert_trains_like(from_pretrained(tmp_path / "new"), STOCK(tmp_path), 3)
+    )
 
 
 def test_pickled_weights_and_a_device_map_are_refused(llama, tmp_path):

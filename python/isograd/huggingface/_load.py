@@ -165,6 +165,8 @@ def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own method, after reading the embeddings and the head, which it copies."""
     tables = {model.get_input_embeddings(), model.get_output_embeddings()} - {None}
     if model.config.is_encoder_decoder:
-        tables |= {each.get_input_embeddings() for each in (model.get_encoder(), model.get_decoder())}
+        tables |= {
+            each.get_input_embeddings() for each in (model.get_encoder(), model.get_decoder())
+        }
     _pretrained.fill_some(model, tables)
     return type(model).resize_token_embeddings(model, *args, **kwargs)
