@@ -78,6 +78,7 @@ add_library(isograd SHARED
   compat/placeholder.cpp
   compat/storage.cpp
   data_parallel/batch_norm.cpp
+  data_parallel/clip_grad_norm.cpp
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
   data_parallel/sampler.cpp

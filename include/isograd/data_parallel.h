@@ -46,6 +46,13 @@ struct DataParallelOptions {
   /// Whether to warn about the first gradient that is NaN or infinite, naming the rank it came
   /// from.
   bool check_finite = true;
+  /// For mixed precision, as in FSDP2: the dtype in which the modules in `shard_parameters` are
+  /// gathered and compute. They must hold all floating-point parameters, and their inputs must have
+  /// this dtype. The shards keep their own dtype, in which they are updated, edited and saved.
+  std::optional<at::ScalarType> param_dtype;
+  /// The dtype in which dense floating-point gradients are sent. By default it is `param_dtype`,
+  /// or else each parameter's own.
+  std::optional<at::ScalarType> reduce_dtype;
 };
 
 /// LibTorch's counterpart of DistributedDataParallel. It averages a model's gradients over a group

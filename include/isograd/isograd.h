@@ -1,6 +1,7 @@
 #pragma once
 
 #include <isograd/checkpoint.h>
+#include <isograd/clipping.h>
 #include <isograd/data_parallel.h>
 #include <isograd/dist_autograd.h>
 #include <isograd/error.h>

@@ -55,6 +55,9 @@ void find_outputs(Value& value, Outputs& outputs) {
 /// parameters again when it reaches the result, which may be a tensor, or an optional, tuple or
 /// container of results. With gradients enabled, an exception from an action that has a result
 /// aborts the step on all ranks.
+///
+/// With `DataParallelOptions::param_dtype`, an action that has a result sees the parameters in that
+/// dtype. An action without one sees them in their own, as does any call inside it.
 template <typename Action>
 auto gathered(const torch::nn::Module& module, Action&& action) {
   using Result = std::decay_t<std::invoke_result_t<Action>>;

@@ -121,6 +121,8 @@ void bind_data_parallel(py::module_& module) {
       .def_readwrite("overlap", &ReducerOptions::overlap)
       .def_readwrite("check_drift", &ReducerOptions::check_drift)
       .def_readwrite("check_finite", &ReducerOptions::check_finite)
+      .def_readwrite("param_dtype", &ReducerOptions::param_dtype)
+      .def_readwrite("reduce_dtype", &ReducerOptions::reduce_dtype)
       .def_readwrite("share_initial_parameters", &ReducerOptions::share_initial_parameters)
       .def_readwrite("share_initial_buffers", &ReducerOptions::share_initial_buffers);
 

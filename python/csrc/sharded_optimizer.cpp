@@ -5,6 +5,7 @@
 #include "comm/communicator.h"
 #include "interpreter.h"
 #include "python_optimizer.h"
+#include "sharding/clipping.h"
 #include "sharding/whole_states.h"
 #include "shared_object.h"
 #include "values.h"
@@ -79,6 +80,10 @@ py::list all_gather_padded(const ShardedOptimizerImpl& impl, const std::string& 
 
 void bind_sharded_optimizer(py::module_& module) {
   module.def("refuse_whole_model_optimizer", refuse_whole_model_optimizer);
+  module.def("model_gradient_norm", model_gradient_norm, WithoutGil());
+  module.def("clip_gradients", clip_gradients, WithoutGil());
+  module.def("has_sharded_state",
+             [](const at::Tensor& parameter) { return !layout_of(parameter).states.empty(); });
   py::class_<ShardedOptimizerImpl, ImplPtr>(module, "ShardedOptimizerImpl")
       .def(py::init(&make_impl))
       .def("follow_groups", &ShardedOptimizerImpl::follow_groups, WithoutGil())

@@ -1,5 +1,7 @@
 #include <ATen/core/functional.h>
 
+#include <algorithm>
+
 #include "bindings.h"
 #include "comm/agreement.h"
 #include "gradients/sharded_gradient.h"
@@ -13,7 +15,21 @@ namespace {
 
 /// What `UnshardScope` takes, found once.
 struct UnitList {
-  std::vector<UnshardScope::Target> all;
+  using Targets = std::vector<UnshardScope::Target>;
+
+  /// Whether a call would now compute in a `param_dtype`.
+  [[nodiscard]] bool casts() const {
+    const Targets& deciding = all.empty() ? nested : all;
+    return !deciding.empty() && std::ranges::all_of(deciding, [](const auto& target) {
+      const auto& [unsharder, unit] = target;
+      return unsharder->has_parameters(unit) &&
+             unsharder->precision_of_call(unit) == Precision::Compute;
+    });
+  }
+
+  Targets all;
+  /// For a unit with no parameters of its own, the units inside it.
+  Targets nested;
 };
 
 }  // namespace
@@ -48,21 +64,33 @@ void bind_sharded_parameters(py::module_& module) {
   });
   module.def("is_sharded_param",
              [](const at::Tensor& tensor) { return ShardedParam::of(tensor) != nullptr; });
+  module.def("stored_dtype", stored_dtype);
   module.def("is_sharded_gradient",
              [](const at::Tensor& tensor) { return ShardedGradient::of(tensor) != nullptr; });
   module.def("lend_if_sharded", UnshardScope::lend_if_sharded, WithoutGil());
 
   py::class_<UnitList>(module, "UnitList")
       .def(py::init([](const std::vector<at::Tensor>& parameters, const py::handle& listed) {
-        UnitList targets{UnshardScope::targets_of(parameters, listed.ptr())};
-        // A unit may have no parameters of its own.
-        std::erase_if(targets.all, [&](const UnshardScope::Target& target) {
-          return !listed.is_none() && target.first->identity(target.second) != listed.ptr();
-        });
+        UnitList targets;
+        for (UnshardScope::Target& target : UnshardScope::targets_of(parameters, listed.ptr())) {
+          const bool is_own =
+              listed.is_none() || target.first->identity(target.second) == listed.ptr();
+          (is_own ? targets.all : targets.nested).push_back(std::move(target));
+        }
         return targets;
       }))
+      .def("casts", &UnitList::casts, WithoutGil())
       .def(
-          "gather", [](const UnitList& self) { return std::make_unique<UnshardScope>(self.all); },
+          "gather_for_call",
+          [](const UnitList& self) {
+            return std::make_unique<UnshardScope>(self.all, Unsharder::Purpose::Call);
+          },
+          WithoutGil())
+      .def(
+          "gather",
+          [](const UnitList& self) {
+            return std::make_unique<UnshardScope>(self.all, Unsharder::Purpose::Edit);
+          },
           WithoutGil());
   py::class_<UnshardScope>(module, "UnshardScope")
       .def(

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
-from isograd import _C, _join, _pretrained, _torch_ddp
+from isograd import _C, _join, _pretrained, _summary, _torch_ddp
 from isograd._groups import comm_of, group_or_default
 from isograd._outputs import tensors_in
 from isograd._tensor_subclasses import refuse_dtensors, share_frozen_subclasses
@@ -28,9 +28,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     Construction is collective. When `backward()` returns, each gradient is the sum of what the
     ranks accumulated, divided by their number, whichever parameters each of them used.
+    With `reduce_dtype`, dense floating-point gradients are sent in that dtype.
 
     It derives from torch's class so that frameworks recognise it, but does not use its reducer.
     """
+
+    # A default for the wrappers that an earlier version has pickled.
+    _reduce_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         forward_sync_buffers: bool | None = None,
         lazy_bucket_allocation: bool = False,
         *,
+        reduce_dtype: torch.dtype | None = None,
         check_drift: bool = True,
         check_finite: bool = True,
     ) -> None:
@@ -67,6 +72,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         _refuse("mixed_precision", mixed_precision, "torch.autocast does that")
         _refuse("bucket_cap_mb_list", bucket_cap_mb_list or None, "bucket_cap_mb sets one size")
         _refuse("lazy_bucket_allocation", lazy_bucket_allocation or None, "buckets outlive a step")
+        check_dtype("reduce_dtype", reduce_dtype)
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             raise _C.UsageError("The module has lazy parameters. Run it once before wrapping it.")
 
@@ -79,6 +85,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * _MEBIBYTE)
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self._checks = check_drift, check_finite
+        self._reduce_dtype = reduce_dtype
         initial_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
         self.forward_sync_buffers = initial_buffers and forward_sync_buffers is not False
         self.device = _device_of(module, device_ids, output_device)
@@ -110,6 +117,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         options.broadcast_buffers = self.forward_sync_buffers
         options.gradient_as_bucket_view = self.gradient_as_bucket_view
         options.check_drift, options.check_finite = self._checks
+        options.reduce_dtype = self._reduce_dtype
         options.share_initial_parameters = parameters
         options.share_initial_buffers = buffers
         self._reducer = self._make_reducer(options)
@@ -132,6 +140,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
         find_comm = functools.partial(comm_of, self.process_group)
         return _C.Reducer(self.module, self.parameters_to_ignore, find_comm, options)
+
+    def extra_repr(self) -> str:
+        """Local. Says what is sharded."""
+        return _summary.of_replicated(self)
 
     @property
     def broadcast_buffers(self) -> bool:
@@ -292,6 +304,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 "torch's is not supported."
             )
         return nn.Module.__getattr__(self, name)
+
+
+def check_dtype(name: str, dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype | None):
+        raise _C.UsageError(f"{name} takes a dtype, such as torch.bfloat16, but got {dtype!r}.")
 
 
 def _refuse(name: str, value: object, reason: str) -> None:

@@ -84,6 +84,23 @@ class _Call(NamedTuple):
     whole_gradients: list[int]
 
 
+def announce_for(parameters: list[torch.Tensor], name: str, *arguments: Any) -> None:
+    """Collective under `Join`. Has the joined ranks repeat a call on a model's `parameters`.
+
+    Those ranks repeat it only on the parameters of their optimizers, since they update no others.
+    """
+    places = {
+        parameter: (place, index)
+        for place, hook in enumerate(_Round.updates)
+        if hook.is_active()
+        for index, parameter in enumerate(hook._optimizer._parameters())
+    }
+    if chosen := [places[parameter] for parameter in parameters if parameter in places]:
+        # Otherwise the other ranks would unpickle a tensor on this rank's device.
+        sent = [each.cpu() if isinstance(each, torch.Tensor) else each for each in arguments]
+        _Round.updates[min(chosen)[0]].announce(name, chosen, *sent)
+
+
 class ShadowUpdates(JoinHook):
     """Repeats the other ranks' unscaling, clipping and update on this rank's shards."""
 
@@ -108,6 +125,10 @@ class ShadowUpdates(JoinHook):
 
     def _awaits_config(self) -> bool:
         return getattr(self._reference(), "_join_config", None) is self._old_config
+
+    def is_active(self) -> bool:
+        """Whether its `Join` has yet to end."""
+        return getattr(self._reference(), "_shadow", None) is self
 
     def announce(self, name: str, *arguments: Any) -> None:
         """Collective, on a running rank. Comes before each call that the joined ranks repeat."""
@@ -164,6 +185,11 @@ class ShadowUpdates(JoinHook):
                 _loss_scaling.unscale(optimizer.param_groups, *call.arguments)
             elif call.name == "clip":
                 optimizer.clip_grad_norm(*call.arguments)
+            elif call.name in ("measure", "scale"):
+                places, *arguments = call.arguments
+                by_optimizer = [hook._optimizer._parameters() for hook in self._team]
+                action = _C.model_gradient_norm if call.name == "measure" else _C.clip_gradients
+                action([by_optimizer[place][index] for place, index in places], *arguments)
             else:
                 self._step(*call.arguments)
         finally:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
-from isograd import _C, _join, _units
+from isograd import _C, _join, _summary, _units
 from isograd._blocks import is_called, repeated_blocks
-from isograd._data_parallel import DistributedDataParallel
+from isograd._data_parallel import DistributedDataParallel, check_dtype
 from isograd._materialize import materialize
 from isograd._sharded_optimizer import ShardedOptimizer
 
@@ -20,7 +20,7 @@ class ShardedDataParallel(DistributedDataParallel):
 
     isograd calls these stages sharding levels 2 and 3. Each range of a gradient is reduced to the
     rank that updates it, and the other ranks free theirs. `.grad` can therefore be cleared but not
-    read: clip with the optimizer's `clip_grad_norm`. `optimizer` is a `ShardedOptimizer` or
+    read: clip with `isograd.clip_grad_norm`. `optimizer` is a `ShardedOptimizer` or
     several, and construction is collective over its group.
 
     The parameters of each submodule in `shard_parameters` are sharded too, and gathered while that
@@ -28,6 +28,10 @@ class ShardedDataParallel(DistributedDataParallel):
     model itself for the rest. All ranks must call those submodules in the same order. Tensors on
     the meta device get memory on `device` a module at a time, and values from `initialize(module)`
     or the module's `reset_parameters`.
+
+    `param_dtype` and `reduce_dtype` are those of FSDP2's `MixedPrecisionPolicy`. The units, which
+    must then hold all parameters, are gathered and compute in `param_dtype`, and their
+    floating-point inputs are cast to it. The weights are kept, updated and saved in their own dtype.
     """
 
     def __init__(
@@ -36,6 +40,8 @@ class ShardedDataParallel(DistributedDataParallel):
         optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
         shard_parameters: Iterable[nn.Module] | Literal["auto"] = (),
         *,
+        param_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
         broadcast_buffers: bool = True,
         init_sync: bool = True,
         bucket_cap_mb: float | None = None,
@@ -56,10 +62,12 @@ class ShardedDataParallel(DistributedDataParallel):
                 "SparseAdam needs sparse gradients, which ShardedDataParallel makes dense. Wrap "
                 "the model in DistributedDataParallel."
             )
+        check_dtype("param_dtype", param_dtype)
         units = _paths_of(shard_parameters, module)
         materialize(module, units, torch.device(device), initialize, optimizers)
         self._optimizers = optimizers
         self._unit_paths = units
+        self._param_dtype = param_dtype
         self._open_gathers = 0
         super().__init__(
             module,
@@ -67,16 +75,22 @@ class ShardedDataParallel(DistributedDataParallel):
             init_sync=init_sync,
             process_group=optimizers[0].process_group,
             bucket_cap_mb=bucket_cap_mb,
+            reduce_dtype=reduce_dtype,
             check_drift=check_drift,
             check_finite=check_finite,
         )
         for each in units:
-            _units.attach(each)
+            _units.attach(each, param_dtype)
 
     def _make_reducer(self, options: _C.ReducerOptions) -> _C.Reducer:
         impls = [each._own_impl() for each in self._optimizers]
         units = list(self._unit_paths.items())
+        options.param_dtype = self._param_dtype
         return _C.Reducer.sharded(impls, units, self.module, self.parameters_to_ignore, options)
+
+    def extra_repr(self) -> str:
+        """Local. Says how much is sharded, and what stays whole and why."""
+        return _summary.of_sharded(self)
 
     @contextlib.contextmanager
     def gathered(self, module: nn.Module | None = None) -> Iterator[None]:
@@ -84,6 +98,8 @@ class ShardedDataParallel(DistributedDataParallel):
 
         Inside the block, their modules can be called on one rank alone. Changes to them are kept if
         they are the same on all ranks. Otherwise leaving the block raises a `UsageError`.
+
+        `param_dtype` does not apply in the block: the parameters have their own dtype there.
         """
         parameters = (self.module if module is None else module).parameters()
         scope = _C.UnitList(list(parameters), None).gather()

@@ -3,12 +3,15 @@
 A unit, as in FSDP, is a module in `shard_parameters`. Its parameters are gathered together.
 """
 
+import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
+from torch.utils import _pytree
 
 from isograd import _C
 from isograd._outputs import replace_in, tensors_in
@@ -17,40 +20,43 @@ from isograd._outputs import replace_in, tensors_in
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
 
 
-def attach(module: Any) -> None:
+def attach(module: Any, param_dtype: torch.dtype | None) -> None:
     """Local. Hooks a unit for good, because its parameters stay sharded after the wrapper goes."""
     hooks = vars(module).get("_isograd_hooks")
     if hooks is None:
         hooks = vars(module)["_isograd_hooks"] = _Hooks()
         # Ours run first and last, because the user's hooks may read the parameters.
-        module.register_forward_pre_hook(hooks.before_forward, prepend=True)
+        module.register_forward_pre_hook(hooks.before_forward, prepend=True, with_kwargs=True)
         module.register_forward_hook(hooks.after_forward, always_call=True)
         module.register_state_dict_pre_hook(hooks.before_state_dict)
         module._register_state_dict_hook(hooks.after_state_dict)
         module.register_load_state_dict_pre_hook(hooks.before_load)
         module.register_load_state_dict_post_hook(hooks.after_load)
     hooks.targets = _C.UnitList(list(module.parameters()), module)
+    hooks.param_dtype = param_dtype
 
 
 class _Hooks:
     targets: _C.UnitList
+    param_dtype: torch.dtype | None
 
     def __init__(self) -> None:
         # One entry for each use in progress. It is None if the use gathered nothing, or failed to.
         self._scopes: list[_C.UnshardScope | None] = []
-
-    def _begin(self, *, gather: bool = True) -> None:
-        self._scopes.append(None)
-        if gather:
-            self._scopes[-1] = self.targets.gather()
 
     def _end(self, outputs: list[torch.Tensor]) -> None:
         if self._scopes and (scope := self._scopes.pop()):
             scope.end(outputs)
 
     @_disable_dynamo
-    def before_forward(self, module: nn.Module, inputs: Any) -> None:
-        self._begin()
+    def before_forward(self, module: nn.Module, inputs: Any, keywords: Any) -> Any:
+        # `after_forward` runs even if the gathering raises.
+        self._scopes.append(None)
+        self._scopes[-1] = self.targets.gather_for_call()
+        if self.param_dtype is None or not self.targets.casts():
+            return None
+        cast = functools.partial(_cast, self.param_dtype)
+        return tuple(map(cast, inputs)), {name: cast(value) for name, value in keywords.items()}
 
     @_disable_dynamo
     def after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -64,7 +70,7 @@ class _Hooks:
         return output
 
     def before_state_dict(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
-        self._begin(gather=not keep_vars)
+        self._scopes.append(None if keep_vars else self.targets.gather())
 
     def after_state_dict(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
@@ -76,7 +82,7 @@ class _Hooks:
         self._end([])
 
     def before_load(self, *arguments: Any) -> None:
-        self._begin()
+        self._scopes.append(self.targets.gather())
 
     def after_load(self, *arguments: Any) -> None:
         if scope := self._scopes.pop():
@@ -87,6 +93,29 @@ class _Hooks:
             "A module with sharded parameters cannot be copied or pickled. Use isograd.save, or "
             "take its state_dict on all ranks."
         )
+
+
+def _cast(dtype: torch.dtype, argument: Any) -> Any:
+    """Casts the floating-point tensors in an argument, through containers and dataclasses.
+
+    Casting copies the containers on the way, so it leaves alone other objects, such as a cache that
+    the unit must fill, and any argument with nothing to cast.
+    """
+
+    def differs(value: object) -> bool:
+        return (
+            isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != dtype
+        )
+
+    def needs_cast(leaf: object) -> bool:
+        if dataclasses.is_dataclass(leaf):
+            return any(map(differs, tensors_in(leaf)))
+        return differs(leaf)
+
+    def cast(leaf: Any) -> Any:
+        return replace_in(leaf, differs, lambda each: each.to(dtype)) if needs_cast(leaf) else leaf
+
+    return _pytree.tree_map(cast, argument) if _pytree.tree_any(needs_cast, argument) else argument
 
 
 def _left_on(unit: nn.Module) -> Iterator[torch.Tensor]:

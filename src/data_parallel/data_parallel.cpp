@@ -40,6 +40,11 @@ DataParallel::DataParallel(Subject subject, const Recipients& recipients,
     if (!options.shard_parameters.empty()) {
       throw UsageError("shard_parameters needs a ShardedOptimizer. Pass it in place of the group.");
     }
+    if (options.param_dtype) {
+      throw UsageError(
+          "param_dtype needs sharded parameters. Pass a ShardedOptimizer in place of the group, "
+          "and list the model in shard_parameters.");
+    }
     reducer_ = Reducer::create(
         std::move(subject.model), [group = *group] { return Internals::comm(group); }, all);
     reducer_->connect();

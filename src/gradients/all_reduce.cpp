@@ -9,6 +9,7 @@
 #include "comm/coalesced.h"
 #include "comm/sparse.h"
 #include "gradients/gradient_store.h"
+#include "gradients/param_layout.h"
 #include "gradients/strategy.h"
 
 namespace isograd {
@@ -38,6 +39,13 @@ class AllReduce final : public ReductionStrategy {
   }
 
   void after_gradient(std::size_t parameter) override {
+    // A parameter that is gathered in a `param_dtype` will have its own dtype back, and so must its
+    // gradient.
+    if (const at::Tensor& tensor = state_.parameters[parameter];
+        state_.reduce_dtype && tensor.grad().defined() &&
+        tensor.scalar_type() != stored_dtype(tensor)) {
+      tensor.mutable_grad() = tensor.grad().to(stored_dtype(tensor));
+    }
     if (state_.streams && !state_.parameters[parameter].is_cpu()) {
       state_.streams->add();
     }

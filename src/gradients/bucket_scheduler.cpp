@@ -19,7 +19,7 @@ std::vector<PlanEntry> plan_entries_of(const BucketState& state) {
     // Sharded buckets are early even without overlap, because sending them frees their gradients.
     entries.push_back({.parameter = entries.size(),
                        .count = parameter.numel(),
-                       .dtype = parameter.scalar_type(),
+                       .dtype = state.bucket_dtype(entries.size()),
                        .regular = sharded || (state.overlap && !state.hook),
                        .device = parameter.device(),
                        .sharded = sharded});

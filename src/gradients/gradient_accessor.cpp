@@ -50,7 +50,7 @@ at::Tensor GradientAccessor::values() const {
 }
 
 at::Tensor GradientAccessor::range(const FlatShards& shards) const {
-  return range_of(parameter_.grad(), shards, widened(parameter_.scalar_type()));
+  return range_of(parameter_.grad(), shards, widened(stored_dtype(parameter_)));
 }
 
 bool GradientAccessor::is_zero() const {

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "gradients/param_layout.h"
+
 namespace isograd {
 namespace {
 
@@ -56,7 +58,7 @@ void GradientStore::move_in(std::size_t parameter, CopyBatch& copies) {
   // A gradient with a graph of its own, or one that the user assigned, must stay what it is.
   if (!uses_views_ || !bucket || !gradient.defined() || gradient.layout() != at::kStrided ||
       gradient.requires_grad() || gradient.dtype() != state_.parameters[parameter].dtype() ||
-      is_resident(parameter)) {
+      gradient.scalar_type() != state_.bucket_dtype(parameter) || is_resident(parameter)) {
     return;
   }
   if (Bucket::is_view(gradient)) {
@@ -160,7 +162,8 @@ void GradientStore::unpack(std::size_t bucket, ParameterFilter chosen) {
     at::Tensor& gradient = state_.parameters[parameter].mutable_grad();
     created_[parameter] = WeakTensor();
     if (!gradient.defined() || gradient.layout() != at::kStrided) {
-      gradient = uses_views_ ? slot(parameter) : slot(parameter).clone();
+      gradient = slot(parameter).to(stored_dtype(state_.parameters[parameter]),
+                                    /*non_blocking=*/false, /*copy=*/!uses_views_);
     } else if (!is_resident(parameter)) {
       copies.add(gradient, slot(parameter));
     }

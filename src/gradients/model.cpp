@@ -8,8 +8,20 @@
 #include "base/text.h"
 #include "comm/operation.h"
 #include "compat/storage.h"
+#include "gradients/param_layout.h"
 
 namespace isograd {
+
+std::vector<at::Tensor> Model::distinct_parameters() const {
+  std::vector<at::Tensor> distinct;
+  std::unordered_set<TensorId> seen;
+  for (const at::Tensor& parameter : tensors().parameters) {
+    if (seen.insert(id_of(parameter)).second) {
+      distinct.push_back(parameter);
+    }
+  }
+  return distinct;
+}
 
 ParameterSnapshot::ParameterSnapshot(const Model& model) {
   const std::vector<at::Tensor> listed = model.tensors().parameters;
@@ -29,7 +41,7 @@ ParameterSnapshot::ParameterSnapshot(const Model& model) {
                             ", and an earlier one on ", device_, ". Give each rank one device."));
     }
     device_ = tensor.is_cpu() ? device_ : tensor.device();
-    listings_.push_back({id_of(tensor), tensor.scalar_type(), tensor.device(),
+    listings_.push_back({id_of(tensor), stored_dtype(tensor), tensor.device(),
                          c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())});
     if (seen.insert(id_of(tensor)).second) {
       parameters_.push_back(tensor);
@@ -40,7 +52,7 @@ ParameterSnapshot::ParameterSnapshot(const Model& model) {
 
 bool ParameterSnapshot::matches(const std::vector<at::Tensor>& listed) const {
   return std::ranges::equal(listings_, listed, [](const Listing& then, const at::Tensor& now) {
-    return then.tensor == id_of(now) && then.dtype == now.scalar_type() &&
+    return then.tensor == id_of(now) && then.dtype == stored_dtype(now) &&
            then.device == now.device() && now.sizes().equals(then.sizes) &&
            now.strides().equals(then.strides);
   });

@@ -26,6 +26,9 @@ class Model {
   [[nodiscard]] virtual ModelLists<std::string> names() const = 0;
   /// The names of the buffers that are not part of the model's state, such as caches.
   [[nodiscard]] virtual std::set<std::string> non_persistent_buffers() const { return {}; }
+
+  /// The parameters, with a tied one only in its first place.
+  [[nodiscard]] std::vector<at::Tensor> distinct_parameters() const;
 };
 
 /// A model's distinct parameters, as they were at one moment.

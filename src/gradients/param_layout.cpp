@@ -52,6 +52,11 @@ bool ParamLayout::is_primary(const FlatShards* shards) const {
   return (!pipeline || pipeline->is_first_user) && (!copies || copies->info().rank == 0);
 }
 
+at::ScalarType stored_dtype(const at::Tensor& parameter) {
+  const auto* storage = dynamic_cast<const ShardedStorage*>(storage_owner(parameter));
+  return storage != nullptr ? storage->dtype() : parameter.scalar_type();
+}
+
 std::string describe_resize(const std::string& name, const ShardSpec& spec,
                             const at::Tensor& parameter) {
   return text(name, " had ", spec.count,

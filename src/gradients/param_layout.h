@@ -75,7 +75,13 @@ struct ParamLayout {
 class ShardedStorage : public StorageOwner {
  public:
   [[nodiscard]] virtual const FlatShards& shards() const = 0;
+  /// That of the shards.
+  [[nodiscard]] virtual at::ScalarType dtype() const = 0;
 };
+
+/// The dtype in which a parameter's weights are kept. The parameter itself has another one while it
+/// is gathered in a `param_dtype`.
+at::ScalarType stored_dtype(const at::Tensor& parameter);
 
 /// The message for a parameter, which it calls `name`, that no longer has the size of its `spec`.
 std::string describe_resize(const std::string& name, const ShardSpec& spec,

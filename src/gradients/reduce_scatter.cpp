@@ -47,6 +47,10 @@ class ReduceScatter final : public ReductionStrategy {
       if (local.defined() && has_streams(local.device()) && state_.streams->join()) {
         record_stream(local);
       }
+      // Gradients that wait to be sent are added up in no less precision than they are sent in.
+      if (local.defined() && state_.reduce_dtype) {
+        local = local.to(c10::promoteTypes(local.scalar_type(), state_.bucket_dtype(parameter)));
+      }
       state_.parameters[parameter].mutable_grad() = std::move(local);
     }
   }
@@ -203,7 +207,7 @@ class ReduceScatter final : public ReductionStrategy {
         tensor.mutable_grad() =
             spec ? ShardedGradient::placeholder(ShardedGradient::create(tensor, *spec, state_.comm),
                                                 tensor)
-                 : at::zeros(tensor.sizes(), tensor.options());
+                 : at::zeros(tensor.sizes(), tensor.options().dtype(stored_dtype(tensor)));
       }
     }
   }

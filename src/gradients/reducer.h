@@ -133,6 +133,7 @@ class Reducer final : GradientListener, public StepParticipant {
   [[nodiscard]] const std::shared_ptr<Step>& step() const { return options_.step; }
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return snapshot_.parameters(); }
   [[nodiscard]] bool is_sharded() const { return !options_.optimizers.empty(); }
+  [[nodiscard]] bool has_param_dtype() const { return options_.param_dtype.has_value(); }
   /// From the layout: how the parameter's gradient is sharded, if it is.
   [[nodiscard]] std::optional<ShardSpec> gradient_shards(const at::Tensor& parameter) const;
   /// Whether communication runs beside the computation. Needs `connect`.

@@ -11,8 +11,10 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/signature.h"
 #include "compat/autograd_threads.h"
 #include "compat/tensor.h"
+#include "gradients/dtype_observer.h"
 #include "gradients/reducer.h"
 #include "gradients/replicas.h"
 #include "job/job.h"
@@ -22,11 +24,21 @@ namespace {
 
 constexpr const char* kSameModel = "Build the same model, with the same options, on every rank.";
 
+void check_dtype(const char* option, std::optional<at::ScalarType> dtype) {
+  if (dtype && dtype != at::kBFloat16 && dtype != at::kHalf && dtype != at::kFloat &&
+      dtype != at::kDouble) {
+    throw UsageError(text(option, " is ", name_of(*dtype),
+                          ", but must be bfloat16, float16, float32 or float64."));
+  }
+}
+
 ReducerOptions checked(const ReducerOptions& options) {
   if (options.bucket_bytes <= 0) {
     throw UsageError(
         text("The bucket size is ", options.bucket_bytes, " bytes, but must be positive."));
   }
+  check_dtype("param_dtype", options.param_dtype);
+  check_dtype("reduce_dtype", options.reduce_dtype);
   return options;
 }
 
@@ -35,6 +47,8 @@ std::string describe(const ReducerOptions& options) {
               " broadcast_buffers=", options.broadcast_buffers,
               " overlap=", options.overlap ? text(std::boolalpha, *options.overlap) : "automatic",
               " check_drift=", options.check_drift, " check_finite=", options.check_finite,
+              options.param_dtype ? text(" param_dtype=", name_of(*options.param_dtype)) : "",
+              options.reduce_dtype ? text(" reduce_dtype=", name_of(*options.reduce_dtype)) : "",
               options.optimizers.empty() ? "" : " with sharded gradients",
               options.share_initial_parameters ? "" : " init_sync=false",
               options.share_initial_buffers ? "" : " and unshared initial buffers");
@@ -55,6 +69,8 @@ std::shared_ptr<Reducer> Reducer::create(std::unique_ptr<Model> model, Parent pa
                                          const ReducerOptions& options) {
   auto reducer = std::make_shared<Reducer>(Key(), std::move(model), std::move(parent), options);
   note_training_thread();
+  DtypeObserver::report(options.param_dtype);
+  DtypeObserver::report(options.reduce_dtype);
   reducer->self_ = reducer;
   reducer->retire_older_reducers();
   reducer->step()->add(reducer);
@@ -246,10 +262,12 @@ void Reducer::make_scheduler(const std::vector<bool>& expected) {
   const auto gradient_of = [&](const at::Tensor& parameter) {
     return BucketState::Gradient{.shards = gradient_shards(parameter)};
   };
+  const auto reduce_dtype = options_.reduce_dtype ? options_.reduce_dtype : options_.param_dtype;
   scheduler_.emplace(BucketState{.comm = comm_,
                                  .parameters = parameters(),
                                  .overlap = overlaps(),
                                  .gradient_as_bucket_view = options_.gradient_as_bucket_view,
+                                 .reduce_dtype = reduce_dtype,
                                  .hook = bucket_hook_,
                                  .gradients = c10::fmap(parameters(), gradient_of)},
                      options_.bucket_bytes, expected);

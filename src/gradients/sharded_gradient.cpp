@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kRefusal =
     "This gradient is sharded: no rank holds all of it, so it can be cleared but not read or "
-    "changed. Use the ShardedOptimizer's clip_grad_norm to clip or measure gradients.";
+    "changed. Use isograd's clip_grad_norm to clip or measure gradients.";
 
 at::Tensor& zero(at::Tensor& placeholder) {
   ShardedGradient* gradient = ShardedGradient::of(placeholder);
@@ -71,13 +71,13 @@ ShardedGradient* ShardedGradient::of(const at::Tensor& gradient) {
 
 c10::Storage ShardedGradient::create(const at::Tensor& parameter, const ShardSpec& spec,
                                      const std::shared_ptr<Communicator>& comm) {
-  return sealed_storage(parameter.numel() * c10::elementSize(widened(parameter.scalar_type())),
+  return sealed_storage(parameter.numel() * c10::elementSize(widened(stored_dtype(parameter))),
                         parameter.device(),
                         std::make_shared<ShardedGradient>(parameter, spec, comm), kRefusal);
 }
 
 at::Tensor ShardedGradient::placeholder(const c10::Storage& storage, const at::Tensor& parameter) {
-  return make_placeholder(storage, parameter.options().dtype(widened(parameter.scalar_type())),
+  return make_placeholder(storage, parameter.options().dtype(widened(stored_dtype(parameter))),
                           parameter.sizes());
 }
 
@@ -87,7 +87,7 @@ ShardedGradient::ShardedGradient(const at::Tensor& parameter, const ShardSpec& s
       comm_(comm),
       rank_(comm->info().rank),
       sizes_(own_sizes(parameter.sizes(), spec, rank_)),
-      options_(at::device(parameter.device()).dtype(widened(parameter.scalar_type()))) {}
+      options_(at::device(parameter.device()).dtype(widened(stored_dtype(parameter)))) {}
 
 FlatShards ShardedGradient::shards() const {
   FlatShards shards{comm_.lock(), spec_};
@@ -98,7 +98,7 @@ FlatShards ShardedGradient::shards() const {
 }
 
 bool ShardedGradient::suits(const at::Tensor& parameter) const {
-  return options_.dtype() == widened(parameter.scalar_type()) &&
+  return options_.dtype() == widened(stored_dtype(parameter)) &&
          options_.device() == parameter.device() &&
          (sizes_.size() == 1 || parameter.sizes().equals(sizes_));
 }

@@ -41,10 +41,17 @@ struct BucketState {
     return gradients[parameter].bucket.value_or(sent) < sent;
   }
 
+  [[nodiscard]] at::ScalarType bucket_dtype(std::size_t parameter) const {
+    const at::ScalarType own = parameters[parameter].scalar_type();
+    return c10::isFloatingType(own) ? reduce_dtype.value_or(own) : own;
+  }
+
   std::shared_ptr<Communicator> comm;
   std::vector<at::Tensor> parameters;
   bool overlap = false;
   bool gradient_as_bucket_view = true;
+  /// If set, the dtype of the buckets of floating-point gradients.
+  std::optional<at::ScalarType> reduce_dtype;
   BucketHook hook;
   std::vector<Gradient> gradients;
   Plan plan;

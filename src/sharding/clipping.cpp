@@ -7,6 +7,7 @@
 #include <c10/core/GradMode.h>
 #include <isograd/error.h>
 
+#include <algorithm>
 #include <cmath>
 #include <unordered_set>
 
@@ -15,6 +16,7 @@
 #include "compat/tensor.h"
 #include "device/tensors.h"
 #include "gradients/gradient_accessor.h"
+#include "gradients/reducer.h"
 
 namespace isograd {
 namespace {
@@ -39,10 +41,29 @@ at::Tensor counted_elements(const at::Tensor& parameter, const ParamLayout& layo
   return layout.is_primary(shards ? &*shards : nullptr) ? elements : at::Tensor();
 }
 
-}  // namespace
+/// All elements of a gradient that is not sharded. Undefined if there is no gradient.
+at::Tensor whole_elements(const at::Tensor& parameter, at::ScalarType wide) {
+  const at::Tensor& gradient = parameter.grad();
+  return gradient.defined() && gradient.is_sparse() ? gradient.to(wide).coalesce().values()
+                                                    : gradient;
+}
 
-at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& parameters,
-                         const NormOptions& options) {
+/// The ranks that share the parameter's gradient, or null if each has all of it. The layout comes
+/// first because it is the same on all ranks, whichever of them have a gradient.
+std::shared_ptr<Communicator> sharing_ranks(const at::Tensor& parameter,
+                                            const ParamLayout& layout) {
+  for (const std::weak_ptr<Reducer>& each : layout.reducers) {
+    if (const auto reducer = each.lock(); reducer && reducer->gradient_shards(parameter)) {
+      return layout.replicas;
+    }
+  }
+  const std::optional<FlatShards> left_over = GradientAccessor(parameter).shards();
+  return left_over ? left_over->comm : nullptr;
+}
+
+/// As `gradient_norm`. With no `comm` it is local, and the gradients must be whole.
+at::Tensor norm_over(Communicator* comm, const std::vector<at::Tensor>& parameters,
+                     const NormOptions& options) {
   const double order = options.order;
   if (!(order > 0)) {
     throw UsageError(text("clip_grad_norm needs a positive norm_type, but got ", order, "."));
@@ -62,12 +83,14 @@ at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& para
           "This optimizer has only one stage of a pipeline, so its norm is not the model's. Use "
           "the pipeline's clip_grad_norm.");
     }
-    const at::ScalarType wide = widened(parameter.scalar_type());
+    const at::ScalarType wide = widened(stored_dtype(parameter));
     device = parameter.is_cpu() ? device : parameter.device();
     dtype = c10::promoteTypes(dtype, c10::toRealValueType(wide));
     if (!options.only || chosen.contains(id_of(parameter))) {
-      if (const at::Tensor values = counted_elements(parameter, layout, options.optimizer, wide);
-          values.defined() && values.numel() > 0) {
+      const at::Tensor values = comm != nullptr
+                                    ? counted_elements(parameter, layout, options.optimizer, wide)
+                                    : whole_elements(parameter, wide);
+      if (values.defined() && values.numel() > 0) {
         norms.push_back(at::linalg_vector_norm(values.to(wide), order));
       }
     }
@@ -80,9 +103,48 @@ at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& para
   at::Tensor total = at::linalg_vector_norm(at::stack(norms).to(at::kDouble), order);
   const bool largest = std::isinf(order);
   total = (largest ? total : total.pow(order)).to(options.on_cpu ? c10::kCPU : device);
-  comm.run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum), "clip_grad_norm");
+  if (comm != nullptr) {
+    comm->run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum),
+              "clip_grad_norm");
+  }
   total = largest ? total : total.pow(1 / order);
   return options.on_cpu ? total : total.to(dtype);
+}
+
+}  // namespace
+
+at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& parameters,
+                         const NormOptions& options) {
+  return norm_over(&comm, parameters, options);
+}
+
+at::Tensor model_gradient_norm(const std::vector<at::Tensor>& parameters, double order) {
+  struct Part {
+    std::shared_ptr<Communicator> comm;
+    std::vector<at::Tensor> parameters;
+  };
+  // The whole gradients, and then those of each wrapper, in an order that all ranks share.
+  std::vector<Part> parts(1);
+  for (const at::Tensor& parameter : parameters) {
+    const ParamLayout layout = layout_of(parameter);
+    if (layout.pipeline && layout.pipeline->stages > 1) {
+      throw UsageError(
+          "This model is split into the stages of a pipeline. Give clip_grad_norm the pipeline.");
+    }
+    const std::shared_ptr<Communicator> comm = sharing_ranks(parameter, layout);
+    const auto found = std::ranges::find(parts, comm, &Part::comm);
+    (found != parts.end() ? *found : parts.emplace_back(Part{comm}))
+        .parameters.push_back(parameter);
+  }
+  std::vector<at::Tensor> norms;
+  c10::Device device = c10::kCPU;
+  for (const Part& part : parts) {
+    norms.push_back(norm_over(part.comm.get(), part.parameters, {.order = order}));
+    device = norms.back().is_cpu() ? device : norms.back().device();
+  }
+  const at::Tensor all =
+      at::stack(c10::fmap(norms, [&](const at::Tensor& norm) { return norm.to(device); }));
+  return at::linalg_vector_norm(all.to(at::kDouble), order).to(all.scalar_type());
 }
 
 void clip_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& norm,

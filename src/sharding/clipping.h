@@ -26,6 +26,11 @@ struct NormOptions {
 at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& parameters,
                          const NormOptions& options);
 
+/// The norm of the gradients of a model's distinct `parameters`, whichever wrappers have them.
+/// Collective over the ranks of each wrapper that shards some of the gradients. Every rank has the
+/// others whole, and measures them alone. Throws a `UsageError` for one stage of a pipeline.
+at::Tensor model_gradient_norm(const std::vector<at::Tensor>& parameters, double order);
+
 /// Local. Scales the parameters' gradients so that `norm` would become at most `max_norm`.
 void clip_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& norm,
                     double max_norm);

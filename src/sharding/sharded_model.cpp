@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "comm/agreement.h"
@@ -23,8 +24,11 @@ struct NamedUnit {
   std::vector<std::string> names;
 };
 
-/// Gives each parameter to the nearest unit around it, and leaves out the units that get none.
-std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed) {
+/// Gives each parameter to the nearest unit around it, and leaves out the units that get none. A
+/// parameter whose uses have different nearest units stays whole. If it cannot, because it is
+/// sharded already or `options` has a `param_dtype`, it goes to the nearest unit around all uses.
+std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed,
+                                const ReducerOptions& options) {
   std::map<std::string, std::size_t> by_path;
   std::vector<NamedUnit> units;
   for (const UnitSpec& module : listed) {
@@ -38,27 +42,36 @@ std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>&
     const std::string& path = module.paths.front();
     units.push_back({{module.identity, path.empty() ? "the whole model" : "the module " + path}});
   }
-  const auto nearest = [&](std::string path) {
+  const auto units_around = [&](std::string path) {
+    std::vector<std::size_t> around;
     do {
       const std::size_t dot = path.rfind('.');
       path.resize(dot == std::string::npos ? 0 : dot);
-    } while (!path.empty() && !by_path.contains(path));
-    return by_path.contains(path) ? by_path[path] : units.size();
+      if (const auto found = by_path.find(path); found != by_path.end()) {
+        around.push_back(found->second);
+      }
+    } while (!path.empty());
+    return around;
   };
 
   const std::vector<at::Tensor> tensors = model.tensors().parameters;
   const std::vector<std::string> names = model.names().parameters;
-  std::unordered_map<TensorId, std::size_t> homes;
+  // For each parameter, the units that suit all of its uses so far, from the innermost on.
+  std::unordered_map<TensorId, std::vector<std::size_t>> homes;
   for (std::size_t index = 0; index < tensors.size(); ++index) {
-    const std::size_t unit = nearest(names[index]);
-    std::size_t& home = homes.emplace(id_of(tensors[index]), unit).first->second;
-    home = home == unit ? unit : units.size();
+    std::vector<std::size_t> around = units_around(names[index]);
+    if (around.size() > 1 && !options.param_dtype && !layout_of(tensors[index]).weights) {
+      around.resize(1);
+    }
+    std::erase_if(homes.emplace(id_of(tensors[index]), around).first->second,
+                  [&](std::size_t unit) { return std::ranges::count(around, unit) == 0; });
   }
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const auto home = homes.extract(id_of(tensors[index]));
-    if (home && home.mapped() < units.size()) {
-      units[home.mapped()].module.parameters.push_back(tensors[index]);
-      units[home.mapped()].names.push_back(names[index]);
+    if (home && !home.mapped().empty()) {
+      NamedUnit& unit = units[home.mapped().front()];
+      unit.module.parameters.push_back(tensors[index]);
+      unit.names.push_back(names[index]);
     } else if (home && layout_of(tensors[index]).weights) {
       throw UsageError(text("The parameter ", names[index],
                             " is sharded already, so shard_parameters must list one module that "
@@ -67,6 +80,41 @@ std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>&
   }
   std::erase_if(units, [](const NamedUnit& unit) { return unit.names.empty(); });
   return units;
+}
+
+/// The floating-point parameters that `param_dtype` applies to. Those of a batch norm are left out:
+/// its kernels take inputs of 16 bits, but need the weights in the dtype of the running statistics.
+std::unordered_set<TensorId> parameters_to_cast(const Model& model) {
+  const std::vector<at::Tensor> tensors = model.tensors().parameters;
+  const auto [names, buffer_names] = model.names();
+  const std::unordered_set<std::string> buffers(buffer_names.begin(), buffer_names.end());
+  std::unordered_set<TensorId> chosen;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const std::string module = names[index].substr(0, names[index].rfind('.') + 1);
+    if (tensors[index].is_floating_point() && !buffers.contains(module + "running_mean")) {
+      chosen.insert(id_of(tensors[index]));
+    }
+  }
+  return chosen;
+}
+
+/// Weights are cast as they are gathered, so a whole parameter would keep its dtype.
+void refuse_whole_parameters(std::unordered_set<TensorId> to_cast,
+                             const std::vector<NamedUnit>& units,
+                             const ParameterSnapshot& snapshot) {
+  for (const NamedUnit& unit : units) {
+    for (const at::Tensor& parameter : unit.module.parameters) {
+      to_cast.erase(id_of(parameter));
+    }
+  }
+  for (std::size_t index = 0; index < snapshot.parameters().size(); ++index) {
+    if (to_cast.contains(id_of(snapshot.parameters()[index]))) {
+      throw UsageError(text("param_dtype applies only to sharded parameters, but ",
+                            snapshot.name(index),
+                            " would stay whole. Add the model itself to shard_parameters, or leave "
+                            "param_dtype out and use autocast."));
+    }
+  }
 }
 
 void check_optimizers(const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
@@ -137,7 +185,12 @@ std::shared_ptr<Reducer> shard_model(
   }
   const ParameterSnapshot snapshot(*model);
   check_optimizers(optimizers, snapshot);
-  const std::vector<NamedUnit> units = units_of(*model, listed);
+  const std::vector<NamedUnit> units = units_of(*model, listed, options);
+  std::unordered_set<TensorId> to_cast;
+  if (options.param_dtype) {
+    to_cast = parameters_to_cast(*model);
+    refuse_whole_parameters(to_cast, units, snapshot);
+  }
   if (!units.empty()) {
     refuse_aliases(*model, [&](const at::Tensor& tensor) {
       return std::ranges::any_of(units, [&](const NamedUnit& unit) {
@@ -176,6 +229,12 @@ std::shared_ptr<Reducer> shard_model(
   }
   if (!modules.empty()) {
     reducer->set_gate(Unsharder::create(modules, *comm, reducer));
+    for (const Unsharder::UnitParameters& module : modules) {
+      for (const at::Tensor& parameter : module.parameters) {
+        ShardedParam::of(parameter)->set_compute_dtype(
+            parameter, to_cast.contains(id_of(parameter)) ? options.param_dtype : std::nullopt);
+      }
+    }
     synchronize_on(snapshot.device());
     // The optimizers still refer to the whole weights, which this frees.
     for (const auto& optimizer : optimizers) {

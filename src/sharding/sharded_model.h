@@ -20,7 +20,7 @@ struct UnitSpec {
 
 /// Collective over the optimizers' ranks. Sets a model up for level 2, or for level 3 if there are
 /// units, and returns its connected reducer. A weight that two units share, such as a tied
-/// embedding, is sharded only if another unit contains both.
+/// embedding, stays whole. With a `param_dtype` it goes to the nearest unit that contains both.
 std::shared_ptr<Reducer> shard_model(
     std::unique_ptr<Model> model,
     const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,

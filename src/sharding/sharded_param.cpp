@@ -3,11 +3,15 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/where.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/strides.h>
 #include <isograd/error.h>
 
+#include <cstring>
+
 #include "base/text.h"
+#include "compat/leaf_dtype.h"
 #include "device/tensors.h"
 
 namespace isograd {
@@ -35,34 +39,81 @@ void ShardedParam::create(const at::Tensor& parameter, const std::string& name, 
     throw UsageError(text("The parameter ", name, " is on a lazy device, and cannot be sharded."));
   }
   const auto anchor = std::make_shared<Anchor>();
-  anchor->param = std::make_shared<ShardedParam>(parameter, std::move(shards));
+  anchor->param = std::make_shared<ShardedParam>(parameter, name, std::move(shards));
   ShardedParam& param = *anchor->param;
-  const c10::Storage storage = sealed_storage(
-      parameter.nbytes(), parameter.device(), anchor,
-      text(
-          "The parameter ", name,
-          " is sharded, and has been released. It can be used while its listed module is called, "
-          "or under `gathered`. Another listed module cannot take it over, but can copy its values "
-          "there."));
-  param.storage_ = WeakStorage(storage);
-  parameter.set_data(strided_tensor_on(storage, parameter.options(), param.sizes_, param.strides_));
+  param.anchor_ = anchor;
+  parameter.set_data(strided_tensor_on(param.sealed_storage_of(parameter.scalar_type()),
+                                       parameter.options(), param.sizes_, param.strides_));
 }
 
-ShardedParam::ShardedParam(const at::Tensor& parameter, FlatShards shards)
-    : shards_(std::move(shards)),
+ShardedParam::ShardedParam(const at::Tensor& parameter, std::string name, FlatShards shards)
+    : name_(std::move(name)),
+      shards_(std::move(shards)),
       sizes_(parameter.sizes()),
       strides_(dense_strides(parameter)),
-      version_(version_counter_of(parameter)) {
+      version_(version_counter_of(parameter)),
+      compute_dtype_(parameter.scalar_type()) {
   keep_own_range(parameter);
+}
+
+void ShardedParam::set_compute_dtype(const at::Tensor& parameter,
+                                     std::optional<at::ScalarType> dtype) {
+  compute_dtype_ = dtype.value_or(own_.scalar_type());
+  // An earlier wrapper may have cast it to another dtype.
+  cast_storage_ = WeakStorage();
+  update_gradient_dtype(parameter);
+  parameter_ = WeakTensor(compute_dtype_ != own_.scalar_type() ? parameter : at::Tensor());
+}
+
+c10::Storage ShardedParam::sealed_storage_of(at::ScalarType dtype) {
+  c10::Storage storage = storage_of(dtype).lock();
+  if (!storage) {
+    storage = sealed_storage(
+        shards_.spec.count * c10::elementSize(dtype), own_.device(), anchor_.lock(),
+        text("The parameter ", name_,
+             " is sharded, and has been released. It can be used while its listed module is "
+             "called, or under `gathered`. Another listed module cannot take it over, but can copy "
+             "its values there."));
+    storage_of(dtype) = WeakStorage(storage);
+  }
+  return storage;
+}
+
+void ShardedParam::convert_parameter(at::ScalarType dtype) {
+  if (const at::Tensor parameter = parameter_.lock(); of(parameter) == this) {
+    set_storage_and_dtype(parameter, sealed_storage_of(dtype), dtype);
+    // The accumulator follows only the unsharded parameter, which is the one that gets gradients.
+    if (unsharded_.defined()) {
+      update_gradient_dtype(parameter);
+    }
+  }
+}
+
+at::Tensor ShardedParam::own_range_of(const at::Tensor& whole) const {
+  const auto [begin, size] = shards_.own();
+  return flat_view(contiguous(whole), begin, {size});
 }
 
 void ShardedParam::keep_own_range(const at::Tensor& whole) {
   const c10::InferenceMode ordinary(false);
-  const auto [begin, size] = shards_.own();
+  const std::int64_t size = shards_.own().size;
   if (!own_.defined() || own_.numel() != size) {
     own_ = alias_of(at::empty({size}, at::device(whole.device()).dtype(whole.dtype())));
   }
-  copy_values(own_, flat_view(contiguous(whole), begin, {size}));
+  copy_values(own_, own_range_of(whole));
+}
+
+void ShardedParam::keep_edited_elements(const at::Tensor& cast) {
+  const c10::InferenceMode ordinary(false);
+  const at::Tensor now = own_range_of(cast);
+  const at::Tensor before = contiguous_as(own_, cast.scalar_type());
+  // Edits are rare, but asking an accelerator whether there are any would wait for it.
+  if (now.numel() == 0 ||
+      (now.is_cpu() &&
+       std::memcmp(now.const_data_ptr(), before.const_data_ptr(), now.nbytes()) == 0)) {
+    return;
+  }
+  copy_values(own_, at::where(now.eq(before), own_, now.to(own_.scalar_type())));
 }
 
 const at::Tensor& ShardedParam::own_to_write() {
@@ -83,7 +134,8 @@ void ShardedParam::check_view(const at::Tensor& parameter) const {
   const bool same_order =
       (parameter.sizes().equals(sizes_) && parameter.strides().equals(strides_)) ||
       (parameter.is_contiguous() && c10::contiguous_strides(sizes_) == strides_);
-  if (!same_order || parameter.numel() != shards_.spec.count || parameter.dtype() != own_.dtype()) {
+  if (!same_order || parameter.numel() != shards_.spec.count ||
+      parameter.dtype() != (is_cast() ? unsharded_ : own_).dtype()) {
     throw UsageError(text("A sharded parameter of ", at::IntArrayRef(sizes_),
                           " has been replaced by a view of itself, of ", parameter.sizes(),
                           ". Assign a clone of the view instead, under `gathered`."));
@@ -92,9 +144,9 @@ void ShardedParam::check_view(const at::Tensor& parameter) const {
 
 void ShardedParam::repartition(const ShardSpec& spec) {
   own_to_write();
-  const at::Tensor whole = allocate_unsharded();
+  const at::Tensor whole = allocate_unsharded(Precision::Stored);
   ShardBatcher batcher;
-  add_to_batch(batcher, whole);
+  add_to_batch(batcher, whole, Precision::Stored);
   shards_.comm->run("the division of a parameter", [&](const CallScope& scope) {
     all_gather_coalesced(scope, batcher.all().front());
   });
@@ -102,13 +154,22 @@ void ShardedParam::repartition(const ShardSpec& spec) {
   keep_own_range(whole);
 }
 
-at::Tensor ShardedParam::allocate_unsharded() const {
+at::Tensor ShardedParam::allocate_unsharded(Precision precision) const {
   const c10::InferenceMode ordinary(false);
-  return at::empty(sizes_, own_.options());
+  return at::empty(sizes_, own_.options().dtype(dtype_of(precision)));
 }
 
-void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& output) const {
-  batcher.add(own_.scalar_type(), own_.device(), {shards_.spec, output, own_});
+void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& output,
+                                Precision precision) const {
+  const at::ScalarType dtype = dtype_of(precision);
+  at::Tensor sent = own_;
+  if (dtype != own_.scalar_type()) {
+    // Cast straight into the output, which takes neither more memory nor another copy.
+    sent = output.defined() ? own_range_of(output)
+                            : at::empty(own_.sizes(), own_.options().dtype(dtype));
+    copy_values(sent, own_);
+  }
+  batcher.add(dtype, own_.device(), {shards_.spec, output, std::move(sent)});
 }
 
 void ShardedParam::unshard(const at::Tensor& output) {
@@ -119,7 +180,8 @@ void ShardedParam::unshard(const at::Tensor& output) {
     copy_values(unsharded_, output);
   }
   version_at_unshard_ = version_.current_version();
-  if (const c10::Storage storage = storage_.lock()) {
+  convert_parameter(output.scalar_type());
+  if (const c10::Storage storage = storage_of(output.scalar_type()).lock()) {
     unseal(storage, unsharded_.storage());
   }
 }
@@ -135,12 +197,13 @@ void ShardedParam::reshard(Changes changes) {
   if (changes == Changes::Keep || (changes == Changes::KeepIfAutogradSawAny &&
                                    version_at_unshard_ != version_.current_version())) {
     record_stream();
-    keep_own_range(unsharded_);
+    is_cast() ? keep_edited_elements(unsharded_) : keep_own_range(unsharded_);
   }
-  if (const c10::Storage storage = storage_.lock()) {
+  if (const c10::Storage storage = storage_of(unsharded_.scalar_type()).lock()) {
     seal(storage);
   }
   unsharded_.reset();
+  convert_parameter(own_.scalar_type());
 }
 
 at::Tensor local_weights(const at::Tensor& parameter) {

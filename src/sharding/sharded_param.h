@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "comm/coalesced.h"
@@ -17,16 +18,23 @@ namespace isograd {
 
 class Unsharder;
 
+/// The dtype in which weights are gathered: that of their shards, or a wrapper's `param_dtype`.
+enum class Precision : std::int64_t { Stored, Compute };
+
 /// A parameter whose weights are divided among ranks (level 3), like FSDP's `FSDPParam`. Using the
 /// parameter throws, except between `unshard` and `reshard`.
 ///
 /// The parameter keeps one storage throughout, which has memory only while it is unsharded. So the
 /// views that autograd saved in forward have their values again in backward.
+///
+/// While it is unsharded in another dtype than that of its shards, the parameter is *cast*: it has
+/// that dtype, and a second storage. So no view ever finds elements of the wrong size.
 class ShardedParam {
  public:
   /// Owned by the parameter's storage, so that the weights last as long as any tensor on it.
   struct Anchor final : ShardedStorage {
     [[nodiscard]] const FlatShards& shards() const override { return param->shards_; }
+    [[nodiscard]] at::ScalarType dtype() const override { return param->own_.scalar_type(); }
 
     std::shared_ptr<ShardedParam> param;
     /// Null until a wrapper has the parameter.
@@ -40,9 +48,16 @@ class ShardedParam {
 
   /// Local. Keeps this rank's range of `parameter`, which messages call `name`, and frees the rest.
   static void create(const at::Tensor& parameter, const std::string& name, FlatShards shards);
-  ShardedParam(const at::Tensor& parameter, FlatShards shards);
+  ShardedParam(const at::Tensor& parameter, std::string name, FlatShards shards);
 
-  /// This rank's range: flat, of the parameter's dtype and on its device.
+  /// Local, while `parameter` is not unsharded. Sets the dtype of `Precision::Compute`, by default
+  /// that of the shards.
+  void set_compute_dtype(const at::Tensor& parameter, std::optional<at::ScalarType> dtype);
+  [[nodiscard]] bool is_cast() const {
+    return unsharded_.defined() && unsharded_.dtype() != own_.dtype();
+  }
+
+  /// This rank's range: flat, of the stored dtype and on the parameter's device.
   [[nodiscard]] const at::Tensor& own() const { return own_; }
   /// Local. As `own`, for a caller that will write to it. Throws a `UsageError` if the parameter
   /// is unsharded, since `reshard` could overwrite the change.
@@ -62,10 +77,10 @@ class ShardedParam {
   void repartition(const ShardSpec& spec);
 
   /// New memory for all of the weights.
-  [[nodiscard]] at::Tensor allocate_unsharded() const;
+  [[nodiscard]] at::Tensor allocate_unsharded(Precision precision) const;
   /// Adds this parameter to an all-gather into `output`, which is undefined if this rank only
   /// sends.
-  void add_to_batch(ShardBatcher& batcher, const at::Tensor& output) const;
+  void add_to_batch(ShardBatcher& batcher, const at::Tensor& output, Precision precision) const;
   /// Local. Gives the parameter the `output` of that all-gather.
   void unshard(const at::Tensor& output);
   /// Tells the allocator that the current stream uses the unsharded weights.
@@ -79,17 +94,37 @@ class ShardedParam {
 
   /// What becomes of changes to the unsharded weights. Autograd does not see those through `.data`.
   enum class Changes : std::uint8_t { KeepIfAutogradSawAny, Keep, Discard };
-  /// Local. Copies the changes to this rank's range, and frees the unsharded weights.
+  /// Local. Copies the changes to this rank's range, and frees the unsharded weights. If the
+  /// parameter is cast, the elements that have not changed keep all their bits.
   void reshard(Changes changes);
 
  private:
+  [[nodiscard]] at::ScalarType dtype_of(Precision precision) const {
+    return precision == Precision::Compute ? compute_dtype_ : own_.scalar_type();
+  }
+  [[nodiscard]] at::Tensor own_range_of(const at::Tensor& whole) const;
   void keep_own_range(const at::Tensor& whole);
+  void keep_edited_elements(const at::Tensor& cast);
 
+  WeakStorage& storage_of(at::ScalarType dtype) {
+    return dtype == own_.scalar_type() ? storage_ : cast_storage_;
+  }
+  /// Makes a new one if no tensor has kept the last.
+  c10::Storage sealed_storage_of(at::ScalarType dtype);
+  /// Gives the parameter `dtype` and its storage, unless the user has given it other memory.
+  void convert_parameter(at::ScalarType dtype);
+
+  std::string name_;
   FlatShards shards_;
   c10::DimVector sizes_;
   c10::DimVector strides_;
   VersionCounter version_;
+  at::ScalarType compute_dtype_;
+  /// These are weak because the parameter owns this object, through its storage and the anchor.
+  WeakTensor parameter_;
   WeakStorage storage_;
+  WeakStorage cast_storage_;
+  std::weak_ptr<Anchor> anchor_;
   at::Tensor own_;
   at::Tensor unsharded_;
   std::uint32_t version_at_unshard_ = 0;

@@ -30,11 +30,11 @@ std::vector<UnshardScope::Target> UnshardScope::targets_of(std::span<const at::T
   return targets;
 }
 
-UnshardScope::UnshardScope(const std::vector<Target>& targets) {
+UnshardScope::UnshardScope(const std::vector<Target>& targets, Unsharder::Purpose purpose) {
   try {
     for (const auto& [unsharder, unit] : targets) {
       if (unsharder->has_parameters(unit)) {
-        visits_.emplace_back(unsharder, unsharder->enter(unit));
+        visits_.emplace_back(unsharder, unsharder->enter(unit, purpose));
       }
     }
   } catch (...) {

@@ -21,7 +21,7 @@ class UnshardScope {
   static std::vector<Target> targets_of(std::span<const at::Tensor> parameters, const void* module);
 
   /// Collective, unless there are no targets.
-  explicit UnshardScope(const std::vector<Target>& targets);
+  UnshardScope(const std::vector<Target>& targets, Unsharder::Purpose purpose);
   UnshardScope(const UnshardScope&) = delete;
   UnshardScope& operator=(const UnshardScope&) = delete;
   ~UnshardScope();

@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "compat/autocast.h"
 #include "compat/autograd.h"
 #include "compat/transforms.h"
 #include "device/streams.h"
@@ -61,9 +62,20 @@ Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<R
       step_(reducer->step()),
       prefetches_(reducer->overlaps()),
       compares_edits_(reducer->checks_drift()),
+      has_param_dtype_(reducer->has_param_dtype()),
       rethrow_(reducer->rethrow()) {}
 
-Unsharder::Visit Unsharder::enter(std::size_t unit) {
+Precision Unsharder::precision_of_call(std::size_t unit) {
+  const std::scoped_lock lock(mutex_);
+  const Unit& called = units_[unit];
+  // A call during backward repeats the one for which backward has gathered the unit.
+  if (called.open_visits > 0 || (called.users > 0 && current_task() != kNoTask)) {
+    return called.precision;
+  }
+  return has_param_dtype_ ? Precision::Compute : Precision::Stored;
+}
+
+Unsharder::Visit Unsharder::enter(std::size_t unit, Purpose purpose) {
   const std::scoped_lock lock(mutex_);
   const TransformsOff plain;
   Unit& entered = units_[unit];
@@ -71,7 +83,8 @@ Unsharder::Visit Unsharder::enter(std::size_t unit) {
   // them.
   const bool in_backward = current_task() != kNoTask;
   const bool is_on_all_ranks = !in_backward && entered.open_visits == 0;
-  Visit visit{unit, is_on_all_ranks ? ++visits_ : visits_, next_node_number()};
+  Visit visit{unit, is_on_all_ranks ? ++visits_ : visits_, next_node_number(),
+              purpose == Purpose::Call ? precision_of_call(unit) : Precision::Stored};
   unshard(in_backward ? Reason::Backward : Reason::Forward, visit);
   ++entered.open_visits;
   if (is_on_all_ranks && compares_edits_) {
@@ -144,11 +157,22 @@ at::Tensor Unsharder::lend(ShardedParam& param) {
 void Unsharder::unshard(Reason reason, const Visit& visit) {
   const c10::NoGradGuard no_grad;
   Unit& unit = units_[visit.unit];
+  if (unit.precision != visit.precision && unit.open_visits == 0) {
+    end_backward_uses([&](const BackwardUse& each) { return each.visit.unit == visit.unit; });
+    unit.precision = visit.precision;
+  }
   ++unit.users;
   try {
+    if (unit.precision != visit.precision) {
+      throw UsageError(
+          text("The parameters of ", unit.name,
+               " cannot be in param_dtype and in their own dtype at once. Use `gathered` and "
+               "state_dict outside its calls, and leave `gathered` before the backward pass of an "
+               "earlier call."));
+    }
     if (prefetch_ && prefetch_->unit == visit.unit) {
-      if (const std::vector<at::Tensor> outputs = end_prefetch();
-          !outputs.empty() && !unit.is_unsharded) {
+      const bool suits = prefetch_->precision == visit.precision && !unit.is_unsharded;
+      if (const std::vector<at::Tensor> outputs = end_prefetch(); suits && !outputs.empty()) {
         install(unit, outputs);
       }
     }
@@ -159,10 +183,11 @@ void Unsharder::unshard(Reason reason, const Visit& visit) {
       // Allocated before the exchange, after which the others count on this rank's part.
       negotiate({.reason = reason,
                  .unit = static_cast<std::int64_t>(visit.unit),
+                 .precision = visit.precision,
                  .visit = visit.number,
                  .lacks_weights = unit.is_unsharded ? 0 : 1,
                  .copy_edits = copy_edits},
-                allocate_outputs(unit));
+                allocate_outputs(unit, visit.precision));
     }
   } catch (...) {
     reshard(visit.unit);
@@ -182,6 +207,10 @@ void Unsharder::unshard(Reason reason, const Visit& visit) {
 
 void Unsharder::reshard(std::size_t unit) {
   Unit& used = units_[unit];
+  // Otherwise each rank would end up with autocast's copy of the whole model.
+  if (used.open_visits == 0) {
+    clear_autocast_cache();
+  }
   if (--used.users > 0 || !std::exchange(used.is_unsharded, false)) {
     return;
   }
@@ -331,7 +360,8 @@ Unsharder::UnshardRequest Unsharder::exchange(UnshardRequest own,
   if (std::ranges::any_of(requests, [&](const UnshardRequest& other) {
         return other.same_as(chosen) && other.lacks_weights != 0;
       })) {
-    all_gather(units_[chosen.unit], own.same_as(chosen) ? outputs : std::vector<at::Tensor>());
+    all_gather(units_[chosen.unit], chosen.precision,
+               own.same_as(chosen) ? outputs : std::vector<at::Tensor>());
   }
   if (chosen.reason == Reason::Forward) {
     ++units_[chosen.unit].calls;
@@ -353,9 +383,11 @@ const Unsharder::UnshardRequest& Unsharder::choose(const Requests& requests) con
       first.reason != Reason::Backward) {
     const GroupInfo& info = comm_->info();
     const auto describe = [&](const UnshardRequest& request) {
+      const bool is_edit = has_param_dtype_ && request.precision == Precision::Stored;
       return text("rank ", info.members[&request - requests.data()],
                   request.reason == Reason::EndOfPass   ? " has ended its backward pass"
                   : request.reason == Reason::EndOfEdit ? " has ended its use of "
+                  : is_edit                             ? " gathers "
                                                         : " calls ",
                   request.unit < 0 ? "" : units_[request.unit].name);
     };
@@ -397,7 +429,8 @@ void Unsharder::compare_edits(const Requests& requests, const UnshardRequest& ch
 }
 
 void Unsharder::collect_copy_edit(ShardedParam& param) {
-  if (at::Tensor values = param.copies().take_edit(param.unsharded()); values.defined()) {
+  const at::Tensor weights = param.is_cast() ? at::Tensor() : param.unsharded();
+  if (at::Tensor values = param.copies().take_edit(weights); values.defined()) {
     copy_edits_.emplace_back(&param, std::move(values));
   }
 }
@@ -441,35 +474,38 @@ void Unsharder::prefetch_next(const Requests& requests, const UnshardRequest& no
     return;
   }
   end_prefetch();
-  Prefetch prefetch{*next};
+  Prefetch prefetch{*next, now.precision};
   try {
-    prefetch.outputs = allocate_outputs(units_[*next]);
+    prefetch.outputs = allocate_outputs(units_[*next], now.precision);
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): short of memory, it only sends.
   }
-  ShardBatcher batcher = batches_of(units_[*next], prefetch.outputs);
+  ShardBatcher batcher = batches_of(units_[*next], now.precision, prefetch.outputs);
   for (ShardBatch& batch : batcher.all()) {
     prefetch.works.push_back(CoalescedWork::all_gather(*comm_, kGathering, std::move(batch)));
   }
   prefetch_ = std::move(prefetch);
 }
 
-std::vector<at::Tensor> Unsharder::allocate_outputs(const Unit& unit) {
+std::vector<at::Tensor> Unsharder::allocate_outputs(const Unit& unit, Precision precision) {
   return unit.is_unsharded ? std::vector<at::Tensor>()
-                           : c10::fmap(unit.params, [](const auto& param) {
-                               return param->allocate_unsharded();
+                           : c10::fmap(unit.params, [&](const auto& param) {
+                               return param->allocate_unsharded(precision);
                              });
 }
 
-ShardBatcher Unsharder::batches_of(const Unit& unit, const std::vector<at::Tensor>& outputs) {
+ShardBatcher Unsharder::batches_of(const Unit& unit, Precision precision,
+                                   const std::vector<at::Tensor>& outputs) {
   ShardBatcher batcher;
   for (std::size_t index = 0; index < unit.params.size(); ++index) {
-    unit.params[index]->add_to_batch(batcher, outputs.empty() ? at::Tensor() : outputs[index]);
+    unit.params[index]->add_to_batch(batcher, outputs.empty() ? at::Tensor() : outputs[index],
+                                     precision);
   }
   return batcher;
 }
 
-void Unsharder::all_gather(Unit& unit, const std::vector<at::Tensor>& outputs) {
-  ShardBatcher batcher = batches_of(unit, outputs);
+void Unsharder::all_gather(Unit& unit, Precision precision,
+                           const std::vector<at::Tensor>& outputs) {
+  ShardBatcher batcher = batches_of(unit, precision, outputs);
   comm_->run(kGathering, [&](const CallScope& scope) {
     for (const ShardBatch& batch : batcher.all()) {
       all_gather_coalesced(scope, batch);

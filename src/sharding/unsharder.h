@@ -15,6 +15,10 @@
 //
 // A rank keeps only its own range of gathered weights, so an edit in place takes effect only if all
 // ranks make the same one. The exchanges therefore compare checksums too.
+//
+// With a `param_dtype`, a call gathers the weights in that dtype. A block that reads or edits them
+// gathers them as they are stored, and so do the calls inside it. A unit has one precision at a
+// time.
 
 #include <ATen/core/Tensor.h>
 
@@ -44,6 +48,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     /// Each has a `ShardedParam`.
     std::vector<at::Tensor> parameters;
   };
+  /// Why a unit is entered: to compute with its weights, or to read or edit their exact values.
+  enum class Purpose : std::uint8_t { Call, Edit };
   /// One call of a unit.
   struct Visit {
     std::size_t unit = 0;
@@ -51,6 +57,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     std::int64_t number = 0;
     /// Autograd's nodes from this number on were made during or after it.
     std::uint64_t first_node = 0;
+    Precision precision = Precision::Stored;
     /// Set if the ranks compare their edits: what to subtract from the weights' checksum.
     std::optional<std::uint64_t> baseline;
     /// The ranks do not compare a visit that an abort has cut short.
@@ -68,9 +75,11 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   /// False once a newer wrapper has taken all of the unit's parameters.
   [[nodiscard]] bool has_parameters(std::size_t unit) const { return !units_[unit].params.empty(); }
 
+  /// Local. The precision that a call of the unit would have now.
+  Precision precision_of_call(std::size_t unit);
   /// Makes the unit's weights usable on the current stream, until `leave`. Collective, except
   /// inside another visit to the same unit.
-  Visit enter(std::size_t unit);
+  Visit enter(std::size_t unit, Purpose purpose);
   /// Comes before the `leave` of a visit whose purpose is to edit, and is collective if its `enter`
   /// was. Throws a `UsageError` on all ranks if their weights differ. After any other visit, the
   /// next exchange throws that error.
@@ -95,6 +104,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   struct UnshardRequest {
     Reason reason = Reason::EndOfPass;
     std::int64_t unit = -1;
+    Precision precision = Precision::Stored;
     /// Requests in backward are met from the latest visit down.
     std::int64_t visit = 0;
     /// The all-gather is left out if no rank that requests the unit lacks its weights.
@@ -108,7 +118,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     std::uint64_t copy_edits = 0;
 
     [[nodiscard]] bool same_as(const UnshardRequest& other) const {
-      return reason == other.reason && unit == other.unit;
+      return reason == other.reason && unit == other.unit && precision == other.precision;
     }
     [[nodiscard]] bool disagrees_with(const UnshardRequest& other) const {
       return reason != Reason::Joined && !same_as(other);
@@ -126,6 +136,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     /// How often the ranks have met to call it.
     std::uint64_t calls = 0;
     bool is_unsharded = false;
+    /// That of its users.
+    Precision precision = Precision::Stored;
     ShardedParam::Changes changes = ShardedParam::Changes::KeepIfAutogradSawAny;
     /// Where the weights were gathered, on an accelerator.
     std::optional<c10::Stream> stream;
@@ -141,6 +153,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   };
   struct Prefetch {
     std::size_t unit = 0;
+    Precision precision = Precision::Stored;
     std::vector<at::Tensor> outputs;
     std::vector<CoalescedWork> works;
   };
@@ -165,10 +178,11 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void prefetch_next(const Requests& requests, const UnshardRequest& now);
 
   /// Memory for the unit's all-gather, or none if it is unsharded already.
-  static std::vector<at::Tensor> allocate_outputs(const Unit& unit);
+  static std::vector<at::Tensor> allocate_outputs(const Unit& unit, Precision precision);
   /// With no `outputs`, this rank only sends.
-  static ShardBatcher batches_of(const Unit& unit, const std::vector<at::Tensor>& outputs);
-  void all_gather(Unit& unit, const std::vector<at::Tensor>& outputs);
+  static ShardBatcher batches_of(const Unit& unit, Precision precision,
+                                 const std::vector<at::Tensor>& outputs);
+  void all_gather(Unit& unit, Precision precision, const std::vector<at::Tensor>& outputs);
   static void install(Unit& unit, const std::vector<at::Tensor>& outputs);
   /// Waits for the prefetch, if there is one, and returns its outputs.
   std::vector<at::Tensor> end_prefetch();
@@ -179,6 +193,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   const std::shared_ptr<Step> step_;
   const bool prefetches_;
   const bool compares_edits_;
+  const bool has_param_dtype_;
   const Rethrow rethrow_;
   std::vector<Unit> units_;
 

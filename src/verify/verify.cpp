@@ -16,6 +16,7 @@
 #include "compat/storage.h"
 #include "device/random.h"
 #include "device/streams.h"
+#include "gradients/dtype_observer.h"
 #include "gradients/gradient_accessor.h"
 #include "gradients/param_layout.h"
 #include "gradients/replicas.h"
@@ -99,8 +100,13 @@ class StepComparison {
     const auto is_sharded = [](const at::Tensor& parameter) {
       return GradientAccessor(parameter).first_own_element().has_value();
     };
+    DtypeObserver wrappers;
     if (!distributed_->step() && std::ranges::any_of(snapshot_.parameters(), is_sharded)) {
       throw UsageError("verify's step has sharded the gradients. Have it return its optimizer.");
+    }
+    dtype_ = reference_->dtype();
+    for (const at::ScalarType dtype : wrappers.dtypes()) {
+      dtype_ = coarser(dtype_, dtype);
     }
     const std::vector<at::Tensor> gradients = collect(gradient_of);
     compare_weights(gradients, compare_gradients(gradients));
@@ -110,9 +116,7 @@ class StepComparison {
  private:
   [[nodiscard]] std::size_t size() const { return snapshot_.parameters().size(); }
 
-  [[nodiscard]] Tolerance gradient_tolerance() const {
-    return {reference_->dtype(), arguments_.tolerance};
-  }
+  [[nodiscard]] Tolerance gradient_tolerance() const { return {dtype_, arguments_.tolerance}; }
 
   /// Collective.
   bool on_any_rank(bool fact) {
@@ -355,6 +359,8 @@ class StepComparison {
   std::vector<at::Tensor> before_;
   std::vector<at::Tensor> device_state_;
   std::optional<ReferenceRun> reference_;
+  /// The least precise dtype in which either model computes or reduces its gradients.
+  at::ScalarType dtype_ = at::kDouble;
   Findings findings_;
 };
 
