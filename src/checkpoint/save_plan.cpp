@@ -101,7 +101,8 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
         if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
           WriteItem item = range_item(local_weights(tensor), tensor, weights->spec, rank_, key);
           // While the weights are gathered, they may have edits that this rank's range lacks.
-          add(key, is_sealed(tensor) ? std::move(item) : WriteItem{item.stored, tensor});
+          const bool is_exact = !is_sealed(tensor) && tensor.scalar_type() == stored_dtype(tensor);
+          add(key, is_exact ? WriteItem{item.stored, tensor} : std::move(item));
         } else {
           add_replicated(key, tensor);
         }
