@@ -9,6 +9,7 @@ isograd_test(compat
   gloo_declarations_test.cpp
   gradient_hooks_test.cpp
   graph_observer_test.cpp
+  leaf_dtype_test.cpp
   module_test.cpp
   placeholder_test.cpp
   profiler_test.cpp

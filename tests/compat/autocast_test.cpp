@@ -20,5 +20,16 @@ TEST(AutocastOffGuard, SuspendsAutocastWhileItLives) {
   });
 }
 
+TEST(ClearAutocastCache, FreesTheCopyOfAWeight) {
+  fork_ranks({1}, [](int) {
+    const at::Tensor weight = at::ones({2}).requires_grad_();
+    at::autocast::set_autocast_enabled(at::kCPU, true);
+    const at::Tensor copy = at::autocast::cached_cast(at::kBFloat16, weight, at::kCPU);
+    EXPECT_EQ(copy.use_count(), 2U);
+    clear_autocast_cache();
+    EXPECT_EQ(copy.use_count(), 1U);
+  });
+}
+
 }  // namespace
 }  // namespace isograd::testing

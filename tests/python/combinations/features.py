@@ -59,6 +59,8 @@ class Step:
     clearing: str = "none"
     # The largest norm, and its order.
     clip: tuple[float, float] | None = None
+    # Whether isograd.clip_grad_norm clips, and so also the parameters that no optimizer has.
+    clips_model: bool = False
     style: str = "plain"
     extras: set[str] = field(default_factory=set)
     # Looking at the weights gathers them, which could hide a fault, so some steps do not.
@@ -91,6 +93,10 @@ class Phase:
     bucket_views: bool = True
     # Chooses the modules whose parameters level 3 shards.
     sharding_seed: int = 0
+    # Whether isograd chooses those modules instead.
+    auto_units: bool = False
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
     on_meta_device: bool = False
     # The other ranks build the model on the meta device.
     real_on_first_rank_only: bool = False
@@ -190,7 +196,24 @@ def draw_plan(seed):
     for phase, step in plan.steps():
         if not phase.pipeline:
             _draw_irregularities(Dice(f"{seed} {step.number} irregularities"), plan, phase, step)
+        step.clips_model = bool(step.clip) and Dice(f"{seed} {step.number} clipping").chance(0.5)
+    for phase in plan.phases:
+        phase.auto_units = phase.level == 3 and Dice(f"{seed} {phase.index} auto").chance(0.3)
+        if not phase.pipeline:
+            _draw_dtypes(Dice(f"{seed} {phase.index} dtypes"), plan, phase)
     return plan
+
+
+def _draw_dtypes(dice, plan, phase):
+    """No reduction has 16 bits, whose rounding would hide faults."""
+    is_double = plan.dtype == torch.float64
+    # A batch norm keeps its dtype, and one of float64 takes no other input.
+    can_cast = not plan.autocast and not (is_double and "batch norm" in dict(plan.layers))
+    if phase.level == 3 and can_cast and dice.chance(0.5):
+        phase.param_dtype = torch.float32 if is_double else torch.bfloat16
+        phase.reduce_dtype = dice.choice([None, torch.float64]) if is_double else torch.float32
+    elif dice.chance(0.15):
+        phase.reduce_dtype = torch.float32 if is_double else torch.float64
 
 
 def _draw_irregularities(dice, plan, phase, step):
@@ -364,6 +387,15 @@ _OF_PHASE = {
         not phase.bucket_views and phase.level < 2 and not phase.pipeline
     ),
     **_each("join at level {}", [1, 2, 3], lambda phase: phase.steps[-1].joined and phase.level),
+    "auto units": lambda phase: phase.auto_units,
+    **_each("param_dtype={}", [torch.bfloat16, torch.float32], lambda phase: phase.param_dtype),
+    "reduce_dtype of whole gradients": lambda phase: phase.reduce_dtype and phase.level < 2,
+    "reduce_dtype of sharded gradients": lambda phase: phase.reduce_dtype and phase.level >= 2,
+    "model clipped with whole gradients": lambda phase: (
+        _clips_model(phase) and phase.level < 2 and not phase.pipeline
+    ),
+    "model clipped with sharded gradients": lambda phase: _clips_model(phase) and phase.level >= 2,
+    "model clipped as a pipeline": lambda phase: _clips_model(phase) and phase.pipeline,
     "resized after wrapping": lambda phase: phase.wrapped_with_words,
     "meta device": lambda phase: phase.on_meta_device,
     "real weights on the first rank only": lambda phase: phase.real_on_first_rank_only,
@@ -398,6 +430,10 @@ FEATURES = {*_OF_PLAN, *_OF_PHASE, *_OF_STEP, *_OF_DATA_PARALLEL_STEP}
 
 def _sharded(plan):
     return any(phase.level > 0 for phase in plan.phases)
+
+
+def _clips_model(phase):
+    return any(step.clips_model for step in phase.steps)
 
 
 def _has_units(plan):

@@ -228,7 +228,9 @@ def summed_loss(logits, targets):
 
 
 def autocast(plan):
-    return torch.autocast("cpu", torch.bfloat16, enabled=plan.autocast)
+    # A unit empties autocast's cache, and so changes how the uses of a weight are rounded and added.
+    has_units = any(phase.level == 3 for phase in plan.phases)
+    return torch.autocast("cpu", torch.bfloat16, plan.autocast, cache_enabled=not has_units)
 
 
 def data_parallel_loss(plan, step, model, inputs, targets):

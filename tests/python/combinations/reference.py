@@ -1,5 +1,7 @@
 """One process's part: replays each step in plain torch, and compares with the ranks' records."""
 
+import contextlib
+
 import torch
 from torch import nn
 
@@ -34,6 +36,9 @@ class Reference:
         outcomes = [(record.aborts, record.loss_scale) for record in records]
         _require(len(set(outcomes)) == 1, f"The ranks' aborts and loss scales are {outcomes}.")
         first = records[0]
+        if phase.param_dtype or phase.reduce_dtype:
+            # For good, since the optimizer's state keeps the rounding errors.
+            self.tolerance = max(self.tolerance, 3e-4)
         models.freeze(self.parameters, step)
         if step.number == self.plan.second_group_at:
             self.optimizer.add_param_group(self.second_group)
@@ -83,14 +88,37 @@ class Reference:
             return self._pipeline_gradients(phase, batches, scale)
         # Adds the replicas' own sums in rank order, and divides once.
         totals = {}
-        for own in batches:
-            for inputs, targets in own:
-                loss = models.data_parallel_loss(self.plan, step, self.model, inputs, targets)
-                (loss * scale).backward()
-            self._move_gradients_to(totals)
+        with (
+            self._cast(phase.param_dtype, totals) if phase.param_dtype else contextlib.nullcontext()
+        ):
+            for own in batches:
+                for inputs, targets in own:
+                    loss = models.data_parallel_loss(self.plan, step, self.model, inputs, targets)
+                    (loss * scale).backward()
+                self._move_gradients_to(totals)
         tokens = sum(models.count_tokens(targets) for own in batches for _, targets in own)
         divisor = max(tokens, 1) if step.count_samples else phase.replicas
         return {name: total / divisor for name, total in totals.items()}
+
+    @contextlib.contextmanager
+    def _cast(self, dtype, totals):
+        """Has the model compute in `dtype`, and adds each gradient to `totals` as it arrives."""
+        norms = [each for each in self.model.modules() if isinstance(each, nn.BatchNorm1d)]
+        spared = {parameter for each in norms for parameter in each.parameters()}
+        masters = {each: each.data for each in self.parameters.values() if each not in spared}
+        for parameter in masters:
+            parameter.data = parameter.data.to(dtype)
+        hooks = [
+            each.register_post_accumulate_grad_hook(lambda _: self._move_gradients_to(totals))
+            for each in masters
+            if each.requires_grad
+        ]
+        yield
+        for hook in hooks:
+            hook.remove()
+        for parameter, master in masters.items():
+            is_unedited = parameter.data == master.to(dtype)
+            parameter.data = master.copy_(torch.where(is_unedited, master, parameter.data))
 
     def _pipeline_gradients(self, phase, batches, scale):
         """Each call adds the gradient of its mean loss. BatchNorm sees a micro-batch at a time."""
@@ -112,7 +140,7 @@ class Reference:
     def _move_gradients_to(self, totals, factor=1):
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                term = parameter.grad.to_dense() * factor
+                term = parameter.grad.to_dense().to(self.plan.dtype) * factor
                 totals[name] = totals[name] + term if name in totals else term
                 parameter.grad = None
 
@@ -122,6 +150,7 @@ class Reference:
             self.has_ranks_weights
             and (phase.transport == "auto" or phase.exact)
             and not phase.pipeline
+            and not phase.reduce_dtype
             and all(len(own) == 1 for own in step.batches)
             and not self.plan.sparse
             and "reentrant" not in self.plan.checkpoints
@@ -147,9 +176,8 @@ class Reference:
 
     def _clip(self, phase, step, records):
         # A pipeline clips all of its parameters, and returns the norm as a float32.
-        clipped = (
-            self.model.parameters() if phase.pipeline else models.parameters_of(self.optimizer)
-        )
+        clips_all = phase.pipeline or step.clips_model
+        clipped = self.model.parameters() if clips_all else models.parameters_of(self.optimizer)
         tolerance = max(self.tolerance, 1e-6 if phase.pipeline else 0)
         norm = float(nn.utils.clip_grad_norm_(list(clipped), *step.clip))
         norms = [record.norm for rank, record in enumerate(records) if rank not in step.joined]

@@ -142,7 +142,9 @@ class Trainer:
         self.scaler.scale(torch.ones(()))  # A scaler makes its state in its first `scale`.
         if step.unscale:
             self.scaler.unscale_(self.optimizer)
-        if step.clip:
+        if step.clips_model:
+            record.norm = float(isograd.clip_grad_norm(self.model, *step.clip))
+        elif step.clip:
             record.norm = float(self.clip(*step.clip))
         self.update()
         models.decay_learning_rates(self.optimizer)
@@ -224,15 +226,20 @@ class DataParallelTrainer(Trainer):
                 process_group=self.group,
                 bucket_cap_mb=phase.bucket_cap_mb,
                 gradient_as_bucket_view=phase.bucket_views,
+                reduce_dtype=phase.reduce_dtype,
             )
             return
         dice = random.Random(phase.sharding_seed)
         modules = [self.module, *self.module, *(block.body for block in self.module[1:-1])]
         sharded = [m for m in dict.fromkeys(modules) if phase.level == 3 and dice.random() < 0.6]
+        if phase.param_dtype and self.module not in sharded:
+            sharded.append(self.module)
         self.model = isograd.ShardedDataParallel(
             self.module,
             self.optimizer,
-            sharded,
+            "auto" if phase.auto_units else sharded,
+            param_dtype=phase.param_dtype,
+            reduce_dtype=phase.reduce_dtype,
             bucket_cap_mb=phase.bucket_cap_mb,
             initialize=lambda module: None,
         )
