@@ -17,6 +17,7 @@ from isograd import _backend, dist_autograd, fairscale, rpc
 from isograd._batch_norm import SyncBatchNorm
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
 from isograd._checkpoint import load, load_rank_states, save
+from isograd._clipping import clip_grad_norm
 from isograd._data_parallel import DistributedDataParallel
 from isograd._distributed_optimizer import DistributedOptimizer
 from isograd._init import init
@@ -65,6 +66,7 @@ __all__ = [
     "UsageError",
     "Verification",
     "Whole",
+    "clip_grad_norm",
     "cmake_prefix_path",
     "dist_autograd",
     "fairscale",

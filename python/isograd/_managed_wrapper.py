@@ -50,7 +50,7 @@ class ManagedDataParallel(ShardedDataParallel):
             self._optimizers = optimizers
             self._attach(parameters=False, buffers=False)
             for unit in self._unit_paths:
-                _units.attach(unit)
+                _units.attach(unit, self._param_dtype)
 
     def no_sync(self) -> Any:
         """Has no effect except under `Join`, which needs it: ranks would keep whole gradients."""
@@ -65,7 +65,7 @@ class ManagedDataParallel(ShardedDataParallel):
             yield
             return
         # Methods such as `generate` use the outermost unit's parameters without calling that unit.
-        scope = _C.UnitList(list(self.module.parameters()), self.module).gather()
+        scope = _C.UnitList(list(self.module.parameters()), self.module).gather_for_call()
         self._depth += 1
         self._vote_before_gathers()
         try:

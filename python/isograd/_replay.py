@@ -97,7 +97,7 @@ class Replay(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _intercepting_layers(self) -> Iterator[None]:
-        """`_compiled_call_impl` is the one place outside a module's hooks, which a stage skips too."""
+        """`_compiled_call_impl` alone lies outside a module's hooks, which a stage skips too."""
         calls = {layer: layer._compiled_call_impl for layer in self._layers}
         try:
             for layer, compiled in calls.items():
@@ -136,8 +136,8 @@ class Replay(TorchFunctionMode):
                 self._finish(None)
                 raise _Cut
             raise _C.UsageError(
-                f"The model calls {part.name}, which is in part {max(part.virtual_stages)}, after a "
-                f"layer of part {self._virtual_stage}. Choose split_at so that both are in one "
+                f"The model calls {part.name}, which is in part {max(part.virtual_stages)}, after "
+                f"a layer of part {self._virtual_stage}. Choose split_at so that both are in one "
                 "part, or give Pipeline a list of the model's layers."
             )
 
@@ -264,16 +264,16 @@ class Replay(TorchFunctionMode):
 
 
 _FOR_LAYERS = (
-    "A layer must return all that it computes, so a pipeline keeps no KV cache and collects nothing "
-    "from the layers. Turn off use_cache, output_hidden_states, output_attentions and "
+    "A layer must return all that it computes, so a pipeline keeps no KV cache and collects "
+    "nothing from the layers. Turn off use_cache, output_hidden_states, output_attentions and "
     "output_router_logits."
 )
 
 
 def foreign_weight(weight: Part) -> str:
     return (
-        f"'{weight.name}' is in part {min(weight.virtual_stages)} of a Pipeline, and cannot be used "
-        "outside that part. To use a weight in several parts, tie it to a layer in each."
+        f"'{weight.name}' is in part {min(weight.virtual_stages)} of a Pipeline, and cannot be "
+        "used outside that part. To use a weight in several parts, tie it to a layer in each."
     )
 
 

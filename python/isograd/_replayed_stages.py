@@ -35,7 +35,7 @@ class ReplayedStages:
     def __init__(
         self, model: nn.Module, layers: Iterable[tuple[str, nn.Module, int]], count: int
     ) -> None:
-        """`layers` has the path, the module and the virtual stage, out of `count`, of each layer."""
+        """`layers` has each layer's path, module and virtual stage, out of `count`."""
         self.model, self._count = model, count
         self._device = torch.device("cpu")
         self._layers: dict[nn.Module, Part] = {}
@@ -52,8 +52,8 @@ class ReplayedStages:
         for path, module in self._around.items():
             if module._compiled_call_impl is not None or "_orig_mod" in module._modules:
                 raise _C.UsageError(
-                    f"{path or 'The model'} is compiled as a whole, but each stage runs only a part "
-                    "of it. Call compile() on each of its blocks instead."
+                    f"{path or 'The model'} is compiled as a whole, but each stage runs only a "
+                    "part of it. Call compile() on each of its blocks instead."
                 )
         #: The tensors outside the layers, which every virtual stage has.
         self.common: list[Slot] = [
@@ -135,8 +135,8 @@ class ReplayedStages:
                 self._hidden.append((module, name, vars(module).get(name, _UNSET)))
                 vars(module)[name] = Elsewhere.like(
                     torch.empty(()),
-                    f"'{path}.{name}' is set by a layer of an earlier stage, so this stage does not "
-                    "have it. Return such a value, a side loss for example, from the layer.",
+                    f"'{path}.{name}' is set by a layer of an earlier stage, so this stage does "
+                    "not have it. Return such a value, a side loss for example, from the layer.",
                 )
 
     @contextlib.contextmanager
@@ -165,6 +165,6 @@ class ReplayedStages:
                 changed.append(slot.name)
         if changed:
             raise _C.UsageError(
-                f"The model changes '{changed[0]}' outside its layers, so the stages would disagree "
-                "about it. Keep such state in a layer."
+                f"The model changes '{changed[0]}' outside its layers, so the stages would "
+                "disagree about it. Keep such state in a layer."
             )

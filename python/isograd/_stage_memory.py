@@ -42,9 +42,9 @@ def materialize(
     for slot in meta:
         if slot.name in real_elsewhere:
             raise _C.UsageError(
-                f"'{slot.name}' is on the meta device here, but not on rank 0 of the group. A stage "
-                "does not get rank 0's values. Build the model in the same way on all ranks, and "
-                "use isograd.load."
+                f"'{slot.name}' is on the meta device here, but not on rank 0 of the group. A "
+                "stage does not get rank 0's values. Build the model in the same way on all ranks, "
+                "and use isograd.load."
             )
         by_module.setdefault(slot.module, []).append(slot)
     for module, own in by_module.items():

@@ -106,6 +106,6 @@ class Elsewhere(Tensor):
 
 
 def operator_name(func: Any) -> str:
-    """The name of a function that `__torch_function__` gets, or of the property that it accesses."""
+    """The name of a function that `__torch_function__` gets, or of the property it accesses."""
     name = getattr(func, "__name__", type(func).__name__)
     return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name

@@ -1,4 +1,4 @@
-"""What `get_state_dict` and `set_state_dict` of torch's distributed checkpoint need of an optimizer.
+"""What torch's `get_state_dict` and `set_state_dict` need of a sharded optimizer.
 
 They are collective, but call only the local `state_dict`. And they take an empty `state` for a new
 optimizer, which they then step once on zero gradients, to have a state to load into.

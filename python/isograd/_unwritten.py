@@ -46,6 +46,9 @@ def mark(tensor: Tensor) -> Tensor:
 def is_unwritten(tensor: Tensor | None) -> bool:
     if tensor is None or tensor.numel() == 0:
         return False
+    # A cast to a `param_dtype` may turn the mark into another NaN.
+    if tensor.dtype != _C.stored_dtype(tensor):
+        return bool(tensor.isnan().any())
     bits, pattern = _bits_and_pattern(tensor)
     marked = bits == pattern
     # Among bytes, the pattern is an ordinary value.
