@@ -1,5 +1,7 @@
 """Clips the gradients of a model, however it is spread over ranks."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
@@ -24,7 +26,14 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     if isinstance(model, Pipeline):
         return model.clip_grad_norm(max_norm, norm_type)
     _refuse_ignored_gradients(model)
-    parameters: list[torch.Tensor] = list(model.parameters())
+    return clip_parameters(model.parameters(), max_norm, norm_type)
+
+
+def clip_parameters(
+    chosen: Iterable[torch.Tensor], max_norm: float, norm_type: float
+) -> torch.Tensor:
+    """Collective. As torch's `clip_grad_norm_`, for gradients that may be sharded."""
+    parameters = [chosen] if isinstance(chosen, torch.Tensor) else list(dict.fromkeys(chosen))
     _join.announce_for(parameters, "measure", float(norm_type))
     norm = _C.model_gradient_norm(parameters, float(norm_type))
     _join.announce_for(parameters, "scale", norm, float(max_norm))

@@ -2,8 +2,7 @@
 
 import contextlib
 import inspect
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -110,10 +109,7 @@ def sharded_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def optimizers_of(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[ShardedOptimizer]:
     """The sharded ones among `optimizers` that have any of the model's parameters."""
-    return _owners_of(set(model.parameters()), optimizers)
-
-
-def _owners_of(parameters: set[Tensor], optimizers: Iterable[Optimizer]) -> list[ShardedOptimizer]:
+    parameters = set(model.parameters())
     sharded = (each for each in optimizers if isinstance(each, ShardedOptimizer))
     return [each for each in sharded if not parameters.isdisjoint(each._parameters())]
 
@@ -187,33 +183,6 @@ def _arguments_of(optimizer: Optimizer) -> dict[str, Any]:
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
             break
     return arguments
-
-
-def clip_grad_norm(
-    parameters: Iterable[Tensor], optimizers: Sequence[Optimizer], max_norm: float, norm_type: float
-) -> Tensor:
-    """Collective. As torch's `clip_grad_norm_`, where `optimizers` have sharded gradients."""
-    chosen = list(dict.fromkeys(p for p in parameters if p.grad is not None))
-    owners = _owners_of(set(chosen), optimizers)
-    owned = {p for each in owners for p in each._parameters() if p.grad is not None}
-    if not owned.issubset(chosen):
-        raise _C.UsageError(
-            "sharding=2 and 3 clip all of an optimizer's gradients together, but only some were "
-            "given. Pass all of its parameters, or give these an optimizer of their own."
-        )
-    others = [parameter for parameter in chosen if parameter not in owned]
-    if len(owners) == 1 and not others:
-        return owners[0].clip_grad_norm(max_norm, norm_type)
-
-    norms = [each.clip_grad_norm(math.inf, norm_type) for each in owners]
-    whole = [parameter.grad for parameter in others if parameter.grad is not None]
-    total: Tensor = nn.utils.get_total_norm([*norms, *whole], norm_type)
-    if max_norm < float(total) < math.inf:
-        nn.utils.clip_grads_with_norm_(others, max_norm, total)
-        for each, norm in zip(owners, norms, strict=True):
-            # Clipping adds 1e-6 to a norm, so this limit gives every optimizer the same factor.
-            each.clip_grad_norm(max_norm * (float(norm) + 1e-6) / (float(total) + 1e-6), norm_type)
-    return total
 
 
 def gather_state_dict(model: nn.Module, device: str) -> dict[str, Any]:

@@ -20,8 +20,8 @@ class ShardedDataParallel(DistributedDataParallel):
 
     isograd calls these stages sharding levels 2 and 3. Each range of a gradient is reduced to the
     rank that updates it, and the other ranks free theirs. `.grad` can therefore be cleared but not
-    read: clip with `isograd.clip_grad_norm`. `optimizer` is a `ShardedOptimizer` or
-    several, and construction is collective over its group.
+    read: clip with `isograd.clip_grad_norm`. `optimizer` is a `ShardedOptimizer` or several, and
+    construction is collective over its group.
 
     The parameters of each submodule in `shard_parameters` are sharded too, and gathered while that
     submodule is called, like a unit of FSDP. "auto" lists the model's repeated blocks, and the
@@ -31,7 +31,7 @@ class ShardedDataParallel(DistributedDataParallel):
 
     `param_dtype` and `reduce_dtype` are those of FSDP2's `MixedPrecisionPolicy`. The units, which
     must then hold all parameters, are gathered and compute in `param_dtype`, and their
-    floating-point inputs are cast to it. The weights are kept, updated and saved in their own dtype.
+    floating-point inputs are cast to it. The weights are updated and saved in their own dtype.
     """
 
     def __init__(

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 from isograd import _C, _frameworks
 from isograd._blocks import repeated_blocks
 from isograd._checkpoint import load, save
+from isograd._clipping import clip_parameters
 from isograd._data_parallel import DistributedDataParallel
 from isograd._groups import chosen_timeout
 from isograd._init import init
@@ -175,7 +176,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self._level < 2:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self.unscale_gradients()
-        return _frameworks.clip_grad_norm(parameters, self._inner_optimizers, max_norm, norm_type)
+        return clip_parameters(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
         if self._level > 1:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from isograd import _C, _frameworks
+from isograd._clipping import clip_parameters
 from isograd._groups import chosen_timeout
 from isograd._init import init
 from isograd._managed_wrapper import ManagedDataParallel
@@ -224,7 +225,7 @@ def _clip_by_norm(optimizer: Any, clip_val: float) -> None:
         optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
     )
     parameters = [parameter for group in inner.param_groups for parameter in group["params"]]
-    _frameworks.clip_grad_norm(parameters, [inner], clip_val, 2)
+    clip_parameters(parameters, clip_val, 2)
 
 
 def _refuse_clipping_by_value(*args: object, **kwargs: object) -> None:

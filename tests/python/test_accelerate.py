@@ -317,8 +317,10 @@ def test_what_cannot_work_is_refused_by_name():
         accelerator.backward(model(**next(iter(DataLoader(rows(1)))))["loss"])
         with refused("clip_grad_value_"):
             accelerator.clip_grad_value_(model.parameters(), 1)
-        with refused("only some were given"):
-            accelerator.clip_grad_norm_(module.blocks.parameters(), 1)
+        accelerator.clip_grad_norm_(module.blocks.parameters(), 1e-3)
+        part = accelerator.clip_grad_norm_(module.blocks.parameters(), 1e9)
+        assert part == pytest.approx(1e-3, rel=1e-3)
+        assert accelerator.clip_grad_norm_(module.parameters(), 1e9) > 2 * part
         optimizer.step()
         with refused("sharded already"):
             make(0).prepare(module)

@@ -25,7 +25,7 @@ def wrap(module, level):
     """Returns two optimizers too, neither of which has layer d."""
     first = [*module["a"].parameters(), module["c"].bias]
     second = [*module["b"].parameters(), *module["e"].parameters()]
-    kind = (lambda own, **options: optim.SGD(own, **options)) if level == 0 else sharded_sgd
+    kind = optim.SGD if level == 0 else sharded_sgd
     optimizers = [kind(first, lr=1), kind(second, lr=1)]
     if level < 2:
         return isograd.DistributedDataParallel(module), optimizers

@@ -100,6 +100,8 @@ class Phase:
     on_meta_device: bool = False
     # The other ranks build the model on the meta device.
     real_on_first_rank_only: bool = False
+    # How a safetensors file gives the first weights: by "load", or as "from_pretrained" does.
+    from_safetensors: str | None = None
     # How many rows the embedding has when it is wrapped, if it is resized afterwards.
     wrapped_with_words: int | None = None
     # The keywords of isograd.Pipeline, if the phase has one.
@@ -201,6 +203,10 @@ def draw_plan(seed):
         phase.auto_units = phase.level == 3 and Dice(f"{seed} {phase.index} auto").chance(0.3)
         if not phase.pipeline:
             _draw_dtypes(Dice(f"{seed} {phase.index} dtypes"), plan, phase)
+    # A parameter from a file is contiguous, and a convolution's rounding depends on that.
+    ways = [None, "load"] + ["from_pretrained"] * ("channels last" not in dict(plan.layers))
+    if not (plan.phases[0].real_on_first_rank_only or plan.phases[0].wrapped_with_words):
+        plan.phases[0].from_safetensors = Dice(f"{seed} safetensors").choice(ways)
     return plan
 
 
@@ -397,6 +403,7 @@ _OF_PHASE = {
     "model clipped with sharded gradients": lambda phase: _clips_model(phase) and phase.level >= 2,
     "model clipped as a pipeline": lambda phase: _clips_model(phase) and phase.pipeline,
     "resized after wrapping": lambda phase: phase.wrapped_with_words,
+    **_each("safetensors by {}", ["load", "from_pretrained"], lambda phase: phase.from_safetensors),
     "meta device": lambda phase: phase.on_meta_device,
     "real weights on the first rank only": lambda phase: phase.real_on_first_rank_only,
 }

@@ -228,7 +228,7 @@ def summed_loss(logits, targets):
 
 
 def autocast(plan):
-    # A unit empties autocast's cache, and so changes how the uses of a weight are rounded and added.
+    # A unit empties autocast's cache, which changes how a weight's uses are rounded and added.
     has_units = any(phase.level == 3 for phase in plan.phases)
     return torch.autocast("cpu", torch.bfloat16, plan.autocast, cache_enabled=not has_units)
 

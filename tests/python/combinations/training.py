@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
 import isograd
 from combinations import models, overlap
 from combinations.features import Batch
+from isograd._stored import Source, StoredParameter
 
 
 class Snapshot(NamedTuple):
@@ -46,6 +48,9 @@ class Trainer:
         on_meta = phase.on_meta_device or (phase.real_on_first_rank_only and group.rank() > 0)
         with torch.device("meta" if on_meta else "cpu"):
             self.module = models.build(plan)
+        file = f"{checkpoint}.safetensors"
+        if phase.from_safetensors:
+            self.leave_weights_in(file)
         self.parameters = dict(self.module.named_parameters())
         models.freeze(self.parameters, first_step)
 
@@ -68,6 +73,25 @@ class Trainer:
         self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=plan.scaler)
         if phase.index > 0:
             assert isograd.load(checkpoint, self.model, self.optimizer) == first_step.number
+        if phase.from_safetensors == "load":
+            isograd.load(file, self.model)
+
+    def leave_weights_in(self, file):
+        """Saves the model, and takes its parameters' values away."""
+        if self.group.rank() == 0:
+            state = self.module.state_dict()
+            save_file({name: value.contiguous().clone() for name, value in state.items()}, file)
+        dist.barrier(self.group)
+        if self.phase.from_safetensors == "load":
+            for parameter in self.module.parameters():
+                parameter.data.zero_()
+            return
+        reader, stored = isograd._C.SafetensorsReader(file), {}
+        for name, parameter in list(self.module.named_parameters(remove_duplicate=False)):
+            source = Source(reader, name, parameter.shape, (parameter.dtype,))
+            stored.setdefault(parameter, StoredParameter.of(source, parameter.requires_grad))
+            path, _, attribute = name.rpartition(".")
+            setattr(self.module.get_submodule(path), attribute, stored[parameter])
 
     def split(self):
         """Divides the model among ranks, before the optimizer is made."""
