@@ -266,7 +266,7 @@ void shard_blank_weights(const Model& model, const std::vector<UnitSpec>& listed
                          const std::vector<at::Tensor>& blank,
                          const std::shared_ptr<Communicator>& comm) {
   std::unordered_map<TensorId, std::string> in_units;
-  for (const auto& [module, names] : units_of(model, listed)) {
+  for (const auto& [module, names] : units_of(model, listed, {})) {
     for (std::size_t index = 0; index < names.size(); ++index) {
       in_units.emplace(id_of(module.parameters[index]), names[index]);
     }
