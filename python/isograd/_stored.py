@@ -84,7 +84,11 @@ class StoredParameter(nn.Parameter):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         # PEFT moves a new adapter to its layer's device, and on "meta" it would lose its values.
-        return torch.device("cpu" if called_by("peft") else "meta")
+        # transformers picks kernels for the device in `train()`, and has none for "meta".
+        needs_real = called_by("peft") or called_by(
+            "transformers.integrations.hub_kernels", depth=3
+        )
+        return torch.device("cpu" if needs_real else "meta")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = memo[id(self)] = type(self)(torch.empty_like(self), self.requires_grad)

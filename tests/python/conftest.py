@@ -12,6 +12,7 @@ from nodes import Nodes, cannot_run
 
 
 def pytest_configure():
+    os.environ["HF_HUB_OFFLINE"] = "1"
     # Importing torch makes so many objects that searching them for cycles takes seconds.
     gc.disable()
 

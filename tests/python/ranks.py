@@ -99,6 +99,9 @@ def free_port() -> int:
 def _be_rank(run: Callable[[int], Any], rank: int, report: Path, destroy: bool) -> NoReturn:
     status = 1
     try:
+        # torch renews its thread pool at the first use after a fork, and aborts if two of
+        # autograd's threads do that at once.
+        torch.set_num_threads(1)
         report.write_bytes(pickle.dumps({"result": run(rank)}))
         if destroy and dist.is_initialized():
             dist.destroy_process_group()

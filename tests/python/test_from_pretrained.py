@@ -66,6 +66,7 @@ def test_each_family_trains_like_the_stock_model_at_each_level(family, tmp_path)
         for level in range(4):
             model = from_pretrained(tmp_path, model_class)
             stock = model_class.from_pretrained(tmp_path)
+            model.train().eval()
             assert all(p.is_meta and p.device.type == "meta" for p in model.parameters())
             assert not any(buffer.is_meta for buffer in model.buffers())
             assert (type(model), model.config) == (type(stock), stock.config)
