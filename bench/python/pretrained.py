@@ -39,7 +39,7 @@ def folder_of(name: str) -> Path:
 
 def with_isograd(folder: Path, group: dist.ProcessGroup | None) -> Sharded:
     model = isograd.huggingface.from_pretrained(folder, dtype=torch.float32)
-    model.train().gradient_checkpointing_enable()
+    model.train().activation_checkpointing_enable()
     optimizer = isograd.ShardedOptimizer(model.parameters(), torch.optim.AdamW, **ADAMW)
     return isograd.ShardedDataParallel(model, optimizer, "auto", **_POLICY), optimizer
 
@@ -50,7 +50,7 @@ def with_fsdp2(folder: Path, group: dist.ProcessGroup) -> Sharded:
     with accelerate.init_empty_weights():
         model = model.from_config(config, dtype=torch.float32)
     model.tie_weights()
-    model.train().gradient_checkpointing_enable()
+    model.train().activation_checkpointing_enable()
     mesh = DeviceMesh.from_group(group, "cpu")
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(**_POLICY))

@@ -123,7 +123,7 @@ def finetune(options: argparse.Namespace) -> None:
         raise InputError(f"--batch is {options.batch}, too few for {world.size()} ranks.")
     module, tokenizer, passages = prepare(options)
     passages, held_out = hold_out(passages)
-    module.gradient_checkpointing_enable()
+    module.activation_checkpointing_enable()
     if options.lora:
         module = with_lora(module, options.lora)
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -12,7 +12,7 @@ bool has_other_python_threads() {
     try {
       found = py::module_::import("isograd._threads").attr("has_other_threads")().cast<bool>();
     } catch (py::error_already_set& error) {
-      error.discard_as_unraisable(__func__);
+      error.discard_as_unraisable("isograd's search for other threads");
     }
   })();
   return found;

@@ -118,6 +118,11 @@ void check_frozen(const ModelEntry& entry, const Json& encoded) {
     throw Incompatible(text("'", entry.name, "' was left out as a frozen weight of shape ",
                             encoded.front(), ", which the model's is not"));
   }
+  if (entry.value.toTensor().is_meta()) {
+    throw Incompatible(text("'", entry.name,
+                            "' was left out as a frozen weight, and the model has it on the meta "
+                            "device. Give the model its frozen weights first"));
+  }
 }
 
 /// `nullopt` for a buffer that was saved with another shape.

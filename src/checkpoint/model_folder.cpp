@@ -1,11 +1,13 @@
 #include "checkpoint/model_folder.h"
 
+#include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "base/text.h"
+#include "checkpoint/folder.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors_index.h"
 
@@ -80,6 +82,11 @@ PendingModel::PendingModel(Path folder, ModelDescription description, const Dead
   if (is_taken(folder_) && !std::filesystem::is_directory(folder_, ignored)) {
     throw UsageError(
         text("Will not write a model to ", folder_, ": it is not a folder. Choose another path."));
+  }
+  if (is_taken(manifest_file(folder_))) {
+    throw UsageError(text("Will not write a model to ", folder_,
+                          ": load would read its manifest.json as a checkpoint, in place of the "
+                          "model. Choose another path."));
   }
   // An existing folder may be a volume of its own, so the staging folder goes inside it. One beside
   // it belongs to a writer that began before the folder existed: wait for it, or clean up after it.
@@ -169,17 +176,26 @@ void PendingModel::replace_in_folder(const std::vector<SafetensorsHeader>& heade
   for (std::size_t shard = 0; is_sharded && shard < names.size(); ++shard) {
     move_over(staged / names[shard], folder_ / interim[shard]);
   }
-  if (changes_config) {
-    remove_file(folder_ / description_.config);
+  // The old config is set aside, and comes back if the old weights stay.
+  const Path config = folder_ / description_.config;
+  const Path old_config = staging().work() / "old-config";
+  if (changes_config && is_taken(config)) {
+    move_over(config, old_config);
   }
+  auto restore_config = c10::make_scope_exit([&] {
+    std::error_code ignored;
+    std::filesystem::rename(old_config, config, ignored);
+  });
   sync_folder(folder_);
 
   if (is_sharded) {
     move_over(index, folder_ / index_name_);
+    restore_config.release();
     sync_folder(folder_);
     remove_file(folder_ / single);
   } else {
     move_over(staged / single, folder_ / single);
+    restore_config.release();
     sync_folder(folder_);
     remove_file(folder_ / index_name_);
   }
@@ -190,7 +206,7 @@ void PendingModel::replace_in_folder(const std::vector<SafetensorsHeader>& heade
       }
     }
     sync_folder(folder_);
-    move_over(staged / description_.config, folder_ / description_.config);
+    move_over(staged / description_.config, config);
   }
   sync_folder(folder_);
 

@@ -69,7 +69,7 @@ class BoundedStore {
 
  private:
   template <typename Call>
-  std::invoke_result_t<Call, c10d::Store&> ask(Call call) const {
+  std::invoke_result_t<Call, c10d::Store&> ask(const Call& call) const {
     const auto answer = std::make_shared<std::invoke_result_t<Call, c10d::Store&>>();
     call_store(name_, deadline_, [=, store = store_] { *answer = call(*store); });
     return *answer;

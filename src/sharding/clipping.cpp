@@ -125,16 +125,26 @@ at::Tensor model_gradient_norm(const std::vector<at::Tensor>& parameters, double
   };
   // The whole gradients, and then those of each wrapper, in an order that all ranks share.
   std::vector<Part> parts(1);
+  bool any_is_wrapped = false;
+  bool any_is_unwrapped = false;
   for (const at::Tensor& parameter : parameters) {
     const ParamLayout layout = layout_of(parameter);
     if (layout.pipeline && layout.pipeline->stages > 1) {
       throw UsageError(
           "This model is split into the stages of a pipeline. Give clip_grad_norm the pipeline.");
     }
+    if (parameter.requires_grad()) {
+      (layout.reducers.empty() ? any_is_unwrapped : any_is_wrapped) = true;
+    }
     const std::shared_ptr<Communicator> comm = sharing_ranks(parameter, layout);
     const auto found = std::ranges::find(parts, comm, &Part::comm);
     (found != parts.end() ? *found : parts.emplace_back(Part{comm}))
         .parameters.push_back(parameter);
+  }
+  if (any_is_wrapped && any_is_unwrapped) {
+    throw UsageError(
+        "A wrapper averages only some of the gradients to clip, so the ranks may find different "
+        "norms. Clip a module that has only those, or freeze the other parameters.");
   }
   std::vector<at::Tensor> norms;
   c10::Device device = c10::kCPU;

@@ -74,7 +74,7 @@ TEST_P(WithShardedParameters, ParamDtypeRefusesWholeParameters) {
 
     options.shard_parameters.push_back(model);
     const DataParallel parallel(model, optimizer, options);
-    const at::Tensor weight = (*model)["b.weight"];
+    at::Tensor weight = (*model)["b.weight"];
     EXPECT_EQ(gathered(*model, [&] { return weight; }).scalar_type(), at::kHalf);
     gathered(*model, [&] { EXPECT_TRUE(weight.equal((*seeded_stack())["b.weight"])); });
   });
