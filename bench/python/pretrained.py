@@ -17,6 +17,7 @@ from sharders import ADAMW, Sharded
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.utils.hub import cached_file
 
 import isograd
 
@@ -32,7 +33,7 @@ def folder_of(name: str) -> Path:
     folder: list[Any] = [None]
     if dist.get_rank() == 0:
         for file in ("config.json", "model.safetensors"):
-            folder[0] = Path(str(transformers.utils.cached_file(name, file))).parent
+            folder[0] = Path(str(cached_file(name, file))).parent
     dist.broadcast_object_list(folder)
     return Path(folder[0])
 

@@ -64,6 +64,10 @@ def place(model: nn.Module, device: torch.device, level: int) -> None:
     for tensor in chain(model.parameters(), model.buffers()):
         if not tensor.is_meta and tensor.device != device:
             tensor.data = tensor.data.to(device)
+    # Such a module may keep other tensors, as a metric does.
+    for module in model.modules():
+        if next(chain(module.parameters(), module.buffers()), None) is None:
+            module.to(device)
 
 
 def _without_cpu_index(device: torch.device) -> torch.device:

@@ -98,14 +98,16 @@ class Pipeline(nn.Module):
         # This bypasses `__setattr__`, which would register a child.
         vars(self)["_unsplit"] = model if split.replayed else _splitting.without_weights(model)
         self._unwritten: list[Slot] = []
-        real_on_rank_0 = _stage_memory.real_on_rank_0(
-            _all_slots(model, split.components), self.process_group
-        )
+        real = {s.name for s in _all_slots(model, split.components) if not s.tensor.is_meta}
+        files = _pretrained.checksums_of(model) if isinstance(model, nn.Module) else set()
+        real_on_rank_0, first_files = _stage_memory.of_rank_0((real, files), self.process_group)
 
         def own_tensors() -> set[torch.Tensor]:
             return {tensor for each in self._components for tensor in each.own_tensors()}
 
         def build() -> list[_C.LayerTensors | None]:
+            if files and first_files:
+                _pretrained.refuse_other_files(first_files, files, self.process_group.rank())
             _splitting.build(self._components)
             chains = range(self.stage, topology.virtual_stages, self.stages)
             for virtual_stage in chains if self._traced is None else ():

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 #: How many of each tensor's first elements the ranks compare.
 _SAMPLE = 16
 
+#: The name of each stored parameter, with a checksum of those elements.
+Checksums = set[tuple[str, int]]
+
 
 def is_unread(model: nn.Module) -> bool:
     """Whether some of the model's parameters still wait for their values from `from_pretrained`."""
@@ -59,17 +62,19 @@ def fill_shards(
     """
     tensors = {tensor: name for name, tensor in _tensors(model) if tensor not in received}
     sources: dict[StoredParameter, Source] = {}
-    checksums: set[tuple[str, int]] = set()
+    own: Checksums = set()
     impl = optimizer._own_impl()
 
     def check() -> None:
         sources.update(_sources(tensors))
         if sources and not has_initializer:
             _refuse_new_meta_tensors(tensors, "Make it on the CPU, or pass `initialize`")
-        checksums.update((tensors[each], _checksum(source)) for each, source in sources.items())
+        own.update(_checksums(tensors))
 
     _C.all_or_none(impl, "check the pretrained weights", check)
-    _refuse_other_files(optimizer._all_gather(checksums))
+    first, *others = (each or set() for each in optimizer._all_gather(own))
+    for rank, theirs in enumerate(others, 1):
+        refuse_other_files(first, theirs, rank)
     if not sources:
         return False
 
@@ -130,18 +135,22 @@ def _move(tensors: Iterable[Tensor], device: torch.device) -> None:
             tensor.data = tensor.data.to(device)
 
 
-def _checksum(source: Source) -> int:
-    sample = source.read_range(0, _SAMPLE).view(torch.uint8)
-    return zlib.crc32(bytes(sample.tolist()))
+def _checksums(tensors: Mapping[Tensor, str]) -> Checksums:
+    def checksum(source: Source) -> int:
+        return zlib.crc32(bytes(source.read_range(0, _SAMPLE).view(torch.uint8).tolist()))
+
+    return {(tensors[each], checksum(source)) for each, source in _sources(tensors).items()}
 
 
-def _refuse_other_files(checksums: list[set[tuple[str, int]] | None]) -> None:
-    """Each rank reads its own ranges, so ranks with different files would make a mixed model."""
-    first, *others = (each or set() for each in checksums)
-    for rank, theirs in enumerate(others, 1):
-        if differing := first ^ theirs:
-            raise _C.UsageError(
-                f"Ranks 0 and {rank} of the group do not have the same files for "
-                f"'{min(differing)[0]}'. Call from_pretrained with the same model and revision on "
-                "all ranks."
-            )
+def checksums_of(model: nn.Module) -> Checksums:
+    return _checksums({tensor: name for name, tensor in _tensors(model)})
+
+
+def refuse_other_files(of_rank_0: Checksums, of_rank: Checksums, rank: int) -> None:
+    """Each rank reads its own part, so ranks with different files would make a mixed model."""
+    if differing := of_rank_0 ^ of_rank:
+        raise _C.UsageError(
+            f"Ranks 0 and {rank} of the group do not have the same files for "
+            f"'{min(differing)[0]}'. Call from_pretrained with the same model and revision on all "
+            "ranks."
+        )

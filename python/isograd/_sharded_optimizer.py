@@ -184,7 +184,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     @property
     def state(self) -> Any:
         """Empty, because the state is spread over the ranks."""
-        if called_by(_torch_state_dict.MODULE):
+        if called_by(_torch_state_dict.MODULE, _torch_state_dict.DEPTH):
             return _torch_state_dict.StateNames(self)
         return vars(self)["state"]
 
@@ -206,7 +206,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         `get_state_dict`, which is collective, does not.
         """
         impl = self._ready_impl()
-        for_torch = called_by(_torch_state_dict.MODULE)
+        for_torch = called_by(_torch_state_dict.MODULE, _torch_state_dict.DEPTH)
         if self.process_group.size() == 1 or for_torch:
             self.consolidate_state_dict(to=None)
         if self._consolidated is None or self._consolidated[0] != impl.revision:

@@ -1,6 +1,7 @@
 """Gives memory and values to those tensors of a pipeline's stage that are on the meta device."""
 
 from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from isograd import _C
 from isograd._groups import _cpu_backend
 from isograd._materialize import Initializer, _give_memory, _protected, _reset_of, _slots_of
 from isograd._unwritten import Slot, is_unwritten, refusal
+
+_Value = TypeVar("_Value")
 
 
 def slots_in(roots: Mapping[str, nn.Module]) -> list[Slot]:
@@ -21,13 +24,12 @@ def slots_in(roots: Mapping[str, nn.Module]) -> list[Slot]:
     return [slot for module in dict.fromkeys(modules) for slot in _slots_of(module, paths[module])]
 
 
-def real_on_rank_0(slots: list[Slot], group: dist.ProcessGroup) -> Collection[str]:
-    """Collective. The names of the slots that are not on the meta device on the group's rank 0."""
-    if _cpu_backend(group) is None:
-        return ()
-    names = [{slot.name for slot in slots if not slot.tensor.is_meta}]
-    dist.broadcast_object_list(names, group=group, group_src=0, device=torch.device("cpu"))
-    return names[0]
+def of_rank_0(own: _Value, group: dist.ProcessGroup) -> _Value:
+    """Collective. The value of the group's rank 0. Without a CPU backend, it is this rank's own."""
+    values = [own]
+    if _cpu_backend(group) is not None:
+        dist.broadcast_object_list(values, group=group, group_src=0, device=torch.device("cpu"))
+    return values[0]
 
 
 def materialize(

@@ -90,6 +90,32 @@ class StoredParameter(nn.Parameter):
         )
         return torch.device("cpu" if needs_real else "meta")
 
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        # Some initialisers skip a meta tensor, and their edit would go unnoticed.
+        if called_by("torch.nn.init"):
+            raise _C.UsageError(
+                "A parameter from isograd's from_pretrained cannot be initialised before it has "
+                "memory. Do that after the model is wrapped, under `gathered` if it is sharded."
+            )
+        return True
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return super().to(*args, **kwargs)
+        except NotImplementedError:
+            raise _C.UsageError(
+                "A model from isograd's from_pretrained has no weights to move until it is "
+                "wrapped. Give the device to the wrapper or the pipeline. What needs the weights "
+                "earlier, as DoRA does, needs a model from transformers' own from_pretrained."
+            ) from None
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.to("cpu")
+
+    def cuda(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.to("cuda")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = memo[id(self)] = type(self)(torch.empty_like(self), self.requires_grad)
         vars(twin).update(vars(self), source=self.unchanged_source())

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from isograd._sharded_optimizer import ShardedOptimizer
 
 MODULE = "torch.distributed.checkpoint.state_dict"
+#: A framework's wrapper of the optimizer may lie between that module and the optimizer.
+DEPTH = 2
 
 
 class StateNames(dict[Tensor, dict[str, Any]]):
@@ -51,4 +53,8 @@ def first_state(
     sample = recipe.sample_group(index, group, [twin])
     plain = recipe.optimizer_class([sample | copied(settings_of(sample))], **recipe.arguments)
     plain.step()
-    return dict(plain.state[twin])
+    state = dict(plain.state[twin])
+    if dtype != like.dtype:
+        # If nothing is loaded over the NaNs, the optimizer takes the weights for its master copy.
+        state["master_weights"] = torch.full_like(twin, torch.nan, requires_grad=False)
+    return state

@@ -4,7 +4,6 @@ A unit, as in FSDP, is a module in `shard_parameters`. Its parameters are gather
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -43,6 +42,8 @@ class _Hooks:
     def __init__(self) -> None:
         # One entry for each use in progress. It is None if the use gathered nothing, or failed to.
         self._scopes: list[_C.UnshardScope | None] = []
+        # For each call in progress, the copies that casting has made, and what they held at first.
+        self._copies: list[list[tuple[Any, object]]] = []
 
     def _end(self, outputs: list[torch.Tensor]) -> None:
         if self._scopes and (scope := self._scopes.pop()):
@@ -52,10 +53,18 @@ class _Hooks:
     def before_forward(self, module: nn.Module, inputs: Any, keywords: Any) -> Any:
         # `after_forward` runs even if the gathering raises.
         self._scopes.append(None)
+        self._copies.append([])
         self._scopes[-1] = self.targets.gather_for_call()
         if self.param_dtype is None or not self.targets.casts():
             return None
-        cast = functools.partial(_cast, self.param_dtype)
+        dtype = self.param_dtype
+
+        def cast(argument: Any) -> Any:
+            result = _cast(dtype, argument)
+            if result is not argument:
+                self._copies[-1].append((result, _state_of(result)))
+            return result
+
         return tuple(map(cast, inputs)), {name: cast(value) for name, value in keywords.items()}
 
     @_disable_dynamo
@@ -67,6 +76,13 @@ class _Hooks:
         if torch.is_grad_enabled():
             tensors += _left_on(module)
         self._end(tensors)
+        copies = self._copies.pop() if self._copies else ()
+        if any(_state_of(copy) != before for copy, before in copies):
+            raise _C.UsageError(
+                f"A {type(module).__name__} has changed one of its arguments in place, but its "
+                f"caller would not see that: the argument was a copy in {self.param_dtype}. "
+                "Return the result instead, or cast the argument before the call."
+            )
         return output
 
     def before_state_dict(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
@@ -116,6 +132,13 @@ def _cast(dtype: torch.dtype, argument: Any) -> Any:
         return replace_in(leaf, differs, lambda each: each.to(dtype)) if needs_cast(leaf) else leaf
 
     return _pytree.tree_map(cast, argument) if _pytree.tree_any(needs_cast, argument) else argument
+
+
+def _state_of(argument: Any) -> object:
+    """Changes when a container's items do, or a tensor's values."""
+    leaves, structure = _pytree.tree_flatten(argument)
+    tensors = (each for each in tensors_in(argument) if not each.is_inference())
+    return structure, [id(leaf) for leaf in leaves], [each._version for each in tensors]
 
 
 def _left_on(unit: nn.Module) -> Iterator[torch.Tensor]:

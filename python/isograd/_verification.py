@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
-from isograd import _C
+from isograd import _C, _pretrained
 from isograd._data_parallel import DistributedDataParallel
 from isograd._groups import comm_of, group_or_default
 from isograd._losses import Loss, value_and_count
@@ -110,6 +110,7 @@ class _ModelUnderTest:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise _C.UsageError(f"verify's factory returned {type(model).__name__}, not a module.")
+        _pretrained.fill(model, torch.device("cpu"))
         self.model = model
         self._loss = loss
         self._step = step

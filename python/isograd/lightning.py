@@ -9,6 +9,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -98,6 +99,8 @@ class Strategy(DDPStrategy):
     def model_to_device(self) -> None:
         assert self.model is not None
         _frameworks.place(self.model, self.root_device, self._level)
+        # `to` sets a LightningModule's `device`, but cannot move meta or sharded parameters.
+        _update_properties(self.model, device=self.root_device)
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         super().setup_optimizers(trainer)

@@ -134,6 +134,7 @@ def test_what_has_no_one_norm_is_refused():
         module._ddp_params_and_buffers_to_ignore = ["d.bias"]
         model = isograd.DistributedDataParallel(module)
         refused("ignores d.bias", model, 1)
+        refused("averages only some", module, 1)
         isograd.clip_grad_norm(module["a"], 1)
         module["d"].bias.requires_grad_(False)
         isograd.clip_grad_norm(model, 1)

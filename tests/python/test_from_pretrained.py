@@ -190,6 +190,10 @@ def test_the_vocabulary_can_be_resized_before_wrapping(family, tmp_path):
     run_ranks(2, run)
 
 
+def test_verify_takes_the_model(llama):
+    assert all(run_ranks(2, lambda _: isograd.verify(lambda: from_pretrained(llama), loss_of).ok))
+
+
 def test_rank_0_may_have_the_stock_model(llama):
     run_ranks(2, lambda r: assert_trains_like((STOCK, from_pretrained)[r](llama), STOCK(llama), 3))
 
@@ -209,6 +213,8 @@ def test_an_edit_without_values_is_refused_and_works_after_wrapping(llama):
                 with pytest.raises(isograd.UsageError, match=r"'model\.norm\.weight' was"):
                     wrap(model, level)
         model = from_pretrained(llama)
+        with pytest.raises(isograd.UsageError, match="cannot be initialised"):
+            nn.init.trunc_normal_(model.model.norm.weight)
         model.model.norm.weight.data = torch.full((32,), 2.0)
         wrapper, _ = wrap(model, 3)
         with wrapper.gathered():
@@ -225,6 +231,8 @@ def test_ranks_with_different_or_changed_files_are_refused_and_can_go_on(tmp_pat
     def run(rank):
         with pytest.raises(isograd.UsageError, match="do not have the same files"):
             wrap(from_pretrained(tmp_path / str(rank)), 3)
+        with pytest.raises(isograd.UsageError, match="do not have the same files"):
+            isograd.Pipeline(from_pretrained(tmp_path / str(rank)), lambda output, _: output.loss)
         model = from_pretrained(tmp_path / str(rank))
         if rank == 1:
             (tmp_path / "1/model.safetensors").write_bytes(b"")
@@ -250,7 +258,7 @@ def test_files_that_transformers_converts_are_refused_until_it_has_saved_them(tm
     )
 
 
-def test_pickled_weights_and_a_device_map_are_refused(llama, tmp_path):
+def test_pickled_weights_devices_and_dora_are_refused(llama, tmp_path):
     stock = STOCK(llama)
     stock.config.save_pretrained(tmp_path)
     torch.save(stock.state_dict(), tmp_path / "pytorch_model.bin")
@@ -259,4 +267,8 @@ def test_pickled_weights_and_a_device_map_are_refused(llama, tmp_path):
         from_pretrained(tmp_path)
     with pytest.raises(isograd.UsageError, match="does not take device_map"):
         from_pretrained(llama, device_map="auto")
+    with pytest.raises(isograd.UsageError, match="no weights to move"):
+        from_pretrained(llama).to("cpu")
+    with pytest.raises(isograd.UsageError, match="as DoRA does"):
+        peft.get_peft_model(from_pretrained(llama), peft.LoraConfig(use_dora=True))
     assert not STOCK(tmp_path).lm_head.weight.is_meta

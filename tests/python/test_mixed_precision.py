@@ -1,5 +1,6 @@
 """param_dtype and reduce_dtype, and autocast on sharded weights."""
 
+import contextlib
 import copy
 import ctypes
 import dataclasses
@@ -421,5 +422,27 @@ def test_a_released_unit_leaves_no_16_bit_copy_behind():
         assert copies_left("auto", reentrant=False) < 3
         assert copies_left("auto", reentrant=True) < 3
         assert copies_left("auto", reentrant=None, param_dtype=BF16) < 3
+
+    run_ranks(2, run)
+
+
+def test_a_change_to_a_cast_argument_is_refused_until_the_caller_casts_it():
+    class Collector(nn.Linear):
+        def forward(self, features, cache):
+            cache[0] = output = super().forward(features[0])
+            features.append(output)
+            return output
+
+    def run(rank):
+        module = Collector(4, 4)
+        optimizer = isograd.ShardedOptimizer(module.parameters(), torch.optim.SGD)
+        model = isograd.ShardedDataParallel(module, optimizer, "auto", param_dtype=torch.bfloat16)
+        wide, narrow = torch.float32, torch.bfloat16
+        for dtypes in ((wide, narrow), (narrow, wide), (narrow, narrow)):
+            features, cache = [torch.ones(4, dtype=dtypes[0])], torch.zeros(1, 4, dtype=dtypes[1])
+            refusal = pytest.raises(isograd.UsageError, match="cast the argument before the call")
+            with torch.no_grad(), refusal if wide in dtypes else contextlib.nullcontext():
+                model(features, cache)
+        assert torch.equal(features[1], cache[0])
 
     run_ranks(2, run)

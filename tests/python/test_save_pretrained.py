@@ -248,3 +248,19 @@ def test_a_merged_model_is_not_mixed_with_its_adapter(tmp_path):
     (tmp_path / "adapter_config.json").unlink()
     save_pretrained(merged, tmp_path)
     assert_opens_as(tmp_path, merged)
+
+
+def test_a_checkpoints_folder_is_refused_and_stays(tmp_path):
+    isograd.save(tmp_path, make(), extra=7)
+    with pytest.raises(isograd.UsageError, match="would read its manifest"):
+        save_pretrained(make(), tmp_path)
+    assert isograd.load(tmp_path, make()) == 7
+
+
+def test_frozen_weights_that_a_checkpoint_lacks_must_not_be_on_the_meta_device(tmp_path):
+    model = make()
+    model.model.norm.requires_grad_(False)
+    isograd.save(tmp_path, model, exclude_frozen=True)
+    model.model.norm.to("meta")
+    with pytest.raises(isograd.UsageError, match="Give the model its frozen weights"):
+        isograd.load(tmp_path, model)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -22,10 +23,10 @@ from ranks import run_ranks
 WHOLE = StateDictOptions(full_state_dict=True)
 
 
-def build(layout, seed):
+def build(layout, seed, dtype=torch.float32):
     """`layout` is a level of sharding, "fsdp2" or "alone"."""
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(70, 130), nn.Tanh(), nn.Linear(130, 70))
+    model = nn.Sequential(nn.Linear(70, 130), nn.Tanh(), nn.Linear(130, 70)).to(dtype)
     model[0].bias.requires_grad_(False)
     if layout == "fsdp2":
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -43,7 +44,7 @@ def train(model, optimizer, steps):
     """All ranks have the same batch, so the result is that of one process."""
     for step in steps:
         batch = torch.randn(8, 70, generator=torch.Generator().manual_seed(step))
-        model(batch).square().mean().backward()
+        model(batch.to(next(model.parameters()).dtype)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     return model, optimizer
@@ -106,3 +107,30 @@ def test_getting_the_state_of_a_new_optimizer_does_not_step_it():
         assert_went_on_like_one_process(*train(model, optimizer, [0, 1]))
 
     run_ranks(2, run)
+
+
+@pytest.mark.parametrize("saver", [3, "fsdp2"])
+def test_master_weights_are_restored_or_taken_from_the_weights(saver, tmp_path):
+    def run(rank):
+        first = train(*build(saver, 0, torch.bfloat16), [0, 1])
+        dcp.save({"both": list(get_state_dict(*first))}, checkpoint_id=tmp_path)
+        second = build(3, 1, torch.bfloat16)
+        state = list(get_state_dict(*second))
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=saver == "fsdp2")
+        dcp.load({"both": state}, checkpoint_id=tmp_path, planner=planner)
+        set_state_dict(*second, model_state_dict=state[0], optim_state_dict=state[1])
+        weights = [get_state_dict(*train(*each, [2]), options=WHOLE)[0] for each in (first, second)]
+        assert_close(*weights, rtol=0, atol=0 if saver == 3 else 2e-3)
+
+    run_ranks(2, run)
+
+
+def test_an_optimizer_inside_accelerates_wrapper_is_not_stepped():
+    def run(rank):
+        isograd.init()
+        model, optimizer = train(*build(3, 0), [0, 1])
+        wrapped = Accelerator(cpu=True).prepare_optimizer(optimizer, device_placement=False)
+        assert get_state_dict(model, wrapped)[1]["state"]["2.weight"]["step"] == 2
+        assert_went_on_like_one_process(model, optimizer)
+
+    run_ranks(2, run, backend=None)

@@ -99,8 +99,8 @@ class _StandIn(Tensor):
 
     @staticmethod
     def __new__(cls: Any, source: Source, loader: _Loader) -> "_StandIn":
-        dtype = source.dtypes[-1]
-        self: _StandIn = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device="cpu")
+        dtype, cpu = source.dtypes[-1], torch.device("cpu")
+        self: _StandIn = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=cpu)
         self.source, self.loader = source, loader
         return self
 

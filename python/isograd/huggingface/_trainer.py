@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_pt_utils import find_batch_size
 
 from isograd import _C, _frameworks
 from isograd._checkpoint import load, save
@@ -78,7 +79,15 @@ class Trainer(transformers.Trainer):
         if loss is not None and ranks > 1 and state.end_of_dataloader and state.remainder > 0:
             rows = state.active_dataloader.total_batch_size // ranks
             own_rows = max(0, state.remainder - self.accelerator.process_index * rows)
-            loss = self._loss_without_repeats(model, inputs, own_rows)
+            if find_batch_size(inputs) == rows:
+                loss = self._loss_without_repeats(model, inputs, own_rows)
+            else:
+                warnings.warn(
+                    "The evaluation loss counts the repeated samples that fill the last batch, "
+                    "because the batch does not have a row for each sample. Evaluate on a multiple "
+                    f"of {rows * ranks} samples, or without packing.",
+                    stacklevel=1,
+                )
         return loss, *others
 
     def _loss_without_repeats(self, model: nn.Module, inputs: Any, rows: int) -> Any:
@@ -166,5 +175,8 @@ class Trainer(transformers.Trainer):
         path = Path(checkpoint, _frameworks.CHECKPOINT)
         if not path.is_dir():
             return False
+        if hasattr(self.model, "peft_config"):
+            # PEFT's file may hold frozen weights that the checkpoint lacks: resized embeddings.
+            super()._load_from_checkpoint(checkpoint)
         load(path, self.model, optimizer, process_group=dist.group.WORLD)
         return True
