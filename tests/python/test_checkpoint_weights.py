@@ -319,11 +319,12 @@ def test_what_a_checkpoint_without_frozen_weights_cannot_do(tmp_path):
     path, model = tmp_path / "saved", nn.Linear(2, 2)
     isograd.save(path, model, exclude_frozen=True)
     assert version() == 1
-    # A weight that is left out need not have memory.
+    # A weight that is left out needs no memory to be saved, but loading cannot give it any.
     weight, model.weight = model.weight, nn.Parameter(torch.empty(2, 2, device="meta"), False)
     isograd.save(path, model, exclude_frozen=True)
-    isograd.load(path, model)
     assert version() == 2
+    with pytest.raises(isograd.UsageError, match="Give the model its frozen weights first"):
+        isograd.load(path, model)
 
     with pytest.raises(isograd.UsageError, match=r"frozen weight of shape \[2,2\]"):
         isograd.load(path, nn.Linear(3, 2))

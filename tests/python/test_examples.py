@@ -125,7 +125,8 @@ def test_losses_follow_a_single_process(launcher, script, options, folder, batch
     if script is finetune:
         before, after = map(float, re.findall(r"held-out loss (\S+)", done.stdout))
         assert after < before
-        assert "sample 'Café 19" in done.stdout
+        # The prompt is the held-out passage, which is the text's last word.
+        assert re.search(r"sample ['\"]not.", done.stdout)
         assert f"{STEPS}/{STEPS}" in done.stderr
 
 

@@ -351,7 +351,8 @@ def test_a_model_that_cannot_be_traced_runs_as_a_list_of_layers():
         def __init__(self):
             super().__init__()
             torch.manual_seed(0)
-            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+            # A plain list, because a model with repeated blocks needs no tracing.
+            self.layers = self.first, self.second = [nn.Linear(4, 4), nn.Linear(4, 4)]
 
         def forward(self, x):
             if x.isnan().any():
@@ -362,7 +363,7 @@ def test_a_model_that_cannot_be_traced_runs_as_a_list_of_layers():
         model, reference, x = Branching(), Branching(), batch(0)
         with refused("give Pipeline a list of the model's layers"):
             isograd.Pipeline(model, mse)
-        isograd.Pipeline(list(model.layers), mse).forward_backward(x, x)
+        isograd.Pipeline(model.layers, mse).forward_backward(x, x)
         mse(reference(x), x).backward()
         assert_close(model.layers[rank].weight.grad, reference.layers[rank].weight.grad)
 
