@@ -105,15 +105,18 @@ bool is_other_rank_zero_alive(const ContactInfo& contact, int size) {
     return false;
   }
   Monitor rival(0, size, contact.token, kLoopback);
+  // The probe may get the very port that the other has given up, and would then answer itself.
+  if (is_loopback(contact.endpoint.address) && rival.endpoint().port == contact.endpoint.port) {
+    return false;
+  }
   auto answer = rival.attach(contact.endpoint);
   return answer.wait_for(kProbeLimit) == std::future_status::ready && answer.get();
 }
 
-/// Writes `contact` to the store. It replaces one that a dead job has left, and throws if it finds
-/// a live one.
-void publish(const ContactInfo& contact, int size, const BoundedStore& store,
+/// Writes `contact` to the store. It replaces `stale`, which is this process's earlier one or
+/// empty, or one that a dead job has left. It throws if it finds a live one.
+void publish(const ContactInfo& contact, std::string stale, int size, const BoundedStore& store,
              const RendezvousPoint& point) {
-  std::string stale;
   while (true) {
     const std::string found = store.compare_set(kContactKey, stale, contact.encode());
     if (found == contact.encode()) {
@@ -128,13 +131,14 @@ void publish(const ContactInfo& contact, int size, const BoundedStore& store,
 }
 
 /// For rank 0: listens on `address` until all ranks have attached. Returns null if a rank of
-/// another host asks for a public endpoint.
+/// another host asks for a public endpoint. `published` is this process's contact in the store.
 std::unique_ptr<Monitor> admit(int size, const std::string& address, const BoundedStore& store,
-                               const RendezvousPoint& point, const Deadline& deadline) {
+                               const RendezvousPoint& point, const Deadline& deadline,
+                               std::string& published) {
   ContactInfo contact{random_token(), host_identity()};
   auto monitor = std::make_unique<Monitor>(0, size, contact.token, address);
   contact.endpoint = monitor->endpoint();
-  publish(contact, size, store, point);
+  publish(contact, std::exchange(published, contact.encode()), size, store, point);
   for (auto missing = monitor->unattached(); !missing.empty(); missing = monitor->unattached()) {
     if (store.has(contact.remote_key())) {
       store.remove(contact.remote_key());
@@ -158,10 +162,12 @@ std::unique_ptr<Monitor> admit(int size, const std::string& address, const Bound
 std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& point,
                                            const Deadline& deadline) {
   auto store = std::make_unique<BoundedStore>(point, deadline);
-  auto monitor = admit(size, kLoopback, *store, point, deadline);
+  std::string published;
+  auto monitor = admit(size, kLoopback, *store, point, deadline, published);
   if (!monitor) {
     const std::string address = address_for_other_hosts(point);
-    monitor = is_loopback(address) ? nullptr : admit(size, address, *store, point, deadline);
+    monitor =
+        is_loopback(address) ? nullptr : admit(size, address, *store, point, deadline, published);
   }
   store->remove(kContactKey);
   store.reset();
