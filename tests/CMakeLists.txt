@@ -3,9 +3,7 @@ include(GoogleTest)
 
 # Optimising the tests would take far longer than it saves: they spend their time in the library
 # and in LibTorch. A precompiled header fits only one optimisation level, so they have their own.
-if(NOT ISOGRAD_SANITIZE)
-  add_compile_options(-O0)
-endif()
+add_compile_options(-O0)
 set(isograd_header_to_reuse isograd_test_precompiled)
 isograd_precompiled_header(isograd_test_precompiled)
 
