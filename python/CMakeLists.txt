@@ -20,6 +20,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/error.cpp
   csrc/interpreter.cpp
   csrc/interrupt.cpp
+  csrc/long_runs.cpp
   csrc/module.cpp
   csrc/module_model.cpp
   csrc/pipeline.cpp
@@ -78,7 +79,9 @@ if(ISOGRAD_BUILD_TESTS)
     add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -p no:cacheprovider ${file}
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     # The cost makes CTest start these long entries first, and fill the gaps with short ones.
-    set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 100 ENVIRONMENT_MODIFICATION
+    # No test needs a plugin, and loading those of other packages takes a second for each entry.
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900 COST 100
+      ENVIRONMENT PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 ENVIRONMENT_MODIFICATION
       "PYTHONPATH=path_list_prepend:${site};PATH=path_list_prepend:$<TARGET_FILE_DIR:isograd_cli>")
   endforeach()
 endif()

@@ -2,10 +2,14 @@
 add_library(isograd_plain OBJECT
   base/cores.cpp
   base/descriptor.cpp
+  base/hash.cpp
+  base/hash_avx2.cpp
   base/interrupt.cpp
   base/network.cpp
   base/process.cpp
+  base/progress_line.cpp
   base/settings.cpp
+  base/stop_request.cpp
   base/text.cpp
   base/unix_socket.cpp
   comm/call_queue.cpp
@@ -28,11 +32,15 @@ add_library(isograd_plain OBJECT
   job/wait.cpp
   pipeline/schedule.cpp
   sharding/partitioner.cpp
+  trace/meter.cpp
   trace/recorder.cpp
   trace/timeline.cpp)
 isograd_target(isograd_plain)
 target_include_directories(isograd_plain PRIVATE . ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json)
+target_link_libraries(isograd_plain PRIVATE isograd_asio isograd_json isograd_xxhash)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set_source_files_properties(base/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+endif()
 
 add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
@@ -81,8 +89,10 @@ add_library(isograd SHARED
   data_parallel/clip_grad_norm.cpp
   data_parallel/data_parallel.cpp
   data_parallel/modules.cpp
+  data_parallel/long_runs.cpp
   data_parallel/sampler.cpp
   data_parallel/sharded_parameters.cpp
+  data_parallel/share.cpp
   device/streams.cpp
   device/tensors.cpp
   gradients/all_reduce.cpp
@@ -136,7 +146,8 @@ add_library(isograd SHARED
   sharding/unsharder.cpp
   sharding/weight_copies.cpp
   sharding/whole_states.cpp
-  trace/span.cpp)
+  trace/span.cpp
+  trace/user_ranges.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 add_library(isograd::isograd ALIAS isograd)
 isograd_torch_target(isograd)

@@ -3,6 +3,7 @@
 #include <ATen/core/ivalue.h>
 #include <isograd/group.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -25,6 +26,11 @@ class Optimizer;
 namespace isograd {
 
 class Pipeline;
+
+namespace checkpoint {
+class BackgroundSave;
+class StepFolders;
+}  // namespace checkpoint
 
 /// The model to save or load. It converts from a module holder, a `shared_ptr` to a module, a
 /// `torch::jit::Module` or a `Pipeline`. The default is no model.
@@ -81,6 +87,26 @@ struct LoadOptions {
 /// full.
 void save(const std::filesystem::path& path, const SaveOptions& options);
 
+/// A save that runs in the background. Dropping the handle does not stop it.
+class SaveHandle {
+ public:
+  /// Local. Blocks until the checkpoint is durable, or throws the error that all ranks get.
+  void wait() const;
+  /// Local. Whether `wait` would not block. Ranks may see this change at different moments.
+  [[nodiscard]] bool done() const;
+
+ private:
+  friend struct CheckpointInternals;
+  explicit SaveHandle(std::shared_ptr<checkpoint::BackgroundSave> save) : save_(std::move(save)) {}
+
+  std::shared_ptr<checkpoint::BackgroundSave> save_;
+};
+
+/// Collective. As `save`, but returns once this rank has copied its share, and writes the copy on
+/// another thread. The next save or load and the process's exit wait for it. If it fails and no
+/// `wait` has thrown the error, the next save does.
+SaveHandle save_async(const std::filesystem::path& path, const SaveOptions& options);
+
 /// Collective. Restores a checkpoint that any number of ranks saved at any level of sharding, and
 /// returns its `extra`, with tensors on the CPU. If the checkpoint is damaged or does not fit, all
 /// ranks get an error that is not fatal, and nothing has changed.
@@ -91,5 +117,26 @@ c10::IValue load(const std::filesystem::path& path, const LoadOptions& options =
 
 /// Local. The `rank_state` of each rank that saved the checkpoint.
 std::vector<c10::IValue> load_rank_states(const std::filesystem::path& path);
+
+/// Keeps a run's newest `keep` checkpoints, each in a subfolder of `folder` named for its step.
+class CheckpointManager {
+ public:
+  explicit CheckpointManager(const std::filesystem::path& folder, int keep = 3);
+
+  /// Collective. As `save_async`. Once the checkpoint is durable, it removes the older ones that a
+  /// manager has made and that are not to be kept.
+  void save(std::int64_t step, const SaveOptions& options);
+  /// Local. As `SaveHandle::wait` for the last `save` that started, if any.
+  void wait();
+  /// The whole checkpoint with the highest step, if there is one. It reads all of that checkpoint,
+  /// and warns of those that it skips. Local, or collective over `group`, whose ranks then share
+  /// the reading.
+  [[nodiscard]] std::optional<std::filesystem::path> latest(
+      const std::optional<Group>& group = std::nullopt) const;
+
+ private:
+  std::shared_ptr<const checkpoint::StepFolders> steps_;
+  std::shared_ptr<checkpoint::BackgroundSave> last_;
+};
 
 }  // namespace isograd

@@ -7,6 +7,7 @@
 #include <isograd/error.h>
 #include <isograd/group.h>
 #include <isograd/init.h>
+#include <isograd/long_runs.h>
 #include <isograd/loss.h>
 #include <isograd/pipeline.h>
 #include <isograd/rpc.h>

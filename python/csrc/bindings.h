@@ -14,6 +14,7 @@ void bind_checkpoint(py::module_& module);
 void bind_data_parallel(py::module_& module);
 void bind_dist_autograd(py::module_& module);
 void bind_error(py::module_& module);
+void bind_long_runs(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_rpc(py::module_& module);
 void bind_sharded_optimizer(py::module_& module);

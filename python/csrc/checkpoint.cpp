@@ -16,8 +16,10 @@
 namespace isograd::python {
 namespace {
 
+using checkpoint::BackgroundSave;
 using checkpoint::ModelEntry;
 using checkpoint::SafetensorsReader;
+using checkpoint::StepFolders;
 using checkpoint::TrainingState;
 /// The group that was given and the pipeline, either of which may be null.
 using GroupAndPipeline = std::pair<std::shared_ptr<Communicator>, std::shared_ptr<Executor>>;
@@ -30,7 +32,7 @@ bool is_extra_state(const std::string& name) {
 /// hear of it.
 c10::IValue value_for(TrainingState& training, py::handle object, const std::string& name) {
   try {
-    return to_value(object, name);
+    return to_value(object, name, from_numpy);
   } catch (const std::exception&) {
     training.failure = std::current_exception();
     return {};
@@ -74,16 +76,36 @@ TrainingState state_to_save(const std::optional<py::dict>& entries, const py::ob
   return training;
 }
 
-void save_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                     const py::object& optimizer, const GroupAndPipeline& ranks,
-                     const py::object& extra, const py::object& rank_state, bool exclude_frozen) {
-  TrainingState training = state_to_save(entries, optimizer, ranks);
-  if (exclude_frozen) {
-    training.leave_out(&ModelEntry::is_frozen);
+/// The arguments of a save, apart from its path.
+struct SaveContents {
+  SaveContents(const std::optional<py::dict>& entries, const py::object& optimizer,
+               const GroupAndPipeline& ranks, const py::object& shared, const py::object& own,
+               bool exclude_frozen)
+      : training(state_to_save(entries, optimizer, ranks)),
+        extra(value_for(training, shared, "extra")),
+        rank_state(value_for(training, own, "rank_state")) {
+    if (exclude_frozen) {
+      training.leave_out(&ModelEntry::is_frozen);
+    }
   }
-  const c10::IValue shared = value_for(training, extra, "extra");
-  const c10::IValue own = value_for(training, rank_state, "rank_state");
-  without_gil([&] { checkpoint::save(path, training, shared, own); });
+
+  void save(const std::string& path) const { checkpoint::save(path, training, extra, rank_state); }
+
+  [[nodiscard]] std::shared_ptr<BackgroundSave> save_async(
+      const std::string& path, const std::optional<StepFolders>& steps) const {
+    return dropped_without_gil(checkpoint::save_async(path, training, extra, rank_state, steps));
+  }
+
+  TrainingState training;
+  c10::IValue extra;
+  c10::IValue rank_state;
+};
+
+std::optional<py::bytes> latest_of(const StepFolders& steps,
+                                   const std::shared_ptr<Communicator>& comm) {
+  std::optional<checkpoint::Path> path;
+  without_gil([&] { path = steps.latest(comm); });
+  return path ? std::optional(py::bytes(path->native())) : std::nullopt;
 }
 
 /// `contents` is a `_Contents` of huggingface/_save.py.
@@ -141,7 +163,19 @@ py::dict tensors_in(const SafetensorsReader& reader) {
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  module.def("save_checkpoint", save_checkpoint);
+  py::class_<BackgroundSave, std::shared_ptr<BackgroundSave>>(module, "BackgroundSave")
+      .def("wait", &BackgroundSave::wait, WithoutGil())
+      .def("done", &BackgroundSave::done);
+  py::class_<StepFolders>(module, "StepFolders")
+      .def(py::init<std::string, std::int64_t>())
+      .def("path_of", [](const StepFolders& self,
+                         std::int64_t step) { return py::bytes(self.path_of(step).native()); })
+      .def("latest", latest_of);
+  py::class_<SaveContents>(module, "SaveContents")
+      .def(py::init<std::optional<py::dict>, py::object, GroupAndPipeline, py::object, py::object,
+                    bool>())
+      .def("save", &SaveContents::save, WithoutGil())
+      .def("save_async", &SaveContents::save_async, WithoutGil());
   module.def("save_model_folder", save_model_folder);
   module.def("load_checkpoint", load_checkpoint);
   module.def("load_rank_states", rank_states);

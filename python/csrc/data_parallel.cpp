@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "bindings.h"
 #include "data_parallel/batch_norm.h"
-#include "data_parallel/share.h"
 #include "device/tensors.h"
 #include "error.h"
 #include "gradients/reducer.h"
@@ -155,10 +154,6 @@ void bind_data_parallel(py::module_& module) {
       .def("end_join", &Reducer::end_join, WithoutGil());
 
   module.def("train_batch_norm", batch_norm, WithoutGil());
-  module.def("share_of", [](std::size_t size, int rank, int ranks, bool shuffle, std::uint64_t seed,
-                            std::uint64_t epoch) {
-    return share_of(size, rank, ranks, {.shuffle = shuffle, .seed = seed}, epoch);
-  });
 }
 
 }  // namespace isograd::python

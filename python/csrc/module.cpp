@@ -39,6 +39,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_data_parallel(module);
   python::bind_pipeline(module);
   python::bind_checkpoint(module);
+  python::bind_long_runs(module);
   python::bind_rpc(module);
   python::bind_dist_autograd(module);
   python::bind_trace(module);

@@ -11,6 +11,8 @@ namespace {
 /// An int beyond 64 bits, such as the state of NumPy's generator, becomes a tuple of this tag and
 /// its digits.
 constexpr const char* kLongInt = "isograd.int";
+/// A NumPy array becomes a tuple of this tag and a tensor.
+constexpr const char* kArray = "isograd.ndarray";
 /// Deeper values are taken to contain themselves.
 constexpr int kDeepest = 100;
 
@@ -72,7 +74,11 @@ c10::IValue convert(py::handle object, int depth, OtherToValue other) {
   }
   // NumPy's scalars, which schedulers pick up from their formulas.
   if (py::hasattr(object, "item") && py::getattr(object, "shape", py::none()).equal(py::tuple())) {
-    return convert(object.attr("item")(), depth + 1, other);
+    // The item of a longdouble is a longdouble again.
+    if (const py::object plain = object.attr("item")();
+        !PyComplex_Check(plain.ptr()) && Py_TYPE(plain.ptr()) != Py_TYPE(raw)) {
+      return convert(plain, depth + 1, other);
+    }
   }
   if (std::optional<c10::IValue> value = other != nullptr ? other(object) : std::nullopt) {
     return std::move(*value);
@@ -111,8 +117,14 @@ py::object to_python(const c10::IValue& value, CapsuleToPython capsule) {
     if (value.isList()) {
       return items;
     }
-    const bool is_int = items.size() == 2 && py::str(kLongInt).equal(items[0]);
-    return is_int ? py::object(py::int_(items[1])) : py::tuple(items);
+    const auto has_tag = [&](const char* tag) {
+      return items.size() == 2 && py::isinstance<py::str>(items[0]) && py::str(tag).equal(items[0]);
+    };
+    if (has_tag(kArray) && THPVariable_Check(items[1].ptr())) {
+      // The empty index turns an array of no dimensions into a scalar.
+      return items[1].attr("numpy")()[py::tuple()];
+    }
+    return has_tag(kLongInt) ? py::object(py::int_(items[1])) : py::tuple(items);
   }
   return value.isTensor()   ? py::cast(value.toTensor())
          : value.isBool()   ? py::bool_(value.toBool())
@@ -122,6 +134,25 @@ py::object to_python(const c10::IValue& value, CapsuleToPython capsule) {
                             : py::none();
 }
 // NOLINTEND(misc-no-recursion)
+
+std::optional<c10::IValue> from_numpy(py::handle object) {
+  const py::object numpy = py::module_::import("sys").attr("modules").attr("get")("numpy");
+  // A subclass of ndarray, such as a masked array, has more to it than its elements.
+  if (numpy.is_none() || !(py::type::handle_of(object).is(numpy.attr("ndarray")) ||
+                           py::isinstance(object, numpy.attr("generic")))) {
+    return std::nullopt;
+  }
+  const py::object dtype = object.attr("dtype");
+  if (std::string_view("?bBhHiIlLqQefdFD").find(dtype.attr("char").cast<char>()) ==
+      std::string_view::npos) {
+    throw UsageError(text(" has NumPy's dtype ", py::str(dtype).cast<std::string>(),
+                          ", which no tensor has. Convert it with astype or tolist."));
+  }
+  // A dtype's name gives the native byte order. torch also needs writable, aligned memory.
+  const py::object array = numpy.attr("require")(object, dtype.attr("name"), "CAW");
+  const py::object tensor = py::module_::import("torch").attr("from_numpy")(array);
+  return c10::ivalue::Tuple::create(kArray, tensor.cast<at::Tensor>());
+}
 
 Fields to_fields(py::handle mapping, const std::string& name) {
   Fields fields;

@@ -20,6 +20,9 @@ using CapsuleToPython = py::object (*)(const c10::IValue& value);
 c10::IValue to_value(py::handle object, const std::string& name, OtherToValue other = nullptr);
 py::object to_python(const c10::IValue& value, CapsuleToPython capsule = nullptr);
 
+/// An `OtherToValue` for NumPy's arrays of bools and numbers. `to_python` makes arrays again.
+std::optional<c10::IValue> from_numpy(py::handle object);
+
 Fields to_fields(py::handle mapping, const std::string& name);
 py::dict to_dict(const Fields& fields);
 

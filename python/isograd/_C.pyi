@@ -261,20 +261,42 @@ def train_batch_norm(
 ) -> Tensor:
     """`state` is the weight, the bias, the running mean and variance, and the batch count."""
 
-def share_of(
-    size: int, rank: int, ranks: int, shuffle: bool, seed: int, epoch: int, /
-) -> list[int]: ...
-def save_checkpoint(
-    path: str,
-    entries: Mapping[str, object] | None,
-    optimizer: Optimizer | None,
-    ranks: tuple[Communicator | None, Executor | None],
-    extra: object,
-    rank_state: object,
-    exclude_frozen: bool,
-    /,
-) -> None:
-    """`entries` are those of the model's `state_dict`, with its own tensors in them."""
+def should_stop(comm: Communicator, /) -> bool: ...
+def step_metrics(comm: Communicator, /) -> dict[str, float]: ...
+def begin_step() -> None: ...
+def steps_ended() -> int: ...
+
+class EpochOrder:
+    start: int
+    def __init__(self, size: int, shuffle: bool, seed: int, epoch: int, start: int, /) -> None: ...
+    def share_of(self, rank: int, ranks: int, /) -> list[int]: ...
+    def state_after(self, consumed: int, ranks: int, /) -> dict[str, int]: ...
+    def resumed(self, state: Mapping[str, int], /) -> EpochOrder: ...
+
+class BackgroundSave:
+    def wait(self) -> None: ...
+    def done(self) -> bool: ...
+
+class StepFolders:
+    def __init__(self, folder: bytes, keep: int, /) -> None: ...
+    def path_of(self, step: int, /) -> bytes: ...
+    def latest(self, comm: Communicator | None, /) -> bytes | None: ...
+
+class SaveContents:
+    def __init__(
+        self,
+        entries: Mapping[str, object] | None,
+        optimizer: Optimizer | None,
+        ranks: tuple[Communicator | None, Executor | None],
+        extra: object,
+        rank_state: object,
+        exclude_frozen: bool,
+        /,
+    ) -> None:
+        """`entries` are those of the model's `state_dict`, with its own tensors in them."""
+
+    def save(self, path: str, /) -> None: ...
+    def save_async(self, path: str | bytes, steps: StepFolders | None, /) -> BackgroundSave: ...
 
 def save_model_folder(
     path: str,

@@ -16,11 +16,19 @@ import torch as _torch  # noqa: F401
 from isograd import _backend, dist_autograd, fairscale, rpc
 from isograd._batch_norm import SyncBatchNorm
 from isograd._C import Error, MismatchError, PeerError, StepAbortedError, TimeoutError, UsageError
-from isograd._checkpoint import load, load_rank_states, save
+from isograd._checkpoint import (
+    CheckpointManager,
+    SaveHandle,
+    load,
+    load_rank_states,
+    save,
+    save_async,
+)
 from isograd._clipping import clip_grad_norm
 from isograd._data_parallel import DistributedDataParallel
 from isograd._distributed_optimizer import DistributedOptimizer
 from isograd._init import init
+from isograd._long_runs import should_stop, step_metrics
 from isograd._packing import Whole
 from isograd._pipeline import Pipeline
 from isograd._sampler import DistributedSampler
@@ -50,6 +58,7 @@ else:
 
 
 __all__ = [
+    "CheckpointManager",
     "Difference",
     "DistributedDataParallel",
     "DistributedOptimizer",
@@ -58,6 +67,7 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "Pipeline",
+    "SaveHandle",
     "ShardedDataParallel",
     "ShardedOptimizer",
     "StepAbortedError",
@@ -75,5 +85,8 @@ __all__ = [
     "load_rank_states",
     "rpc",
     "save",
+    "save_async",
+    "should_stop",
+    "step_metrics",
     "verify",
 ]

@@ -1,7 +1,9 @@
 """Checkpoints that load at any number of ranks and any level of sharding."""
 
+import operator
 import os
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,16 +37,90 @@ def save(
     error it is local too, and saves what this rank has in full.
 
     `extra` is saved from rank 0, and `rank_state` from every rank. Each may be None, a bool, int,
-    float, string or tensor, or a list, tuple or dict of those, with strings or ints as keys.
+    float, string, tensor or NumPy array, or a list, tuple or dict of those, with strings or ints as
+    keys.
 
     `exclude_frozen` leaves out the parameters that need no gradient, which `load` then leaves as
     they are.
     """
-    entries = None if model is None else _ModelState(model).entries
-    ranks = _comm(model, process_group), _executor(model)
-    _C.save_checkpoint(
-        os.fspath(path), entries, _checked(optimizer), ranks, extra, rank_state, exclude_frozen
-    )
+    contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
+    contents.save(os.fspath(path))
+
+
+class SaveHandle:
+    """A save that runs in the background. Dropping the handle does not stop it."""
+
+    def __init__(self, _save: _C.BackgroundSave) -> None:
+        self._save = _save
+
+    def wait(self) -> None:
+        """Local. Blocks until the checkpoint is durable, or raises the error that all ranks get."""
+        self._save.wait()
+
+    def done(self) -> bool:
+        """Local. Whether `wait` would not block. Ranks may see this change at different moments."""
+        return self._save.done()
+
+
+def save_async(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    extra: object = None,
+    *,
+    rank_state: object = None,
+    process_group: dist.ProcessGroup | None = None,
+    exclude_frozen: bool = False,
+) -> SaveHandle:
+    """As `save`, but returns once this rank has copied its share, and writes on another thread.
+
+    The next save or load and the process's exit wait for it. If it fails and no `wait` has raised
+    the error, the next save does.
+    """
+    contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
+    return SaveHandle(contents.save_async(os.fspath(path), None))
+
+
+class CheckpointManager:
+    """Keeps a run's newest `keep` checkpoints, each in a subfolder named for its step."""
+
+    def __init__(self, folder: str | os.PathLike[str], keep: int = 3) -> None:
+        self._steps = _C.StepFolders(os.fsencode(folder), _whole_number("keep", keep))
+        self._last: _C.BackgroundSave | None = None
+
+    def save(
+        self,
+        step: int,
+        model: nn.Module | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        extra: object = None,
+        *,
+        rank_state: object = None,
+        process_group: dist.ProcessGroup | None = None,
+        exclude_frozen: bool = False,
+    ) -> None:
+        """Collective. As `save_async`.
+
+        Once the checkpoint is durable, it removes the older ones that a manager has made and that
+        are not to be kept.
+        """
+        path = self._steps.path_of(_whole_number("step", step))
+        contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
+        self._last = contents.save_async(path, self._steps)
+
+    def wait(self) -> None:
+        """Local. As `SaveHandle.wait` for the last `save` that started, if any."""
+        if self._last is not None:
+            self._last.wait()
+
+    def latest(self, process_group: dist.ProcessGroup | None = None) -> Path | None:
+        """The whole checkpoint with the highest step, if there is one.
+
+        It reads all of that checkpoint, and warns of those that it skips. Local, or collective over
+        `process_group`, whose ranks then share the reading.
+        """
+        path = self._steps.latest(None if process_group is None else comm_of(process_group))
+        return None if path is None else Path(os.fsdecode(path))
 
 
 def load(
@@ -79,6 +155,25 @@ def load(
 def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
     """Local. The `rank_state` of each rank that saved the checkpoint."""
     return _C.load_rank_states(os.fspath(path))
+
+
+def _contents(
+    model: nn.Module | None,
+    optimizer: torch.optim.Optimizer | None,
+    extra: object,
+    rank_state: object,
+    group: dist.ProcessGroup | None,
+    exclude_frozen: bool,
+) -> _C.SaveContents:
+    entries = None if model is None else _ModelState(model).entries
+    ranks = _comm(model, group), _executor(model)
+    return _C.SaveContents(entries, _checked(optimizer), ranks, extra, rank_state, exclude_frozen)
+
+
+def _whole_number(name: str, value: int) -> int:
+    if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**63:
+        raise _C.UsageError(f"CheckpointManager needs an int of 64 bits as {name}, not {value!r}.")
+    return operator.index(value)
 
 
 class _ModelState:

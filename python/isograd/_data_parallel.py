@@ -166,6 +166,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _C.begin_step()
         if self._join_config.enable:
             self._begin_joinable_forward()
         try:

@@ -30,6 +30,20 @@ class _Round:
     has_step = True
     #: The optimizers' hooks of the newest `Join`.
     updates: ClassVar[list["ShadowUpdates"]] = []
+    #: A wrapper of the newest `Join`, and how many steps the process had ended before that.
+    start: tuple[weakref.ref[Joinable], int] | None = None
+
+
+def refuse_before_step(call: str) -> None:
+    """A rank learns only in a step that others have joined, and so will miss a collective call."""
+    if _Round.start is None or _Round.start[1] != _C.steps_ended():
+        return
+    config = getattr(_Round.start[0](), "_join_config", None)
+    if config is not None and config.enable and not config.throw_on_early_termination:
+        raise _C.UsageError(
+            f"Under join, call {call} only right after a step: a rank that has run out of batches "
+            "would miss any other call."
+        )
 
 
 def try_to_pickle(value: object) -> bytes | None:
@@ -50,6 +64,7 @@ class ShadowSteps(JoinHook):
     def __init__(self, wrapper: Joinable, reducer: _C.Reducer) -> None:
         self._wrapper, self._reducer = wrapper, reducer
         _Round.has_step = True
+        _Round.start = weakref.ref(wrapper), _C.steps_ended()
         reducer.set_round_listener(functools.partial(_announce_round, weakref.ref(wrapper)))
 
     def main_hook(self) -> None:

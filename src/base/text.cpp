@@ -1,6 +1,7 @@
 #include "base/text.h"
 
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <iostream>
 #include <mutex>
@@ -19,6 +20,16 @@ std::string rank_list(std::span<const int> ranks) {
     list += std::to_string(ranks[i]);
   }
   return shown < ranks.size() ? text(list, " and ", ranks.size() - shown, " more") : list;
+}
+
+std::string byte_size(std::int64_t bytes) {
+  static constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
+  auto size = static_cast<double>(bytes);
+  std::size_t unit = 0;
+  for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) {
+    size /= 1024;
+  }
+  return text(std::fixed, std::setprecision(unit == 0 ? 0 : 1), size, " ", kUnits.at(unit));
 }
 
 void warn(const std::string& message) {

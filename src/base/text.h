@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <locale>
 #include <span>
 #include <sstream>
@@ -18,6 +19,9 @@ std::string text(const Parts&... parts) {
 
 /// "rank 1", "ranks 1 and 2" or "ranks 1, 2, 3, 4, 5, 6, 7, 8 and 90 more".
 std::string rank_list(std::span<const int> ranks);
+
+/// "512 B" or "1.5 GiB".
+std::string byte_size(std::int64_t bytes);
 
 /// Writes one line to stderr, unless this process has written it before. Thread-safe.
 void warn(const std::string& message);

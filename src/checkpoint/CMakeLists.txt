@@ -1,4 +1,5 @@
 target_sources(isograd PRIVATE
+  background_save.cpp
   catalog.cpp
   checkpoint.cpp
   elements.cpp
@@ -6,6 +7,8 @@ target_sources(isograd PRIVATE
   files.cpp
   folder.cpp
   save_plan.cpp
+  inspect.cpp
+  integrity.cpp
   json.cpp
   load.cpp
   load_source.cpp
@@ -24,6 +27,8 @@ target_sources(isograd PRIVATE
   safetensors_reader.cpp
   save.cpp
   save_pretrained.cpp
+  snapshot.cpp
+  step_folders.cpp
   training_state.cpp
   values.cpp
   weight_files.cpp)

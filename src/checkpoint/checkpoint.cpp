@@ -25,6 +25,9 @@ struct CheckpointInternals {
   static std::shared_ptr<const StageDescription> pipeline(const ModelHandle& handle) {
     return handle.state_ ? handle.state_->pipeline : nullptr;
   }
+  static SaveHandle handle(std::shared_ptr<checkpoint::BackgroundSave> save) {
+    return SaveHandle(std::move(save));
+  }
 };
 
 namespace {
@@ -77,6 +80,14 @@ checkpoint::TrainingState training_state_of(const Options& options) {
   return training;
 }
 
+checkpoint::TrainingState state_to_save(const SaveOptions& options) {
+  checkpoint::TrainingState training = training_state_of(options);
+  if (options.exclude_frozen) {
+    training.leave_out(&ModelEntry::is_frozen);
+  }
+  return training;
+}
+
 }  // namespace
 
 ModelHandle::ModelHandle(std::shared_ptr<torch::nn::Module> module) {
@@ -94,11 +105,20 @@ ModelHandle::ModelHandle(const Pipeline& pipeline)
 }
 
 void save(const std::filesystem::path& path, const SaveOptions& options) {
-  checkpoint::TrainingState training = training_state_of(options);
-  if (options.exclude_frozen) {
-    training.leave_out(&ModelEntry::is_frozen);
-  }
-  checkpoint::save(path, std::move(training), options.extra, options.rank_state);
+  checkpoint::save(path, state_to_save(options), options.extra, options.rank_state);
+}
+
+SaveHandle save_async(const std::filesystem::path& path, const SaveOptions& options) {
+  return CheckpointInternals::handle(
+      checkpoint::save_async(path, state_to_save(options), options.extra, options.rank_state));
+}
+
+void SaveHandle::wait() const {
+  save_->wait();
+}
+
+bool SaveHandle::done() const {
+  return save_->done();
 }
 
 c10::IValue load(const std::filesystem::path& path, const LoadOptions& options) {
@@ -125,6 +145,25 @@ c10::IValue load(const std::filesystem::path& path, const LoadOptions& options) 
 
 std::vector<c10::IValue> load_rank_states(const std::filesystem::path& path) {
   return checkpoint::read_rank_states(path);
+}
+
+CheckpointManager::CheckpointManager(const std::filesystem::path& folder, int keep)
+    : steps_(std::make_shared<checkpoint::StepFolders>(folder, keep)) {}
+
+void CheckpointManager::save(std::int64_t step, const SaveOptions& options) {
+  last_ = checkpoint::save_async(steps_->path_of(step), state_to_save(options), options.extra,
+                                 options.rank_state, *steps_);
+}
+
+void CheckpointManager::wait() {
+  if (last_) {
+    last_->wait();
+  }
+}
+
+std::optional<std::filesystem::path> CheckpointManager::latest(
+    const std::optional<Group>& group) const {
+  return steps_->latest(group ? Internals::comm(*group) : nullptr);
 }
 
 }  // namespace isograd

@@ -90,6 +90,14 @@ std::string_view bytes_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
+std::optional<std::string_view> plain_bytes_of(const at::Tensor& tensor) {
+  const bool is_plain =
+      tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+      tensor.has_storage() && tensor.const_data_ptr() != nullptr &&
+      (tensor.storage_offset() * tensor.itemsize()) + tensor.nbytes() <= tensor.storage().nbytes();
+  return is_plain ? std::optional(bytes_of(tensor)) : std::nullopt;
+}
+
 at::Tensor tensor_of(std::string_view bytes) {
   at::Tensor tensor = at::empty({std::ssize(bytes)}, at::kByte);
   std::ranges::copy(bytes, static_cast<char*>(tensor.data_ptr()));

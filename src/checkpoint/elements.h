@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -21,6 +22,8 @@ void copy_in(const at::Tensor& tensor, std::int64_t begin, const at::Tensor& fla
 
 /// The memory of a contiguous tensor on the CPU.
 std::string_view bytes_of(const at::Tensor& tensor);
+/// The same for any tensor whose memory is just its elements, in order. Otherwise `nullopt`.
+std::optional<std::string_view> plain_bytes_of(const at::Tensor& tensor);
 /// A copy, as a flat tensor of uint8.
 at::Tensor tensor_of(std::string_view bytes);
 

@@ -48,7 +48,8 @@ void export_file(const Path& checkpoint, const WeightFiles& weights, const Path&
   make_folders(parent_of(file));
   const Path temporary = parent_of(file) / text(".isograd-export-", random_token());
   try {
-    weights.write(0, checkpoint, temporary);
+    ProgressLine progress("exporting", weights.bytes());
+    weights.write(0, checkpoint, temporary, progress);
     move_over(temporary, file);
   } catch (...) {
     ::unlink(temporary.c_str());
@@ -69,8 +70,9 @@ void export_folder(const Path& checkpoint, const WeightFiles& weights, const Pat
   }
   const std::vector<std::string> names =
       weight_file_names(description.stem, weights.headers().size());
+  ProgressLine progress("exporting", weights.bytes());
   for (std::size_t index = 0; index < names.size(); ++index) {
-    weights.write(index, checkpoint, pending.staging().files() / names[index]);
+    weights.write(index, checkpoint, pending.staging().files() / names[index], progress);
   }
   pending.publish(weights.headers());
 }

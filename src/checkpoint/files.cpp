@@ -102,7 +102,7 @@ void File::sync() const {
 }
 
 void throw_damaged(const Path& file, std::string_view cause) {
-  throw Error(text(file, " is damaged: ", cause, ". Use another copy or an earlier checkpoint."));
+  throw Damaged(text(file, " is damaged: ", cause, ". Use another copy or an earlier checkpoint."));
 }
 
 bool is_taken(const Path& path) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <isograd/error.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -47,7 +49,13 @@ class File {
   Descriptor descriptor_;
 };
 
-/// Throws an `Error` that says why the contents of `file` cannot be right.
+/// A file's contents are wrong, whereas a plain `Error` may be a fault that passes.
+class Damaged : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Throws a `Damaged` that says why the contents of `file` cannot be right.
 [[noreturn]] void throw_damaged(const Path& file, std::string_view cause);
 
 /// Whether anything has this name, even a dangling link.

@@ -17,10 +17,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPartsPrefix = "parts-";
 constexpr std::string_view kPartPrefix = "rank-";
 constexpr std::string_view kPartSuffix = ".safetensors";
-
-Path hidden_folder(const Path& path) {
-  return parent_of(path) / ("." + path.filename().string() + ".isograd-partial");
-}
+constexpr const char* kManagedMark = ".isograd-managed";
 
 Path parts_folder(const Path& folder, const std::string& id) {
   return folder / text(kPartsPrefix, id);
@@ -59,31 +56,12 @@ void remove_parts_except(const Path& folder, const std::string& id) {
   }
 }
 
-/// A folder may hold other files beside a checkpoint. One that holds only other files is probably a
-/// wrong path, and is refused.
-void check_replaceable(const Path& path) {
-  const auto refuse = [&](const std::string& reason) {
-    throw UsageError(text("Will not save to ", path, ": ", reason,
-                          ". Choose another path, or remove what is there."));
-  };
-  std::error_code ignored;
-  if (!fs::is_directory(path, ignored)) {
-    refuse("it is not a folder");
-  }
-  const std::vector<Path> contents = contents_of(path);
-  if (is_taken(manifest_file(path))) {
-    if (!Manifest::is_familiar(manifest_file(path))) {
-      refuse("its manifest.json is not that of a checkpoint which this release reads");
-    }
-    return;
-  }
-  for (const Path& entry : contents) {
-    // Every freshly formatted volume has a lost+found.
-    if (!is_parts_folder(entry) && entry.filename() != FolderLock::kFileName &&
-        entry.filename() != "lost+found") {
-      refuse(text("it holds ", entry.filename(), " and no checkpoint"));
-    }
-  }
+/// Removes all that a save puts in `folder` but the manifest, and then the folder if it is empty.
+void remove_remains(const Path& folder) {
+  remove_parts_except(folder, "");
+  ::unlink((folder / FolderLock::kFileName).c_str());
+  ::unlink((folder / kManagedMark).c_str());
+  ::rmdir(folder.c_str());
 }
 
 }  // namespace
@@ -102,6 +80,50 @@ Path manifest_file(const Path& folder) {
 
 Path part_file(const Path& folder, const std::string& id, int rank) {
   return parts_folder(folder, id) / text(kPartPrefix, five_digits(rank), kPartSuffix);
+}
+
+Path hidden_folder(const Path& path) {
+  return parent_of(path) / ("." + path.filename().string() + ".isograd-partial");
+}
+
+void check_replaceable(const Path& path) {
+  const auto refuse = [&](const std::string& reason) {
+    throw UsageError(text("Will not save to ", path, ": ", reason,
+                          ". Choose another path, or remove what is there."));
+  };
+  std::error_code ignored;
+  if (!fs::is_directory(path, ignored)) {
+    refuse("it is not a folder");
+  }
+  const std::vector<Path> contents = contents_of(path);
+  if (is_taken(manifest_file(path))) {
+    // A run that has skipped a damaged checkpoint comes to its step again.
+    if (is_managed(path) ? Manifest::is_of_later_release(manifest_file(path))
+                         : !Manifest::is_familiar(manifest_file(path))) {
+      refuse("its manifest.json is not that of a checkpoint which this release reads");
+    }
+    return;
+  }
+  // Other files may lie beside a checkpoint, but without one the path is probably wrong.
+  for (const Path& entry : contents) {
+    // Every freshly formatted volume has a lost+found.
+    if (!is_parts_folder(entry) && entry.filename() != FolderLock::kFileName &&
+        entry.filename() != kManagedMark && entry.filename() != "lost+found") {
+      refuse(text("it holds ", entry.filename(), " and no checkpoint"));
+    }
+  }
+}
+
+bool is_managed(const Path& folder) {
+  return !fs::is_symlink(folder) && is_taken(folder / kManagedMark);
+}
+
+void remove_checkpoint(const Path& folder, const Deadline& deadline) {
+  if (const std::optional<FolderLock> lock = FolderLock::to_write(folder, deadline)) {
+    remove_file(manifest_file(folder));
+    sync_folder(folder);
+    remove_remains(folder);
+  }
 }
 
 PendingSave::PendingSave(Path path, const Deadline& deadline)
@@ -153,16 +175,23 @@ void PendingSave::remove_leftovers() const {
     // Its save may have been killed before it flushed the rename.
     sync_folder(folder_);
   }
+  if (folder_ != path_) {
+    remove_file(folder_ / kManagedMark);
+  }
   remove_parts_except(folder_, current);
+}
+
+void PendingSave::mark_as_managed() const {
+  if (folder_ != path_) {
+    write_new_file(folder_ / kManagedMark, "");
+  }
 }
 
 void PendingSave::discard() const {
   remove_parts(parts_folder(folder_, id_));
   if (folder_ != path_) {
-    remove_parts_except(folder_, id_);
     ::unlink(manifest_file(folder_).c_str());
-    ::unlink((folder_ / FolderLock::kFileName).c_str());
-    ::rmdir(folder_.c_str());
+    remove_remains(folder_);
   }
 }
 

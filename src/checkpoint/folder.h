@@ -25,6 +25,17 @@ Path checked_path(const Path& path);
 Path manifest_file(const Path& folder);
 Path part_file(const Path& folder, const std::string& id, int rank);
 
+/// Where the first save to `path` is written.
+Path hidden_folder(const Path& path);
+
+/// Throws a `UsageError` unless a save may replace what is at `path`, which must exist.
+void check_replaceable(const Path& path);
+/// Whether a `CheckpointManager` made `folder`, and so may remove it.
+bool is_managed(const Path& folder);
+/// Removes what saves have put in `folder`, the manifest first, and then the folder if it is empty.
+/// It waits for other processes that use the folder.
+void remove_checkpoint(const Path& folder, const Deadline& deadline);
+
 /// A save in progress, as the one rank that publishes it sees it.
 class PendingSave {
  public:
@@ -41,6 +52,8 @@ class PendingSave {
   static Path find(const Path& path, const std::string& id);
 
   [[nodiscard]] const std::string& id() const { return id_; }
+  /// Makes `is_managed` true, if this save is the first to its path.
+  void mark_as_managed() const;
   /// All parts must already be durable. Returns when the new checkpoint is durable too, and the
   /// previous one has been removed.
   void publish(std::string_view manifest);

@@ -1,13 +1,11 @@
 #include "checkpoint/json.h"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include <iomanip>
 #include <locale>
 #include <sstream>
 #include <utility>
 
+#include "base/hash.h"
 #include "base/text.h"
 
 namespace isograd::checkpoint {
@@ -85,7 +83,7 @@ std::string checksum_of(std::string_view bytes) {
   // The program's locale might group the digits.
   digits.imbue(std::locale::classic());
   digits << std::hex << std::setfill('0') << std::setw(kChecksumDigits)
-         << XXH3_64bits(bytes.data(), bytes.size());
+         << hash_of_bytes(bytes.data(), bytes.size());
   return digits.str();
 }
 

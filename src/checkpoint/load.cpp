@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "checkpoint/background_save.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/load_source.h"
 #include "checkpoint/ranks.h"
@@ -338,7 +339,7 @@ void restore_optimizer(const CheckpointRanks& ranks, Optimizer* optimizer,
   }
 }
 
-void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
+void overwrite(const std::vector<LoadTarget>& targets, Reader& reader, const std::string& action) {
   for (const LoadTarget& target : targets) {
     reader.request(target.key, target.begin, target.memory);
     if (!target.entry.is_inference()) {
@@ -346,7 +347,7 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
     }
   }
   try {
-    reader.run();
+    reader.run(action);
   } catch (const Error& error) {
     throw Error(text(error.what(), " It was whole a moment ago, so the model is partly loaded."));
   }
@@ -355,6 +356,7 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader) {
 }  // namespace
 
 Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) {
+  BackgroundSave::await_latest();
   go_alone_if_job_failed(training, SaveOrLoad::Load);
   const CheckpointRanks ranks(training.comm(), SaveOrLoad::Load);
   LoadSource source(ranks, path);
@@ -393,11 +395,11 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
     for (const LoadTarget& target : targets) {
       reader.request(target.key, {target.begin, target.memory.numel()}, nullptr);
     }
-    reader.run();
+    reader.run(ranks.rank() == 0 ? "reading" : "");
   });
 
   restore_optimizer(ranks, training.optimizer.get(), std::move(contents), source.path());
-  ranks.on_all([&] { overwrite(targets, source.reader()); });
+  ranks.on_all([&] { overwrite(targets, source.reader(), ranks.rank() == 0 ? "loading" : ""); });
   return loaded;
 }
 

@@ -161,6 +161,15 @@ bool Manifest::is_familiar(const Path& file) {
   return false;
 }
 
+bool Manifest::is_of_later_release(const Path& file) {
+  const File opened = File::open(file);
+  const std::string prefix = manifest_prefix(1);
+  const std::string before_version = prefix.substr(0, prefix.find('1'));
+  const std::int64_t size = std::ssize(before_version);
+  return opened.size() > std::ssize(prefix) && opened.read(0, size) == before_version &&
+         !is_familiar(file);
+}
+
 Json encode_frozen(c10::IntArrayRef shape) {
   return {{kFrozenTag, shape.vec()}};
 }

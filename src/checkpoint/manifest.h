@@ -48,6 +48,8 @@ struct Manifest {
   static Manifest parse(std::string source, const Path& file);
   /// Whether `file`, which may be damaged, starts as a manifest that this release wrote or reads.
   static bool is_familiar(const Path& file);
+  /// Whether it starts as a manifest of a version that this release does not read.
+  static bool is_of_later_release(const Path& file);
 };
 
 /// What stands in `Manifest::model` for a weight that was left out: its shape alone.

@@ -51,16 +51,39 @@ class Blocks {
   at::Tensor buffer_;
 };
 
-/// Returns the checksums of the blocks, joined.
-std::string write_item(const File& file, std::int64_t offset, const WriteItem& item, int rank) {
-  const ShardSpec::Range own = item.stored.spec.range(rank);
-  const Blocks blocks(item.stored, own.size);
-  std::string checksums;
-  for (std::int64_t block = 0; block * blocks.length() < own.size; ++block) {
+using BlockVisitor = c10::function_ref<void(std::string_view)>;
+
+void for_each_block(std::string_view bytes, BlockVisitor visit) {
+  for (std::size_t offset = 0; offset < bytes.size(); offset += kBlockBytes) {
+    visit(bytes.substr(offset, kBlockBytes));
+  }
+}
+
+/// `range` is of the item's tensor, which may have any strides and device.
+void for_each_copied_block(const WriteItem& item, ShardSpec::Range range, BlockVisitor visit) {
+  const Blocks blocks(item.stored, range.size);
+  for (std::int64_t block = 0; block * blocks.length() < range.size; ++block) {
     const at::Tensor buffer = blocks.buffer_for(block);
-    copy_out(item.tensor, own.begin - item.origin + block * blocks.length(), buffer);
-    checksums += checksum_of(bytes_of(buffer));
-    file.write(offset + block * kBlockBytes, bytes_of(buffer));
+    copy_out(item.tensor, range.begin + (block * blocks.length()), buffer);
+    visit(bytes_of(buffer));
+  }
+}
+
+/// Returns the checksums of the blocks, joined.
+std::string write_item(const File& file, std::int64_t offset, const WriteItem& item, int rank,
+                       ProgressLine& progress) {
+  std::string checksums;
+  const auto write = [&](std::string_view block) {
+    checksums += checksum_of(block);
+    file.write(std::exchange(offset, offset + kBlockBytes), block);
+    progress.advance(std::ssize(block));
+  };
+  if (item.is_snapshot) {
+    for_each_block(bytes_of(item.tensor), write);
+  } else {
+    // A copy, so that the checksum fits what is written even if another thread changes the tensor.
+    const ShardSpec::Range own = item.stored.spec.range(rank);
+    for_each_copied_block(item, {own.begin - item.origin, own.size}, write);
   }
   return checksums;
 }
@@ -80,17 +103,17 @@ void add_item(WriteItems& items, const std::string& key, WriteItem item) {
 }
 
 std::string block_checksums(const WriteItem& item) {
-  const Blocks blocks(item.stored, item.tensor.numel());
   std::string checksums;
-  for (std::int64_t block = 0; block * blocks.length() < item.tensor.numel(); ++block) {
-    const at::Tensor buffer = blocks.buffer_for(block);
-    copy_out(item.tensor, block * blocks.length(), buffer);
-    checksums += checksum_of(bytes_of(buffer));
+  const auto add = [&](std::string_view block) { checksums += checksum_of(block); };
+  if (const std::optional<std::string_view> plain = plain_bytes_of(item.tensor)) {
+    for_each_block(*plain, add);
+  } else {
+    for_each_copied_block(item, {0, item.tensor.numel()}, add);
   }
   return checksums;
 }
 
-PartDigest write_part(const Path& path, int rank, const WriteItems& items) {
+PartDigest write_part(const Path& path, int rank, const WriteItems& items, ProgressLine& progress) {
   SafetensorsHeader header;
   for (const auto& [key, item] : items) {
     header.tensors[key] = info_for(item.stored, rank);
@@ -102,7 +125,8 @@ PartDigest write_part(const Path& path, int rank, const WriteItems& items) {
 
   const File file = File::create(path);
   for (const auto& [key, item] : items) {
-    header.metadata[key] = write_item(file, header_bytes + header.tensors[key].offset, item, rank);
+    header.metadata[key] =
+        write_item(file, header_bytes + header.tensors[key].offset, item, rank, progress);
   }
   const std::string printed = header.print();
   file.write(0, printed);

@@ -10,6 +10,7 @@
 #include <map>
 #include <string>
 
+#include "base/progress_line.h"
 #include "checkpoint/catalog.h"
 #include "checkpoint/files.h"
 #include "checkpoint/safetensors.h"
@@ -28,6 +29,13 @@ struct WriteItem {
   at::Tensor tensor;
   /// Which of the stored elements is the first of `tensor`.
   std::int64_t origin = 0;
+  /// Whether `tensor` is a flat copy of just the range to write, which nothing will change.
+  bool is_snapshot = false;
+
+  /// The size of `rank`'s range.
+  [[nodiscard]] std::int64_t bytes_for(int rank) const {
+    return stored.spec.range(rank).size * stored.item_bytes();
+  }
 };
 using WriteItems = std::map<std::string, WriteItem>;
 
@@ -40,7 +48,7 @@ void add_item(WriteItems& items, const std::string& key, WriteItem item);
 std::string block_checksums(const WriteItem& item);
 
 /// Writes `rank`'s range of each item to a new file, durably and one block at a time.
-PartDigest write_part(const Path& path, int rank, const WriteItems& items);
+PartDigest write_part(const Path& path, int rank, const WriteItems& items, ProgressLine& progress);
 
 /// Takes consecutive elements, flat and on the CPU, with the index of the first in the stored
 /// tensor. They are valid during the call.

@@ -4,6 +4,7 @@
 #include <isograd/error.h>
 
 #include "base/text.h"
+#include "checkpoint/background_save.h"
 #include "checkpoint/elements.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/ranks.h"
@@ -63,7 +64,12 @@ WriteItems items_of_rank_state(const c10::IValue& state, int rank) {
   return items;
 }
 
+c10::IValue read_rank_state(const PartReader& part, int rank, const PartDigest& digest) {
+  return reading(part.path(), [&] { return read_state(part, rank, digest); });
+}
+
 std::vector<c10::IValue> read_rank_states(const Path& path) {
+  BackgroundSave::await_latest();
   const Path folder = checked_path(path);
   const LockedCheckpoint locked(folder, local_deadline());
   const Manifest& manifest = locked.manifest;
@@ -71,7 +77,7 @@ std::vector<c10::IValue> read_rank_states(const Path& path) {
   for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
     const PartDigest& digest = manifest.parts[rank];
     const PartReader part(part_file(folder, manifest.id, rank), rank, digest);
-    states.push_back(reading(part.path(), [&] { return read_state(part, rank, digest); }));
+    states.push_back(read_rank_state(part, rank, digest));
   }
   return states;
 }

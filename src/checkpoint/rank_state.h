@@ -17,4 +17,7 @@ WriteItems items_of_rank_state(const c10::IValue& state, int rank);
 /// As `isograd::load_rank_states`.
 std::vector<c10::IValue> read_rank_states(const Path& path);
 
+/// The state in one part, which is that of `rank`.
+c10::IValue read_rank_state(const PartReader& part, int rank, const PartDigest& digest);
+
 }  // namespace isograd::checkpoint

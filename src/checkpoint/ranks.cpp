@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>
 
+#include <algorithm>
+#include <array>
 #include <numeric>
 #include <optional>
 
@@ -22,10 +24,19 @@ struct WorkSummary {
   std::int64_t result_size;
 };
 
+const char* name_of_call(SaveOrLoad call) {
+  static constexpr std::array kNames{"save", "save_async", "load"};
+  return kNames.at(static_cast<std::size_t>(call));
+}
+
 }  // namespace
 
 CheckpointRanks::CheckpointRanks(std::shared_ptr<Communicator> comm, SaveOrLoad call)
     : comm_(std::move(comm)), call_(call) {}
+
+const char* CheckpointRanks::call_name() const {
+  return name_of_call(call_);
+}
 
 int CheckpointRanks::rank() const {
   return comm_ ? comm_->info().rank : 0;
@@ -60,9 +71,10 @@ CheckpointRanks::WorkResults CheckpointRanks::run_and_agree(
   const std::vector<int>& members = comm_->info().members;
   for (int rank = 0; rank < size(); ++rank) {
     if (agreement.values[rank].call != agreement.values[0].call) {
-      throw UsageError(text("Of ranks ", members[0], " and ", members[rank],
-                            ", one called save and the other load. Every rank must make the same "
-                            "calls in the same order."));
+      const auto [one, other] = std::minmax(agreement.values[0].call, agreement.values[rank].call);
+      throw UsageError(text("Of ranks ", members[0], " and ", members[rank], ", one called ",
+                            name_of_call(one), " and the other ", name_of_call(other),
+                            ". Every rank must make the same calls in the same order."));
     }
     results.sizes.push_back(agreement.values[rank].result_size);
   }

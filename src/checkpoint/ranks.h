@@ -15,7 +15,7 @@ class Communicator;
 
 namespace isograd::checkpoint {
 
-enum class SaveOrLoad : std::uint8_t { Save, Load };
+enum class SaveOrLoad : std::uint8_t { Save, SaveAsync, Load };
 
 /// The ranks that save or load a checkpoint together. `on_all`, `gather` and `share` are
 /// collective: each runs some local work, and then the ranks agree on whether it succeeded. If it
@@ -45,9 +45,7 @@ class CheckpointRanks {
   };
 
   WorkResults run_and_agree(c10::function_ref<std::string()> work) const;
-  [[nodiscard]] const char* call_name() const {
-    return call_ == SaveOrLoad::Save ? "save" : "load";
-  }
+  [[nodiscard]] const char* call_name() const;
 
   std::shared_ptr<Communicator> comm_;
   SaveOrLoad call_;

@@ -13,6 +13,12 @@
 namespace isograd::checkpoint {
 namespace {
 
+bool overlap(ShardSpec::Range one, ShardSpec::Range other) {
+  return one.begin < other.begin + other.size && other.begin < one.begin + one.size;
+}
+
+}  // namespace
+
 std::string read_manifest(const Path& folder) {
   if (!is_taken(manifest_file(folder))) {
     throw UsageError(
@@ -23,19 +29,17 @@ std::string read_manifest(const Path& folder) {
   return read_json_file(manifest_file(folder));
 }
 
-bool overlap(ShardSpec::Range one, ShardSpec::Range other) {
-  return one.begin < other.begin + other.size && other.begin < one.begin + one.size;
+void check_part_sizes(const Path& folder, const Manifest& manifest) {
+  for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
+    open_part(part_file(folder, manifest.id, rank), manifest.parts[rank]);
+  }
 }
-
-}  // namespace
 
 LockedCheckpoint::LockedCheckpoint(const Path& folder, const Deadline& deadline)
     : lock(FolderLock::to_read(folder, deadline)),
       source(read_manifest(folder)),
       manifest(Manifest::parse(source, manifest_file(folder))) {
-  for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
-    open_part(part_file(folder, manifest.id, rank), manifest.parts[rank]);
-  }
+  check_part_sizes(folder, manifest);
 }
 
 Reader::Reader(Path folder, const Manifest& manifest)
@@ -70,13 +74,29 @@ c10::IValue Reader::value(const Json& encoded) {
   return decode(encoded, [&](const std::string& key) { return tensor(key); });
 }
 
-void Reader::run() {
-  const std::vector<RangeRead> requests = std::exchange(requests_, {});
+void Reader::run(const std::string& action) {
+  std::vector<RangeRead> requests = std::exchange(requests_, {});
+  if (files_ != nullptr) {
+    // These have no checksums to verify.
+    std::erase_if(requests, [](const RangeRead& request) { return !request.sink; });
+  }
+  std::int64_t bytes = 0;
+  for (const RangeRead& request : requests) {
+    bytes += request.range.size * request.tensor->second.item_bytes();
+  }
+  ProgressLine progress(action, bytes);
+  for (RangeRead& request : requests) {
+    request.sink = [&progress, sink = std::move(request.sink)](std::int64_t index,
+                                                               const at::Tensor& elements) {
+      if (sink) {
+        sink(index, elements);
+      }
+      progress.advance(static_cast<std::int64_t>(elements.nbytes()));
+    };
+  }
   if (files_ != nullptr) {
     for (const RangeRead& request : requests) {
-      if (request.sink) {
-        files_->read(request.tensor->first, request.range, request.sink);
-      }
+      files_->read(request.tensor->first, request.range, request.sink);
     }
     return;
   }

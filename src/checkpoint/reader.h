@@ -14,6 +14,11 @@
 
 namespace isograd::checkpoint {
 
+/// The manifest as it is in its file. Throws a `UsageError` if there is none.
+std::string read_manifest(const Path& folder);
+/// Throws an `Error` if a part is missing or has the wrong size.
+void check_part_sizes(const Path& folder, const Manifest& manifest);
+
 /// An open checkpoint, which no save can replace while this lives. The constructor checks that
 /// every part exists and has the right size.
 struct LockedCheckpoint {
@@ -45,8 +50,8 @@ class Reader {
   /// Decodes a value of the manifest, whose tensors `run` will fill.
   c10::IValue value(const Json& encoded);
 
-  /// Serves the requests made since the last call.
-  void run();
+  /// Serves the requests made since the last call. `action` is for the `ProgressLine`.
+  void run(const std::string& action = "");
 
  private:
   struct RangeRead {

@@ -8,6 +8,9 @@
 #include "checkpoint/ranks.h"
 #include "checkpoint/rescue.h"
 #include "checkpoint/save_plan.h"
+#include "checkpoint/snapshot.h"
+#include "comm/communicator.h"
+#include "gradients/step.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -85,48 +88,144 @@ Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int 
   return manifest;
 }
 
-}  // namespace
-
-void save(const Path& path, TrainingState training, const c10::IValue& extra,
-          const c10::IValue& rank_state) {
-  go_alone_if_job_failed(training, SaveOrLoad::Save, rank_state);
-  const CheckpointRanks ranks(training.comm(), SaveOrLoad::Save);
+/// All that a rank needs to write its part, with no further look at the model or the optimizer.
+struct PreparedSave {
   Path folder;
-  std::optional<SavePlan> plan;
+  /// Only rank 0 has it. It has no id and no parts yet.
+  Manifest manifest;
   WriteItems items;
+  std::optional<StepFolders> steps;
+};
+
+/// Local. Waits for the save in flight, and decides whether this rank acts alone. An error that the
+/// program has not heard of is left in `training`, where all ranks will hear of it.
+void follow_earlier_save(TrainingState& training, const c10::IValue& rank_state) {
+  const std::optional<std::string> failure = BackgroundSave::take_latest_failure();
+  go_alone_if_job_failed(training, SaveOrLoad::Save, rank_state);
+  if (failure && training.is_alone) {
+    warn(*failure);  // This may be the last chance to save.
+  } else if (failure) {
+    training.failure = std::make_exception_ptr(
+        Error(*failure + " This call has saved nothing either, and can be repeated."));
+  }
+}
+
+/// Collective. Counters of steps drift apart on ranks that have had unequal numbers of batches.
+void require_same_step(const CheckpointRanks& ranks, const Path& folder) {
+  const std::string first = ranks.share([&] { return folder.filename().native(); });
+  ranks.on_all([&] {
+    if (folder.filename() != first) {
+      throw UsageError(text("This rank saves ", folder.filename().native(), ", but the first rank ",
+                            first, ". Give CheckpointManager the same step on all ranks."));
+    }
+  });
+}
+
+/// Collective. Decides which rank writes what, and touches no file. `finish` is local work on the
+/// result.
+PreparedSave prepare(const CheckpointRanks& ranks, const Path& path, const TrainingState& training,
+                     const c10::IValue& extra, const c10::IValue& rank_state,
+                     c10::function_ref<void(PreparedSave&)> finish) {
+  PreparedSave prepared;
+  std::optional<SavePlan> plan;
   const std::vector<std::string> reports = ranks.gather([&] {
-    folder = checked_path(path);
     plan.emplace(training, extra, ranks.rank());
-    items = items_of_rank_state(rank_state, ranks.rank());
+    prepared.folder = checked_path(path);
+    prepared.items = items_of_rank_state(rank_state, ranks.rank());
     return print_report(*plan, ranks.rank() == training.replica_ranks().first);
   });
+  const std::string catalog = ranks.share([&] {
+    prepared.manifest = merge(*plan, reports, training.replica_ranks().count);
+    return print_catalog(prepared.manifest.tensors).dump();
+  });
+  ranks.on_all([&] {
+    prepared.items.merge(
+        plan->items_for(parse_catalog(parse_json(catalog), ranks.size(), kMostBytes)));
+    finish(prepared);
+  });
+  return prepared;
+}
 
-  // Only rank 0 has these.
-  Manifest manifest;
-  std::optional<PendingSave> pending;
-  const std::string assignment = ranks.share([&] {
-    manifest = merge(*plan, reports, training.replica_ranks().count);
-    manifest.id = pending.emplace(folder, ranks.deadline()).id();
-    return Json{{"id", manifest.id}, {"tensors", print_catalog(manifest.tensors)}}.dump();
+/// Collective. Writes the parts, and publishes the manifest. `action` is for the `ProgressLine`.
+void write_and_publish(const CheckpointRanks& ranks, PreparedSave& prepared,
+                       const std::string& action) {
+  std::int64_t bytes = 0;
+  for (const auto& [key, item] : prepared.items) {
+    bytes += item.bytes_for(ranks.rank());
+  }
+  ProgressLine progress(ranks.rank() == 0 ? action : "", bytes);
+
+  std::optional<PendingSave> pending;  // Only rank 0 has it.
+  const std::string id = ranks.share([&] {
+    if (prepared.steps) {
+      prepared.steps->remove_unfinished();
+    }
+    pending.emplace(prepared.folder, ranks.deadline());
+    if (prepared.steps) {
+      pending->mark_as_managed();
+    }
+    return prepared.manifest.id = pending->id();
   });
 
   const std::vector<std::string> digests = ranks.gather([&] {
-    const Json agreed = parse_json(assignment);
-    const auto id = agreed.at("id").get<std::string>();
-    items.merge(plan->items_for(parse_catalog(agreed.at("tensors"), ranks.size(), kMostBytes)));
-    const PartDigest digest =
-        write_part(part_file(PendingSave::find(folder, id), id, ranks.rank()), ranks.rank(), items);
+    const Path file = part_file(PendingSave::find(prepared.folder, id), id, ranks.rank());
+    const PartDigest digest = write_part(file, ranks.rank(), prepared.items, progress);
     return digest.checksum + std::to_string(digest.bytes);
   });
 
   ranks.on_all([&] {
-    if (pending) {
-      for (const std::string& digest : digests) {
-        manifest.parts.push_back(
-            {std::stoll(digest.substr(kChecksumDigits)), digest.substr(0, kChecksumDigits)});
-      }
-      pending->publish(manifest.print());
+    if (!pending) {
+      return;
     }
+    for (const std::string& digest : digests) {
+      prepared.manifest.parts.push_back(
+          {std::stoll(digest.substr(kChecksumDigits)), digest.substr(0, kChecksumDigits)});
+    }
+    pending->publish(prepared.manifest.print());
+    pending.reset();
+    if (prepared.steps) {
+      prepared.steps->remove_older_than(prepared.folder);
+    }
+  });
+}
+
+}  // namespace
+
+void save(const Path& path, TrainingState training, const c10::IValue& extra,
+          const c10::IValue& rank_state) {
+  follow_earlier_save(training, rank_state);
+  const CheckpointRanks ranks(training.comm(), SaveOrLoad::Save);
+  PreparedSave prepared = prepare(ranks, path, training, extra, rank_state, [](PreparedSave&) {});
+  write_and_publish(ranks, prepared, "saving");
+}
+
+std::shared_ptr<BackgroundSave> save_async(const Path& path, TrainingState training,
+                                           const c10::IValue& extra, const c10::IValue& rank_state,
+                                           std::optional<StepFolders> steps) {
+  follow_earlier_save(training, rank_state);
+  const std::shared_ptr<Communicator> comm = training.comm();
+  const CheckpointRanks ranks(comm, SaveOrLoad::SaveAsync);
+  if (ranks.size() > 1 && Step::automatic()->lacks_ranks()) {
+    throw UsageError(
+        "Some ranks have run out of batches, and would miss this save. Under join, save only when "
+        "should_stop is true, or after all ranks have joined.");
+  }
+  if (steps) {
+    require_same_step(ranks, path);
+  }
+  PreparedSave prepared = prepare(ranks, path, training, extra, rank_state, [&](PreparedSave& own) {
+    // The program may change its working directory meanwhile.
+    own.folder = std::filesystem::absolute(own.folder);
+    if (ranks.rank() == 0 && is_taken(own.folder)) {
+      check_replaceable(own.folder);
+    }
+    take_snapshot(own.items, ranks.rank());
+  });
+  prepared.steps = std::move(steps);
+  const Path folder = prepared.folder;
+  const CheckpointRanks writers(ranks.size() > 1 ? comm->background() : nullptr, SaveOrLoad::Save);
+  return BackgroundSave::start(folder, [writers, prepared = std::move(prepared)]() mutable {
+    write_and_publish(writers, prepared, "");
   });
 }
 

@@ -64,8 +64,9 @@ void save_pretrained(const Path& path, TrainingState training, const ExportedTen
     const WeightFiles weights(locked.manifest, tensors, max_shard_bytes);
     headers = weights.headers();
     const std::vector<std::string> names = weight_file_names(description.stem, headers.size());
+    ProgressLine progress(ranks.rank() == 0 ? "exporting" : "", weights.bytes(0, ranks.size()));
     for (std::size_t index = ranks.rank(); index < names.size(); index += ranks.size()) {
-      weights.write(index, checkpoint, staging.files() / names[index]);
+      weights.write(index, checkpoint, staging.files() / names[index], progress);
     }
   });
 

@@ -94,7 +94,8 @@ WeightFiles::WeightFiles(const Manifest& manifest, const ExportedTensors& tensor
   }
 }
 
-void WeightFiles::write(std::size_t index, const Path& checkpoint, const Path& output) const {
+void WeightFiles::write(std::size_t index, const Path& checkpoint, const Path& output,
+                        ProgressLine& progress) const {
   const SafetensorsHeader& header = headers_.at(index);
   const std::string printed = header.print();
   const File file = File::create(output);
@@ -105,13 +106,24 @@ void WeightFiles::write(std::size_t index, const Path& checkpoint, const Path& o
     const Dtype* dtype = dtype_tagged(tensor.second.tag);
     const std::int64_t start = std::ssize(printed) + tensor.second.offset;
     reader.request(key, {0, manifest_.tensors.at(key).spec.count},
-                   [&file, &tensor, dtype, start](std::int64_t first, const at::Tensor& elements) {
+                   [&, dtype, start](std::int64_t first, const at::Tensor& elements) {
                      const at::Tensor block = converted(elements, *dtype, tensor.first);
                      file.write(start + first * block.element_size(), bytes_of(block));
+                     progress.advance(std::ssize(bytes_of(block)));
                    });
   }
   reader.run();
   file.sync();
+}
+
+std::int64_t WeightFiles::bytes(std::size_t first, std::size_t stride) const {
+  std::int64_t total = 0;
+  for (std::size_t index = first; index < headers_.size(); index += stride) {
+    for (const auto& [name, tensor] : headers_[index].tensors) {
+      total += tensor.bytes;
+    }
+  }
+  return total;
 }
 
 bool WeightFiles::has_written(const Path& file) {

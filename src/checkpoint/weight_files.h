@@ -33,7 +33,10 @@ class WeightFiles {
   /// One for each file. There is at least one.
   [[nodiscard]] const std::vector<SafetensorsHeader>& headers() const { return headers_; }
   /// Local. Writes the file at `index` from the folder `checkpoint`, durably and a block at a time.
-  void write(std::size_t index, const Path& checkpoint, const Path& output) const;
+  void write(std::size_t index, const Path& checkpoint, const Path& output,
+             ProgressLine& progress) const;
+  /// The size of the tensors in the files `first`, `first + stride` and so on.
+  [[nodiscard]] std::int64_t bytes(std::size_t first = 0, std::size_t stride = 1) const;
 
   /// Whether this class has written `file`.
   static bool has_written(const Path& file);

@@ -1,5 +1,6 @@
 # Starting and watching processes needs no LibTorch, so it is compiled without its header.
 add_library(isograd_launcher STATIC
+  guardian.cpp
   labels.cpp
   output_forwarder.cpp
   output_queue.cpp

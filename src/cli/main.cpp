@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "checkpoint/export.h"
+#include "checkpoint/inspect.h"
 #include "cli/doctor.h"
 #include "cli/program.h"
 #include "cli/run.h"
@@ -58,14 +59,15 @@ int dispatch(std::span<char*> arguments) {
   app.set_version_flag("--version", "isograd " ISOGRAD_VERSION);
 
   isograd::cli::RunOptions options;
-  double grace = std::chrono::duration<double>(options.grace).count();
+  double grace = 0;
   CLI::App& run = *app.add_subcommand("run", "Start the ranks of a job on this host");
   run.footer("The options are followed by PROGRAM [ARGUMENT...], which every rank runs.");
   run.add_option("-n,--ranks", options.ranks, "How many ranks to start")
       ->required()
       ->check(in_range("a whole number", 1, kMostRanks));
-  run.add_option("--grace", grace, "Seconds that ranks get to end, before SIGTERM and SIGKILL")
-      ->capture_default_str()
+  run.add_option("--grace", grace,
+                 "Seconds that ranks get to end, before SIGTERM and SIGKILL. By default 3, and "
+                 "after SIGTERM 30 if the job uses should_stop")
       ->check(in_range("a number", 0.0, kLongestGrace));
   run.add_option("--trace", options.trace, "Write a timeline of all ranks, for Perfetto")
       ->type_name("FILE")
@@ -90,6 +92,12 @@ int dispatch(std::span<char*> arguments) {
   exporter.add_flag("--tied-once", export_options.tied_once,
                     "Write a tied tensor under its first name alone");
 
+  isograd::checkpoint::InspectOptions inspect_options;
+  CLI::App& inspector = *app.add_subcommand("inspect", "List what a checkpoint holds");
+  inspector.add_option("CHECKPOINT", checkpoint, "The folder that was saved")->required();
+  inspector.add_flag("--json", inspect_options.json, "Print JSON");
+  inspector.add_flag("--verify", inspect_options.verify, "Read all tensors, to find any damage");
+
   CLI::App& doctor = *app.add_subcommand("doctor", "Check a job's hosts, versions and all-reduce");
   doctor.footer("Start it in place of your program, as in `srun -n 8 isograd doctor`.");
   app.require_subcommand(0, 1);
@@ -110,6 +118,11 @@ int dispatch(std::span<char*> arguments) {
     isograd::checkpoint::export_model(checkpoint, output, export_options);
     return 0;
   }
+  if (inspector.parsed()) {
+    const auto [report, is_damaged] = isograd::checkpoint::inspect(checkpoint, inspect_options);
+    std::cout << report;
+    return is_damaged ? 1 : 0;
+  }
   if (doctor.parsed()) {
     return isograd::cli::doctor(ISOGRAD_VERSION);
   }
@@ -122,7 +135,10 @@ int dispatch(std::span<char*> arguments) {
     return kUsageStatus;
   }
   options.command.assign(arguments.begin() + own, arguments.end());
-  options.grace = std::chrono::ceil<isograd::Milliseconds>(std::chrono::duration<double>(grace));
+  if (run.count("--grace") > 0) {
+    options.grace.to_end = options.grace.to_save =
+        std::chrono::ceil<isograd::Milliseconds>(std::chrono::duration<double>(grace));
+  }
   return isograd::cli::run(options);
 }
 

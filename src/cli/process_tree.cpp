@@ -62,6 +62,26 @@ std::vector<pid_t> ProcessTree::members() const {
   return found;
 }
 
+std::vector<pid_t> ProcessTree::topmost(std::vector<pid_t> roots,
+                                        const std::function<bool(pid_t)>& chosen) {
+  auto children = children_by_parent();
+  std::vector<pid_t> found;
+  for (std::size_t next = 0; next < roots.size(); ++next) {
+    if (const pid_t pid = roots[next]; chosen(pid)) {
+      found.push_back(pid);
+    } else {
+      roots.insert(roots.end(), children[pid].begin(), children[pid].end());
+    }
+  }
+  return found;
+}
+
+std::vector<pid_t> ProcessTree::topmost(const std::function<bool(pid_t)>& chosen) const {
+  std::vector<pid_t> roots = children_by_parent()[::getpid()];
+  std::erase_if(roots, [&](pid_t pid) { return outsiders_.contains(pid); });
+  return topmost(std::move(roots), chosen);
+}
+
 void ProcessTree::send(int signal) const {
   for (const pid_t pid : members()) {
     ::kill(pid, signal);

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <set>
 #include <vector>
 
@@ -20,6 +21,11 @@ class ProcessTree {
   /// The tree's processes, including those that have ended but are not yet reaped. So an empty
   /// result is final.
   [[nodiscard]] std::vector<pid_t> members() const;
+  /// Of `roots` and their descendants, those that are `chosen` and have no ancestor that is.
+  [[nodiscard]] static std::vector<pid_t> topmost(std::vector<pid_t> roots,
+                                                  const std::function<bool(pid_t)>& chosen);
+  /// The same among the members.
+  [[nodiscard]] std::vector<pid_t> topmost(const std::function<bool(pid_t)>& chosen) const;
   /// Signals every member. A process that is forked meanwhile may be missed.
   void send(int signal) const;
 

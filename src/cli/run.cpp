@@ -12,6 +12,7 @@
 #include "base/descriptor.h"
 #include "base/network.h"
 #include "base/text.h"
+#include "cli/guardian.h"
 #include "cli/output_forwarder.h"
 #include "cli/process_tree.h"
 #include "cli/program.h"
@@ -69,7 +70,6 @@ Environment rank_environment(int rank, const RunOptions& options, std::uint16_t 
 
 JobOutcome launch(const RunOptions& options) {
   const Program program = find_program(options.command);
-  fill_standard_streams();
   if (!options.trace.empty()) {
     // Opening the file here reports a bad name once, not on every rank. It also empties the file,
     // so that an old timeline is not mistaken for that of a job which records none.
@@ -96,7 +96,8 @@ JobOutcome launch(const RunOptions& options) {
 }  // namespace
 
 int run(const RunOptions& options) {
-  const JobOutcome outcome = launch(options);
+  fill_standard_streams();
+  const JobOutcome outcome = run_guarded([&] { return launch(options); });
   if (outcome.stop_signal != 0 && outcome.stop_signal != SIGQUIT) {
     // A shell leaves its script or loop only if the signal killed the command. SIGQUIT would also
     // dump a core, which could overwrite that of a rank.

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "base/deadline.h"
+#include "cli/supervisor.h"
 
 namespace isograd::cli {
 
@@ -11,8 +11,7 @@ struct RunOptions {
   int ranks = 1;
   /// The program and its arguments. Not empty.
   std::vector<std::string> command;
-  /// How long processes get to end by themselves, and then again after SIGTERM.
-  Milliseconds grace{3000};
+  GracePeriods grace;
   /// The file for the ranks' timeline. Empty for none.
   std::string trace;
 };

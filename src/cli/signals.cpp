@@ -6,8 +6,11 @@
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <tuple>
 
+#include "base/stop_request.h"
 #include "base/text.h"
 
 namespace isograd::cli {
@@ -33,6 +36,32 @@ bool is_stop_signal(int number) {
   return number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT;
 }
 
+bool is_user_signal(int number) {
+  return number == SIGUSR1 || number == SIGUSR2;
+}
+
+bool has_handler_for(pid_t process, int number) {
+  std::ifstream status(text("/proc/", process, "/status"));
+  for (std::string line; std::getline(status, line);) {
+    if (constexpr std::string_view kField = "SigCgt:"; line.starts_with(kField)) {
+      return ((std::stoull(line.substr(kField.size()), nullptr, 16) >> (number - 1)) & 1U) != 0;
+    }
+  }
+  return false;
+}
+
+bool uses_should_stop(pid_t process) {
+  const std::string mark = text("/memfd:", kStopHandlerMark);
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(text("/proc/", process, "/fd"), error);
+       !error && entry != end(entry); entry.increment(error)) {
+    if (std::error_code closed; read_symlink(entry->path(), closed).native().starts_with(mark)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 std::string signal_name(int number) {
 #if __GLIBC_PREREQ(2, 32)
   if (const char* name = ::sigabbrev_np(number)) {
@@ -53,10 +82,11 @@ SignalQueue::SignalQueue() : pipe_(make_pipe()) {
   ::sigfillset(&action.sa_mask);
   sigset_t caught;
   ::sigemptyset(&caught);
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGCHLD, SIGWINCH, SIGPIPE}) {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, kOrphanedSignal,
+                           SIGCHLD, SIGWINCH, SIGPIPE}) {
     struct sigaction& previous = previous_[number];
     ::sigaction(number, nullptr, &previous);
-    if (!is_stop_signal(number) || previous.sa_handler != SIG_IGN) {
+    if (!(is_stop_signal(number) || is_user_signal(number)) || previous.sa_handler != SIG_IGN) {
       ::sigaction(number, &action, nullptr);
       ::sigaddset(&caught, number);
     }

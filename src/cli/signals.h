@@ -19,14 +19,23 @@ struct Signal {
   bool from_keyboard = false;
 };
 
+/// Tells the supervisor that its guardian has died. Nothing else sends it to a launcher.
+inline constexpr int kOrphanedSignal = SIGVTALRM;
+
 /// Whether the signal asks the job to stop.
 [[nodiscard]] bool is_stop_signal(int number);
+/// Whether it is SIGUSR1 or SIGUSR2, which are only passed on.
+[[nodiscard]] bool is_user_signal(int number);
+
+/// These are false for a process that has ended.
+[[nodiscard]] bool has_handler_for(pid_t process, int number);
+[[nodiscard]] bool uses_should_stop(pid_t process);
 
 /// For example "SIGSEGV".
 std::string signal_name(int number);
 
-/// While it lives, the stop signals, SIGCHLD, SIGWINCH and SIGPIPE are queued instead of acted on.
-/// A stop signal that the caller ignores stays ignored. At most one may exist.
+/// While it lives, the signals above, SIGCHLD, SIGWINCH and SIGPIPE are queued instead of acted on.
+/// A stop or user signal that the caller ignores stays ignored. At most one may exist.
 class SignalQueue {
  public:
   SignalQueue();

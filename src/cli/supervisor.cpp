@@ -13,7 +13,6 @@
 namespace isograd::cli {
 namespace {
 
-constexpr int kSignalStatus = 128;
 /// How long helpers that outlive the ranks get to finish, for example to flush a log.
 constexpr Milliseconds kLinger{500};
 /// A process that belongs to another user, or is stuck in a driver, survives SIGKILL.
@@ -26,7 +25,7 @@ constexpr Milliseconds kTick{100};
 class Supervisor {
  public:
   Supervisor(std::span<const pid_t> ranks, const ProcessTree& tree, OutputForwarder& forwarder,
-             const SignalQueue& signals, Milliseconds grace)
+             const SignalQueue& signals, GracePeriods grace)
       : tree_(tree), forwarder_(forwarder), signals_(signals), grace_(grace) {
     for (int rank = 0; const pid_t pid : ranks) {
       running_[pid] = rank++;
@@ -52,7 +51,8 @@ class Supervisor {
   }
 
  private:
-  enum class StopPhase : std::uint8_t { Running, Waiting, Terminating, Killing, Over };
+  /// Only a job that uses `should_stop` has the phase `Saving`.
+  enum class StopPhase : std::uint8_t { Running, Waiting, Saving, Terminating, Killing, Over };
 
   void poll_once() {
     forwarder_.pump(signals_.descriptor(), kTick);
@@ -65,6 +65,11 @@ class Supervisor {
         forwarder_.resize();
       } else if (is_stop_signal(signal->number)) {
         stop(*signal);
+      } else if (is_user_signal(signal->number)) {
+        pass_on(signal->number);
+      } else if (signal->number == kOrphanedSignal) {
+        outcome_.stop_signal = SIGKILL;
+        enter(StopPhase::Killing, kGiveUpKilling);
       }
     }
     // Several SIGCHLDs that are pending together arrive as one, so look for further children.
@@ -81,7 +86,7 @@ class Supervisor {
         fail(rank.mapped(), status);
       }
       if (running_.empty()) {
-        enter(StopPhase::Waiting, grace_);
+        enter(StopPhase::Waiting, grace_.to_end);
         if (phase_ == StopPhase::Waiting && deadline_.remaining() > kLinger) {
           deadline_ = Deadline(kLinger);
         }
@@ -97,7 +102,7 @@ class Supervisor {
                           killed ? text("was killed by ", signal_name(WTERMSIG(status)))
                                  : text("exited with status ", WEXITSTATUS(status)),
                           ".");
-    enter(StopPhase::Waiting, grace_);
+    enter(StopPhase::Waiting, grace_.to_end);
   }
 
   void stop(const Signal& signal) {
@@ -110,18 +115,60 @@ class Supervisor {
       return;
     }
     outcome_ = {.status = kSignalStatus + signal.number, .stop_signal = signal.number};
+    if (signal.number == SIGTERM) {
+      terminate();
+      return;
+    }
     if (!signal.from_keyboard) {
       tree_.send(signal.number);
     }
-    enter(signal.number == SIGTERM ? StopPhase::Terminating : StopPhase::Waiting, grace_);
+    enter(StopPhase::Waiting, grace_.to_end);
+  }
+
+  /// Signals the processes that use `should_stop`, and returns whether there are any. It spares the
+  /// scripts that wait for them and the data loaders' workers that they need.
+  [[nodiscard]] bool ask_to_save(int signal) const {
+    const std::vector<pid_t> savers = tree_.topmost(uses_should_stop);
+    for (const pid_t pid : savers) {
+      ::kill(pid, signal);
+    }
+    return !savers.empty();
+  }
+
+  void terminate() {
+    if (ask_to_save(SIGTERM)) {
+      enter(StopPhase::Saving, grace_.to_save);
+    } else {
+      tree_.send(SIGTERM);
+      enter(StopPhase::Terminating, grace_.to_end);
+    }
+  }
+
+  void pass_on(int signal) const {
+    if (signal == SIGUSR1 && ask_to_save(signal)) {
+      return;
+    }
+    for (const auto& [process, rank] : running_) {
+      // Under a wrapper script, the signal is meant for the program that handles it.
+      const std::vector<pid_t> handlers =
+          ProcessTree::topmost({process}, [&](pid_t pid) { return has_handler_for(pid, signal); });
+      for (const pid_t pid : handlers.empty() ? std::vector{process} : handlers) {
+        ::kill(pid, signal);
+      }
+    }
   }
 
   void escalate() {
     if (phase_ == StopPhase::Waiting && deadline_.passed()) {
       announce_sending(SIGTERM);
-      tree_.send(SIGTERM);
-      enter(StopPhase::Terminating, grace_);
-    } else if (phase_ == StopPhase::Terminating && deadline_.passed()) {
+      terminate();
+    } else if (phase_ == StopPhase::Saving &&
+               (running_.empty() || deadline_.remaining() < grace_.to_end) &&
+               tree_.topmost(uses_should_stop).empty()) {
+      // The job has saved, and the processes that it has left get their own SIGTERM.
+      terminate();
+    } else if ((phase_ == StopPhase::Saving || phase_ == StopPhase::Terminating) &&
+               deadline_.passed()) {
       announce_sending(SIGKILL);
       enter(StopPhase::Killing, kGiveUpKilling);
     } else if (phase_ == StopPhase::Killing && deadline_.passed()) {
@@ -161,7 +208,7 @@ class Supervisor {
   const ProcessTree& tree_;
   OutputForwarder& forwarder_;
   const SignalQueue& signals_;
-  Milliseconds grace_;
+  GracePeriods grace_;
 
   /// The rank of each process that has not ended.
   std::map<pid_t, int> running_;
@@ -175,7 +222,7 @@ class Supervisor {
 }  // namespace
 
 JobOutcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree,
-                     OutputForwarder& forwarder, const SignalQueue& signals, Milliseconds grace) {
+                     OutputForwarder& forwarder, const SignalQueue& signals, GracePeriods grace) {
   return Supervisor(ranks, tree, forwarder, signals, grace).run();
 }
 

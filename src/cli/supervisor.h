@@ -11,6 +11,16 @@
 
 namespace isograd::cli {
 
+/// A shell's status for a command that signal N has killed is this plus N.
+inline constexpr int kSignalStatus = 128;
+
+struct GracePeriods {
+  /// How long processes get to end by themselves, and then again after SIGTERM.
+  Milliseconds to_end{3000};
+  /// How long a job that uses `should_stop` gets after SIGTERM.
+  Milliseconds to_save{30'000};
+};
+
 struct JobOutcome {
   /// The exit status of the first rank to fail, or 128 + N if signal N killed it. 0 if none failed.
   int status = 0;
@@ -22,9 +32,9 @@ struct JobOutcome {
 /// process.
 ///
 /// The job winds down when a rank fails, when all ranks have ended, or when a stop signal arrives,
-/// which is passed on. Processes that remain after `grace` get SIGTERM, and after `grace` again
-/// SIGKILL. A second Ctrl-C kills at once.
+/// which is passed on. Processes that remain after a grace period get SIGTERM, and after another
+/// SIGKILL. A second Ctrl-C kills at once. SIGUSR1 and SIGUSR2 are only passed on.
 JobOutcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree,
-                     OutputForwarder& forwarder, const SignalQueue& signals, Milliseconds grace);
+                     OutputForwarder& forwarder, const SignalQueue& signals, GracePeriods grace);
 
 }  // namespace isograd::cli

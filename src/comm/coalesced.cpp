@@ -9,6 +9,7 @@
 
 #include "device/streams.h"
 #include "device/tensors.h"
+#include "trace/meter.h"
 
 namespace isograd {
 namespace {
@@ -48,12 +49,16 @@ struct SpanLists {
       if (spec.is_owner(info.rank)) {
         own.push_back({address_of(own_range), parts[info.rank].back().bytes});
       }
+      const std::int64_t sent =
+          kind == CollectiveKind::AllGather ? spec.range(info.rank).size : spec.count;
+      bytes_sent += info.size() > 1 ? sent * static_cast<std::int64_t>(element) : 0;
     }
   }
 
   Operation outline;
   std::vector<ByteSpans> parts;
   ByteSpans own;
+  std::int64_t bytes_sent = 0;
 };
 
 }  // namespace
@@ -220,6 +225,7 @@ void all_reduce_and_divide(const CallScope& scope, const at::Tensor& flat, doubl
 void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
     const SpanLists spans(CollectiveKind::ReduceScatter, batch, scope.info());
+    trace::count_sent(spans.bytes_sent);
     transport->reduce_parts(scope.call(spans.outline), spans.own, spans.parts,
                             {ReduceOp::Average, divisor});
     return;
@@ -236,6 +242,7 @@ void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
                           const Producer& produce) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
     const SpanLists spans(CollectiveKind::AllGather, batch, scope.info());
+    trace::count_sent(spans.bytes_sent);
     transport->gather_parts(scope.call(spans.outline), spans.parts, spans.own, produce);
     const ByteSpans& places = spans.parts[scope.info().rank];
     for (std::size_t index = 0; index < places.size(); ++index) {

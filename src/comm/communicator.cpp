@@ -112,6 +112,14 @@ std::shared_ptr<Communicator> Communicator::duplicate() {
   return open(context_, text(info_->id, "/", ++children_), info_->members, info_->timeout);
 }
 
+std::shared_ptr<Communicator> Communicator::background() {
+  const std::scoped_lock lock(background_mutex_);
+  if (!background_) {
+    background_ = duplicate();
+  }
+  return background_;
+}
+
 void Communicator::run(const Operation& operation, const char* purpose) {
   // A user's tensor on the wrong device must be refused before the call, where that is not fatal.
   // The library's own calls set the link up as they run.

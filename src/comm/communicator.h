@@ -6,6 +6,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -58,6 +59,9 @@ class Communicator {
   std::shared_ptr<Communicator> split(int color, int key);
   /// Collective. Another communicator over the same ranks, with an order of calls of its own.
   std::shared_ptr<Communicator> duplicate();
+  /// Collective the first time. A duplicate that this communicator keeps, for a thread that makes
+  /// collective calls beside the program's.
+  std::shared_ptr<Communicator> background();
 
   /// Performs a collective, after all earlier ones. `purpose` names it in messages. It must be a
   /// literal, or null for a call that the user has made.
@@ -85,6 +89,8 @@ class Communicator {
   const std::shared_ptr<const GroupInfo> info_;
   /// How many communicators have been made from this one, which gives each its id.
   std::atomic<std::uint64_t> children_{0};
+  std::mutex background_mutex_;
+  std::shared_ptr<Communicator> background_;
 
   // Each of these may use those above it from a thread of its own.
   const std::unique_ptr<CallCounters> counters_;

@@ -12,6 +12,7 @@
 #include "compat/tensor.h"
 #include "device/streams.h"
 #include "device/tensors.h"
+#include "trace/meter.h"
 
 namespace isograd {
 namespace {
@@ -283,6 +284,9 @@ void Operation::perform(Transport& transport, const GroupInfo& info,
     if (overlap(in, out)) {
       in = contiguous_copy(in);
     }
+  }
+  if (info.size() > 1) {
+    trace::count_sent(static_cast<std::int64_t>((in.defined() ? in : out).nbytes()));
   }
   switch (signature.kind) {
     case CollectiveKind::AllReduce:

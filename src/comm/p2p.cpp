@@ -6,6 +6,7 @@
 #include "device/tensors.h"
 #include "job/job.h"
 #include "job/wait.h"
+#include "trace/meter.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -49,6 +50,7 @@ void P2P::prepare_send(PreparedTransfer& prepared, const at::Tensor& tensor) {
   prepared.transfer.data =
       tensor.is_cpu() ? contiguous(alias_of(tensor))
                       : prepared.source.emplace(tensor, HostCopy::Start::WithValues).host();
+  trace::count_sent(static_cast<std::int64_t>(tensor.nbytes()));
   counters_.count_send(info_->members[prepared.transfer.peer]);
   prepared.transfer.finish = [completion = prepared.completion, traffic = traffic_](
                                  int other, const std::exception_ptr& error) {

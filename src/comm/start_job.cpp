@@ -7,6 +7,7 @@
 #include "comm/shm/host.h"
 #include "job/job.h"
 #include "trace/recorder.h"
+#include "trace/user_ranges.h"
 
 namespace isograd {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 /// Keeps the trace recording for as long as the job lives.
 struct TracedJob {
   std::shared_ptr<void> recording;
+  std::shared_ptr<void> user_ranges;
   std::shared_ptr<Job> job;
 };
 
@@ -39,6 +41,7 @@ std::shared_ptr<Communicator> start_job(int rank, int size, const RendezvousPoin
   const auto traced = std::make_shared<TracedJob>();
   // Before the ranks meet, so that none can end the timeline before all have it open.
   traced->recording = trace::Recorder::start(settings.trace, rank, size);
+  traced->user_ranges = traced->recording ? trace::record_user_ranges() : nullptr;
   auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
   traced->job = make_process_local<Job>(rank, size, std::move(monitor), settings);
   JobContext context{settings, {traced, traced->job.get()}};

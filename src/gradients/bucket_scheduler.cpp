@@ -12,6 +12,13 @@ namespace {
 
 using Peers = ReductionStrategy::Peers;
 
+void name_modules(Span& span, const BucketState& state, std::size_t bucket) {
+  if (const auto& slots = state.plan.buckets[bucket].slots; span.is_recorded() && !slots.empty()) {
+    const auto [first, last] = std::ranges::minmax(slots, {}, &BucketPlan::Slot::parameter);
+    span.set_module(modules_between(state.names[first.parameter], state.names[last.parameter]));
+  }
+}
+
 std::vector<PlanEntry> plan_entries_of(const BucketState& state) {
   std::vector<PlanEntry> entries;
   for (const at::Tensor& parameter : state.parameters) {
@@ -201,7 +208,8 @@ std::size_t BucketScheduler::ready() const {
 void BucketScheduler::send_next(Peers peers) {
   ReductionStrategy& sender = strategy_of_bucket(state_.sent);
   {
-    const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(state_.sent));
+    Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(state_.sent));
+    name_modules(span, state_, state_.sent);
     is_outdated_ ? sender.send_zeros(state_.sent) : sender.send(state_.sent, peers);
   }
   ++state_.sent;
@@ -254,7 +262,8 @@ void BucketScheduler::commit(const StepSummary& summary, double divisor) {
   };
   for (std::size_t bucket = 0; bucket < state_.plan.buckets.size(); ++bucket) {
     if (std::ranges::any_of(state_.plan.buckets[bucket].slots, is_due)) {
-      const Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(bucket));
+      Span span(Activity::Bucket, "bucket", static_cast<std::int64_t>(bucket));
+      name_modules(span, state_, bucket);
       strategy_of_bucket(bucket).reduce(bucket, due, divisor);
     }
   }

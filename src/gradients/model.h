@@ -40,6 +40,7 @@ class ParameterSnapshot {
 
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_; }
   [[nodiscard]] const std::string& name(std::size_t parameter) const { return names_[parameter]; }
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   /// The one device besides the CPU that has parameters, or the CPU.
   [[nodiscard]] c10::Device device() const { return device_; }
   /// Whether `listed`, from `Model::tensors`, are the same tensors with the same types and layouts.

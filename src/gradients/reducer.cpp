@@ -15,6 +15,7 @@
 #include "compat/autograd_threads.h"
 #include "gradients/replicas.h"
 #include "job/job.h"
+#include "trace/meter.h"
 
 namespace isograd {
 namespace {
@@ -210,6 +211,7 @@ void Reducer::begin_joined_sync() {
   if (!has_begun_sync()) {
     scheduler_->clear_stale_gradients();
     has_shadowed_ = true;
+    trace::begin_step();
     Step::begin_sync(*this, Attendance::Joined);
   }
 }
@@ -254,6 +256,8 @@ bool Reducer::commit(Attendance attendance) {
     scheduler_->flush();
     return exchange_summaries(attendance);
   });
+  const auto running = std::ssize(summary.ranks(RankFlag::Running));
+  lacks_ranks_ = running > 0 && running < comm_->info().size();
   check_outcome(comm_->info(), summary);
   std::optional<ParameterSnapshot> changed;
   if (summary.any(RankFlag::ModelChanged)) {
@@ -412,6 +416,7 @@ void Reducer::end_join(bool ran_to_the_end) {
   check_not_retired();
   connect();
   round_is_announced_ = false;
+  lacks_ranks_ = false;
   const at::Tensor root = at::full({}, ran_to_the_end ? comm_->info().rank : 0, at::kInt);
   comm_->run(Operation::all_reduce(root, ReduceOp::Max), "the end of join");
   broadcast(parameters(), root.item<int>());

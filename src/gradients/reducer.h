@@ -153,6 +153,7 @@ class Reducer final : GradientListener, public StepParticipant {
   void announce_abort() noexcept override;
   void discard(Clearing clearing) override;
   [[nodiscard]] bool trains_on_device() const override;
+  [[nodiscard]] bool lacks_ranks() const override { return lacks_ranks_; }
 
   void retire_older_reducers();
   /// Hooks the snapshot's parameters, and enters this reducer in their layouts.
@@ -204,6 +205,7 @@ class Reducer final : GradientListener, public StepParticipant {
   bool round_is_announced_ = false;
   /// Whether this rank has other ranks' gradients, from a step that it has shadowed.
   bool has_shadowed_ = false;
+  bool lacks_ranks_ = false;
   bool counts_samples_ = false;
   /// The buffers that the commit will broadcast.
   std::vector<at::Tensor> buffers_;

@@ -265,6 +265,7 @@ void Reducer::make_scheduler(const std::vector<bool>& expected) {
   const auto reduce_dtype = options_.reduce_dtype ? options_.reduce_dtype : options_.param_dtype;
   scheduler_.emplace(BucketState{.comm = comm_,
                                  .parameters = parameters(),
+                                 .names = snapshot_.names(),
                                  .overlap = overlaps(),
                                  .gradient_as_bucket_view = options_.gradient_as_bucket_view,
                                  .reduce_dtype = reduce_dtype,

@@ -8,6 +8,7 @@
 #include <map>
 #include <sstream>
 
+#include "base/hash.h"
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "compat/storage.h"
@@ -99,7 +100,7 @@ std::vector<std::string> describe_values(const ParameterSnapshot& snapshot) {
 
 std::uint64_t checksum(const at::Tensor& tensor) {
   const at::Tensor dense = contiguous(tensor.cpu());
-  return XXH3_64bits(dense.const_data_ptr(), dense.nbytes());
+  return hash_of_bytes(dense.const_data_ptr(), dense.nbytes());
 }
 
 at::Tensor sum_of_bits(const at::Tensor& flat) {

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "compat/autograd.h"
+#include "trace/meter.h"
 
 namespace isograd {
 namespace {
@@ -46,6 +47,10 @@ std::vector<std::shared_ptr<StepParticipant>> Step::participants() const {
   return all;
 }
 
+bool Step::lacks_ranks() const {
+  return std::ranges::any_of(participants(), [](const auto& each) { return each->lacks_ranks(); });
+}
+
 void Step::enter_pass(StepParticipant& participant, PassKind kind) {
   const std::scoped_lock lock(participant.mutex_);
   refuse_if_committing(participant);
@@ -53,6 +58,7 @@ void Step::enter_pass(StepParticipant& participant, PassKind kind) {
     watch_current_pass(participant.id_);
   }
   if (!participant.is_in_pass()) {
+    trace::begin_step();
     participant.phase_ = participant.has_begun_sync() ? StepPhase::SyncPass : StepPhase::LocalPass;
     participant.prepare();
     participant.begin_pass();
@@ -123,6 +129,9 @@ bool Step::commit(StepParticipant& participant, Attendance attendance) {
   try {
     const bool any_running = participant.commit(attendance);
     participant.phase_ = StepPhase::Idle;
+    if (any_running) {
+      trace::end_step();
+    }
     return any_running;
   } catch (...) {
     discard(participant);

@@ -84,6 +84,8 @@ class StepParticipant {
   virtual void discard(Clearing clearing) = 0;
   /// Whether it has trainable parameters on an accelerator.
   [[nodiscard]] virtual bool trains_on_device() const = 0;
+  /// As `Step::lacks_ranks`.
+  [[nodiscard]] virtual bool lacks_ranks() const = 0;
 
   const Rethrow rethrow_;
   std::atomic<StepPhase> phase_{StepPhase::Idle};
@@ -114,6 +116,9 @@ class Step final : public BackwardWatcher {
   void add(const std::shared_ptr<StepParticipant>& participant);
   static void retire(StepParticipant& participant) { participant.phase_ = StepPhase::Retired; }
   [[nodiscard]] std::vector<std::shared_ptr<StepParticipant>> participants() const;
+
+  /// Whether some ranks have joined and others have not, by any participant's last commit.
+  [[nodiscard]] bool lacks_ranks() const;
 
   /// For a hook: the running pass has reached `participant`. Cheap to repeat.
   void enter_pass(StepParticipant& participant, PassKind kind);

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "comm/shard_spec.h"
@@ -48,6 +49,7 @@ struct BucketState {
 
   std::shared_ptr<Communicator> comm;
   std::vector<at::Tensor> parameters;
+  std::vector<std::string> names;
   bool overlap = false;
   bool gradient_as_bucket_view = true;
   /// If set, the dtype of the buckets of floating-point gradients.

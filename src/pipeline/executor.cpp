@@ -20,6 +20,7 @@
 #include "pipeline/gradient_stash.h"
 #include "pipeline/tied_weights.h"
 #include "sharding/clipping.h"
+#include "trace/meter.h"
 
 namespace isograd {
 namespace {
@@ -255,6 +256,7 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
     settings.weight = loss_scale / static_cast<double>(std::max<std::int64_t>(counts.all_rows, 1));
     schedule = options_.schedule == Schedule::GPipe ? gpipe : one_forward_one_backward;
   }
+  trace::begin_step();
   prepare_tied_weights();
   ScheduleResult result =
       ScheduleRunner(topology_, p2p_, parameters_.all(), reducers_, workload, settings)
@@ -263,6 +265,9 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
     reducers_.commit();
   }
   agree_on_result(*topology_.world, result);
+  if (call == PipelineCall::ForwardBackward) {
+    trace::end_step();
+  }
   return result;
 }
 

@@ -23,17 +23,30 @@ int tag_of(ActionType type, int virtual_stage) {
   return (2 * virtual_stage) + (type == ActionType::Forward ? 0 : 1);
 }
 
+/// Empty if the virtual stage has no tensor of its own.
+std::string modules_of(int virtual_stage, const std::vector<StageTensor>& tensors) {
+  std::vector<const std::string*> names;
+  for (const StageTensor& used : tensors) {
+    if (!used.is_buffer && used.is_first_user && used.virtual_stages.contains(virtual_stage)) {
+      names.push_back(&used.names.front());
+    }
+  }
+  return names.empty() ? "" : modules_between(*names.front(), *names.back());
+}
+
 }  // namespace
 
 ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions) && {
   for (std::size_t index = 0; index < actions.size(); ++index) {
     const Action& action = actions[index];
     const Action its_backward{ActionType::Backward, action.virtual_stage, action.microbatch};
-    const Span span(
-        Activity::Pipeline,
-        (action.type == ActionType::Forward ? "forward of part " : "backward of part ") +
-            std::to_string(action.virtual_stage),
-        action.microbatch);
+    Span span(Activity::Pipeline,
+              (action.type == ActionType::Forward ? "forward of part " : "backward of part ") +
+                  std::to_string(action.virtual_stage),
+              action.microbatch);
+    if (span.is_recorded()) {
+      span.set_module(modules_of(action.virtual_stage, tensors_));
+    }
     action.type == ActionType::Forward
         ? forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward)
         : backward(action);

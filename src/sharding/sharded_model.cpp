@@ -40,7 +40,9 @@ std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>&
       by_path.emplace(path, units.size());
     }
     const std::string& path = module.paths.front();
-    units.push_back({{module.identity, path.empty() ? "the whole model" : "the module " + path}});
+    units.push_back({{.identity = module.identity,
+                      .name = path.empty() ? "the whole model" : "the module " + path,
+                      .path = path}});
   }
   const auto units_around = [&](std::string path) {
     std::vector<std::size_t> around;

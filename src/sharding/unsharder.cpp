@@ -15,6 +15,8 @@
 #include "device/streams.h"
 #include "device/transients.h"
 #include "job/job.h"
+#include "trace/meter.h"
+#include "trace/span.h"
 
 namespace isograd {
 namespace {
@@ -36,7 +38,7 @@ std::shared_ptr<Unsharder> Unsharder::create(const std::vector<UnitParameters>& 
   auto unsharder = std::make_shared<Unsharder>(parent.duplicate(), reducer);
   for (const UnitParameters& module : units) {
     const std::size_t index = unsharder->units_.size();
-    Unit& unit = unsharder->units_.emplace_back(Unit{module.identity, module.name});
+    Unit& unit = unsharder->units_.emplace_back(Unit{module.identity, module.name, module.path});
     for (const at::Tensor& parameter : module.parameters) {
       ShardedParam::Anchor& anchor = *ShardedParam::anchor_of(parameter);
       anchor.param->own_to_write();
@@ -85,6 +87,9 @@ Unsharder::Visit Unsharder::enter(std::size_t unit, Purpose purpose) {
   const bool is_on_all_ranks = !in_backward && entered.open_visits == 0;
   Visit visit{unit, is_on_all_ranks ? ++visits_ : visits_, next_node_number(),
               purpose == Purpose::Call ? precision_of_call(unit) : Precision::Stored};
+  if (purpose == Purpose::Call) {
+    trace::begin_step();
+  }
   unshard(in_backward ? Reason::Backward : Reason::Forward, visit);
   ++entered.open_visits;
   if (is_on_all_ranks && compares_edits_) {
@@ -157,6 +162,10 @@ at::Tensor Unsharder::lend(ShardedParam& param) {
 void Unsharder::unshard(Reason reason, const Visit& visit) {
   const c10::NoGradGuard no_grad;
   Unit& unit = units_[visit.unit];
+  Span span(Activity::Unshard, "unshard");
+  if (span.is_recorded()) {
+    span.set_module(unit.path.empty() ? "the model" : unit.path);
+  }
   if (unit.precision != visit.precision && unit.open_visits == 0) {
     end_backward_uses([&](const BackwardUse& each) { return each.visit.unit == visit.unit; });
     unit.precision = visit.precision;

@@ -47,6 +47,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     std::string name;
     /// Each has a `ShardedParam`.
     std::vector<at::Tensor> parameters;
+    /// As in the names of its parameters. `name` is for sentences.
+    std::string path;
   };
   /// Why a unit is entered: to compute with its weights, or to read or edit their exact values.
   enum class Purpose : std::uint8_t { Call, Edit };
@@ -128,6 +130,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   struct Unit {
     const void* identity = nullptr;
     std::string name;
+    std::string path;
     std::vector<std::shared_ptr<ShardedParam>> params;
     /// How many calls of `unshard` have had no `reshard` yet.
     int users = 0;

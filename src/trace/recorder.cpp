@@ -12,7 +12,6 @@ namespace isograd::trace {
 namespace {
 
 using Nanoseconds = std::chrono::nanoseconds;
-using Seconds = std::chrono::duration<double>;
 
 constexpr std::size_t kBatchBytes = std::size_t{256} << 10;
 constexpr Milliseconds kBatchTime{1000};
@@ -34,15 +33,25 @@ std::string percent(double share) {
   return text(std::fixed, std::setprecision(1), 100 * share, "%");
 }
 
+std::string json_string(const std::string& value) {
+  return nlohmann::json(value).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 std::string summary_of(const Totals& totals, const std::string& path, int size) {
   const std::string ranks =
       totals.ranks >= size
           ? text(size, size == 1 ? " rank" : " ranks")
           : text(totals.ranks, " of ", size, " ranks (the others died, or do not share the file)");
+  const std::string step =
+      totals.steps == 0
+          ? ""
+          : text("A step took ", std::fixed, std::setprecision(1),
+                 1000 * totals.seconds / static_cast<double>(totals.steps), " ms and sent ",
+                 byte_size(totals.bytes_sent / totals.steps), " per rank. ");
   return text("isograd: ", ranks, " spent ",
               percent(totals.seconds > 0 ? totals.waited / totals.seconds : 0),
               " of the time waiting. The slowest was rank ", totals.slowest, ", which waited ",
-              percent(totals.slowest_share), ". The timeline is in ", path, "\n");
+              percent(totals.slowest_share), ". ", step, "The timeline is in ", path, "\n");
 }
 
 }  // namespace
@@ -118,6 +127,21 @@ void Recorder::add(const Event& event) noexcept {
   flush(end);
 }
 
+void Recorder::add_step(const MeterReading& reading) noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (!tally_.first_step || tally_.first_step->steps == reading.steps) {
+    tally_.first_step = reading;
+  }
+  tally_.last_step = reading;
+}
+
+StepTotals Recorder::Tally::totals() const {
+  if (first_step && last_step.steps > first_step->steps) {
+    return last_step.since(*first_step);
+  }
+  return MeterReading{.time = last, .waited = waited}.since({.time = first.value_or(last)});
+}
+
 void Recorder::flush_if_due() noexcept {
   const std::scoped_lock lock(mutex_);
   if (timeline_) {
@@ -126,16 +150,16 @@ void Recorder::flush_if_due() noexcept {
 }
 
 void Recorder::buffer(const Event& event, Clock::time_point end) {
-  const std::string name =
-      nlohmann::json(event.name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   events_ +=
       ",\n"
       R"({"ph":"X","cat":")";
-  events_ += event.category + (R"(","name":)" + name);
+  events_ += event.category + (R"(","name":)" + json_string(event.name));
   events_ += R"(,"pid":)" + std::to_string(rank_) + R"(,"tid":)" + std::to_string(event.thread);
   events_ += R"(,"ts":)" + microseconds(event.begin - zero_);
   events_ += R"(,"dur":)" + microseconds(end - event.begin);
-  events_ += event.number ? R"(,"args":{"number":)" + std::to_string(*event.number) + "}}" : "}";
+  events_ += R"(,"args":{"step":)" + std::to_string(current_step());
+  events_ += event.number ? R"(,"number":)" + std::to_string(*event.number) : "";
+  events_ += event.module.empty() ? "}}" : R"(,"module":)" + json_string(event.module) + "}}";
 }
 
 void Recorder::flush(Clock::time_point now) noexcept {
@@ -168,17 +192,18 @@ void Recorder::end(Leaving leaving) noexcept {
     return;
   }
   recording.store(nullptr);
-  const double seconds = Seconds(tally_.last - tally_.first.value_or(tally_.last)).count();
-  const double waited = std::min(Seconds(tally_.waited).count(), seconds);
-  const double share = seconds > 0 ? waited / seconds : 0;
+  const StepTotals own = tally_.totals();
+  const double share = own.waiting_share();
   try {
     const auto totals = timeline_->close(events_, [&](Totals& all) {
       if (all.ranks++ == 0 || share < all.slowest_share) {
         all.slowest = rank_;
         all.slowest_share = share;
       }
-      all.seconds += seconds;
-      all.waited += waited;
+      all.seconds += own.seconds;
+      all.waited += own.waited;
+      all.steps += own.steps;
+      all.bytes_sent += own.bytes_sent;
     });
     if (totals) {
       std::cerr << summary_of(*totals, timeline_->path(), size_);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -8,20 +10,23 @@
 
 #include "base/deadline.h"
 #include "base/process.h"
+#include "trace/meter.h"
 #include "trace/timeline.h"
 
 namespace isograd::trace {
 
-/// A span that is about to end.
+/// A span, from the moment and on the thread on which this is made.
 struct Event {
   const char* category = "";
   std::string name;
   std::optional<std::int64_t> number;
-  int thread = 0;
+  /// Empty if the span works for no particular module.
+  std::string module;
+  int thread = ::gettid();
   bool is_wait = false;
   /// Whether it adds to the time that the rank has spent waiting.
   bool counts = false;
-  Clock::time_point begin;
+  Clock::time_point begin = Clock::now();
 };
 
 /// Puts a process's spans on the timeline, in batches. It never waits for another rank, and a file
@@ -36,6 +41,8 @@ class Recorder {
   static Recorder* active();
 
   void add(const Event& event) noexcept;
+  /// For the summary.
+  void add_step(const MeterReading& reading) noexcept;
   /// Writes the buffered spans if they are due. A blocked thread calls it, so that the trace of a
   /// job that is killed there shows how it got there.
   void flush_if_due() noexcept;
@@ -47,6 +54,13 @@ class Recorder {
     std::optional<Clock::time_point> first;
     Clock::time_point last;
     Clock::duration waited{};
+    /// At the ends of the first and the last step.
+    std::optional<MeterReading> first_step;
+    MeterReading last_step;
+
+    /// From the end of the first step, which leaves start-up out. With fewer than two steps, from
+    /// the first span to the last.
+    [[nodiscard]] StepTotals totals() const;
   };
 
   void begin(const std::string& path, int rank, int size);

@@ -15,14 +15,15 @@
 
 namespace isograd::trace {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Totals, origin, ranks, seconds, waited, slowest, slowest_share)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Totals, origin, ranks, seconds, waited, steps, bytes_sent,
+                                   slowest, slowest_share)
 
 namespace {
 
 constexpr std::string_view kHead = R"({"traceEvents":[{"ph":"M","name":"isograd","pid":0})";
 constexpr std::string_view kTailStart = "\n],\"otherData\":";
 /// The totals are padded to a fixed length, so that a writer knows where the events end.
-constexpr std::int64_t kTailBytes = 256;
+constexpr std::int64_t kTailBytes = 320;
 
 /// The bytes of the file that stand for the two locks.
 constexpr off_t kWriting = 0;

@@ -19,6 +19,8 @@ struct Totals {
   int ranks = 0;
   double seconds = 0;
   double waited = 0;
+  std::int64_t steps = 0;
+  std::int64_t bytes_sent = 0;
   /// The rank that waited for the smallest share of its time, and so held up the others.
   int slowest = 0;
   double slowest_share = 0;

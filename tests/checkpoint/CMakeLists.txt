@@ -5,8 +5,8 @@ set_source_files_properties(trainer.cpp PROPERTIES
   COMPILE_DEFINITIONS ISOGRAD_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 isograd_test(checkpoint
-  damage_test.cpp durability_test.cpp fixture_test.cpp model_folder_test.cpp resume_test.cpp
-  weights_test.cpp)
+  background_test.cpp damage_test.cpp durability_test.cpp fixture_test.cpp model_folder_test.cpp
+  resume_test.cpp weights_test.cpp)
 target_link_libraries(test_checkpoint PRIVATE checkpoint_trainer isograd_json)
 
 # For the Python tests.

@@ -14,15 +14,6 @@ namespace fs = std::filesystem;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-/// Has a write beyond `bytes` in any file call `handler`, and then fail.
-void limit_files(rlim_t bytes, void (*handler)(int)) {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_FSIZE, &limit);
-  limit.rlim_cur = std::min(bytes, limit.rlim_max);
-  ::setrlimit(RLIMIT_FSIZE, &limit);
-  std::signal(SIGXFSZ, handler);
-}
-
 void die(int /*signal*/) {
   std::raise(SIGKILL);
 }

@@ -6,6 +6,8 @@
 #include <torch/optim/adam.h>
 #include <torch/utils.h>
 
+#include <csignal>
+
 namespace isograd::testing {
 namespace {
 
@@ -63,6 +65,14 @@ at::Tensor Trainer::weights() const {
     }
     return at::cat(flat);
   });
+}
+
+void limit_files(rlim_t bytes, void (*handler)(int)) {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_FSIZE, &limit);
+  limit.rlim_cur = std::min(bytes, limit.rlim_max);
+  ::setrlimit(RLIMIT_FSIZE, &limit);
+  std::signal(SIGXFSZ, handler);
 }
 
 std::filesystem::path fixture() {

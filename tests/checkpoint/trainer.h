@@ -2,6 +2,7 @@
 
 #include <isograd/data_parallel.h>
 #include <isograd/group.h>
+#include <sys/resource.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/optim/optimizer.h>
 
@@ -39,6 +40,9 @@ std::filesystem::path fixture();
 
 /// The fixture's model, with other values.
 std::shared_ptr<torch::nn::Module> fixture_model();
+
+/// Has a write beyond `bytes` in any file call `handler`, and then fail.
+void limit_files(rlim_t bytes, void (*handler)(int));
 
 /// Everything under `folder`.
 std::set<std::filesystem::path> tree_of(const std::filesystem::path& folder);

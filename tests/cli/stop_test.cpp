@@ -59,14 +59,16 @@ TEST(RunStop, OthersMayPrintTheirErrorButTheFirstCounts) {
 }
 
 TEST(RunStop, FindsTheFirstFailureAmongThoseItSeesAtOnce) {
-  Shell shell("exec " + job(3, "save_pid rank$RANK; await test -e fail$RANK; exit 1$RANK"));
+  Shell shell("exec " + job(3, R"(
+    echo $PPID > parent$RANK; save_pid rank$RANK; await test -e fail$RANK; exit 1$RANK)"));
   const std::vector pids{shell.marked("rank0"), shell.marked("rank1"), shell.marked("rank2")};
-  shell.signal(SIGSTOP);
+  const pid_t supervisor = shell.marked("parent0");
+  ::kill(supervisor, SIGSTOP);
   for (const int rank : {1, 2, 0}) {
     shell.touch(text("fail", rank));
     ASSERT_TRUE(eventually([&] { return !is_running(pids[rank]); }));
   }
-  shell.signal(SIGCONT);
+  ::kill(supervisor, SIGCONT);
   EXPECT_EQ(shell.wait(), 11);
 }
 
@@ -128,8 +130,9 @@ TEST(RunStop, ASecondControlCKillsAtOnce) {
   EXPECT_FALSE(is_running(rank));
 }
 
-TEST(RunStop, AnIgnoredHangUpStaysIgnored) {
-  Shell shell("trap '' HUP; exec " + job(1, "kill -HUP $PPID $$; echo finished"));
+TEST(RunStop, AnIgnoredSignalStaysIgnored) {
+  Shell shell("trap '' HUP USR1; exec " +
+              job(1, "kill -HUP $PPID $$; kill -USR1 $PPID $$; echo finished"));
   EXPECT_EQ(shell.wait(), 0);
   EXPECT_EQ(shell.read("out"), "[0] finished\n");
 }
@@ -143,12 +146,44 @@ TEST(RunStop, AStalledReaderDoesNotPreventStopping) {
   EXPECT_FALSE(is_running(rank));
 }
 
-TEST(RunStop, RanksDieWithAKilledLauncher) {
-  Shell shell("exec " + job(2, "trap '' HUP TERM; save_pid rank$RANK; exec sleep 300"));
-  const std::vector pids{shell.marked("rank0"), shell.marked("rank1")};
-  shell.signal(SIGKILL);
-  EXPECT_EQ(shell.wait(), -SIGKILL);
-  EXPECT_TRUE(eventually([&] { return survivors(pids).empty(); }));
+TEST(RunStop, TheWholeTreeDiesWithEitherProcessOfTheLauncher) {
+  for (const bool kills_the_supervisor : {false, true}) {
+    Shell shell("exec " + job(2, text("echo $PPID > parent$RANK", kFamily), kEndlessGrace));
+    const auto first = family_of(shell, 0);
+    const auto second = family_of(shell, 1);
+    const pid_t supervisor = shell.marked("parent0");
+    if (kills_the_supervisor) {
+      ::kill(supervisor, SIGKILL);
+    } else {
+      shell.signal(SIGKILL);
+    }
+    EXPECT_EQ(shell.wait(), kills_the_supervisor ? 128 + SIGKILL : -SIGKILL);
+    EXPECT_TRUE(eventually([&] {
+      return survivors(first).empty() && survivors(second).empty() && !is_running(supervisor);
+    }));
+  }
+}
+
+TEST(RunStop, UserSignalsReachTheProgramBehindAWrapperAndStopNobody) {
+  Shell shell("exec " + job(2, R"(
+    sh -c 'trap "touch one$RANK" USR1; trap "touch two$RANK" USR2; save_pid up$RANK
+           until test -e one$RANK -a -e two$RANK; do sleep 0.05; done'
+    echo wrapper went on)"));
+  std::ignore = shell.marked("up0");
+  std::ignore = shell.marked("up1");
+  shell.signal(SIGUSR1);
+  shell.signal(SIGUSR2);
+  EXPECT_EQ(shell.wait(), 0);
+  EXPECT_THAT(lines(shell.read("out")),
+              ::testing::UnorderedElementsAre("[0] wrapper went on", "[1] wrapper went on"));
+}
+
+TEST(RunStop, AUserSignalThatNothingHandlesEndsTheRank) {
+  Shell shell("exec " + job(1, "save_pid up; exec sleep 300"));
+  std::ignore = shell.marked("up");
+  shell.signal(SIGUSR1);
+  EXPECT_EQ(shell.wait(), 128 + SIGUSR1);
+  EXPECT_THAT(shell.read("err"), HasSubstr("rank 0 failed first: it was killed by SIGUSR1"));
 }
 
 }  // namespace

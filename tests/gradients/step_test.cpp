@@ -32,6 +32,7 @@ struct LoggingParticipant final : StepParticipant {
   void announce_abort() noexcept override { log += name + ".abort "; }
   void discard(Clearing /*clearing*/) override { note("discard"); }
   [[nodiscard]] bool trains_on_device() const override { return on_device; }
+  [[nodiscard]] bool lacks_ranks() const override { return false; }
 
   const std::string name;
   std::string& log;

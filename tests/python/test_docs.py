@@ -4,12 +4,16 @@ import contextlib
 import datetime
 import enum
 import inspect
+import itertools
 import os
+import random
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import lightning
+import numpy
 import peft
 import pytest
 import regression
@@ -54,7 +58,7 @@ def context_of(page, code, rank):
     model = regression.Regression() if page == "recipes" else Model()
     optimizer = torch.optim.AdamW(model.parameters())
     batches = [(torch.randn(8, 4), torch.randn(8, 4)) for _ in range(2)]
-    if "parallel(" in code or "isograd.load(" in code:
+    if re.search(r"parallel[(,]|isograd\.load\(", code):
         parallel = isograd.DistributedDataParallel(model)
     if "load_file" in code and rank == 0:
         isograd.save("saved", model)

@@ -66,7 +66,7 @@ def test_every_member_of_torchs_classes_is_classified():
                 getattr(model, name)()
 
         sampler = isograd.DistributedSampler(range(3))
-        assert sampler_members - {*vars(type(sampler)), *vars(sampler)} == {"set_epoch"}
+        assert sampler_members - {*vars(type(sampler)), *vars(sampler)} == set()
 
     run_ranks(1, run)
 

@@ -1,6 +1,9 @@
+import gc
 import json
+import re
 import subprocess
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -41,6 +44,82 @@ def test_a_forgotten_file_name_does_not_cost_the_script(tmp_path):
     done = launch(tmp_path, "--trace", "train.py", "true")
     assert (done.returncode, "not a trace of isograd's" in done.stderr) == (1, True)
     assert (tmp_path / "train.py").read_text() == PROGRAM
+
+
+def traced(tmp_path, rank_main):
+    path = tmp_path / "trace.json"
+
+    def to_the_end(rank):
+        result = rank_main(rank)
+        gc.collect()  # A trace ends with the job's last object.
+        return result
+
+    results = run_ranks(2, to_the_end, environment={"ISOGRAD_TRACE": str(path)})
+    events = json.loads(path.read_text())["traceEvents"]
+    return [event for event in events if event["ph"] == "X" and event["pid"] == 0], results
+
+
+def arguments_of(events, name, key):
+    return [event["args"].get(key) for event in events if event["name"] == name]
+
+
+def test_spans_name_their_step_and_module_beside_the_programs_own_ranges(tmp_path):
+    def rank_main(_rank):
+        model = nn.ModuleDict({'say "a"': nn.Linear(128, 128), "b": nn.Linear(128, 128)})
+        model.forward = lambda x: model["b"](model['say "a"'](x))
+        optimizer = isograd.ShardedOptimizer(model.parameters(), torch.optim.AdamW)
+        wrapped = isograd.ShardedDataParallel(model, optimizer, model.values(), bucket_cap_mb=0.07)
+        for _ in range(3):
+            with torch.profiler.record_function("my\nforward"):
+                loss = wrapped(torch.ones(128)).sum()
+            loss.backward()
+            optimizer.step()
+
+    events, _ = traced(tmp_path, rank_main)
+    for name in ("my\nforward", "backward", "update"):
+        assert arguments_of(events, name, "step") == [0, 1, 2]
+    assert arguments_of(events, "unshard", "module") == ['say "a"', "b", "b", 'say "a"'] * 3
+    gathers = arguments_of(events, "the gathering of sharded parameters", "module")
+    assert {'say "a"', "b"} <= set(gathers)
+    assert set(arguments_of(events, "bucket", "module")) == {'say "a"', 'say "a" to b'}
+    assert not [event for event in events if event["name"].startswith("isograd:")]
+
+
+def test_a_pipelines_call_is_one_step(tmp_path):
+    def rank_main(_rank):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+        pipeline = isograd.Pipeline(model, nn.functional.mse_loss, 2, 2, balance=[2, 2])
+        for _ in range(3):
+            pipeline.forward_backward(torch.ones(4, 4), torch.ones(4, 4))
+        return isograd.step_metrics()
+
+    events, (first, second) = traced(tmp_path, rank_main)
+    assert arguments_of(events, "forward of part 0", "step") == [0, 0, 1, 1, 2, 2]
+    assert set(arguments_of(events, "forward of part 0", "module")) == {"0 to 1"}
+    assert first == second
+    assert first["steps"] == 2
+
+
+def test_the_summary_leaves_start_up_out_and_agrees_with_step_metrics(tmp_path, capfd):
+    def rank_main(rank):
+        model = isograd.DistributedDataParallel(nn.Linear(64, 64))
+        time.sleep(3)
+        for _ in range(4):
+            time.sleep(0.3 * rank)
+            model(torch.ones(64)).sum().backward()
+        return isograd.step_metrics()
+
+    _, (metrics, _) = traced(tmp_path, rank_main)
+    assert json.loads(json.dumps(metrics)) == metrics
+    assert (metrics["steps"], metrics["slowest_rank"]) == (3, 1)
+    # One of two ranks waits nearly all the time. With the start-up it would be a seventh.
+    assert metrics["waiting_share"] > 0.35
+    summary = re.search(r"spent (\S+)% .* took (\S+) ms and sent (\S+) KiB", capfd.readouterr().err)
+    assert summary.groups() == (
+        f"{100 * metrics['waiting_share']:.1f}",
+        f"{1000 * metrics['step_seconds']:.1f}",
+        f"{int(metrics['bytes_sent']) / 1024:.1f}",
+    )
 
 
 def test_the_spans_appear_in_torchs_profiler():

@@ -1,1 +1,1 @@
-isograd_test(soak soak_test.cpp training.cpp)
+isograd_test(soak saves_test.cpp soak_test.cpp training.cpp)

@@ -1,5 +1,3 @@
-// With ISOGRAD_SOAK=1 these run at full length, which takes longer than CTest allows.
-
 #include <ATen/ATen.h>
 #include <malloc.h>
 #include <unistd.h>
@@ -10,7 +8,6 @@
 #include <random>
 #include <thread>
 
-#include "base/settings.h"
 #include "base/text.h"
 #include "soak/training.h"
 
@@ -19,8 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
-
-const bool kIsLong = variable("ISOGRAD_SOAK") == "1";
 
 enum class Blow : std::uint8_t { Kill, Stop, Pause };
 

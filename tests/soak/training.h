@@ -5,9 +5,13 @@
 #include <memory>
 #include <optional>
 
+#include "base/settings.h"
 #include "support/ranks.h"
 
 namespace isograd::testing {
+
+/// Whether the soaks run at full length, which takes longer than CTest allows.
+inline const bool kIsLong = variable("ISOGRAD_SOAK") == "1";
 
 enum class Way : std::uint8_t { Plain, Overlapped, ShardedGradients, ShardedParameters, Pipeline };
 inline constexpr int kWays = 5;

@@ -89,10 +89,12 @@ TEST_F(Trace, HasEveryRanksStepsAndNamesTheSlowest) {
       }
       world.all_reduce_async(torch::ones(3)).wait();
     });
-    EXPECT_THAT(lines, ElementsAre(MatchesRegex(
-                           "isograd: 3 ranks spent [0-9.]+% of the time waiting. The slowest was "
-                           "rank 1, which waited [0-9.]+%. The timeline is in " +
-                           file_)));
+    EXPECT_THAT(lines,
+                ElementsAre(MatchesRegex(
+                    "isograd: 3 ranks spent [0-9.]+% of the time waiting. The slowest was "
+                    "rank 1, which waited [0-9.]+%. A step took [0-9.]+ ms and sent [0-9.]+ KiB "
+                    "per rank. The timeline is in " +
+                    file_)));
     for (int rank = 0; rank < 3; ++rank) {
       const auto spans = spans_of(rank);
       EXPECT_EQ(spans.count("backward: backward"), 5) << "The second job must start afresh.";

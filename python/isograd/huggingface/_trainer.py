@@ -79,7 +79,7 @@ class Trainer(transformers.Trainer):
         if loss is not None and ranks > 1 and state.end_of_dataloader and state.remainder > 0:
             rows = state.active_dataloader.total_batch_size // ranks
             own_rows = max(0, state.remainder - self.accelerator.process_index * rows)
-            if find_batch_size(inputs) == rows:
+            if find_batch_size(inputs) == rows:  # type: ignore[no-untyped-call]
                 loss = self._loss_without_repeats(model, inputs, own_rows)
             else:
                 warnings.warn(

@@ -93,6 +93,8 @@ class Phase:
     bucket_views: bool = True
     # Chooses the modules whose parameters level 3 shards.
     sharding_seed: int = 0
+    # Whether the phase uses save_async, and asks should_stop and step_metrics after each step.
+    is_long_run: bool = False
     # Whether isograd chooses those modules instead.
     auto_units: bool = False
     param_dtype: torch.dtype | None = None
@@ -200,6 +202,7 @@ def draw_plan(seed):
             _draw_irregularities(Dice(f"{seed} {step.number} irregularities"), plan, phase, step)
         step.clips_model = bool(step.clip) and Dice(f"{seed} {step.number} clipping").chance(0.5)
     for phase in plan.phases:
+        phase.is_long_run = Dice(f"{seed} {phase.index} long run").chance(0.5)
         phase.auto_units = phase.level == 3 and Dice(f"{seed} {phase.index} auto").chance(0.3)
         if not phase.pipeline:
             _draw_dtypes(Dice(f"{seed} {phase.index} dtypes"), plan, phase)
@@ -393,6 +396,10 @@ _OF_PHASE = {
         not phase.bucket_views and phase.level < 2 and not phase.pipeline
     ),
     **_each("join at level {}", [1, 2, 3], lambda phase: phase.steps[-1].joined and phase.level),
+    **_each(
+        "long run at level {}", range(4), lambda phase: phase.level if phase.is_long_run else -1
+    ),
+    "long run in a pipeline": lambda phase: phase.is_long_run and phase.pipeline,
     "auto units": lambda phase: phase.auto_units,
     **_each("param_dtype={}", [torch.bfloat16, torch.float32], lambda phase: phase.param_dtype),
     "reduce_dtype of whole gradients": lambda phase: phase.reduce_dtype and phase.level < 2,

@@ -119,8 +119,14 @@ class Trainer:
                 dist.all_reduce(torch.ones(self.replica + 1))
             if self.replica > 0:
                 return records
-        isograd.save(self.checkpoint, self.model, self.optimizer, self.phase.steps[-1].number + 1)
+        self.save(self.phase.steps[-1].number + 1)
+        if self.phase.is_long_run:
+            self.saving.wait()
         return records
+
+    def save(self, extra=None):
+        save = isograd.save_async if self.phase.is_long_run else isograd.save
+        self.saving = save(self.checkpoint, self.model, self.optimizer, extra)
 
     def step(self, step):
         models.freeze(self.parameters, step)
@@ -143,10 +149,18 @@ class Trainer:
                 parameter.data = parameter.data.clone()
         self.clear_gradients(step)
 
+        if self.phase.is_long_run:
+            # Nothing reads this one. It is in flight during the step.
+            spare = isograd.save_async(f"{self.checkpoint}.spare", self.model, self.optimizer)
         record = Record(0, self.scaler.get_scale())
         with Join([self.model, self.optimizer]) if step.joined else contextlib.nullcontext():
             if self.replica not in step.joined:
                 self.train(step, record)
+                if self.phase.is_long_run:
+                    assert not isograd.should_stop(self.group)
+                    assert isograd.step_metrics(self.group)["waiting_share"] <= 1
+        if self.phase.is_long_run:
+            spare.wait()
         if step.shows_weights or step is self.phase.steps[-1]:
             with self.gathered():
                 record.weights = self.snapshots(self.own)
@@ -182,7 +196,7 @@ class Trainer:
             value.copy_(saved[name])
 
     def roll_back(self):
-        isograd.save(self.checkpoint, self.model, self.optimizer)
+        self.save()
         with torch.no_grad(), self.gathered():
             for parameter in self.own.values():
                 parameter.add_(1)
