@@ -11,6 +11,7 @@ from suites import (
     MEMORY_SCALES,
     MEMORY_SLACK,
     PRETRAINED,
+    SAVES,
     Ratio,
     Suite,
     Target,
@@ -73,6 +74,17 @@ def pretrained_memory_report(peaks_with: Callable[..., Sequence[float]]) -> str:
     title = f"Peak MiB of a rank with {PRETRAINED}, on {MEMORY_RANKS} ranks:"
     table = _table(["malloc", "Phase", "isograd", "FSDP2", "Target", "Verdict"], rows)
     return f"## Memory of a pretrained model\n\n{title}\n\n{table}"
+
+
+def save_memory_report(bytes_with: Callable[[list[str]], Sequence[float]]) -> str:
+    """A section on `bytes_with(case)`: the extra memory of background saves, and a rank's share."""
+    rows = []
+    for case, label in SAVES.items():
+        extra, share = bytes_with(case.split())
+        rows.append([label, f"{share / 2**20:.1f}", f"{extra / 2**20:.1f}", f"{extra / share:.2f}"])
+    title = f"MiB of a rank, on {MEMORY_RANKS} ranks. The target is one copy of the share:"
+    table = _table(["Checkpoint", "Share", "Extra memory", "÷ share"], rows)
+    return f"## Memory of background saves\n\n{title}\n\n{table}"
 
 
 def _times(suite: Suite, results: Measurements) -> str:

@@ -12,10 +12,16 @@ from pathlib import Path
 
 from chart import chart
 from measurements import parse
-from report import memory_report, memory_scale_report, pretrained_memory_report, report
+from report import (
+    memory_report,
+    memory_scale_report,
+    pretrained_memory_report,
+    report,
+    save_memory_report,
+)
 from suites import GPU_SUITES, MEMORY_RANKS, PRETRAINED, SUITES, WORKLOADS
 
-_MEMORY_SUITES = ("memory", "memory-scale", "pretrained-memory")
+_MEMORY_SUITES = ("memory", "memory-scale", "pretrained-memory", "save-memory")
 _RANKS = 2
 _ROUNDS = 15
 _QUICK_ROUNDS = 3
@@ -151,6 +157,8 @@ def _memory_section(name: str, own_launcher: Sequence[str], built: Path) -> str:
         return pretrained_memory_report(
             lambda loader, malloc: figures("pretrained_memory.py", [loader, PRETRAINED], malloc)
         )
+    if name == "save-memory":
+        return save_memory_report(lambda case: figures("save_memory.py", case, {}))
     section = memory_report if name == "memory" else memory_scale_report
     return section(lambda *words: figures("memory.py", [*map(str, words)], {})[0])
 

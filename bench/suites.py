@@ -71,6 +71,13 @@ _CHECKS_COST = Ratio("checked", "unchecked")
 #: These cases count the bytes between the hosts in a step, in place of its seconds.
 _BYTES = [f"{workload} bytes" for workload in WORKLOADS]
 _OVER_TORCH_RPC = Ratio("torch", "isograd")
+_STALL = Ratio("save_async", "save")
+_STALL_OVER_TORCH = Ratio("save_async", "dcp.async_save")
+SAVES = {
+    f"{sharder} {megabytes}": f"{label}, {megabytes} MB"
+    for sharder, label in (("level_3", "Level 3"), ("unsharded", "Unsharded"))
+    for megabytes in (80, 800)
+}
 
 SUITES = {
     "all-reduce": Suite(
@@ -156,7 +163,7 @@ SUITES = {
         needs_deepspeed=True,
     ),
     "pretrained-step": Suite(
-        title="Level-3 step of a pretrained model in bfloat16",
+        title="Level-3 step of a pretrained model",
         program="pretrained_step.py",
         turn_milliseconds=100,
         case_heading="Model",
@@ -199,6 +206,27 @@ SUITES = {
         cases={workload: workload for workload in ("gpt", "wide")},
         ratios=[_CHECKS_COST],
         targets=[Target(_CHECKS_COST, "at most", 1.02, ["gpt", "wide"], each=True)],
+    ),
+    "save-stall": Suite(
+        title="The time for which a save holds up training",
+        program="save_stall.py",
+        turn_milliseconds=0,
+        case_heading="Checkpoint",
+        cases=SAVES,
+        ratios=[_STALL, _STALL_OVER_TORCH],
+        targets=[
+            Target(_STALL, "at most", 0.2, list(SAVES), each=True),
+            Target(_STALL_OVER_TORCH, "at most", 1, list(SAVES), each=True),
+        ],
+    ),
+    "should-stop": Suite(
+        title="Asking should_stop after each step",
+        program="should_stop.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={"tiny": "tiny"},
+        ratios=[Ratio("step and call", "step")],
+        targets=[Target(Ratio("step and call", "step"), "at most", 1.02, ["tiny"])],
     ),
     "hosts": Suite(
         title="Training step on 2 hosts of 2 ranks",

@@ -1,4 +1,4 @@
-"""Loads a Hugging Face model for sharded training in bfloat16, with isograd or with FSDP2.
+"""Loads a Hugging Face model for sharded training, with isograd or with FSDP2.
 
 Both keep float32 weights and reduce in float32, shard the same modules, read only each rank's part
 of the files, and use activation checkpointing and fused AdamW.
@@ -22,8 +22,10 @@ from transformers.utils.hub import cached_file
 import isograd
 
 TOKENS = 128
+#: Without AVX-512, torch emulates bfloat16, and a step would time little else.
+PRECISION = torch.bfloat16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else torch.float32
 
-_POLICY: Mapping[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
+_POLICY: Mapping[str, Any] = {"param_dtype": PRECISION, "reduce_dtype": torch.float32}
 
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 

@@ -5,10 +5,7 @@ of the highest resident size, less the size before loading, on the rank where th
 third figure is the ideal for loading: a rank's share of the float32 weights, and two blocks.
 """
 
-import ctypes
-import gc
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -18,18 +15,13 @@ import sharders
 import torch
 import torch.distributed as dist
 import transformers
+from peak import Peak
 
 import isograd
 from pretrained import LOADERS, folder_of, loss_of
 
 _STEPS = 3
 _SMALL = {"num_hidden_layers": 2, "vocab_size": 1000}
-
-
-def _status(field: str) -> int:
-    found = re.search(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
-    assert found is not None
-    return 1024 * int(found[1])
 
 
 def _model_of(folder: Path, **changes: Any) -> Any:
@@ -39,13 +31,13 @@ def _model_of(folder: Path, **changes: Any) -> Any:
 
 
 def _load_the_code(loader: str, folder: Path, group: dist.ProcessGroup) -> None:
-    """Trains a small model of the same family, and hands its memory back to the system."""
-    with tempfile.TemporaryDirectory() as small:
-        torch.manual_seed(0)
-        _model_of(folder, **_SMALL, intermediate_size=64).save_pretrained(small)
-        sharders.step(LOADERS[loader](Path(small), group), loss_of)
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    """Trains a small model of the same family."""
+    with tempfile.TemporaryDirectory() as own:
+        # transformers writes only on rank 0.
+        _model_of(folder, **_SMALL, intermediate_size=64).save_pretrained(own)
+        small = [own]
+        dist.broadcast_object_list(small)
+        sharders.step(LOADERS[loader](Path(small[0]), group), loss_of)
 
 
 def _ideal_bytes(folder: Path) -> float:
@@ -62,13 +54,12 @@ def main() -> None:
     assert isinstance(group, dist.ProcessGroup)
     loader, folder = sys.argv[1], folder_of(sys.argv[2])
     _load_the_code(loader, folder, group)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the record.
-    before = _status("VmRSS")
+    peak = Peak()
     sharded = LOADERS[loader](folder, group)
-    loading = _status("VmHWM") - before
+    loading = peak.extra_bytes()
     for _ in range(_STEPS):
         sharders.step(sharded, loss_of)
-    peaks = torch.tensor([loading, _status("VmHWM") - before])
+    peaks = torch.tensor([loading, peak.extra_bytes()])
     dist.all_reduce(peaks, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print(*peaks.tolist(), _ideal_bytes(folder))

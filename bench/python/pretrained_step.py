@@ -6,17 +6,18 @@ from functools import partial
 import sharders
 import torch
 import torch.distributed as dist
-from rounds import Contender, Plan, compete
+from rounds import Contender, Plan, compete, record_setup
 from sharded_step import best_of
 from step import run_on_cpus
 
-from pretrained import LOADERS, folder_of, loss_of
+from pretrained import LOADERS, PRECISION, folder_of, loss_of
 
 
 def measure(
     name: str, groups: Mapping[str, dist.ProcessGroup], plan: Plan, device: torch.device
 ) -> None:
     folder = folder_of(name)
+    record_setup({"param_dtype": str(PRECISION)})
     losses = []
 
     def enter(loader: str, settings: str, group: dist.ProcessGroup | None) -> Contender:
