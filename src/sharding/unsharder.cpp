@@ -185,10 +185,13 @@ void Unsharder::unshard(Reason reason, const Visit& visit) {
         install(unit, outputs);
       }
     }
-    const std::uint64_t copy_edits = reason == Reason::Forward ? collect_copy_edits(unit) : 0;
+    std::uint64_t copy_edits = reason == Reason::Forward ? collect_copy_edits(unit) : 0;
     if (unit.open_visits > 0) {
       apply_copy_edits();
     } else {
+      if (reason == Reason::Forward) {
+        copy_edits = unit.uncompared_copy_edits += copy_edits;
+      }
       // Allocated before the exchange, after which the others count on this rank's part.
       negotiate({.reason = reason,
                  .unit = static_cast<std::int64_t>(visit.unit),
@@ -411,6 +414,9 @@ const Unsharder::UnshardRequest& Unsharder::choose(const Requests& requests) con
 }
 
 void Unsharder::compare_edits(const Requests& requests, const UnshardRequest& chosen) {
+  if (chosen.reason == Reason::Forward || chosen.reason == Reason::EndOfEdit) {
+    units_[chosen.unit].uncompared_copy_edits = 0;
+  }
   std::set<std::size_t> suspects = std::exchange(checked_units_, {});
   edits_ = 0;
   const auto odd = std::ranges::find_if(requests, [&](const UnshardRequest& other) {

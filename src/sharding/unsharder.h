@@ -138,6 +138,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     int open_visits = 0;
     /// How often the ranks have met to call it.
     std::uint64_t calls = 0;
+    /// The `copy_edits` of a request that an abort may cut short, so that the next repeats them.
+    std::uint64_t uncompared_copy_edits = 0;
     bool is_unsharded = false;
     /// That of its users.
     Precision precision = Precision::Stored;

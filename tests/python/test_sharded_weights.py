@@ -200,6 +200,19 @@ def test_torchs_distributed_checkpoint_loads_in_place(tmp_path):
     run_ranks(2, work)
 
 
+def test_equal_edits_to_a_state_dict_outlast_an_aborted_step():
+    def work(rank):
+        twins = ShardedTwins(3)
+        for model in (twins.module, twins.reference):
+            model.state_dict()["b.weight"].mul_(2)
+        # Only rank 1 comes to ask for the edited module.
+        with pytest.raises(isograd.StepAbortedError if rank else KeyError):
+            twins.model(rows(rank), "ab" if rank else "ax")
+        twins.train(1)
+
+    run_ranks(2, work)
+
+
 def test_an_edit_to_a_state_dict_is_refused_on_one_rank_and_warned_of_when_late(capfd):
     def work(rank):
         twins = ShardedTwins(3)
