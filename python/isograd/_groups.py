@@ -13,6 +13,8 @@ from isograd import _C
 _companion_comms: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Communicator] = (
     weakref.WeakKeyDictionary()
 )
+#: Asking torch for a group's backend takes longer than a small collective.
+_own_backends: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
 
 
 def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -52,7 +54,13 @@ def comm_of(group: dist.ProcessGroup | None) -> _C.Communicator:
 
 def own_comm(group: dist.ProcessGroup) -> _C.Communicator | None:
     """The communicator of `group` if isograd is its backend for CPU tensors."""
-    return _C.comm_of_backend(_cpu_backend(group))
+    if (backend := _own_backends.get(group)) is not None:
+        return _C.comm_of_backend(backend)
+    backend = _cpu_backend(group)
+    comm = _C.comm_of_backend(backend)
+    if comm is not None and backend is not None:
+        _own_backends[group] = backend
+    return comm
 
 
 def chosen_timeout(timeout: timedelta | None) -> timedelta | None:
