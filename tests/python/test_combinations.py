@@ -17,7 +17,7 @@ DEFAULT_SEEDS = [9, 15, 16, 31, 40, 52, 85, 98, 132, 168, 265]
 def pytest_generate_tests(metafunc):
     if "plan" in metafunc.fixturenames:
         seeds = metafunc.config.getoption("seeds") or DEFAULT_SEEDS
-        metafunc.parametrize("plan", map(features.draw_plan, seeds), ids=map(str, seeds))
+        metafunc.parametrize("plan", [*map(features.draw_plan, seeds)], ids=[*map(str, seeds)])
 
 
 @pytest.fixture(scope="module")

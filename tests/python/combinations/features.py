@@ -206,8 +206,9 @@ def draw_plan(seed):
         phase.auto_units = phase.level == 3 and Dice(f"{seed} {phase.index} auto").chance(0.3)
         if not phase.pipeline:
             _draw_dtypes(Dice(f"{seed} {phase.index} dtypes"), plan, phase)
-    # A parameter from a file is contiguous, and a convolution's rounding depends on that.
-    ways = [None, "load"] + ["from_pretrained"] * ("channels last" not in dict(plan.layers))
+    # A parameter from a file is contiguous, and a kernel's rounding depends on that.
+    is_contiguous = dict(plan.layers).keys().isdisjoint(["channels last", "odd shapes"])
+    ways = [None, "load"] + ["from_pretrained"] * is_contiguous
     if not (plan.phases[0].real_on_first_rank_only or plan.phases[0].wrapped_with_words):
         plan.phases[0].from_safetensors = Dice(f"{seed} safetensors").choice(ways)
     return plan

@@ -68,6 +68,9 @@ class Trainer:
         if phase.wrapped_with_words:
             values, table.data = table.data, table.new_zeros(phase.wrapped_with_words, plan.width)
         self.wrap()
+        if phase.from_safetensors == "from_pretrained" and phase.level == 0:
+            # Adagrad makes its state at once, and so needs parameters that have memory.
+            self.optimizer = kind(groups, **plan.options)
         if phase.wrapped_with_words:
             table.data = values
         self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=plan.scaler)
