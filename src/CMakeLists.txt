@@ -15,6 +15,7 @@ add_library(isograd_plain OBJECT
   comm/call_queue.cpp
   comm/completion.cpp
   comm/drain.cpp
+  comm/shm/arena.cpp
   comm/shm/file_exchange.cpp
   comm/shm/heap.cpp
   compat/autograd_threads.cpp
@@ -68,7 +69,10 @@ add_library(isograd SHARED
   comm/operation.cpp
   comm/coalesced.cpp
   comm/shm/segment.cpp
+  comm/shm/all_reduce.cpp
   comm/shm/collectives.cpp
+  comm/shm/lockstep.cpp
+  comm/shm/piecewise.cpp
   comm/shm/host.cpp
   comm/shm/p2p.cpp
   comm/signature.cpp
@@ -76,11 +80,13 @@ add_library(isograd SHARED
   comm/staging.cpp
   comm/non_finite.cpp
   comm/start_job.cpp
+  comm/tensor_pool.cpp
   comm/transfer.cpp
   comm/transport.cpp
   comm/transport_selection.cpp
   compat/autograd.cpp
   compat/autograd_graph.cpp
+  compat/cpu_allocator.cpp
   compat/gradient_hooks.cpp
   compat/graph_observer.cpp
   compat/placeholder.cpp
@@ -102,6 +108,7 @@ add_library(isograd SHARED
   gradients/drift.cpp
   gradients/finite.cpp
   gradients/gradient_accessor.cpp
+  gradients/gradient_pool.cpp
   gradients/gradient_store.cpp
   gradients/model.cpp
   gradients/param_layout.cpp

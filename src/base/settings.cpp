@@ -37,7 +37,7 @@ std::optional<Milliseconds> duration_in(const char* name) {
 void warn_of_unknown_variables() {
   constexpr std::string_view kPrefix = "ISOGRAD_";
   static constexpr std::array kSettings{"TIMEOUT",     "PEER_TIMEOUT", "EXACT", "TRANSPORT",
-                                        "CHUNK_BYTES", "SECRET",       "TRACE"};
+                                        "CHUNK_BYTES", "POOL", "SECRET", "TRACE"};
   // ./dev and the tests read these.
   static constexpr std::array kForDevelopment{"CACHE", "FUZZ_ROUNDS", "PHASE_TIMES",
                                               "REQUIRE_HOSTS", "SOAK"};
@@ -99,6 +99,7 @@ Settings Settings::from_environment() {
   if (const auto value = variable("ISOGRAD_CHUNK_BYTES")) {
     settings.chunk_bytes = parse_integer(*value, "ISOGRAD_CHUNK_BYTES", 64, 1 << 30);
   }
+  settings.pool = parse_integer(variable("ISOGRAD_POOL").value_or("1"), "ISOGRAD_POOL", 0, 1) == 1;
   settings.secret = variable("ISOGRAD_SECRET").value_or("");
   settings.trace = variable("ISOGRAD_TRACE").value_or("");
   return settings;

@@ -31,6 +31,8 @@ struct Settings {
   bool exact = false;
   /// ISOGRAD_CHUNK_BYTES: how much passes through shared memory at a time.
   std::size_t chunk_bytes = std::size_t{256} << 10;
+  /// ISOGRAD_POOL, 0 or 1: whether gradients and weights are put where peers can read them.
+  bool pool = true;
   /// ISOGRAD_SECRET: what the workers of a job prove to each other that they know. May be empty.
   std::string secret;
   /// ISOGRAD_TRACE: the file that gets the ranks' timeline. Empty for none.

@@ -241,16 +241,18 @@ void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, d
 void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
                           const Producer& produce) {
   if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
-    const SpanLists spans(CollectiveKind::AllGather, batch, scope.info());
+    SpanLists spans(CollectiveKind::AllGather, batch, scope.info());
     trace::count_sent(spans.bytes_sent);
-    transport->gather_parts(scope.call(spans.outline), spans.parts, spans.own, produce);
+    // Each range is sent from its place in the whole tensor, which may be in shared memory.
     const ByteSpans& places = spans.parts[scope.info().rank];
     for (std::size_t index = 0; index < places.size(); ++index) {
-      if (const ByteSpan& own = spans.own[index];
+      if (ByteSpan& own = spans.own[index];
           places[index].data != nullptr && places[index].data != own.data) {
         std::copy_n(own.data, own.bytes, places[index].data);
+        own = places[index];
       }
     }
+    transport->gather_parts(scope.call(spans.outline), spans.parts, spans.own, produce);
     return;
   }
   if (produce) {

@@ -68,6 +68,10 @@ std::string_view Communicator::transport_name() const {
   return transport_->name();
 }
 
+bool Communicator::reads_in_place() const {
+  return info_->size() > 1 && transport_->piecewise() != nullptr;
+}
+
 const DeviceLink* Communicator::device_link() const {
   return router_->link();
 }

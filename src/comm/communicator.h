@@ -48,6 +48,8 @@ class Communicator {
   [[nodiscard]] const GroupInfo& info() const { return *info_; }
   [[nodiscard]] Job& job() const { return *context_.job; }
   [[nodiscard]] std::string_view transport_name() const;
+  /// Whether the ranks read each other's CPU tensors in place, if those lie in shared memory.
+  [[nodiscard]] bool reads_in_place() const;
   /// Null until a collective has had tensors on a device.
   [[nodiscard]] const DeviceLink* device_link() const;
   /// Finds non-finite values during a reduction. Null if this transport cannot.

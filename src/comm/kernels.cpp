@@ -38,6 +38,8 @@ struct FoldArguments {
 template <typename Stored, typename Wide, typename Combine, typename Finish>
 ISOGRAD_INLINE void fold(const FoldArguments& arguments, Combine combine, Finish finish) {
   constexpr std::size_t kBlock = 4096 / sizeof(Wide);
+  constexpr std::size_t kLine = 64 / sizeof(Stored);
+  constexpr std::size_t kAhead = 1024 / sizeof(Stored);
   const auto term = [&](std::size_t index, std::size_t start) {
     return reinterpret_cast<const Stored*>(arguments.terms[index]) + start;
   };
@@ -48,9 +50,22 @@ ISOGRAD_INLINE void fold(const FoldArguments& arguments, Combine combine, Finish
     const Stored* first = term(0, 0);
     const Stored* second = term(1, 0);
     const std::size_t count = arguments.count;
-    ISOGRAD_INDEPENDENT_ITERATIONS
-    for (std::size_t i = 0; i < count; ++i) {
+    const auto fold_one = [&](std::size_t i) {
       out[i] = Stored(finish(combine(Wide(first[i]), Wide(second[i]))));
+    };
+    std::size_t start = 0;
+    for (; start + kLine <= count; start += kLine) {
+      // The processor's own prefetching stops at each page, and a term often has to come from
+      // another core.
+      __builtin_prefetch(first + start + kAhead);
+      __builtin_prefetch(second + start + kAhead);
+      ISOGRAD_INDEPENDENT_ITERATIONS
+      for (std::size_t i = 0; i < kLine; ++i) {
+        fold_one(start + i);
+      }
+    }
+    for (; start < count; ++start) {
+      fold_one(start);
     }
     return;
   }

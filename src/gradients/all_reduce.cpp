@@ -8,6 +8,7 @@
 
 #include "comm/coalesced.h"
 #include "comm/sparse.h"
+#include "comm/tensor_pool.h"
 #include "gradients/gradient_store.h"
 #include "gradients/param_layout.h"
 #include "gradients/strategy.h"
@@ -15,13 +16,33 @@
 namespace isograd {
 namespace {
 
+/// The tensors through which autograd hands a gradient over: the gradient, and its base if it is a
+/// view that nothing else has. Autograd may make `.grad` a third tensor on the same storage.
+struct Handover {
+  static Handover of(const at::Tensor& gradient) {
+    if (!gradient.defined() || !is_pooled(gradient)) {
+      return {};
+    }
+    const bool has_own_base = gradient.is_view() && gradient._base().use_count() == 1;
+    return {gradient.storage().data(), has_own_base ? 2U : 1U};
+  }
+  [[nodiscard]] std::size_t tensors_on(const at::Tensor& stored) const {
+    return tensors > 0 && stored.defined() && is_pooled(stored) && stored.storage().data() == memory
+               ? tensors
+               : 0;
+  }
+
+  const void* memory = nullptr;
+  std::size_t tensors = 0;
+};
+
 class AllReduce final : public ReductionStrategy {
  public:
   explicit AllReduce(BucketState& state)
       : state_(state), store_(state), extras_(state.parameters.size()) {}
 
   void on_new_plan() override { store_.follow_plan(); }
-  void begin_pass() override { store_.protect_held_gradients(); }
+  void begin_pass() override { store_.begin_pass(); }
 
   void before_gradient(std::size_t parameter, const at::Tensor& gradient) override {
     Extra& extra = extras_[parameter];
@@ -36,6 +57,7 @@ class AllReduce final : public ReductionStrategy {
       store_.acquire(*own.bucket);
     }
     extra.had_gradient = current.defined();
+    extra.incoming = state_.may_adopt(parameter) ? Handover::of(gradient) : Handover();
   }
 
   void after_gradient(std::size_t parameter) override {
@@ -50,7 +72,9 @@ class AllReduce final : public ReductionStrategy {
       state_.streams->add();
     }
     if (!state_.was_sent(parameter)) {
-      store_.on_arrival(parameter, /*is_new=*/!extras_[parameter].had_gradient);
+      const Extra& extra = extras_[parameter];
+      store_.on_arrival(parameter, /*is_new=*/!extra.had_gradient,
+                        extra.incoming.tensors_on(state_.parameters[parameter].grad()));
     }
   }
 
@@ -139,6 +163,7 @@ class AllReduce final : public ReductionStrategy {
   struct Extra {
     /// Whether there was a `.grad` before autograd's last accumulation.
     bool had_gradient = false;
+    Handover incoming;
     /// The gradient as it was sent, while a late contribution takes its place in `.grad`.
     std::optional<at::Tensor> sent;
     /// The values of a gradient that lives in its bucket, whose reduction overwrites them.

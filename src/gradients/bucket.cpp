@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "comm/communicator.h"
+#include "comm/tensor_pool.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
 #include "device/streams.h"
@@ -18,6 +19,18 @@ const at::Tensor& Bucket::flat() {
     storages_.resize(is_lazy(plan_.device) ? 0 : plan_.slots.size());
   }
   return flat_;
+}
+
+bool Bucket::adopt(const at::Tensor& gradient, const at::Tensor& parameter) {
+  if (!plan_.alone || gradient.numel() != plan_.count || gradient.is_conj() || gradient.is_neg() ||
+      !parameter.is_non_overlapping_and_dense() || gradient.strides() != parameter.strides() ||
+      !is_pooled(gradient) || gradient.storage().nbytes() != gradient.nbytes()) {
+    return false;
+  }
+  flat_ = tensor_on(gradient.storage(), gradient.options(), {plan_.count});
+  storages_.assign(1, {});
+  has_adopted_ = true;
+  return true;
 }
 
 void Bucket::assemble(const std::vector<at::Tensor>& values) {
@@ -75,6 +88,7 @@ bool Bucket::is_referenced(std::size_t slot) const {
 
 void Bucket::abandon() {
   flat_.reset();
+  has_adopted_ = false;
   storages_.clear();
 }
 

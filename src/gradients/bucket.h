@@ -21,6 +21,10 @@ class Bucket {
 
   [[nodiscard]] const BucketPlan& plan() const { return plan_; }
   const at::Tensor& flat();
+  /// For a bucket that is `alone`: makes the memory of `gradient` the bucket's, which saves a copy.
+  /// Returns false, and does nothing, unless it is in a pool and laid out like `parameter`.
+  bool adopt(const at::Tensor& gradient, const at::Tensor& parameter);
+  [[nodiscard]] bool has_adopted() const { return has_adopted_; }
   /// For a lazy device: replaces the flat tensor with `values`, by slot. Undefined ones are zeros.
   void assemble(const std::vector<at::Tensor>& values);
   /// A new tensor on the slot, laid out like `parameter`.
@@ -42,6 +46,7 @@ class Bucket {
   BucketPlan plan_;
   const Communicator* comm_;
   at::Tensor flat_;
+  bool has_adopted_ = false;
   std::vector<c10::Storage> storages_;
 };
 

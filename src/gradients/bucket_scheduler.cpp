@@ -29,7 +29,8 @@ std::vector<PlanEntry> plan_entries_of(const BucketState& state) {
                        .dtype = state.bucket_dtype(entries.size()),
                        .regular = sharded || (state.overlap && !state.hook),
                        .device = parameter.device(),
-                       .sharded = sharded});
+                       .sharded = sharded,
+                       .alone = state.may_adopt(entries.size())});
   }
   return entries;
 }
@@ -39,7 +40,9 @@ std::vector<PlanEntry> plan_entries_of(const BucketState& state) {
 BucketScheduler::BucketScheduler(BucketState state, std::int64_t bucket_bytes,
                                  const std::vector<bool>& expected)
     : state_(std::move(state)),
+      bucket_bytes_(bucket_bytes),
       planner_(plan_entries_of(state_), bucket_bytes),
+      pool_(std::in_place, state_, bucket_bytes),
       strategies_{make_all_reduce(state_), make_reduce_scatter(state_)},
       awaited_(state_.parameters.size()),
       positions_(state_.parameters.size()) {
@@ -93,7 +96,8 @@ void BucketScheduler::apply_plan() {
 
 void BucketScheduler::set_hook(BucketHook hook) {
   state_.hook = std::move(hook);
-  planner_.forbid_early_buckets();
+  planner_.plan_for_hook();
+  pool_.emplace(state_, bucket_bytes_);
   apply_plan();
 }
 
@@ -144,6 +148,7 @@ void BucketScheduler::begin_pass(SendTiming timing) {
   for (const auto& each : strategies_) {
     each->begin_pass();
   }
+  pool_->open();
 }
 
 void BucketScheduler::begin_sync(StepSummary summary, Divisor divisor) {
@@ -298,6 +303,7 @@ void BucketScheduler::clear_gradients() {
 }
 
 void BucketScheduler::end_step() {
+  end_pass();
   for (BucketState::Gradient& gradient : state_.gradients) {
     gradient.is_fresh = false;
   }

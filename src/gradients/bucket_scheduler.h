@@ -3,9 +3,11 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "gradients/backward.h"
+#include "gradients/gradient_pool.h"
 #include "gradients/strategy.h"
 #include "gradients/weighting.h"
 
@@ -45,6 +47,7 @@ class BucketScheduler {
   void begin_sync(StepSummary summary, Divisor divisor);
   void before_gradient(std::size_t parameter, const at::Tensor& gradient);
   void after_gradient(std::size_t parameter);
+  void end_pass() { pool_->close(); }
 
   /// How many early buckets, from the first on, have been sent or are full.
   [[nodiscard]] std::size_t ready() const;
@@ -71,7 +74,10 @@ class BucketScheduler {
   void end_step();
 
   BucketState state_;
+  const std::int64_t bucket_bytes_;
   BucketPlanner planner_;
+  /// Always set.
+  std::optional<GradientPool> pool_;
   /// All-reduce and reduce-scatter.
   const std::array<std::unique_ptr<ReductionStrategy>, 2> strategies_;
   bool is_outdated_ = false;

@@ -30,11 +30,11 @@ void GradientStore::follow_plan() {
   buckets_ = std::move(buckets);
 }
 
-void GradientStore::protect_held_gradients() {
+void GradientStore::begin_pass() {
   for (Bucket& bucket : buckets_) {
     const auto& slots = bucket.plan().slots;
     for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-      if (bucket.is_referenced(slot) && !is_resident(slots[slot].parameter)) {
+      if ((bucket.has_adopted() || bucket.is_referenced(slot)) && !is_resident(slots[slot].parameter)) {
         bucket.abandon();
       }
     }
@@ -52,7 +52,7 @@ at::Tensor GradientStore::slot(std::size_t parameter) {
   return buckets_[place.bucket.value()].view(place.slot, state_.parameters[parameter]);
 }
 
-void GradientStore::move_in(std::size_t parameter, CopyBatch& copies) {
+void GradientStore::move_in(std::size_t parameter, CopyBatch& copies, std::size_t passing) {
   const std::optional<std::size_t> bucket = state_.gradients[parameter].bucket;
   at::Tensor& gradient = state_.parameters[parameter].mutable_grad();
   // A gradient with a graph of its own, or one that the user assigned, must stay what it is.
@@ -66,22 +66,27 @@ void GradientStore::move_in(std::size_t parameter, CopyBatch& copies) {
     copies.add(view, gradient);
     gradient.set_data(view);
   } else if (created_[parameter].refers_to(gradient)) {
+    // The reduction must not change the values of any other tensor.
+    const bool adopted = gradient.use_count() == 1 && gradient.storage().use_count() == 1 + passing &&
+                         buckets_[*bucket].adopt(gradient, state_.parameters[parameter]);
     at::Tensor view = slot(parameter);
-    const bool large = buckets_[*bucket].flat().nbytes() >= kUncachedBucketBytes;
-    copies.add(view, gradient, large ? NextRead::Late : NextRead::Soon);
+    if (!adopted) {
+      const bool large = buckets_[*bucket].flat().nbytes() >= kUncachedBucketBytes;
+      copies.add(view, gradient, large ? NextRead::Late : NextRead::Soon);
+    }
     gradient = std::move(view);
     created_[parameter] = WeakTensor();
   }
 }
 
-void GradientStore::on_arrival(std::size_t parameter, bool is_new) {
+void GradientStore::on_arrival(std::size_t parameter, bool is_new, std::size_t passing) {
   if (is_new) {
     created_[parameter] = WeakTensor(state_.parameters[parameter].grad());
   }
   // On the CPU at once: the gradient is still in cache, and the next one can reuse its memory.
   if (state_.parameters[parameter].is_cpu()) {
     CopyBatch immediate;
-    move_in(parameter, immediate);
+    move_in(parameter, immediate, passing);
   }
 }
 

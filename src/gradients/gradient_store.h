@@ -21,10 +21,12 @@ class GradientStore {
   void follow_plan();
   [[nodiscard]] Bucket& bucket(std::size_t index) { return buckets_[index]; }
 
-  /// Gives new memory to each bucket with a cleared gradient that user code still holds.
-  void protect_held_gradients();
-  /// Autograd has added to the gradient. If it `is_new`, nobody relies on its identity yet.
-  void on_arrival(std::size_t parameter, bool is_new);
+  /// Lets go of the memory of cleared gradients if user code still holds them, or if the pool needs
+  /// it back.
+  void begin_pass();
+  /// Autograd has added to the gradient. If it `is_new`, nobody relies on its identity yet. Besides
+  /// `.grad`, autograd still has `passing` tensors on its storage.
+  void on_arrival(std::size_t parameter, bool is_new, std::size_t passing);
   void on_bucket_full(std::size_t bucket);
 
   /// Makes the bucket and its parameters' gradients safe to use on the current stream.
@@ -43,7 +45,7 @@ class GradientStore {
 
  private:
   /// Makes the gradient resident, if it has a slot and user code cannot notice.
-  void move_in(std::size_t parameter, CopyBatch& copies);
+  void move_in(std::size_t parameter, CopyBatch& copies, std::size_t passing = 0);
   void record_streams(Bucket& bucket);
 
   BucketState& state_;

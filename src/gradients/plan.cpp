@@ -25,11 +25,11 @@ void fill(std::vector<BucketPlan>& out, std::span<const PlanEntry> entries, bool
     const std::int64_t unit = kAlignment / element_bytes;
     const auto open = std::find_if(buckets.rbegin(), buckets.rend(), [&](const BucketPlan& bucket) {
       return bucket.dtype == entry.dtype && bucket.device == entry.device &&
-             bucket.sharded == entry.sharded;
+             bucket.sharded == entry.sharded && !bucket.alone && !entry.alone;
     });
     std::int64_t offset = open == buckets.rend() ? 0 : (open->count + unit - 1) / unit * unit;
     if (open == buckets.rend() || (offset + entry.count) * element_bytes > bucket_bytes) {
-      buckets.push_back({.dtype = entry.dtype, .device = entry.device, .sharded = entry.sharded});
+      buckets.push_back({.dtype = entry.dtype, .device = entry.device, .sharded = entry.sharded, .alone = entry.alone});
       offset = 0;
     } else {
       buckets.splice(buckets.end(), buckets, std::prev(open.base()));
@@ -66,9 +66,10 @@ void BucketPlanner::guess(std::size_t parameter) {
   histories_[parameter].position = std::ssize(entries_) - 1 - static_cast<std::int64_t>(parameter);
 }
 
-void BucketPlanner::forbid_early_buckets() {
+void BucketPlanner::plan_for_hook() {
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     entries_[index].regular = histories_[index].may_be_early = false;
+    entries_[index].alone = false;
   }
 }
 

@@ -23,6 +23,8 @@ struct PlanEntry {
   c10::Device device = c10::kCPU;
   /// Whether its gradient is reduce-scattered, rather than all-reduced.
   bool sharded = false;
+  /// Whether it shares its bucket with no other.
+  bool alone = false;
 };
 
 struct BucketPlan {
@@ -38,6 +40,7 @@ struct BucketPlan {
   std::vector<Slot> slots;
   c10::Device device = c10::kCPU;
   bool sharded = false;
+  bool alone = false;
   bool operator==(const BucketPlan&) const = default;
 };
 
@@ -69,8 +72,8 @@ class BucketPlanner {
   /// Before the first step: expects `parameter` to be regular, and gradients to arrive in the
   /// reverse order of the parameters.
   void guess(std::size_t parameter);
-  /// From now on no bucket is early.
-  void forbid_early_buckets();
+  /// From now on no bucket is early, and no parameter is alone in one unless it fills it.
+  void plan_for_hook();
   /// Takes in a step, and returns whether the plan has changed. `arrival_order` gives each
   /// parameter's position in the backward pass, and is called only if a parameter is new.
   bool observe(c10::function_ref<Usage(std::size_t)> usage,

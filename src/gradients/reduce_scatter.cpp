@@ -8,8 +8,8 @@
 #include <deque>
 
 #include "comm/coalesced.h"
+#include "comm/transients.h"
 #include "device/tensors.h"
-#include "device/transients.h"
 #include "gradients/sharded_gradient.h"
 #include "gradients/strategy.h"
 

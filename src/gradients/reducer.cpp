@@ -223,6 +223,7 @@ void Reducer::announce_round() const {
 }
 
 void Reducer::end_pass() {
+  scheduler_->end_pass();
   if (gate_) {
     gate_->end_pass();
   }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/communicator.h"
 #include "comm/shard_spec.h"
 #include "device/streams.h"
 #include "gradients/bucket.h"
@@ -45,6 +46,17 @@ struct BucketState {
   [[nodiscard]] at::ScalarType bucket_dtype(std::size_t parameter) const {
     const at::ScalarType own = parameters[parameter].scalar_type();
     return c10::isFloatingType(own) ? reduce_dtype.value_or(own) : own;
+  }
+
+  /// Whether the parameter gets a bucket of its own, whose memory can then be its gradient's. The
+  /// answer is the same on all ranks.
+  [[nodiscard]] bool may_adopt(std::size_t parameter) const {
+    // For a smaller one, another call would cost more than a copy.
+    constexpr std::size_t kSmallest = std::size_t{256} << 10;
+    const at::Tensor& tensor = parameters[parameter];
+    return gradient_as_bucket_view && !hook && !gradients[parameter].shards && tensor.is_cpu() &&
+           tensor.nbytes() >= kSmallest && bucket_dtype(parameter) == tensor.scalar_type() &&
+           comm->reads_in_place();
   }
 
   std::shared_ptr<Communicator> comm;

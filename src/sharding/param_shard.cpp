@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "comm/tensor_pool.h"
 #include "device/tensors.h"
 #include "gradients/sharded_gradient.h"
 #include "sharding/fields.h"
@@ -66,6 +67,17 @@ ParamShard::Weights ParamShard::refresh() {
   }
   point_slice_at(has_master() ? master_ : own);
   return weights;
+}
+
+void ParamShard::share(const Weights& weights) {
+  if (!weights.own.defined() || !weights.whole.is_same(parameter_) || !weights.own.is_cpu()) {
+    return;
+  }
+  const void* address = weights.own.const_data_ptr();
+  if (std::exchange(last_address_, address) == address &&
+      std::exchange(shared_address_, address) != address) {
+    share_in_place(*shards_.comm, weights.own);
+  }
 }
 
 void ParamShard::write_back(const Weights& weights) {

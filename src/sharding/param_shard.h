@@ -31,6 +31,9 @@ class ParamShard {
   /// Brings the slice up to date with the parameter, which the user may have loaded, edited or
   /// converted. Collective if the weights are sharded, and in another way than the state.
   Weights refresh();
+  /// Local. Lets the other ranks copy this rank's range of whole weights from where it lies. That
+  /// is slow to set up, so it waits until the range has had one address in two updates in a row.
+  void share(const Weights& weights);
   /// Local. Copies the updated slice to `weights`, unless the update was in place.
   void write_back(const Weights& weights);
   /// Local. A slice from before the weights were sharded would keep all of them alive.
@@ -54,6 +57,8 @@ class ParamShard {
   at::Tensor master_;
   /// Before an update the master weights are only the parameter's values, or older than those.
   bool master_is_updated_ = false;
+  const void* last_address_ = nullptr;
+  const void* shared_address_ = nullptr;
 };
 
 }  // namespace isograd

@@ -300,6 +300,7 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function
           loss_scale.scale == 1 ? std::move(gradient) : gradient / loss_scale.scale;
     }
     if (weights.whole.defined() && comm_->info().size() > 1) {
+      shard.share(weights);
       batcher.add(weights.whole.scalar_type(), weights.whole.device(),
                   {shard.shards().spec, weights.whole, weights.own});
     }

@@ -144,7 +144,7 @@ void ShardedParam::check_view(const at::Tensor& parameter) const {
 
 void ShardedParam::repartition(const ShardSpec& spec) {
   own_to_write();
-  const at::Tensor whole = allocate_unsharded(Precision::Stored);
+  const at::Tensor whole = allocate_unsharded(Precision::Stored, nullptr);
   ShardBatcher batcher;
   add_to_batch(batcher, whole, Precision::Stored);
   shards_.comm->run("the division of a parameter", [&](const CallScope& scope) {
@@ -154,9 +154,10 @@ void ShardedParam::repartition(const ShardSpec& spec) {
   keep_own_range(whole);
 }
 
-at::Tensor ShardedParam::allocate_unsharded(Precision precision) const {
+at::Tensor ShardedParam::allocate_unsharded(Precision precision, const TensorPool* pool) const {
   const c10::InferenceMode ordinary(false);
-  return at::empty(sizes_, own_.options().dtype(dtype_of(precision)));
+  const at::TensorOptions options = own_.options().dtype(dtype_of(precision));
+  return pool != nullptr ? pool->empty(sizes_, options) : at::empty(sizes_, options);
 }
 
 void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& output,

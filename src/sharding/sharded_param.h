@@ -9,6 +9,7 @@
 #include <string>
 
 #include "comm/coalesced.h"
+#include "comm/tensor_pool.h"
 #include "compat/tensor.h"
 #include "device/streams.h"
 #include "gradients/param_layout.h"
@@ -76,8 +77,8 @@ class ShardedParam {
   /// Collective. Divides the weights in another way among the same ranks.
   void repartition(const ShardSpec& spec);
 
-  /// New memory for all of the weights.
-  [[nodiscard]] at::Tensor allocate_unsharded(Precision precision) const;
+  /// New memory for all of the weights. `pool` may be null.
+  [[nodiscard]] at::Tensor allocate_unsharded(Precision precision, const TensorPool* pool) const;
   /// Adds this parameter to an all-gather into `output`, which is undefined if this rank only
   /// sends.
   void add_to_batch(ShardBatcher& batcher, const at::Tensor& output, Precision precision) const;

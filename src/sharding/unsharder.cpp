@@ -9,11 +9,11 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/transients.h"
 #include "compat/autocast.h"
 #include "compat/autograd.h"
 #include "compat/transforms.h"
 #include "device/streams.h"
-#include "device/transients.h"
 #include "job/job.h"
 #include "trace/meter.h"
 #include "trace/span.h"
@@ -30,12 +30,24 @@ constexpr std::uint64_t kCallsPerDeviceCheck = 64;
 
 using Changes = ShardedParam::Changes;
 
+/// Room for the three largest units: the model's own, the one that it calls, and a prefetched one.
+std::size_t pool_bytes(const std::vector<Unsharder::UnitParameters>& units) {
+  std::vector<std::size_t> sizes(std::max<std::size_t>(units.size(), 3));
+  for (std::size_t unit = 0; unit < units.size(); ++unit) {
+    for (const at::Tensor& parameter : units[unit].parameters) {
+      sizes[unit] += parameter.is_cpu() ? Arena::footprint(parameter.nbytes()) : 0;
+    }
+  }
+  std::ranges::sort(sizes, std::greater());
+  return sizes[0] + sizes[1] + sizes[2];
+}
+
 }  // namespace
 
 std::shared_ptr<Unsharder> Unsharder::create(const std::vector<UnitParameters>& units,
                                              Communicator& parent,
                                              const std::shared_ptr<Reducer>& reducer) {
-  auto unsharder = std::make_shared<Unsharder>(parent.duplicate(), reducer);
+  auto unsharder = std::make_shared<Unsharder>(parent.duplicate(), reducer, pool_bytes(units));
   for (const UnitParameters& module : units) {
     const std::size_t index = unsharder->units_.size();
     Unit& unit = unsharder->units_.emplace_back(Unit{module.identity, module.name, module.path});
@@ -58,8 +70,9 @@ std::shared_ptr<Unsharder> Unsharder::create(const std::vector<UnitParameters>& 
   return unsharder;
 }
 
-Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer)
+Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer, std::size_t pool_bytes)
     : comm_(std::move(comm)),
+      pool_(*comm_, pool_bytes),
       reducer_(reducer),
       step_(reducer->step()),
       prefetches_(reducer->overlaps()),
@@ -501,10 +514,10 @@ void Unsharder::prefetch_next(const Requests& requests, const UnshardRequest& no
   prefetch_ = std::move(prefetch);
 }
 
-std::vector<at::Tensor> Unsharder::allocate_outputs(const Unit& unit, Precision precision) {
+std::vector<at::Tensor> Unsharder::allocate_outputs(const Unit& unit, Precision precision) const {
   return unit.is_unsharded ? std::vector<at::Tensor>()
                            : c10::fmap(unit.params, [&](const auto& param) {
-                               return param->allocate_unsharded(precision);
+                               return param->allocate_unsharded(precision, &pool_);
                              });
 }
 

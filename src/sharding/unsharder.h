@@ -70,7 +70,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   static std::shared_ptr<Unsharder> create(const std::vector<UnitParameters>& units,
                                            Communicator& parent,
                                            const std::shared_ptr<Reducer>& reducer);
-  Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer);
+  Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer, std::size_t pool_bytes);
 
   [[nodiscard]] const Communicator& comm() const { return *comm_; }
   [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
@@ -183,7 +183,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void prefetch_next(const Requests& requests, const UnshardRequest& now);
 
   /// Memory for the unit's all-gather, or none if it is unsharded already.
-  static std::vector<at::Tensor> allocate_outputs(const Unit& unit, Precision precision);
+  [[nodiscard]] std::vector<at::Tensor> allocate_outputs(const Unit& unit, Precision precision) const;
   /// With no `outputs`, this rank only sends.
   static ShardBatcher batches_of(const Unit& unit, Precision precision,
                                  const std::vector<at::Tensor>& outputs);
@@ -194,6 +194,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void prepare_access(std::size_t unit, ShardedParam& param, ShardedParam::Access access);
 
   const std::shared_ptr<Communicator> comm_;
+  /// For the gathered weights. The other ranks copy this rank's range from there.
+  const TensorPool pool_;
   const std::weak_ptr<Reducer> reducer_;
   const std::shared_ptr<Step> step_;
   const bool prefetches_;

@@ -106,7 +106,7 @@ TEST(Planner, GuessesTheReverseOrder) {
 TEST(Planner, CanForbidEarlyBuckets) {
   BucketPlanner planner = planner_for({false, false, false});
   observe(planner, "rrr", {0, 1, 2});
-  planner.forbid_early_buckets();
+  planner.plan_for_hook();
   EXPECT_FALSE(observe(planner, "rrr"));
   EXPECT_EQ(planner.plan().early, 0);
 }

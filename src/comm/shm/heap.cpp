@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 
 #include "base/text.h"
 
@@ -21,32 +22,36 @@ void punch_hole(int file, Extent extent) {
               static_cast<off_t>(extent.bytes));
 }
 
-/// Without a reservation, a shortage would be a SIGBUS at first use.
-void reserve(int file, Extent extent) {
-  // Going past this limit would be a SIGXFSZ.
-  if (rlimit limit{};
-      ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
-    throw Error("The limit on the size of files (ulimit -f) leaves no room for shared memory.");
+std::byte* mapped(void* result, std::size_t bytes) {
+  if (result == MAP_FAILED) {
+    throw_system_error(text("map ", bytes, " bytes of shared memory"));
   }
-  while (::fallocate(file, 0, static_cast<off_t>(extent.offset),
-                     static_cast<off_t>(extent.bytes)) != 0) {
-    if (errno != EINTR) {
-      throw_system_error(text("reserve ", extent.bytes, " bytes of shared memory"));
-    }
-  }
+  return static_cast<std::byte*>(result);
 }
 
 }  // namespace
 
-Mapping::Mapping(int file, Extent extent, Access access) : extent_(extent) {
-  const int protection = access == Access::Read ? PROT_READ : PROT_READ | PROT_WRITE;
-  void* data = ::mmap(nullptr, extent.bytes, protection, MAP_SHARED | MAP_POPULATE, file,
-                      static_cast<off_t>(extent.offset));
-  if (data == MAP_FAILED) {
-    throw_system_error(text("map ", extent.bytes, " bytes of shared memory"));
-  }
-  data_ = static_cast<std::byte*>(data);
+std::size_t page_bytes() {
+  return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
 }
+
+std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+Mapping::Mapping(int file, Extent extent, Access access, Paging paging)
+    : data_(mapped(::mmap(nullptr, extent.bytes,
+                          access == Access::Read ? PROT_READ : PROT_READ | PROT_WRITE,
+                          paging == Paging::AtOnce ? MAP_SHARED | MAP_POPULATE : MAP_SHARED, file,
+                          static_cast<off_t>(extent.offset)),
+                   extent.bytes)),
+      extent_(extent) {}
+
+Mapping::Mapping(std::size_t bytes)
+    : data_(mapped(
+          ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+          bytes)),
+      extent_{.bytes = bytes} {}
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
@@ -60,65 +65,115 @@ Mapping::~Mapping() {
   }
 }
 
+void Mapping::grow(std::size_t bytes) {
+  data_ = mapped(::mremap(data_, extent_.bytes, bytes, MREMAP_MAYMOVE), bytes);
+  extent_.bytes = bytes;
+}
+
+void Mapping::replace(std::byte* address) && {
+  mapped(::mremap(data_, extent_.bytes, extent_.bytes, MREMAP_MAYMOVE | MREMAP_FIXED, address),
+         extent_.bytes);
+  data_ = nullptr;
+}
+
 Heap::Heap() : file_(::memfd_create("isograd", MFD_CLOEXEC)) {
   if (!file_) {
     throw_system_error("create shared memory");
   }
 }
 
-Mapping Heap::allocate(std::size_t bytes) {
+// Without a reservation, a shortage would be a SIGBUS at first use.
+void Heap::reserve(Extent extent) const {
+  // Going past this limit would be a SIGXFSZ.
+  if (rlimit limit{};
+      ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && extent.offset + extent.bytes > limit.rlim_cur) {
+    throw Error("The limit on the size of files (ulimit -f) leaves no room for shared memory.");
+  }
+  while (::fallocate(file(), 0, static_cast<off_t>(extent.offset),
+                     static_cast<off_t>(extent.bytes)) != 0) {
+    if (errno != EINTR) {
+      throw_system_error(text("reserve ", extent.bytes, " bytes of shared memory"));
+    }
+  }
+}
+
+Mapping Heap::make_block(std::size_t bytes, Mapping::Paging paging) {
   sweep();
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  const Extent extent = take_range(std::max<std::size_t>((bytes + page - 1) / page, 1) * page);
-  try {
-    reserve(file(), extent);
-    Mapping block(file(), extent, Mapping::Access::ReadWrite);
+  Extent extent{.bytes = round_up(std::max<std::size_t>(bytes, 1), page_bytes())};
+  {
     const std::scoped_lock lock(mutex_);
-    blocks_.emplace(reinterpret_cast<std::uintptr_t>(block.data()), extent);
-    return block;
+    const auto offset = unused_.take(extent.bytes);
+    if (!offset) {
+      throw Error(text("Shared memory has no room for ", bytes, " bytes."));
+    }
+    extent.offset = *offset;
+  }
+  try {
+    if (paging == Mapping::Paging::AtOnce) {
+      reserve(extent);
+    }
+    return {file(), extent, Mapping::Access::ReadWrite, paging};
   } catch (...) {
     return_range(extent);
     throw;
   }
 }
 
-void Heap::free(Mapping block) {
-  if (!block || !origin_.is_this_process()) {
-    return;
-  }
-  {
-    const std::scoped_lock lock(mutex_);
-    blocks_.erase(reinterpret_cast<std::uintptr_t>(block.data()));
-    ++frees_;
-  }
-  return_range(block.extent());
+Mapping Heap::allocate(std::size_t bytes) {
+  Mapping block = make_block(bytes, Mapping::Paging::AtOnce);
+  add_block(block.data(), block.extent());
+  return block;
 }
 
-Extent Heap::take_range(std::uint64_t bytes) {
+Mapping Heap::allocate_sparse(std::size_t bytes) {
+  Mapping block = make_block(bytes, Mapping::Paging::AtFirstUse);
+  add_block(block.data(), block.extent());
+  return block;
+}
+
+void Heap::free(Mapping block) {
+  if (block && origin_.is_this_process()) {
+    return_range(remove_block(block.data()));
+  }
+}
+
+void Heap::overlay(std::byte* pages, std::size_t bytes) {
+  Mapping block = make_block(bytes, Mapping::Paging::AtOnce);
+  const Extent extent = block.extent();
+  std::memcpy(block.data(), pages, bytes);
+  try {
+    std::move(block).replace(pages);
+  } catch (...) {
+    return_range(extent);
+    throw;
+  }
+  add_block(pages, extent);
+}
+
+void Heap::remove_overlay(std::byte* pages) {
+  if (origin_.is_this_process()) {
+    const Extent extent = remove_block(pages);
+    mapped(::mmap(pages, extent.bytes, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+           extent.bytes);
+    return_range(extent);
+  }
+}
+
+void Heap::add_block(const std::byte* address, Extent extent) {
   const std::scoped_lock lock(mutex_);
-  const auto first_fit = std::ranges::find_if(
-      unused_, [&](const auto& range) { return range.second - range.first >= bytes; });
-  if (first_fit == unused_.end()) {
-    throw Error(text("Shared memory has no room for ", bytes, " bytes."));
-  }
-  const auto [begin, end] = *first_fit;
-  unused_.erase(first_fit);
-  if (begin + bytes < end) {
-    unused_.emplace(begin + bytes, end);
-  }
-  return {begin, bytes};
+  blocks_.emplace(reinterpret_cast<std::uintptr_t>(address), extent);
+}
+
+Extent Heap::remove_block(const std::byte* address) {
+  const std::scoped_lock lock(mutex_);
+  return blocks_.extract(reinterpret_cast<std::uintptr_t>(address)).mapped();
 }
 
 void Heap::return_range(Extent extent) {
   punch_hole(file(), extent);
   const std::scoped_lock lock(mutex_);
-  std::uint64_t end = extent.offset + extent.bytes;
-  if (const auto after = unused_.extract(end)) {
-    end = after.mapped();
-  }
-  const auto next = unused_.lower_bound(extent.offset);
-  const bool extends_earlier = next != unused_.begin() && std::prev(next)->second == extent.offset;
-  unused_[extends_earlier ? std::prev(next)->first : extent.offset] = end;
+  unused_.give_back(extent.offset, extent.bytes);
 }
 
 void Heap::free_when(std::vector<Mapping> blocks, std::function<bool()> unread) {
@@ -147,18 +202,22 @@ void Heap::sweep() {
   }
 }
 
-std::optional<Location> Heap::locate(const void* data, std::size_t bytes) {
-  const auto address = reinterpret_cast<std::uintptr_t>(data);
+Location Heap::locate(const void* data, std::size_t bytes) {
+  const auto begin = reinterpret_cast<std::uintptr_t>(data);
   const std::scoped_lock lock(mutex_);
-  const auto after = blocks_.upper_bound(address);
-  if (after == blocks_.begin()) {
-    return std::nullopt;
+  auto block = blocks_.upper_bound(begin);
+  if (block != blocks_.begin() &&
+      std::prev(block)->first + std::prev(block)->second.bytes > begin) {
+    --block;
   }
-  const auto& [base, extent] = *std::prev(after);
-  if (address - base + bytes > extent.bytes) {
-    return std::nullopt;
+  if (data == nullptr || block == blocks_.end() || block->first >= begin + bytes) {
+    return {};
   }
-  return Location{extent, address - base, frees_};
+  const auto& [base, extent] = *block;
+  const std::uintptr_t first = std::max(begin, base);
+  return {.skipped = first - begin,
+          .offset = extent.offset + (first - base),
+          .bytes = std::min(begin + bytes, base + extent.bytes) - first};
 }
 
 }  // namespace isograd

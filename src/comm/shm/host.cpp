@@ -76,8 +76,8 @@ int ShmHost::file_of(int rank) const {
   return rank == rank_ ? heap_->file() : peers_.at(rank).file.get();
 }
 
-Mapping ShmHost::map(int rank, Extent extent) const {
-  return {file_of(rank), extent, Mapping::Access::Read};
+Mapping ShmHost::map(int rank, Extent extent, Mapping::Paging paging) const {
+  return {file_of(rank), extent, Mapping::Access::Read, paging};
 }
 
 std::optional<std::uint64_t> ShmHost::read_word(int rank, std::uint64_t offset) const {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "comm/shm/heap.h"
@@ -24,7 +25,8 @@ class ShmHost {
   [[nodiscard]] bool shares_with(std::span<const int> ranks) const;
   /// This rank's heap, and a read-only mapping of a peer's. Both need `shares_with` to be true.
   [[nodiscard]] const std::shared_ptr<Heap>& heap() const { return heap_; }
-  [[nodiscard]] Mapping map(int rank, Extent extent) const;
+  [[nodiscard]] Mapping map(int rank, Extent extent,
+                            Mapping::Paging paging = Mapping::Paging::AtOnce) const;
 
   /// A word of `rank`'s heap, if it can be read. It uses `pread`, because reading a freed page
   /// through a mapping would allocate that page again.

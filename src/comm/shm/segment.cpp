@@ -25,10 +25,6 @@ BlockState& state_of(const Mapping& block) {
   return *reinterpret_cast<BlockState*>(block.data());
 }
 
-std::size_t round_up(std::size_t value, std::size_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
 std::size_t slot_offset(int ranks, std::size_t chunk_bytes, std::uint64_t index) {
   return sizeof(BlockState) + (ranks * sizeof(ShmSegment::RingState)) +
          (index * (sizeof(ShmSegment::Slot) + round_up(chunk_bytes, ShmSegment::kLine)));

@@ -36,8 +36,8 @@ class ShmSegment {
     /// rest of the slot.
     std::atomic<std::uint64_t> barrier_number;
     Signature signature;
-    /// Where the rank's tensor lies in its heap, for an all-reduce in place. An empty block means
-    /// that it is not in shared memory.
+    /// Where the rank's tensor lies in its heap, for an all-reduce in place. It is empty unless
+    /// all of the tensor does.
     Location location;
 
     [[nodiscard]] std::byte* staging() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -69,8 +69,8 @@ class ShmSegment {
 
   /// Whether `rank` will publish nothing more.
   [[nodiscard]] bool has_gone(int rank) const;
-  /// Tells the peers that this rank has abandoned an all-reduce in place, so the tensor that they
-  /// were reading may have changed.
+  /// Tells the peers that this rank has abandoned a call in which they read its tensors in place, so
+  /// those may have changed.
   void mark_broken();
   [[nodiscard]] bool is_broken(int rank) const;
 

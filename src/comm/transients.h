@@ -10,6 +10,8 @@
 #include <set>
 #include <span>
 
+#include "comm/tensor_pool.h"
+
 namespace isograd {
 
 /// Keeps the memory of large CPU tensors that are made and dropped in turn from piling up.
@@ -19,7 +21,7 @@ namespace isograd {
 /// `malloc_trim` when that is several times what they need at once. It does nothing in a process
 /// that has set `MALLOC_TRIM_THRESHOLD_`.
 ///
-/// `tensors` are in use together, and will be dropped soon. Undefined ones are ignored.
+/// `tensors` are in use together, and will be dropped soon. Undefined and pooled ones are ignored.
 inline void note_transients([[maybe_unused]] std::span<const at::Tensor> tensors) {
 #ifdef __GLIBC__
   constexpr std::size_t kGrain = std::size_t{256} << 10;
@@ -34,7 +36,7 @@ inline void note_transients([[maybe_unused]] std::span<const at::Tensor> tensors
   std::set<std::uintptr_t> grains;
   for (const at::Tensor& tensor : tensors) {
     if (!is_chosen && tensor.defined() && tensor.is_cpu() && tensor.nbytes() >= kSmallest &&
-        tensor.nbytes() < kMapped) {
+        tensor.nbytes() < kMapped && !is_pooled(tensor)) {
       const auto start = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
       for (auto grain = start / kGrain; grain < (start + tensor.nbytes()) / kGrain; ++grain) {
         grains.insert(grain);

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <unordered_set>
+
+#include "comm/tensor_pool.h"
+#include "gradients/strategy.h"
+
+namespace isograd {
+
+/// Has autograd compute one model's gradients straight into shared memory.
+///
+/// An allocator is not told what a tensor is for. So this serves every allocation of a backward
+/// pass that has exactly the size of a parameter, while it has room. Local and thread-safe.
+class GradientPool {
+ public:
+  GradientPool(const BucketState& state, std::size_t bucket_bytes);
+  GradientPool(const GradientPool&) = delete;
+  GradientPool& operator=(const GradientPool&) = delete;
+  ~GradientPool();
+
+  /// Between these calls a pass is known to have reached the model. Its first gradients may be
+  /// allocated before that, so the pool that was closed last also serves the very next pass.
+  void open();
+  void close();
+
+ private:
+  static void* allocate(std::size_t bytes);
+
+  /// The sizes that it serves, and how many bytes it may hold.
+  struct Bounds {
+    std::unordered_set<std::size_t> sizes;
+    std::size_t capacity = 0;
+  };
+  static Bounds bounds_for(const BucketState& state, std::size_t bucket_bytes);
+
+  const Bounds bounds_;
+  const TensorPool pool_;
+};
+
+}  // namespace isograd
