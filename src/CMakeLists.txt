@@ -47,6 +47,7 @@ add_library(isograd SHARED
   $<TARGET_OBJECTS:isograd_plain>
   comm/agreement.cpp
   comm/broadcast.cpp
+  comm/c10d/device_group.cpp
   comm/c10d/device_transport.cpp
   comm/c10d/process_group_factory.cpp
   comm/c10d/gloo.cpp
@@ -99,6 +100,7 @@ add_library(isograd SHARED
   data_parallel/sampler.cpp
   data_parallel/sharded_parameters.cpp
   data_parallel/share.cpp
+  device/batches.cpp
   device/streams.cpp
   device/tensors.cpp
   gradients/all_reduce.cpp
@@ -138,6 +140,7 @@ add_library(isograd SHARED
   sharding/aliasing.cpp
   sharding/chunked_updates.cpp
   sharding/clipping.cpp
+  sharding/exchange_scripts.cpp
   sharding/fields.cpp
   sharding/fused_optimizer.cpp
   sharding/group_tracker.cpp

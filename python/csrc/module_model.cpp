@@ -227,4 +227,45 @@ std::unique_ptr<Model> model_of(py::handle module, std::set<std::string> ignored
   return std::make_unique<ModuleModel>(module, std::move(ignored), repeats);
 }
 
+py::list tensors_left_on(py::handle module, const py::set& skipped_attributes) {
+  const py::str attributes_key("__dict__");
+  const py::str children_key("_modules");
+  // Not `isinstance`, which runs Python for every object that is no tensor.
+  const auto is_tensor = [](py::handle value) {
+    return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0;
+  };
+  py::list tensors;
+  const auto add_if_tensor = [&](py::handle value) {
+    if (is_tensor(value)) {
+      tensors.append(value);
+    }
+  };
+  ska::flat_hash_set<PyObject*> seen{module.ptr()};
+  for (std::vector pending{py::reinterpret_borrow<py::object>(module)}; !pending.empty();) {
+    const py::object each = std::move(pending.back());
+    pending.pop_back();
+    for (const auto& [name, value] : py::dict(each.attr(attributes_key))) {
+      if (PyDict_Check(value.ptr())) {
+        if (PyDict_GET_SIZE(value.ptr()) > 0 && !skipped_attributes.contains(name)) {
+          for (const auto& [key, item] : py::reinterpret_borrow<py::dict>(value)) {
+            add_if_tensor(item);
+          }
+        }
+      } else if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
+        for (const py::handle item : value) {
+          add_if_tensor(item);
+        }
+      } else {
+        add_if_tensor(value);
+      }
+    }
+    for_each_item(each, children_key, [&](py::handle /*name*/, py::handle child) {
+      if (!child.is_none() && seen.insert(child.ptr()).second) {
+        pending.push_back(py::reinterpret_borrow<py::object>(child));
+      }
+    });
+  }
+  return tensors;
+}
+
 }  // namespace isograd::python

@@ -19,4 +19,8 @@ enum class Repeats : std::uint8_t { Skipped, Listed };
 std::unique_ptr<Model> model_of(py::handle module, std::set<std::string> ignored,
                                 Repeats repeats = Repeats::Skipped);
 
+/// The tensors in the attributes of `module` and its submodules, or in lists, tuples and dicts
+/// there. A side loss is often left in such a place.
+py::list tensors_left_on(py::handle module, const py::set& skipped_attributes);
+
 }  // namespace isograd::python

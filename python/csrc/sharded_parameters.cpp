@@ -62,6 +62,7 @@ void bind_sharded_parameters(py::module_& module) {
     const std::optional<FlatShards> shards = layout_of(parameter).weights;
     return std::pair(shards ? shards->own().begin : 0, local_weights_to_write(parameter));
   });
+  module.def("tensors_left_on", tensors_left_on);
   module.def("is_sharded_param",
              [](const at::Tensor& tensor) { return ShardedParam::of(tensor) != nullptr; });
   module.def("stored_dtype", stored_dtype);

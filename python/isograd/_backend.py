@@ -18,7 +18,8 @@ def register() -> None:
 
 
 def _create(group: _DistributedBackendOptions, options: object) -> Backend:
-    if options is not None:
+    # In a group with a backend for each device, all get the options that are meant for one.
+    if options is not None and not isinstance(options, Backend.Options):
         raise _C.UsageError(f"The isograd backend takes no pg_options, but got {options!r}.")
     return _C.make_backend(started.get() or _connect(group))
 

@@ -1,5 +1,6 @@
 """Starts a job, and torch.distributed's default group on it."""
 
+import os
 import sys
 import warnings
 import weakref
@@ -28,6 +29,9 @@ def init(
     carries CPU tensors. If there is a GPU, the rank's own becomes the current device, unless CUDA
     is already in use, and NCCL carries CUDA tensors, or Gloo if ranks share a GPU.
 
+    In a job of several ranks it also sets those of torchrun's environment variables that are
+    missing, such as RANK and WORLD_SIZE, by which frameworks tell that they are not alone.
+
     Args:
         address: Where the ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`. By default the
             launcher decides.
@@ -43,11 +47,13 @@ def init(
         )
     world = _C.Communicator.from_launcher(address, rank, world_size, timeout, exact)
     for_cuda = _choose_cuda_backend(world)
+    store = world.make_store()
+    _export(world.environment_for_frameworks(store))
     token = started.set(world)
     try:
         dist.init_process_group(
             f"cpu:isograd,cuda:{for_cuda}" if for_cuda else "isograd",
-            store=world.make_store(),
+            store=store,
             rank=world.rank,
             world_size=world.size,
             timeout=world.timeout,
@@ -62,6 +68,14 @@ def init(
     elif for_cuda == "nccl" and world.size > 1:
         _guards[group] = world.guard(group._get_backend(torch.device("cuda")))
     return group
+
+
+def _export(changes: dict[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _select_gpu(world: _C.Communicator) -> str:

@@ -4,7 +4,6 @@ A unit, as in FSDP, is a module in `shard_parameters`. Its parameters are gather
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -33,6 +32,10 @@ def attach(module: Any, param_dtype: torch.dtype | None) -> None:
         module.register_load_state_dict_post_hook(hooks.after_load)
     hooks.targets = _C.UnitList(list(module.parameters()), module)
     hooks.param_dtype = param_dtype
+    for each in module.modules():
+        if isinstance(each, nn.RNNBase):
+            # On a GPU this would move the gathered weights into a buffer that is never released.
+            vars(each)["flatten_parameters"] = lambda: None
 
 
 class _Hooks:
@@ -74,7 +77,7 @@ class _Hooks:
             output = replace_in(output, _is_sharded, _copy_if_sharded)
             tensors = list(tensors_in(output))
         if torch.is_grad_enabled():
-            tensors += _left_on(module)
+            tensors += _C.tensors_left_on(module, _BOOKKEEPING)
         self._end(tensors)
         copies = self._copies.pop() if self._copies else ()
         if any(_state_of(copy) != before for copy, before in copies):
@@ -139,19 +142,6 @@ def _state_of(argument: Any) -> object:
     leaves, structure = _pytree.tree_flatten(argument)
     tensors = (each for each in tensors_in(argument) if not each.is_inference())
     return structure, [id(leaf) for leaf in leaves], [each._version for each in tensors]
-
-
-def _left_on(unit: nn.Module) -> Iterator[torch.Tensor]:
-    """The tensors in the attributes of a unit's modules, where a side loss is often left."""
-    for module in unit.modules():
-        attributes = vars(module)
-        for name in attributes.keys() - _BOOKKEEPING:
-            value = attributes[name]
-            if isinstance(value, torch.Tensor):
-                yield value
-            elif isinstance(value, (list, tuple, dict)) and value:
-                items = value.values() if isinstance(value, dict) else value
-                yield from (item for item in items if isinstance(item, torch.Tensor))
 
 
 def _is_sharded(value: object) -> bool:

@@ -72,8 +72,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.num_processes != dist.get_world_size():
             raise _C.UsageError(
                 f"The job has {dist.get_world_size()} ranks, but Accelerate sees "
-                f"{self.num_processes}. Start the ranks with `isograd run` or torchrun, which set "
-                "the variables that it reads. To train on CPUs, give the Trainer use_cpu=True."
+                f"{self.num_processes}. Call isograd.init() before you make any of its objects, "
+                "such as TrainingArguments. To train on CPUs, give the Trainer use_cpu=True."
             )
         if level > 0 and self.project_configuration.save_on_each_node:
             raise _C.UsageError(

@@ -36,17 +36,17 @@ std::optional<Milliseconds> duration_in(const char* name) {
 /// A misspelt setting would otherwise leave its default in force unnoticed.
 void warn_of_unknown_variables() {
   constexpr std::string_view kPrefix = "ISOGRAD_";
-  static constexpr std::array kSettings{"TIMEOUT",     "PEER_TIMEOUT", "EXACT", "TRANSPORT",
-                                        "CHUNK_BYTES", "POOL", "SECRET", "TRACE"};
-  // ./dev and the tests read these.
-  static constexpr std::array kForDevelopment{"CACHE", "FUZZ_ROUNDS", "PHASE_TIMES",
-                                              "REQUIRE_HOSTS", "SOAK"};
+  static constexpr std::array kSettings{"TIMEOUT",     "PEER_TIMEOUT", "EXACT",  "TRANSPORT",
+                                        "CHUNK_BYTES", "POOL",         "SECRET", "TRACE"};
+  // ./dev and the tests read these, and Python's `init` writes EXPORTED.
+  static constexpr std::array kOthers{"CACHE",       "EXPORTED",      "FUZZ_ROUNDS",
+                                      "PHASE_TIMES", "REQUIRE_HOSTS", "SOAK"};
   for (const char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view assignment = *entry;
     const std::string_view name = assignment.substr(0, assignment.find('='));
     const auto is_named = [&](const char* known) { return name.substr(kPrefix.size()) == known; };
     if (!name.starts_with(kPrefix) || std::ranges::any_of(kSettings, is_named) ||
-        std::ranges::any_of(kForDevelopment, is_named)) {
+        std::ranges::any_of(kOthers, is_named)) {
       continue;
     }
     std::string settings;

@@ -26,7 +26,7 @@ constexpr auto kDtypes = std::to_array<Dtype>({
     {Type::Float8_e4m3fnuz, "float8_e4m3fnuz", "F8_E4M3FNUZ"},
     {Type::Float8_e5m2, "float8_e5m2", "F8_E5M2"},
     {Type::Float8_e5m2fnuz, "float8_e5m2fnuz", "F8_E5M2FNUZ"},
-    {Type::Float8_e8m0fnu, "float8_e8m0fnu", ""},
+    {Type::Float8_e8m0fnu, "float8_e8m0fnu", "F8_E8M0"},
     {Type::BFloat16, "bfloat16", "BF16"},
     {Type::Half, "float16", "F16"},
     {Type::Float, "float32", "F32"},

@@ -1,10 +1,12 @@
 #include "checkpoint/folder.h"
 
+#include <fcntl.h>
 #include <isograd/error.h>
 #include <unistd.h>
 
 #include <vector>
 
+#include "base/descriptor.h"
 #include "base/text.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/paths.h"
@@ -196,7 +198,14 @@ void PendingSave::discard() const {
 }
 
 Path PendingSave::find(const Path& path, const std::string& id) {
+  // A client of NFS remembers that a name was missing, until it sees that its folder has changed.
+  // Opening the folder makes it ask the server.
+  const auto refresh = [](const Path& folder) {
+    const Descriptor opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  };
   for (const Path& folder : {hidden_folder(path), path}) {
+    refresh(parent_of(folder));
+    refresh(folder);
     if (is_taken(parts_folder(folder, id))) {
       return folder;
     }

@@ -20,7 +20,8 @@ SafetensorsHeader::TensorInfo info_for(const StoredTensor& stored, int rank) {
       .tag = std::string(stored.dtype->tag),
       .shape = stored.spec.owners() == 1 ? stored.shape : std::vector{size},
       .bytes = size * stored.item_bytes()};
-  if (info.tag.empty()) {
+  // The format fixes the dtypes that are stored as bytes.
+  if (info.tag.empty() || stored.dtype->type == at::kFloat8_e8m0fnu) {
     info.tag = "U8";
     info.shape.push_back(stored.item_bytes());
   }

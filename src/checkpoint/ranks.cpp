@@ -47,7 +47,7 @@ int CheckpointRanks::size() const {
 }
 
 Deadline CheckpointRanks::deadline() const {
-  return comm_ ? Deadline(comm_->info().timeout / 2) : local_deadline();
+  return comm_ ? Deadline(comm_->info().timeout.get() / 2) : local_deadline();
 }
 
 CheckpointRanks::WorkResults CheckpointRanks::run_and_agree(

@@ -79,4 +79,10 @@ void require_equal(const CallScope& scope, const std::vector<std::string>& lines
   scope.perform(Operation::barrier());
 }
 
+bool holds_on_all_ranks(const CallScope& scope, bool holds) {
+  const at::Tensor all = at::full({}, holds, at::kBool);
+  scope.perform(Operation::all_reduce(all, ReduceOp::Min));
+  return all.item<bool>();
+}
+
 }  // namespace isograd

@@ -17,6 +17,9 @@
 
 namespace isograd {
 
+/// Collective. Whether `holds` is true on every rank.
+bool holds_on_all_ranks(const CallScope& scope, bool holds);
+
 /// Collective. Fills `all` with each rank's `own` in turn. These must be equally long.
 void all_gather_bytes(const CallScope& scope, std::span<std::byte> all,
                       std::span<const std::byte> own);

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "compat/storage.h"
+#include "device/batches.h"
 #include "device/streams.h"
 #include "device/tensors.h"
 

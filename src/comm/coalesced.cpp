@@ -7,6 +7,8 @@
 #include <optional>
 #include <span>
 
+#include "comm/device_link.h"
+#include "device/batches.h"
 #include "device/streams.h"
 #include "device/tensors.h"
 #include "trace/meter.h"
@@ -17,6 +19,9 @@ namespace {
 constexpr std::int64_t kBatchBytes = std::int64_t{32} << 20;
 /// A larger tensor with one owner travels alone, because every rank's row would be padded to it.
 constexpr std::int64_t kLongestPadding = 16384;
+/// On an accelerator, the ranges of a tensor with up to so many owners join one multi-tensor copy.
+/// For more, listing them takes longer than a kernel of the tensor's own.
+constexpr int kMostListedRanges = 32;
 
 std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
   return tensor.defined() ? static_cast<std::byte*>(tensor.data_ptr()) + offset : nullptr;
@@ -25,7 +30,8 @@ std::byte* address_of(const at::Tensor& tensor, std::size_t offset = 0) {
 /// Both ways of sending trust the specs, and so would read or write past a tensor of another size.
 void check_sizes(const ShardBatch& batch, const GroupInfo& info) {
   const auto fits = [&](const at::Tensor& tensor, std::int64_t count) {
-    return !tensor.defined() || (tensor.numel() == count && tensor.scalar_type() == batch.dtype);
+    return !tensor.defined() || (tensor.numel() == count && (tensor.scalar_type() == batch.dtype ||
+                                                             has_streams(batch.device)));
   };
   for (const auto& [spec, whole, own] : batch.shards) {
     TORCH_CHECK(fits(whole, spec.count) && fits(own, spec.range(info.rank).size),
@@ -90,6 +96,17 @@ class PackedBatch {
     }
   }
 
+  PackedBatch(const PackedBatch&) = delete;
+  PackedBatch& operator=(const PackedBatch&) = delete;
+  ~PackedBatch() {
+    for (const FlatBuffer& buffer : buffers_) {
+      if (in_use_on_) {
+        record_stream(buffer.rows, *in_use_on_);
+        record_stream(buffer.own_row, *in_use_on_);
+      }
+    }
+  }
+
   [[nodiscard]] std::vector<Operation> operations() const {
     std::vector<Operation> operations;
     for (const auto& [places, width, root, rows, own_row] : buffers_) {
@@ -105,20 +122,21 @@ class PackedBatch {
     return operations;
   }
 
-  /// For a reduction that has been started, whose operations keep their inputs.
-  void drop_inputs() {
-    for (FlatBuffer& buffer : buffers_) {
-      buffer.rows.reset();
-    }
-  }
+  /// For operations that have been started on another `stream`. The buffers are kept until
+  /// `unpack`, whose stream has waited for that one, and can be reused at once after it. Leaving
+  /// them to the allocator would reserve new ones for each call by which the host is ahead of the
+  /// device.
+  void keep_for(std::optional<c10::Stream> stream) { in_use_on_ = stream; }
 
   /// After the operations.
-  void unpack(double factor = 1) const {
+  void unpack(double factor = 1) {
+    in_use_on_.reset();
     CopyBatch copies;
     for (const FlatBuffer& buffer : buffers_) {
       const at::Tensor& result =
           collective_ == Collective::ReduceScatter ? buffer.own_row : buffer.rows;
-      record_stream(result);
+      record_stream(buffer.rows);
+      record_stream(buffer.own_row);
       if (factor != 1) {
         result.mul_(factor);
       }
@@ -185,7 +203,12 @@ class PackedBatch {
       }
       const std::int64_t start = (buffer.root ? 0 : spec.first * buffer.width) + column;
       const std::int64_t full = spec.owners() - 1;
-      if (full > 0) {
+      if (has_streams(batch_.device) && spec.owners() <= kMostListedRanges) {
+        for (std::int64_t row = 0; row < full; ++row) {
+          visit(flat_view(buffer.rows, start + (row * buffer.width), {spec.shard_size}),
+                flat_view(given, row * spec.shard_size, {spec.shard_size}));
+        }
+      } else if (full > 0) {
         visit(buffer.rows.as_strided({full, spec.shard_size}, {buffer.width, 1}, start),
               flat_view(given, 0, {full, spec.shard_size}));
       }
@@ -199,6 +222,7 @@ class PackedBatch {
   ShardBatch batch_;
   const GroupInfo& info_;
   std::vector<FlatBuffer> buffers_;
+  std::optional<c10::Stream> in_use_on_;
 };
 
 void ShardBatcher::add(at::ScalarType dtype, c10::Device device, TensorShard shard) {
@@ -230,7 +254,7 @@ void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, d
                             {ReduceOp::Average, divisor});
     return;
   }
-  const PackedBatch packed_batch(PackedBatch::Collective::ReduceScatter, batch, scope.info());
+  PackedBatch packed_batch(PackedBatch::Collective::ReduceScatter, batch, scope.info());
   for (Operation& operation : packed_batch.operations()) {
     operation.divisor = divisor;
     scope.perform(operation);
@@ -258,7 +282,7 @@ void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,
   if (produce) {
     produce(INT64_MAX);
   }
-  const PackedBatch packed_batch(PackedBatch::Collective::AllGather, batch, scope.info());
+  PackedBatch packed_batch(PackedBatch::Collective::AllGather, batch, scope.info());
   for (const Operation& operation : packed_batch.operations()) {
     scope.perform(operation);
   }
@@ -297,7 +321,6 @@ CoalescedWork CoalescedWork::reduce_scatter(Communicator& comm, const char* purp
   work.packed_batch_ = std::make_shared<PackedBatch>(PackedBatch::Collective::ReduceScatter,
                                                      std::move(batch), comm.info());
   work.start(comm, purpose);
-  work.packed_batch_->drop_inputs();
   return work;
 }
 
@@ -319,7 +342,9 @@ CoalescedWork CoalescedWork::all_gather(Communicator& comm, const char* purpose,
 void CoalescedWork::start(Communicator& comm, const char* purpose) {
   ranks_ = comm.info().size();
   for (Operation& operation : packed_batch_->operations()) {
+    operation.caller_keeps_memory = true;
     completions_.push_back(comm.start(std::move(operation), purpose));
+    packed_batch_->keep_for(comm.device_link()->stream());
   }
 }
 
@@ -330,7 +355,7 @@ bool CoalescedWork::settle(Deadline deadline) const {
 
 void CoalescedWork::finish() {
   for (const CompletionPtr& completion : completions_) {
-    completion->wait();
+    completion->wait_on_stream();
   }
   // A launch on a device cannot wait for the divisor, so it has divided by the number of ranks.
   const double correction = divisor_ && !completions_.empty() ? ranks_ / *divisor_ : 1;

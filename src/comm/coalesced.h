@@ -15,7 +15,8 @@
 namespace isograd {
 
 /// A tensor and this rank's range of it. Both are contiguous. An undefined one is read as zeros,
-/// and what would be written to it is dropped.
+/// and what would be written to it is dropped. On an accelerator they may have other dtypes than
+/// their batch, since packing converts them.
 struct TensorShard {
   ShardSpec spec;
   at::Tensor whole;
@@ -65,7 +66,8 @@ class CoalescedWork {
 
   /// Waits until the deadline at most. Returns whether `finish` would return at once.
   [[nodiscard]] bool settle(Deadline deadline) const;
-  /// Blocks until the result can be used on the current stream. Call it once.
+  /// Makes the result usable on the current stream. It blocks, unless the call was launched on a
+  /// device. The divisor must be known by then. Call it once.
   void finish();
 
  private:

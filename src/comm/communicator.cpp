@@ -1,5 +1,7 @@
 #include "comm/communicator.h"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 #include <thread>
 
@@ -18,10 +20,10 @@
 namespace isograd {
 
 std::shared_ptr<Communicator> Communicator::open(const JobContext& context, std::string id,
-                                                 std::vector<int> members, Milliseconds timeout) {
+                                                 std::vector<int> members, SharedTimeout timeout) {
   const auto rank = std::ranges::find(members, context.job->rank()) - members.begin();
   GroupInfo info{context.job.get(), std::move(id), std::move(members), static_cast<int>(rank),
-                 timeout};
+                 std::move(timeout)};
   return {new Communicator(context, std::move(info)), [origin = Origin()](Communicator* comm) {
             if (!origin.is_this_process()) {
               return;
@@ -76,6 +78,15 @@ const DeviceLink* Communicator::device_link() const {
   return router_->link();
 }
 
+DeviceGroup* Communicator::device_group() const {
+  return device_link() != nullptr ? device_link()->group() : nullptr;
+}
+
+void Communicator::link_device(c10::Device device) {
+  router_->connect(*sequencer_, Operation::all_reduce(at::empty({0}, device), ReduceOp::Sum),
+                   "the set-up of a device");
+}
+
 NonFiniteDetector* Communicator::detector() const {
   return transport_->detector();
 }
@@ -108,7 +119,8 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
   for (int& member : members) {
     member = info_->members[member];
   }
-  return open(context_, text(info_->id, "/", ++children_, ":", color), members, info_->timeout);
+  return open(context_, text(info_->id, "/", ++children_, ":", color), members,
+              SharedTimeout(info_->timeout.get()));
 }
 
 std::shared_ptr<Communicator> Communicator::duplicate() {

@@ -23,6 +23,7 @@ namespace isograd {
 
 class CallCounters;
 class CallSequencer;
+class DeviceGroup;
 class DeviceLink;
 class NonFiniteDetector;
 class P2P;
@@ -37,7 +38,7 @@ class Communicator {
   /// Collective over `members`, which are ranks of the job. No other communicator of theirs may
   /// have `id`. `start_job` makes a job's first communicator.
   static std::shared_ptr<Communicator> open(const JobContext& context, std::string id,
-                                            std::vector<int> members, Milliseconds timeout);
+                                            std::vector<int> members, SharedTimeout timeout);
 
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -52,6 +53,10 @@ class Communicator {
   [[nodiscard]] bool reads_in_place() const;
   /// Null until a collective has had tensors on a device.
   [[nodiscard]] const DeviceLink* device_link() const;
+  /// The same, and null also if the device's tensors go through the host.
+  [[nodiscard]] DeviceGroup* device_group() const;
+  /// Collective. Sets the link to `device` up now, and not in the first call that needs it.
+  void link_device(c10::Device device);
   /// Finds non-finite values during a reduction. Null if this transport cannot.
   [[nodiscard]] NonFiniteDetector* detector() const;
   /// Local. A flat CPU tensor in the memory that `all_reduce` is fastest on.
@@ -59,7 +64,8 @@ class Communicator {
 
   /// Collective. As `Group::split`.
   std::shared_ptr<Communicator> split(int color, int key);
-  /// Collective. Another communicator over the same ranks, with an order of calls of its own.
+  /// Collective. Another communicator over the same ranks, with an order of calls of its own. The
+  /// two share their time-out.
   std::shared_ptr<Communicator> duplicate();
   /// Collective the first time. A duplicate that this communicator keeps, for a thread that makes
   /// collective calls beside the program's.

@@ -41,6 +41,15 @@ void Completion::wait() const {
   }
 }
 
+void Completion::wait_on_stream() const {
+  if (!is_launched_) {
+    wait();
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  on_wait_();
+}
+
 bool Completion::settle(std::optional<Deadline> deadline) const {
   if (done()) {
     return true;

@@ -31,10 +31,15 @@ class Completion {
   /// Has each `wait` that succeeds run `action`, one at a time. A call on a device uses it to make
   /// the result usable on the waiter's stream. Call it before anything waits.
   void on_wait(std::function<void()> action) { on_wait_ = std::move(action); }
+  /// Says that the call is on a device's stream already, so that `done` only means that the ranks'
+  /// calls have been found to match.
+  void mark_launched() { is_launched_ = true; }
 
   [[nodiscard]] bool done() const { return done_.load(); }
   /// Blocks until `done`, and throws the call's error.
   void wait() const;
+  /// As `wait`, but does not block for a launched call. A mismatch then comes to light later.
+  void wait_on_stream() const;
   /// Blocks until `done`, or until the deadline if there is one, and returns `done()`. It does not
   /// throw the call's error.
   bool settle(std::optional<Deadline> deadline = std::nullopt) const;
@@ -56,6 +61,7 @@ class Completion {
   int peer_ = -1;
   std::vector<std::function<void()>> callbacks_;
   std::function<void()> on_wait_;
+  bool is_launched_ = false;
 };
 
 using CompletionPtr = std::shared_ptr<Completion>;

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "comm/c10d/device_group.h"
 #include "comm/c10d/device_transport.h"
 #include "device/streams.h"
 #include "job/job.h"
@@ -25,32 +26,46 @@ std::string find_obstacle(const GroupInfo& info, c10::Device device,
   return shared.empty() ? "" : text(shared, ", which ", factory->name(), " does not allow");
 }
 
+/// Collective. Null if the ranks cannot have one.
+std::shared_ptr<DeviceGroup> group_for(DeviceGroups& groups, const GroupInfo& info,
+                                       c10::Device device) {
+  if (std::shared_ptr<DeviceGroup> existing = groups.find(info, device)) {
+    return existing;
+  }
+  std::string why_none;
+  const ProcessGroupFactory* factory = find_factory(device.type(), why_none);
+  if (const std::string obstacle = find_obstacle(info, device, factory, why_none);
+      !obstacle.empty()) {
+    if (info.rank == 0 && info.size() > 1) {
+      warn(text(obstacle, ". ", device.type(),
+                " tensors fall back to the host: shared memory on one host, Gloo between hosts."));
+    }
+    return nullptr;
+  }
+  auto group = std::make_shared<DeviceGroup>(info, *factory, device);
+  groups.add(info, group);
+  return group;
+}
+
 }  // namespace
 
-DeviceLink::DeviceLink(const GroupInfo& info, c10::Device device, TransportChoice choice)
+DeviceLink::DeviceLink(const JobContext& context, const GroupInfo& info, c10::Device device)
     : device_(device) {
   if (!has_streams(device)) {
     return;
   }
-  stream_ = side_stream(device);
-  if (choice == TransportChoice::Gloo) {
-    return;
+  // Exact sums go through the host, because a device's library does not add in rank order.
+  if (!context.settings.exact && context.settings.transport != TransportChoice::Gloo) {
+    group_ = group_for(*context.device_groups, info, device);
   }
-  std::string why_none;
-  const ProcessGroupFactory* factory = find_factory(device.type(), why_none);
-  const std::string obstacle = find_obstacle(info, device, factory, why_none);
-  if (obstacle.empty()) {
-    transport_ = make_device_transport(info, *factory, device);
-  } else if (info.rank == 0 && info.size() > 1) {
-    warn(text(obstacle, ". ", device.type(),
-              " tensors fall back to the host: shared memory on one host, Gloo between hosts."));
-  }
+  stream_ = group_ ? group_->stream() : side_stream(device);
+  transport_ = group_ ? make_device_transport(info, *group_) : nullptr;
 }
 
 DeviceLink::~DeviceLink() = default;
 
 Transport* DeviceLink::transport_for(const Signature& signature) const {
-  return device_transport_can_do(signature) ? transport() : nullptr;
+  return device_transport_can_do(signature) ? transport_.get() : nullptr;
 }
 
 std::string find_shared_device(const GroupInfo& info, const std::string& identity) {

@@ -1,11 +1,13 @@
 #include "comm/device_router.h"
 
+#include <ATen/ops/tensor.h>
 #include <c10/core/StreamGuard.h>
 #include <isograd/error.h>
 
 #include <vector>
 
 #include "base/text.h"
+#include "comm/c10d/device_group.h"
 #include "comm/call_sequencer.h"
 #include "comm/staging.h"
 #include "comm/transport.h"
@@ -20,10 +22,7 @@ void DeviceRouter::make_link(const Operation& operation, const CollectiveCall& c
     return;
   }
   host_.barrier(call);
-  // Exact sums go through the host, because a device's library does not add in rank order.
-  const Settings& settings = context_.settings;
-  owned_link_ = std::make_unique<DeviceLink>(
-      info_, operation.device(), settings.exact ? TransportChoice::Gloo : settings.transport);
+  owned_link_ = std::make_unique<DeviceLink>(context_, info_, operation.device());
   link_ = owned_link_.get();
 }
 
@@ -47,10 +46,36 @@ const DeviceLink& DeviceRouter::connect(CallSequencer& sequencer, const Operatio
   return checked_link(operation);
 }
 
+std::pair<std::int64_t, std::int64_t> DeviceRouter::compare_launches(const CollectiveCall& call,
+                                                                     std::int64_t launches) const {
+  const at::Tensor both = at::tensor({-launches, launches});
+  const Operation maximum = Operation::all_reduce(both, ReduceOp::Max);
+  maximum.perform(host_, info_, {maximum.signature, call.number, call.purpose});
+  return {-both.const_data_ptr<std::int64_t>()[0], both.const_data_ptr<std::int64_t>()[1]};
+}
+
+void DeviceRouter::check_launch_order(const CollectiveCall& call, std::int64_t launches) const {
+  if (const auto [least, most] = compare_launches(call, launches); least != most) {
+    info_.job->fail(
+        Fault::Mismatch,
+        text(
+            "The order of the collectives on ", link()->device().type(), " differs between ",
+            rank_list(info_.members), ": ", call.name(), " follows ", least, " others on one, and ",
+            most, " on another. ", link()->group()->name(),
+            " needs one order on all ranks, also among the calls of different groups and models."));
+  }
+}
+
 void DeviceRouter::perform_for_device(const Operation& operation, const CollectiveCall& call) {
   make_link(operation, call);
   if (Transport* transport = checked_link(operation).transport_for(operation.signature)) {
     operation.compare(host_, info_, call);
+    DeviceGroup& group = *link()->group();
+    if (const auto [least, most] = compare_launches(call, group.collectives()); least != most) {
+      group.catch_up(most);
+      check_launch_order(call, group.collectives());
+    }
+    group.count_collective();
     operation.perform(*transport, info_, call);
     return;
   }
@@ -62,17 +87,19 @@ void DeviceRouter::perform_for_device(const Operation& operation, const Collecti
 CompletionPtr DeviceRouter::start(CallSequencer& sequencer, const Operation& operation,
                                   const char* purpose) {
   const DeviceLink& connected = connect(sequencer, operation, purpose);
+  const bool is_launch = connected.transport_for(operation.signature) != nullptr;
   c10::OptionalStreamGuard guard;
   if (const auto stream = connected.stream()) {
     wait_stream(*stream, current_stream(connected.device()), Safeguard::Input);
-    record_stream(operation.input, *stream);
-    record_stream(operation.output, *stream);
+    if (!is_launch || !operation.caller_keeps_memory) {
+      record_stream(operation.input, *stream);
+      record_stream(operation.output, *stream);
+    }
     guard.reset_stream(*stream);
   }
   const CollectiveCall call = sequencer.next(purpose, operation.signature);
-  return connected.transport_for(operation.signature) != nullptr
-             ? launch_on_device(sequencer, operation, call)
-             : start_through_host(sequencer, operation, call);
+  return is_launch ? launch_on_device(sequencer, operation, call)
+                   : start_through_host(sequencer, operation, call);
 }
 
 CompletionPtr DeviceRouter::launch_on_device(CallSequencer& sequencer, const Operation& operation,
@@ -81,10 +108,16 @@ CompletionPtr DeviceRouter::launch_on_device(CallSequencer& sequencer, const Ope
   const Operation without_tensors{.signature = operation.signature,
                                   .output_counts = operation.output_counts,
                                   .input_counts = operation.input_counts};
-  CompletionPtr completion = sequencer.start(
-      call, [this, without_tensors, call] { without_tensors.compare(host_, info_, call); });
+  DeviceGroup& group = *link()->group();
+  CompletionPtr completion =
+      sequencer.start(call, [this, without_tensors, call, launches = group.collectives()] {
+        without_tensors.compare(host_, info_, call);
+        check_launch_order(call, launches);
+      });
+  group.count_collective();
   try {
-    sequencer.execute([&] { operation.perform(*link()->transport(), info_, call); });
+    sequencer.execute(
+        [&] { operation.perform(*link()->transport_for(operation.signature), info_, call); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job keeps the error.
   }
   // A storage that borrows a range of another is reused by its lender as soon as no tensor refers
@@ -100,6 +133,7 @@ CompletionPtr DeviceRouter::launch_on_device(CallSequencer& sequencer, const Ope
     wait_event(current_stream(device), *end, Safeguard::Result);
     borrowers.clear();
   });
+  completion->mark_launched();
   return completion;
 }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <utility>
 
 #include "comm/completion.h"
 #include "comm/device_link.h"
@@ -16,7 +17,7 @@ class CallSequencer;
 ///
 /// - CPU tensors go to the host's transport.
 /// - A device's tensors go to that device's transport, such as NCCL, if it has one for the call.
-///   The signatures are still compared on the host.
+///   The signatures, and the order of the launches, are still compared on the host.
 /// - Otherwise they are staged: copied to the host, sent through its transport, and copied back.
 ///
 /// The first collective on a device sets up the `DeviceLink`. Thread-safe.
@@ -54,6 +55,12 @@ class DeviceRouter {
   /// Collective. Sets the link up as a part of `call`, unless it exists.
   void make_link(const Operation& operation, const CollectiveCall& call);
   [[nodiscard]] const DeviceLink& checked_link(const Operation& operation) const;
+
+  /// Collective. The least and the most of the ranks' `launches`.
+  std::pair<std::int64_t, std::int64_t> compare_launches(const CollectiveCall& call,
+                                                         std::int64_t launches) const;
+  /// Collective. Fails the job unless `call` follows as many `launches` on every rank.
+  void check_launch_order(const CollectiveCall& call, std::int64_t launches) const;
 
   /// These two need the link's stream to be the current one.
   CompletionPtr launch_on_device(CallSequencer& sequencer, const Operation& operation,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -12,6 +13,20 @@ namespace isograd {
 
 class Job;
 
+/// A time-out that can be changed. Its copies share the value. Thread-safe.
+class SharedTimeout {
+ public:
+  explicit SharedTimeout(Milliseconds value = {})
+      : value_(std::make_shared<std::atomic<Milliseconds>>(value)) {}
+
+  [[nodiscard]] Milliseconds get() const { return *value_; }
+  /// Applies to the waits that begin afterwards.
+  void set(Milliseconds value) const { *value_ = value; }
+
+ private:
+  std::shared_ptr<std::atomic<Milliseconds>> value_;
+};
+
 /// The ranks of a communicator.
 struct GroupInfo {
   Job* job = nullptr;
@@ -20,7 +35,7 @@ struct GroupInfo {
   /// Maps a rank of this group to its rank in the job, which is the one that messages show.
   std::vector<int> members;
   int rank = 0;
-  Milliseconds timeout{};
+  SharedTimeout timeout;
   /// Set only for a subgroup within a layered transport, such as the ranks of one host. Its waits
   /// are reported as waits of this parent group, whose calls it carries out.
   std::shared_ptr<const GroupInfo> parent;

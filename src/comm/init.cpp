@@ -35,16 +35,19 @@ Group init(const InitOptions& options) {
   return init_at(find_placement(options.address, options.rank, options.world_size), options);
 }
 
+int local_rank(const Job& job) {
+  const auto place = std::ranges::find(job.neighbours(), job.rank()) - job.neighbours().begin();
+  return local_rank_from_launcher(job.rank(), job.size()).value_or(static_cast<int>(place));
+}
+
 at::Device select_device(const Group& group) {
   const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
   const int count = type ? at::accelerator::deviceCount() : 0;
   if (count == 0) {
     return at::kCPU;
   }
-  const Job& job = Internals::comm(group)->job();
-  const auto local_rank =
-      std::ranges::find(job.neighbours(), job.rank()) - job.neighbours().begin();
-  const auto index = static_cast<c10::DeviceIndex>(local_rank % count);
+  const auto index =
+      static_cast<c10::DeviceIndex>(local_rank(Internals::comm(group)->job()) % count);
   at::accelerator::setDeviceIndex(index);
   return {*type, index};
 }

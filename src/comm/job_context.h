@@ -6,6 +6,7 @@
 
 namespace isograd {
 
+class DeviceGroups;
 class Job;
 class ShmHost;
 
@@ -14,6 +15,7 @@ struct JobContext {
   Settings settings;
   std::shared_ptr<Job> job;
   std::shared_ptr<ShmHost> host;
+  std::shared_ptr<DeviceGroups> device_groups;
 };
 
 }  // namespace isograd

@@ -17,8 +17,7 @@ void NonFiniteDetector::reduce(std::span<const std::byte* const> terms, std::byt
     return;
   }
   const std::size_t block = kBlockBytes / c10::elementSize(dtype);
-  thread_local std::vector<const std::byte*> next;
-  next.assign(terms.begin(), terms.end());
+  std::vector<const std::byte*> next(terms.begin(), terms.end());
   for (std::size_t done = 0; done < count; done += block) {
     const std::size_t length = std::min(block, count - done);
     reduce_terms(next, out, length, dtype, reduction);

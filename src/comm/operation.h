@@ -25,6 +25,10 @@ struct Operation {
   std::vector<std::int64_t> input_counts;
   /// What `ReduceOp::Average` divides by, if not by the number of ranks.
   std::optional<double> divisor;
+  /// For an asynchronous call on a device: whether the caller sees to it that the tensors' memory
+  /// is not reused too early. Otherwise the allocator is told, and holds it back until the call
+  /// ends.
+  bool caller_keeps_memory = false;
 
   static Operation barrier(CollectiveKind kind = CollectiveKind::Barrier);
   static Operation all_reduce(const at::Tensor& tensor, ReduceOp op);

@@ -111,7 +111,7 @@ int P2P::run(Direction direction, const at::Tensor& tensor, int peer, int tag) {
     prepared.source->await();
   }
   {
-    Wait wait(*job_, info_->timeout, [&] { return prepared.completion->wait_target(); });
+    Wait wait(*job_, info_->timeout.get(), [&] { return prepared.completion->wait_target(); });
     transport_->drive(std::move(prepared.transfer), [&] { wait.watch(); });
   }
   prepared.completion->wait();

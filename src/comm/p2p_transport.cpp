@@ -24,7 +24,7 @@ void MessageHeader::check(const Transfer& receive, int sender, const GroupInfo& 
 void fail_overdue(const GroupInfo& info, const Transfer& transfer) {
   info.job->fail(Fault::Timeout,
                  text("Rank ", info.members[info.rank], " waited ",
-                      Deadline(info.timeout).seconds(), " s in ", transfer.name(info),
+                      Deadline(info.timeout.get()).seconds(), " s in ", transfer.name(info),
                       ". Check the tags or, if a rank may take that long, raise ISOGRAD_TIMEOUT."));
 }
 

@@ -20,6 +20,7 @@ class HostCopy {
 
   /// Blocks until the values have arrived. Any thread may call.
   void await() const;
+  [[nodiscard]] bool has_arrived() const { return !last_use_ || has_ended(*last_use_); }
   [[nodiscard]] const at::Tensor& host() const { return host_; }
   /// Copies the host's values to the device's tensor, in time for later work on the current stream.
   /// Only the first call copies and releases the memory. Later calls only order their stream after

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "comm/c10d/device_group.h"
 #include "comm/communicator.h"
 #include "comm/shm/host.h"
 #include "job/job.h"
@@ -47,7 +48,9 @@ std::shared_ptr<Communicator> start_job(int rank, int size, const RendezvousPoin
   JobContext context{settings, {traced, traced->job.get()}};
   check_settings(*context.job, settings);
   context.host = std::make_shared<ShmHost>(*context.job);
-  return Communicator::open(context, "world", context.job->everyone(), settings.timeout);
+  context.device_groups = std::make_shared<DeviceGroups>();
+  return Communicator::open(context, "world", context.job->everyone(),
+                            SharedTimeout(settings.timeout));
 }
 
 }  // namespace isograd

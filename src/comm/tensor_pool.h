@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 
@@ -35,6 +36,12 @@ class TensorPool {
  private:
   std::optional<Arena> arena_;
 };
+
+/// A parameter that is larger than this is outsize, as a language model's embedding often is.
+/// Memory for one would lie idle for most of a step, and the step's peak comes while it is in use.
+constexpr std::size_t outsize_threshold(std::size_t model_bytes) {
+  return std::max(std::size_t{48} << 20, model_bytes / 8);
+}
 
 /// Whether the tensor's storage is a block of a pool.
 bool is_pooled(const at::Tensor& tensor);

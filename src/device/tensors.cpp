@@ -1,7 +1,6 @@
 #include "device/tensors.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 #include <isograd/error.h>
@@ -21,14 +20,6 @@ constexpr std::size_t kParallelCopyBytes = std::size_t{256} << 10;
 
 bool has_elements_in_memory(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !is_zero_tensor(tensor);
-}
-
-/// Whether copying the bytes copies the values.
-bool laid_out_alike(const at::Tensor& to, const at::Tensor& from) {
-  return has_elements_in_memory(from) && to.sizes() == from.sizes() &&
-         to.strides() == from.strides() && to.is_non_overlapping_and_dense() &&
-         to.dtype() == from.dtype() && to.is_conj() == from.is_conj() &&
-         to.is_neg() == from.is_neg() && to.numel() > 0;
 }
 
 }  // namespace
@@ -77,13 +68,19 @@ at::ScalarType widened(at::ScalarType dtype) {
   return c10::isFloatingType(dtype) && c10::elementSize(dtype) < sizeof(float) ? at::kFloat : dtype;
 }
 
+bool laid_out_alike(const at::Tensor& one, const at::Tensor& other) {
+  return has_elements_in_memory(other) && one.sizes() == other.sizes() &&
+         one.strides() == other.strides() && one.is_non_overlapping_and_dense() &&
+         one.is_conj() == other.is_conj() && one.is_neg() == other.is_neg() && one.numel() > 0;
+}
+
 void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {
   if (is_lazy(to.device())) {
     const UntrackedGuard untracked;
     to.copy_(from);
   } else if (!has_elements_in_memory(from)) {
     alias_of(to).zero_().add_(from.detach());
-  } else if (to.is_cpu() && laid_out_alike(to, from) &&
+  } else if (to.is_cpu() && to.dtype() == from.dtype() && laid_out_alike(to, from) &&
              (to.nbytes() < kParallelCopyBytes || at::get_num_threads() == 1)) {
     if (read == NextRead::Late) {
       copy_non_temporal(to.data_ptr(), from.const_data_ptr(), to.nbytes());
@@ -92,27 +89,6 @@ void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read) {
     }
   } else {
     alias_of(to).copy_(alias_of(from));
-  }
-}
-
-void CopyBatch::add(const at::Tensor& to, const at::Tensor& from, NextRead read) {
-  // One pair with different layouts would send the whole list down `_foreach_copy_`'s slow path.
-  if (!has_streams(to.device()) || !laid_out_alike(to, from)) {
-    copy_values(to, from, read);
-    return;
-  }
-  if (!to_.empty() && to_.back().dtype() != to.dtype()) {
-    finish();
-  }
-  to_.push_back(alias_of(to));
-  from_.push_back(alias_of(from));
-}
-
-void CopyBatch::finish() {
-  if (!to_.empty()) {
-    at::_foreach_copy_(to_, from_);
-    to_.clear();
-    from_.clear();
   }
 }
 

@@ -5,7 +5,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <vector>
 
 namespace isograd {
 
@@ -28,6 +27,9 @@ at::Tensor contiguous_as(const at::Tensor& tensor, at::ScalarType dtype);
 /// float32 for the narrower floats, and `dtype` itself for any other.
 at::ScalarType widened(at::ScalarType dtype);
 
+/// Whether both are dense, with their elements in the same order. Their dtypes may differ.
+bool laid_out_alike(const at::Tensor& one, const at::Tensor& other);
+
 /// When the target of a copy will be read. A late read would miss the CPU's cache anyway, so the
 /// copy uses non-temporal stores.
 enum class NextRead : std::uint8_t { Soon, Late };
@@ -35,18 +37,5 @@ enum class NextRead : std::uint8_t { Soon, Late };
 /// Copies between tensors of equal sizes on one device. `from` may be sparse. The two must not
 /// overlap if the next read is late.
 void copy_values(const at::Tensor& to, const at::Tensor& from, NextRead read = NextRead::Soon);
-
-/// Collects many calls of `copy_values` on one device, so that an accelerator needs only a few
-/// kernels for them.
-class CopyBatch {
- public:
-  /// May copy at once. Keeps both tensors alive until it has.
-  void add(const at::Tensor& to, const at::Tensor& from, NextRead read = NextRead::Soon);
-  void finish();
-
- private:
-  std::vector<at::Tensor> to_;
-  std::vector<at::Tensor> from_;
-};
 
 }  // namespace isograd

@@ -9,6 +9,7 @@
 #include "comm/coalesced.h"
 #include "comm/sparse.h"
 #include "comm/tensor_pool.h"
+#include "gradients/finite.h"
 #include "gradients/gradient_store.h"
 #include "gradients/param_layout.h"
 #include "gradients/strategy.h"
@@ -83,6 +84,7 @@ class AllReduce final : public ReductionStrategy {
   void send(std::size_t bucket, Peers /*peers*/) override {
     store_.acquire(bucket);
     store_.pack(bucket, [](std::size_t) { return true; });
+    look_for_non_finite(bucket, [&](std::size_t each) { return state_.gradients[each].is_fresh; });
     // No rank may turn out to have used these, and then they must stay as they are.
     back_up(bucket, [&](std::size_t parameter) { return !state_.gradients[parameter].is_fresh; });
     start(store_.bucket(bucket));
@@ -132,6 +134,7 @@ class AllReduce final : public ReductionStrategy {
     const auto is_due = [&](std::size_t parameter) { return due[parameter]; };
     back_up(bucket, [&](std::size_t parameter) { return !due[parameter]; });
     store_.pack(bucket, is_due);
+    look_for_non_finite(bucket, is_due);
     if (state_.hook) {
       state_.hook(bucket, state_.plan.buckets.size(), store_.bucket(bucket), state_.parameters);
     } else if (state_.comm->info().size() > 1 || divisor != 1) {
@@ -179,6 +182,16 @@ class AllReduce final : public ReductionStrategy {
     state_.comm->run(kGradientReduction, [&](const CallScope& scope) {
       all_reduce_and_divide(scope, tensor, divisor);
     });
+  }
+
+  void look_for_non_finite(std::size_t bucket, ParameterFilter chosen) const {
+    if (const BucketPlan& plan = state_.plan.buckets[bucket];
+        state_.finite != nullptr && has_streams(plan.device)) {
+      state_.finite->see_on_device(
+          plan, c10::fmap(plan.slots, [&](const BucketPlan::Slot& slot) {
+            return chosen(slot.parameter) ? state_.parameters[slot.parameter].grad() : at::Tensor();
+          }));
+    }
   }
 
   void back_up(std::size_t bucket, ParameterFilter chosen) {

@@ -82,6 +82,11 @@ void BucketScheduler::update_plan(const StepSummary& summary) {
 
 void BucketScheduler::apply_plan() {
   state_.plan = planner_.plan();
+  // Sending the last bucket early frees nothing that backward still needs. In the commit it takes
+  // no other thread, and if it is the only one, no call for its divisor either.
+  if (!state_.overlap && state_.plan.early > 0) {
+    --state_.plan.early;
+  }
   for (const auto& each : strategies_) {
     each->on_new_plan();
   }
@@ -158,12 +163,12 @@ void BucketScheduler::begin_sync(StepSummary summary, Divisor divisor) {
     return bucket.sharded || bucket.device.is_cpu();
   };
   if (std::ranges::any_of(std::span(state_.plan.buckets).first(state_.plan.early), needs_divisor)) {
-    state_.comm->start(kGradientReduction,
-                       [summary = std::make_shared<StepSummary>(std::move(summary)), divisor,
-                        result = state_.early_divisor](const CallScope& scope) {
-                         summary->all_reduce(scope);
-                         *result = divisor.of(*summary);
-                       });
+    state_.early_divisor_call = state_.comm->start(
+        kGradientReduction, [summary = std::make_shared<StepSummary>(std::move(summary)), divisor,
+                             result = state_.early_divisor](const CallScope& scope) {
+          summary->all_reduce(scope);
+          *result = divisor.of(*summary);
+        });
   }
 }
 
@@ -311,6 +316,7 @@ void BucketScheduler::end_step() {
   reached_ = 0;
   state_.sent = 0;
   state_.early_divisor.reset();
+  state_.early_divisor_call.reset();
 }
 
 }  // namespace isograd

@@ -24,7 +24,7 @@ enum class SendTiming : std::uint8_t { WhenFull, OnFlush };
 ///     flush, summarize, <the summary's all-reduce>, commit       or `send_anything` and `abort`
 class BucketScheduler {
  public:
-  /// Local. `state` has its members up to `hook`, and `gradients` with their `shards`. `expected`
+  /// Local. `state` has its members up to `finite`, and `gradients` with their `shards`. `expected`
   /// is the same on all ranks, and says which sharded gradients the first step will probably have.
   BucketScheduler(BucketState state, std::int64_t bucket_bytes, const std::vector<bool>& expected);
   BucketScheduler(const BucketScheduler&) = delete;

@@ -2,9 +2,12 @@
 
 #include <ATen/core/functional.h>
 
+#include <limits>
+
 #include "base/text.h"
 #include "comm/non_finite.h"
 #include "compat/tensor.h"
+#include "device/batches.h"
 #include "device/tensors.h"
 #include "gradients/gradient_accessor.h"
 #include "job/job.h"
@@ -45,7 +48,42 @@ void FiniteCheck::see(std::size_t parameter, const at::Tensor& gradient, bool by
   }
 }
 
+void FiniteCheck::see_on_device(const BucketPlan& bucket,
+                                const std::vector<at::Tensor>& gradients) {
+  if (has_warned_) {
+    return;
+  }
+  const std::vector<at::Tensor> dense = c10::fmap(gradients, [](const at::Tensor& each) {
+    return each.defined() && each.layout() == at::kStrided && each.numel() > 0 ? each
+                                                                               : at::Tensor();
+  });
+  for (const std::vector<std::size_t>& slots : sort_by_kind(dense)) {
+    const at::Tensor largest =
+        norms_of(c10::fmap(slots, [&](std::size_t slot) { return dense[slot]; }),
+                 std::numeric_limits<double>::infinity());
+    maxima_.push_back(
+        {c10::fmap(slots, [&](std::size_t slot) { return bucket.slots[slot].parameter; }),
+         HostCopy(largest, HostCopy::Start::WithValues)});
+  }
+}
+
+void FiniteCheck::read_arrived_maxima() {
+  for (; !maxima_.empty() && maxima_.front().values.has_arrived(); maxima_.pop_front()) {
+    const auto& [parameters, values] = maxima_.front();
+    const bool are_all_finite = is_finite(values.host());
+    for (std::size_t index = 0; !are_all_finite && !has_warned_ && index < parameters.size();
+         ++index) {
+      // The model may have lost parameters since then.
+      if (!is_finite(values.host()[static_cast<std::int64_t>(index)]) &&
+          parameters[index] < snapshot_.parameters().size()) {
+        warn({comm_.info().rank}, parameters[index]);
+      }
+    }
+  }
+}
+
 void FiniteCheck::end_step() {
+  read_arrived_maxima();
   NonFiniteDetector* detector = comm_.detector();
   const std::vector<int> ranks = detector != nullptr ? detector->take() : std::vector<int>();
   // The sum may have been that of an aborted step, which has left no gradient.

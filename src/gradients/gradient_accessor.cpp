@@ -6,6 +6,7 @@
 #include <isograd/error.h>
 
 #include "comm/communicator.h"
+#include "device/batches.h"
 #include "device/tensors.h"
 #include "gradients/bucket.h"
 #include "gradients/sharded_gradient.h"
@@ -13,7 +14,8 @@
 namespace isograd {
 namespace {
 
-at::Tensor range_of(const at::Tensor& gradient, const FlatShards& shards, at::ScalarType dtype) {
+at::Tensor range_of(const at::Tensor& gradient, const FlatShards& shards, at::ScalarType dtype,
+                    CopyBatch& copies) {
   if (ShardedGradient* sharded = ShardedGradient::of(gradient)) {
     if (sharded->spec() != shards.spec) {
       throw UsageError(
@@ -29,7 +31,14 @@ at::Tensor range_of(const at::Tensor& gradient, const FlatShards& shards, at::Sc
   const at::Tensor own =
       flat_view(contiguous_as(gradient, gradient.scalar_type()), shards.own().begin,
                 own_sizes(gradient.sizes(), shards.spec, rank));
-  return own.scalar_type() == dtype ? own : contiguous_as(own, dtype);
+  return own.scalar_type() == dtype ? own : copies.convert(own, dtype);
+}
+
+at::Tensor range_of(const at::Tensor& gradient, const FlatShards& shards, at::ScalarType dtype) {
+  CopyBatch copies;
+  at::Tensor range = range_of(gradient, shards, dtype, copies);
+  copies.finish();
+  return range;
 }
 
 }  // namespace
@@ -51,6 +60,10 @@ at::Tensor GradientAccessor::values() const {
 
 at::Tensor GradientAccessor::range(const FlatShards& shards) const {
   return range_of(parameter_.grad(), shards, widened(stored_dtype(parameter_)));
+}
+
+at::Tensor GradientAccessor::range(const FlatShards& shards, CopyBatch& copies) const {
+  return range_of(parameter_.grad(), shards, widened(stored_dtype(parameter_)), copies);
 }
 
 bool GradientAccessor::is_zero() const {

@@ -10,6 +10,7 @@
 namespace isograd {
 
 class Communicator;
+class CopyBatch;
 
 /// Reads and changes as much of a parameter's gradient as this rank holds: all of an ordinary
 /// gradient, or this rank's range of a sharded one. Local, and unseen by autograd.
@@ -29,6 +30,8 @@ class GradientAccessor {
   /// This rank's range of `shards`, dense and in at least 32 bits, whether or not the gradient is
   /// sharded. It may be undefined on a rank that owns nothing. The gradient must exist.
   [[nodiscard]] at::Tensor range(const FlatShards& shards) const;
+  /// The same, but a range that has to be converted gets its values only from `copies`.
+  [[nodiscard]] at::Tensor range(const FlatShards& shards, CopyBatch& copies) const;
   /// True if there is no gradient. Waits for the device.
   [[nodiscard]] bool is_zero() const;
   /// Changes when the gradient, which must exist, is zeroed in place.

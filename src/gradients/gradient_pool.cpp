@@ -36,13 +36,9 @@ ActivePools& active_pools() {
 }  // namespace
 
 GradientPool::Bounds GradientPool::bounds_for(const BucketState& state, std::size_t bucket_bytes) {
-  std::size_t model_bytes = 0;
-  for (const at::Tensor& parameter : state.parameters) {
-    model_bytes += parameter.nbytes();
-  }
-  // Sharded gradients take turns. An outsize one, such as an embedding's, is left out, because its
-  // memory would lie idle for most of the step.
-  const std::size_t for_sharded = std::max(2 * bucket_bytes, model_bytes / 8);
+  const std::size_t outsize = outsize_threshold(state.model_bytes());
+  // Sharded gradients take turns.
+  const std::size_t for_sharded = std::max(2 * bucket_bytes, state.model_bytes() / 8);
   Bounds bounds;
   std::size_t whole_bytes = 0;
   std::size_t sharded_bytes = 0;
@@ -50,8 +46,12 @@ GradientPool::Bounds GradientPool::bounds_for(const BucketState& state, std::siz
   for (std::size_t index = 0; index < state.parameters.size(); ++index) {
     const std::size_t bytes = state.parameters[index].nbytes();
     const bool is_sharded = state.gradients[index].shards.has_value();
-    if (state.parameters[index].is_cpu() && bytes >= TensorPool::kSmallest &&
-        (is_sharded ? bytes <= for_sharded : state.may_adopt(index))) {
+    if (!state.parameters[index].is_cpu() || bytes < TensorPool::kSmallest) {
+      continue;
+    }
+    if (is_sharded && bytes > outsize) {
+      bounds.outsizes.insert(bytes);
+    } else if (is_sharded || state.may_adopt(index)) {
       bounds.sizes.insert(bytes);
       (is_sharded ? sharded_bytes : whole_bytes) += Arena::footprint(bytes);
       largest = std::max(largest, Arena::footprint(bytes));
@@ -110,6 +110,9 @@ void* GradientPool::allocate(std::size_t bytes) {
   for (const GradientPool* each : pools.open) {
     if (void* data = from(each)) {
       return data;
+    }
+    if (each->bounds_.outsizes.contains(bytes)) {
+      release_idle_pages();
     }
   }
   pools.next_task = pools.next_task.value_or(task);

@@ -31,6 +31,8 @@ class GradientPool {
   struct Bounds {
     std::unordered_set<std::size_t> sizes;
     std::size_t capacity = 0;
+    /// Before a gradient of one of these sizes, all pools give their idle memory back.
+    std::unordered_set<std::size_t> outsizes;
   };
   static Bounds bounds_for(const BucketState& state, std::size_t bucket_bytes);
 

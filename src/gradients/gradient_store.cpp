@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "device/batches.h"
 #include "gradients/param_layout.h"
 
 namespace isograd {
@@ -34,7 +35,8 @@ void GradientStore::begin_pass() {
   for (Bucket& bucket : buckets_) {
     const auto& slots = bucket.plan().slots;
     for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-      if ((bucket.has_adopted() || bucket.is_referenced(slot)) && !is_resident(slots[slot].parameter)) {
+      if ((bucket.has_adopted() || bucket.is_referenced(slot)) &&
+          !is_resident(slots[slot].parameter)) {
         bucket.abandon();
       }
     }
@@ -67,7 +69,8 @@ void GradientStore::move_in(std::size_t parameter, CopyBatch& copies, std::size_
     gradient.set_data(view);
   } else if (created_[parameter].refers_to(gradient)) {
     // The reduction must not change the values of any other tensor.
-    const bool adopted = gradient.use_count() == 1 && gradient.storage().use_count() == 1 + passing &&
+    const bool adopted = gradient.use_count() == 1 &&
+                         gradient.storage().use_count() == 1 + passing &&
                          buckets_[*bucket].adopt(gradient, state_.parameters[parameter]);
     at::Tensor view = slot(parameter);
     if (!adopted) {

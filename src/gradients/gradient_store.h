@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "compat/tensor.h"
-#include "device/tensors.h"
+#include "device/batches.h"
 #include "gradients/strategy.h"
 
 namespace isograd {

@@ -29,7 +29,10 @@ void fill(std::vector<BucketPlan>& out, std::span<const PlanEntry> entries, bool
     });
     std::int64_t offset = open == buckets.rend() ? 0 : (open->count + unit - 1) / unit * unit;
     if (open == buckets.rend() || (offset + entry.count) * element_bytes > bucket_bytes) {
-      buckets.push_back({.dtype = entry.dtype, .device = entry.device, .sharded = entry.sharded, .alone = entry.alone});
+      buckets.push_back({.dtype = entry.dtype,
+                         .device = entry.device,
+                         .sharded = entry.sharded,
+                         .alone = entry.alone});
       offset = 0;
     } else {
       buckets.splice(buckets.end(), buckets, std::prev(open.base()));

@@ -1,6 +1,7 @@
 // The strategy for sharded gradients. A bucket has no memory: it is a list of parameters, whose
 // whole gradients are read where they lie and freed once it has been sent.
 
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <isograd/error.h>
@@ -10,6 +11,7 @@
 #include "comm/coalesced.h"
 #include "comm/transients.h"
 #include "device/tensors.h"
+#include "gradients/finite.h"
 #include "gradients/sharded_gradient.h"
 #include "gradients/strategy.h"
 
@@ -29,7 +31,9 @@ constexpr std::size_t kOverlapDepth = 2;
 class ReduceScatter final : public ReductionStrategy {
  public:
   explicit ReduceScatter(BucketState& state)
-      : state_(state), placeholders_(state.parameters.size()) {}
+      : state_(state),
+        outsize_(outsize_threshold(state.model_bytes())),
+        placeholders_(state.parameters.size()) {}
 
   void begin_pass() override {
     has_timed_out_ = false;
@@ -153,7 +157,8 @@ class ReduceScatter final : public ReductionStrategy {
   struct Placeholder {
     /// Set from a pass's first use on. It becomes `.grad` only once some rank has a gradient.
     at::Tensor tensor;
-    /// The last placeholder's, which the next one reuses if nothing else holds it.
+    /// The last placeholder's, which the next one reuses if nothing else holds it. An outsize
+    /// parameter has none.
     c10::Storage storage;
   };
   /// Each parameter of a reduction, and the range to add to its gradient afterwards. That range is
@@ -177,8 +182,9 @@ class ReduceScatter final : public ReductionStrategy {
       placeholder = ShardedGradient::placeholder(storage, tensor);
     }
     if (!placeholder.defined() || !ShardedGradient::of(placeholder)->suits(tensor)) {
-      storage = ShardedGradient::create(tensor, spec, state_.comm);
-      placeholder = ShardedGradient::placeholder(storage, tensor);
+      const c10::Storage created = ShardedGradient::create(tensor, spec, state_.comm);
+      placeholder = ShardedGradient::placeholder(created, tensor);
+      storage = tensor.nbytes() > outsize_ ? c10::Storage() : created;
     }
     ShardedGradient& gradient = *ShardedGradient::of(placeholder);
     gradient.clear();
@@ -220,38 +226,50 @@ class ReduceScatter final : public ReductionStrategy {
 
   /// Moves the chosen local gradients into a batch.
   std::pair<ShardBatch, Results> prepare(const BucketPlan& bucket, ParameterFilter chosen) {
-    const bool other_streams = has_streams(bucket.device) && state_.streams->join();
+    const bool on_device = has_streams(bucket.device);
+    const bool other_streams = on_device && state_.streams->join();
     ShardBatch batch{bucket.dtype, bucket.device};
     Results results;
-    for (const BucketPlan::Slot& slot : bucket.slots) {
-      if (!chosen(slot.parameter)) {
+    std::vector<at::Tensor> wholes(bucket.slots.size());
+    for (std::size_t slot = 0; slot < wholes.size(); ++slot) {
+      const std::size_t parameter = bucket.slots[slot].parameter;
+      if (!chosen(parameter)) {
         continue;
       }
-      ShardedGradient& gradient = gradient_of(slot.parameter);
-      TensorShard shard{.spec = gradient.spec(), .own = gradient.direct_output(bucket.dtype)};
+      ShardedGradient& gradient = gradient_of(parameter);
       if (const at::Tensor local = std::exchange(gradient.local, {}); local.defined()) {
         if (other_streams) {
           record_stream(local);
         }
-        shard.whole = contiguous_as(local, bucket.dtype);
+        wholes[slot] = contiguous_as(local, on_device ? local.scalar_type() : bucket.dtype);
       }
-      results.emplace_back(slot.parameter, at::Tensor());
+      const at::ScalarType dtype = on_device ? gradient.dtype() : bucket.dtype;
+      TensorShard shard{gradient.spec(), wholes[slot], gradient.direct_output(dtype)};
+      results.emplace_back(parameter, at::Tensor());
       if (!shard.own.defined()) {
         shard.own = results.back().second =
             at::empty({shard.spec.range(state_.comm->info().rank).size},
-                      at::device(bucket.device).dtype(bucket.dtype));
+                      at::device(bucket.device).dtype(dtype));
       }
       batch.shards.push_back(std::move(shard));
     }
-    note_transients(c10::fmap(batch.shards, [](const TensorShard& each) { return each.whole; }));
+    if (!on_device) {
+      note_transients(wholes);
+    } else if (state_.finite != nullptr) {
+      state_.finite->see_on_device(bucket, wholes);
+    }
     return {std::move(batch), std::move(results)};
   }
 
   void add_results(const Results& results, double divisor) {
+    PairLists additions;
     for (const auto& [parameter, range] : results) {
       ShardedGradient& gradient = gradient_of(parameter);
       gradient.reweigh(divisor);
-      gradient.add(range);
+      gradient.add(range, additions);
+    }
+    for (const PairLists::List& list : additions.take()) {
+      at::_foreach_add_(list.targets, list.sources);
     }
   }
 
@@ -273,11 +291,13 @@ class ReduceScatter final : public ReductionStrategy {
     if (state_.streams) {
       state_.streams->join();
     }
+    state_.early_divisor_call->wait();
     work.finish();
     add_results(results, *state_.early_divisor);
   }
 
   BucketState& state_;
+  const std::size_t outsize_;
   std::vector<Placeholder> placeholders_;
   std::deque<std::pair<CoalescedWork, Results>> in_flight_;
   /// Whether a wait of this pass has reached `kLongestWait`, after which the pass waits no more.

@@ -10,7 +10,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
-#include "comm/device_link.h"
+#include "comm/c10d/device_group.h"
 #include "compat/autograd.h"
 #include "compat/autograd_threads.h"
 #include "gradients/replicas.h"
@@ -164,21 +164,45 @@ void Reducer::check_resized_parameters() const {
   }
 }
 
+bool Reducer::launches_on_device() const {
+  return comm_->info().size() > 1 && comm_->device_group() != nullptr;
+}
+
+bool Reducer::could_launch_early() const {
+  return options_.may_launch_early && step()->may_launch_early(*this);
+}
+
+// All ranks must launch a device's collectives in one order. A rank that aborts cannot know which
+// wrappers the others' passes reach, so only one wrapper may have launches to make up for.
+bool Reducer::sends_before_summary() const {
+  return !launches_on_device() || (!gate_ && all_launch_early_);
+}
+
 SendTiming Reducer::send_timing() const {
-  const DeviceLink* link = comm_->device_link();
-  const bool launches_on_device =
-      link != nullptr && link->transport() != nullptr && scheduler_->state().plan.early > 0;
-  // All ranks must launch a device's collectives in one order.
   const bool must_wait =
-      gate_ || (launches_on_device && (round_listener_ || !step()->may_launch_early(*this)));
+      gate_ ||
+      (launches_on_device() && (round_listener_ || !all_launch_early_ || !could_launch_early()));
   return must_wait ? SendTiming::OnFlush : SendTiming::WhenFull;
 }
 
+bool Reducer::send_one_bucket() {
+  const std::scoped_lock lock(mutex_);
+  const BucketState& state = scheduler_->state();
+  if (phase() != StepPhase::SyncPass || !sends_before_summary() || state.sent == state.plan.early) {
+    return false;
+  }
+  send_buckets(state.sent + 1);
+  return true;
+}
+
 bool Reducer::trains_on_device() const {
-  return has_streams(snapshot_.device()) && any_trainable(parameters());
+  // A model that is frozen for another's steps, as in a GAN, keeps its turn.
+  return options_.may_launch_early && has_streams(snapshot_.device()) &&
+         (has_trained_ || any_trainable(parameters()));
 }
 
 void Reducer::begin_pass() {
+  has_trained_ = true;
   hooks_->refresh();
   if (weighting_.begin_pass(parameters())) {
     scheduler_->adopt_gradients();
@@ -188,6 +212,12 @@ void Reducer::begin_pass() {
 void Reducer::begin_sync(Attendance attendance) {
   if (!gate_ && round_listener_ && is_in_pass() && !std::exchange(round_is_announced_, true)) {
     announce_round();
+  }
+  if (launches_on_device() && sends_before_summary()) {
+    comm_->device_group()->set_bucket_source([weak = self_] {
+      const auto self = weak.lock();
+      return self && self->send_one_bucket();
+    });
   }
   scheduler_->begin_sync(summary_of_rank(attendance, 0), weighting_.divisor());
 }
@@ -242,6 +272,7 @@ StepSummary Reducer::summary_of_rank(Attendance attendance, std::size_t paramete
 StepSummary Reducer::exchange_summaries(Attendance attendance) {
   StepSummary summary = summary_of_rank(attendance, parameters().size());
   summary.set(RankFlag::ModelChanged, scheduler_->is_outdated());
+  summary.set(RankFlag::LaunchesLate, launches_on_device() && !could_launch_early());
   scheduler_->summarize(summary);
   if (drift_ && attendance == Attendance::Running && !scheduler_->is_outdated()) {
     drift_->summarize(summary);
@@ -254,12 +285,15 @@ StepSummary Reducer::exchange_summaries(Attendance attendance) {
 bool Reducer::commit(Attendance attendance) {
   const c10::NoGradGuard no_grad;
   StepSummary summary = or_fail_job(comm_->job(), [&] {
-    scheduler_->flush();
+    if (sends_before_summary()) {
+      scheduler_->flush();
+    }
     return exchange_summaries(attendance);
   });
   const auto running = std::ssize(summary.ranks(RankFlag::Running));
   lacks_ranks_ = running > 0 && running < comm_->info().size();
   check_outcome(comm_->info(), summary);
+  all_launch_early_ = !summary.any(RankFlag::LaunchesLate);
   std::optional<ParameterSnapshot> changed;
   if (summary.any(RankFlag::ModelChanged)) {
     all_or_none(*comm_, "follow the change of its model", [&] { changed.emplace(*model_); });
@@ -351,7 +385,9 @@ void Reducer::announce_abort() noexcept {
       }
       begin_sync(Attendance::Running);
     }
-    scheduler_->send_anything();
+    if (sends_before_summary()) {
+      scheduler_->send_anything();
+    }
     const auto summary =
         std::make_shared<StepSummary>(summary_of_rank(Attendance::Running, parameters().size()));
     summary->set(RankFlag::Aborted);

@@ -26,6 +26,9 @@ struct ReducerOptions : DataParallelOptions {
   bool share_initial_buffers = true;
   /// The gradients of these sharded optimizers' parameters are sharded as their state is.
   std::vector<std::shared_ptr<const Optimizer>> optimizers;
+  /// Turn it off if another rank's backward pass may have to wait for this rank. A kernel that
+  /// waits for that pass would hold up whatever synchronises this rank's device meanwhile.
+  bool may_launch_early = true;
   Rethrow rethrow = nullptr;
   std::shared_ptr<Step> step = Step::automatic();
 };
@@ -151,6 +154,9 @@ class Reducer final : GradientListener, public StepParticipant {
   void end_pass() override;
   bool commit(Attendance attendance) override;
   void announce_abort() noexcept override;
+  [[nodiscard]] bool launches_to_abort() const override {
+    return scheduler_ && launches_on_device() && sends_before_summary();
+  }
   void discard(Clearing clearing) override;
   [[nodiscard]] bool trains_on_device() const override;
   [[nodiscard]] bool lacks_ranks() const override { return lacks_ranks_; }
@@ -169,7 +175,13 @@ class Reducer final : GradientListener, public StepParticipant {
   void enter_pass(PassKind kind);
   void begin_joined_sync();
   void check_resized_parameters() const;
+  [[nodiscard]] bool launches_on_device() const;
+  [[nodiscard]] bool could_launch_early() const;
+  /// Whether the early buckets come before the exchange of summaries. If so, a rank that aborts
+  /// sends them too. The answer is the same on all ranks.
+  [[nodiscard]] bool sends_before_summary() const;
   [[nodiscard]] SendTiming send_timing() const;
+  bool send_one_bucket();
   [[nodiscard]] StepSummary summary_of_rank(Attendance attendance, std::size_t parameters) const;
   StepSummary exchange_summaries(Attendance attendance);
   void adopt_changed_model(const StepSummary& summary, ParameterSnapshot snapshot);
@@ -188,6 +200,8 @@ class Reducer final : GradientListener, public StepParticipant {
   // These belong to the group. `connect` sets them, the scheduler last.
   std::shared_ptr<Communicator> comm_;
   bool cpu_overlap_pays_ = false;
+  /// Whether all ranks `could_launch_early` at the last commit.
+  bool all_launch_early_ = false;
   std::optional<DriftCheck> drift_;
   std::optional<FiniteCheck> finite_;
   std::optional<BucketScheduler> scheduler_;
@@ -206,6 +220,8 @@ class Reducer final : GradientListener, public StepParticipant {
   /// Whether this rank has other ranks' gradients, from a step that it has shadowed.
   bool has_shadowed_ = false;
   bool lacks_ranks_ = false;
+  /// Whether any parameter has been trainable at some time.
+  bool has_trained_;
   bool counts_samples_ = false;
   /// The buffers that the commit will broadcast.
   std::vector<at::Tensor> buffers_;

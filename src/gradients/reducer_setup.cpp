@@ -2,7 +2,6 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <isograd/error.h>
 
 #include <algorithm>
@@ -55,12 +54,10 @@ std::string describe(const ReducerOptions& options) {
 }
 
 /// Shared memory moves data with the CPU, so overlap gains nothing without a core to do it on.
-bool overlap_pays(const CallScope& scope, const Communicator& comm) {
+bool overlap_pays(const Communicator& comm) {
   const auto cores_wanted = std::ssize(comm.job().neighbours()) * (at::get_num_threads() + 1);
-  const at::Tensor pays = at::full(
-      {}, comm.transport_name() != "shm" || cores_wanted <= comm.job().host_cores(), at::kBool);
-  scope.perform(Operation::all_reduce(pays, ReduceOp::Min));
-  return scope.info().size() > 1 && pays.item<bool>();
+  return comm.info().size() > 1 &&
+         (comm.transport_name() != "shm" || cores_wanted <= comm.job().host_cores());
 }
 
 }  // namespace
@@ -84,7 +81,8 @@ Reducer::Reducer(Key /*unused*/, std::unique_ptr<Model> model, Parent parent,
       model_(std::move(model)),
       options_(checked(options)),
       snapshot_(*model_),
-      parent_(std::move(parent)) {}
+      parent_(std::move(parent)),
+      has_trained_(std::ranges::any_of(parameters(), &at::Tensor::requires_grad)) {}
 
 void Reducer::retire_older_reducers() {
   std::unordered_set<TensorId> own;
@@ -160,8 +158,12 @@ void Reducer::connect() {
   comm_->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, {describe(options_)}, kSameModel);
     require_equal(scope, lines, kSameModel);
-    cpu_overlap_pays_ = overlap_pays(scope, *comm_);
+    cpu_overlap_pays_ = holds_on_all_ranks(scope, overlap_pays(*comm_));
+    all_launch_early_ = holds_on_all_ranks(scope, could_launch_early());
   });
+  if (has_streams(snapshot_.device()) && comm_->info().size() > 1) {
+    comm_->link_device(snapshot_.device());
+  }
   std::vector<at::Tensor> buffers;
   if (options_.broadcast_buffers || options_.share_initial_buffers) {
     buffers = common_buffers(*comm_, *model_, kSameModel);
@@ -270,6 +272,7 @@ void Reducer::make_scheduler(const std::vector<bool>& expected) {
                                  .gradient_as_bucket_view = options_.gradient_as_bucket_view,
                                  .reduce_dtype = reduce_dtype,
                                  .hook = bucket_hook_,
+                                 .finite = finite_ ? &*finite_ : nullptr,
                                  .gradients = c10::fmap(parameters(), gradient_of)},
                      options_.bucket_bytes, expected);
 }

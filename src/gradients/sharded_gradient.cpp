@@ -141,12 +141,16 @@ at::Tensor ShardedGradient::direct_output(at::ScalarType dtype) {
   return has_values_ || options_.dtype() != dtype ? at::Tensor() : memory();
 }
 
-void ShardedGradient::add(const at::Tensor& range) {
+void ShardedGradient::add(const at::Tensor& range, PairLists& additions) {
   const bool had_values = std::exchange(has_values_, true);
-  if (range.defined()) {
-    record_stream(range);
-    const at::Tensor shaped = flat_view(range, 0, sizes_);
-    had_values ? memory().add_(shaped) : memory().copy_(shaped);
+  if (!range.defined() || range.numel() == 0) {
+    return;
+  }
+  record_stream(range);
+  if (const at::Tensor shaped = flat_view(range, 0, sizes_); had_values) {
+    additions.add(memory(), shaped);
+  } else {
+    memory().copy_(shaped);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "comm/communicator.h"
+#include "device/batches.h"
 #include "gradients/param_layout.h"
 
 namespace isograd {
@@ -29,6 +30,7 @@ class ShardedGradient final : public StorageOwner {
                   const std::shared_ptr<Communicator>& comm);
 
   [[nodiscard]] const ShardSpec& spec() const { return spec_; }
+  [[nodiscard]] at::ScalarType dtype() const { return options_.dtype().toScalarType(); }
   [[nodiscard]] std::int64_t first_own_element() const { return spec_.range(rank_).begin; }
   /// Throws a `UsageError` if the gradient has outlived its wrapper.
   [[nodiscard]] FlatShards shards() const;
@@ -46,8 +48,8 @@ class ShardedGradient final : public StorageOwner {
   /// gradient has values already, or another dtype.
   at::Tensor direct_output(at::ScalarType dtype);
   /// Adds a reduced range. An undefined one stands for a reduction that has written to
-  /// `direct_output`.
-  void add(const at::Tensor& range);
+  /// `direct_output`. If the gradient has values, the caller must do the `additions`.
+  void add(const at::Tensor& range, PairLists& additions);
   /// For `count_samples`, when passes go on after a step without clearing: says that the values are
   /// a mean over `samples`.
   void carry(std::int64_t samples) { carried_samples_ = samples; }

@@ -147,7 +147,12 @@ void Step::commit_all() {
 
 void Step::abort_all(const StepParticipant* except, Clearing clearing) {
   forget_running_passes();
-  for (const auto& participant : participants()) {
+  // The other ranks may launch those buckets only once they have heard of the abort through another
+  // participant. Until then, anything that synchronises this rank's device would block.
+  std::vector<std::shared_ptr<StepParticipant>> launchers_last = participants();
+  std::ranges::stable_partition(launchers_last,
+                                [](const auto& each) { return !each->launches_to_abort(); });
+  for (const auto& participant : launchers_last) {
     if (participant.get() != except) {
       abort(*participant, clearing);
     }

@@ -80,9 +80,11 @@ class StepParticipant {
   virtual bool commit(Attendance attendance) = 0;
   /// Does not block. Makes the calls that the other ranks' commits wait for, and has those throw.
   virtual void announce_abort() noexcept = 0;
+  /// Whether `announce_abort` launches buckets on a device.
+  [[nodiscard]] virtual bool launches_to_abort() const { return false; }
   /// Local. Drops the step's state and all gradients.
   virtual void discard(Clearing clearing) = 0;
-  /// Whether it has trainable parameters on an accelerator.
+  /// Whether it has parameters on an accelerator, and would launch their buckets early.
   [[nodiscard]] virtual bool trains_on_device() const = 0;
   /// As `Step::lacks_ranks`.
   [[nodiscard]] virtual bool lacks_ranks() const = 0;

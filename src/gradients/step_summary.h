@@ -18,6 +18,8 @@ enum class RankFlag : std::uint8_t {
   /// It has run a backward pass in this step.
   Contributing,
   ModelChanged,
+  /// It cannot launch buckets on its device before the commit.
+  LaunchesLate,
   /// It has run a pass with `count_samples`, or one without.
   Counted,
   Uncounted,

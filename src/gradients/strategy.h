@@ -17,6 +17,8 @@
 
 namespace isograd {
 
+class FiniteCheck;
+
 /// Replaces the all-reduce of one bucket: it does its own communication, and leaves its result in
 /// `bucket.flat()`. `parameters` are all of the model's, as the bucket's plan numbers them.
 using BucketHook = std::function<void(std::size_t index, std::size_t buckets, Bucket& bucket,
@@ -59,6 +61,14 @@ struct BucketState {
            comm->reads_in_place();
   }
 
+  [[nodiscard]] std::size_t model_bytes() const {
+    std::size_t bytes = 0;
+    for (const at::Tensor& parameter : parameters) {
+      bytes += parameter.nbytes();
+    }
+    return bytes;
+  }
+
   std::shared_ptr<Communicator> comm;
   std::vector<at::Tensor> parameters;
   std::vector<std::string> names;
@@ -67,6 +77,8 @@ struct BucketState {
   /// If set, the dtype of the buckets of floating-point gradients.
   std::optional<at::ScalarType> reduce_dtype;
   BucketHook hook;
+  /// May be null.
+  FiniteCheck* finite = nullptr;
   std::vector<Gradient> gradients;
   Plan plan;
   /// How many of the early buckets have been sent in this step.
@@ -74,6 +86,8 @@ struct BucketState {
   /// What the early buckets are divided by. The communicator's thread writes it before it reduces
   /// any of them. Null until the sync pass.
   std::shared_ptr<double> early_divisor;
+  /// The call that writes it, if any bucket needs it before the commit.
+  CompletionPtr early_divisor_call;
   /// The streams that have worked on gradients. Set if a parameter is on an accelerator.
   std::optional<StreamSet> streams;
 };

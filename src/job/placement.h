@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,6 +35,17 @@ struct Placement {
 /// Throws a `UsageError` that names a malformed or missing variable.
 Placement find_placement(const std::string& address, std::optional<int> rank,
                          std::optional<int> size);
+
+/// This process's number on its host, if the launcher gives one and has made it `rank` of `size`.
+std::optional<int> local_rank_from_launcher(int rank, int size);
+
+/// The changes to the environment that give it those of torchrun's variables in `wanted` which it
+/// lacks, in place of earlier such ones. A variable without a value is to be removed.
+///
+/// They come with ISOGRAD_EXPORTED, which lists them. As long as none has changed, `find_placement`
+/// does not see them, in this process or in its children.
+std::map<std::string, std::optional<std::string>> changes_to_export(
+    const std::map<std::string, std::string>& wanted);
 
 /// The first host of a Slurm node list such as "gpu[007-012,020]-ib,login".
 std::string first_host(std::string_view node_list);

@@ -41,7 +41,7 @@ struct ContactInfo {
     return !is_loopback(endpoint.address) || host_identity == isograd::host_identity();
   }
   /// The key that a rank on another host sets, to ask rank 0 for an endpoint that is not on
-  /// loopback.
+  /// loopback. Its value is the address at which that rank has reached the store, or else loopback.
   [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
 };
 
@@ -51,6 +51,7 @@ class BoundedStore {
   BoundedStore(const RendezvousPoint& point, const Deadline& deadline)
       : store_(point.open(deadline)), name_(point.name), deadline_(deadline) {}
 
+  [[nodiscard]] std::string host() const { return host_of(store_).value_or(kLoopback); }
   [[nodiscard]] bool has(const std::string& key) const {
     return ask([=](c10d::Store& store) { return store.check({key}); });
   }
@@ -80,10 +81,11 @@ class BoundedStore {
   Deadline deadline_;
 };
 
-std::string address_for_other_hosts(const RendezvousPoint& point) {
-  if (point.host) {
-    if (const auto route = route_to(resolve(*point.host)); route && !is_loopback(*route)) {
-      return *route;
+/// This host's address on the way to the first of `hosts` that does not lead to loopback.
+std::string public_address_toward(const std::vector<std::string>& hosts) {
+  for (const std::string& host : hosts) {
+    if (std::optional<std::string> route = route_to(host)) {
+      return *std::move(route);
     }
   }
   return public_address();
@@ -131,8 +133,9 @@ void publish(const ContactInfo& contact, std::string stale, int size, const Boun
 }
 
 /// For rank 0: listens on `address` until all ranks have attached. Returns null if a rank of
-/// another host asks for a public endpoint. `published` is this process's contact in the store.
-std::unique_ptr<Monitor> admit(int size, const std::string& address, const BoundedStore& store,
+/// another host asks for a public endpoint, and then changes `address` to one that suits it.
+/// `published` is this process's contact in the store.
+std::unique_ptr<Monitor> admit(int size, std::string& address, const BoundedStore& store,
                                const RendezvousPoint& point, const Deadline& deadline,
                                std::string& published) {
   ContactInfo contact{random_token(), host_identity()};
@@ -141,14 +144,14 @@ std::unique_ptr<Monitor> admit(int size, const std::string& address, const Bound
   publish(contact, std::exchange(published, contact.encode()), size, store, point);
   for (auto missing = monitor->unattached(); !missing.empty(); missing = monitor->unattached()) {
     if (store.has(contact.remote_key())) {
+      address = public_address_toward({store.get(contact.remote_key()), store.host()});
       store.remove(contact.remote_key());
       return nullptr;
     }
     if (deadline.passed()) {
-      monitor->fail({Fault::Timeout,
-                     text("After ", deadline.seconds(), " s, ", rank_list(missing), " of ", size,
-                          " had not come to ", point.name,
-                          ". Start every rank with that address, or raise ISOGRAD_TIMEOUT.")});
+      monitor->fail(
+          {Fault::Timeout, text("After ", deadline.seconds(), " s, ", rank_list(missing), " of ",
+                                size, " had not come to ", point.name, ". ", point.advice)});
     }
     if (monitor->status().failed()) {
       break;
@@ -163,11 +166,10 @@ std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& poin
                                            const Deadline& deadline) {
   auto store = std::make_unique<BoundedStore>(point, deadline);
   std::string published;
-  auto monitor = admit(size, kLoopback, *store, point, deadline, published);
-  if (!monitor) {
-    const std::string address = address_for_other_hosts(point);
-    monitor =
-        is_loopback(address) ? nullptr : admit(size, address, *store, point, deadline, published);
+  std::string address = kLoopback;
+  auto monitor = admit(size, address, *store, point, deadline, published);
+  if (!monitor && !is_loopback(address)) {
+    monitor = admit(size, address, *store, point, deadline, published);
   }
   store->remove(kContactKey);
   store.reset();
@@ -193,14 +195,14 @@ ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline)
         return contact;
       }
       if (std::exchange(refused, contact.token) != contact.token) {
-        store.compare_set(contact.remote_key(), "", "1");
+        store.compare_set(contact.remote_key(), "", store.host());
       }
     }
     check_interrupt();
     std::this_thread::sleep_for(kPoll);
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not come to ", point.name,
-                          ". Start every rank with that address, or raise ISOGRAD_TIMEOUT."));
+                          ". ", point.advice));
 }
 
 bool is_admitted(std::future<bool> answer, const Deadline& deadline) {
@@ -239,8 +241,9 @@ std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const Rendezvous
                                             const Deadline& deadline) {
   while (true) {
     const ContactInfo contact = read_contact(point, deadline);
-    const std::string address =
-        is_loopback(contact.endpoint.address) ? kLoopback : address_for_other_hosts(point);
+    const std::string address = is_loopback(contact.endpoint.address)
+                                    ? kLoopback
+                                    : public_address_toward({contact.endpoint.address});
     auto monitor = std::make_unique<Monitor>(rank, size, contact.token, address);
     if (is_admitted(monitor->attach(contact.endpoint), deadline) &&
         await_start_barrier(*monitor, size, deadline)) {
@@ -257,14 +260,18 @@ std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const Rendezvous
   }
 }
 
+/// Debian maps a host's own name to loopback too, but other hosts know it by its public address.
+bool means_loopback(const std::string& host) {
+  return host == "localhost" || is_loopback(host);
+}
+
 /// The narrowest address at which all ranks reach a store that they know as `host`.
-std::string serving_address(const std::string& host) {
-  const std::string address = resolve(host);
-  if (is_loopback(address)) {
-    // Debian maps a host's own name to loopback, while other hosts know it by its public address.
-    return address == host || host == "localhost" ? address : "0.0.0.0";
-  }
-  return route_to(address) == address ? address : "0.0.0.0";
+std::string serving_address(const std::string& host, const Deadline& deadline) {
+  const std::vector<std::string> addresses = resolve(host, deadline);
+  const std::string& first = addresses.front();
+  return means_loopback(host) || (addresses.size() == 1 && route_to(first) == first)
+             ? first
+             : kAllAddresses;
 }
 
 }  // namespace
@@ -275,22 +282,28 @@ RendezvousPoint rendezvous_point(const Placement& placement) {
     return {
         .open = [path](const Deadline& limit) { return open_file_store(path, limit.remaining()); },
         .clean_up = [path] { remove_store_file_if_unused(path); },
-        .name = "file://" + path};
+        .name = "file://" + path,
+        .advice =
+            "Start every rank with that address, or raise ISOGRAD_TIMEOUT. If the ranks do not "
+            "share "
+            "that folder, as in separate containers, meet at MASTER_ADDR and MASTER_PORT instead."};
   }
   const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous);
   if (tcp == nullptr) {
     return {};
   }
   const bool serves = tcp->served_here.value_or(placement.rank == 0) && !tcp->served_by_launcher;
-  RendezvousPoint point{
-      .open =
-          [serves, tcp = *tcp](const Deadline& limit) {
-            return serves
-                       ? serve_store(serving_address(tcp.host), tcp.port, limit.remaining()).store
-                       : connect_store(resolve(tcp.host), tcp.port, limit);
-          },
-      .host = tcp->host,
-      .name = text("tcp://", tcp->host, ":", tcp->port)};
+  RendezvousPoint point{.open =
+                            [serves, tcp = *tcp](const Deadline& limit) {
+                              return serves ? serve_store(serving_address(tcp.host, limit),
+                                                          tcp.port, limit.remaining())
+                                                  .store
+                                            : connect_store(tcp.host, tcp.port, limit);
+                            },
+                        .name = text("tcp://", tcp->host, ":", tcp->port)};
+  if (serves && means_loopback(tcp->host)) {
+    point.advice += " Other hosts cannot reach it: for those, give rank 0 its host's name too.";
+  }
   if (serves && placement.rank != 0) {
     // This rank drops the store once it has read the contact record, while the others still need
     // it.

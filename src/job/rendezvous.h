@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "base/deadline.h"
@@ -18,10 +17,9 @@ struct RendezvousPoint {
   std::function<StorePtr(const Deadline&)> open;
   /// Run by rank 0 after it has dropped the store.
   std::function<void()> clean_up;
-  /// The store's host, if it has one. The route to it gives a rank its public address.
-  std::optional<std::string> host;
-  /// For messages.
+  /// For messages: what it is called, and what to do if ranks do not come.
   std::string name;
+  std::string advice = "Start every rank with that address, or raise ISOGRAD_TIMEOUT.";
 };
 
 RendezvousPoint rendezvous_point(const Placement& placement);

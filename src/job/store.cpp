@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <filesystem>
@@ -21,8 +22,33 @@ namespace {
 
 constexpr Milliseconds kLongestDial{10000};
 constexpr Milliseconds kLongestPause{100};
+/// A name is looked up again this often, because a host that is replaced gets another address.
+constexpr Milliseconds kLookUpPeriod{2000};
 /// A call to a store gets at least this long, even after its deadline.
 constexpr Milliseconds kTimeToAnswer{2000};
+
+/// The first address of `host` at which something listens. LibTorch's own waiting backs off for
+/// seconds, takes twice its limit and prints stack traces.
+std::string await_listener(const std::string& host, std::uint16_t port, const Deadline& deadline) {
+  while (!deadline.passed()) {
+    const std::vector<std::string> addresses = resolve(host, deadline);
+    const Deadline expiry(std::min(kLookUpPeriod, deadline.remaining()));
+    for (Milliseconds pause(2); !expiry.passed(); pause = std::min(2 * pause, kLongestPause)) {
+      const Milliseconds dial =
+          std::min(deadline.remaining(), kLongestDial) / std::ssize(addresses);
+      for (const std::string& address : addresses) {
+        if (is_listening(address, port, std::max(dial, kLongestPause))) {
+          return address;
+        }
+      }
+      check_interrupt();
+      std::this_thread::sleep_for(pause);
+    }
+  }
+  throw TimeoutError(
+      text("After ", deadline.seconds(), " s, nothing listened at ", host, " port ", port,
+           ". Check that rank 0 runs and that this address is open, or raise ISOGRAD_TIMEOUT."));
+}
 
 }  // namespace
 
@@ -35,7 +61,7 @@ ServedStore serve_store(const std::string& address, std::uint16_t port, Millisec
   options.waitWorkers = false;
   options.timeout = timeout;
   options.masterListenFd = listener.socket.release();
-  const std::string host = address == "0.0.0.0" ? kLoopback : address;
+  const std::string host = address == kAllAddresses || address == "0.0.0.0" ? kLoopback : address;
   return {c10::make_intrusive<c10d::TCPStore>(host, options), listener.port};
 }
 
@@ -59,18 +85,7 @@ void call_store(const std::string& name, const Deadline& deadline, std::function
 }
 
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline) {
-  // LibTorch's own waiting backs off for seconds, takes twice its limit and prints stack traces.
-  for (Milliseconds pause(2);
-       !is_listening(host, port, std::min(deadline.remaining(), kLongestDial));
-       pause = std::min(2 * pause, kLongestPause)) {
-    if (deadline.passed()) {
-      throw TimeoutError(text(
-          "After ", deadline.seconds(), " s, nothing listened at ", host, " port ", port,
-          ". Check that rank 0 runs and that this address is open, or raise ISOGRAD_TIMEOUT."));
-    }
-    check_interrupt();
-    std::this_thread::sleep_for(pause);
-  }
+  const std::string address = await_listener(host, port, deadline);
   c10d::TCPStoreOptions options;
   options.port = port;
   options.waitWorkers = false;
@@ -78,12 +93,20 @@ StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadli
   try {
     const auto store = std::make_shared<StorePtr>();
     call_store(text(host, " port ", port), deadline,
-               [=] { *store = c10::make_intrusive<c10d::TCPStore>(host, options); });
+               [=] { *store = c10::make_intrusive<c10d::TCPStore>(address, options); });
     return *store;
   } catch (const c10::Error& error) {
     throw TimeoutError(text("Could not reach the job's store at ", host, " port ", port, ": ",
                             error.what_without_backtrace()));
   }
+}
+
+std::optional<std::string> host_of(StorePtr store) {
+  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
+    store = prefixed->getUnderlyingNonPrefixStore();
+  }
+  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
+  return tcp == nullptr ? std::nullopt : std::optional(tcp->getHost());
 }
 
 StorePtr open_file_store(const std::string& path, Milliseconds timeout) {

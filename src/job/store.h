@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "base/deadline.h"
@@ -24,8 +25,11 @@ inline constexpr int kStoreDescriptors = 12;
 /// Serves a store on the numeric `address` alone. Port 0 picks a free one.
 ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout);
 
-/// Connects to a store at the numeric `host`, and waits for it to come up until `deadline`.
+/// Connects to a store at any address of `host`, and waits for it to come up until `deadline`.
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline);
+
+/// The name or address by which this process has reached a TCP store.
+std::optional<std::string> host_of(StorePtr store);
 
 /// Runs `call`, which uses the store `name`. LibTorch waits for ever if a store's process is
 /// frozen, so `call` runs on a thread that is abandoned at `deadline` or on Ctrl-C. It must

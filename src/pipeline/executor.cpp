@@ -197,7 +197,7 @@ Executor::Executor(const PipelineTopology& topology, std::vector<StageTensor> te
       device_(device_of(tensors, options)),
       parameters_(std::move(tensors), topology_, options.shared),
       reducers_(parameters_, topology_.stages, options),
-      p2p_(topology_.world, device_) {}
+      p2p_(topology_.world, device_, topology_.stages) {}
 
 Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& workload,
                                          double loss_scale) {
@@ -260,7 +260,9 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
   prepare_tied_weights();
   ScheduleResult result =
       ScheduleRunner(topology_, p2p_, parameters_.all(), reducers_, workload, settings)
-          .perform(schedule(shape, topology_.stage));
+          .perform(schedule(shape, topology_.stage),
+                   p2p_.sends_block() ? plan_receives(schedule, shape, topology_.stage)
+                                      : std::vector<PlannedReceive>());
   if (call == PipelineCall::ForwardBackward) {
     reducers_.commit();
   }

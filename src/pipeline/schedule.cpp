@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <numeric>
+#include <tuple>
+#include <utility>
 
 namespace isograd {
 namespace {
@@ -34,7 +37,72 @@ std::vector<Action> alternate(ScheduleShape shape, int stage, int lead) {
   return actions;
 }
 
+/// When an action ends in an ideal run, and then its stage, which breaks ties.
+using Moment = std::pair<int, int>;
+
+class IdealRun {
+ public:
+  /// A backward takes twice as long as a forward, and a transfer takes no time.
+  IdealRun(ActionPlanner planner, ScheduleShape shape) : shape_(shape) {
+    std::vector<std::vector<Action>> actions;
+    actions.reserve(shape.stages);
+    for (int stage = 0; stage < shape.stages; ++stage) {
+      actions.push_back(planner(shape, stage));
+    }
+    std::vector<std::size_t> next(shape.stages);
+    std::vector<int> clocks(shape.stages);
+    for (std::size_t before = SIZE_MAX; std::exchange(before, ends_.size()) != ends_.size();) {
+      for (int stage = 0; stage < shape.stages; ++stage) {
+        for (std::size_t& index = next[stage]; index < actions[stage].size(); ++index) {
+          const Action& action = actions[stage][index];
+          if (takes_message(action) && !ends_.contains(key_of(action, sender_of(action)))) {
+            break;
+          }
+          clocks[stage] =
+              std::max(clocks[stage], takes_message(action) ? arrival(action).first : 0);
+          clocks[stage] += action.type == ActionType::Forward ? 1 : 2;
+          ends_[key_of(action, action.virtual_stage)] = {clocks[stage], stage};
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] bool takes_message(const Action& action) const {
+    return sender_of(action) >= 0 && sender_of(action) < shape_.stages * shape_.chunks;
+  }
+  [[nodiscard]] Moment arrival(const Action& action) const {
+    return ends_.at(key_of(action, sender_of(action)));
+  }
+  [[nodiscard]] Moment end(const Action& action) const {
+    return ends_.at(key_of(action, action.virtual_stage));
+  }
+
+ private:
+  using Key = std::tuple<ActionType, int, int>;
+  static Key key_of(const Action& action, int virtual_stage) {
+    return {action.type, virtual_stage, action.microbatch};
+  }
+
+  ScheduleShape shape_;
+  std::map<Key, Moment> ends_;
+};
+
 }  // namespace
+
+std::vector<PlannedReceive> plan_receives(ActionPlanner planner, ScheduleShape shape, int stage) {
+  const IdealRun run(planner, shape);
+  const std::vector<Action> actions = planner(shape, stage);
+  std::vector<PlannedReceive> receives;
+  for (const Action& action : actions) {
+    if (run.takes_message(action)) {
+      const auto later = std::ranges::upper_bound(
+          actions, run.arrival(action), {}, [&](const Action& each) { return run.end(each); });
+      receives.push_back({action, static_cast<std::size_t>(later - actions.begin())});
+    }
+  }
+  std::ranges::sort(receives, {}, [&](const auto& each) { return run.arrival(each.action); });
+  return receives;
+}
 
 std::vector<Action> forward_only(ScheduleShape shape, int stage) {
   std::vector<Action> actions = gpipe(shape, stage);

@@ -36,8 +36,11 @@ std::string modules_of(int virtual_stage, const std::vector<StageTensor>& tensor
 
 }  // namespace
 
-ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions) && {
+ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions,
+                                       std::span<const PlannedReceive> receives) && {
+  receives_ = receives;
   for (std::size_t index = 0; index < actions.size(); ++index) {
+    action_index_ = index;
     const Action& action = actions[index];
     const Action its_backward{ActionType::Backward, action.virtual_stage, action.microbatch};
     Span span(Activity::Pipeline,
@@ -50,6 +53,7 @@ ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions) && {
     action.type == ActionType::Forward
         ? forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward)
         : backward(action);
+    start_due_receives();
   }
   p2p_.flush();
   for (const auto& [loss, factor] : losses_) {
@@ -102,9 +106,25 @@ Tensors ScheduleRunner::microbatch_of(const Pipeline::Batch& batch, int microbat
   return parts;
 }
 
-Tensors ScheduleRunner::receive(const Action& action, int sender) {
-  StageP2P::Received received =
-      p2p_.receive(topology_.rank_of(sender), tag_of(action.type, action.virtual_stage));
+void ScheduleRunner::start_next_receive() {
+  const Action& action = receives_.front().action;
+  p2p_.start_receive(topology_.rank_of(sender_of(action)),
+                     tag_of(action.type, action.virtual_stage));
+  receives_ = receives_.subspan(1);
+}
+
+void ScheduleRunner::start_due_receives() {
+  while (!receives_.empty() && receives_.front().before <= action_index_) {
+    start_next_receive();
+  }
+}
+
+Tensors ScheduleRunner::receive(const Action& action) {
+  const int tag = tag_of(action.type, action.virtual_stage);
+  while (!receives_.empty() && !p2p_.has_started_receive(tag)) {
+    start_next_receive();
+  }
+  StageP2P::Received received = p2p_.receive(topology_.rank_of(sender_of(action)), tag);
   if (received.failure) {
     attempt(action, [&] { std::rethrow_exception(received.failure); });
   }
@@ -116,6 +136,7 @@ void ScheduleRunner::send(const Action& action, const Tensors& tensors, int rece
   const int to = topology_.rank_of(receiver);
   StageMessage message;
   attempt(action, [&] { message = p2p_.prepare(tensors, to); });
+  start_due_receives();
   p2p_.send(std::move(message), to, tag_of(action.type, receiver));
 }
 
@@ -150,7 +171,7 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
   const int virtual_stage = action.virtual_stage;
   SavedForward saved;
   if (virtual_stage > 0) {
-    saved.inputs = receive(action, virtual_stage - 1);
+    saved.inputs = receive(action);
   }
   const bool recomputes = settings_.weight && settings_.recompute && !backward_is_next;
   attempt(action, [&] {
@@ -187,7 +208,7 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
 void ScheduleRunner::backward(const Action& action) {
   const int virtual_stage = action.virtual_stage;
   SavedForward saved = std::move(saved_.extract({virtual_stage, action.microbatch}).mapped());
-  const Tensors gradients = is_last(virtual_stage) ? Tensors() : receive(action, virtual_stage + 1);
+  const Tensors gradients = is_last(virtual_stage) ? Tensors() : receive(action);
   Tensors passed;
   attempt(action, [&] {
     differentiate(action, saved, gradients);

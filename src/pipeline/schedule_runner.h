@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -69,7 +70,9 @@ class ScheduleRunner {
         workload_(workload),
         settings_(settings) {}
 
-  ScheduleResult perform(const std::vector<Action>& actions) &&;
+  /// Without `receives`, each starts when its message is needed.
+  ScheduleResult perform(const std::vector<Action>& actions,
+                         std::span<const PlannedReceive> receives) &&;
 
  private:
   /// What a forward leaves for its backward.
@@ -85,8 +88,10 @@ class ScheduleRunner {
 
   void forward(const Action& action, bool backward_is_next);
   void backward(const Action& action);
-  /// The action's message from `sender`, a virtual stage. It is empty if this rank has stopped.
-  Tensors receive(const Action& action, int sender);
+  void start_next_receive();
+  void start_due_receives();
+  /// The action's message. It is empty if this rank has stopped.
+  Tensors receive(const Action& action);
   /// Tells `receiver`, a virtual stage, to stop if this rank has.
   void send(const Action& action, const Tensors& tensors, int receiver);
   /// Runs the virtual stage, and after the last one the loss function. Then returns the factor that
@@ -108,6 +113,9 @@ class ScheduleRunner {
   StageReducers& reducers_;
   const Workload& workload_;
   const ScheduleSettings settings_;
+  /// The running action, and the receives that have not been started.
+  std::size_t action_index_ = 0;
+  std::span<const PlannedReceive> receives_;
   /// By virtual stage and micro-batch.
   std::map<std::pair<int, int>, SavedForward> saved_;
   /// Each micro-batch's loss, with the factor from `compute`. They are read only at the end, so

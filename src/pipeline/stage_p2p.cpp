@@ -1,6 +1,7 @@
 // A message is a description in 64-bit words, followed by the tensors. The description has its own
 // length (or -1 for `nullopt`), and then for each tensor its dtype (or -1 if it is undefined),
-// flags, number of dimensions and sizes.
+// flags, number of dimensions and sizes. The description and the CPU's tensors travel between the
+// hosts, and the others from device to device if they can.
 //
 // A large tensor travels in pieces. A receiver that has no memory for it can then still read it,
 // into a buffer of one piece, and so stays in step with the sender.
@@ -9,11 +10,14 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/accumulate.h>
 
 #include <new>
 #include <span>
 
+#include "comm/agreement.h"
+#include "comm/c10d/device_group.h"
 #include "compat/tensor.h"
 #include "device/tensors.h"
 
@@ -73,12 +77,34 @@ bool try_allocating(std::exception_ptr& failure, Action action) {
   return !failure;
 }
 
+void add_pieces(const at::Tensor& tensor, std::vector<at::Tensor>& pieces) {
+  for_each_piece(tensor.numel(), tensor.scalar_type(), [&](std::int64_t begin, std::int64_t count) {
+    pieces.push_back(flat_view(tensor, begin, {count}));
+  });
+}
+
+/// Collective. Null unless all stages have accelerators that can reach each other.
+DeviceGroup* link_devices(Communicator& comm, c10::Device device, int stages) {
+  bool all_have_one = false;
+  comm.run("the construction of the pipeline", [&](const CallScope& scope) {
+    all_have_one = holds_on_all_ranks(scope, has_streams(device));
+  });
+  if (!all_have_one || stages == 1) {
+    return nullptr;
+  }
+  comm.link_device(device);
+  return comm.device_group();
+}
+
 }  // namespace
 
-StageP2P::StageP2P(std::shared_ptr<Communicator> comm, c10::Device device)
+StageP2P::StageP2P(std::shared_ptr<Communicator> comm, c10::Device device, int stages)
     : comm_(std::move(comm)),
       device_(device),
-      sink_(at::empty({kPieceBytes}, at::dtype(at::kByte).device(c10::kCPU))) {}
+      device_group_(link_devices(*comm_, device, stages)),
+      sink_(at::empty({kPieceBytes}, at::dtype(at::kByte).device(c10::kCPU))),
+      device_sink_(sends_block() ? at::empty({kPieceBytes}, at::dtype(at::kByte).device(device))
+                                 : at::Tensor()) {}
 
 StageMessage StageP2P::prepare(const std::vector<at::Tensor>& tensors, int to) const {
   return c10::fmap(tensors, [&](const at::Tensor& tensor) -> at::Tensor {
@@ -96,19 +122,17 @@ StageMessage StageP2P::prepare(const std::vector<at::Tensor>& tensors, int to) c
   });
 }
 
-void StageP2P::start(const at::Tensor& tensor, int to, int tag) {
-  if (tensor.defined()) {
-    for_each_piece(
-        tensor.numel(), tensor.scalar_type(), [&](std::int64_t begin, std::int64_t count) {
-          sends_.push_back(
-              comm_->start_transfer(Direction::Send, flat_view(tensor, begin, {count}), to, tag));
-        });
+void StageP2P::send_from_host(const at::Tensor& tensor, int to, int tag) {
+  std::vector<at::Tensor> pieces;
+  add_pieces(tensor, pieces);
+  for (const at::Tensor& piece : pieces) {
+    sends_.push_back(comm_->start_transfer(Direction::Send, piece, to, tag));
   }
 }
 
 void StageP2P::send(StageMessage message, int to, int tag) {
   if (to == comm_->info().rank) {
-    own_[tag].push_back(std::move(message));
+    incoming_[tag].push_back({{std::move(message)}});
     return;
   }
   while (!sends_.empty() && sends_.front()->done()) {
@@ -118,15 +142,41 @@ void StageP2P::send(StageMessage message, int to, int tag) {
   std::vector<std::int64_t> words = describe(message);
   words.resize(std::max<std::size_t>(words.size(), kFirstWords));
   const at::Tensor description = at::tensor(words);
-  start(flat_view(description, 0, {kFirstWords}), to, tag);
-  start(flat_view(description, kFirstWords, {description.numel() - kFirstWords}), to, tag);
+  send_from_host(flat_view(description, 0, {kFirstWords}), to, tag);
+  send_from_host(flat_view(description, kFirstWords, {description.numel() - kFirstWords}), to, tag);
+  std::vector<at::Tensor> pieces;
   for (const at::Tensor& tensor : message.value_or(std::vector<at::Tensor>())) {
-    start(tensor, to, tag);
+    if (tensor.defined() && !tensor.is_cpu() && sends_block()) {
+      record_stream(tensor, device_group_->stream());
+      add_pieces(tensor, pieces);
+    } else if (tensor.defined()) {
+      send_from_host(tensor, to, tag);
+    }
+  }
+  if (!pieces.empty()) {
+    wait_stream(device_group_->stream(), current_stream(device_), Safeguard::Input);
+    const c10::StreamGuard guard(device_group_->stream());
+    device_group_->transfer(comm_->info(), Direction::Send, pieces, to);
   }
 }
 
-at::Tensor StageP2P::receive_tensor(at::IntArrayRef sizes, at::TensorOptions options, int from,
-                                    int tag, std::exception_ptr& failure) {
+at::Tensor StageP2P::plan_on_device(at::IntArrayRef sizes, at::TensorOptions options,
+                                    std::vector<at::Tensor>& pieces,
+                                    std::exception_ptr& failure) const {
+  at::Tensor tensor;
+  if (try_allocating(failure, [&] { tensor = at::empty(sizes, options); })) {
+    add_pieces(tensor, pieces);
+    return tensor;
+  }
+  for_each_piece(c10::multiply_integers(sizes), options.dtype().toScalarType(),
+                 [&](std::int64_t /*begin*/, std::int64_t count) {
+                   pieces.push_back(tensor_on(device_sink_.storage(), options, {count}));
+                 });
+  return {};
+}
+
+at::Tensor StageP2P::receive_on_host(at::IntArrayRef sizes, at::TensorOptions options, int from,
+                                     int tag, std::exception_ptr& failure) {
   const at::ScalarType dtype = options.dtype().toScalarType();
   const auto take = [&](const at::Tensor& piece) {
     comm_->run_transfer(Direction::Receive, piece, from, tag);
@@ -142,12 +192,7 @@ at::Tensor StageP2P::receive_tensor(at::IntArrayRef sizes, at::TensorOptions opt
   return failure ? at::Tensor() : tensor;
 }
 
-StageP2P::Received StageP2P::receive(int from, int tag) {
-  if (from == comm_->info().rank) {
-    Received received{.message = std::move(own_.at(tag).front())};
-    own_.at(tag).pop_front();
-    return received;
-  }
+std::vector<std::int64_t> StageP2P::receive_description(int from, int tag) {
   std::vector<std::int64_t> words;
   const auto take_words = [&](std::int64_t count) {
     const at::Tensor received = at::empty({count}, at::kLong);
@@ -157,14 +202,23 @@ StageP2P::Received StageP2P::receive(int from, int tag) {
     std::copy_n(received.const_data_ptr<std::int64_t>(), count, std::back_inserter(words));
   };
   take_words(kFirstWords);
+  take_words(std::max<std::int64_t>(words.front() - kFirstWords, 0));
+  return words;
+}
+
+void StageP2P::start_receive(int from, int tag) {
+  const std::vector<std::int64_t> words = receive_description(from, tag);
   const std::int64_t length = words.front();
   if (length == kMissing) {
-    return {};
+    incoming_[tag].emplace_back();
+    return;
   }
-  take_words(std::max<std::int64_t>(length - kFirstWords, 0));
-
+  // Memory of that stream can be filled without waiting for the computation.
+  const c10::OptionalStreamGuard guard(sends_block() ? std::optional(device_group_->stream())
+                                                     : std::nullopt);
   std::exception_ptr failure;
   std::vector<at::Tensor> tensors;
+  std::vector<at::Tensor> pieces;
   for (std::int64_t next = 1; next < length;) {
     const std::int64_t dtype = words[next++];
     if (dtype == kMissing) {
@@ -175,19 +229,44 @@ StageP2P::Received StageP2P::receive(int from, int tag) {
     const std::int64_t dimensions = words[next++];
     const at::TensorOptions options = at::dtype(static_cast<at::ScalarType>(dtype))
                                           .device((flags & kOnDevice) != 0 ? device_ : c10::kCPU);
-    tensors.push_back(receive_tensor(at::IntArrayRef(words).slice(next, dimensions), options, from,
-                                     tag, failure));
+    const at::IntArrayRef sizes = at::IntArrayRef(words).slice(next, dimensions);
+    tensors.push_back((flags & kOnDevice) != 0 && sends_block()
+                          ? plan_on_device(sizes, options, pieces, failure)
+                          : receive_on_host(sizes, options, from, tag, failure));
     if (!failure) {
       tensors.back().set_requires_grad((flags & kRequiresGradient) != 0);
     }
     next += dimensions;
   }
-  return {failure ? StageMessage() : std::move(tensors), failure};
+  EventPtr arrival;
+  if (!pieces.empty()) {
+    device_group_->transfer(comm_->info(), Direction::Receive, pieces, from);
+    arrival = record_event(device_group_->stream());
+  }
+  incoming_[tag].push_back({{failure ? StageMessage() : std::move(tensors), failure}, arrival});
+}
+
+StageP2P::Received StageP2P::receive(int from, int tag) {
+  if (!has_started_receive(tag)) {
+    start_receive(from, tag);
+  }
+  Incoming incoming = std::move(incoming_[tag].front());
+  incoming_[tag].pop_front();
+  if (incoming.arrival && incoming.received.message) {
+    wait_event(current_stream(device_), *incoming.arrival, Safeguard::Result);
+    for (const at::Tensor& tensor : *incoming.received.message) {
+      record_stream(tensor);
+    }
+  }
+  return std::move(incoming.received);
 }
 
 void StageP2P::flush() {
   for (const CompletionPtr& send : std::exchange(sends_, {})) {
     send->wait();
+  }
+  if (sends_block()) {
+    wait_stream(current_stream(device_), device_group_->stream(), Safeguard::Result);
   }
 }
 

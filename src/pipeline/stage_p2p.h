@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "device/streams.h"
 
 namespace isograd {
 
@@ -27,33 +28,56 @@ class StageP2P {
     std::exception_ptr failure;
   };
 
-  /// A tensor that was not on the sender's CPU arrives on `device`.
-  StageP2P(std::shared_ptr<Communicator> comm, c10::Device device);
+  /// Collective. A tensor that was not on the sender's CPU arrives on `device`.
+  StageP2P(std::shared_ptr<Communicator> comm, c10::Device device, int stages);
+
+  /// Whether tensors go from device to device. A send then waits for its receive, on the device and
+  /// perhaps on the host, and transfers wait for each other.
+  [[nodiscard]] bool sends_block() const { return device_group_ != nullptr; }
 
   /// Checks the tensors and makes the copies that `send` needs. If it throws, nothing has been
   /// sent.
   [[nodiscard]] StageMessage prepare(const std::vector<at::Tensor>& tensors, int to) const;
-  /// Takes `nullopt` or a result of `prepare`. Never blocks. The tensors must stay as they are
-  /// until they have arrived.
+  /// Takes `nullopt` or a result of `prepare`. The tensors must stay as they are until they have
+  /// arrived.
   void send(StageMessage message, int to, int tag);
+
+  /// Blocks until `from` has begun to send its next message with that tag, for a later `receive`.
+  void start_receive(int from, int tag);
+  [[nodiscard]] bool has_started_receive(int tag) { return !incoming_[tag].empty(); }
+  /// The result can be used on the current stream.
   Received receive(int from, int tag);
-  /// Blocks until every send has completed.
+  /// Blocks until every send has completed, or is ahead of the current stream's later work.
   void flush();
 
  private:
-  void start(const at::Tensor& tensor, int to, int tag);
-  /// Receives one tensor. If `failure` is or becomes set, it drops the data and returns nothing.
-  at::Tensor receive_tensor(at::IntArrayRef sizes, at::TensorOptions options, int from, int tag,
-                            std::exception_ptr& failure);
+  struct Incoming {
+    Received received;
+    /// Set if some tensors are still on their way between devices.
+    EventPtr arrival;
+  };
+
+  void send_from_host(const at::Tensor& tensor, int to, int tag);
+  std::vector<std::int64_t> receive_description(int from, int tag);
+  /// These two return a new tensor. If `failure` is or becomes set, they drop the data and return
+  /// nothing. The second only adds to the `pieces` that are to be received.
+  at::Tensor receive_on_host(at::IntArrayRef sizes, at::TensorOptions options, int from, int tag,
+                             std::exception_ptr& failure);
+  at::Tensor plan_on_device(at::IntArrayRef sizes, at::TensorOptions options,
+                            std::vector<at::Tensor>& pieces, std::exception_ptr& failure) const;
 
   const std::shared_ptr<Communicator> comm_;
   const c10::Device device_;
-  /// Takes the pieces of a message that is dropped. Until then its pages are never touched.
+  /// Null if tensors go through the host.
+  DeviceGroup* const device_group_;
+  /// These take the pieces of a message that is dropped. Until then the first one's pages are never
+  /// touched.
   const at::Tensor sink_;
+  const at::Tensor device_sink_;
   std::deque<CompletionPtr> sends_;
-  /// By tag, the messages that this rank has sent to itself, as an interleaved pipeline of one
-  /// stage does.
-  std::map<int, std::deque<StageMessage>> own_;
+  /// By tag. It also has the messages that this rank has sent to itself, as an interleaved pipeline
+  /// of one stage does.
+  std::map<int, std::deque<Incoming>> incoming_;
 };
 
 }  // namespace isograd

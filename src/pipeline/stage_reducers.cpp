@@ -47,6 +47,8 @@ StageReducers::StageReducers(const StageParameters& parameters, int stages,
       layout_entries_.push_back(add_to_layout(member.tensor, facts));
     }
     if (comm->info().size() > 1) {
+      // A tied weight's other stage may need this one's gradients before it can finish.
+      reducer_options.may_launch_early = !set.tied_comm;
       auto reducer = Reducer::create(
           std::make_unique<TensorSetModel>(set), [comm] { return comm; }, reducer_options);
       reducer->set_mean(Mean::None);

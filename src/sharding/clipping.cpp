@@ -1,6 +1,7 @@
 #include "sharding/clipping.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -14,6 +15,8 @@
 #include "base/text.h"
 #include "comm/communicator.h"
 #include "compat/tensor.h"
+#include "device/batches.h"
+#include "device/streams.h"
 #include "device/tensors.h"
 #include "gradients/gradient_accessor.h"
 #include "gradients/reducer.h"
@@ -23,7 +26,7 @@ namespace {
 
 /// The elements of the parameter's gradient that this rank counts. Undefined if there are none.
 at::Tensor counted_elements(const at::Tensor& parameter, const ParamLayout& layout,
-                            const Optimizer* optimizer, at::ScalarType wide) {
+                            const Optimizer* optimizer, at::ScalarType wide, CopyBatch& copies) {
   const GradientAccessor gradient(parameter);
   const FlatShards* state = layout.state_of(optimizer);
   const std::optional<FlatShards> shards =
@@ -37,7 +40,7 @@ at::Tensor counted_elements(const at::Tensor& parameter, const ParamLayout& layo
     return counts ? parameter.grad().to(wide).coalesce().values() : at::Tensor();
   }
   // On every rank, so that all refuse a gradient that has not been reduced.
-  const at::Tensor elements = shards ? gradient.range(*shards) : gradient.values();
+  const at::Tensor elements = shards ? gradient.range(*shards, copies) : gradient.values();
   return layout.is_primary(shards ? &*shards : nullptr) ? elements : at::Tensor();
 }
 
@@ -76,6 +79,9 @@ at::Tensor norm_over(Communicator* comm, const std::vector<at::Tensor>& paramete
   c10::Device device = c10::kCPU;
   at::ScalarType dtype = at::kFloat;
   std::vector<at::Tensor> norms;
+  // An accelerator takes all at once, and the CPU each while it is still in cache.
+  std::vector<at::Tensor> on_device;
+  CopyBatch copies;
   for (const at::Tensor& parameter : parameters) {
     const ParamLayout layout = layout_of(parameter);
     if (options.optimizer != nullptr && layout.pipeline && layout.pipeline->stages > 1) {
@@ -87,13 +93,21 @@ at::Tensor norm_over(Communicator* comm, const std::vector<at::Tensor>& paramete
     device = parameter.is_cpu() ? device : parameter.device();
     dtype = c10::promoteTypes(dtype, c10::toRealValueType(wide));
     if (!options.only || chosen.contains(id_of(parameter))) {
-      const at::Tensor values = comm != nullptr
-                                    ? counted_elements(parameter, layout, options.optimizer, wide)
-                                    : whole_elements(parameter, wide);
-      if (values.defined() && values.numel() > 0) {
-        norms.push_back(at::linalg_vector_norm(values.to(wide), order));
+      const at::Tensor values =
+          comm != nullptr ? counted_elements(parameter, layout, options.optimizer, wide, copies)
+                          : whole_elements(parameter, wide);
+      if (!values.defined() || values.numel() == 0) {
+        continue;
       }
+      has_streams(values.device())
+          ? on_device.push_back(values)
+          : norms.push_back(at::linalg_vector_norm(values.to(wide), order));
     }
+  }
+  copies.finish();
+  for (const std::vector<std::size_t>& kind : sort_by_kind(on_device)) {
+    const auto alike = c10::fmap(kind, [&](std::size_t index) { return on_device[index]; });
+    norms.push_back(at::linalg_vector_norm(norms_of(alike, order).to(at::kDouble), order));
   }
   for (at::Tensor& norm : norms) {
     norm = norm.to(device, dtype);
@@ -166,12 +180,16 @@ void clip_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor&
     return;
   }
   const c10::NoGradGuard no_grad;
-  at::Tensor factor = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
-  for (const at::Tensor& parameter : parameters) {
-    if (const at::Tensor values = GradientAccessor(parameter).values(); values.defined()) {
-      factor = factor.to(values.device());
-      values.mul_(factor);
-    }
+  const at::Tensor factor = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
+  const std::vector<at::Tensor> values =
+      c10::fmap(parameters, [](const at::Tensor& each) { return GradientAccessor(each).values(); });
+  for (const std::vector<std::size_t>& kind : sort_by_kind(values)) {
+    const auto alike = c10::fmap(kind, [&](std::size_t index) { return values[index]; });
+    const at::Tensor& first = alike.front();
+    // An accelerator's multi-tensor kernel needs one dtype. Its `mul_` would round the factor too.
+    at::_foreach_mul_(
+        alike, factor.to(first.device(),
+                         has_streams(first.device()) ? first.scalar_type() : factor.scalar_type()));
   }
 }
 

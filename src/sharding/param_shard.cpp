@@ -1,8 +1,5 @@
 #include "sharding/param_shard.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
-
 #include <limits>
 
 #include "comm/tensor_pool.h"
@@ -36,7 +33,7 @@ void ParamShard::make_master(const at::Tensor& own) {
   }
 }
 
-ParamShard::Weights ParamShard::refresh() {
+ParamShard::Weights ParamShard::refresh(EditBatch& edits) {
   Weights weights;
   // The parameter may have been given another shape for the same elements.
   sizes_ = own_sizes(parameter_.sizes(), shards_.spec, shards_.comm->info().rank);
@@ -57,8 +54,8 @@ ParamShard::Weights ParamShard::refresh() {
   const at::Tensor& own = weights.own;
   if (has_master() && widened(own.scalar_type()) != own.scalar_type()) {
     // Where the weights are no longer the rounded master, something has loaded or edited them.
-    const at::Tensor master = master_.to(own.device()).view(sizes_);
-    master_ = at::where(master.to(own.dtype()) == own, master, own.to(master.dtype()));
+    master_ = flat_view(contiguous(master_.to(own.device())), 0, sizes_);
+    edits.add(master_, own);
   } else {
     master_.reset();
   }
@@ -80,11 +77,11 @@ void ParamShard::share(const Weights& weights) {
   }
 }
 
-void ParamShard::write_back(const Weights& weights) {
+void ParamShard::write_back(const Weights& weights, CopyBatch& copies) {
   master_is_updated_ = true;
   // An optimizer may also have given its parameter other memory.
   if (slice_.defined() && slice_.const_data_ptr() != weights.own.const_data_ptr()) {
-    copy_values(weights.own, slice_);
+    copies.add(weights.own, slice_);
     master_ = has_master() ? alias_of(slice_) : at::Tensor();
   }
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "device/batches.h"
 #include "gradients/param_layout.h"
 #include "sharding/optimizer.h"
 
@@ -29,13 +30,14 @@ class ParamShard {
   [[nodiscard]] bool has_master() const { return master_.defined(); }
 
   /// Brings the slice up to date with the parameter, which the user may have loaded, edited or
-  /// converted. Collective if the weights are sharded, and in another way than the state.
-  Weights refresh();
+  /// converted. Collective if the weights are sharded, and in another way than the state. Master
+  /// weights are up to date only after `edits`.
+  Weights refresh(EditBatch& edits);
   /// Local. Lets the other ranks copy this rank's range of whole weights from where it lies. That
   /// is slow to set up, so it waits until the range has had one address in two updates in a row.
   void share(const Weights& weights);
   /// Local. Copies the updated slice to `weights`, unless the update was in place.
-  void write_back(const Weights& weights);
+  void write_back(const Weights& weights, CopyBatch& copies);
   /// Local. A slice from before the weights were sharded would keep all of them alive.
   void follow_sharded_weights();
 

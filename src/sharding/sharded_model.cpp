@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/transients.h"
 #include "device/streams.h"
 #include "gradients/replicas.h"
 #include "sharding/aliasing.h"
@@ -242,6 +243,7 @@ std::shared_ptr<Reducer> shard_model(
     for (const auto& optimizer : optimizers) {
       optimizer->follow_groups();
     }
+    release_freed_memory();
   }
   return reducer;
 }

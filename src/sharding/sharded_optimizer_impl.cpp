@@ -1,6 +1,6 @@
 #include "sharding/sharded_optimizer_impl.h"
 
-#include <ATen/TensorOperators.h>
+#include <ATen/ops/_foreach_div.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
@@ -32,6 +32,18 @@ std::pair<T, T> extremes_of(Communicator& comm, T value) {
   const at::Tensor both = at::tensor({-value, value}, c10::CppTypeToScalarType<T>::value);
   comm.run(Operation::all_reduce(both, ReduceOp::Max), kUpdate);
   return {-both.const_data_ptr<T>()[0], both.const_data_ptr<T>()[1]};
+}
+
+/// Gives the tensors new gradients, since the old ones may be the user's.
+void divide_gradients(const std::vector<at::Tensor>& tensors, double divisor) {
+  if (tensors.empty()) {
+    return;
+  }
+  const std::vector<at::Tensor> quotients = at::_foreach_div(
+      c10::fmap(tensors, [](const at::Tensor& each) { return each.grad(); }), divisor);
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    tensors[index].mutable_grad() = quotients[index];
+  }
 }
 
 void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
@@ -110,7 +122,8 @@ void ShardedOptimizerImpl::add_groups(const std::vector<ParamGroup>& groups) {
           parameter.requires_grad() ? Partitioner::Use::Trainable : Partitioner::Use::Frozen;
       ParamShard& shard = added.emplace_back(
           parameter, FlatShards{comm_, partitioner.assign(parameter.numel(), use)});
-      shard.refresh();
+      EditBatch no_edits;
+      shard.refresh(no_edits);
       if (shard.slice().defined()) {
         slices.back().push_back(shard.slice());
         if (local_factory_.on_slice) {
@@ -282,6 +295,9 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function
   });
   updates.reserve(shards_.size());
   ShardBatcher batcher;
+  CopyBatch copies;
+  EditBatch edits;
+  std::vector<at::Tensor> scaled_slices;
   for (ParamShard& shard : shards_) {
     const at::Tensor& given = shard.parameter().grad();
     if (!given.defined() && !edit) {
@@ -292,12 +308,14 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function
       // An optimizer that gets whole tensors may want them sparse, as SparseAdam does.
       gradient = given.is_sparse() && !local_factory_.elementwise
                      ? given.detach().to(widened(shard.parameter().scalar_type()))
-                     : GradientAccessor(shard.parameter()).range(shard.shards());
+                     : GradientAccessor(shard.parameter()).range(shard.shards(), copies);
     }
-    const ParamShard::Weights& weights = updates.emplace_back(&shard, shard.refresh()).second;
+    const ParamShard::Weights& weights = updates.emplace_back(&shard, shard.refresh(edits)).second;
     if (shard.slice().defined()) {
-      shard.slice().mutable_grad() =
-          loss_scale.scale == 1 ? std::move(gradient) : gradient / loss_scale.scale;
+      if (gradient.defined() && loss_scale.scale != 1) {
+        scaled_slices.push_back(shard.slice());
+      }
+      shard.slice().mutable_grad() = std::move(gradient);
     }
     if (weights.whole.defined() && comm_->info().size() > 1) {
       shard.share(weights);
@@ -305,6 +323,9 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function
                   {shard.shards().spec, weights.whole, weights.own});
     }
   }
+  copies.finish();
+  edits.finish();
+  divide_gradients(scaled_slices, loss_scale.scale);
   ++revision_;
   // A failure from here on leaves some weights updated, so it must fail the job, as `run` sees to.
   comm_->run(kUpdate, [&](const CallScope& scope) {
@@ -317,8 +338,9 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function
     }
     edit ? edit() : local_->step();
     for (const auto& [shard, weights] : updates) {
-      shard->write_back(weights);
+      shard->write_back(weights, copies);
     }
+    copies.finish();
     for (const ShardBatch& batch : batcher.all()) {
       all_gather_coalesced(scope, batch, chunked.producer_for(batch));
     }

@@ -3,7 +3,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/where.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/strides.h>
 #include <isograd/error.h>
@@ -103,19 +102,6 @@ void ShardedParam::keep_own_range(const at::Tensor& whole) {
   copy_values(own_, own_range_of(whole));
 }
 
-void ShardedParam::keep_edited_elements(const at::Tensor& cast) {
-  const c10::InferenceMode ordinary(false);
-  const at::Tensor now = own_range_of(cast);
-  const at::Tensor before = contiguous_as(own_, cast.scalar_type());
-  // Edits are rare, but asking an accelerator whether there are any would wait for it.
-  if (now.numel() == 0 ||
-      (now.is_cpu() &&
-       std::memcmp(now.const_data_ptr(), before.const_data_ptr(), now.nbytes()) == 0)) {
-    return;
-  }
-  copy_values(own_, at::where(now.eq(before), own_, now.to(own_.scalar_type())));
-}
-
 const at::Tensor& ShardedParam::own_to_write() {
   if (before_access_) {
     before_access_(*this, Access::Write);
@@ -164,7 +150,7 @@ void ShardedParam::add_to_batch(ShardBatcher& batcher, const at::Tensor& output,
                                 Precision precision) const {
   const at::ScalarType dtype = dtype_of(precision);
   at::Tensor sent = own_;
-  if (dtype != own_.scalar_type()) {
+  if (dtype != own_.scalar_type() && !has_streams(own_.device())) {
     // Cast straight into the output, which takes neither more memory nor another copy.
     sent = output.defined() ? own_range_of(output)
                             : at::empty(own_.sizes(), own_.options().dtype(dtype));
@@ -194,11 +180,19 @@ void ShardedParam::assign(const at::Tensor& whole) {
   }
 }
 
-void ShardedParam::reshard(Changes changes) {
+void ShardedParam::reshard(Changes changes, CopyBatch& copies, EditBatch& edits) {
   if (changes == Changes::Keep || (changes == Changes::KeepIfAutogradSawAny &&
                                    version_at_unshard_ != version_.current_version())) {
     record_stream();
-    is_cast() ? keep_edited_elements(unsharded_) : keep_own_range(unsharded_);
+    const c10::InferenceMode ordinary(false);
+    const at::Tensor now = own_range_of(unsharded_);
+    if (is_cast()) {
+      edits.add(own_, now);
+    } else if (now.numel() > 0 &&
+               (!now.is_cpu() ||
+                std::memcmp(now.const_data_ptr(), own_.const_data_ptr(), now.nbytes()) != 0)) {
+      copies.add(own_, now);
+    }
   }
   if (const c10::Storage storage = storage_of(unsharded_.scalar_type()).lock()) {
     seal(storage);

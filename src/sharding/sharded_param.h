@@ -11,16 +11,15 @@
 #include "comm/coalesced.h"
 #include "comm/tensor_pool.h"
 #include "compat/tensor.h"
+#include "device/batches.h"
 #include "device/streams.h"
 #include "gradients/param_layout.h"
+#include "sharding/unshard_request.h"
 #include "sharding/weight_copies.h"
 
 namespace isograd {
 
 class Unsharder;
-
-/// The dtype in which weights are gathered: that of their shards, or a wrapper's `param_dtype`.
-enum class Precision : std::int64_t { Stored, Compute };
 
 /// A parameter whose weights are divided among ranks (level 3), like FSDP's `FSDPParam`. Using the
 /// parameter throws, except between `unshard` and `reshard`.
@@ -95,9 +94,9 @@ class ShardedParam {
 
   /// What becomes of changes to the unsharded weights. Autograd does not see those through `.data`.
   enum class Changes : std::uint8_t { KeepIfAutogradSawAny, Keep, Discard };
-  /// Local. Copies the changes to this rank's range, and frees the unsharded weights. If the
-  /// parameter is cast, the elements that have not changed keep all their bits.
-  void reshard(Changes changes);
+  /// Local. Has the batches copy the changes to this rank's range, and frees the unsharded weights.
+  /// If the parameter is cast, the elements that have not changed keep all their bits.
+  void reshard(Changes changes, CopyBatch& copies, EditBatch& edits);
 
  private:
   [[nodiscard]] at::ScalarType dtype_of(Precision precision) const {
@@ -105,7 +104,6 @@ class ShardedParam {
   }
   [[nodiscard]] at::Tensor own_range_of(const at::Tensor& whole) const;
   void keep_own_range(const at::Tensor& whole);
-  void keep_edited_elements(const at::Tensor& cast);
 
   WeakStorage& storage_of(at::ScalarType dtype) {
     return dtype == own_.scalar_type() ? storage_ : cast_storage_;

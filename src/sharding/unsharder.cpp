@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/c10d/device_group.h"
 #include "comm/transients.h"
 #include "compat/autocast.h"
 #include "compat/autograd.h"
@@ -32,10 +33,18 @@ using Changes = ShardedParam::Changes;
 
 /// Room for the three largest units: the model's own, the one that it calls, and a prefetched one.
 std::size_t pool_bytes(const std::vector<Unsharder::UnitParameters>& units) {
+  std::size_t model_bytes = 0;
+  for (const Unsharder::UnitParameters& unit : units) {
+    for (const at::Tensor& parameter : unit.parameters) {
+      model_bytes += parameter.nbytes();
+    }
+  }
   std::vector<std::size_t> sizes(std::max<std::size_t>(units.size(), 3));
   for (std::size_t unit = 0; unit < units.size(); ++unit) {
     for (const at::Tensor& parameter : units[unit].parameters) {
-      sizes[unit] += parameter.is_cpu() ? Arena::footprint(parameter.nbytes()) : 0;
+      if (parameter.is_cpu() && parameter.nbytes() <= outsize_threshold(model_bytes)) {
+        sizes[unit] += Arena::footprint(parameter.nbytes());
+      }
     }
   }
   std::ranges::sort(sizes, std::greater());
@@ -70,7 +79,8 @@ std::shared_ptr<Unsharder> Unsharder::create(const std::vector<UnitParameters>& 
   return unsharder;
 }
 
-Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer, std::size_t pool_bytes)
+Unsharder::Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer,
+                     std::size_t pool_bytes)
     : comm_(std::move(comm)),
       pool_(*comm_, pool_bytes),
       reducer_(reducer),
@@ -169,6 +179,8 @@ void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs, C
 at::Tensor Unsharder::lend(ShardedParam& param) {
   const std::scoped_lock lock(mutex_);
   const TransformsOff plain;
+  // Only an exchange can compare the edits that the copy may get.
+  drops_scripts_ = true;
   return param.copies().lend(param.unsharded());
 }
 
@@ -193,6 +205,10 @@ void Unsharder::unshard(Reason reason, const Visit& visit) {
                "earlier call."));
     }
     if (prefetch_ && prefetch_->unit == visit.unit) {
+      // The other ranks follow their script, and will not gather this unit again in forward.
+      if (prefetch_->failure && scripts_.is_running() && reason == Reason::Forward) {
+        std::rethrow_exception(prefetch_->failure);
+      }
       const bool suits = prefetch_->precision == visit.precision && !unit.is_unsharded;
       if (const std::vector<at::Tensor> outputs = end_prefetch(); suits && !outputs.empty()) {
         install(unit, outputs);
@@ -245,9 +261,13 @@ void Unsharder::reshard(std::size_t unit) {
   if (prefetch_ && prefetch_->unit == unit) {
     end_prefetch();  // The prefetch reads the ranges, which may change here.
   }
+  CopyBatch copies;
+  EditBatch edits;
   for (const auto& param : used.params) {
-    param->reshard(changes);
+    param->reshard(changes, copies, edits);
   }
+  copies.finish();
+  edits.finish();
 }
 
 void Unsharder::end_backward_uses(c10::function_ref<bool(const BackwardUse&)> ends) {
@@ -308,6 +328,8 @@ void Unsharder::end_pass() {
 void Unsharder::abort_pass() {
   const std::scoped_lock lock(mutex_);
   ++aborts_;
+  leave_script();
+  scripts_ = {};
   last_.reset();
   visits_ = 0;  // The ranks may have got to different units of a forward pass.
   end_backward_uses([](const BackwardUse&) { return true; });
@@ -345,25 +367,71 @@ Shadowed Unsharder::shadow() {
 }
 
 void Unsharder::negotiate(const UnshardRequest& own, const std::vector<at::Tensor>& outputs) {
+  if (scripts_.is_running()) {
+    UnshardRequest completed = own;
+    complete(completed);
+    if (scripts_.expects(completed)) {
+      play_next(outputs);
+      return;
+    }
+  }
   while (!exchange(own, outputs).same_as(own)) {
   }
 }
 
-Unsharder::UnshardRequest Unsharder::exchange(UnshardRequest own,
-                                              const std::vector<at::Tensor>& outputs) {
-  const std::shared_ptr<Reducer> reducer = reducer_.lock();
+void Unsharder::complete(UnshardRequest& own) const {
   own.edits = edits_;
+  own.drops_scripts = drops_scripts_ ? 1 : 0;
+  own.follows_other_launch = device_launches() != launches_after_exchange_ ? 1 : 0;
+  const std::shared_ptr<Reducer> reducer = reducer_.lock();
   if (own.reason == Reason::Joined) {
     own.ready_buckets = SIZE_MAX;
-  } else if (reducer) {
-    reducer->announce_round();
-    if (own.reason == Reason::Backward) {
-      own.ready_buckets = reducer->ready_buckets(Reducer::Progress::MidPass);
-    } else if (own.reason == Reason::EndOfPass) {
-      own.ready_buckets = reducer->ready_buckets(Reducer::Progress::EndOfPass);
-      own.commits = reducer->has_begun_sync() ? 1 : 0;
+  } else if (reducer && (own.reason == Reason::Backward || own.reason == Reason::EndOfPass)) {
+    own.ready_buckets = reducer->ready_buckets(
+        own.reason == Reason::Backward ? Reducer::Progress::MidPass : Reducer::Progress::EndOfPass);
+    own.is_in_pass = reducer->is_in_pass() ? 1 : 0;
+    own.commits = reducer->has_begun_sync() ? 1 : 0;
+  }
+}
+
+std::int64_t Unsharder::device_launches() const {
+  return comm_->device_group() != nullptr ? comm_->device_group()->collectives() : 0;
+}
+
+void Unsharder::play_next(const std::vector<at::Tensor>& outputs) {
+  const UnshardRequest next = scripts_.take_next();
+  Unit& unit = units_[next.unit];
+  if (next.ready_buckets > 0) {
+    reducer_.lock()->send_buckets(next.ready_buckets);
+  }
+  if (next.lacks_weights != 0) {
+    for (CoalescedWork& work : start_all_gather(unit, next.precision, outputs)) {
+      work.finish();
+    }
+    if (!outputs.empty()) {
+      install(unit, outputs);
     }
   }
+  unit.calls += next.reason == Reason::Forward ? 1 : 0;
+  prefetch_next(next, /*agreed=*/true);
+  launches_after_exchange_ = device_launches();
+}
+
+void Unsharder::leave_script() {
+  const c10::NoGradGuard no_grad;
+  drops_scripts_ |= scripts_.is_running();
+  while (scripts_.is_running()) {
+    play_next({});
+  }
+}
+
+UnshardRequest Unsharder::exchange(UnshardRequest own, const std::vector<at::Tensor>& outputs) {
+  leave_script();
+  const std::shared_ptr<Reducer> reducer = reducer_.lock();
+  if (reducer && own.reason != Reason::Joined) {
+    reducer->announce_round();
+  }
+  complete(own);
   Requests requests;
   comm_->run(kExchange, [&](const CallScope& scope) { requests = all_gather_value(scope, own); });
   const UnshardRequest& chosen = choose(requests);
@@ -391,11 +459,19 @@ Unsharder::UnshardRequest Unsharder::exchange(UnshardRequest own,
   if (chosen.reason == Reason::Forward) {
     ++units_[chosen.unit].calls;
   }
-  prefetch_next(requests, chosen);
+  prefetch_next(chosen, (chosen.reason == Reason::Forward || chosen.reason == Reason::Backward) &&
+                            std::ranges::none_of(requests, [&](const UnshardRequest& other) {
+                              return other.disagrees_with(chosen);
+                            }));
+  if (comm_->device_group() != nullptr) {
+    scripts_.observe(requests);
+    drops_scripts_ = false;
+    launches_after_exchange_ = device_launches();
+  }
   return chosen;
 }
 
-const Unsharder::UnshardRequest& Unsharder::choose(const Requests& requests) const {
+const UnshardRequest& Unsharder::choose(const Requests& requests) const {
   const UnshardRequest& first =
       *std::ranges::max_element(requests, {}, [](const UnshardRequest& request) {
         return std::tuple(request.reason == Reason::Aborted, request.reason == Reason::Backward,
@@ -487,10 +563,7 @@ std::uint64_t Unsharder::checksum_of(const Unit& unit) {
   return sum;
 }
 
-void Unsharder::prefetch_next(const Requests& requests, const UnshardRequest& now) {
-  const bool agreed =
-      (now.reason == Reason::Forward || now.reason == Reason::Backward) &&
-      std::ranges::none_of(requests, [&](const auto& other) { return other.disagrees_with(now); });
+void Unsharder::prefetch_next(const UnshardRequest& now, bool agreed) {
   if (last_) {
     units_[last_->unit].next.at(static_cast<std::size_t>(last_->reason)) =
         agreed && now.unit != last_->unit ? std::optional<std::size_t>(now.unit) : std::nullopt;
@@ -505,13 +578,21 @@ void Unsharder::prefetch_next(const Requests& requests, const UnshardRequest& no
   Prefetch prefetch{*next, now.precision};
   try {
     prefetch.outputs = allocate_outputs(units_[*next], now.precision);
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): short of memory, it only sends.
+  } catch (const c10::Error&) {
+    prefetch.failure = std::current_exception();  // Short of memory, this rank only sends.
   }
-  ShardBatcher batcher = batches_of(units_[*next], now.precision, prefetch.outputs);
-  for (ShardBatch& batch : batcher.all()) {
-    prefetch.works.push_back(CoalescedWork::all_gather(*comm_, kGathering, std::move(batch)));
-  }
+  prefetch.works = start_all_gather(units_[*next], now.precision, prefetch.outputs);
   prefetch_ = std::move(prefetch);
+}
+
+std::vector<CoalescedWork> Unsharder::start_all_gather(const Unit& unit, Precision precision,
+                                                       const std::vector<at::Tensor>& outputs) {
+  std::vector<CoalescedWork> works;
+  ShardBatcher batcher = batches_of(unit, precision, outputs);
+  for (ShardBatch& batch : batcher.all()) {
+    works.push_back(CoalescedWork::all_gather(*comm_, kGathering, std::move(batch)));
+  }
+  return works;
 }
 
 std::vector<at::Tensor> Unsharder::allocate_outputs(const Unit& unit, Precision precision) const {

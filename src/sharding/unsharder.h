@@ -11,7 +11,8 @@
 // Before each all-gather the ranks exchange what they need. In forward that must be the same unit.
 // In backward their graphs may differ, so a rank sends its ranges for the others' requests until
 // its own is met. Full gradient buckets are sent at these exchanges, which gives one order of
-// launches. A rank that has run out of batches requests nothing, and only sends.
+// launches. A rank that has run out of batches requests nothing, and only sends. On a device, a
+// steady step leaves most exchanges out: see `ExchangeScripts`.
 //
 // A rank keeps only its own range of gathered weights, so an edit in place takes effect only if all
 // ranks make the same one. The exchanges therefore compare checksums too.
@@ -34,6 +35,7 @@
 
 #include "comm/coalesced.h"
 #include "gradients/reducer.h"
+#include "sharding/exchange_scripts.h"
 #include "sharding/sharded_param.h"
 
 namespace isograd {
@@ -70,7 +72,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   static std::shared_ptr<Unsharder> create(const std::vector<UnitParameters>& units,
                                            Communicator& parent,
                                            const std::shared_ptr<Reducer>& reducer);
-  Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer, std::size_t pool_bytes);
+  Unsharder(std::shared_ptr<Communicator> comm, const std::shared_ptr<Reducer>& reducer,
+            std::size_t pool_bytes);
 
   [[nodiscard]] const Communicator& comm() const { return *comm_; }
   [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
@@ -101,31 +104,7 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   bool is_in_forward() override;
 
  private:
-  /// Why a rank has come to an exchange.
-  enum class Reason : std::int64_t { Forward, Backward, EndOfPass, EndOfEdit, Aborted, Joined };
-  struct UnshardRequest {
-    Reason reason = Reason::EndOfPass;
-    std::int64_t unit = -1;
-    Precision precision = Precision::Stored;
-    /// Requests in backward are met from the latest visit down.
-    std::int64_t visit = 0;
-    /// The all-gather is left out if no rank that requests the unit lacks its weights.
-    std::int64_t lacks_weights = 0;
-    std::size_t ready_buckets = 0;
-    /// Whether a commit follows the end of this pass.
-    std::int64_t commits = 0;
-    /// The sum of the checksums of the units that this rank has left since the last exchange.
-    std::uint64_t edits = 0;
-    /// How edits through a `state_dict` have changed the checksum of the unit that it calls.
-    std::uint64_t copy_edits = 0;
-
-    [[nodiscard]] bool same_as(const UnshardRequest& other) const {
-      return reason == other.reason && unit == other.unit && precision == other.precision;
-    }
-    [[nodiscard]] bool disagrees_with(const UnshardRequest& other) const {
-      return reason != Reason::Joined && !same_as(other);
-    }
-  };
+  using Reason = UnshardRequest::Reason;
   using Requests = std::vector<UnshardRequest>;
   struct Unit {
     const void* identity = nullptr;
@@ -161,6 +140,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     Precision precision = Precision::Stored;
     std::vector<at::Tensor> outputs;
     std::vector<CoalescedWork> works;
+    /// Why there are no outputs.
+    std::exception_ptr failure;
   };
 
   void unshard(Reason reason, const Visit& visit);
@@ -172,6 +153,13 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void negotiate(const UnshardRequest& own, const std::vector<at::Tensor>& outputs);
   /// One exchange, and the all-gather that it chooses. Returns the request that it has met.
   UnshardRequest exchange(UnshardRequest own, const std::vector<at::Tensor>& outputs);
+  /// Adds to a request what this rank's state says.
+  void complete(UnshardRequest& own) const;
+  /// Launches what the running script has next, in place of an exchange.
+  void play_next(const std::vector<at::Tensor>& outputs);
+  /// Plays the rest of the running script, if there is one, for the other ranks.
+  void leave_script();
+  [[nodiscard]] std::int64_t device_launches() const;
   [[nodiscard]] const UnshardRequest& choose(const Requests& requests) const;
   void compare_edits(const Requests& requests, const UnshardRequest& chosen);
   /// Searches the parameter's copies. `apply_copy_edits` then writes what it has found.
@@ -180,14 +168,18 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   std::uint64_t collect_copy_edits(const Unit& unit);
   void apply_copy_edits();
   static std::uint64_t checksum_of(const Unit& unit);
-  void prefetch_next(const Requests& requests, const UnshardRequest& now);
+  /// `agreed` says whether `now` is the request of all running ranks.
+  void prefetch_next(const UnshardRequest& now, bool agreed);
 
   /// Memory for the unit's all-gather, or none if it is unsharded already.
-  [[nodiscard]] std::vector<at::Tensor> allocate_outputs(const Unit& unit, Precision precision) const;
+  [[nodiscard]] std::vector<at::Tensor> allocate_outputs(const Unit& unit,
+                                                         Precision precision) const;
   /// With no `outputs`, this rank only sends.
   static ShardBatcher batches_of(const Unit& unit, Precision precision,
                                  const std::vector<at::Tensor>& outputs);
   void all_gather(Unit& unit, Precision precision, const std::vector<at::Tensor>& outputs);
+  std::vector<CoalescedWork> start_all_gather(const Unit& unit, Precision precision,
+                                              const std::vector<at::Tensor>& outputs);
   static void install(Unit& unit, const std::vector<at::Tensor>& outputs);
   /// Waits for the prefetch, if there is one, and returns its outputs.
   std::vector<at::Tensor> end_prefetch();
@@ -213,6 +205,11 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   /// What all ranks requested in the last exchange, if they agreed.
   std::optional<UnshardRequest> last_;
   std::optional<Prefetch> prefetch_;
+  ExchangeScripts scripts_;
+  /// For the next request.
+  bool drops_scripts_ = false;
+  /// The `device_launches` at the end of the last exchange.
+  std::int64_t launches_after_exchange_ = 0;
   /// Whether another rank's abort has ended this pass's exchanges.
   bool heard_abort_ = false;
   /// Whether a rank at the last exchange had run out of batches.

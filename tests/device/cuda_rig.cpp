@@ -59,6 +59,13 @@ c10::Device set_up(const Route& route, const Group& world) {
   return select_device(world);
 }
 
+void delay(c10::Stream stream) {
+  hold(stream);
+}
+
+// A real device cannot be made to.
+void impose_hardships() {}
+
 void hold(c10::Stream stream) {
   const c10::StreamGuard guard(stream);
   at::cuda::sleep(kHoldCycles);

@@ -49,7 +49,7 @@ TEST_P(OnEveryRoute, TensorsTakeTheirRoute) {
     rank.world.all_reduce(at::ones({2}).to(rank.device));
     const std::string said = ::testing::internal::GetCapturedStderr();
     const DeviceLink& link = *Internals::comm(rank.world)->device_link();
-    EXPECT_EQ(link.transport() != nullptr, GetParam().over == Route::Over::Device);
+    EXPECT_EQ(link.group() != nullptr, GetParam().over == Route::Over::Device);
     if (GetParam().over == Route::Over::SharedMemory && rank.world.rank() == 0) {
       EXPECT_THAT(said, AllOf(HasSubstr("isograd: ranks 0"), HasSubstr("share the device"),
                               HasSubstr("fall back to the host")));

@@ -25,7 +25,7 @@ namespace {
     rank.synchronize();
     twins.clear_gradients();
     if (step == 2) {
-      rig::hold(hold_accumulators ? construction : calls);
+      rig::delay(hold_accumulators ? construction : calls);
     }
     const auto [inputs, targets] = rows_of(twins.pipeline.replica(), step, 503);
     twins.pipeline.forward_backward(inputs, targets);

@@ -36,8 +36,12 @@ std::vector<Route> routes();
 std::string obstacle(const Route& route);
 /// For a rank that has just started: makes its device the current one.
 c10::Device set_up(const Route& route, const Group& world);
+/// From now on, each allocation waits for all streams, and one collective runs at a time.
+void impose_hardships();
 /// Holds the stream's later work back until all work that does not wait for it has run.
 void hold(c10::Stream stream);
+/// Holds it back for a moment, for a test in which this host may wait for another rank's device.
+void delay(c10::Stream stream);
 
 }  // namespace rig
 

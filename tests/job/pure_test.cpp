@@ -10,6 +10,7 @@
 #include "job/deadlock.h"
 #include "job/placement.h"
 #include "support/ranks.h"
+#include "support/warnings.h"
 
 namespace isograd::testing {
 namespace {
@@ -127,8 +128,72 @@ TEST(Placement, AnInnerLauncherAndThenTheArgumentsWin) {
   EXPECT_THAT(place(with(kSrun, kOpenMpi)), StartsWith("2/3 "));
   EXPECT_EQ(place(with(kSrun, with(kMpich, kMaster))), "1/2 head:1234");
   EXPECT_EQ(place(kByHand, "tcp://[::1]:80"), "1/4 ::1:80");
+  EXPECT_EQ(place(with(kByHand, {{"MASTER_ADDR", "[fd00::1]"}})), "1/4 fd00::1:1234");
   EXPECT_EQ(place(kByHand, "file:///a/b", 0, 2), "0/2 /a/b");
   EXPECT_EQ(place(kMaster, "", 2, 3), "2/3 head:1234");
+}
+
+TEST(Placement, FollowsFluxAndMvapich) {
+  const Variables flux{{"FLUX_TASK_RANK", "1"}, {"FLUX_JOB_SIZE", "2"}, {"FLUX_JOB_NNODES", "1"},
+                       {"FLUX_JOB_ID", "f2a"},  {"PMI_RANK", "1"},      {"PMI_SIZE", "2"}};
+  EXPECT_THAT(place(flux), StartsWith("1/2 /tmp/isograd-"));
+  EXPECT_EQ(place(with(with(kSrun, flux), with(kMaster, {{"FLUX_JOB_NNODES", "2"}}))),
+            "1/2 head:1234");
+  EXPECT_EQ(place(with(kMaster, {{"MV2_COMM_WORLD_RANK", "2"}, {"MV2_COMM_WORLD_SIZE", "3"}})),
+            "2/3 head:1234");
+}
+
+TEST(Placement, ALauncherThatGivesNoSizeIsRefused) {
+  const Variables one_task = with(kSrun, {{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}});
+  for (const char* name : {"PMIX_RANK", "PALS_RANKID"}) {
+    for (const Variables& around : {Variables(), kBatch, one_task}) {
+      EXPECT_THAT(error_of<UsageError>([&] { place(with(around, {{name, "1"}})); }),
+                  HasSubstr(text("Set RANK=$", name)));
+    }
+    EXPECT_EQ(place(with(kByHand, {{name, "1"}})), "1/4 head:1234");
+    EXPECT_EQ(place({{name, "1"}, {"RANK", "0"}, {"WORLD_SIZE", "1"}}), "0/1");
+    EXPECT_EQ(place(with(kSrun, {{name, "5"}})), "5/6 gpu07:26102");
+    const Warnings warnings;
+    EXPECT_EQ(place({{name, "0"}}), "0/1");
+    EXPECT_THAT(warnings.lines(), ::testing::ElementsAre(HasSubstr("runs alone")));
+  }
+}
+
+TEST(Placement, TasksInContainersDoNotCountOnSharingTmp) {
+  EXPECT_EQ(place(with(kSrun, {{"SLURM_STEP_NUM_NODES", "1"}, {"APPTAINER_CONTAINER", "a.sif"}})),
+            "5/6 127.0.0.1:26102");
+}
+
+TEST(Placement, DoesNotSeeTheVariablesThatItHasExported) {
+  const auto after_export = [](Variables variables, const Variables& wanted) {
+    const ScopedEnvironment environment(variables);
+    for (const auto& [name, value] : changes_to_export({wanted.begin(), wanted.end()})) {
+      variables[name] = value.value_or("");
+    }
+    return variables;
+  };
+  const Variables wanted{
+      {"RANK", "5"}, {"WORLD_SIZE", "6"}, {"MASTER_ADDR", "10.0.0.1"}, {"MASTER_PORT", "77"}};
+  const Variables exported = after_export(with(kSrun, {{"MASTER_PORT", "9"}}), wanted);
+  EXPECT_EQ(exported.at("RANK"), "5");
+  EXPECT_EQ(exported.at("MASTER_PORT"), "9");
+  EXPECT_EQ(place(exported), "5/6 gpu07:9");
+  EXPECT_EQ(after_export(exported, {}).at("RANK"), "");
+  EXPECT_EQ(place(after_export({}, wanted)), "0/1");
+  // A launcher that the rank starts gives one of its own ranks the same numbers.
+  EXPECT_EQ(place(with(after_export(kSrun, wanted), kMaster)), "5/6 head:1234");
+}
+
+TEST(Placement, TakesTheLocalRankOnlyFromTheLauncherOfTheJob) {
+  const auto local = [](const Variables& variables, int rank, int size) {
+    const ScopedEnvironment environment(variables);
+    return local_rank_from_launcher(rank, size);
+  };
+  EXPECT_EQ(local(with(kByHand, {{"LOCAL_RANK", "3"}}), 1, 4), 3);
+  EXPECT_EQ(local(with(kSrun, {{"SLURM_LOCALID", "2"}}), 5, 6), 2);
+  EXPECT_EQ(local(with(kSrun, {{"SLURM_LOCALID", "2"}}), 0, 2), std::nullopt);
+  EXPECT_EQ(local(with(kByHand, {{"LOCAL_RANK", "-1"}}), 1, 4), std::nullopt);
+  EXPECT_EQ(local({{"RANK", "1"}}, 1, 4), std::nullopt);
 }
 
 TEST(Placement, AMalformedOrMissingVariableIsNamed) {

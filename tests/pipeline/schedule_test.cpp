@@ -3,14 +3,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <numeric>
 #include <random>
 
 namespace isograd {
 namespace {
-
-using Planner = std::vector<Action> (*)(ScheduleShape, int);
 
 /// Runs the stages for as long as any can go on, and returns how many actions that took.
 int play(const std::vector<std::vector<Action>>& stages, int virtual_stages) {
@@ -38,7 +37,7 @@ int play(const std::vector<std::vector<Action>>& stages, int virtual_stages) {
   return count;
 }
 
-std::vector<std::vector<Action>> plan(Planner planner, ScheduleShape shape) {
+std::vector<std::vector<Action>> plan(ActionPlanner planner, ScheduleShape shape) {
   std::vector<std::vector<Action>> stages;
   while (std::ssize(stages) < shape.stages) {
     stages.push_back(planner(shape, static_cast<int>(stages.size())));
@@ -61,7 +60,7 @@ TEST(Schedules, AreCompleteAndFreeOfDeadlock) {
   for (int trial = 0; trial < 2000; ++trial) {
     const ScheduleShape shape{1 + below(9), 1 + below(4), below(30)};
     const int virtual_stages = shape.stages * shape.chunks;
-    for (const Planner planner : {gpipe, one_forward_one_backward, forward_only}) {
+    for (const ActionPlanner planner : {gpipe, one_forward_one_backward, forward_only}) {
       const auto stages = plan(planner, shape);
       const int each = shape.chunks * shape.microbatches * (planner == forward_only ? 1 : 2);
       ASSERT_EQ(play(stages, virtual_stages), each * shape.stages) << trial;
@@ -69,6 +68,86 @@ TEST(Schedules, AreCompleteAndFreeOfDeadlock) {
           std::ranges::all_of(stages, [&](const auto& s) { return std::ssize(s) == each; }));
     }
   }
+}
+
+/// A send or a receive of the message that `taker` needs.
+struct BlockingTransfer {
+  bool is_send = false;
+  Action taker;
+};
+
+/// A stage's transfers, in the order in which `ScheduleRunner` starts them.
+std::deque<BlockingTransfer> transfers_of(const std::vector<Action>& actions,
+                                          const std::vector<PlannedReceive>& receives,
+                                          int virtual_stages) {
+  const auto exists = [&](int stage) { return stage >= 0 && stage < virtual_stages; };
+  std::deque<BlockingTransfer> transfers;
+  auto next = receives.begin();
+  for (std::size_t index = 0; index < actions.size(); ++index) {
+    for (; next != receives.end() && next->before <= index; ++next) {
+      transfers.push_back({false, next->action});
+    }
+    Action taker = actions[index];
+    // The action's own message must be among those that have been started.
+    EXPECT_EQ(
+        std::count_if(receives.begin(), next, [&](auto each) { return each.action == taker; }),
+        exists(sender_of(taker)) ? 1 : 0);
+    taker.virtual_stage += taker.virtual_stage - sender_of(taker);
+    if (exists(taker.virtual_stage)) {
+      transfers.push_back({true, taker});
+    }
+  }
+  return transfers;
+}
+
+/// Whether all transfers end if each holds up both of its stages until the two meet.
+bool all_meet(std::vector<std::deque<BlockingTransfer>> stages) {
+  for (bool has_moved = true; std::exchange(has_moved, false);) {
+    for (auto& sender : stages) {
+      if (sender.empty() || !sender.front().is_send) {
+        continue;
+      }
+      auto& receiver = stages[sender.front().taker.virtual_stage % stages.size()];
+      if (!receiver.empty() && !receiver.front().is_send &&
+          receiver.front().taker == sender.front().taker) {
+        sender.pop_front();
+        receiver.pop_front();
+        has_moved = true;
+      }
+    }
+  }
+  return std::ranges::all_of(stages, [](const auto& left) { return left.empty(); });
+}
+
+TEST(Schedules, AreFreeOfDeadlockWhenSendsBlock) {
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed)
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  for (int trial = 0; trial < 300; ++trial) {
+    const ScheduleShape shape{2 + below(7), 1 + below(4), below(20)};
+    for (const ActionPlanner planner : {gpipe, one_forward_one_backward, forward_only}) {
+      std::vector<std::deque<BlockingTransfer>> stages;
+      stages.reserve(shape.stages);
+      for (int stage = 0; stage < shape.stages; ++stage) {
+        stages.push_back(transfers_of(planner(shape, stage), plan_receives(planner, shape, stage),
+                                      shape.stages * shape.chunks));
+      }
+      ASSERT_TRUE(all_meet(stages)) << trial;
+    }
+  }
+}
+
+TEST(Schedules, WouldDeadlockIfEachReceiveStartedOnlyWhenItIsNeeded) {
+  std::vector<std::deque<BlockingTransfer>> stages;
+  for (const std::vector<Action>& actions : plan(one_forward_one_backward, {2, 1, 4})) {
+    std::vector<PlannedReceive> late;
+    for (std::size_t index = 0; index < actions.size(); ++index) {
+      if (sender_of(actions[index]) == (stages.empty() ? 1 : 0)) {
+        late.push_back({actions[index], index});
+      }
+    }
+    stages.push_back(transfers_of(actions, late, 2));
+  }
+  EXPECT_FALSE(all_meet(stages));
 }
 
 TEST(Schedules, TheTestNoticesADeadlock) {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 
 import isograd
@@ -247,6 +247,21 @@ def test_export_converts_and_writes_a_tied_weight_under_its_first_name(tmp_path)
     result = export(tmp_path / "saved", tmp_path / "file", "--dtype", "float16", "--tied-once")
     assert re.findall(r"'(\S+)' has values that are too large", result.stderr) == ["a.bias"]
     assert_same(load_file(tmp_path / "file"), copies_of(model.half(), "a.weight"))
+
+
+def test_safetensors_load_model_takes_an_export_with_tied_weights_once(tmp_path):
+    def make():
+        model = nn.ModuleDict({"z": nn.Linear(3, 3), "a": nn.Linear(3, 3)})
+        model.a.weight = model.z.weight
+        model.register_buffer("scales", (2.0 ** torch.randint(9, [4])).to(torch.float8_e8m0fnu))
+        return model
+
+    saved, loaded = make(), make()
+    isograd.save(tmp_path / "saved", saved)
+    assert export(tmp_path / "saved", tmp_path / "file", "--tied-once").returncode == 0
+    load_model(loaded, tmp_path / "file")
+    assert loaded.a.weight.equal(saved.z.weight)
+    assert loaded.scales.tolist() == saved.scales.tolist()
 
 
 def test_export_writes_shards_and_replaces_only_its_own(tmp_path):

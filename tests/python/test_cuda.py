@@ -185,3 +185,58 @@ def test_each_level_of_sharding_trains_under_the_loss_scaler(route, level):
             twins.compare()
 
     run_on(route, run)
+
+
+@every_route
+@every_level
+def test_a_checkpoint_takes_the_gpu_back_to_an_earlier_step(route, level, tmp_path):
+    def run(rank):
+        twins = ShardedTwins(level, lambda: Stack().cuda())
+
+        def work(model, other):
+            model(rows(other).cuda()).square().sum().backward()
+
+        for _ in range(2):
+            saving = isograd.save_async(tmp_path / "checkpoint", twins.model, twins.optimizer)
+            work(twins.model, rank)
+            twins.optimizer.step()
+            saving.wait()
+            isograd.load(tmp_path / "checkpoint", twins.model, twins.optimizer)
+            twins.backward(work)
+            twins.optimizer.step()
+            twins.plain.step()
+            twins.compare()
+
+    run_on(route, run)
+
+
+@pytest.mark.parametrize("route", ["one GPU", "nccl"])
+def test_verify_passes_a_pipeline(route):
+    def make_model():
+        return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).cuda()
+
+    def run(rank):
+        x, y = (batch(0, step, (6, 8)).cuda() for step in range(2))
+
+        def step(model):
+            isograd.Pipeline(model, nn.functional.mse_loss).forward_backward(x, y)
+
+        def loss_of(model, replica):
+            return nn.functional.mse_loss(model(x), y)
+
+        assert isograd.verify(make_model, loss_of, step=step, replicas=1).ok
+
+    run_on(route, run)
+
+
+def test_a_mesh_is_split_from_a_group_that_is_bound_to_a_device():
+    def run(rank):
+        dist.init_process_group("cpu:isograd,cuda:nccl", device_id=torch.device("cuda", 0))
+        mesh = dist.init_device_mesh("cuda", (1, 1))
+        for device in ("cpu", "cuda"):
+            count = torch.ones(1, device=device)
+            dist.all_reduce(count, group=mesh.get_group(1))
+            assert count.item() == 1
+        dist.new_group(pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
+
+    run_ranks(1, run, backend=None, environment={"NCCL_SOCKET_IFNAME": "lo"})

@@ -3,6 +3,8 @@
 import os
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +87,14 @@ def test_only_the_daemons_title_tells_such_a_script_from_a_step(step):
         assert_healthy(task.stdout, [socket.gethostname()])
     else:
         assert "ranks 1 and 2 of 3 had not come" in task.stdout
+
+
+@pytest.mark.parametrize("where", [f"-w {SECOND}", "-N 2"], ids=["one-node", "two-nodes"])
+def test_accelerate_gives_the_ranks_different_batches(slurm, where):
+    program = Path(__file__).parent / "programs" / "accelerate_batches.py"
+    output = slurm("srun", "-n", "2", *where.split(), sys.executable, str(program))
+    said = sorted(line for line in output.splitlines() if line.startswith("process"))
+    assert said == ["process 0 of 2 gets [0, 2]", "process 1 of 2 gets [1, 3]"]
 
 
 def test_an_explicit_rank_wins(slurm):

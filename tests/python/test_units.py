@@ -151,3 +151,29 @@ def test_repr_says_what_is_sharded_and_why_the_rest_is_whole():
             "whole weights, in no unit: norm.weight and 1 more (20 elements)",
         ],
     ]
+
+
+def test_a_recurrent_layer_that_flattens_its_weights_stays_sharded(monkeypatch):
+    def flatten_as_on_a_gpu(layer):
+        with torch.no_grad():
+            for parameter in layer.parameters():
+                parameter.set_(parameter.clone())
+
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(4, 4)
+
+        def forward(self, x):
+            self.lstm.flatten_parameters()
+            return self.lstm(x)[0]
+
+    def run(rank):
+        module = Recurrent()
+        optimizer = isograd.ShardedOptimizer(module.parameters(), torch.optim.SGD)
+        model = isograd.ShardedDataParallel(module, optimizer, [module])
+        model(torch.ones(3, 4)).sum().backward()
+        assert all(map(isograd._C.is_sharded_param, module.parameters()))
+
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_on_a_gpu)
+    run_ranks(2, run)

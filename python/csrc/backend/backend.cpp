@@ -2,11 +2,15 @@
 
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <algorithm>
 
 #include "backend/operation_list.h"
 #include "backend/sparse_sum.h"
 #include "backend/work.h"
 #include "base/text.h"
+#include "interpreter.h"
 #include "job/job.h"
 
 namespace isograd::python {
@@ -109,6 +113,22 @@ Backend::WorkPtr apply_options(c10::intrusive_ptr<BackendWork> work, const Commu
 
 }  // namespace
 
+Milliseconds checked_timeout(Milliseconds timeout) {
+  if (timeout <= Milliseconds::zero()) {
+    throw UsageError(
+        text("The group got a timeout of ", timeout.count(), " ms, but it must be positive."));
+  }
+  return timeout;
+}
+
+std::shared_ptr<Communicator> open_among(const Communicator& parent, const std::string& name,
+                                         std::vector<int> members,
+                                         std::optional<Milliseconds> timeout) {
+  const SharedTimeout own(checked_timeout(timeout.value_or(parent.info().timeout.get())));
+  return dropped_without_gil(
+      Communicator::open(parent.context(), "group " + name, std::move(members), own));
+}
+
 Backend::Backend(std::shared_ptr<Communicator> comm)
     : c10d::Backend(comm->info().rank, comm->info().size()), comm_(std::move(comm)) {}
 
@@ -125,6 +145,34 @@ void Backend::shutdown() {
   const auto closing = std::move(comm_);
   // Destroying the communicator waits for pending calls, whose callbacks may need this lock.
   lock.unlock();
+}
+
+void Backend::setTimeout(Milliseconds timeout) {
+  comm()->info().timeout.set(checked_timeout(timeout));
+}
+
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  return c10::make_intrusive<Options>(getBackendName(), comm()->info().timeout.get());
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  const auto parent = comm();
+  const GroupInfo& info = parent->info();
+  if (std::ranges::count(ranks, info.rank) == 0) {
+    return nullptr;
+  }
+  const std::vector<int> members = c10::fmap(ranks, [&](int rank) {
+    check_rank("split_group", info, rank);
+    return info.members[rank];
+  });
+  // torch may give all parts of a split one name, and its default must not override
+  // ISOGRAD_TIMEOUT.
+  return c10::make_intrusive<Backend>(open_among(
+      *parent, text(options->group_name, " of rank ", members.front()), members,
+      options->timeout == kProcessGroupDefaultTimeout ? std::nullopt
+                                                      : std::optional(options->timeout)));
 }
 
 template <typename CallOptions, typename Describe>
@@ -160,7 +208,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
   if (info.rank != 0) {
     report(Transfer::Direction::Send, 0);
   } else {
-    const Deadline deadline(is_set(options.timeout) ? options.timeout : info.timeout);
+    const Deadline deadline(is_set(options.timeout) ? options.timeout : info.timeout.get());
     std::vector<int> late;
     for (int rank = 1; rank < info.size(); ++rank) {
       if (!report(Transfer::Direction::Receive, rank)->settle(deadline)) {

@@ -5,11 +5,22 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "comm/communicator.h"
 
 namespace isograd::python {
+
+/// Throws a `UsageError` unless `timeout` is positive.
+Milliseconds checked_timeout(Milliseconds timeout);
+
+/// Collective over `members`, which are ranks of `parent`'s job. The communicator of the process
+/// group that torch calls `name`.
+std::shared_ptr<Communicator> open_among(const Communicator& parent, const std::string& name,
+                                         std::vector<int> members,
+                                         std::optional<Milliseconds> timeout);
 
 /// Serves torch.distributed's calls on CPU tensors with a communicator. A call whose `asyncOp` is
 /// false runs on the caller's thread. Thread-safe.
@@ -30,6 +41,15 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return calls_; }
   void shutdown() override;
+  /// Also applies to the wrappers and optimizers that have been made on this group.
+  void setTimeout(Milliseconds timeout) override;
+
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  [[nodiscard]] bool supportsSplitting() const override { return true; }
+  /// Collective over `ranks`, which are ranks of this group. Null on any other rank.
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   /// Names every rank that is late, whatever `wait_all_ranks` says.

@@ -3,34 +3,21 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_real.h>
-#include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <limits>
 
-#include "base/text.h"
-#include "comm/c10d/watchdog.h"
+#include "comm/c10d/device_group.h"
 #include "device/tensors.h"
-#include "job/job.h"
-#include "job/wait.h"
 
 namespace isograd {
 namespace {
-
-/// How long to wait before aborting a group that is closing. A device reports a call as ended while
-/// its last data is still on the way, and an abort would cut that off.
-constexpr Milliseconds kLinger{100};
-
-at::Tensor as_bytes(const at::Tensor& tensor) {
-  return tensor.numel() == 0 ? at::empty({0}, tensor.options().dtype(at::kByte))
-                             : alias_of(tensor).as_strided({tensor.numel()}, {1}).view(at::kByte);
-}
 
 /// Converts values to a form in which NCCL gives the result of the host's kernels, and converts
 /// that result back.
 class Terms {
  public:
-  Terms(const at::Tensor& values, Reduction reduction, int ranks) : reduction_(reduction) {
+  Terms(const at::Tensor& values, Reduction reduction) : reduction_(reduction) {
     data = alias_of(values.is_complex() ? at::view_as_real(alias_of(values)) : values).view({-1});
     if (data.is_floating_point() && data.element_size() < 4) {
       data = data.to(at::kFloat);
@@ -42,7 +29,6 @@ class Terms {
       data = at::stack({data, reduction.op == ReduceOp::Max ? flags : flags.neg()}, 1).view({-1});
       flagged_ = true;
     }
-    averaged_ = reduction.op == ReduceOp::Average && reduction.divisor == ranks && ranks > 1;
   }
 
   [[nodiscard]] c10d::ReduceOp op() const {
@@ -54,7 +40,8 @@ class Terms {
       case ReduceOp::Max:
         return c10d::ReduceOp::MAX;
       default:
-        return averaged_ ? c10d::ReduceOp::AVG : c10d::ReduceOp::SUM;
+        // Also for an average, because NVLink's switches cannot do NCCL's AVG.
+        return c10d::ReduceOp::SUM;
     }
   }
 
@@ -65,7 +52,7 @@ class Terms {
       reduced = pairs.select(1, 0).masked_fill(pairs.select(1, 1).ne(0),
                                                std::numeric_limits<double>::quiet_NaN());
     }
-    if (reduction_.op == ReduceOp::Average && !averaged_ && reduction_.divisor != 1) {
+    if (reduction_.op == ReduceOp::Average && reduction_.divisor != 1) {
       reduced.div_(reduction_.divisor);
     }
     if (reduced.const_data_ptr() != output.const_data_ptr()) {
@@ -80,67 +67,35 @@ class Terms {
  private:
   Reduction reduction_;
   bool flagged_ = false;
-  bool averaged_ = false;
 };
-
-BackendPtr connect(const GroupInfo& info, const ProcessGroupFactory& factory, c10::Device device) {
-  const StorePtr store = make_group_store(info, "device store");
-  const auto backend = std::make_shared<BackendPtr>();
-  const auto action = [=, &factory, rank = info.rank, size = info.size(),
-                       timeout = library_timeout(info)] {
-    const c10::DeviceGuard guard(device);
-    *backend = factory.connect(store, rank, size, device, timeout);
-  };
-  set_up_library(info, factory.name(), action, kDeviceNewsDelay);
-  info.job->exchange("device connected/" + info.id, info.members, "");
-  return std::move(*backend);
-}
 
 class DeviceTransport final : public Transport {
  public:
-  DeviceTransport(const GroupInfo& info, const ProcessGroupFactory& factory, c10::Device device)
-      : info_(info),
-        name_(factory.name()),
-        device_(device),
-        backend_(connect(info, factory, device)) {
-    watchdog_.emplace(info, backend_, Watchdog::Calls::Seen);
-  }
+  DeviceTransport(const GroupInfo& info, DeviceGroup& group) : info_(info), group_(group) {}
 
-  /// Aborts, because an orderly shutdown would wait for the other ranks.
-  ~DeviceTransport() override {
-    watchdog_->stop();
-    const bool failed = info_.job->status().failed();
-    std::this_thread::sleep_for(info_.size() > 1 && !failed ? kLinger : Milliseconds(0));
-    watchdog_->abort();
-    if (failed) {
-      // The group's destructor would join a thread that sleeps for a minute after an error.
-      abandon(backend_.release());
-    }
-  }
-
-  [[nodiscard]] std::string_view name() const override { return name_; }
+  [[nodiscard]] std::string_view name() const override { return group_.name(); }
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
-    return at::empty({count}, at::device(device_).dtype(dtype));
+    return at::empty({count}, at::device(group_.device()).dtype(dtype));
   }
 
   void barrier(const CollectiveCall& /*call*/) override {}
 
   void broadcast(const CollectiveCall& call, const at::Tensor& data) override {
     std::vector<at::Tensor> tensors{as_bytes(data)};
-    launch<c10d::BroadcastOptions>(call, [&](auto& options) {
+    launch<c10d::BroadcastOptions>(call, [&](auto& backend, auto& options) {
       options.rootRank = call.signature.root;
-      return backend_->broadcast(tensors, options);
+      return backend.broadcast(tensors, options);
     });
   }
 
   void all_reduce(const CollectiveCall& call, const at::Tensor& data,
                   Reduction reduction) override {
-    const Terms terms(data, reduction, info_.size());
+    const Terms terms(data, reduction);
     std::vector<at::Tensor> tensors{terms.data};
-    launch<c10d::AllreduceOptions>(call, [&](auto& options) {
+    launch<c10d::AllreduceOptions>(call, [&](auto& backend, auto& options) {
       options.reduceOp = terms.op();
-      return backend_->allreduce(tensors, options);
+      return backend.allreduce(tensors, options);
     });
     terms.write(data, terms.data);
   }
@@ -149,20 +104,21 @@ class DeviceTransport final : public Transport {
                   const at::Tensor& input) override {
     at::Tensor all = as_bytes(output);
     at::Tensor own = as_bytes(input);
-    launch<c10d::AllgatherOptions>(
-        call, [&](auto& options) { return backend_->_allgather_base(all, own, options); });
+    launch<c10d::AllgatherOptions>(call, [&](auto& backend, auto& options) {
+      return backend._allgather_base(all, own, options);
+    });
   }
 
   /// The shares are equal, unless the call has a root, which gets everything.
   void reduce_scatter(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
                       Counts /*counts*/, Reduction reduction) override {
-    Terms terms(input, reduction, info_.size());
+    Terms terms(input, reduction);
     if (const int root = call.signature.root; root >= 0) {
       std::vector<at::Tensor> tensors{terms.data.clone()};
-      launch<c10d::ReduceOptions>(call, [&](auto& options) {
+      launch<c10d::ReduceOptions>(call, [&](auto& backend, auto& options) {
         options.reduceOp = terms.op();
         options.rootRank = root;
-        return backend_->reduce(tensors, options);
+        return backend.reduce(tensors, options);
       });
       if (info_.rank == root) {
         terms.write(output, tensors.front());
@@ -170,9 +126,9 @@ class DeviceTransport final : public Transport {
       return;
     }
     at::Tensor share = at::empty({terms.data.numel() / info_.size()}, terms.data.options());
-    launch<c10d::ReduceScatterOptions>(call, [&](auto& options) {
+    launch<c10d::ReduceScatterOptions>(call, [&](auto& backend, auto& options) {
       options.reduceOp = terms.op();
-      return backend_->_reduce_scatter_base(share, terms.data, options);
+      return backend._reduce_scatter_base(share, terms.data, options);
     });
     terms.write(output, share);
   }
@@ -183,8 +139,8 @@ class DeviceTransport final : public Transport {
     at::Tensor sent = as_bytes(input);
     auto received_bytes = in_bytes(output_counts, output.element_size());
     auto sent_bytes = in_bytes(input_counts, input.element_size());
-    launch<c10d::AllToAllOptions>(call, [&](auto& options) {
-      return backend_->alltoall_base(received, sent, received_bytes, sent_bytes, options);
+    launch<c10d::AllToAllOptions>(call, [&](auto& backend, auto& options) {
+      return backend.alltoall_base(received, sent, received_bytes, sent_bytes, options);
     });
   }
 
@@ -196,26 +152,17 @@ class DeviceTransport final : public Transport {
     }
     Options options;
     options.asyncOp = false;
-    try {
-      watchdog_->launch(call, current_stream(device_), [&] { enqueue(options); });
-    } catch (const std::exception& error) {
-      fail_in_library(info_, name_, call.name(), info_.members, error, kDeviceNewsDelay);
-    }
+    group_.launch(info_, call, [&](c10d::Backend& backend) { enqueue(backend, options); });
   }
 
   const GroupInfo& info_;
-  const char* name_;
-  const c10::Device device_;
-  BackendPtr backend_;
-  std::optional<Watchdog> watchdog_;
+  DeviceGroup& group_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_device_transport(const GroupInfo& info,
-                                                 const ProcessGroupFactory& factory,
-                                                 c10::Device device) {
-  return std::make_unique<DeviceTransport>(info, factory, device);
+std::unique_ptr<Transport> make_device_transport(const GroupInfo& info, DeviceGroup& group) {
+  return std::make_unique<DeviceTransport>(info, group);
 }
 
 bool device_transport_can_do(const Signature& signature) {

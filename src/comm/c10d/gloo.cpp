@@ -41,20 +41,18 @@ GlooGroup::GlooGroup(GroupInfo info) : info_(std::move(info)) {
   const QuietPipes quiet;
   const auto store = c10::make_intrusive<ClosableStore>(make_group_store(info_, "store"));
   const auto backend = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
-  set_up_library(info_, "Gloo",
-                 [=, rank = info_.rank, size = info_.size(), timeout = library_timeout(info_),
-                  address = info_.job->address()] {
-                   // Gloo's threads inherit this policy. They then preempt nobody when they wake,
-                   // which is faster where cores are shared.
-                   // A refusal costs only speed.
-                   const sched_param priority{};
-                   ::sched_setscheduler(0, SCHED_BATCH, &priority);
-                   const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
-                   options->threads = 1;
-                   add_devices(*options, address);
-                   *backend =
-                       c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
-                 });
+  set_up_library(
+      info_, "Gloo", [=, rank = info_.rank, size = info_.size(), address = info_.job->address()] {
+        // Gloo's threads inherit this policy. They then preempt nobody when they wake,
+        // which is faster where cores are shared.
+        // A refusal costs only speed.
+        const sched_param priority{};
+        ::sched_setscheduler(0, SCHED_BATCH, &priority);
+        const auto options = c10d::ProcessGroupGloo::Options::create(kProcessGroupTimeout);
+        options->threads = 1;
+        add_devices(*options, address);
+        *backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+      });
   backend_ = std::move(*backend);
   // Rank 0 may not take its store away while another rank still reads it.
   info_.job->exchange("connected/" + info_.id, info_.members, "");

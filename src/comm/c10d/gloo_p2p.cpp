@@ -66,7 +66,8 @@ class GlooP2PTransport final : public P2PTransport {
   void start(Transfer transfer) override {
     const QuietPipes quiet;
     const std::scoped_lock lock(mutex_);
-    PendingTransfer& pending = pending_transfers_.emplace_back(std::move(transfer), info_.timeout);
+    PendingTransfer& pending =
+        pending_transfers_.emplace_back(std::move(transfer), info_.timeout.get());
     // Posting here, not on the transfer's thread, keeps the caller's order.
     pending.error = attempt(pending, [&] { post(pending); });
     pending.thread = start_thread([this, &pending] { run(pending); });

@@ -28,7 +28,7 @@ StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
       "a new group");
   ServedStore served;
   if (info.rank == 0) {
-    served = serve_store(info.job->address(), 0, info.timeout);
+    served = serve_store(info.job->address(), 0, info.timeout.get());
   }
   const auto addresses = info.job->exchange(text(purpose, "/", info.id), info.members,
                                             text(info.job->address(), " ", served.port));
@@ -48,7 +48,7 @@ StorePtr make_group_store(const GroupInfo& info, const std::string& purpose) {
 void await_library(const GroupInfo& info, const std::future<void>& end,
                    const std::function<WaitTarget()>& target, std::span<const int> peers,
                    PeerWatch::Phase phase) {
-  Wait wait(*info.job, info.timeout, target);
+  Wait wait(*info.job, info.timeout.get(), target);
   PeerWatch peer_watch;
   while (end.wait_for(Wait::kPoll) != std::future_status::ready) {
     wait.check({});
@@ -91,7 +91,7 @@ std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {
 }
 
 Milliseconds library_timeout(const GroupInfo& info) {
-  return Deadline(info.timeout).remaining() + std::chrono::seconds(30);
+  return Deadline(info.timeout.get()).remaining() + std::chrono::seconds(30);
 }
 
 void fail_in_library(const GroupInfo& info, const char* library, const std::string& call,

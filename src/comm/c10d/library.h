@@ -33,8 +33,12 @@ StorePtr make_group_store(const GroupInfo& info, const std::string& purpose);
 void set_up_library(const GroupInfo& info, const char* library, std::function<void()> action,
                     Milliseconds news_delay = kNewsDelay);
 
-/// The time-out to give a library. It is longer than the group's, so that isograd's more helpful
-/// error comes first.
+/// The time-out of a library's process group, which is fixed while a group's may still be raised.
+/// isograd's own waits have the real one. In milliseconds, this fits in 32 bits.
+constexpr Milliseconds kProcessGroupTimeout = std::chrono::days(24);
+
+/// The time-out for one call into a library. It is longer than the group's, so that isograd's more
+/// helpful error comes first.
 Milliseconds library_timeout(const GroupInfo& info);
 
 /// Fails the job after an error of `library`. `peers` are the ranks of the job that the call

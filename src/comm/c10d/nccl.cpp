@@ -2,6 +2,7 @@
 // libisograd_cuda.so.
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <dlfcn.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <iomanip>
@@ -84,6 +85,15 @@ class NcclFactory final : public ProcessGroupFactory {
     group->eagerConnectSingleDevice(device);
 #endif
     return group;
+  }
+
+  void allow_queries_during_capture() const override {
+    // LibTorch has loaded CUDA's runtime. Linking to it would take a toolkit.
+    auto* exchange = reinterpret_cast<decltype(&cudaThreadExchangeStreamCaptureMode)>(
+        ::dlsym(RTLD_DEFAULT, "cudaThreadExchangeStreamCaptureMode"));
+    if (cudaStreamCaptureMode mode = cudaStreamCaptureModeThreadLocal; exchange != nullptr) {
+      exchange(&mode);
+    }
   }
 };
 

@@ -30,6 +30,8 @@ class ProcessGroupFactory {
   /// missing they may hang on the device, until the group's `abort`.
   [[nodiscard]] virtual BackendPtr connect(const StorePtr& store, int rank, int size,
                                            c10::Device device, Milliseconds timeout) const = 0;
+  /// Lets the calling thread query events while another thread captures a graph.
+  virtual void allow_queries_during_capture() const = 0;
 };
 
 /// Thread-safe. `factory` must outlive every group.

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <cstdlib>
+#include <future>
 
 #include "base/text.h"
 #include "base/threads.h"
@@ -13,8 +14,8 @@
 
 namespace isograd {
 
-Watchdog::Watchdog(GroupInfo info, BackendPtr backend, Calls calls)
-    : info_(std::move(info)), backend_(std::move(backend)), calls_(calls) {
+Watchdog::Watchdog(GroupInfo info, BackendPtr backend, const ProcessGroupFactory* factory)
+    : info_(std::move(info)), backend_(std::move(backend)), factory_(factory) {
   // Exit handlers run in reverse order. Registering again here stops the watchdog before the
   // device's runtime shuts down.
   static std::once_flag once;
@@ -29,11 +30,17 @@ Watchdog::~Watchdog() {
 }
 
 void Watchdog::abort() noexcept {
+  constexpr Milliseconds kLongestAbort{2000};
+  if (aborted_.exchange(true)) {
+    return;
+  }
   try {
-    if (!aborted_.exchange(true)) {
-      backend_->abort();
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device has gone.
+    // The future drops the error of a device that has gone.
+    std::packaged_task<void()> task([backend = backend_] { backend->abort(); });
+    const std::future<void> end = task.get_future();
+    std::thread thread = start_thread(std::move(task));
+    end.wait_for(kLongestAbort) == std::future_status::ready ? thread.join() : thread.detach();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no thread to be had.
   }
 }
 
@@ -46,9 +53,9 @@ void Watchdog::stop() {
   std::call_once(joined_, [this] { thread_.join(); });
 }
 
-void Watchdog::launch(const CollectiveCall& call, c10::Stream stream,
+void Watchdog::launch(const CollectiveCall& call, Deadline deadline, c10::Stream stream,
                       c10::function_ref<void()> enqueue) {
-  const auto pending = std::make_shared<Pending>(Pending{call, Deadline(info_.timeout)});
+  const auto pending = std::make_shared<Pending>(Pending{call, deadline});
   std::unique_lock lock(mutex_);
   pending_.push_back(pending);
   lock.unlock();
@@ -58,11 +65,23 @@ void Watchdog::launch(const CollectiveCall& call, c10::Stream stream,
   pending->end = std::move(end);
 }
 
-void Watchdog::check(std::unique_lock<std::mutex>& lock) {
-  while (!pending_.empty() && pending_.front()->end && has_ended(*pending_.front()->end)) {
-    pending_.pop_front();
+void Watchdog::drop_ended_calls() {
+  try {
+    while (!pending_.empty() && pending_.front()->end && has_ended(*pending_.front()->end)) {
+      pending_.pop_front();
+    }
+  } catch (const c10::Error&) {
+    // The device has failed, which its next use reports, or its runtime has gone at exit. The call
+    // stays watched in case the error passes.
+    if (closing_) {
+      pending_.clear();
+    }
   }
-  if (pending_.empty() && calls_ == Calls::Seen) {
+}
+
+void Watchdog::check(std::unique_lock<std::mutex>& lock) {
+  drop_ended_calls();
+  if (pending_.empty() && factory_ != nullptr) {
     return;
   }
   const bool overdue = !pending_.empty() &&
@@ -75,7 +94,7 @@ void Watchdog::check(std::unique_lock<std::mutex>& lock) {
   if (const auto missing = peer_watch_.missing(job, info_.members, PeerWatch::Phase::Data)) {
     job.fail_without(*missing, call);
   }
-  if (calls_ == Calls::Seen && backend_->getError() != c10d::ErrorType::SUCCESS) {
+  if (factory_ != nullptr && backend_->getError() != c10d::ErrorType::SUCCESS) {
     fail_in_library(info_, backend_->getBackendName().c_str(), call, info_.members,
                     std::runtime_error("see its log on stderr."), kDeviceNewsDelay);
   }
@@ -88,6 +107,9 @@ void Watchdog::check(std::unique_lock<std::mutex>& lock) {
 
 void Watchdog::watch() {
   Wait::mark_background_thread();
+  if (factory_ != nullptr) {
+    factory_->allow_queries_during_capture();
+  }
   try {
     std::unique_lock lock(mutex_);
     do {
@@ -100,8 +122,10 @@ void Watchdog::watch() {
     warn(text("rank ", info_.job->rank(), " aborts the ", backend_->getBackendName(),
               " calls in flight, whose results are undefined. ", error.what()));
     abort();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The device has failed, which its next use reports, or its runtime has gone at exit.
+  } catch (const std::exception& error) {
+    info_.job->give_up(Fault::Peer, text("Rank ", info_.job->rank(),
+                                         " can no longer watch its device: ", error.what()));
+    abort();
   }
 }
 

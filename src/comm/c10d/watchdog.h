@@ -19,21 +19,21 @@ namespace isograd {
 /// dead rank would otherwise hang every thread that waits for the device. Thread-safe.
 class Watchdog {
  public:
-  /// `Seen` if all of the group's calls are made through `launch`. For a group that
-  /// torch.distributed calls directly, the watchdog only watches the job and the peers.
-  enum class Calls : std::uint8_t { Seen, Unseen };
-
-  /// `info`'s job must outlive this.
-  Watchdog(GroupInfo info, BackendPtr backend, Calls calls);
+  /// `info`'s job must outlive this. `factory` has made the group, and all of the group's calls are
+  /// made through `launch`. It is null for a group that torch.distributed calls directly, for which
+  /// the watchdog only watches the job and the peers.
+  Watchdog(GroupInfo info, BackendPtr backend, const ProcessGroupFactory* factory);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
   /// Runs `enqueue`, which puts `call` on `stream`, and watches the call until it has ended there.
-  void launch(const CollectiveCall& call, c10::Stream stream, c10::function_ref<void()> enqueue);
+  void launch(const CollectiveCall& call, Deadline deadline, c10::Stream stream,
+              c10::function_ref<void()> enqueue);
   /// Gives the device some time to end the calls, because other ranks count on them, and stops.
   void stop();
-  /// Aborts the group, unless that has happened.
+  /// Aborts the group, unless that has happened. An abort may wait for the other ranks, so after a
+  /// while this leaves it to a thread of its own.
   void abort() noexcept;
 
  private:
@@ -45,12 +45,13 @@ class Watchdog {
   };
 
   void watch();
+  void drop_ended_calls();
   /// Throws the job's failure if the pending calls cannot end.
   void check(std::unique_lock<std::mutex>& lock);
 
   const GroupInfo info_;
   const BackendPtr backend_;
-  const Calls calls_;
+  const ProcessGroupFactory* const factory_;
   PeerWatch peer_watch_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -49,10 +49,10 @@ struct Region {
   std::optional<FreeRanges> unused;
   std::unordered_map<void*, std::size_t> blocks;
   bool is_closed = false;
+  /// Whether some of its pages have been given back.
+  bool has_holes = false;
 
-  [[nodiscard]] bool shares_tensors() const {
-    return !is_inherited && (!range || !blocks.empty());
-  }
+  [[nodiscard]] bool shares_tensors() const { return !is_inherited && (!range || !blocks.empty()); }
 
   void mark_blocks() const {
     set_usable(pages, range ? bytes : 0, false);
@@ -188,20 +188,40 @@ void* Arena::allocate(std::size_t bytes) const {
   if (!start) {
     return nullptr;
   }
-  if (const std::size_t end = round_up(*start + footprint(bytes), page_bytes());
-      end > region.bytes) {
-    try {
-      region.heap->reserve({region.range.extent().offset + region.bytes, end - region.bytes});
-    } catch (const Error&) {
-      region.unused->give_back(*start, footprint(bytes));
-      return nullptr;
+  const std::size_t first = region.has_holes ? *start / page_bytes() * page_bytes() : region.bytes;
+  const std::size_t end = round_up(*start + footprint(bytes), page_bytes());
+  try {
+    if (first < end) {
+      region.heap->reserve({region.range.extent().offset + first, end - first});
     }
+  } catch (const Error&) {
+    region.unused->give_back(*start, footprint(bytes));
+    return nullptr;
+  }
+  if (end > region.bytes) {
     set_usable(base_ + region.bytes, end - region.bytes, false);
     region.bytes = end;
   }
   region.blocks.emplace(base_ + *start, bytes);
   set_usable(base_ + *start, bytes, true);
   return base_ + *start;
+}
+
+void release_idle_pages() {
+  const std::size_t page = page_bytes();
+  const std::scoped_lock lock(regions().mutex);
+  for (auto& [base, region] : regions().all) {
+    if (!region.range || region.is_inherited) {
+      continue;
+    }
+    for (const auto& [begin, end] : region.unused->ends()) {
+      const std::size_t first = round_up(begin, page);
+      if (const std::size_t last = std::min(end / page * page, region.bytes); first < last) {
+        region.heap->unreserve({region.range.extent().offset + first, last - first});
+        region.has_holes = true;
+      }
+    }
+  }
 }
 
 bool is_arena_block(void* data) {

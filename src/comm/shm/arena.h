@@ -13,7 +13,7 @@
 namespace isograd {
 
 /// A range of a heap from which blocks are allocated. It takes pages as it needs them, and keeps
-/// them until both it and all of its blocks are gone.
+/// them until `release_idle_pages`, or until both it and all of its blocks are gone.
 class Arena {
  public:
   /// If the heap has no room for `capacity` bytes, every allocation fails.
@@ -30,6 +30,9 @@ class Arena {
  private:
   std::byte* base_ = nullptr;
 };
+
+/// Gives back the pages of all arenas that no block uses now.
+void release_idle_pages();
 
 /// Whether `data` is a block of an arena.
 bool is_arena_block(void* data);

@@ -39,8 +39,10 @@ class FreeRanges {
     ends_[extends_earlier ? std::prev(next)->first : begin] = end;
   }
 
- private:
   /// The end of each unused range, by its start. No two are adjacent.
+  [[nodiscard]] const std::map<std::uint64_t, std::uint64_t>& ends() const { return ends_; }
+
+ private:
   std::map<std::uint64_t, std::uint64_t> ends_;
 };
 

@@ -16,12 +16,6 @@ namespace isograd {
 
 namespace {
 
-/// Returns the pages of `extent` to the system. The range then reads as zeros.
-void punch_hole(int file, Extent extent) {
-  ::fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(extent.offset),
-              static_cast<off_t>(extent.bytes));
-}
-
 std::byte* mapped(void* result, std::size_t bytes) {
   if (result == MAP_FAILED) {
     throw_system_error(text("map ", bytes, " bytes of shared memory"));
@@ -35,22 +29,18 @@ std::size_t page_bytes() {
   return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
 }
 
-std::size_t round_up(std::size_t value, std::size_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
 Mapping::Mapping(int file, Extent extent, Access access, Paging paging)
-    : data_(mapped(::mmap(nullptr, extent.bytes,
-                          access == Access::Read ? PROT_READ : PROT_READ | PROT_WRITE,
-                          paging == Paging::AtOnce ? MAP_SHARED | MAP_POPULATE : MAP_SHARED, file,
-                          static_cast<off_t>(extent.offset)),
-                   extent.bytes)),
+    : data_(mapped(
+          ::mmap(nullptr, extent.bytes, access == Access::Read ? PROT_READ : PROT_READ | PROT_WRITE,
+                 paging == Paging::AtOnce ? MAP_SHARED | MAP_POPULATE : MAP_SHARED, file,
+                 static_cast<off_t>(extent.offset)),
+          extent.bytes)),
       extent_(extent) {}
 
 Mapping::Mapping(std::size_t bytes)
-    : data_(mapped(
-          ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
-          bytes)),
+    : data_(
+          mapped(::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+                 bytes)),
       extent_{.bytes = bytes} {}
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
@@ -95,6 +85,11 @@ void Heap::reserve(Extent extent) const {
       throw_system_error(text("reserve ", extent.bytes, " bytes of shared memory"));
     }
   }
+}
+
+void Heap::unreserve(Extent extent) const {
+  ::fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(extent.offset),
+              static_cast<off_t>(extent.bytes));
 }
 
 Mapping Heap::make_block(std::size_t bytes, Mapping::Paging paging) {
@@ -171,7 +166,7 @@ Extent Heap::remove_block(const std::byte* address) {
 }
 
 void Heap::return_range(Extent extent) {
-  punch_hole(file(), extent);
+  unreserve(extent);
   const std::scoped_lock lock(mutex_);
   unused_.give_back(extent.offset, extent.bytes);
 }

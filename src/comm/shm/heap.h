@@ -21,7 +21,9 @@ struct Extent {
 };
 
 std::size_t page_bytes();
-std::size_t round_up(std::size_t value, std::size_t unit);
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
 
 /// Owns a mapping of an extent.
 class Mapping {
@@ -74,6 +76,8 @@ class Heap {
   Mapping allocate_sparse(std::size_t bytes);
   /// Throws an `Error` if there is not enough memory.
   void reserve(Extent extent) const;
+  /// Gives those pages back, also from the peers' mappings.
+  void unreserve(Extent extent) const;
   /// Frees a block that no peer will read any more. Does nothing in a forked child.
   void free(Mapping block);
   /// Frees `blocks` once `unread` returns true. That is checked now and at each later allocation.

@@ -33,7 +33,7 @@ void Lockstep::arrive_and_wait(const CollectiveCall& call) {
       segment_->host().wake(member);
     }
   } else if (const Span span(Activity::Wait, "wait"); !segment_->host().spin(all_arrived)) {
-    Wait wait(*info().job, info().timeout, [&] { return info().wait_target(call); });
+    Wait wait(*info().job, info().timeout.get(), [&] { return info().wait_target(call); });
     while (!segment_->host().sleep(all_arrived)) {
       wait.check(late_ranks(call));
     }

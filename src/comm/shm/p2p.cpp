@@ -206,7 +206,7 @@ class ShmP2PTransport final : public P2PTransport {
   void post(Transfer transfer) {
     const std::scoped_lock lock(mutex_);
     ++pending_;
-    QueuedTransfer pending{std::move(transfer), Deadline(info_.timeout)};
+    QueuedTransfer pending{std::move(transfer), Deadline(info_.timeout.get())};
     if (pending.transfer.direction == Transfer::Direction::Send) {
       peers_[pending.transfer.peer].sends.push_back(std::move(pending));
     } else {

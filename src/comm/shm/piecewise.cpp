@@ -60,8 +60,9 @@ void reduce_result(Lockstep& ranks, const CollectiveCall& call, Reduction reduct
     const std::size_t bytes = std::min(block.size(), out.bytes - done);
     ranks.reduce(call, reduction, block.data(), bytes,
                  [&](int rank) { return term_of(rank) + done; });
-    copy_non_temporal(out.data + done, block.data(), bytes);
+    stream_bytes(out.data + done, block.data(), bytes);
   }
+  fence_non_temporal();
 }
 
 }  // namespace
@@ -82,7 +83,8 @@ void ShmPiecewise::exchange(const CollectiveCall& call, std::vector<Locations>& 
   std::vector<ByteSpans> parts;
   parts.reserve(tables.size());
   for (Locations& table : tables) {
-    parts.push_back({{reinterpret_cast<std::byte*>(table.data()), table.size() * sizeof(Location)}});
+    parts.push_back(
+        {{reinterpret_cast<std::byte*>(table.data()), table.size() * sizeof(Location)}});
   }
   gather_staged(call, parts, parts[ranks_.rank()], nullptr);
   for (int rank = 0; rank < ranks_.size(); ++rank) {

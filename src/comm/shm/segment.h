@@ -69,8 +69,8 @@ class ShmSegment {
 
   /// Whether `rank` will publish nothing more.
   [[nodiscard]] bool has_gone(int rank) const;
-  /// Tells the peers that this rank has abandoned a call in which they read its tensors in place, so
-  /// those may have changed.
+  /// Tells the peers that this rank has abandoned a call in which they read its tensors in place,
+  /// so those may have changed.
   void mark_broken();
   [[nodiscard]] bool is_broken(int rank) const;
 

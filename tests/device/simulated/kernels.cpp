@@ -3,6 +3,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/NativeFunctions.h>
 #include <torch/library.h>
 
@@ -17,6 +18,7 @@ namespace {
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 std::atomic<int> copies{0};
+std::atomic<int> launched{0};
 
 at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
@@ -34,6 +36,7 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   enqueue(current_stream(), [to = unowned(to), from = unowned(from)] { to.copy_(from); });
+  ++launched;
   if (!from.is_cpu() && !to.is_cpu()) {
     ++copies;
   } else if (!non_blocking) {
@@ -42,12 +45,63 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   return to;
 }
 
-void foreach_copy(at::TensorList to, at::TensorList from, bool /*non_blocking*/) {
-  for (std::size_t index = 0; index < to.size(); ++index) {
-    enqueue(current_stream(),
-            [to = unowned(to[index]), from = unowned(from[index])] { to.copy_(from); });
+/// Runs `each` for the tensors' indices. As on CUDA, that is one kernel only if the tensors of each
+/// list have one dtype, and those with one index have the same strides.
+template <typename Each>
+void for_all(at::TensorList first, at::TensorList second, bool dtypes_fit, Each each) {
+  bool is_one_kernel = dtypes_fit;
+  for (std::size_t index = 0; index < first.size(); ++index) {
+    is_one_kernel = is_one_kernel && first[index].is_non_overlapping_and_dense() &&
+                    first[index].strides() == second[index].strides() &&
+                    first[index].dtype() == first[0].dtype() &&
+                    second[index].dtype() == second[0].dtype();
   }
-  ++copies;
+  const int kernels_before = launched;
+  const int copies_before = copies;
+  for (std::size_t index = 0; index < first.size(); ++index) {
+    each(index);
+  }
+  if (is_one_kernel) {
+    launched = kernels_before + 1;
+    copies = std::min<int>(copies, copies_before + 1);
+  }
+}
+
+void foreach_copy(at::TensorList to, at::TensorList from, bool /*non_blocking*/) {
+  for_all(to, from, true, [&](std::size_t index) { to[index].copy_(from[index]); });
+}
+
+void foreach_add(at::TensorList to, at::TensorList from, const at::Scalar& alpha) {
+  for_all(to, from, to[0].dtype() == from[0].dtype(),
+          [&](std::size_t index) { to[index].add_(from[index], alpha); });
+}
+
+void foreach_mul(at::TensorList tensors, const at::Tensor& factor) {
+  for_all(tensors, tensors, tensors[0].dtype() == factor.dtype(),
+          [&](std::size_t index) { tensors[index].mul_(factor); });
+}
+
+std::vector<at::Tensor> foreach_div(at::TensorList tensors, const at::Scalar& divisor) {
+  std::vector<at::Tensor> results;
+  for_all(tensors, tensors, true,
+          [&](std::size_t index) { results.push_back(tensors[index].div(divisor)); });
+  return results;
+}
+
+std::vector<at::Tensor> foreach_norm(at::TensorList tensors, const at::Scalar& order,
+                                     std::optional<at::ScalarType> dtype) {
+  std::vector<at::Tensor> results;
+  for_all(tensors, tensors, true, [&](std::size_t index) {
+    results.push_back(at::linalg_vector_norm(tensors[index], order, std::nullopt, false, dtype));
+  });
+  return results;
+}
+
+at::Tensor where(const at::Tensor& condition, const at::Tensor& one, const at::Tensor& other) {
+  at::Tensor result =
+      at::empty(at::infer_size(condition.sizes(), at::infer_size(one.sizes(), other.sizes())),
+                condition.options().dtype(at::result_type(one, other)));
+  return at::where_out(result, condition, one, other);
 }
 
 at::Scalar local_scalar_dense(const at::Tensor& tensor) {
@@ -57,6 +111,14 @@ at::Scalar local_scalar_dense(const at::Tensor& tensor) {
 /// Lets `Module::to` move parameters here.
 bool has_compatible_shallow_copy_type(const at::Tensor& /*tensor*/, const at::Tensor& /*other*/) {
   return true;
+}
+
+bool equal(const at::Tensor& one, const at::Tensor& other) {
+  return one.cpu().equal(other.cpu());
+}
+
+at::Tensor count_nonzero(const at::Tensor& tensor, at::IntArrayRef dimensions) {
+  return tensor.ne(0).sum(dimensions);
 }
 
 at::Tensor isnan(const at::Tensor& tensor) {
@@ -84,6 +146,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
   }
   TORCH_CHECK(results == schema.returns().size(), "The simulated device lacks ", schema.name());
+  ++launched;
   enqueue(current_stream(), [op, arguments]() mutable { op.callBoxed(&arguments); });
 }
 
@@ -92,8 +155,15 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", empty_strided);
   library.impl("_copy_from", copy_from);
   library.impl("_foreach_copy_", foreach_copy);
+  library.impl("_foreach_add_.List", foreach_add);
+  library.impl("_foreach_mul_.Tensor", foreach_mul);
+  library.impl("_foreach_div.Scalar", foreach_div);
+  library.impl("_foreach_norm.Scalar", foreach_norm);
+  library.impl("where.self", where);
   library.impl("_local_scalar_dense", local_scalar_dense);
   library.impl("_has_compatible_shallow_copy_type", has_compatible_shallow_copy_type);
+  library.impl("equal", equal);
+  library.impl("count_nonzero.dim_IntList", count_nonzero);
   library.impl("isnan", isnan);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
@@ -121,6 +191,10 @@ at::Tensor unowned(const at::Tensor& tensor) {
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
+}
+
+int kernels() {
+  return launched;
 }
 
 int copy_kernels() {

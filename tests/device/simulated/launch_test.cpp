@@ -54,12 +54,16 @@ TEST_P(BetweenDevices, RanksThatReachTwoModelsInDifferentOrdersLaunchInOne) {
     const Matrices& first = *(even ? older : younger).model;
     const Matrices& second = *(even ? younger : older).model;
     for (int step = 0; step < 3; ++step) {
+      younger.model->zero_grad();
       loss_of(second.layers({"a", "b"}, first.layers({"a", "b"}, older.begin_step()))).backward();
     }
-    const std::vector<int> launches = simulated::launches();
-    EXPECT_THAT(std::vector(launches.end() - 4, launches.end()),
-                ::testing::ElementsAre(0, 0, 1, 1));
-    rank.synchronize();
+    // The buckets have equal sizes, so another order would mix the models' gradients.
+    for (const Trial* trial : {&older, &younger}) {
+      const at::Tensor own = (*trial->model)["a"].grad().cpu();
+      const at::Tensor first_rank = own.clone();
+      rank.world.broadcast(first_rank, 0);
+      EXPECT_TRUE(own.equal(first_rank));
+    }
   });
 }
 

@@ -1,6 +1,15 @@
-// The simulated device's counterpart of NCCL. Its calls are kernels on the current stream, run in
-// the order of their launch, and hang when a rank is missing until the group is aborted.
+// The simulated device's counterpart of NCCL, with its rules:
+//
+// - A call is a kernel on the current stream, which ends only when the other ranks' are running. If
+//   a rank is missing it hangs until the group is aborted.
+// - The kernels of one group run in the order of their launch. Those of different groups compete
+// for
+//   a few places, and start in that order only with NCCL_LAUNCH_ORDER_IMPLICIT=1.
+// - An abort waits for the other ranks' aborts.
+// - There is no AVG, since it would be slower than a sum.
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
 #include <isograd/init.h>
 #include <unistd.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -21,11 +30,15 @@ namespace {
 std::mutex log_mutex;
 std::vector<int> log;
 std::atomic<int> groups{0};
+std::atomic<int> batches{0};
+std::atomic<int> places{2};
+std::atomic<int> resident{0};
+Point last_kernel_start;
+std::vector<Point> kernel_ends;
 
 ReduceOp convert(const c10d::ReduceOp& op) {
   const std::map<c10d::ReduceOp::RedOpType, ReduceOp> known{
       {c10d::ReduceOp::SUM, ReduceOp::Sum},
-      {c10d::ReduceOp::AVG, ReduceOp::Average},
       {c10d::ReduceOp::PRODUCT, ReduceOp::Product},
       {c10d::ReduceOp::MIN, ReduceOp::Min},
       {c10d::ReduceOp::MAX, ReduceOp::Max}};
@@ -43,7 +56,10 @@ class ProcessGroup final : public c10d::Backend {
   // NOLINTNEXTLINE(readability-const-return-type)
   [[nodiscard]] const std::string getBackendName() const override { return "simulated"; }
   c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
-  void abort() override { *aborted_ = true; }
+  void abort() override {
+    *aborted_ = true;
+    aborts_.barrier();
+  }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return launch([data = unowned(tensors[0]), options](const Group& wire) {
@@ -81,6 +97,29 @@ class ProcessGroup final : public c10d::Backend {
     });
   }
 
+  // The receiver says that its kernel is running, and only then gets the data.
+  void startCoalescing() override { batch_.emplace(); }
+  WorkPtr send(Tensors& tensors, int to, int /*tag*/) override {
+    batch_.value().emplace_back(
+        [to](const Group& wire) { return wire.recv_async(at::empty({1}), to); });
+    batch_->emplace_back(
+        [data = unowned(tensors[0]), to](const Group& wire) { return wire.send_async(data, to); });
+    return nullptr;
+  }
+  WorkPtr recv(Tensors& tensors, int from, int /*tag*/) override {
+    batch_.value().emplace_back(
+        [from](const Group& wire) { return wire.send_async(at::ones({1}), from); });
+    batch_->emplace_back([data = unowned(tensors[0]), from](const Group& wire) {
+      return wire.recv_async(data, from);
+    });
+    return nullptr;
+  }
+  WorkPtr endCoalescing() override {
+    enqueue_kernel(std::exchange(batch_, std::nullopt).value());
+    ++batches;
+    return nullptr;
+  }
+
  private:
   static bool succeeded(const Work& work) {
     try {
@@ -90,25 +129,55 @@ class ProcessGroup final : public c10d::Backend {
     }
   }
 
-  WorkPtr launch(const std::function<Work(const Group&)>& start) {
-    TORCH_CHECK(!*aborted_, "The process group was aborted.");
-    enqueue_wait(current_stream(), last_);
-    enqueue(current_stream(), [start, wire = wire_, aborted = aborted_] {
-      const Work work = start(wire);
-      while (!*aborted && !succeeded(work)) {
-        std::this_thread::sleep_for(std::chrono::microseconds(200));
-      }
-    });
-    last_ = end_of(current_stream());
+  using Start = std::function<Work(const Group&)>;
+
+  WorkPtr launch(const Start& start) {
+    enqueue_kernel({start});
     const std::scoped_lock lock(log_mutex);
     log.push_back(number_);
     return nullptr;
   }
 
+  void enqueue_kernel(const std::vector<Start>& parts) {
+    TORCH_CHECK(!*aborted_, "The process group was aborted.");
+    const c10::StreamId stream = current_stream();
+    const std::scoped_lock lock(log_mutex);
+    enqueue_wait(stream, last_);
+    if (variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1" && !kernel_ends.empty()) {
+      enqueue_wait(stream, last_kernel_start);
+      if (std::ssize(kernel_ends) >= places) {
+        enqueue_wait(stream, *(kernel_ends.end() - places));
+      }
+    }
+    last_kernel_start = end_of(stream);
+    enqueue(stream, [parts, wire = wire_, aborted = aborted_] {
+      const auto spin_until = [&](const auto& condition) {
+        while (!condition() && !*aborted) {
+          std::this_thread::sleep_for(std::chrono::microseconds(200));
+        }
+      };
+      bool is_resident = false;
+      spin_until([&] {
+        int others = resident;
+        return is_resident =
+                   others < places && resident.compare_exchange_strong(others, others + 1);
+      });
+      for (const Start& start : parts) {
+        if (!*aborted) {
+          spin_until([work = start(wire)] { return succeeded(work); });
+        }
+      }
+      resident -= is_resident ? 1 : 0;
+    });
+    kernel_ends.push_back(last_ = end_of(stream));
+  }
+
   const Group wire_;
+  const Group aborts_ = wire_.split(0, 0);
   const int number_ = groups++;
   const std::shared_ptr<std::atomic<bool>> aborted_ = std::make_shared<std::atomic<bool>>();
   Point last_;
+  std::optional<std::vector<Start>> batch_;
 };
 
 class SimulatedFactory final : public ProcessGroupFactory {
@@ -131,11 +200,25 @@ class SimulatedFactory final : public ProcessGroupFactory {
     return c10::make_intrusive<ProcessGroup>(
         init({.address = store->get_to_str("address"), .rank = rank, .world_size = size}));
   }
+
+  void allow_queries_during_capture() const override { allow_queries_on_this_thread(); }
 };
 
 const SimulatedFactory kFactory;
 
 }  // namespace
+
+int process_groups() {
+  return groups;
+}
+
+int transfers() {
+  return batches;
+}
+
+void set_resident_kernels(int count) {
+  places = count;
+}
 
 std::vector<int> launches() {
   const std::scoped_lock lock(log_mutex);

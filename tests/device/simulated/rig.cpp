@@ -3,7 +3,9 @@
 #include <isograd/init.h>
 
 #include <cstdlib>
+#include <thread>
 
+#include "device/simulated/device.h"
 #include "device/simulated/scheduler.h"
 
 namespace isograd::testing::rig {
@@ -24,6 +26,16 @@ c10::Device set_up(const Route& route, const Group& world) {
     ::setenv("SIMULATED_DEVICE", "the-only-one", 1);
   }
   return select_device(world);
+}
+
+void impose_hardships() {
+  simulated::set_resident_kernels(1);
+  simulated::run_short_of_memory();
+}
+
+void delay(c10::Stream stream) {
+  simulated::enqueue(stream.id(),
+                     [] { std::this_thread::sleep_for(std::chrono::milliseconds(300)); });
 }
 
 void hold(c10::Stream stream) {

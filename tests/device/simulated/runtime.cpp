@@ -6,61 +6,18 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
-#include <cstring>
-#include <deque>
-#include <mutex>
-#include <set>
-#include <vector>
 
+#include "device/simulated/device.h"
+#include "device/simulated/memory.h"
 #include "device/simulated/scheduler.h"
 
 namespace isograd::testing::simulated {
 namespace {
 
-/// All bits set, which is NaN in every type of float.
-constexpr unsigned char kPoison = 0xff;
-
-/// Never reused, so that a late kernel reads poison instead of crashing.
-struct Block {
-  std::vector<unsigned char> bytes;
-  /// The one that it was allocated on, and those recorded since.
-  std::set<c10::StreamId> streams;
-  std::atomic<std::size_t> busy_streams{0};
-};
-
-std::mutex blocks_mutex;
-
-/// A caching allocator hands a block out again at once on its own stream, and only waits for the
-/// streams that were recorded. The poison stands for the next owner's first write.
-void release(void* context) {
-  auto* block = static_cast<Block*>(context);
-  std::unique_lock lock(blocks_mutex);
-  const std::set<c10::StreamId> streams = block->streams;
-  lock.unlock();
-  block->busy_streams = streams.size();
-  for (const c10::StreamId stream : streams) {
-    enqueue(stream, [block] {
-      if (--block->busy_streams == 0) {
-        std::ranges::fill(block->bytes, kPoison);
-      }
-    });
-  }
-}
-
-struct Allocator final : c10::Allocator {
-  c10::DataPtr allocate(std::size_t size) override {
-    static auto* const blocks = new std::deque<Block>;
-    const std::scoped_lock lock(blocks_mutex);
-    Block& block = blocks->emplace_back();
-    block.bytes.assign(size, kPoison);
-    block.streams.insert(current_stream());
-    return {block.bytes.data(), &block, &release, kDevice};
-  }
-
-  void copy_data(void* to, const void* from, std::size_t count) const override {
-    enqueue(current_stream(), [=] { std::memcpy(to, from, count); });
-  }
-};
+std::atomic<bool> is_capturing{false};
+std::atomic<bool> capture_is_spoilt{false};
+std::atomic<bool> queries_fail{false};
+thread_local bool may_query_during_capture = false;
 
 c10::Stream stream_of(c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, kDevice, id);
@@ -99,14 +56,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const Stream& stream) const override {
     enqueue_wait(stream.id(), *static_cast<Point*>(event));
   }
-  bool queryEvent(void* event) const override { return has_passed(*static_cast<Point*>(event)); }
+  bool queryEvent(void* event) const override {
+    TORCH_CHECK(!queries_fail, "The event cannot be queried.");
+    if (is_capturing && !may_query_during_capture) {
+      capture_is_spoilt = true;
+    }
+    return has_passed(*static_cast<Point*>(event));
+  }
   void synchronizeEvent(void* event) const override { host_wait(*static_cast<Point*>(event)); }
 
   void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
-    if (data.get_deleter() == &release) {
-      const std::scoped_lock lock(blocks_mutex);
-      static_cast<Block*>(data.get_context())->streams.insert(stream.id());
-    }
+    record_use(data, stream.id());
   }
 };
 
@@ -125,13 +85,26 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 [[maybe_unused]] const bool kRegistered = [] {
   static Guard guard;
   static Hooks hooks;
-  static Allocator allocator;
   c10::register_privateuse1_backend("simulated");
   const c10::impl::DeviceGuardImplRegistrar registrar(c10::kPrivateUse1, &guard);
   at::RegisterPrivateUse1HooksInterface(&hooks);
-  c10::SetAllocator(c10::kPrivateUse1, &allocator);
+  c10::SetAllocator(c10::kPrivateUse1, &device_allocator());
   return true;
 }();
 
 }  // namespace
+
+bool set_capturing(bool capturing) {
+  is_capturing = capturing;
+  return !capture_is_spoilt.exchange(false);
+}
+
+void allow_queries_on_this_thread() {
+  may_query_during_capture = true;
+}
+
+void set_queries_failing(bool failing) {
+  queries_fail = failing;
+}
+
 }  // namespace isograd::testing::simulated

@@ -1,6 +1,7 @@
 #include "device/simulated/scheduler.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -17,6 +18,8 @@ namespace {
 /// How long a held stream stays held. A real device would go on by itself, so a host that waits for
 /// another rank must not stop it for good.
 constexpr std::chrono::seconds kLongestHold{20};
+
+std::atomic<int> waits{0};
 
 /// A kernel or a wait for another stream. With neither, it holds the stream back.
 struct Task {
@@ -130,7 +133,12 @@ bool has_passed(Point point) {
   return scheduler().passed(point);
 }
 
+int host_waits() {
+  return waits;
+}
+
 void host_wait(Point point) {
+  ++waits;
   Scheduler& all = scheduler();
   std::unique_lock lock(all.mutex);
   all.awaited_by_host.push_back(point);

@@ -31,5 +31,7 @@ Point end_of(c10::StreamId stream);
 bool has_passed(Point point);
 void host_wait(Point point);
 void host_wait_for_all();
+/// How often the host has waited for a stream.
+int host_waits();
 
 }  // namespace isograd::testing::simulated
