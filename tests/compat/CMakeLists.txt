@@ -4,6 +4,7 @@ isograd_test(compat
   autocast_test.cpp
   autograd_graph_test.cpp
   autograd_test.cpp
+  cpu_allocator_test.cpp
   generator_test.cpp
   generic_containers_test.cpp
   gloo_declarations_test.cpp

@@ -89,6 +89,8 @@ class Phase:
     # None leaves the choice to isograd.
     overlap: bool | None = None
     chunk_bytes: int | None = None
+    # Whether gradients and weights may lie in shared memory.
+    pool: bool = True
     bucket_cap_mb: float = 25
     bucket_views: bool = True
     # Chooses the modules whose parameters level 3 shards.
@@ -173,6 +175,10 @@ def draw_plan(seed):
     plan.side_loss = Dice(f"{seed} side loss").chance(0.3)
     plan.boxed = Dice(f"{seed} boxed").chance(0.4)
 
+    # Only tensors of this size get into the pool.
+    if Dice(f"{seed} large").chance(0.4):
+        plan.layers = [("large mlp" if k == "mlp" else k, mode) for k, mode in plan.layers]
+
     # The head's bias is always trained, so that every loss has a gradient.
     *names, head_bias = dict(models.build(plan).named_parameters())
     odds = dice.choice([[1, 0, 0], [6, 3, 0], [6, 3, 1]])
@@ -200,9 +206,12 @@ def draw_plan(seed):
     for phase, step in plan.steps():
         if not phase.pipeline:
             _draw_irregularities(Dice(f"{seed} {step.number} irregularities"), plan, phase, step)
+        if Dice(f"{seed} {step.number} fork").chance(0.1):
+            step.extras.add("fork")
         step.clips_model = bool(step.clip) and Dice(f"{seed} {step.number} clipping").chance(0.5)
     for phase in plan.phases:
         phase.is_long_run = Dice(f"{seed} {phase.index} long run").chance(0.5)
+        phase.pool = Dice(f"{seed} {phase.index} pool").chance(0.85)
         phase.auto_units = phase.level == 3 and Dice(f"{seed} {phase.index} auto").chance(0.3)
         if not phase.pipeline:
             _draw_dtypes(Dice(f"{seed} {phase.index} dtypes"), plan, phase)
@@ -391,6 +400,7 @@ _OF_PHASE = {
     "shared memory with overlap": lambda phase: phase.overlap is True,
     "shared memory without overlap": lambda phase: phase.overlap is False,
     "small chunks": lambda phase: phase.transport == "auto" and phase.chunk_bytes,
+    "no pool": lambda phase: not phase.pool,
     "small buckets": lambda phase: phase.bucket_cap_mb <= 1e-3,
     "default buckets": lambda phase: phase.bucket_cap_mb == 25,
     "gradients outside buckets": lambda phase: (
@@ -420,6 +430,7 @@ _OF_STEP = {
     **_each("{}-norm clipping", [1, 2, math.inf], lambda step: step.clip and step.clip[1]),
     "evaluate": lambda step: "evaluate" in step.extras,
     "hold gradients": lambda step: "hold gradients" in step.extras,
+    "fork": lambda step: "fork" in step.extras,
     "roll back": lambda step: "roll back" in step.extras,
     "frozen parameters": lambda step: step.frozen,
     "accumulation": lambda step: len(step.batches[0]) > 1,

@@ -67,6 +67,7 @@ def _settings(phase, trace):
         "ISOGRAD_TRANSPORT": phase.transport,
         "ISOGRAD_EXACT": int(phase.exact),
         "ISOGRAD_CHUNK_BYTES": phase.chunk_bytes,
+        "ISOGRAD_POOL": int(phase.pool),
         "ISOGRAD_TRACE": None if phase.overlap is None else trace,
     }
     return {name: str(value) for name, value in settings.items() if value is not None}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -178,6 +179,10 @@ class Trainer:
             record.gradients = self.snapshots(gradients)
         if "hold gradients" in step.extras:
             self.held_gradients = gradients
+        if "fork" in step.extras and self.phase.level < 3:
+            whole = gradients.values() if self.phase.level < 2 else ()
+            _overwrite_in_a_child([*self.own.values(), *whole])
+            del whole
         del gradients
 
         self.scaler.scale(torch.ones(()))  # A scaler makes its state in its first `scale`.
@@ -343,6 +348,19 @@ def _microbatch_loss(phase, logits, targets):
     if phase.pipeline["reduction"] == "mean":
         loss = loss / count
     return (loss, count) if phase.counts_tokens else loss
+
+
+def _overwrite_in_a_child(tensors):
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            for tensor in tensors:
+                if tensor is not None:
+                    tensor.detach().zero_()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def make_trainer(plan, phase, group, checkpoint):
