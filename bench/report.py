@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from measurements import Measurements, Series, Spread
 from suites import (
+    GPU_MEMORY_PAIRS,
     MALLOC_SETTINGS,
     MEMORY_LEVELS,
     MEMORY_RANKS,
@@ -85,6 +86,18 @@ def save_memory_report(bytes_with: Callable[[list[str]], Sequence[float]]) -> st
     title = f"MiB of a rank, on {MEMORY_RANKS} ranks. The target is one copy of the share:"
     table = _table(["Checkpoint", "Share", "Extra memory", "÷ share"], rows)
     return f"## Memory of background saves\n\n{title}\n\n{table}"
+
+
+def gpu_memory_report(bytes_with: Callable[[str, str], float]) -> str:
+    """A section on what `bytes_with(sharder, workload)` measures."""
+    rows = []
+    for workload in ("gpt", "wide"):
+        for sharder, peer in GPU_MEMORY_PAIRS.items():
+            own, theirs = (bytes_with(each, workload) / 2**20 for each in (sharder, peer))
+            verdict = "met" if own <= theirs else "**missed**"
+            rows.append([workload, sharder, f"{own:.0f}", f"{theirs:.0f} with {peer}", verdict])
+    table = _table(["Workload", "Step", "isograd", "Peer", "No larger"], rows)
+    return f"## Memory on GPUs\n\nPeak reserved MiB of a rank:\n\n{table}"
 
 
 def _times(suite: Suite, results: Measurements) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from chart import chart
 from measurements import parse
 from report import (
+    gpu_memory_report,
     memory_report,
     memory_scale_report,
     pretrained_memory_report,
@@ -22,13 +23,14 @@ from report import (
 from suites import GPU_SUITES, MEMORY_RANKS, PRETRAINED, SUITES, WORKLOADS
 
 _MEMORY_SUITES = ("memory", "memory-scale", "pretrained-memory", "save-memory")
+_GPU_MEMORY = "gpu-memory"
 _RANKS = 2
 _ROUNDS = 15
 _QUICK_ROUNDS = 3
 _MPIRUN = ["mpirun", "--allow-run-as-root", "-n", str(_RANKS), "--bind-to", "core"]
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
+    **dict.fromkeys(_THREAD_SETTINGS, "1"),
     # Open MPI's shared-memory path, with the all-reduce algorithm left to the program.
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
@@ -85,7 +87,7 @@ def _parse_options() -> argparse.Namespace:
         "--suite",
         nargs="+",
         action="extend",
-        choices=[*SUITES, *_MEMORY_SUITES],
+        choices=[*SUITES, *_MEMORY_SUITES, *GPU_SUITES, _GPU_MEMORY],
         help="run only these",
     )
     parser.add_argument(
@@ -108,11 +110,12 @@ def _parse_options() -> argparse.Namespace:
 def main() -> None:
     options = _parse_options()
     rounds = _QUICK_ROUNDS if options.quick else _ROUNDS
-    malloc = {} if options.default_malloc else _FOR_TIMING
     own_launcher = [str(options.bin.resolve() / "isograd"), "run", "-n"]
     if options.gpu_ranks:
         launcher = [*own_launcher, str(options.gpu_ranks)]
-        suites = GPU_SUITES
+        suites = {
+            name: GPU_SUITES[name] for name in options.suite or GPU_SUITES if name in GPU_SUITES
+        }
         print(f"# Benchmarks\n\nRanks: {options.gpu_ranks}, on a host with {_cpu_model()}.")
     else:
         launcher = _MPIRUN
@@ -129,7 +132,13 @@ def main() -> None:
         if suite.on_two_hosts and subprocess.run([*hosts, "true"], check=False).returncode != 0:
             print(f"\n## {suite.title}\n\nNot run: it needs network namespaces.", flush=True)
             continue
-        start = hosts if suite.on_two_hosts else launcher
+        if suite.threads_per_rank > 1 and _RANKS * suite.threads_per_rank > len(
+            os.sched_getaffinity(0)
+        ):
+            print(f"\n## {suite.title}\n\nNot run: it needs a core for each thread.", flush=True)
+            continue
+        start = launcher if suite.binds_ranks else [*own_launcher, str(_RANKS)]
+        start = hosts if suite.on_two_hosts else start
         if suite.needs_deepspeed and not options.deepspeed:
             print(f"\n## {suite.title}\n\nNot run: it needs DeepSpeed.", flush=True)
             continue
@@ -137,7 +146,9 @@ def main() -> None:
             path = os.pathsep.join([str(options.deepspeed), os.environ.get("PYTHONPATH", ".")])
             kernels = f"TORCH_EXTENSIONS_DIR={options.deepspeed / 'kernels'}"
             start = ["env", f"PYTHONPATH={path}", kernels, *own_launcher, str(_RANKS)]
-        results = parse(lines_of(start, suite.program, options.bin, arguments, malloc))
+        settings = dict.fromkeys(_THREAD_SETTINGS, str(suite.threads_per_rank))
+        settings |= {} if options.default_malloc or suite.default_malloc else _FOR_TIMING
+        results = parse(lines_of(start, suite.program, options.bin, arguments, settings))
         print(f"\n{report(suite, results)}", flush=True)
         measured[name] = results
     if options.chart:
@@ -145,6 +156,11 @@ def main() -> None:
     for name in _MEMORY_SUITES:
         if name in options.suite if options.suite else not (options.workload or options.gpu_ranks):
             print(f"\n{_memory_section(name, own_launcher, options.bin)}", flush=True)
+    if options.gpu_ranks and _GPU_MEMORY in (options.suite or [_GPU_MEMORY]):
+        section = gpu_memory_report(
+            lambda *words: float(lines_of(launcher, "gpu_memory.py", options.bin, words, {})[-1])
+        )
+        print(f"\n{section}", flush=True)
 
 
 def _memory_section(name: str, own_launcher: Sequence[str], built: Path) -> str:

@@ -40,6 +40,10 @@ class Suite:
     targets: Sequence[Target]
     on_two_hosts: bool = False
     needs_deepspeed: bool = False
+    threads_per_rank: int = 1
+    binds_ranks: bool = True
+    """Whether each rank keeps to one core."""
+    default_malloc: bool = False
 
 
 _KIB, _MIB = 2**10, 2**20
@@ -63,9 +67,10 @@ _GLOO_TARGETS = [
     Target(_OVER_GLOO, "at least", 5, [str(_MIB)]),
     Target(_OVER_GLOO, "at least", 2.5, [str(64 * _MIB)]),
 ]
-_STEP_TARGET = Target(_STEP_COST, "at most", 1.15, WORKLOADS)
+_STEP_TARGET = Target(_STEP_COST, "at most", 1.08, WORKLOADS)
 _SHARDED_COSTS = [Ratio("level 1", "alone"), Ratio("level 2", "alone")]
 _SHARDED_TARGET = Target(Ratio("level 2", "alone"), "at most", 0.95, WORKLOADS)
+_LEVEL_3_COST = Ratio("level 3", "alone")
 _OVER_FSDP2 = Ratio("FSDP2", "level 3")
 _CHECKS_COST = Ratio("checked", "unchecked")
 #: These cases count the bytes between the hosts in a step, in place of its seconds.
@@ -78,6 +83,16 @@ SAVES = {
     for sharder, label in (("level_3", "Level 3"), ("unsharded", "Unsharded"))
     for megabytes in (80, 800)
 }
+_OVER_DEEPSPEED = [Ratio(f"DeepSpeed{way}", f"isograd{way}") for way in (", bare", ", wrapped")]
+_LEVELS = Suite(
+    title="Each level",
+    program="levels.py",
+    turn_milliseconds=100,
+    case_heading="Workload",
+    cases={workload: workload for workload in (*WORKLOADS, "conv")},
+    ratios=[Ratio(name, "alone") for name in ("in lockstep", "unsharded", "level 2", "level 3")],
+    targets=[],
+)
 
 SUITES = {
     "all-reduce": Suite(
@@ -127,7 +142,7 @@ SUITES = {
         case_heading="Workload",
         cases={workload: workload for workload in WORKLOADS},
         ratios=[Ratio("no update", "alone"), Ratio("unsharded", "alone"), *_SHARDED_COSTS],
-        targets=[_SHARDED_TARGET],
+        targets=[replace(_SHARDED_TARGET, bound=1)],
     ),
     "python-sharded-step": Suite(
         title="Sharded training step in Python",
@@ -140,7 +155,29 @@ SUITES = {
             *(Ratio(name, "alone") for name in ("ZeRO", "FairScale", "level 3")),
             _OVER_FSDP2,
         ],
-        targets=[_SHARDED_TARGET, Target(_OVER_FSDP2, "at least", 2, WORKLOADS)],
+        targets=[
+            _SHARDED_TARGET,
+            Target(_LEVEL_3_COST, "at most", 1.1, WORKLOADS),
+            Target(_OVER_FSDP2, "at least", 2, WORKLOADS),
+        ],
+    ),
+    "levels": _LEVELS,
+    "levels-default-malloc": replace(
+        _LEVELS, title="Each level, with malloc's defaults", default_malloc=True
+    ),
+    "levels-two-threads": replace(
+        _LEVELS,
+        title="Each level, with two threads per rank",
+        threads_per_rank=2,
+        binds_ranks=False,
+    ),
+    "ranks-or-threads": replace(
+        _LEVELS,
+        title="Two ranks, or one process with two threads, on the same global batch",
+        program="ranks_or_threads.py",
+        ratios=[Ratio("two threads", name) for name in ("unsharded", "level 2")],
+        binds_ranks=False,
+        default_malloc=True,
     ),
     "deepspeed-all-reduce": Suite(
         title="All-reduce of float32 beside DeepSpeed's",
@@ -148,8 +185,11 @@ SUITES = {
         turn_milliseconds=25,
         case_heading="Size",
         cases=_SIZES,
-        ratios=[Ratio("DeepSpeed", "isograd")],
-        targets=[],
+        ratios=_OVER_DEEPSPEED,
+        targets=[
+            *(Target(ratio, "at least", 1.1, list(_SIZES)) for ratio in _OVER_DEEPSPEED),
+            *(Target(ratio, "at least", 1, list(_SIZES), each=True) for ratio in _OVER_DEEPSPEED),
+        ],
         needs_deepspeed=True,
     ),
     "deepspeed-step": Suite(
@@ -267,9 +307,11 @@ GPU_SUITES = {
         title="Sharded training step on GPUs",
         program="gpu_sharded_step.py",
         ratios=[Ratio("ZeRO", "level 1"), Ratio("ZeRO", "level 2"), _OVER_FSDP2],
-        targets=[],
+        targets=[Target(_OVER_FSDP2, "at least", 1, WORKLOADS, each=True)],
     ),
 }
+#: For the memory on GPUs: each sharder, and the peer's that it may not exceed.
+GPU_MEMORY_PAIRS = {"unsharded": "torch_ddp", "level_3": "fsdp2"}
 
 MEMORY_RANKS = 4
 MEMORY_SLACK = 1.25

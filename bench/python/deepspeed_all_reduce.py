@@ -1,6 +1,7 @@
 """Times a float32 sum beside DeepSpeed's in shared memory. Each case is a size in bytes."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,14 +11,19 @@ from rounds import compete
 
 
 def main() -> None:
-    with deepspeed_job() as (_, plan):
+    with deepspeed_job() as (deepspeed, plan):
         group = dist.new_group(backend="isograd")
+        assert isinstance(group, dist.ProcessGroup)
+        backend: Any = group._get_backend(torch.device("cpu"))
+        blocking = dist.AllreduceOptions()
+        blocking.asyncOp = False
         for size in plan.cases:
             tensor = torch.empty(int(size) // torch.float32.itemsize)
             calls = {
-                "isograd": partial(dist.all_reduce, tensor, group=group),
-                # DeepSpeed's bare operator, which has no fallback to Gloo and no wrapper around it.
-                "DeepSpeed": partial(torch.ops.deepspeed.inference_all_reduce_, tensor),
+                "isograd, bare": partial(backend.allreduce, [tensor], blocking),
+                "DeepSpeed, bare": partial(torch.ops.deepspeed.inference_all_reduce_, tensor),
+                "isograd, wrapped": partial(dist.all_reduce, tensor, group=group),
+                "DeepSpeed, wrapped": partial(deepspeed.comm.inference_all_reduce, tensor),
             }
             compete(size, [enter(name, "default", tensor, c) for name, c in calls.items()], plan)
 

@@ -58,6 +58,12 @@ class Case:
             raise RuntimeError(f"{name} lowered the loss by {drop}, not {self._expected_drop}.")
         return Contender(name, settings or "default", step)
 
+    def enter_own(self, *names: str) -> list[Contender]:
+        """Each name is that of one of `sharders`, with spaces for underscores."""
+        return [
+            self.enter(name, "", getattr(sharders, name.replace(" ", "_")), None) for name in names
+        ]
+
 
 def best_of(challengers: Iterable[Contender], plan: Plan) -> Contender:
     """Compares two at a time, so only two models are in memory if `challengers` is lazy."""
@@ -91,13 +97,7 @@ def measure(
 ) -> None:
     """Collective. `groups` are for the peers, by the name of their threads' policy."""
     case = Case(workload, device)
-    ours = {
-        "alone": sharders.alone,
-        "level 1": sharders.level_1,
-        "level 2": sharders.level_2,
-        "level 3": sharders.level_3,
-    }
-    contenders = [case.enter(name, "", sharder, None) for name, sharder in ours.items()]
+    contenders = case.enter_own("alone", "level 1", "level 2", "level 3")
     contenders += [best_of(_variants(case, peer, groups), plan) for peer in peers]
     compete(workload, contenders, plan)
 

@@ -43,6 +43,13 @@ def level_3(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sha
     return isograd.ShardedDataParallel(model, optimizer, blocks), optimizer
 
 
+def torch_ddp(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:
+    parallel = nn.parallel.DistributedDataParallel(
+        model, process_group=group, gradient_as_bucket_view=True
+    )
+    return parallel, AdamW(model.parameters(), **ADAMW)
+
+
 def zero(
     model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup, views: bool = True
 ) -> Sharded:

@@ -1,5 +1,6 @@
-"""The models and batches of bench/workloads.cpp."""
+"""The models and batches of bench/workloads.cpp, and a convolutional one."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,13 @@ def make_workload(name: str, rank: int) -> Workload:
         case "wide":
             layers = [part for _ in range(6) for part in (nn.Linear(2048, 2048), nn.ReLU())]
             return regression(layers, 16, 2048, 2048)
+        case "conv":
+            layers = []
+            for index, widths in enumerate(itertools.pairwise((3, 64, 128, 256, 256, 512, 512))):
+                layers += [nn.Conv2d(*widths, 3, stride=1 + index % 2, padding=1), nn.ReLU()]
+            model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(512 * 4 * 4, 10))
+            x, y = (torch.randn(sizes, generator=data) for sizes in ((4, 3, 32, 32), (4, 10)))
+            return Workload(model, x, y, nn.functional.mse_loss)
         case "gpt":
             x, y = (torch.randint(_WORDS, (2, _TOKENS), generator=data) for _ in range(2))
             return Workload(_Gpt(), x, y.flatten(), nn.functional.cross_entropy)
