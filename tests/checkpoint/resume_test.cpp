@@ -71,6 +71,10 @@ TEST(Checkpoint, NamesThePlaceOfAValueThatItCannotHold) {
   EXPECT_THAT(refusal("\xff"), HasSubstr("extra['a'][1] has a string that is not UTF-8"));
   EXPECT_THAT(refusal(by_double), HasSubstr("extra['a'][1] has a key of type Double"));
   EXPECT_THAT(tree_of(folder.path()), ::testing::IsEmpty());
+
+  // The remedy for such a string.
+  save(folder.path() / "c", {.extra = at::full({1}, 0xff, at::kByte)});
+  EXPECT_EQ(load(folder.path() / "c").toTensor().item<std::uint8_t>(), 0xff);
 }
 
 TEST(Checkpoint, ResizesOnlyAnEmptyBuffer) {

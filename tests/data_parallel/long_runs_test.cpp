@@ -143,5 +143,23 @@ TEST(DistributedSampler, KeepsAResumedPositionInItsArchiveButNotInTheNextEpoch) 
   });
 }
 
+TEST(DistributedSampler, AnArchiveOfOtherRanksIsRefusedAndItsRemediesWork) {
+  run_ranks({2}, [](const Group& world) {
+    DistributedSampler shared(10, world);
+    shared.set_epoch(3);
+    shared.next(2);
+    std::stringstream archive;
+    torch::save(shared, archive);
+    const Group alone = world.split(world.rank(), 0);
+    DistributedSampler sampler(10, alone);
+    EXPECT_THAT(error_of<UsageError>([&] { torch::load(sampler, archive); }),
+                ::testing::HasSubstr("Use state_dict, or call set_epoch instead"));
+    sampler.set_epoch(4);
+    EXPECT_EQ(sampler.next(100).value().size(), 10);
+    sampler.load_state_dict(shared.state_dict());
+    EXPECT_EQ(sampler.next(100).value().size(), 6);
+  });
+}
+
 }  // namespace
 }  // namespace isograd::testing

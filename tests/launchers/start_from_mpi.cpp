@@ -54,11 +54,14 @@ void note_listeners() {
 }
 
 MPI_Comm communicator_for(const std::string& mode, int rank) {
-  if (mode == "halves" || mode == "inter") {
+  if (mode == "halves" || mode == "inter" || mode == "merged") {
     MPI_Comm half = MPI_COMM_NULL;
     MPI_Comm_split(MPI_COMM_WORLD, rank % 2, mode == "halves" ? -rank : rank, &half);
-    if (mode == "inter") {
+    if (mode != "halves") {
       MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, 1 - rank % 2, 0, &half);
+    }
+    if (mode == "merged") {
+      MPI_Intercomm_merge(half, rank % 2, &half);
     }
     return half;
   }

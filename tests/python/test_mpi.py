@@ -61,6 +61,14 @@ def test_mpirun_needs_an_address_on_two_hosts(mpi):
     assert "MASTER_ADDR is not set" in output_of(mpi.start(TWO_HOSTS, DOCTOR), status=1)
 
 
+def test_mpichs_pmi_port_needs_the_communicator(nodes):
+    mpich = Mpi("mpich", nodes)
+    mpich._mpirun.insert(1, "-pmi-port")
+    world, braces = mpich.init(ONE_HOST, "world", "braces")
+    assert all("sum 15" in line for line in world)
+    assert all("or give init the communicator" in line for line in braces)
+
+
 def test_communicators_of_one_host_listen_on_loopback(mpi):
     world, halves, alone, braces = mpi.init(ONE_HOST, "world", "halves", "self", "braces")
     # Rank r adds 2^r, so a sum tells who took part.
@@ -85,10 +93,10 @@ def test_one_ranks_error_reaches_all_and_init_can_be_tried_again(mpi):
         "hasty": (0, "a timeout of 0 ms"),
         "ranked": (1, "The communicator gives the rank"),
         "tcp://127.0.0.1:0": (0, "The port of tcp://127.0.0.1:0"),
-        "tcp://nowhere:29500": (0, 'Could not find the host "nowhere"'),
+        "tcp://no/where:29500": (0, 'Could not find the host "no/where"'),
     }
     refusals = {"null": "MPI_COMM_NULL", "inter": "intercommunicator", "env://": "tcp://HOST:PORT"}
-    modes = [*culprits, *refusals, "world"]
+    modes = [*culprits, *refusals, "merged", "world"]
     said = dict(zip(modes, mpi.init(ONE_HOST, *modes), strict=True))
     for mode, (culprit, cause) in culprits.items():
         for rank, line in enumerate(said[mode]):
@@ -97,4 +105,4 @@ def test_one_ranks_error_reaches_all_and_init_can_be_tried_again(mpi):
             assert cause in line
     for mode, cause in refusals.items():
         assert all(line.startswith("UsageError") and cause in line for line in said[mode]), said
-    assert all("sum 15" in line for line in said["world"]), said
+    assert all("sum 15" in line for line in said["merged"] + said["world"]), said

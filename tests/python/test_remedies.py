@@ -434,6 +434,16 @@ def test_a_tensor_whose_gradient_cannot_return_is_detached_or_made_plain():
     run_caller(2, check)
 
 
+def test_a_message_over_the_limit_is_sent_in_parts():
+    def check():
+        part = bytes(2**29 + 1)
+        with refused("Send it in parts"):
+            rpc.rpc_sync(1, len, (2 * part,))
+        assert sum(rpc.rpc_sync(1, len, (part,)) for _ in range(2)) == 2**30 + 2
+
+    run_caller(2, check)
+
+
 def test_verify_passes_a_sync_batch_norm_that_the_factory_has_converted():
     def factory():
         torch.manual_seed(0)

@@ -118,6 +118,20 @@ def test_running_out_of_descriptors_for_a_group_is_named_on_all_ranks(short_rank
     run_ranks(2, work, environment=GLOO)
 
 
+def test_destroying_groups_or_raising_the_limit_makes_room_for_more():
+    def work(rank):
+        with descriptors_left(40):
+            for _ in range(20):
+                group = dist.new_group()
+                dist.barrier(group)
+                dist.destroy_process_group(group)
+                del group
+        groups = [dist.new_group() for _ in range(20)]
+        dist.barrier(groups[-1])
+
+    run_ranks(2, work, environment=GLOO)
+
+
 @pytest.mark.parametrize("left", [2, 12, 24, 32, 60])
 @pytest.mark.parametrize("transport", ["auto", "gloo"])
 def test_init_works_or_names_the_lack_of_descriptors(left, transport):

@@ -90,6 +90,9 @@ def test_a_position_in_another_order_is_refused():
         for name, other in [("size", 48), ("seed", 1), ("shuffle", False)]:
             with pytest.raises(isograd.UsageError, match=f"{name} of .* within an epoch"):
                 make_sampler(middle, **{name: other})
+            fresh = make_sampler(**{name: other})
+            fresh.set_epoch(middle["epoch"] + 1)
+            assert len(list(fresh)) == (other if name == "size" else SIZE)
             assert [len(make_sampler(each, **{name: other})) > 0 for each in (start, end)] == [1, 0]
         for state in [{"epoch": 1}, [], middle | {"position": -1}, middle | {"epoch": "1"}]:
             with pytest.raises(isograd.UsageError, match="got a state"):

@@ -52,6 +52,24 @@ TEST(Calls, TakeLargeTensorsAsTheyWereWhenTheCallWasMade) {
   });
 }
 
+TEST(Calls, TakeAnRRefInPlaceOfAValueThatCannotTravel) {
+  using Local = std::shared_ptr<int>;
+  const auto prepare = [] {
+    rpc::register_function("read", [](const Local& value) { return *value; });
+    rpc::register_function("read_own",
+                           [](const rpc::RRef<Local>& own) { return *own.local_value(); });
+    rpc::register_function("ask_owner", [](const rpc::RRef<Local>& value) {
+      return rpc_sync<int>(value.owner(), "read_own", value);
+    });
+  };
+  run_caller({{2}, {}, prepare}, [] {
+    const Local value = std::make_shared<int>(7);
+    EXPECT_THAT(error_of<UsageError>([&] { rpc_sync(1, "read", value); }),
+                HasSubstr("Pass an RRef"));
+    EXPECT_EQ(rpc_sync<int>(1, "ask_owner", rpc::RRef(value)), 7);
+  });
+}
+
 TEST(Calls, ReportErrorsWithTheirTypeTextAndWorker) {
   const auto prepare = [] {
     rpc::register_function("throw", [] { throw std::out_of_range("row 7"); });
