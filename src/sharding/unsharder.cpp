@@ -357,9 +357,11 @@ Shadowed Unsharder::shadow() {
     } else if (met.reason == Reason::EndOfPass) {
       end_prefetch();
     }
-    return met.reason == Reason::Joined ? Shadowed::Nothing
-           : met.commits != 0           ? Shadowed::Step
-                                        : Shadowed::Exchange;
+    if (met.reason == Reason::Joined) {
+      return Shadowed::Nothing;
+    }
+    return met.reason == Reason::EndOfPass && met.commits != 0 ? Shadowed::Step
+                                                               : Shadowed::Exchange;
   } catch (const StepAbortedError&) {
     step_->abort_all();
     return Shadowed::Exchange;

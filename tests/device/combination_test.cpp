@@ -87,12 +87,30 @@ class CombinedRun {
         step_reference(*references_[index], *plain_[index]);
       }
     }
+    // A rank that has joined updates after each pass that is not under no_sync.
+    if (plan_.passes == 1 || plan_.uses_no_sync) {
+      go_on_without_rank_zero();
+    }
     for (std::size_t index = 0; index < trainers_.size(); ++index) {
       EXPECT_TRUE(are_close(trainers_[index].model->weights(), references_[index]->weights()));
     }
   }
 
  private:
+  void go_on_without_rank_zero() {
+    ChainTrainer& trainer = trainers_.front();
+    surprise_ = Surprise::None;
+    // First enough steps of all ranks for level 3 to have scripts again.
+    for (int index = 0; index < kStepsAlike + 2; ++index, ++step_) {
+      first_running_rank_ = index < kStepsAlike ? 0 : 1;
+      if (rank_.world.rank() >= first_running_rank_) {
+        step(trainer);
+      }
+      step_reference(*references_.front(), *plain_.front());
+    }
+    trainer.parallel->join([&] { update(trainer); });
+  }
+
   [[nodiscard]] at::Tensor batch(int rank, int pass) const {
     return chain_rows((1000 * step_) + (10 * rank) + pass, plan_.counts_samples ? 2 + rank : 3);
   }
@@ -164,6 +182,10 @@ class CombinedRun {
         run_pass();
       }
     }
+    update(trainer);
+  }
+
+  void update(ChainTrainer& trainer) const {
     if (plan_.clips) {
       clip_grad_norm(trainer.model, 5);
     }
@@ -174,7 +196,7 @@ class CombinedRun {
     optimizer.zero_grad();
     at::Tensor sum = at::zeros({});
     std::int64_t rows = 0;
-    for (int rank = 0; rank < rank_.world.size(); ++rank) {
+    for (int rank = first_running_rank_; rank < rank_.world.size(); ++rank) {
       for (int pass = 0; pass < plan_.passes; ++pass) {
         sum = sum + loss(model, batch(rank, pass), rank);
         rows += batch(rank, pass).size(0);
@@ -194,6 +216,7 @@ class CombinedRun {
   std::vector<std::shared_ptr<Chain>> references_;
   std::vector<std::unique_ptr<torch::optim::SGD>> plain_;
   int step_ = 0;
+  int first_running_rank_ = 0;
   Surprise surprise_ = Surprise::None;
 };
 
