@@ -202,7 +202,7 @@ class CombinedRun {
         rows += batch(rank, pass).size(0);
       }
     }
-    (sum / (plan_.counts_samples ? rows : rank_.world.size())).backward();
+    (sum / (plan_.counts_samples ? rows : rank_.world.size() - first_running_rank_)).backward();
     if (plan_.clips) {
       torch::nn::utils::clip_grad_norm_(model.parameters(), 5);
     }
