@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "comm/transients.h"
 #include "compat/autograd.h"
 #include "compat/cpu_allocator.h"
 
@@ -113,6 +114,7 @@ void* GradientPool::allocate(std::size_t bytes) {
     }
     if (each->bounds_.outsizes.contains(bytes)) {
       release_idle_pages();
+      release_freed_memory();
     }
   }
   pools.next_task = pools.next_task.value_or(task);
