@@ -227,8 +227,17 @@ void BucketScheduler::send_next(Peers peers) {
 }
 
 void BucketScheduler::flush(std::size_t end) {
-  while (state_.sent < std::min(end, state_.plan.early)) {
-    send_next(Peers::Sending);
+  end = std::min(end, state_.plan.early);
+  try {
+    while (state_.sent < end) {
+      send_next(Peers::Sending);
+    }
+  } catch (const c10::Error&) {
+    // Memory is short, and the step will be aborted. But the other ranks wait for these buckets.
+    for (; state_.sent < end; ++state_.sent) {
+      strategy_of_bucket(state_.sent).send_anything(state_.sent);
+    }
+    throw;
   }
 }
 

@@ -327,8 +327,13 @@ void Unsharder::end_pass() {
 
 void Unsharder::abort_pass() {
   const std::scoped_lock lock(mutex_);
+  if (std::exchange(aborts_after_pass_, false)) {
+    end_prefetch();
+    return;
+  }
   ++aborts_;
   leave_script();
+  bucket_failure_ = nullptr;
   scripts_ = {};
   last_.reset();
   visits_ = 0;  // The ranks may have got to different units of a forward pass.
@@ -352,6 +357,7 @@ Shadowed Unsharder::shadow() {
   const c10::NoGradGuard no_grad;
   try {
     const UnshardRequest met = exchange({.reason = Reason::Joined}, {});
+    throw_bucket_failure();
     if (met.reason == Reason::Forward) {
       visits_ = met.visit;
     } else if (met.reason == Reason::EndOfPass) {
@@ -374,10 +380,28 @@ void Unsharder::negotiate(const UnshardRequest& own, const std::vector<at::Tenso
     complete(completed);
     if (scripts_.expects(completed)) {
       play_next(outputs);
+      throw_bucket_failure();
       return;
     }
   }
-  while (!exchange(own, outputs).same_as(own)) {
+  for (bool is_met = false; !is_met;) {
+    is_met = exchange(own, outputs).same_as(own);
+    aborts_after_pass_ = bucket_failure_ && is_met && own.reason == Reason::EndOfPass;
+    throw_bucket_failure();
+  }
+}
+
+void Unsharder::send_buckets(std::size_t end) {
+  try {
+    reducer_.lock()->send_buckets(end);
+  } catch (const c10::Error&) {
+    bucket_failure_ = std::current_exception();
+  }
+}
+
+void Unsharder::throw_bucket_failure() {
+  if (bucket_failure_) {
+    std::rethrow_exception(std::exchange(bucket_failure_, nullptr));
   }
 }
 
@@ -404,7 +428,7 @@ void Unsharder::play_next(const std::vector<at::Tensor>& outputs) {
   const UnshardRequest next = scripts_.take_next();
   Unit& unit = units_[next.unit];
   if (next.ready_buckets > 0) {
-    reducer_.lock()->send_buckets(next.ready_buckets);
+    send_buckets(next.ready_buckets);
   }
   if (next.lacks_weights != 0) {
     for (CoalescedWork& work : start_all_gather(unit, next.precision, outputs)) {
@@ -450,7 +474,7 @@ UnshardRequest Unsharder::exchange(UnshardRequest own, const std::vector<at::Ten
   if (const auto ready =
           std::ranges::min(requests, {}, &UnshardRequest::ready_buckets).ready_buckets;
       ready > 0 && chosen.reason != Reason::Joined) {
-    reducer->send_buckets(ready);
+    send_buckets(ready);
   }
   if (std::ranges::any_of(requests, [&](const UnshardRequest& other) {
         return other.same_as(chosen) && other.lacks_weights != 0;

@@ -159,6 +159,10 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   void play_next(const std::vector<at::Tensor>& outputs);
   /// Plays the rest of the running script, if there is one, for the other ranks.
   void leave_script();
+  /// The other ranks count on the rest of the exchange, so a lack of memory is only noted here.
+  /// Once that is over, `throw_bucket_failure` throws it.
+  void send_buckets(std::size_t end);
+  void throw_bucket_failure();
   [[nodiscard]] std::int64_t device_launches() const;
   [[nodiscard]] const UnshardRequest& choose(const Requests& requests) const;
   void compare_edits(const Requests& requests, const UnshardRequest& chosen);
@@ -210,6 +214,9 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   bool drops_scripts_ = false;
   /// The `device_launches` at the end of the last exchange.
   std::int64_t launches_after_exchange_ = 0;
+  std::exception_ptr bucket_failure_;
+  /// Whether this rank aborts after the last exchange of a pass, when the others no longer listen.
+  bool aborts_after_pass_ = false;
   /// Whether another rank's abort has ended this pass's exchanges.
   bool heard_abort_ = false;
   /// Whether a rank at the last exchange had run out of batches.

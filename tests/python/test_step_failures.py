@@ -151,6 +151,27 @@ def test_a_lack_of_memory_to_gather_aborts_the_step():
     run_ranks(2, work)
 
 
+def test_a_lack_of_memory_to_send_a_bucket_aborts_the_step():
+    def work(rank):
+        # Weights and gradients of this size are in pools, which have their address space already.
+        module = nn.Sequential(*(nn.Linear(3072, 3072) for _ in range(2)))
+        optimizer = isograd.ShardedOptimizer(module.parameters(), torch.optim.SGD, lr=0.1)
+        model = isograd.ShardedDataParallel(module, optimizer, module)
+        x = torch.full((3072,), rank + 1.0)
+        model(x).sum().backward()
+        norm = optimizer.clip_grad_norm(float("inf"))
+
+        # Adding to the gradients takes memory for the reduced ranges.
+        loss = model(x).sum()
+        limit = memory_limited_to(12 << 20) if rank == 1 else contextlib.nullcontext()
+        with limit, raises_on(1, RuntimeError):
+            loss.backward()
+        model(x).sum().backward()
+        assert optimizer.clip_grad_norm(float("inf")) == norm
+
+    run_ranks(2, work)
+
+
 def test_a_communication_hook_that_fails_aborts_the_step():
     def work(rank):
         def hook(faults, bucket):
