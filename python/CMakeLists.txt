@@ -29,6 +29,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/rpc_values.cpp
   csrc/sharded_optimizer.cpp
   csrc/sharded_parameters.cpp
+  csrc/tensor_parallel.cpp
   csrc/trace.cpp
   csrc/values.cpp
   csrc/verify.cpp)

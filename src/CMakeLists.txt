@@ -61,6 +61,7 @@ add_library(isograd SHARED
   comm/p2p.cpp
   comm/device_link.cpp
   comm/device_router.cpp
+  comm/grid.cpp
   comm/group.cpp
   comm/init.cpp
   comm/init_over.cpp
@@ -112,6 +113,7 @@ add_library(isograd SHARED
   gradients/gradient_accessor.cpp
   gradients/gradient_pool.cpp
   gradients/gradient_store.cpp
+  gradients/hybrid.cpp
   gradients/model.cpp
   gradients/param_layout.cpp
   gradients/plan.cpp
@@ -135,11 +137,13 @@ add_library(isograd SHARED
   pipeline/stage_p2p.cpp
   pipeline/stage_parameters.cpp
   pipeline/stage_reducers.cpp
+  pipeline/stage_shards.cpp
   pipeline/tied_weights.cpp
   pipeline/topology.cpp
   sharding/aliasing.cpp
   sharding/chunked_updates.cpp
   sharding/clipping.cpp
+  sharding/elementwise.cpp
   sharding/exchange_scripts.cpp
   sharding/fields.cpp
   sharding/fused_optimizer.cpp
@@ -156,6 +160,12 @@ add_library(isograd SHARED
   sharding/unsharder.cpp
   sharding/weight_copies.cpp
   sharding/whole_states.cpp
+  tensor_parallel/cross_entropy.cpp
+  tensor_parallel/modules.cpp
+  tensor_parallel/sketch.cpp
+  tensor_parallel/split_layer.cpp
+  tensor_parallel/split_random.cpp
+  tensor_parallel/tensor_group.cpp
   trace/span.cpp
   trace/user_ranges.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

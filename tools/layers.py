@@ -14,7 +14,7 @@ _ROWS = (
     ("job",),
     ("comm",),
     ("gradients",),
-    ("sharding",),
+    ("sharding", "tensor_parallel"),
     ("data_parallel", "pipeline", "rpc"),
     ("dist_autograd", "checkpoint", "verify"),
     ("cli",),

@@ -53,6 +53,10 @@ struct DataParallelOptions {
   /// The dtype in which dense floating-point gradients are sent. By default it is `param_dtype`,
   /// or else each parameter's own.
   std::optional<at::ScalarType> reduce_dtype;
+  /// For hybrid sharding, with a `ShardedOptimizer`: one rank from each of several groups like the
+  /// optimizer's, all with the same rank there. Each of those groups shards a copy of the model,
+  /// and the gradients are averaged over all of them.
+  std::optional<Group> replicate_group;
 };
 
 /// LibTorch's counterpart of DistributedDataParallel. It averages a model's gradients over a group

@@ -15,4 +15,5 @@
 #include <isograd/sharded_optimizer.h>
 #include <isograd/sharded_parameters.h>
 #include <isograd/sync_batch_norm.h>
+#include <isograd/tensor_parallel.h>
 #include <isograd/verify.h>

@@ -20,6 +20,8 @@ class Sequential;
 
 namespace isograd {
 
+class ShardedOptimizer;
+
 enum class Schedule : std::uint8_t { OneForwardOneBackward, GPipe, Interleaved };
 
 /// What happens to a weight that several stages use. Either way its gradient is summed over all.
@@ -165,6 +167,18 @@ class Pipeline {
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> named_parameters() const;
   [[nodiscard]] Tensors parameters() const;
   void train(bool on = true);
+
+  /// Shards the stage's gradients among its replicas as `optimizer` does its state (level 2), and
+  /// also the weights of the modules in `shard_parameters` (level 3). Modules of other stages are
+  /// ignored. The pipeline gathers its layers; call a module inside one through `gathered`. Weights
+  /// that stages share stay whole.
+  ///
+  /// Up to `keep_bytes` of the weights stay gathered for all micro-batches of a call, and the
+  /// others are gathered for each use. A stage with more than `keep_bytes` of weights also reduces
+  /// its gradients after each micro-batch, and not once in a call.
+  void shard(ShardedOptimizer& optimizer,
+             const std::vector<std::shared_ptr<torch::nn::Module>>& shard_parameters = {},
+             std::int64_t keep_bytes = std::int64_t{1} << 30);
 
   /// Adds to `.grad` the gradient of the mean loss over all replicas' items, times `loss_scale`,
   /// and returns that loss. If any gradient is not finite, those of all stages are NaN.

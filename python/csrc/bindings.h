@@ -19,6 +19,7 @@ void bind_pipeline(py::module_& module);
 void bind_rpc(py::module_& module);
 void bind_sharded_optimizer(py::module_& module);
 void bind_sharded_parameters(py::module_& module);
+void bind_tensor_parallel(py::module_& module);
 void bind_trace(py::module_& module);
 void bind_verify(py::module_& module);
 

@@ -44,6 +44,10 @@ TrainingState training_state_of(const std::optional<py::dict>& entries, const py
   TrainingState training{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
                          .given_comm = ranks.first,
                          .pipeline = share_description(ranks.second)};
+  if (const auto dist = py::module_::import("torch.distributed");
+      dist.attr("is_initialized")().cast<bool>()) {
+    training.global_rank = dist.attr("get_rank")().cast<int>();
+  }
   if (!entries) {
     return training;
   }

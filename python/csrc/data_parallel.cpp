@@ -122,6 +122,10 @@ void bind_data_parallel(py::module_& module) {
       .def_readwrite("check_finite", &ReducerOptions::check_finite)
       .def_readwrite("param_dtype", &ReducerOptions::param_dtype)
       .def_readwrite("reduce_dtype", &ReducerOptions::reduce_dtype)
+      .def("set_replicate_group",
+           [](ReducerOptions& self, std::shared_ptr<Communicator> comm) {
+             self.replicate_group = Internals::group(std::move(comm));
+           })
       .def_readwrite("share_initial_parameters", &ReducerOptions::share_initial_parameters)
       .def_readwrite("share_initial_buffers", &ReducerOptions::share_initial_buffers);
 
@@ -133,6 +137,7 @@ void bind_data_parallel(py::module_& module) {
       .def_property_readonly("transport",
                              [](Reducer& self) { return self.comm().transport_name(); })
       .def("count_samples", &Reducer::count_samples)
+      .def("check_joinable", &Reducer::check_joinable)
       .def("set_hook", set_hook)
       .def("set_round_listener", set_round_listener)
       .def("divide_by_all_ranks",

@@ -37,6 +37,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_sharded_optimizer(module);
   python::bind_sharded_parameters(module);
   python::bind_data_parallel(module);
+  python::bind_tensor_parallel(module);
   python::bind_pipeline(module);
   python::bind_checkpoint(module);
   python::bind_long_runs(module);

@@ -5,6 +5,7 @@
 #include "interpreter.h"
 #include "pipeline/chain.h"
 #include "pipeline/executor.h"
+#include "sharding/sharded_optimizer_impl.h"
 
 namespace isograd::python {
 namespace {
@@ -138,6 +139,16 @@ void bind_pipeline(py::module_& module) {
              return c10::fmap(self.description().tensors, [](const StageTensor& each) {
                return std::tuple(each.tensor, each.names, each.is_buffer, each.is_own);
              });
+           })
+      .def("shard",
+           [](Executor& self, const std::shared_ptr<ShardedOptimizerImpl>& optimizer,
+              const std::vector<std::pair<py::object, std::vector<std::string>>>& listed,
+              std::int64_t keep_bytes) {
+             auto units = c10::fmap(listed, [](const auto& entry) {
+               return UnitSpec{entry.first.ptr(), entry.second};
+             });
+             const py::gil_scoped_release no_gil;
+             self.shard(optimizer, std::move(units), keep_bytes);
            })
       .def("forward_backward",
            [](Executor& self, const FlatBatch& inputs, const FlatBatch& targets, py::handle compute,

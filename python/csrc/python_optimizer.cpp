@@ -87,7 +87,7 @@ class OptimizerView : public Interface {
 
   [[nodiscard]] std::vector<Fields> states() const override {
     const py::gil_scoped_acquire gil;
-    const py::dict packed = optimizer().attr("state_dict")();
+    const py::dict packed = own_state_dict();
     for (const auto& [key, value] : py::dict(packed["state"])) {
       if (!py::isinstance<py::int_>(key) &&
           !(py::isinstance<py::dict>(value) && py::len(value) == 0)) {
@@ -107,7 +107,7 @@ class OptimizerView : public Interface {
 
   void set_states(std::vector<Fields> states) override {
     const py::gil_scoped_acquire gil;
-    const py::dict packed = optimizer().attr("state_dict")();
+    const py::dict packed = own_state_dict();
     const py::dict restored;
     auto fields = states.begin();
     for (const py::handle group : packed["param_groups"]) {
@@ -124,6 +124,10 @@ class OptimizerView : public Interface {
   }
 
  private:
+  [[nodiscard]] py::dict own_state_dict() const {
+    return py::module_::import("isograd._slice_guards").attr("own_state_dict")(optimizer());
+  }
+
   [[nodiscard]] py::object optimizer() const {
     py::object found = (*find_)();
     if (found.is_none()) {

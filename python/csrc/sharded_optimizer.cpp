@@ -24,6 +24,7 @@ ImplPtr make_impl(const py::object& outer, const std::string& kind, bool standar
   };
   LocalOptimizerFactory local_factory =
       standard ? standard_factory(kind, make) : LocalOptimizerFactory{kind, make};
+  local_factory.is_vetted_for_slices = true;
   if (!standard) {
     local_factory.on_slice = [originals = share(py::object(originals))](
                                  const at::Tensor& slice, const at::Tensor& parameter) {

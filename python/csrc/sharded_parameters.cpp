@@ -65,6 +65,7 @@ void bind_sharded_parameters(py::module_& module) {
   module.def("tensors_left_on", tensors_left_on);
   module.def("is_sharded_param",
              [](const at::Tensor& tensor) { return ShardedParam::of(tensor) != nullptr; });
+  module.def("is_sealed", is_sealed);
   module.def("stored_dtype", stored_dtype);
   module.def("is_sharded_gradient",
              [](const at::Tensor& tensor) { return ShardedGradient::of(tensor) != nullptr; });

@@ -34,6 +34,7 @@ from isograd._pipeline import Pipeline
 from isograd._sampler import DistributedSampler
 from isograd._sharded_data_parallel import ShardedDataParallel
 from isograd._sharded_optimizer import ShardedOptimizer
+from isograd._tensor_parallel import tensor_parallel, vocab_parallel_cross_entropy
 from isograd._verification import Difference, Verification, verify
 
 _backend.register()
@@ -88,5 +89,7 @@ __all__ = [
     "save_async",
     "should_stop",
     "step_metrics",
+    "tensor_parallel",
     "verify",
+    "vocab_parallel_cross_entropy",
 ]

@@ -7,7 +7,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from isograd import _C
-from isograd._groups import comm_of
+from isograd._groups import GroupLike, comm_of
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
@@ -31,7 +31,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(
-        cls, module: nn.Module, process_group: dist.ProcessGroup | None = None
+        cls, module: nn.Module, process_group: GroupLike | None = None
     ) -> nn.Module:
         """Replaces each BatchNorm layer in `module` with one of this class, keeping its tensors."""
         converted: nn.Module = super().convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from isograd import _C
 from isograd._data_parallel import DistributedDataParallel
-from isograd._groups import comm_of
+from isograd._dtensors import PlainViews
+from isograd._groups import GroupLike, comm_of
 from isograd._pipeline import Pipeline
 from isograd._resized_buffers import ResizedBuffers
 
@@ -26,13 +26,13 @@ def save(
     extra: object = None,
     *,
     rank_state: object = None,
-    process_group: dist.ProcessGroup | None = None,
+    process_group: GroupLike | None = None,
     exclude_frozen: bool = False,
 ) -> None:
     """Makes the folder `path` a checkpoint, or replaces the one that it is, atomically and durably.
 
-    Collective over `process_group`, by default that of the pipeline, of the sharded optimizer,
-    of the sharded parameters or of the model's wrapper. With none of those it is local. If any rank
+    Collective over `process_group`, by default all ranks that hold a part or a copy of the model
+    under one of isograd's classes. With none of those it is local. If any rank
     fails, all get an error that is not fatal, and the last checkpoint stays. After a fatal
     error it is local too, and saves what this rank has in full.
 
@@ -69,7 +69,7 @@ def save_async(
     extra: object = None,
     *,
     rank_state: object = None,
-    process_group: dist.ProcessGroup | None = None,
+    process_group: GroupLike | None = None,
     exclude_frozen: bool = False,
 ) -> SaveHandle:
     """As `save`, but returns once this rank has copied its share, and writes on another thread.
@@ -96,7 +96,7 @@ class CheckpointManager:
         extra: object = None,
         *,
         rank_state: object = None,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupLike | None = None,
         exclude_frozen: bool = False,
     ) -> None:
         """Collective. As `save_async`.
@@ -113,7 +113,7 @@ class CheckpointManager:
         if self._last is not None:
             self._last.wait()
 
-    def latest(self, process_group: dist.ProcessGroup | None = None) -> Path | None:
+    def latest(self, process_group: GroupLike | None = None) -> Path | None:
         """The whole checkpoint with the highest step, if there is one.
 
         It reads all of that checkpoint, and warns of those that it skips. Local, or collective over
@@ -128,7 +128,7 @@ def load(
     model: nn.Module | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     *,
-    process_group: dist.ProcessGroup | None = None,
+    process_group: GroupLike | None = None,
 ) -> Any:
     """Restores the model and the optimizer that are given, and returns `extra`.
 
@@ -142,9 +142,10 @@ def load(
     entries = None if state is None else state.entries
     ranks = _comm(model, process_group), _executor(model)
     buffers = ResizedBuffers() if state is None else state.buffers
-    extra, extra_states, resized = _C.load_checkpoint(
-        os.fspath(path), entries, _checked(optimizer), ranks, buffers.find_misfit
-    )
+    with (PlainViews(()) if state is None else state.views).loading(_checked(optimizer)) as plain:
+        extra, extra_states, resized = _C.load_checkpoint(
+            os.fspath(path), entries, plain, ranks, buffers.find_misfit
+        )
     buffers.load(resized)
     if state is not None:
         for name, module in state.extra_state_owners.items():
@@ -162,12 +163,15 @@ def _contents(
     optimizer: torch.optim.Optimizer | None,
     extra: object,
     rank_state: object,
-    group: dist.ProcessGroup | None,
+    group: GroupLike | None,
     exclude_frozen: bool,
 ) -> _C.SaveContents:
-    entries = None if model is None else _ModelState(model).entries
+    entries, optimizer = None, _checked(optimizer)
+    if model is not None:
+        state = _ModelState(model)
+        entries, optimizer = state.entries, state.views.optimizer(optimizer)
     ranks = _comm(model, group), _executor(model)
-    return _C.SaveContents(entries, _checked(optimizer), ranks, extra, rank_state, exclude_frozen)
+    return _C.SaveContents(entries, optimizer, ranks, extra, rank_state, exclude_frozen)
 
 
 def _whole_number(name: str, value: int) -> int:
@@ -199,6 +203,8 @@ class _ModelState:
                 self.entries[name] = _tensor_behind(value, getattr(owner, leaf, None), name)
             if owner is not None and leaf in owner._buffers:
                 self.buffers.owners[name] = owner
+        self.views = PlainViews(self.entries.items())
+        self.entries = {name: self.views.of(value) for name, value in self.entries.items()}
 
 
 def _tensor_behind(value: object, attribute: object, name: str) -> torch.Tensor:
@@ -252,7 +258,7 @@ def _locate(root: nn.Module, key: str) -> tuple[str, nn.Module | None]:
     return ".".join([*kept, leaf]), None if module is None else _unwrapped(module)
 
 
-def _comm(model: nn.Module | None, group: dist.ProcessGroup | None) -> _C.Communicator | None:
+def _comm(model: nn.Module | None, group: GroupLike | None) -> _C.Communicator | None:
     """That of `group` or of torch's DDP. With None, C++ finds that of isograd's own classes."""
     if group is None and model is not None:
         for module in model.modules():

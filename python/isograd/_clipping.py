@@ -8,6 +8,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from isograd import _C, _join
+from isograd._dtensors import PlainViews
 from isograd._pipeline import Pipeline
 
 
@@ -16,8 +17,8 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     """Collective. Scales all gradients of `model` so that their joint norm is at most `max_norm`.
 
     Returns the norm that they had, which is the same on all ranks. `model` may be a plain module,
-    a wrapper at any level of sharding, a module inside one, or a pipeline. Only sharded gradients
-    and pipelines need communication.
+    a wrapper at any level of sharding, a module inside one, or a pipeline. Only sharded gradients,
+    tensor parallelism and pipelines need communication.
     """
     if not isinstance(model, nn.Module):
         raise _C.UsageError(
@@ -26,7 +27,8 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     if isinstance(model, Pipeline):
         return model.clip_grad_norm(max_norm, norm_type)
     _refuse_ignored_gradients(model)
-    return clip_parameters(model.parameters(), max_norm, norm_type)
+    views = PlainViews(model.named_parameters())
+    return clip_parameters(map(views.with_gradient, model.parameters()), max_norm, norm_type)
 
 
 def clip_parameters(

@@ -14,10 +14,10 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 from torch.utils import _pytree
 
-from isograd import _C, _join, _pretrained, _summary, _torch_ddp
-from isograd._groups import comm_of, group_or_default
+from isograd import _C, _dtensors, _join, _pretrained, _summary, _torch_ddp
+from isograd._groups import GroupLike, comm_of, group_or_default
 from isograd._outputs import tensors_in
-from isograd._tensor_subclasses import refuse_dtensors, share_frozen_subclasses
+from isograd._tensor_subclasses import share_frozen_subclasses
 
 _MEBIBYTE = 1 << 20
 
@@ -44,7 +44,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         dim: int = 0,
         broadcast_buffers: bool | None = None,
         init_sync: bool = True,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupLike | None = None,
         bucket_cap_mb: float | None = None,
         find_unused_parameters: bool = False,
         check_reduction: bool = False,
@@ -102,7 +102,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if type(self).forward is DistributedDataParallel.forward:
             _torch_ddp.refuse_overrides(type(self), DistributedDataParallel)
         _torch_ddp.refuse_optimizers_in_backward(module, self.parameters_to_ignore)
-        refuse_dtensors(module, self.parameters_to_ignore)
+        _dtensors.localize(module, self.process_group, self.parameters_to_ignore)
         if init_sync:
             share_frozen_subclasses(
                 module, self.parameters_to_ignore, self.process_group, buffers=initial_buffers
@@ -263,6 +263,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reducer.set_hook(functools.partial(_run_hook, hook, state))
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._reducer.check_joinable()
         self._reducer.divide_by_all_ranks(kwargs.get("divide_by_initial_world_size", True))
         return _join.ShadowSteps(self, self._reducer)
 
@@ -342,7 +343,7 @@ def _moved(value: Any, device: torch.device) -> Any:
     return _recursive_to(value, device, False)[0]
 
 
-def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup:
+def _group_of(group: GroupLike | None, mesh: Any) -> dist.ProcessGroup:
     if mesh is None:
         return group_or_default(group)
     if group is not None or mesh.ndim != 1:

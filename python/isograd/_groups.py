@@ -2,11 +2,13 @@
 
 import weakref
 from datetime import timedelta
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, PrefixStore
 from torch.distributed.constants import default_pg_timeout
+from torch.distributed.device_mesh import DeviceMesh
 
 from isograd import _C
 
@@ -17,7 +19,18 @@ _companion_comms: weakref.WeakKeyDictionary[dist.ProcessGroup, _C.Communicator] 
 _own_backends: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
 
 
-def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+#: What isograd takes for a group. A mesh must have one dimension.
+GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh
+
+
+def group_or_default(group: GroupLike | None) -> dist.ProcessGroup:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise _C.UsageError(
+                f"Expected a group or a mesh of one dimension, but this mesh has {group.ndim}. "
+                'Choose one, as in mesh["data"].'
+            )
+        group = group.get_group()
     if group is None:
         group = dist.group.WORLD
     if group is None:
@@ -29,7 +42,7 @@ def group_or_default(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-def comm_of(group: dist.ProcessGroup | None) -> _C.Communicator:
+def comm_of(group: GroupLike | None) -> _C.Communicator:
     """The communicator over the ranks of `group`, by default of all ranks.
 
     A group of another backend, such as Gloo, gets a companion communicator. The first call for such

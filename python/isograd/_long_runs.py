@@ -4,13 +4,11 @@ Once a rank has run out of batches and is in `join`, they make no call on the ot
 nothing to report until the block has ended.
 """
 
-import torch.distributed as dist
-
 from isograd import _C, _join
-from isograd._groups import comm_of
+from isograd._groups import GroupLike, comm_of
 
 
-def should_stop(process_group: dist.ProcessGroup | None = None) -> bool:
+def should_stop(process_group: GroupLike | None = None) -> bool:
     """Collective. True on all ranks in the same call, once any has had SIGTERM or SIGUSR1.
 
     The first call installs the handlers, so that these signals no longer end the process.
@@ -19,7 +17,7 @@ def should_stop(process_group: dist.ProcessGroup | None = None) -> bool:
     return _C.should_stop(comm_of(process_group))
 
 
-def step_metrics(process_group: dist.ProcessGroup | None = None) -> dict[str, float]:
+def step_metrics(process_group: GroupLike | None = None) -> dict[str, float]:
     """Collective. Describes the steps that have ended since the last call, alike on all ranks.
 
     The keys are `steps`, `step_seconds`, `waiting_share`, `slowest_rank` and `bytes_sent`. The

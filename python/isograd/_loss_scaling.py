@@ -1,10 +1,10 @@
-"""Lets torch's GradScaler work where a rank has no gradients of its own to show it.
+"""Lets torch's GradScaler work where a rank cannot show it all gradients.
 
 A scaler learns of an overflow only from its optimizer's gradients, and raises if there are none.
 A frozen pipeline stage has none, yet its scale must follow that of the other stages. A rank that
-has run out of batches does not call its scaler at all, yet must unscale its shards. torch has no
-hook for either, so the scaler's search for overflows is wrapped. The wrapper acts only on the
-optimizers of pipelines, and on sharded optimizers under `Join`.
+has run out of batches does not call its scaler at all, yet must unscale its shards. Under tensor
+parallelism a rank sees only its own slices. torch has no hook for these cases, so the scaler's
+search for overflows is wrapped. The wrapper changes nothing in any other.
 """
 
 import functools
@@ -18,6 +18,8 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
+from isograd import _C
+
 #: Whether each pipeline's latest step has overflowed. The pipeline that stepped last comes last.
 _overflows: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 _listeners: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[torch.Tensor], None]] = (
@@ -27,7 +29,7 @@ _listeners: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[torch.Ten
 
 def listen(optimizer: torch.optim.Optimizer, listener: Callable[[torch.Tensor], None]) -> None:
     """`listener` gets the factor before a scaler multiplies the optimizer's gradients by it."""
-    _wrap_search()
+    wrap_search()
     _listeners[optimizer] = listener
 
 
@@ -45,7 +47,7 @@ def unscale(groups: list[dict[str, Any]], factor: float) -> None:
 
 
 def record_step(pipeline: nn.Module, *, overflowed: bool) -> None:
-    _wrap_search()
+    wrap_search()
     _overflows.pop(pipeline, None)
     _overflows[pipeline] = overflowed
 
@@ -60,7 +62,7 @@ def _overflow_for(optimizer: torch.optim.Optimizer) -> bool | None:
 
 
 @functools.cache
-def _wrap_search() -> None:
+def wrap_search() -> None:
     search = GradScaler._unscale_grads_
 
     @functools.wraps(search)
@@ -75,6 +77,9 @@ def _wrap_search() -> None:
         if listener := _listeners.get(optimizer):
             listener(inv_scale)
         found = search(self, optimizer, inv_scale, found_inf, *args, **kwargs)
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        for flag in found.values():
+            _C.agree_on_overflow_of_slices(parameters, flag)
         if found or (overflowed := _overflow_for(optimizer)) is None:
             return found
         return {found_inf.device: torch.full_like(found_inf, overflowed)}

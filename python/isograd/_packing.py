@@ -64,11 +64,22 @@ def pack(value: Any) -> Tensors:
     A final None keeps a value with no tensors from looking like a lone tensor.
     """
     if isinstance(value, torch.Tensor):
-        return [value]
+        return [_awaited(value)]
     rest = io.BytesIO()
     pickler = _Pickler(rest)
     pickler.dump(value)
-    return [*pickler.tensors, torch.frombuffer(bytearray(rest.getvalue()), dtype=torch.uint8), None]
+    tensors = map(_awaited, pickler.tensors)
+    return [*tensors, torch.frombuffer(bytearray(rest.getvalue()), dtype=torch.uint8), None]
+
+
+def _is_pending(tensor: torch.Tensor) -> bool:
+    """A layer of torch's `parallelize_module` may return a wrapper of a collective's result."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def _awaited(tensor: torch.Tensor) -> torch.Tensor:
+    # The copy waits for the result, and unlike `wait` it keeps the graph.
+    return tensor.clone() if _is_pending(tensor) else tensor
 
 
 def unpack(tensors: Tensors) -> Any:
@@ -88,7 +99,9 @@ class _Pickler(pickle.Pickler):
         self._indices: dict[int, int] = {}
 
     def persistent_id(self, obj: Any) -> int | None:
-        if not isinstance(obj, torch.Tensor) or not (obj.requires_grad or _is_plain(obj)):
+        if not isinstance(obj, torch.Tensor):
+            return None
+        if not (obj.requires_grad or _is_plain(obj) or _is_pending(obj)):
             return None
         if id(obj) not in self._indices:
             self._indices[id(obj)] = len(self.tensors)

@@ -5,17 +5,29 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from isograd import _C, _loss_scaling, _pretrained, _splitting, _stage_memory
-from isograd._groups import comm_of, group_or_default
+from isograd import (
+    _C,
+    _dtensors,
+    _loss_scaling,
+    _pretrained,
+    _slices,
+    _splitting,
+    _stage_memory,
+    _stage_units,
+    _units,
+)
+from isograd._groups import GroupLike, comm_of, group_or_default
 from isograd._losses import Loss, value_and_count
 from isograd._packing import Tensors, Tree, pack, unpack
+from isograd._sharded_optimizer import ShardedOptimizer
+from isograd._split_modules import ModelStart
 from isograd._unwritten import Slot, is_unwritten, refusal
 
 _IGNORED_LABEL = -100
@@ -61,7 +73,7 @@ class Pipeline(nn.Module):
         device: torch.device | str | None = None,
         initialize: Callable[[nn.Module], object] | None = None,
         bucket_cap_mb: float = 25,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupLike | None = None,
         check_drift: bool = True,
         check_finite: bool = True,
     ) -> None:
@@ -87,6 +99,11 @@ class Pipeline(nn.Module):
         self._last_virtual_stage = topology.virtual_stages - 1
         self._loss_fn = functools.partial(loss_fn)  # So a module is not registered as a child.
 
+        for each in model if isinstance(model, list | tuple) else [model]:
+            if isinstance(each, nn.Module):
+                _dtensors.localize(each, self.process_group)
+        if isinstance(model, nn.Module):
+            ModelStart.remove_from(model)
         cuts = [split_at] if isinstance(split_at, str) else list(split_at or ())
         split = _splitting.split(model, topology, list(balance or ()), cuts)
         self._components = [
@@ -98,6 +115,14 @@ class Pipeline(nn.Module):
         # This bypasses `__setattr__`, which would register a child.
         vars(self)["_unsplit"] = model if split.replayed else _splitting.without_weights(model)
         self._unwritten: list[Slot] = []
+        # Every module of the model by its path, without keeping other stages' weights alive.
+        self._paths = weakref.WeakKeyDictionary(
+            {
+                module: path
+                for name, root in _roots_of(model, split.components).items()
+                for path, module in root.named_modules(prefix=name)
+            }
+        )
         real = {s.name for s in _all_slots(model, split.components) if not s.tensor.is_meta}
         files = _pretrained.checksums_of(model) if isinstance(model, nn.Module) else set()
         real_on_rank_0, first_files = _stage_memory.of_rank_0((real, files), self.process_group)
@@ -136,6 +161,32 @@ class Pipeline(nn.Module):
         self.data_group = _data_group(self.process_group, topology)
         if self._replayed is not None:
             self._replayed.keep_only(own_tensors())
+
+    def shard(
+        self,
+        optimizer: ShardedOptimizer,
+        shard_parameters: Iterable[nn.Module] | Literal["auto"] = (),
+        *,
+        keep_mb: float = 1024,
+    ) -> None:
+        """Shards the stage's gradients (level 2), and the weights of some modules (level 3).
+
+        `optimizer` is over `data_group`. Listed modules of other stages are ignored, and "auto"
+        lists the stage's layers. Weights that stages share stay whole.
+
+        Up to `keep_mb` of the weights stay gathered for all micro-batches of a call, and the others
+        are gathered for each use. A stage with more weights than that also reduces its gradients
+        after each micro-batch, and not once in a call.
+        """
+        if not isinstance(optimizer, ShardedOptimizer):
+            raise _C.UsageError(f"shard needs a ShardedOptimizer, but got {optimizer!r}.")
+        if not keep_mb >= 0:
+            raise _C.UsageError(f"keep_mb is {keep_mb}, but must be 0 or more.")
+        units = _stage_units.units_of(shard_parameters, self._components, self._paths)
+        keep_bytes = int(min(keep_mb * 2**20, 2**62))
+        self._executor.shard(optimizer._own_impl(), list(units.items()), keep_bytes)
+        for unit in units:
+            _units.attach(unit, None)
 
     def train(self, mode: bool = True) -> "Pipeline":
         if self._replayed is not None:
@@ -196,7 +247,10 @@ class Pipeline(nn.Module):
         prefix: str = "",
         keep_vars: bool = False,
     ) -> dict[str, Any]:
-        """Local. This rank's entries of the unsplit model's `state_dict`."""
+        """This stage's entries of the unsplit model's `state_dict`.
+
+        Local, unless weights are sharded or split, and `keep_vars` is false.
+        """
         state: dict[str, Any] = OrderedDict()
         for component in self._components:
             if isinstance(component.owner, nn.Module):
@@ -208,22 +262,36 @@ class Pipeline(nn.Module):
                 state = {name: value for name, value in state.items() if name not in names}
             elif any(name in state for name in names):
                 state |= dict.fromkeys(names, tensor)
+        gathered = {} if keep_vars else self._gathered(state)
+        state |= gathered
         entries = {} if destination is None else destination
         for name, value in state.items():
-            detaches = isinstance(value, torch.Tensor) and not keep_vars
+            detaches = isinstance(value, torch.Tensor) and not keep_vars and name not in gathered
             entries[prefix + name] = value.detach() if detaches else value
         return entries
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Collective. The modules' own hooks gather what this rank has only a part of."""
+        partial = {name: id(value) for name, value in state.items() if _is_partial(value)}
+        wholes = {}
+        for component in self._components if partial else ():
+            if isinstance(component.owner, nn.Module):
+                kept = component.owner.state_dict(keep_vars=True)
+                wholes |= {id(kept[n]): v for n, v in component.owner.state_dict().items()}
+        return {name: wholes[key] for name, key in partial.items() if key in wholes}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
         """Local. Takes this rank's entries of the unsplit model's state, and ignores the others."""
-        own = self.state_dict()
+        own = self.state_dict(keep_vars=True)
         missing = [name for name in own if name not in state_dict]
         wrong_shapes = [
             name
             for name, value in own.items()
-            if isinstance(value, torch.Tensor) and state_dict.get(name, value).shape != value.shape
+            if isinstance(value, torch.Tensor)
+            and name in state_dict
+            and state_dict[name].shape != _slices.whole_shape(value)
         ]
         if assign or wrong_shapes or (strict and missing):
             raise _C.UsageError(
@@ -237,7 +305,7 @@ class Pipeline(nn.Module):
             if leaf == "_extra_state" and layer is not None:
                 layer.get_submodule(inner).set_extra_state(state_dict[name])
             else:
-                own[name].copy_(state_dict[name].detach())
+                _slices.write_whole(own[name], state_dict[name].detach())
         return _IncompatibleKeys(missing, [])
 
     def _layer_of(self, name: str) -> tuple[str, nn.Module | None]:
@@ -325,6 +393,12 @@ class _CallAdapter:
                 "model's loss and the number of labels that it covers.",
                 stacklevel=1,
             )
+
+
+def _is_partial(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and bool(
+        _C.split_of(value) or _C.is_sharded_param(value)
+    )
 
 
 def _roots_of(model: object, components: Iterable[_splitting.Component]) -> dict[str, nn.Module]:

@@ -79,7 +79,8 @@ class ReplayedStages:
         for slot, tensor in slots.items():
             part = parts[id(tensor)]
             if id(tensor) not in kept:
-                kept[id(tensor)] = Elsewhere.like(tensor, foreign_weight(part))
+                stand_in = kept[id(tensor)] = Elsewhere.like(tensor, foreign_weight(part))
+                stand_in.stage_device = self._device
             if kept[id(tensor)] is not tensor:
                 setattr(slot.module, slot.attribute, kept[id(tensor)])
             self._weights[id(slot.tensor)] = part

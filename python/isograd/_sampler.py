@@ -7,11 +7,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from isograd import _C
-from isograd._groups import group_or_default
+from isograd._groups import GroupLike, group_or_default
 
 
 @dataclass
@@ -62,7 +61,7 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         *,
         shuffle: bool = True,
         seed: int = 0,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupLike | None = None,
     ) -> None:
         self.dataset = dataset
         self.shuffle = shuffle

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
-from isograd import _C, _join, _summary, _units
+from isograd import _C, _dtensors, _join, _summary, _units
 from isograd._blocks import is_called, repeated_blocks
 from isograd._data_parallel import DistributedDataParallel, check_dtype
+from isograd._groups import GroupLike, comm_of, group_or_default
 from isograd._materialize import materialize
 from isograd._sharded_optimizer import ShardedOptimizer
 
@@ -29,6 +30,9 @@ class ShardedDataParallel(DistributedDataParallel):
     the meta device get memory on `device` a module at a time, and values from `initialize(module)`
     or the module's `reset_parameters`.
 
+    With a `replicate_group` the sharding is hybrid. That group has one rank from each of several
+    groups like the optimizer's, each of which shards a copy of the model.
+
     `param_dtype` and `reduce_dtype` are those of FSDP2's `MixedPrecisionPolicy`. The units, which
     must then hold all parameters, are gathered and compute in `param_dtype`, and their
     floating-point inputs are cast to it. The weights are updated and saved in their own dtype.
@@ -40,6 +44,7 @@ class ShardedDataParallel(DistributedDataParallel):
         optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
         shard_parameters: Iterable[nn.Module] | Literal["auto"] = (),
         *,
+        replicate_group: GroupLike | None = None,
         param_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype | None = None,
         broadcast_buffers: bool = True,
@@ -64,6 +69,11 @@ class ShardedDataParallel(DistributedDataParallel):
             )
         check_dtype("param_dtype", param_dtype)
         units = _paths_of(shard_parameters, module)
+        self._replicate_group = (
+            None if replicate_group is None else group_or_default(replicate_group)
+        )
+        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        _dtensors.localize(module, optimizers[0].process_group, ignored)
         materialize(module, units, torch.device(device), initialize, optimizers)
         self._optimizers = optimizers
         self._unit_paths = units
@@ -86,6 +96,8 @@ class ShardedDataParallel(DistributedDataParallel):
         impls = [each._own_impl() for each in self._optimizers]
         units = list(self._unit_paths.items())
         options.param_dtype = self._param_dtype
+        if self._replicate_group is not None:
+            options.set_replicate_group(comm_of(self._replicate_group))
         return _C.Reducer.sharded(impls, units, self.module, self.parameters_to_ignore, options)
 
     def extra_repr(self) -> str:

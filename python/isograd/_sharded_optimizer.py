@@ -14,9 +14,9 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from isograd import _C, _join, _torch_state_dict
+from isograd import _C, _dtensors, _join, _slice_guards, _torch_state_dict
 from isograd._callers import called_by
-from isograd._groups import comm_of, group_or_default
+from isograd._groups import GroupLike, comm_of, group_or_default
 from isograd._local_optimizer import CustomLocalOptimizer, LocalOptimizer, Recipe, TrialOptimizer
 
 
@@ -40,7 +40,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self,
         params: ParamsT,
         optimizer_class: type[Optimizer],
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupLike | None = None,
         **defaults: Any,
     ) -> None:
         if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
@@ -81,8 +81,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._shard_new_groups()
 
     def _shard_new_groups(self) -> None:
-        """Collective. Leaves it to ShardedDataParallel if any rank has meta parameters."""
-        if not any(self._all_gather(any(p.is_meta for p in self._parameters()))):
+        """Collective. Waits if a wrapper must first fill or replace parameters on any rank."""
+        _slice_guards.check_optimizer(self)
+        waits = any(each.is_meta or _dtensors.is_dtensor(each) for each in self._parameters())
+        if not any(self._all_gather(waits)):
             self._ready_impl()
 
     def _all_gather(self, value: Any) -> list[Any]:
@@ -224,7 +226,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             states = [first_state(p) if p.requires_grad else {} for p in self._parameters()]
         by_index = zip(indices, states, strict=True)
         packed["state"] = {index: dict(state) for index, state in by_index if state}
-        return packed
+        return _slice_guards.with_whole_states(self, packed)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Local. Loads the state of an ordinary or a sharded optimizer. Call it on every rank."""
@@ -235,6 +237,7 @@ class ShardedOptimizer(Optimizer, Joinable):
                 f"The state has groups of {sizes[0]} parameters, but the optimizer of {sizes[1]}."
             )
         indices = dict.fromkeys(index for group in groups for index in group["params"])
+        state_dict = _slice_guards.with_own_states(self, state_dict)
         self._ready_impl().set_states([state_dict["state"].get(i, {}) for i in indices])
         groups = [self.defaults | group for group in groups]
         super().load_state_dict({"state": {}, "param_groups": groups})

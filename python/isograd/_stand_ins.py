@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from isograd import _C
+from isograd._callers import called_by
 from isograd._outputs import replace_in, tensors_in
 
 FUNCTION_OUTSIDE_LAYERS = (
@@ -78,6 +79,14 @@ class Elsewhere(Tensor):
     """
 
     problem: str
+    #: That of the stage which has this stand-in.
+    stage_device = torch.device("cpu")
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        # transformers picks kernels for the device in `train()`, and has none for "meta".
+        needs_real = called_by("transformers.integrations.hub_kernels", depth=3)
+        return self.stage_device if needs_real else torch.device("meta")
 
     @classmethod
     def like(cls, tensor: Tensor, problem: str) -> "Elsewhere":

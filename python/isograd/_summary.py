@@ -80,6 +80,8 @@ def _units_around(name: str, unit_paths: Collection[str]) -> Iterator[str]:
 
 def _heading(level: int, wrapper: "DistributedDataParallel", **dtypes: torch.dtype | None) -> str:
     chosen = "".join(f", {name}={dtype}" for name, dtype in dtypes.items() if dtype is not None)
+    if (copies := getattr(wrapper, "_replicate_group", None)) is not None:
+        chosen = f", replicated in {_counted(copies.size(), 'group')}{chosen}"
     return f"sharding level {level} on {_counted(wrapper.process_group.size(), 'rank')}{chosen}"
 
 

@@ -3,7 +3,6 @@
 The reducer does not see the frozen ones: see `is_frozen_wrapper` in csrc/module_model.cpp.
 """
 
-import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,20 +12,6 @@ from torch import nn
 
 from isograd import _C
 from isograd._groups import comm_of
-
-
-def refuse_dtensors(module: nn.Module, ignored: Collection[str]) -> None:
-    """Refuses DTensors, whose ranks hold different parts and must not get those of rank 0."""
-    # Importing the package is slow, and without it there is no DTensor.
-    package = sys.modules.get("torch.distributed.tensor")
-    if package is None:
-        return
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(tensor, package.DTensor) and name not in ignored:
-            raise _C.UsageError(
-                f"The model's {name} is a DTensor, but isograd's wrappers need each tensor whole "
-                "on every rank. Use torch's fully_shard, which runs on isograd's backend."
-            )
 
 
 def share_frozen_subclasses(

@@ -47,6 +47,8 @@ class _Hooks:
         self._scopes: list[_C.UnshardScope | None] = []
         # For each call in progress, the copies that casting has made, and what they held at first.
         self._copies: list[list[tuple[Any, object]]] = []
+        # For each call in progress, the frozen parameters that it sees as aliases.
+        self._aliased: list[list[tuple[nn.Module, str, nn.Parameter]]] = []
 
     def _end(self, outputs: list[torch.Tensor]) -> None:
         if self._scopes and (scope := self._scopes.pop()):
@@ -57,10 +59,13 @@ class _Hooks:
         # `after_forward` runs even if the gathering raises.
         self._scopes.append(None)
         self._copies.append([])
+        self._aliased.append([])
         self._scopes[-1] = self.targets.gather_for_call()
         if self.param_dtype is None or not self.targets.casts():
             return None
         dtype = self.param_dtype
+        if torch._C._current_graph_task_id() != -1:
+            self._aliased[-1] = _alias_frozen(module)
 
         def cast(argument: Any) -> Any:
             result = _cast(dtype, argument)
@@ -72,6 +77,8 @@ class _Hooks:
 
     @_disable_dynamo
     def after_forward(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        for owner, name, parameter in self._aliased.pop() if self._aliased else ():
+            owner._parameters[name] = parameter
         tensors = list(tensors_in(output))
         if any(map(_C.is_sharded_param, tensors)):
             output = replace_in(output, _is_sharded, _copy_if_sharded)
@@ -112,6 +119,22 @@ class _Hooks:
             "A module with sharded parameters cannot be copied or pickled. Use isograd.save, or "
             "take its state_dict on all ranks."
         )
+
+
+def _alias_frozen(unit: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
+    """Replaces the gathered frozen parameters with aliases, for a call that a checkpoint repeats.
+
+    The checkpoint would keep such a parameter itself, whose dtype changes back after the call.
+    """
+    frozen = [
+        (owner, name, each)
+        for owner in unit.modules()
+        for name, each in owner._parameters.items()
+        if isinstance(each, nn.Parameter) and not each.requires_grad and not _C.is_sealed(each)
+    ]
+    for owner, name, parameter in frozen:
+        vars(owner)["_parameters"][name] = parameter.detach()
+    return frozen
 
 
 def _cast(dtype: torch.dtype, argument: Any) -> Any:

@@ -27,6 +27,7 @@ target_sources(isograd PRIVATE
   safetensors_reader.cpp
   save.cpp
   save_pretrained.cpp
+  slices.cpp
   snapshot.cpp
   step_folders.cpp
   training_state.cpp

@@ -91,6 +91,9 @@ StoredTensor tensor_with_shape(const std::string& key, const Dtype& dtype, const
 Json print_catalog(const Catalog& catalog) {
   Json json = Json::object();
   for (const auto& [key, stored] : catalog) {
+    if (stored.slices > 0) {
+      continue;
+    }
     json[key] = {{"dtype", stored.dtype->name},
                  {"shape", stored.shape},
                  {"first", stored.spec.first},

@@ -34,6 +34,9 @@ struct StoredTensor {
   const Dtype* dtype = nullptr;
   std::vector<std::int64_t> shape;
   ShardSpec spec;
+  /// If this is positive no part has the tensor. It consists of so many others: see slices.h.
+  int slices = 0;
+  std::int64_t sliced_dim = 0;
 
   [[nodiscard]] std::int64_t item_bytes() const {
     return static_cast<std::int64_t>(c10::elementSize(dtype->type));
@@ -54,6 +57,7 @@ ShardSpec whole_on(int rank, std::int64_t count);
 /// lengths that a tensor can have.
 StoredTensor tensor_with_shape(const std::string& key, const Dtype& dtype, const Json& shape);
 
+/// Leaves out the tensors that consist of slices.
 Json print_catalog(const Catalog& catalog);
 /// Throws `Malformed` unless `parts` parts with `bytes` bytes in all could hold the tensors.
 Catalog parse_catalog(const Json& json, int parts, std::int64_t bytes);

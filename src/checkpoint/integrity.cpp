@@ -11,7 +11,7 @@ void verify_parts(const Path& folder, const Manifest& manifest, int first, int s
   std::int64_t bytes = 0;
   for (int rank = first; rank < std::ssize(manifest.parts); rank += stride) {
     for (const auto& [key, stored] : manifest.tensors) {
-      bytes += stored.spec.range(rank).size * stored.item_bytes();
+      bytes += stored.slices > 0 ? 0 : stored.spec.range(rank).size * stored.item_bytes();
     }
   }
   ProgressLine progress(first == 0 ? "checking" : "", bytes);
@@ -21,7 +21,8 @@ void verify_parts(const Path& folder, const Manifest& manifest, int first, int s
   for (int rank = first; rank < std::ssize(manifest.parts); rank += stride) {
     const PartReader part(part_file(folder, manifest.id, rank), rank, manifest.parts[rank]);
     for (const auto& [key, stored] : manifest.tensors) {
-      if (const ShardSpec::Range own = stored.spec.range(rank); own.size > 0) {
+      if (const ShardSpec::Range own = stored.spec.range(rank);
+          own.size > 0 && stored.slices == 0) {
         part.read(key, stored, own, count);
       }
     }

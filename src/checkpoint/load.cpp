@@ -39,7 +39,16 @@ struct LoadTarget {
   at::Tensor entry;
   at::Tensor memory;
   std::int64_t begin = 0;
+  /// Set if `entry` is only a slice of the stored tensor.
+  std::optional<SliceRuns> slice;
 };
+
+std::optional<SliceRuns> slice_of(const at::Tensor& parameter) {
+  const std::optional<ParamLayout::DimSplit> split = layout_of(parameter).split;
+  return split ? std::optional(SliceRuns::of(full_sizes_of(parameter), split->dim, split->offset,
+                                             parameter.size(split->dim)))
+               : std::nullopt;
+}
 
 /// All of an optimizer that a checkpoint restores.
 struct OptimizerContents {
@@ -108,14 +117,14 @@ const StoredTensor* stored_for(const ModelEntry& entry, const Manifest& manifest
   const at::Tensor& tensor = entry.value.toTensor();
   const StoredTensor* stored = stored_for(entry, manifest);
   throw Incompatible(
-      text("'", entry.name, "' is ", tensor.sizes(), " ", name_of(tensor.scalar_type()),
-           " in the model, but was saved as ",
+      text("'", entry.name, "' is ", c10::IntArrayRef(full_sizes_of(tensor)), " ",
+           name_of(tensor.scalar_type()), " in the model, but was saved as ",
            stored != nullptr ? stored->describe() : "something other than a tensor"));
 }
 
 void check_frozen(const ModelEntry& entry, const Json& encoded) {
   if (entry.role == ModelEntry::Role::Value ||
-      encoded != encode_frozen(entry.value.toTensor().sizes())) {
+      encoded != encode_frozen(full_sizes_of(entry.value.toTensor()))) {
     throw Incompatible(text("'", entry.name, "' was left out as a frozen weight of shape ",
                             encoded.front(), ", which the model's is not"));
   }
@@ -133,7 +142,7 @@ std::optional<LoadTarget> target_for(const ModelEntry& entry, const Manifest& ma
   if (stored == nullptr || !converts(stored->dtype->type, tensor.scalar_type())) {
     throw_misfit(entry, manifest);
   }
-  if (tensor.sizes() != stored->shape) {
+  if (full_sizes_of(tensor) != stored->shape) {
     if (entry.role != ModelEntry::Role::Buffer) {
       throw_misfit(entry, manifest);
     }
@@ -141,12 +150,13 @@ std::optional<LoadTarget> target_for(const ModelEntry& entry, const Manifest& ma
   }
   const std::string& key = *key_in(manifest.model->at(entry.name));
   if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
-    return LoadTarget{key, tensor, local_weights_to_write(tensor), weights->own().begin};
+    return LoadTarget{key, tensor, local_weights_to_write(tensor), weights->own().begin,
+                      slice_of(tensor)};
   }
   if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     throw Incompatible(text("the elements of the model's '", entry.name, "' share their memory"));
   }
-  return LoadTarget{key, tensor, tensor};
+  return LoadTarget{key, tensor, tensor, 0, slice_of(tensor)};
 }
 
 /// Collective. The names of all stages on rank 0, and none on the others.
@@ -227,12 +237,13 @@ void check_resized(const std::vector<ModelEntry>& entries, const Fields& resized
 /// This rank's state for `parameter`, in the form that `Optimizer::set_states` takes. Its tensors
 /// are filled when `reader` runs.
 Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
-                     const std::optional<ShardSpec>& spec, int rank, Reader& reader) {
-  const bool in_ranges = spec && spec->owners() > 1;
+                     const std::optional<FlatShards>& shards, Reader& reader) {
+  const bool in_ranges = shards && shards->spec.owners() > 1;
+  const std::optional<SliceRuns> slice = slice_of(parameter);
   const auto fetch = [&](const std::string& key) {
     const StoredTensor& stored = reader.manifest().tensors.at(key);
-    const bool like_parameter = parameter.sizes() == stored.shape;
-    if (in_ranges && !like_parameter && !stored.shape.empty()) {
+    const bool like_parameter = full_sizes_of(parameter) == stored.shape;
+    if ((in_ranges || slice) && !like_parameter && !stored.shape.empty()) {
       throw Incompatible(text(key, " is ", stored.describe(), ", which cannot be divided as its ",
                               parameter.sizes(), " parameter is"));
     }
@@ -240,18 +251,18 @@ Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
       return reader.tensor(key);
     }
     const ShardSpec::Range range =
-        in_ranges ? spec->range(rank) : ShardSpec::Range{0, parameter.numel()};
+        in_ranges ? shards->own() : ShardSpec::Range{0, parameter.numel()};
     // Fused kernels need the state to have the parameter's strides.
     at::Tensor tensor =
         in_ranges ? at::empty({range.size}, stored.dtype->type)
         : parameter.is_non_overlapping_and_dense()
-            ? at::empty_strided(stored.shape, parameter.strides(), stored.dtype->type)
-            : at::empty(stored.shape, stored.dtype->type);
-    reader.request(key, range.begin, tensor);
+            ? at::empty_strided(parameter.sizes(), parameter.strides(), stored.dtype->type)
+            : at::empty(parameter.sizes(), stored.dtype->type);
+    reader.request(key, range.begin, tensor, slice);
     return tensor;
   };
   Fields state;
-  if (!spec || spec->is_owner(rank)) {
+  if (!shards || shards->spec.is_owner(shards->comm->info().rank)) {
     for (const auto& [field, encoded] : saved) {
       state[field] = decode(encoded, fetch);
     }
@@ -260,7 +271,7 @@ Fields request_state(const EncodedFields& saved, const at::Tensor& parameter,
 }
 
 /// Matches the optimizer with the saved one, and requests its state. Comes after `fit_model`.
-OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader& reader) {
+OptimizerContents fit_optimizer(const TrainingState& training, Reader& reader) {
   if (!reader.manifest().optimizer) {
     throw Incompatible("it was saved without an optimizer");
   }
@@ -307,7 +318,7 @@ OptimizerContents fit_optimizer(const TrainingState& training, int rank, Reader&
       const auto state = saved.states.find(own[index]);
       contents.states.push_back(
           request_state(state != saved.states.end() ? state->second : EncodedFields(), parameter,
-                        training.state_shards(parameter), rank, reader));
+                        training.state_shards(parameter), reader));
     }
   }
   return contents;
@@ -341,7 +352,7 @@ void restore_optimizer(const CheckpointRanks& ranks, Optimizer* optimizer,
 
 void overwrite(const std::vector<LoadTarget>& targets, Reader& reader, const std::string& action) {
   for (const LoadTarget& target : targets) {
-    reader.request(target.key, target.begin, target.memory);
+    reader.request(target.key, target.begin, target.memory, target.slice);
     if (!target.entry.is_inference()) {
       bump_version(target.entry);
     }
@@ -384,7 +395,7 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
         check_resized(*training.model, loaded.resized, check_resize, reader);
       }
       if (training.optimizer) {
-        contents = fit_optimizer(training, ranks.rank() - training.replica_ranks().first, reader);
+        contents = fit_optimizer(training, reader);
       }
     } catch (const Incompatible& reason) {
       source.throw_misfit(reason.what());
@@ -393,7 +404,7 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
     // This pass only verifies the weights, so that a damaged file changes nothing. Reading them
     // again later avoids keeping a second copy in memory.
     for (const LoadTarget& target : targets) {
-      reader.request(target.key, {target.begin, target.memory.numel()}, nullptr);
+      reader.request(target.key, target.slice, {target.begin, target.memory.numel()}, nullptr);
     }
     reader.run(ranks.rank() == 0 ? "reading" : "");
   });

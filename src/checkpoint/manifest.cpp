@@ -6,14 +6,15 @@
 #include <limits>
 
 #include "base/text.h"
+#include "checkpoint/slices.h"
 #include "checkpoint/values.h"
 
 namespace isograd::checkpoint {
 namespace {
 
-/// Version 2 adds frozen weights. A checkpoint without any is written as version 1, which older
-/// releases read.
-constexpr int kVersion = 2;
+/// Version 2 adds frozen weights, and version 3 sliced tensors. A checkpoint is written in the
+/// lowest version that can hold it, which older releases may read.
+constexpr int kVersion = 3;
 constexpr std::string_view kFormat = "isograd-checkpoint";
 constexpr const char* kFrozenTag = "frozen";
 
@@ -98,6 +99,7 @@ Manifest parse_contents(const Json& json) {
   }
   manifest.tensors =
       parse_catalog(json.at("tensors"), static_cast<int>(manifest.parts.size()), bytes);
+  add_sliced(manifest.tensors, json.value("sliced", Json::object()));
   if (json.contains("model")) {
     manifest.model = parse_model(json.at("model"), manifest.tensors);
   }
@@ -125,7 +127,12 @@ std::string Manifest::print() const {
   }
   const bool has_frozen =
       model && std::ranges::any_of(*model, [](const auto& each) { return is_frozen(each.second); });
-  const std::string prefix = manifest_prefix(has_frozen ? 2 : 1);
+  int version = has_frozen ? 2 : 1;
+  if (Json sliced = print_sliced(tensors); !sliced.empty()) {
+    json["sliced"] = std::move(sliced);
+    version = 3;
+  }
+  const std::string prefix = manifest_prefix(version);
   std::string source =
       text(prefix, std::string(kChecksumDigits, '0'), "\",", json.dump().substr(1));
   if (std::ssize(source) > kLargestJson) {

@@ -28,7 +28,9 @@ at::Tensor read_whole(const PartReader& part, int rank, const std::string& key,
   return tensor;
 }
 
-c10::IValue read_state(const PartReader& part, int rank, const PartDigest& digest) {
+/// The state, and its place in the list of all.
+std::pair<std::int64_t, c10::IValue> read_state(const PartReader& part, int rank,
+                                                const PartDigest& digest) {
   const std::int64_t bytes = part.bytes_under(kIndex);
   if (bytes > kLargestJson) {
     throw Malformed(text(kIndex, " has ", bytes, " bytes, but may have ", kLargestJson));
@@ -42,12 +44,13 @@ c10::IValue read_state(const PartReader& part, int rank, const PartDigest& diges
   for (const auto& [key, stored] : catalog) {
     tensors[key] = read_whole(part, rank, key, stored);
   }
-  return decode(index.at("value"), [&](const std::string& key) { return tensors.at(key); });
+  return {integer_in(index.value("rank", Json(rank)), "its rank", 0, INT32_MAX),
+          decode(index.at("value"), [&](const std::string& key) { return tensors.at(key); })};
 }
 
 }  // namespace
 
-WriteItems items_of_rank_state(const c10::IValue& state, int rank) {
+WriteItems items_of_rank_state(const c10::IValue& state, int rank, int place) {
   WriteItems items;
   Catalog catalog;
   const Json value =
@@ -55,7 +58,11 @@ WriteItems items_of_rank_state(const c10::IValue& state, int rank) {
         add_item(items, key, whole_item(tensor, rank, key));
         catalog[key] = items.at(key).stored;
       });
-  const std::string index = Json{{"tensors", print_catalog(catalog)}, {"value", value}}.dump();
+  Json members{{"tensors", print_catalog(catalog)}, {"value", value}};
+  if (place != rank) {
+    members["rank"] = place;
+  }
+  const std::string index = members.dump();
   if (std::ssize(index) > kLargestJson) {
     throw UsageError(text("rank_state takes ", index.size(), " bytes as JSON, but may take ",
                           kLargestJson, ". Put the bulk of it in tensors."));
@@ -65,7 +72,7 @@ WriteItems items_of_rank_state(const c10::IValue& state, int rank) {
 }
 
 c10::IValue read_rank_state(const PartReader& part, int rank, const PartDigest& digest) {
-  return reading(part.path(), [&] { return read_state(part, rank, digest); });
+  return reading(part.path(), [&] { return read_state(part, rank, digest); }).second;
 }
 
 std::vector<c10::IValue> read_rank_states(const Path& path) {
@@ -73,13 +80,13 @@ std::vector<c10::IValue> read_rank_states(const Path& path) {
   const Path folder = checked_path(path);
   const LockedCheckpoint locked(folder, local_deadline());
   const Manifest& manifest = locked.manifest;
-  std::vector<c10::IValue> states;
+  std::multimap<std::int64_t, c10::IValue> states;
   for (int rank = 0; rank < std::ssize(manifest.parts); ++rank) {
     const PartDigest& digest = manifest.parts[rank];
     const PartReader part(part_file(folder, manifest.id, rank), rank, digest);
-    states.push_back(read_rank_state(part, rank, digest));
+    states.insert(reading(part.path(), [&] { return read_state(part, rank, digest); }));
   }
-  return states;
+  return c10::fmap(states, [](const auto& entry) { return entry.second; });
 }
 
 }  // namespace isograd::checkpoint

@@ -12,7 +12,8 @@
 namespace isograd::checkpoint {
 
 /// Throws a `UsageError` for what a checkpoint cannot hold.
-WriteItems items_of_rank_state(const c10::IValue& state, int rank);
+/// `read_rank_states` sorts the states by their `place`.
+WriteItems items_of_rank_state(const c10::IValue& state, int rank, int place);
 
 /// As `isograd::load_rank_states`.
 std::vector<c10::IValue> read_rank_states(const Path& path);

@@ -48,14 +48,52 @@ Reader::Reader(Path folder, const Manifest& manifest)
 Reader::Reader(const SafetensorsReader& files, const Manifest& manifest)
     : files_(&files), manifest_(manifest) {}
 
+std::vector<std::pair<std::string, SliceRuns>> Reader::slices_of(const std::string& key) const {
+  const StoredTensor& whole = manifest_.tensors.at(key);
+  std::vector<std::pair<std::string, SliceRuns>> slices;
+  std::int64_t first = 0;
+  for (int index = 0; index < whole.slices; ++index) {
+    const std::int64_t size = manifest_.tensors.at(slice_key(key, index)).shape[whole.sliced_dim];
+    slices.emplace_back(slice_key(key, index),
+                        SliceRuns::of(whole.shape, whole.sliced_dim, first, size));
+    first += size;
+  }
+  return slices;
+}
+
 void Reader::request(const std::string& key, ShardSpec::Range range, ElementSink sink) {
-  if (range.size > 0) {
-    requests_.push_back({manifest_.tensors.find(key), range, std::move(sink)});
+  const auto add = [&](const std::string& stored, ShardSpec::Range part, ElementSink receiver) {
+    if (part.size > 0) {
+      requests_.push_back({manifest_.tensors.find(stored), part, std::move(receiver)});
+    }
+  };
+  const auto slices = slices_of(key);
+  for (const auto& [stored, runs] : slices) {
+    add(stored, runs.within(range), runs.spread_to(sink));
+  }
+  if (slices.empty()) {
+    add(key, range, std::move(sink));
   }
 }
 
-void Reader::request(const std::string& key, std::int64_t begin, const at::Tensor& target) {
-  request(key, {begin, target.numel()}, [=](std::int64_t index, const at::Tensor& elements) {
+void Reader::request(const std::string& key, const std::optional<SliceRuns>& slice,
+                     ShardSpec::Range range, ElementSink sink) {
+  if (!slice || range.size == 0) {
+    request(key, range, std::move(sink));
+    return;
+  }
+  const auto slices = slices_of(key);
+  if (const auto same = std::ranges::find(slices, *slice, &decltype(slices)::value_type::second);
+      same != slices.end()) {
+    request(same->first, range, std::move(sink));
+  } else {
+    request(key, slice->around(range), slice->pick_for(std::move(sink)));
+  }
+}
+
+void Reader::request(const std::string& key, std::int64_t begin, const at::Tensor& target,
+                     const std::optional<SliceRuns>& slice) {
+  request(key, slice, {begin, target.numel()}, [=](std::int64_t index, const at::Tensor& elements) {
     copy_in(target, index - begin, elements);
   });
 }

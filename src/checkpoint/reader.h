@@ -11,6 +11,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/part.h"
 #include "checkpoint/safetensors_reader.h"
+#include "checkpoint/slices.h"
 
 namespace isograd::checkpoint {
 
@@ -43,8 +44,12 @@ class Reader {
 
   /// With no `sink`, the range is only verified, if it has checksums.
   void request(const std::string& key, ShardSpec::Range range, ElementSink sink);
+  /// The same for a range of `slice` of the tensor, if there is one, in the slice's own numbering.
+  void request(const std::string& key, const std::optional<SliceRuns>& slice,
+               ShardSpec::Range range, ElementSink sink);
   /// Has `target` filled with as many elements as it has, from `begin` on.
-  void request(const std::string& key, std::int64_t begin, const at::Tensor& target);
+  void request(const std::string& key, std::int64_t begin, const at::Tensor& target,
+               const std::optional<SliceRuns>& slice = std::nullopt);
   /// A tensor on the CPU that `run` will fill.
   at::Tensor tensor(const std::string& key);
   /// Decodes a value of the manifest, whose tensors `run` will fill.
@@ -59,6 +64,10 @@ class Reader {
     ShardSpec::Range range;
     ElementSink sink;
   };
+
+  /// The keys of the stored slices of a tensor, with their places. Empty if it is stored whole.
+  [[nodiscard]] std::vector<std::pair<std::string, SliceRuns>> slices_of(
+      const std::string& key) const;
 
   const Path folder_;
   const SafetensorsReader* const files_ = nullptr;

@@ -13,8 +13,11 @@ namespace {
 std::string part_that_needs_others(const TrainingState& training, const c10::IValue& rank_state) {
   const char* const restart = " Restart from the last checkpoint.";
   if (training.pipeline &&
-      training.pipeline->world->info().size() > training.replica_ranks().count) {
+      training.pipeline->world->info().size() > training.pipeline->replicas->info().size()) {
     return text("the pipeline's other stages.", restart);
+  }
+  if (training.tensor_size() > 1) {
+    return text("the other ranks' slices of a tensor-parallel model.", restart);
   }
   for (const ModelEntry& entry : training.model.value_or(std::vector<ModelEntry>())) {
     const std::optional<FlatShards> weights = entry.weight_shards();

@@ -8,6 +8,7 @@
 #include "checkpoint/ranks.h"
 #include "checkpoint/rescue.h"
 #include "checkpoint/save_plan.h"
+#include "checkpoint/slices.h"
 #include "checkpoint/snapshot.h"
 #include "comm/communicator.h"
 #include "gradients/step.h"
@@ -17,13 +18,16 @@ namespace {
 
 /// What a rank sends to rank 0 for the manifest, as JSON. Only a stage's first replica lists the
 /// stage's entries and the optimizer's groups.
-std::string print_report(const SavePlan& plan, bool is_first_replica) {
+std::string print_report(const SavePlan& plan, int rank, ReplicaRanks replicas) {
   const Manifest& own = plan.manifest();
   Json report{{"checksum", plan.replicated_checksum()},
               {"tensors", print_catalog(own.tensors)},
+              {"sliced", plan.sliced()},
               {"states", own.optimizer ? Json(own.optimizer->states) : Json::object()}};
-  if (is_first_replica) {
+  if (rank == replicas.first) {
     report["replicated"] = plan.replicated();
+  }
+  if (rank == replicas.first_unsplit) {
     report["model"] = own.model.value_or(EncodedFields());
     report["kind"] = own.optimizer ? own.optimizer->kind : "";
     for (const auto& group : own.optimizer ? own.optimizer->groups : SavedOptimizer().groups) {
@@ -60,12 +64,14 @@ Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int 
   const std::vector<Json> reports =
       c10::fmap(texts, [](const auto& each) { return parse_json(each); });
   Manifest manifest = plan.manifest();
+  Json sliced = plan.sliced();
   bool replicas_agree = true;
   for (int rank = 1; rank < ranks; ++rank) {
     const Json& report = reports[rank];
     replicas_agree =
         replicas_agree && report.at("checksum") == reports[rank - (rank % replicas)].at("checksum");
-    if (rank % replicas == 0) {
+    sliced.update(report.at("sliced"));
+    if (report.contains("model")) {
       add_stage(manifest, reports[0], report);
     }
     manifest.tensors.merge(parse_catalog(report.at("tensors"), ranks, kMostBytes));
@@ -80,6 +86,7 @@ Manifest merge(const SavePlan& plan, const std::vector<std::string>& texts, int 
     assign_writers(manifest.tensors, reports[first].at("replicated").get<std::set<std::string>>(),
                    {first, replicas});
   }
+  add_sliced(manifest.tensors, sliced);
   if (!replicas_agree) {
     warn(
         "The ranks have different parameters or optimizer states, so save takes those of the "
@@ -131,8 +138,11 @@ PreparedSave prepare(const CheckpointRanks& ranks, const Path& path, const Train
   const std::vector<std::string> reports = ranks.gather([&] {
     plan.emplace(training, extra, ranks.rank());
     prepared.folder = checked_path(path);
-    prepared.items = items_of_rank_state(rank_state, ranks.rank());
-    return print_report(*plan, ranks.rank() == training.replica_ranks().first);
+    const int place = ranks.size() > 1 && training.is_on_grid()
+                          ? training.global_rank.value_or(training.comm()->job().rank())
+                          : ranks.rank();
+    prepared.items = items_of_rank_state(rank_state, ranks.rank(), place);
+    return print_report(*plan, ranks.rank(), training.replica_ranks());
   });
   const std::string catalog = ranks.share([&] {
     prepared.manifest = merge(*plan, reports, training.replica_ranks().count);

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/elements.h"
+#include "checkpoint/slices.h"
 #include "checkpoint/values.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
@@ -56,6 +57,39 @@ void SavePlan::add(const std::string& key, WriteItem item) {
   add_item(items_, key, std::move(item));
 }
 
+std::optional<std::string> SavePlan::own_key(const std::string& key,
+                                             const std::optional<ParamLayout::DimSplit>& split) {
+  if (split && split->comm->info().size() > 1) {
+    sliced_[key] = describe_slices(split->dim, split->comm->info().size());
+    return slice_key(key, split->comm->info().rank);
+  }
+  return replica_ranks_.first == replica_ranks_.first_unsplit ? std::optional(key) : std::nullopt;
+}
+
+std::optional<ShardSpec> SavePlan::written_spec(const FlatShards& shards) const {
+  ShardSpec spec = shards.spec;
+  spec.first += replica_ranks_.first;
+  return rank_ - replica_ranks_.first < shards.comm->info().size() ? std::optional(spec)
+                                                                   : std::nullopt;
+}
+
+void SavePlan::add_parameter(const std::string& whole_key, const at::Tensor& parameter) {
+  const ParamLayout layout = layout_of(parameter);
+  const std::optional<std::string> key = own_key(whole_key, layout.split);
+  if (!key) {
+    return;
+  }
+  if (!layout.weights) {
+    add_replicated(*key, parameter);
+  } else if (const std::optional<ShardSpec> spec = written_spec(*layout.weights)) {
+    WriteItem item = range_item(local_weights(parameter), parameter, *spec, rank_, *key);
+    // While the weights are gathered, they may have edits that this rank's range lacks.
+    const bool is_exact =
+        !is_sealed(parameter) && parameter.scalar_type() == stored_dtype(parameter);
+    add(*key, is_exact ? WriteItem{item.stored, parameter} : std::move(item));
+  }
+}
+
 void SavePlan::add_replicated(const std::string& key, const at::Tensor& tensor) {
   add(key, whole_item(tensor, replica_ranks_.first, key));
   replicated_.insert(key);
@@ -77,13 +111,13 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
   for (const ModelEntry& entry : *training.model) {
     if (entry.is_left_out) {
       if (entry.role != ModelEntry::Role::Value) {
-        fields[entry.name] = encode_frozen(entry.value.toTensor().sizes());
+        fields[entry.name] = encode_frozen(full_sizes_of(entry.value.toTensor()));
       }
       continue;
     }
     std::string place = place_in("model", entry.name);
     if (entry.role == ModelEntry::Role::Value) {
-      fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);
+      fields[entry.name] = add_value(entry.value, place, replica_ranks_.first_unsplit);
       continue;
     }
     const auto [first, is_new] = first_names.emplace(id_of(entry.value.toTensor()), entry.name);
@@ -95,19 +129,11 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
       fields[entry.name] = encode(entry.value, place, [](const std::string&, const at::Tensor&) {});
     } else if (entry.role == ModelEntry::Role::Buffer) {
       // Buffers may differ between ranks, so they cannot share the writing.
-      fields[entry.name] = add_value(entry.value, place, replica_ranks_.first);
+      fields[entry.name] = add_value(entry.value, place, replica_ranks_.first_unsplit);
     } else {
-      const auto store = [&](const std::string& key, const at::Tensor& tensor) {
-        if (const std::optional<FlatShards> weights = layout_of(tensor).weights) {
-          WriteItem item = range_item(local_weights(tensor), tensor, weights->spec, rank_, key);
-          // While the weights are gathered, they may have edits that this rank's range lacks.
-          const bool is_exact = !is_sealed(tensor) && tensor.scalar_type() == stored_dtype(tensor);
-          add(key, is_exact ? WriteItem{item.stored, tensor} : std::move(item));
-        } else {
-          add_replicated(key, tensor);
-        }
-      };
-      fields[entry.name] = encode(entry.value, place, store);
+      fields[entry.name] =
+          encode(entry.value, place,
+                 [&](const std::string& key, const at::Tensor& each) { add_parameter(key, each); });
     }
   }
   return fields;
@@ -116,13 +142,23 @@ EncodedFields SavePlan::add_model(const TrainingState& training) {
 EncodedFields SavePlan::add_state(const Fields& state, const std::string& name,
                                   const at::Tensor& parameter,
                                   const std::optional<ShardSpec>& spec) {
-  const auto store = [&](const std::string& key, const at::Tensor& tensor) {
+  const std::optional<ParamLayout::DimSplit> split = layout_of(parameter).split;
+  const auto store = [&](const std::string& whole_key, const at::Tensor& tensor) {
+    const bool is_range = spec && spec->owners() > 1 && tensor.dim() > 0;
+    if (split && !is_range && tensor.dim() > 0 && tensor.sizes() != parameter.sizes()) {
+      throw UsageError(text(whole_key, " is ", tensor.sizes(), ", so it is no slice of a larger ",
+                            "tensor as its ", parameter.sizes(), " parameter is."));
+    }
+    const std::optional<std::string> key =
+        own_key(whole_key, tensor.dim() > 0 ? split : std::nullopt);
+    if (!key) {
+      return;
+    }
     if (!spec) {
-      add_replicated(key, tensor);
-    } else if (spec->owners() > 1 && tensor.dim() > 0) {
-      add(key, range_item(tensor, parameter, *spec, rank_, key));
+      add_replicated(*key, tensor);
     } else {
-      add(key, whole_item(tensor, spec->first, key));
+      add(*key, is_range ? range_item(tensor, parameter, *spec, rank_, *key)
+                         : whole_item(tensor, spec->first, *key));
     }
   };
   EncodedFields fields;
@@ -152,9 +188,10 @@ SavedOptimizer SavePlan::add_optimizer(const TrainingState& training) {
         continue;
       }
       saved.groups.back().parameters.push_back(names[group][index]);
-      std::optional<ShardSpec> spec = training.state_shards(parameter);
-      if (spec) {
-        spec->first += replica_ranks_.first;
+      const std::optional<FlatShards> shards = training.state_shards(parameter);
+      const std::optional<ShardSpec> spec = shards ? written_spec(*shards) : std::nullopt;
+      if (shards && !spec) {
+        continue;
       }
       EncodedFields fields = add_state(*state, names[group][index], parameter, spec);
       if (!fields.empty() && rank_ == (spec ? spec->first : replica_ranks_.first)) {

@@ -20,6 +20,8 @@ class SavePlan {
   /// This rank's contribution to the manifest: the sharded tensors and states whose first range it
   /// owns, and on the first replica everything else too. It has no id and no parts.
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  /// The manifest's member on sliced tensors, as far as this rank has them.
+  [[nodiscard]] const Json& sliced() const { return sliced_; }
   /// The keys of the tensors that every replica has in full. The first replica is their writer
   /// until `assign_writers` spreads them out.
   [[nodiscard]] const std::set<std::string>& replicated() const { return replicated_; }
@@ -32,7 +34,14 @@ class SavePlan {
   [[nodiscard]] WriteItems items_for(const Catalog& agreed) const;
 
  private:
+  /// The key under which this rank's tensor group stores what it has of a tensor, if it stores any.
+  std::optional<std::string> own_key(const std::string& key,
+                                     const std::optional<ParamLayout::DimSplit>& split);
+  /// `spec` with the ranks of the checkpoint. Under hybrid sharding only the first group writes,
+  /// and the others get nothing.
+  [[nodiscard]] std::optional<ShardSpec> written_spec(const FlatShards& shards) const;
   void add(const std::string& key, WriteItem item);
+  void add_parameter(const std::string& whole_key, const at::Tensor& parameter);
   void add_replicated(const std::string& key, const at::Tensor& tensor);
   Json add_value(const c10::IValue& value, const std::string& place, int writer);
   EncodedFields add_model(const TrainingState& training);
@@ -43,6 +52,7 @@ class SavePlan {
   int rank_;
   ReplicaRanks replica_ranks_;
   Manifest manifest_;
+  Json sliced_ = Json::object();
   WriteItems items_;
   std::set<std::string> replicated_;
 };

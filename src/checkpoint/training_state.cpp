@@ -27,7 +27,72 @@ void check_same_ranks(const GroupInfo& used, const GroupInfo& sharded, const std
   }
 }
 
+std::vector<at::Tensor> parameters_of(const TrainingState& training) {
+  std::vector<at::Tensor> parameters;
+  for (const ModelEntry& entry : training.model.value_or(std::vector<ModelEntry>())) {
+    if (entry.role == ModelEntry::Role::Parameter) {
+      parameters.push_back(entry.value.toTensor());
+    }
+  }
+  return parameters;
+}
+
+/// The layout of a parameter under hybrid sharding, or an empty one.
+ParamLayout hybrid_layout(const TrainingState& training) {
+  for (const at::Tensor& parameter : parameters_of(training)) {
+    if (ParamLayout layout = layout_of(parameter); layout.shard_group) {
+      return layout;
+    }
+  }
+  return {};
+}
+
+/// The ranks that have this one's slices of the model, or null if no other does.
+std::shared_ptr<Communicator> data_comm(const TrainingState& training) {
+  if (training.pipeline) {
+    return training.pipeline->world;
+  }
+  if (const ParamLayout hybrid = hybrid_layout(training); hybrid.shard_group) {
+    return hybrid.replicas;
+  }
+  if (training.optimizer && training.optimizer->comm()) {
+    return training.optimizer->comm();
+  }
+  const std::vector<at::Tensor> parameters = parameters_of(training);
+  for (const at::Tensor& parameter : parameters) {
+    if (const std::optional<FlatShards> weights = layout_of(parameter).weights) {
+      return weights->comm;
+    }
+  }
+  for (const at::Tensor& parameter : parameters) {
+    if (auto wrapper_comm = Reducer::comm_of(parameter)) {
+      return wrapper_comm;
+    }
+  }
+  return nullptr;
+}
+
+/// Collective. The ranks of `data_comm` for one tensor rank after another. So the owners of a
+/// sharded tensor are consecutive, as the format needs.
+std::shared_ptr<Communicator> grid_comm(const TrainingState& training) {
+  if (training.pipeline) {
+    return training.pipeline->everyone;
+  }
+  std::shared_ptr<Communicator> tensor = tensor_ranks_of(parameters_of(training));
+  std::shared_ptr<Communicator> data = data_comm(training);
+  if (!data && training.given_comm) {
+    // It may be the data-parallel group of another library's wrapper, or span the tensor ranks too.
+    data = training.given_comm->split(tensor->info().rank, 0);
+  }
+  return !data ? tensor : !tensor ? data : data->grid_with(tensor);
+}
+
 }  // namespace
+
+std::vector<std::int64_t> full_sizes_of(const at::Tensor& tensor) {
+  const std::optional<ParamLayout::DimSplit> split = layout_of(tensor).split;
+  return split ? split->full_sizes(tensor.sizes()) : tensor.sizes().vec();
+}
 
 bool ModelEntry::is_frozen() const {
   return role == Role::Parameter && value.toTensor().defined() && !value.toTensor().requires_grad();
@@ -49,39 +114,33 @@ std::shared_ptr<Communicator> TrainingState::comm() const {
   if (is_alone) {
     return nullptr;
   }
-  if (given_comm) {
-    return given_comm;
+  if (!known_comm) {
+    known_comm = is_on_grid() ? grid_comm(*this) : given_comm ? given_comm : data_comm(*this);
   }
+  return known_comm;
+}
+
+int TrainingState::tensor_size() const {
   if (pipeline) {
-    return pipeline->world;
+    return pipeline->everyone->info().size() / pipeline->world->info().size();
   }
-  if (optimizer && optimizer->comm()) {
-    return optimizer->comm();
-  }
-  if (!model) {
-    return nullptr;
-  }
-  for (const ModelEntry& entry : *model) {
-    if (const std::optional<FlatShards> weights = entry.weight_shards()) {
-      return weights->comm;
-    }
-  }
-  for (const ModelEntry& entry : *model) {
-    if (entry.role == ModelEntry::Role::Parameter) {
-      if (auto wrapper_comm = Reducer::comm_of(entry.value.toTensor())) {
-        return wrapper_comm;
-      }
-    }
-  }
-  return nullptr;
+  const std::shared_ptr<Communicator> tensor = tensor_ranks_of(parameters_of(*this));
+  return tensor ? tensor->info().size() : 1;
+}
+
+bool TrainingState::is_on_grid() const {
+  return tensor_size() > 1 || hybrid_layout(*this).shard_group;
 }
 
 ReplicaRanks TrainingState::replica_ranks() const {
-  if (pipeline) {
-    return {pipeline->first_rank, pipeline->replicas->info().size()};
-  }
   const std::shared_ptr<Communicator> used = comm();
-  return {0, used ? used->info().size() : 1};
+  if (!used) {
+    return {};
+  }
+  const int row = used->info().size() / tensor_size();
+  const int in_row = pipeline ? pipeline->first_rank : 0;
+  return {(used->info().rank / row * row) + in_row,
+          pipeline ? pipeline->replicas->info().size() : row, in_row};
 }
 
 std::unordered_map<TensorId, std::string> TrainingState::pipeline_names() const {
@@ -102,10 +161,10 @@ bool TrainingState::is_saved_by_earlier_stage(const at::Tensor& tensor) const {
          });
 }
 
-std::optional<ShardSpec> TrainingState::state_shards(const at::Tensor& parameter) const {
+std::optional<FlatShards> TrainingState::state_shards(const at::Tensor& parameter) const {
   const ParamLayout layout = layout_of(parameter);
   const FlatShards* shards = layout.state_of(optimizer.get());
-  return shards != nullptr ? std::optional(shards->spec) : std::nullopt;
+  return shards != nullptr ? std::optional(*shards) : std::nullopt;
 }
 
 void TrainingState::check() const {
@@ -120,13 +179,24 @@ void TrainingState::check() const {
     }
     return;
   }
-  const std::shared_ptr<Communicator> used = comm();
-  if (pipeline) {
-    check_same_ranks(used->info(), pipeline->world->info(), "the pipeline");
+  // The ranks among which the weights and the optimizer must be sharded, if they are.
+  std::shared_ptr<Communicator> owners = comm();
+  if (is_on_grid() && !is_alone) {
+    const int size = owners->info().size();
+    if (given_comm && given_comm->info().size() != size &&
+        given_comm->info().size() != size / tensor_size()) {
+      throw UsageError(text("The checkpoint's group has ", given_comm->info().size(),
+                            " ranks, but ", size,
+                            " hold parts of the model. Leave the group out."));
+    }
+    const std::shared_ptr<Communicator> shard_group = hybrid_layout(*this).shard_group;
+    owners = shard_group ? shard_group : data_comm(*this);
+  } else if (pipeline) {
+    check_same_ranks(owners->info(), pipeline->world->info(), "the pipeline");
   }
+  owners = pipeline ? pipeline->replicas : owners;
   if (optimizer && optimizer->comm()) {
-    check_same_ranks((pipeline ? pipeline->replicas : used)->info(), optimizer->comm()->info(),
-                     "the optimizer");
+    check_same_ranks(owners->info(), optimizer->comm()->info(), "the optimizer");
   }
   for (const ModelEntry& entry : *model) {
     if (entry.is_left_out) {
@@ -135,7 +205,7 @@ void TrainingState::check() const {
     const std::string place = text("The model's '", entry.name, "'");
     if (const std::optional<FlatShards> weights = entry.weight_shards()) {
       if (!is_alone) {
-        check_same_ranks(used->info(), weights->comm->info(), text("'", entry.name, "'"));
+        check_same_ranks(owners->info(), weights->comm->info(), text("'", entry.name, "'"));
       }
       check_storable(local_weights(entry.value.toTensor()), place);
     } else if (entry.role != ModelEntry::Role::Value) {

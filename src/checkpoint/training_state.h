@@ -37,11 +37,16 @@ struct ModelEntry {
   [[nodiscard]] std::optional<FlatShards> weight_shards() const;
 };
 
-/// The consecutive ranks that have the same model as this one: all ranks, or in a pipeline the
-/// replicas of its stage. A sharded optimizer's `ShardSpec`s number ranks from `first`.
+/// The sizes of a tensor in the unsplit model.
+std::vector<std::int64_t> full_sizes_of(const at::Tensor& tensor);
+
+/// The consecutive ranks that have the same part of the model as this one: all ranks, or those with
+/// its stage and its tensor rank. A sharded optimizer's `ShardSpec`s number ranks from `first`.
 struct ReplicaRanks {
   int first = 0;
   int count = 1;
+  /// As `first`, for the same stage and tensor rank 0. Those ranks write what is not split.
+  int first_unsplit = 0;
 };
 
 /// The model and the optimizer that one rank saves or loads, from C++ or from Python.
@@ -57,19 +62,29 @@ struct TrainingState {
   std::exception_ptr failure;
   /// Set if this rank acts alone, whichever ranks share the model.
   bool is_alone = false;
+  /// This process's rank among all. By default it is that in the job.
+  std::optional<int> global_rank;
+  /// Set by `comm`.
+  mutable std::shared_ptr<Communicator> known_comm;
 
   /// Sets `is_left_out` on the model's entries for which `condition` holds.
   void leave_out(const std::function<bool(const ModelEntry&)>& condition);
-  /// The communicator of the ranks that take part, or null if this one is alone.
+  /// The communicator of the ranks that take part, or null if this one is alone. The first call may
+  /// be collective.
   [[nodiscard]] std::shared_ptr<Communicator> comm() const;
+  /// Whether that is one of isograd's own making, in which the ranks have another order than the
+  /// program gives them.
+  [[nodiscard]] bool is_on_grid() const;
+  /// How many ranks a tensor-parallel group has.
+  [[nodiscard]] int tensor_size() const;
   [[nodiscard]] ReplicaRanks replica_ranks() const;
   /// The name under which all stages store each of this stage's tensors. Empty without a pipeline.
   [[nodiscard]] std::unordered_map<TensorId, std::string> pipeline_names() const;
   /// Whether `tensor` is tied to one on an earlier stage. That stage saves it and its optimizer
   /// state.
   [[nodiscard]] bool is_saved_by_earlier_stage(const at::Tensor& tensor) const;
-  /// How the optimizer shards the state of `parameter` among the replica ranks, if it does.
-  [[nodiscard]] std::optional<ShardSpec> state_shards(const at::Tensor& parameter) const;
+  /// How the optimizer shards the state of `parameter`, if it does.
+  [[nodiscard]] std::optional<FlatShards> state_shards(const at::Tensor& parameter) const;
   /// Local. Throws `failure`, or a `UsageError` for what no checkpoint could hold or fill.
   void check() const;
   /// Local. Throws a `UsageError` if an update of the model's weights has failed half-way.

@@ -11,6 +11,7 @@
 #include "comm/call_sequencer.h"
 #include "comm/device_router.h"
 #include "comm/drain.h"
+#include "comm/grid.h"
 #include "comm/p2p.h"
 #include "comm/transport_selection.h"
 #include "device/tensors.h"
@@ -129,11 +130,20 @@ std::shared_ptr<Communicator> Communicator::duplicate() {
 }
 
 std::shared_ptr<Communicator> Communicator::background() {
-  const std::scoped_lock lock(background_mutex_);
+  const std::scoped_lock lock(kept_mutex_);
   if (!background_) {
     background_ = duplicate();
   }
   return background_;
+}
+
+std::shared_ptr<Communicator> Communicator::grid_with(const std::shared_ptr<Communicator>& outer) {
+  const std::scoped_lock lock(kept_mutex_);
+  std::shared_ptr<Communicator>& grid = grids_[outer];
+  if (!grid) {
+    grid = grid_of(*this, outer.get());
+  }
+  return grid;
 }
 
 void Communicator::run(const Operation& operation, const char* purpose) {

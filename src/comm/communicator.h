@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -70,6 +71,8 @@ class Communicator {
   /// Collective the first time. A duplicate that this communicator keeps, for a thread that makes
   /// collective calls beside the program's.
   std::shared_ptr<Communicator> background();
+  /// Collective over the grid the first time. A `grid_of` this and `outer` that this one keeps.
+  std::shared_ptr<Communicator> grid_with(const std::shared_ptr<Communicator>& outer);
 
   /// Performs a collective, after all earlier ones. `purpose` names it in messages. It must be a
   /// literal, or null for a call that the user has made.
@@ -97,8 +100,10 @@ class Communicator {
   const std::shared_ptr<const GroupInfo> info_;
   /// How many communicators have been made from this one, which gives each its id.
   std::atomic<std::uint64_t> children_{0};
-  std::mutex background_mutex_;
+  std::mutex kept_mutex_;
   std::shared_ptr<Communicator> background_;
+  /// By their outer communicator.
+  std::map<std::weak_ptr<Communicator>, std::shared_ptr<Communicator>, std::owner_less<>> grids_;
 
   // Each of these may use those above it from a thread of its own.
   const std::unique_ptr<CallCounters> counters_;

@@ -11,6 +11,12 @@ namespace isograd {
 
 at::Tensor make_placeholder(c10::Storage sealed, const at::TensorOptions& options,
                             at::IntArrayRef sizes);
+/// Gives an ordinary tensor that dispatch key too. Its memory stays usable.
+void mark_as_placeholder(const at::Tensor& tensor);
+
+/// While this lives, the thread's operators take their usual kernels for placeholders.
+c10::impl::ExcludeDispatchKeyGuard without_placeholder_kernels();
+
 /// `tensor` may be undefined. A view of a placeholder is one too.
 bool is_placeholder(const at::Tensor& tensor);
 

@@ -40,6 +40,9 @@ DataParallel::DataParallel(Subject subject, const Recipients& recipients,
     if (!options.shard_parameters.empty()) {
       throw UsageError("shard_parameters needs a ShardedOptimizer. Pass it in place of the group.");
     }
+    if (options.replicate_group) {
+      throw UsageError("replicate_group needs a ShardedOptimizer. Pass it in place of the group.");
+    }
     if (options.param_dtype) {
       throw UsageError(
           "param_dtype needs sharded parameters. Pass a ShardedOptimizer in place of the group, "

@@ -158,16 +158,28 @@ void BucketScheduler::begin_pass(SendTiming timing) {
 
 void BucketScheduler::begin_sync(StepSummary summary, Divisor divisor) {
   state_.early_divisor = std::make_shared<double>(1);
+  state_.early_shard_divisor = state_.hybrid ? std::make_shared<double>(1) : state_.early_divisor;
   // A device's all-reduce needs its divisor only in the commit.
   const auto needs_divisor = [](const BucketPlan& bucket) {
     return bucket.sharded || bucket.device.is_cpu();
   };
-  if (std::ranges::any_of(std::span(state_.plan.buckets).first(state_.plan.early), needs_divisor)) {
-    state_.early_divisor_call = state_.comm->start(
-        kGradientReduction, [summary = std::make_shared<StepSummary>(std::move(summary)), divisor,
-                             result = state_.early_divisor](const CallScope& scope) {
-          summary->all_reduce(scope);
-          *result = divisor.of(*summary);
+  if (std::ranges::none_of(std::span(state_.plan.buckets).first(state_.plan.early),
+                           needs_divisor)) {
+    return;
+  }
+  const auto shared = std::make_shared<StepSummary>(std::move(summary));
+  state_.early_divisor_call = state_.comm->start(
+      kGradientReduction, [shared, divisor, result = state_.early_divisor](const CallScope& scope) {
+        shared->all_reduce(scope);
+        *result = divisor.of(*shared);
+      });
+  if (state_.hybrid) {
+    state_.early_divisor_call = state_.hybrid->shards->start(
+        kGradientReduction,
+        [shared, divisor, sum = state_.early_divisor_call, result = state_.early_shard_divisor,
+         groups = state_.hybrid->copies->info().size()](const CallScope&) {
+          sum->wait();
+          *result = divisor.of(*shared) / groups;
         });
   }
 }
@@ -325,6 +337,7 @@ void BucketScheduler::end_step() {
   reached_ = 0;
   state_.sent = 0;
   state_.early_divisor.reset();
+  state_.early_shard_divisor.reset();
   state_.early_divisor_call.reset();
 }
 

@@ -49,13 +49,23 @@ std::vector<at::Tensor> section_of(const std::vector<at::Tensor>& parameters, st
 
 }  // namespace
 
+std::vector<at::Tensor> DriftCheck::copies() const {
+  if (subject_ == Subject::WholeWeights) {
+    return snapshot_.parameters();
+  }
+  return c10::fmap(snapshot_.parameters(), [](const at::Tensor& parameter) {
+    const auto* storage = dynamic_cast<const ShardedStorage*>(storage_owner(parameter));
+    return storage != nullptr ? storage->own() : parameter;
+  });
+}
+
 void DriftCheck::summarize(StepSummary& summary) {
   if (trust_ == Trust::Exempt) {
     return;
   }
   std::uint64_t hash = 0;
   at::Tensor on_device;
-  for (const at::Tensor& piece : section_of(snapshot_.parameters(), step_ % kSections)) {
+  for (const at::Tensor& piece : section_of(copies(), step_ % kSections)) {
     if (piece.is_cpu()) {
       hash = c10::hash_combine(hash, checksum(piece));
     } else {
@@ -96,7 +106,7 @@ void DriftCheck::end_step(const StepSummary& result, bool is_running) {
 void DriftCheck::find_the_difference(bool is_running) {
   const GroupInfo& info = comm_.info();
   std::vector<std::int64_t> own{static_cast<std::int64_t>(is_running ? trust_ : Trust::Exempt)};
-  for (const at::Tensor& parameter : snapshot_.parameters()) {
+  for (const at::Tensor& parameter : copies()) {
     own.push_back(is_checked(parameter) ? static_cast<std::int64_t>(checksum(parameter)) : 0);
   }
   std::vector<std::vector<std::int64_t>> table;

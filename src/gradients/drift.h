@@ -18,9 +18,13 @@ class DriftCheck {
   /// A device's checksum is read this many steps later, when it is sure to have arrived.
   static constexpr std::size_t kDeviceDelay = 8;
 
+  /// What the ranks have copies of: the weights that are not sharded, or their ranges of the
+  /// others.
+  enum class Subject : std::uint8_t { WholeWeights, Shards };
+
   /// Both must outlive it.
-  DriftCheck(Communicator& comm, const ParameterSnapshot& snapshot)
-      : comm_(comm), snapshot_(snapshot) {}
+  DriftCheck(Communicator& comm, const ParameterSnapshot& snapshot, Subject subject)
+      : comm_(comm), snapshot_(snapshot), subject_(subject) {}
 
   /// Local. For a rank that has not joined.
   void summarize(StepSummary& summary);
@@ -32,10 +36,13 @@ class DriftCheck {
   /// How far a rank's weights are expected to equal the others'.
   enum class Trust : std::uint8_t { Full, HasJoined, Exempt };
 
+  /// One for each parameter. Those that `is_checked` are compared.
+  [[nodiscard]] std::vector<at::Tensor> copies() const;
   void find_the_difference(bool is_running);
 
   Communicator& comm_;
   const ParameterSnapshot& snapshot_;
+  const Subject subject_;
   std::int64_t step_ = 0;
   Trust trust_ = Trust::Full;
   /// The device's checksums that are on their way, by step.

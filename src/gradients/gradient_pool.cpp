@@ -64,7 +64,7 @@ GradientPool::Bounds GradientPool::bounds_for(const BucketState& state, std::siz
 }
 
 GradientPool::GradientPool(const BucketState& state, std::size_t bucket_bytes)
-    : bounds_(bounds_for(state, bucket_bytes)), pool_(*state.comm, bounds_.capacity) {
+    : bounds_(bounds_for(state, bucket_bytes)), pool_(*state.shard_comm(), bounds_.capacity) {
   close();
   if (pool_.is_enabled()) {
     set_allocation_hook(&allocate);

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,8 +27,6 @@ class Reducer;
 struct FlatShards {
   std::shared_ptr<Communicator> comm;
   ShardSpec spec;
-  /// For hybrid sharding: the ranks that own a copy of this rank's range. Null if no other does.
-  std::shared_ptr<Communicator> replicas;
 
   /// This rank's range.
   [[nodiscard]] ShardSpec::Range own() const;
@@ -41,17 +40,25 @@ struct ParamLayout {
     std::int64_t dim = 0;
     std::int64_t offset = 0;
     std::int64_t full_size = 0;
+
+    /// The sizes of the larger tensor, given those of the slice.
+    [[nodiscard]] std::vector<std::int64_t> full_sizes(at::IntArrayRef sizes) const;
   };
   struct PipelineStage {
     int stages = 1;
     /// False on a later stage that has a copy of a tied weight.
     bool is_first_user = true;
+    /// True for a copy that gets its values from the first user, and so keeps no gradient.
+    bool is_transmitted = false;
   };
 
   std::optional<DimSplit> split;
   std::optional<PipelineStage> pipeline;
   /// The ranks that have the same parameter.
   std::shared_ptr<Communicator> replicas;
+  /// For hybrid sharding: this rank's group, among which the ranges are divided. `replicas` then
+  /// consists of several such groups, one after another, and each has a copy of every range.
+  std::shared_ptr<Communicator> shard_group;
   /// If set, each of these ranks computes a partial sum of the gradient, so their gradients are
   /// added and not averaged.
   std::shared_ptr<Communicator> partial_over;
@@ -65,8 +72,8 @@ struct ParamLayout {
 
   /// Null unless `optimizer`, which may be null, shards this parameter.
   [[nodiscard]] const FlatShards* state_of(const Optimizer* optimizer) const;
-  /// Whether this rank is the first of all that have the same elements, and so the one to count
-  /// them: the elements of its range of `shards`, or the whole parameter if `shards` is null.
+  /// Whether this rank is the one to count its elements, among the stages and the data-parallel
+  /// ranks: those of its range of `shards`, or the whole parameter if `shards` is null.
   [[nodiscard]] bool is_primary(const FlatShards* shards = nullptr) const;
 };
 
@@ -77,6 +84,8 @@ class ShardedStorage : public StorageOwner {
   [[nodiscard]] virtual const FlatShards& shards() const = 0;
   /// That of the shards.
   [[nodiscard]] virtual at::ScalarType dtype() const = 0;
+  /// This rank's range, flat.
+  [[nodiscard]] virtual const at::Tensor& own() const = 0;
 };
 
 /// The dtype in which a parameter's weights are kept. The parameter itself has another one while it
@@ -93,6 +102,18 @@ using LayoutEntry = std::shared_ptr<const ParamLayout>;
 /// These are local and thread-safe. Where two entries set the same field, the newer one counts.
 [[nodiscard]] LayoutEntry add_to_layout(const at::Tensor& parameter, ParamLayout facts);
 ParamLayout layout_of(const at::Tensor& parameter);
+/// Local. The ranks that have the other slices of those `parameters` that are split along a
+/// dimension, or null if none is. Throws a `UsageError` if there are several such groups.
+std::shared_ptr<Communicator> tensor_ranks_of(std::span<const at::Tensor> parameters);
+
+/// Local. Throws a `UsageError`, which names `user`, if `comm` has several ranks with different
+/// slices of the `parameters`.
+void refuse_tensor_ranks(std::span<const at::Tensor> parameters, const Communicator& comm,
+                         const char* user);
+
+/// Which slice the parameter is, to follow its sizes in a message. Empty unless it is split.
+std::string describe_split(const at::Tensor& parameter);
+
 /// Changes whenever an entry is added or removed, so that a reader can keep what it has derived.
 std::uint64_t layout_revision();
 

@@ -80,9 +80,10 @@ class ReduceScatter final : public ReductionStrategy {
       return;
     }
     auto [batch, results] = prepare(plan, [](std::size_t) { return true; });
-    in_flight_.emplace_back(CoalescedWork::reduce_scatter(*state_.comm, kShardedReduction,
-                                                          std::move(batch), state_.early_divisor),
-                            std::move(results));
+    in_flight_.emplace_back(
+        CoalescedWork::reduce_scatter(*state_.shard_comm(), kShardedReduction, std::move(batch),
+                                      state_.early_shard_divisor),
+        std::move(results));
   }
 
   void limit_in_flight(Peers peers) override {
@@ -104,8 +105,8 @@ class ReduceScatter final : public ReductionStrategy {
     for (const BucketPlan::Slot& slot : plan.slots) {
       zeros.shards.push_back({.spec = *state_.gradients[slot.parameter].shards});
     }
-    CoalescedWork::reduce_scatter(*state_.comm, kShardedReduction, std::move(zeros),
-                                  state_.early_divisor);
+    CoalescedWork::reduce_scatter(*state_.shard_comm(), kShardedReduction, std::move(zeros),
+                                  state_.early_shard_divisor);
   }
 
   void summarize(std::size_t parameter, StepSummary& summary) const override {
@@ -138,11 +139,18 @@ class ReduceScatter final : public ReductionStrategy {
   }
 
   void end_commit(const StepSummary& summary, double divisor) override {
+    std::vector<at::Tensor> with_copies;
     for (std::size_t parameter = 0; parameter < placeholders_.size(); ++parameter) {
       if (state_.gradients[parameter].shards && summary.any(parameter, GradientFlag::Used)) {
         gradient_of(parameter).reweigh(divisor);
         state_.parameters[parameter].mutable_grad() = placeholders_[parameter].tensor;
+        if (state_.hybrid) {
+          with_copies.push_back(gradient_of(parameter).own());
+        }
       }
+    }
+    if (state_.hybrid) {
+      average_copies(*state_.hybrid->copies, with_copies);
     }
     drop_placeholders();
   }
@@ -182,7 +190,7 @@ class ReduceScatter final : public ReductionStrategy {
       placeholder = ShardedGradient::placeholder(storage, tensor);
     }
     if (!placeholder.defined() || !ShardedGradient::of(placeholder)->suits(tensor)) {
-      const c10::Storage created = ShardedGradient::create(tensor, spec, state_.comm);
+      const c10::Storage created = ShardedGradient::create(tensor, spec, state_.shard_comm());
       placeholder = ShardedGradient::placeholder(created, tensor);
       storage = tensor.nbytes() > outsize_ ? c10::Storage() : created;
     }
@@ -205,14 +213,14 @@ class ReduceScatter final : public ReductionStrategy {
         continue;
       }
       if (gradient->spec() == spec) {
-        gradient->set_comm(state_.comm);
+        gradient->set_comm(state_.shard_comm());
       } else if (!gradient->is_clear()) {
         throw UsageError(kOtherOptimizer);
       } else {
         // It has been zeroed, and an optimizer tells a gradient of zeros from none.
         tensor.mutable_grad() =
-            spec ? ShardedGradient::placeholder(ShardedGradient::create(tensor, *spec, state_.comm),
-                                                tensor)
+            spec ? ShardedGradient::placeholder(
+                       ShardedGradient::create(tensor, *spec, state_.shard_comm()), tensor)
                  : at::zeros(tensor.sizes(), tensor.options().dtype(stored_dtype(tensor)));
       }
     }
@@ -248,7 +256,7 @@ class ReduceScatter final : public ReductionStrategy {
       results.emplace_back(parameter, at::Tensor());
       if (!shard.own.defined()) {
         shard.own = results.back().second =
-            at::empty({shard.spec.range(state_.comm->info().rank).size},
+            at::empty({shard.spec.range(state_.shard_comm()->info().rank).size},
                       at::device(bucket.device).dtype(dtype));
       }
       batch.shards.push_back(std::move(shard));
@@ -278,8 +286,8 @@ class ReduceScatter final : public ReductionStrategy {
   void reduce_now(const BucketPlan& bucket, ParameterFilter chosen, const double* divisor) {
     const auto prepared = prepare(bucket, chosen);
     if (!prepared.second.empty()) {
-      state_.comm->run(kShardedReduction, [&](const CallScope& scope) {
-        reduce_scatter_coalesced(scope, prepared.first, *divisor);
+      state_.shard_comm()->run(kShardedReduction, [&](const CallScope& scope) {
+        reduce_scatter_coalesced(scope, prepared.first, state_.shard_divisor(*divisor));
       });
       add_results(prepared.second, *divisor);
     }

@@ -118,7 +118,7 @@ void Reducer::before_gradient(std::size_t parameter, const at::Tensor& gradient)
     // If a tracked output has begun the pass, that output has decided its kind.
     enter_pass(is_in_pass() ? PassKind::Local : PassKind::Sync);
     if (finite_) {
-      finite_->see(parameter, gradient, /*bypasses_comm=*/static_cast<bool>(bucket_hook_));
+      finite_->see(parameter, gradient, /*bypasses_comm=*/bucket_hook_ || hybrid_);
     }
     scheduler_->before_gradient(parameter, gradient);
   });
@@ -165,7 +165,8 @@ void Reducer::check_resized_parameters() const {
 }
 
 bool Reducer::launches_on_device() const {
-  return comm_->info().size() > 1 && comm_->device_group() != nullptr;
+  return comm_->info().size() > 1 && (comm_->device_group() != nullptr ||
+                                      (hybrid_ && hybrid_->shards->device_group() != nullptr));
 }
 
 bool Reducer::could_launch_early() const {
@@ -214,10 +215,14 @@ void Reducer::begin_sync(Attendance attendance) {
     announce_round();
   }
   if (launches_on_device() && sends_before_summary()) {
-    comm_->device_group()->set_bucket_source([weak = self_] {
-      const auto self = weak.lock();
-      return self && self->send_one_bucket();
-    });
+    for (const auto& each : {comm_, scheduler_->state().shard_comm()}) {
+      if (DeviceGroup* group = each->device_group()) {
+        group->set_bucket_source([weak = self_] {
+          const auto self = weak.lock();
+          return self && self->send_one_bucket();
+        });
+      }
+    }
   }
   scheduler_->begin_sync(summary_of_rank(attendance, 0), weighting_.divisor());
 }
@@ -310,6 +315,9 @@ bool Reducer::commit(Attendance attendance) {
     if (drift_) {
       drift_->end_step(summary, attendance == Attendance::Running);
     }
+    if (shard_drift_ && gate_) {
+      check_shard_drift();
+    }
     weighting_.end_pass(parameters(), &summary);
     broadcast_buffers(summary);
   });
@@ -318,6 +326,13 @@ bool Reducer::commit(Attendance attendance) {
   }
   round_is_announced_ = false;
   return summary.any(RankFlag::Running);
+}
+
+void Reducer::check_shard_drift() {
+  StepSummary summary(hybrid_->copies->info(), 0);
+  shard_drift_->summarize(summary);
+  hybrid_->copies->run(kCommit, [&](const CallScope& scope) { summary.all_reduce(scope); });
+  shard_drift_->end_step(summary, /*is_running=*/true);
 }
 
 void Reducer::agree_on_hook_failure() {
@@ -407,8 +422,10 @@ void Reducer::discard(Clearing clearing) {
 
 bool Reducer::abort_forward() {
   // Activation checkpointing runs forward inside backward, whose failure aborts the step by itself.
+  // A pipeline catches its stages' exceptions itself.
   if (current_task() != kNoTask || !scheduler_ || phase() == StepPhase::Retired ||
-      !any_trainable(parameters()) || (gate_ && gate_->is_in_forward())) {
+      step() != Step::automatic() || !any_trainable(parameters()) ||
+      (gate_ && gate_->is_in_forward())) {
     return false;
   }
   if (std::ranges::any_of(parameters(), [](const auto& each) { return each.grad().defined(); })) {
@@ -426,8 +443,17 @@ void Reducer::end_step() {
   Step::commit(*this);
 }
 
+void Reducer::check_joinable() const {
+  if (options_.replicate_group) {
+    throw UsageError(
+        "join does not work with replicate_group. Give a rank that has run out of batches empty "
+        "ones, and use count_samples.");
+  }
+}
+
 Shadowed Reducer::shadow() {
   check_not_retired();
+  check_joinable();
   connect();
   if (const Shadowed shadowed = gate_ ? gate_->shadow() : Shadowed::Step;
       shadowed != Shadowed::Step) {

@@ -116,6 +116,8 @@ class Reducer final : GradientListener, public StepParticipant {
   void end_step();
   /// Collective. Gives all ranks the buffers of rank 0.
   void share_buffers();
+  /// Local. Throws a `UsageError` if no rank may `shadow` the others.
+  void check_joinable() const;
   /// Collective. Takes part in the other ranks' next step without a backward pass, and gets their
   /// gradients. With a gate, a step takes many calls.
   Shadowed shadow();
@@ -136,6 +138,8 @@ class Reducer final : GradientListener, public StepParticipant {
   [[nodiscard]] const std::shared_ptr<Step>& step() const { return options_.step; }
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return snapshot_.parameters(); }
   [[nodiscard]] bool is_sharded() const { return !options_.optimizers.empty(); }
+  /// Set under hybrid sharding. Needs `connect`.
+  [[nodiscard]] const std::optional<HybridRanks>& hybrid() const { return hybrid_; }
   [[nodiscard]] bool has_param_dtype() const { return options_.param_dtype.has_value(); }
   /// From the layout: how the parameter's gradient is sharded, if it is.
   [[nodiscard]] std::optional<ShardSpec> gradient_shards(const at::Tensor& parameter) const;
@@ -170,6 +174,7 @@ class Reducer final : GradientListener, public StepParticipant {
   /// Collective if the model is sharded.
   void make_scheduler();
   void make_scheduler(const std::vector<bool>& expected);
+  void open_communicators();
   void broadcast(const std::vector<at::Tensor>& tensors, int root);
 
   void enter_pass(PassKind kind);
@@ -185,6 +190,7 @@ class Reducer final : GradientListener, public StepParticipant {
   [[nodiscard]] StepSummary summary_of_rank(Attendance attendance, std::size_t parameters) const;
   StepSummary exchange_summaries(Attendance attendance);
   void adopt_changed_model(const StepSummary& summary, ParameterSnapshot snapshot);
+  void check_shard_drift();
   void agree_on_hook_failure();
   void broadcast_buffers(const StepSummary& summary);
 
@@ -199,10 +205,13 @@ class Reducer final : GradientListener, public StepParticipant {
 
   // These belong to the group. `connect` sets them, the scheduler last.
   std::shared_ptr<Communicator> comm_;
+  std::optional<HybridRanks> hybrid_;
   bool cpu_overlap_pays_ = false;
   /// Whether all ranks `could_launch_early` at the last commit.
   bool all_launch_early_ = false;
   std::optional<DriftCheck> drift_;
+  /// Under hybrid sharding, for the copies of this rank's ranges of the weights.
+  std::optional<DriftCheck> shard_drift_;
   std::optional<FiniteCheck> finite_;
   std::optional<BucketScheduler> scheduler_;
 

@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/grid.h"
 #include "comm/signature.h"
 #include "compat/autograd_threads.h"
 #include "compat/tensor.h"
@@ -129,7 +130,8 @@ void Reducer::check_not_retired() const {
 void Reducer::attach() {
   hooks_.emplace(parameters(), static_cast<GradientListener&>(*this));
   layout_entries_.clear();
-  add_to_layouts({.replicas = comm_, .reducers = {self_}});
+  add_to_layouts(
+      {.replicas = comm_, .shard_group = hybrid_ ? hybrid_->shards : nullptr, .reducers = {self_}});
 }
 
 void Reducer::add_to_layouts(const ParamLayout& facts) {
@@ -148,11 +150,24 @@ std::shared_ptr<Communicator> Reducer::comm_of(const at::Tensor& parameter) {
   return nullptr;
 }
 
+void Reducer::open_communicators() {
+  const std::shared_ptr<Communicator> parent = parent_();
+  refuse_tensor_ranks(parameters(), *parent, "The data-parallel group");
+  if (!options_.replicate_group) {
+    comm_ = parent->duplicate();
+    return;
+  }
+  Communicator& copies = *Internals::comm(*options_.replicate_group);
+  refuse_tensor_ranks(parameters(), copies, "replicate_group");
+  comm_ = grid_of(*parent, &copies, "The optimizer's group and replicate_group");
+  hybrid_ = {parent->duplicate(), copies.duplicate()};
+}
+
 void Reducer::connect() {
   if (scheduler_) {
     return;
   }
-  comm_ = parent_()->duplicate();
+  open_communicators();
   weighting_.set_ranks(comm_->info().size());
   const std::vector<std::string> lines = describe_parameters(snapshot_);
   comm_->run(kModelComparison, [&](const CallScope& scope) {
@@ -163,6 +178,10 @@ void Reducer::connect() {
   });
   if (has_streams(snapshot_.device()) && comm_->info().size() > 1) {
     comm_->link_device(snapshot_.device());
+    if (hybrid_) {
+      hybrid_->shards->link_device(snapshot_.device());
+      hybrid_->copies->link_device(snapshot_.device());
+    }
   }
   std::vector<at::Tensor> buffers;
   if (options_.broadcast_buffers || options_.share_initial_buffers) {
@@ -180,13 +199,16 @@ void Reducer::connect() {
     comm_->job().status().check();
   }
   if (options_.check_drift && comm_->info().size() > 1) {
-    drift_.emplace(*comm_, snapshot_);
+    drift_.emplace(*comm_, snapshot_, DriftCheck::Subject::WholeWeights);
+    if (hybrid_) {
+      shard_drift_.emplace(*hybrid_->copies, snapshot_, DriftCheck::Subject::Shards);
+    }
   }
   if (options_.check_finite && comm_->info().size() > 1) {
     finite_.emplace(*comm_, snapshot_);
   }
   if (phase() != StepPhase::Retired) {
-    add_to_layouts({.replicas = comm_});
+    add_to_layouts({.replicas = comm_, .shard_group = hybrid_ ? hybrid_->shards : nullptr});
   }
   make_scheduler();
   parent_ = nullptr;
@@ -266,6 +288,7 @@ void Reducer::make_scheduler(const std::vector<bool>& expected) {
   };
   const auto reduce_dtype = options_.reduce_dtype ? options_.reduce_dtype : options_.param_dtype;
   scheduler_.emplace(BucketState{.comm = comm_,
+                                 .hybrid = hybrid_,
                                  .parameters = parameters(),
                                  .names = snapshot_.names(),
                                  .overlap = overlaps(),

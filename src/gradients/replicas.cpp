@@ -13,6 +13,7 @@
 #include "comm/agreement.h"
 #include "compat/storage.h"
 #include "device/tensors.h"
+#include "gradients/param_layout.h"
 
 namespace isograd {
 namespace {
@@ -48,10 +49,10 @@ void append_common(const CallScope& scope, const std::map<std::string, at::Tenso
 std::vector<std::string> describe_parameters(const ParameterSnapshot& snapshot) {
   std::vector<std::string> lines;
   for (const at::Tensor& parameter : snapshot.parameters()) {
-    lines.push_back(
-        text("the parameter ", snapshot.name(lines.size()), " as ",
-             name_of(parameter.scalar_type()), " ", parameter.sizes(), describe_place(parameter),
-             parameter.is_contiguous() ? "" : text(" with strides ", parameter.strides())));
+    lines.push_back(text(
+        "the parameter ", snapshot.name(lines.size()), " as ", name_of(parameter.scalar_type()),
+        " ", parameter.sizes(), describe_place(parameter), describe_split(parameter),
+        parameter.is_contiguous() ? "" : text(" with strides ", parameter.strides())));
   }
   return lines;
 }

@@ -1,6 +1,7 @@
 #include "gradients/sharded_gradient.h"
 
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
+#include <ATen/ops/_to_copy.h>
 #include <ATen/ops/empty.h>
 #include <isograd/error.h>
 
@@ -17,9 +18,14 @@ constexpr const char* kRefusal =
     "This gradient is sharded: no rank holds all of it, so it can be cleared but not read or "
     "changed. Use isograd's clip_grad_norm to clip or measure gradients.";
 
+// The slices of tensor parallelism come to these kernels too, and have no `ShardedGradient`.
 at::Tensor& zero(at::Tensor& placeholder) {
   ShardedGradient* gradient = ShardedGradient::of(placeholder);
-  TORCH_CHECK(gradient != nullptr && gradient->spec().count == placeholder.numel(), kRefusal);
+  if (gradient == nullptr) {
+    const auto plain = without_placeholder_kernels();
+    return placeholder.zero_();
+  }
+  TORCH_CHECK(gradient->spec().count == placeholder.numel(), kRefusal);
   gradient->clear();
   return placeholder;
 }
@@ -33,11 +39,16 @@ void zero_each(at::TensorList tensors) {
 /// `Module.to` converts each gradient with its parameter.
 at::Tensor to_copy(const at::Tensor& placeholder, std::optional<at::ScalarType> dtype,
                    std::optional<at::Layout> layout, std::optional<at::Device> device,
-                   std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
-                   std::optional<at::MemoryFormat> /*memory_format*/) {
+                   std::optional<bool> pin_memory, bool non_blocking,
+                   std::optional<at::MemoryFormat> memory_format) {
   const ShardedGradient* gradient = ShardedGradient::of(placeholder);
+  if (gradient == nullptr) {
+    const auto plain = without_placeholder_kernels();
+    return at::_to_copy(placeholder, dtype, layout, device, pin_memory, non_blocking,
+                        memory_format);
+  }
   const at::ScalarType type = dtype.value_or(placeholder.scalar_type());
-  TORCH_CHECK(gradient != nullptr && gradient->spec().count == placeholder.numel() &&
+  TORCH_CHECK(gradient->spec().count == placeholder.numel() &&
                   layout.value_or(at::kStrided) == at::kStrided &&
                   (c10::isFloatingType(type) || c10::isComplexType(type)),
               kRefusal);
@@ -177,12 +188,14 @@ void ShardedGradient::unscale(at::TensorList gradients, at::Tensor& found_inf,
     values.push_back(gradient != nullptr ? gradient->own() : tensor);
     comm = gradient != nullptr ? gradient->shards().comm : comm;
   }
-  TORCH_CHECK(comm, kRefusal);
+  const auto plain = without_placeholder_kernels();
   std::erase_if(values, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
   if (!values.empty()) {
     at::_amp_foreach_non_finite_check_and_unscale_(values, found_inf, inverse_scale);
   }
-  agree_on_overflow(*comm, found_inf);
+  if (comm) {
+    agree_on_overflow(*comm, found_inf);
+  }
 }
 
 }  // namespace isograd

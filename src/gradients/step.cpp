@@ -34,6 +34,7 @@ void Step::add(const std::shared_ptr<StepParticipant>& participant) {
   const std::scoped_lock lock(participants_mutex_);
   std::erase_if(participants_, [](const auto& entry) { return entry.second.expired(); });
   participant->id_ = ++last_id_;
+  participant->commit_ends_step_ = trigger_ == Trigger::EndOfBackward;
   participants_.emplace(participant->id_, participant);
 }
 
@@ -129,7 +130,7 @@ bool Step::commit(StepParticipant& participant, Attendance attendance) {
   try {
     const bool any_running = participant.commit(attendance);
     participant.phase_ = StepPhase::Idle;
-    if (any_running) {
+    if (any_running && participant.commit_ends_step_) {
       trace::end_step();
     }
     return any_running;

@@ -92,6 +92,8 @@ class StepParticipant {
   const Rethrow rethrow_;
   std::atomic<StepPhase> phase_{StepPhase::Idle};
   bool sync_ = true;
+  /// False in a pipeline, whose step may have several commits.
+  bool commit_ends_step_ = true;
   std::uint64_t id_ = 0;
   int watched_task_ = -1;
 };

@@ -13,6 +13,7 @@
 #include "comm/shard_spec.h"
 #include "device/streams.h"
 #include "gradients/bucket.h"
+#include "gradients/hybrid.h"
 #include "gradients/step_summary.h"
 
 namespace isograd {
@@ -69,7 +70,17 @@ struct BucketState {
     return bytes;
   }
 
+  /// The ranks among which sharded gradients are divided.
+  [[nodiscard]] const std::shared_ptr<Communicator>& shard_comm() const {
+    return hybrid ? hybrid->shards : comm;
+  }
+  /// What the ranks of `shard_comm` divide their sum by, in a step with `divisor`.
+  [[nodiscard]] double shard_divisor(double divisor) const {
+    return hybrid ? divisor / hybrid->copies->info().size() : divisor;
+  }
+
   std::shared_ptr<Communicator> comm;
+  std::optional<HybridRanks> hybrid;
   std::vector<at::Tensor> parameters;
   std::vector<std::string> names;
   bool overlap = false;
@@ -86,7 +97,9 @@ struct BucketState {
   /// What the early buckets are divided by. The communicator's thread writes it before it reduces
   /// any of them. Null until the sync pass.
   std::shared_ptr<double> early_divisor;
-  /// The call that writes it, if any bucket needs it before the commit.
+  /// The same for `shard_divisor` and the thread of `shard_comm`.
+  std::shared_ptr<double> early_shard_divisor;
+  /// The call that writes them, if any bucket needs them before the commit.
   CompletionPtr early_divisor_call;
   /// The streams that have worked on gradients. Set if a parameter is on an accelerator.
   std::optional<StreamSet> streams;

@@ -20,6 +20,7 @@
 #include "pipeline/gradient_stash.h"
 #include "pipeline/tied_weights.h"
 #include "sharding/clipping.h"
+#include "tensor_parallel/tensor_group.h"
 #include "trace/meter.h"
 
 namespace isograd {
@@ -117,10 +118,10 @@ struct CallArguments {
   std::uint64_t checksum;
 };
 
-/// Throws a `UsageError` if the ranks' arguments, `all`, do not belong to one call.
-void check_same_call(const std::vector<CallArguments>& all, const PipelineTopology& topology) {
+/// Throws a `UsageError` if the arguments, `all`, of the ranks of `info` do not belong to one call.
+void check_same_call(const std::vector<CallArguments>& all, const PipelineTopology& topology,
+                     const GroupInfo& info) {
   static constexpr std::array kCalls{"forward_backward", "evaluate", "forward"};
-  const GroupInfo& info = topology.world->info();
   for (int rank = 0; rank < info.size(); ++rank) {
     const auto compare = [&](int other, auto field, const auto& describe, const char* remedy) {
       if (all[rank].*field != all[other].*field) {
@@ -141,6 +142,10 @@ void check_same_call(const std::vector<CallArguments>& all, const PipelineTopolo
         0, &CallArguments::loss_scale,
         [](double scale) { return text("has the loss scale ", scale); },
         "Update the scaler on all.");
+    compare(
+        rank % topology.world->info().size(), &CallArguments::checksum,
+        [](std::uint64_t sum) { return text("has a batch with the checksum ", std::hex, sum); },
+        "All ranks of a tensor-parallel group pass the same batch.");
   }
 }
 
@@ -163,13 +168,13 @@ void warn_if_batches_differ(const std::vector<CallArguments>& all,
 
 /// Collective. Sums the loss and its count over all ranks. Throws a `StepAbortedError` on all of
 /// them if any stage has thrown.
-void agree_on_result(Communicator& comm, ScheduleResult& result) {
+void agree_on_result(const StageDescription& stage, ScheduleResult& result) {
   struct LossSum {
     double loss;
     double count;
   };
   Agreement<LossSum> agreement;
-  comm.run("the end of a pipeline's call", [&](const CallScope& scope) {
+  stage.everyone->run("the end of a pipeline's call", [&](const CallScope& scope) {
     agreement = agree_on_failure(scope, result.failure, LossSum{result.loss, result.count});
   });
   if (agreement.failure) {
@@ -178,7 +183,8 @@ void agree_on_result(Communicator& comm, ScheduleResult& result) {
   }
   result.loss = 0;
   result.count = 0;
-  for (const auto& [loss, count] : agreement.values) {
+  // The other tensor ranks have the same losses.
+  for (const auto& [loss, count] : std::span(agreement.values).first(stage.world->info().size())) {
     result.loss += loss;
     result.count += count;
   }
@@ -196,8 +202,33 @@ Executor::Executor(const PipelineTopology& topology, std::vector<StageTensor> te
       options_(options),
       device_(device_of(tensors, options)),
       parameters_(std::move(tensors), topology_, options.shared),
+      tensor_ranks_(description().everyone == topology_.world
+                        ? nullptr
+                        : description().everyone->split(topology_.world->info().rank, 0)),
       reducers_(parameters_, topology_.stages, options),
       p2p_(topology_.world, device_, topology_.stages) {}
+
+void Executor::shard(const std::shared_ptr<ShardedOptimizerImpl>& optimizer,
+                     std::vector<UnitSpec> units, std::int64_t keep_bytes) {
+  std::erase_if(units, [](const UnitSpec& unit) { return unit.paths.empty(); });
+  all_or_none(*description().everyone, "shard its stage", [&] {
+    if (shards_ || keep_bytes < 0) {
+      throw UsageError(shards_ ? "This pipeline is sharded already."
+                               : "The size of the weights to keep cannot be negative.");
+    }
+    StageShards::check(parameters_, optimizer, units);
+  });
+  shards_.emplace(parameters_, optimizer, units, keep_bytes, options_);
+  reducers_.drop_untied_parameters();
+}
+
+std::shared_ptr<TensorGroup> Executor::tensor_group() const {
+  if (!tensor_ranks_) {
+    return nullptr;
+  }
+  const std::shared_ptr<Communicator> own = tensor_ranks_of(tensors_in(parameters_.all()));
+  return TensorGroup::find(own ? *own : *tensor_ranks_);
+}
 
 Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& workload,
                                          double loss_scale) {
@@ -207,24 +238,26 @@ Executor::RowCounts Executor::begin_call(PipelineCall call, const Workload& work
   }
   // Reading a batch waits for its device, so only calls 1, 2, 4, 8 and so on compare the values.
   std::uint64_t& calls = calls_.at(static_cast<std::size_t>(call));
-  const bool compares = topology_.stages > 1 && workload.loss && std::has_single_bit(calls + 1);
+  const bool compares =
+      (topology_.stages > 1 || tensor_ranks_) && workload.loss && std::has_single_bit(calls + 1);
   const CallArguments arguments{call, rows, loss_scale, compares ? batch_checksum(workload) : 0};
   const auto failure = problem.empty() ? std::nullopt : std::optional(LocalFailure{problem});
   Agreement<CallArguments> agreement;
-  topology_.world->run("the start of a pipeline's call", [&](const CallScope& scope) {
+  description().everyone->run("the start of a pipeline's call", [&](const CallScope& scope) {
     agreement = agree_on_failure(scope, failure, arguments);
   });
   if (agreement.failure) {
     throw UsageError(
         text("Rank ", agreement.failure->ranks.front(), ": ", agreement.failure->first.message));
   }
-  check_same_call(agreement.values, topology_);
+  check_same_call(agreement.values, topology_, description().everyone->info());
   warn_if_batches_differ(agreement.values, topology_);
   ++calls;
   RowCounts counts{.rows = rows};
   // The first stage has one rank of each replica.
   for (int replica = 0; replica < topology_.replicas; ++replica) {
     counts.all_rows += agreement.values[replica].rows;
+    counts.most_rows = std::max(counts.most_rows, agreement.values[replica].rows);
   }
   return counts;
 }
@@ -240,14 +273,20 @@ void Executor::prepare_tied_weights() {
 
 ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const RowCounts& counts,
                              double loss_scale) {
-  const ScheduleShape shape{
-      topology_.stages, topology_.chunks,
-      static_cast<int>(std::min<std::int64_t>(microbatches_of(options_, topology_), counts.rows))};
+  const auto microbatches_for = [&](std::int64_t rows) {
+    return static_cast<int>(std::min<std::int64_t>(microbatches_of(options_, topology_), rows));
+  };
+  // Replicas that share their weights follow one schedule.
+  const ScheduleShape shape{topology_.stages, topology_.chunks,
+                            microbatches_for(shards_ ? counts.most_rows : counts.rows)};
+  const std::shared_ptr<TensorGroup> layers_group = tensor_group();
   ScheduleSettings settings{.rows = counts.rows,
-                            .microbatches = shape.microbatches,
+                            .microbatches = microbatches_for(counts.rows),
                             .reduction = options_.reduction,
                             .recompute = options_.recompute,
-                            .device = device_};
+                            .device = device_,
+                            .shards = shards_ ? &*shards_ : nullptr,
+                            .tensor_group = layers_group.get()};
   auto* schedule = forward_only;
   if (call == PipelineCall::ForwardBackward) {
     // The mean is over the items that the loss counts, whose total is known only after the
@@ -258,15 +297,35 @@ ScheduleResult Executor::run(PipelineCall call, const Workload& workload, const 
   }
   trace::begin_step();
   prepare_tied_weights();
+  if (tensor_ranks_) {
+    share_random_state(*tensor_ranks_, device_);
+  }
+  std::vector<PlannedReceive> receives;
+  if (p2p_.sends_block()) {
+    receives = plan_receives(schedule, shape, topology_.stage);
+    std::erase_if(receives, [&](const PlannedReceive& each) {
+      return each.action.microbatch >= settings.microbatches;
+    });
+  }
   ScheduleResult result =
       ScheduleRunner(topology_, p2p_, parameters_.all(), reducers_, workload, settings)
-          .perform(schedule(shape, topology_.stage),
-                   p2p_.sends_block() ? plan_receives(schedule, shape, topology_.stage)
-                                      : std::vector<PlannedReceive>());
+          .perform(schedule(shape, topology_.stage), receives);
   if (call == PipelineCall::ForwardBackward) {
+    if (shards_) {
+      shards_->commit();
+    }
     reducers_.commit();
   }
-  agree_on_result(*topology_.world, result);
+  try {
+    agree_on_result(description(), result);
+  } catch (const StepAbortedError&) {
+    if (tensor_ranks_) {
+      std::vector<StageTensor> buffers = parameters_.all();
+      std::erase_if(buffers, [](const StageTensor& used) { return !used.is_buffer; });
+      share_buffers(*tensor_ranks_, tensors_in(buffers));
+    }
+    throw;
+  }
   if (call == PipelineCall::ForwardBackward) {
     trace::end_step();
   }
@@ -279,7 +338,7 @@ double Executor::forward_backward(const Workload& workload, double loss_scale) {
   reducers_.begin_step();
   const ScheduleResult result = run(PipelineCall::ForwardBackward, workload, counts, loss_scale);
   stash.merge(result.count > 0 ? static_cast<double>(counts.all_rows) / result.count : 1);
-  if (topology_.stages > 1) {
+  if (topology_.stages > 1 || shards_ || tensor_ranks_) {
     spread_overflow();
   }
   return mean_loss(result);
@@ -317,7 +376,7 @@ void Executor::spread_overflow() {
     }
   }
   const bool finite = sums.empty() || std::isfinite(at::stack(sums).sum().item<double>());
-  overflowed_ = agree_on_overflow(*topology_.world, !finite);
+  overflowed_ = agree_on_overflow(*description().everyone, !finite);
   if (overflowed_) {
     for (const at::Tensor& tensor : values) {
       tensor.fill_(std::numeric_limits<double>::quiet_NaN());
@@ -334,9 +393,9 @@ at::Tensor Executor::clip_grad_norm(double max_norm, double norm_type) {
   }
   // On the CPU, since stages may differ in their devices and dtypes.
   at::Tensor norm =
-      gradient_norm(*topology_.world, parameters, {.order = norm_type, .on_cpu = true});
-  clip_gradients(c10::fmap(parameters_.all(), [](const StageTensor& used) { return used.tensor; }),
-                 norm, max_norm);
+      gradient_norm(*topology_.world, parameters,
+                    {.order = norm_type, .on_cpu = true, .tensor_ranks = tensor_ranks_.get()});
+  clip_gradients(tensors_in(parameters_.all()), norm, max_norm);
   return norm;
 }
 

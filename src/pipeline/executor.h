@@ -12,6 +12,7 @@
 #include "pipeline/stage_p2p.h"
 #include "pipeline/stage_parameters.h"
 #include "pipeline/stage_reducers.h"
+#include "pipeline/stage_shards.h"
 #include "pipeline/topology.h"
 
 namespace isograd {
@@ -34,6 +35,10 @@ class Executor {
   [[nodiscard]] const PipelineTopology& topology() const { return topology_; }
   [[nodiscard]] const StageDescription& description() const { return parameters_.description(); }
 
+  /// `optimizer` is over the stage's replicas. The `units` of other stages have no paths.
+  void shard(const std::shared_ptr<ShardedOptimizerImpl>& optimizer, std::vector<UnitSpec> units,
+             std::int64_t keep_bytes);
+
   double forward_backward(const Workload& workload, double loss_scale);
   double evaluate(const Workload& workload);
   Tensors forward(const Workload& workload);
@@ -48,10 +53,14 @@ class Executor {
     std::int64_t rows = 0;
     /// In the batches of all replicas.
     std::int64_t all_rows = 0;
+    /// In the longest of those.
+    std::int64_t most_rows = 0;
   };
 
   /// Throws a `UsageError` on all ranks if any rank's arguments are wrong or unlike the others'.
   RowCounts begin_call(PipelineCall call, const Workload& workload, double loss_scale);
+  /// Null unless the stage has layers that meet in one.
+  [[nodiscard]] std::shared_ptr<TensorGroup> tensor_group() const;
   void prepare_tied_weights();
   /// The result has the loss and the count of all replicas. Throws a `StepAbortedError` on all
   /// ranks if any stage has thrown.
@@ -65,7 +74,10 @@ class Executor {
   const PipelineOptions options_;
   const c10::Device device_;
   const StageParameters parameters_;
+  /// Under tensor parallelism, the ranks that run this stage for this replica. Otherwise null.
+  const std::shared_ptr<Communicator> tensor_ranks_;
   StageReducers reducers_;
+  std::optional<StageShards> shards_;
   StageP2P p2p_;
   std::int64_t tied_comparisons_ = 0;
   /// How many calls have begun, by `PipelineCall`.

@@ -15,6 +15,7 @@
 #include "pipeline/chain.h"
 #include "pipeline/executor.h"
 #include "pipeline/internals.h"
+#include "sharding/torch_optimizer.h"
 
 namespace isograd {
 namespace {
@@ -43,7 +44,8 @@ std::pair<Tensors, bool> unwrap(AnyValue& value) {
   if (const auto* quadruple = value.try_get<Quadruple>()) {
     return std::apply(listed, *quadruple);
   }
-  throw UsageError(text("A stage ends with a ", c10::demangle(value.type_info().name()),
+  throw UsageError(text("A stage or a sharded layer ends with a ",
+                        c10::demangle(value.type_info().name()),
                         ". Return a tensor, a vector of tensors, or a tuple of two to four."));
 }
 
@@ -116,11 +118,34 @@ struct Pipeline::State {
         if (options.device) {
           module.ptr()->to(*options.device);
         }
+        paths.emplace(module.ptr().get(), names[index]);
+        for (const auto& inner :
+             module.ptr()->named_modules(names[index], /*include_self=*/false)) {
+          paths.emplace(inner.value().get(), inner.key());
+        }
         virtual_stages[assigned[index]].push_back(std::move(module));
       }
       own = stage_tensors_of(tensors, assigned, topology);
     });
     executor = std::make_shared<Executor>(topology, std::move(own), assigned, options);
+  }
+
+  /// Gathers the layer's weights for the call, if it is a unit.
+  AnyValue call(AnyModule& layer, AnyValue input) const {
+    if (!units.contains(layer.ptr().get())) {
+      return layer.any_forward(std::move(input));
+    }
+    std::vector<UnshardScope::Target> targets =
+        UnshardScope::targets_of(layer.ptr()->parameters(), layer.ptr().get());
+    std::erase_if(targets, [&](const auto& each) {
+      return each.first->identity(each.second) != layer.ptr().get();
+    });
+    UnshardScope scope(targets, Unsharder::Purpose::Call);
+    AnyValue result = layer.any_forward(std::move(input));
+    auto [outputs, is_vector] = unwrap(result);
+    std::ranges::transform(outputs, outputs.begin(), UnshardScope::copy_if_sharded);
+    scope.end(outputs);
+    return wrap(outputs, is_vector);
   }
 
   /// Runs one virtual stage. A message between two of them has one extra tensor at its end, which
@@ -133,7 +158,7 @@ struct Pipeline::State {
     }
     AnyValue value = wrap(inputs, as_vector);
     for (AnyModule& layer : virtual_stages.at(virtual_stage)) {
-      value = layer.any_forward(std::move(value));
+      value = call(layer, std::move(value));
     }
     auto [outputs, is_vector] = unwrap(value);
     if (virtual_stage + 1 < executor->topology().virtual_stages()) {
@@ -151,6 +176,9 @@ struct Pipeline::State {
 
   LossFunction loss;
   std::map<int, std::vector<AnyModule>> virtual_stages;
+  /// Where each module of this rank's layers is in the unsplit model.
+  std::multimap<const torch::nn::Module*, std::string> paths;
+  std::set<const torch::nn::Module*> units;
   std::shared_ptr<Executor> executor;
 };
 
@@ -212,6 +240,22 @@ void Pipeline::train(bool on) {
     for (const AnyModule& layer : layers) {
       layer.ptr()->train(on);
     }
+  }
+}
+
+void Pipeline::shard(ShardedOptimizer& optimizer,
+                     const std::vector<std::shared_ptr<torch::nn::Module>>& shard_parameters,
+                     std::int64_t keep_bytes) {
+  std::vector<UnitSpec> units;
+  for (const auto& module : shard_parameters) {
+    UnitSpec& unit = units.emplace_back(UnitSpec{module.get()});
+    for (auto [place, end] = state_->paths.equal_range(module.get()); place != end; ++place) {
+      unit.paths.push_back(place->second);
+    }
+  }
+  state_->executor->shard(ShardingInternals::impl(optimizer), std::move(units), keep_bytes);
+  for (const auto& module : shard_parameters) {
+    state_->units.insert(module.get());
   }
 }
 

@@ -13,6 +13,8 @@
 #include "device/random.h"
 #include "device/tensors.h"
 #include "job/job.h"
+#include "pipeline/stage_shards.h"
+#include "tensor_parallel/tensor_group.h"
 #include "trace/span.h"
 
 namespace isograd {
@@ -40,6 +42,21 @@ ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions,
                                        std::span<const PlannedReceive> receives) && {
   receives_ = receives;
   for (std::size_t index = 0; index < actions.size(); ++index) {
+    last_backward_ = actions[index].microbatch < settings_.microbatches ? index : last_backward_;
+  }
+  const auto release = c10::make_scope_exit([&] {
+    if (settings_.shards != nullptr) {
+      settings_.shards->release_kept();
+    }
+  });
+  if (settings_.tensor_group != nullptr) {
+    settings_.tensor_group->begin_in_pipeline();
+  }
+  if (settings_.shards != nullptr) {
+    attempt(nullptr, [&] { settings_.shards->gather_kept(); });
+    serve_replicas(nullptr);
+  }
+  for (std::size_t index = 0; index < actions.size(); ++index) {
     action_index_ = index;
     const Action& action = actions[index];
     const Action its_backward{ActionType::Backward, action.virtual_stage, action.microbatch};
@@ -50,10 +67,24 @@ ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions,
     if (span.is_recorded()) {
       span.set_module(modules_of(action.virtual_stage, tensors_));
     }
-    action.type == ActionType::Forward
-        ? forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward)
-        : backward(action);
+    const bool reduces = settings_.shards != nullptr && action.type == ActionType::Backward;
+    if (reduces) {
+      settings_.shards->begin_backward(index == last_backward_);
+    }
+    if (action.microbatch >= settings_.microbatches) {
+      serve_replicas(&action);  // Only other replicas have this micro-batch.
+    } else if (action.type == ActionType::Forward) {
+      forward(action, index + 1 < actions.size() && actions[index + 1] == its_backward);
+    } else {
+      backward(action);
+    }
     start_due_receives();
+    if (reduces) {
+      settings_.shards->end_backward();
+    }
+  }
+  if (settings_.tensor_group != nullptr) {
+    settings_.tensor_group->end_in_pipeline();
   }
   p2p_.flush();
   for (const auto& [loss, factor] : losses_) {
@@ -63,17 +94,38 @@ ScheduleResult ScheduleRunner::perform(const std::vector<Action>& actions,
 }
 
 template <typename Body>
-void ScheduleRunner::attempt(const Action& action, Body body) {
+void ScheduleRunner::attempt(const Action* action, Body body) {
   try {
     if (!stopped_) {
       body();
     }
   } catch (const std::exception& error) {
-    stopped_ = true;
-    result_.failure = LocalFailure{
-        text("Stage ", topology_.stage, " (rank ", topology_.world->job().rank(), ") threw in the ",
-             action.type == ActionType::Forward ? "forward" : "backward", " of micro-batch ",
-             action.microbatch, ": ", message_of(error))};
+    if (stop()) {
+      return;
+    }
+    const std::string place =
+        action == nullptr ? "gathering of its weights"
+                          : text(action->type == ActionType::Forward ? "forward" : "backward",
+                                 " of micro-batch ", action->microbatch);
+    result_.failure =
+        LocalFailure{text("Stage ", topology_.stage, " (rank ", topology_.world->job().rank(),
+                          ") threw in the ", place, ": ", message_of(error))};
+  }
+}
+
+bool ScheduleRunner::stop() {
+  stopped_ = true;
+  return settings_.tensor_group != nullptr && settings_.tensor_group->stop_in_pipeline();
+}
+
+void ScheduleRunner::serve_replicas(const Action* action) {
+  using After = StageShards::After;
+  if (settings_.shards == nullptr) {
+    return;
+  }
+  if (const std::exception_ptr failure =
+          settings_.shards->serve(action != nullptr ? After::Action : After::GatheringKept)) {
+    attempt(action, [&] { std::rethrow_exception(failure); });
   }
 }
 
@@ -126,16 +178,18 @@ Tensors ScheduleRunner::receive(const Action& action) {
   }
   StageP2P::Received received = p2p_.receive(topology_.rank_of(sender_of(action)), tag);
   if (received.failure) {
-    attempt(action, [&] { std::rethrow_exception(received.failure); });
+    attempt(&action, [&] { std::rethrow_exception(received.failure); });
   }
-  stopped_ = stopped_ || !received.message;
+  if (!received.message) {
+    stop();
+  }
   return stopped_ ? Tensors() : std::move(*received.message);
 }
 
 void ScheduleRunner::send(const Action& action, const Tensors& tensors, int receiver) {
   const int to = topology_.rank_of(receiver);
   StageMessage message;
-  attempt(action, [&] { message = p2p_.prepare(tensors, to); });
+  attempt(&action, [&] { message = p2p_.prepare(tensors, to); });
   start_due_receives();
   p2p_.send(std::move(message), to, tag_of(action.type, receiver));
 }
@@ -174,7 +228,7 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
     saved.inputs = receive(action);
   }
   const bool recomputes = settings_.weight && settings_.recompute && !backward_is_next;
-  attempt(action, [&] {
+  attempt(&action, [&] {
     const c10::AutoGradMode grad_mode(settings_.weight.has_value());
     if (virtual_stage == 0) {
       saved.inputs = microbatch_of(workload_.inputs, action.microbatch);
@@ -194,6 +248,7 @@ void ScheduleRunner::forward(const Action& action, bool backward_is_next) {
       saved.loss_weight = factor * settings_.weight.value_or(0);
     }
   });
+  serve_replicas(&action);
   if (!is_last(virtual_stage)) {
     send(action, saved.outputs, virtual_stage + 1);
   }
@@ -210,13 +265,14 @@ void ScheduleRunner::backward(const Action& action) {
   SavedForward saved = std::move(saved_.extract({virtual_stage, action.microbatch}).mapped());
   const Tensors gradients = is_last(virtual_stage) ? Tensors() : receive(action);
   Tensors passed;
-  attempt(action, [&] {
+  attempt(&action, [&] {
     differentiate(action, saved, gradients);
     for (const at::Tensor& input : virtual_stage > 0 ? saved.inputs : Tensors()) {
       const bool has_one = input.defined() && input.grad().defined();
       passed.push_back(has_one ? contiguous_as(input.grad(), input.scalar_type()) : at::Tensor());
     }
   });
+  serve_replicas(&action);
   if (virtual_stage > 0) {
     send(action, passed, virtual_stage - 1);
   }

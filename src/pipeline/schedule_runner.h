@@ -19,6 +19,9 @@
 
 namespace isograd {
 
+class StageShards;
+class TensorGroup;
+
 using Tensors = std::vector<at::Tensor>;
 
 /// Whether each micro-batch gets only its own rows of the tensor at `index`.
@@ -38,12 +41,16 @@ struct Workload {
 
 struct ScheduleSettings {
   std::int64_t rows = 0;
+  /// This replica's. In a sharded pipeline the schedule may have more, for another replica.
   int microbatches = 0;
   /// What the gradient of a summed loss is multiplied by. Empty if the call has no backward.
   std::optional<double> weight;
   LossReduction reduction = LossReduction::Mean;
   bool recompute = false;
   c10::Device device = c10::kCPU;
+  /// Either may be null.
+  StageShards* shards = nullptr;
+  TensorGroup* tensor_group = nullptr;
 };
 
 struct ScheduleResult {
@@ -101,8 +108,12 @@ class ScheduleRunner {
   void differentiate(const Action& action, SavedForward& saved, const Tensors& gradients);
   [[nodiscard]] Tensors microbatch_of(const Pipeline::Batch& batch, int microbatch) const;
   [[nodiscard]] std::pair<std::int64_t, std::int64_t> rows_of(int microbatch) const;
+  /// Runs `body` unless this rank has stopped, and stops if it throws. `action` may be null.
   template <typename Body>
-  void attempt(const Action& action, Body body);
+  void attempt(const Action* action, Body body);
+  /// Returns whether the cause is another rank of the tensor-parallel group, which reports it.
+  bool stop();
+  void serve_replicas(const Action* action);
   [[nodiscard]] bool is_last(int virtual_stage) const {
     return virtual_stage == topology_.virtual_stages() - 1;
   }
@@ -115,6 +126,8 @@ class ScheduleRunner {
   const ScheduleSettings settings_;
   /// The running action, and the receives that have not been started.
   std::size_t action_index_ = 0;
+  /// The last backward that this rank computes.
+  std::size_t last_backward_ = 0;
   std::span<const PlannedReceive> receives_;
   /// By virtual stage and micro-batch.
   std::map<std::pair<int, int>, SavedForward> saved_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/functional.h>
 
 #include <memory>
 #include <set>
@@ -26,10 +27,16 @@ struct StageTensor {
   bool is_first_user = true;
 };
 
+inline std::vector<at::Tensor> tensors_in(const std::vector<StageTensor>& tensors) {
+  return c10::fmap(tensors, [](const StageTensor& used) { return used.tensor; });
+}
+
 /// What code outside the pipeline, such as a checkpoint, needs to know about this rank's stage.
 struct StageDescription {
   /// Over all ranks of the pipeline.
   std::shared_ptr<Communicator> world;
+  /// `world` or, under tensor parallelism, one such group after another, by their tensor rank.
+  std::shared_ptr<Communicator> everyone;
   /// Over the ranks that run this stage. They are consecutive in `world`, from `first_rank` on.
   std::shared_ptr<Communicator> replicas;
   int first_rank = 0;

@@ -8,6 +8,8 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "comm/grid.h"
+#include "gradients/param_layout.h"
 
 namespace isograd {
 namespace {
@@ -47,6 +49,16 @@ void check_same_tensors(const StageDescription& stage) {
   });
 }
 
+/// Collective, over the tensor-parallel ranks too. A stage without split weights does not know
+/// those.
+std::shared_ptr<Communicator> everyone_of(const std::shared_ptr<Communicator>& world,
+                                          const std::vector<StageTensor>& tensors) {
+  std::shared_ptr<Communicator> grid =
+      grid_of(*world, tensor_ranks_of(tensors_in(tensors)).get(),
+              "The pipeline's group and the tensor-parallel group");
+  return grid ? grid : world;
+}
+
 /// Orders sets by their users: those with fewer users first, and then those that backward finishes
 /// first. Reducers commit in this order, and only the first can launch on a device during backward.
 struct CommitsEarlier {
@@ -60,6 +72,7 @@ struct CommitsEarlier {
 StageParameters::StageParameters(std::vector<StageTensor> tensors, const PipelineTopology& topology,
                                  Shared shared)
     : description_{.world = topology.world,
+                   .everyone = everyone_of(topology.world, tensors),
                    .replicas = topology.world->split(topology.stage, topology.replica),
                    .first_rank = topology.stage * topology.replicas,
                    .tensors = std::move(tensors)} {

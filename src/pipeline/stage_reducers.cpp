@@ -4,64 +4,61 @@
 
 #include "comm/communicator.h"
 #include "gradients/model.h"
+#include "pipeline/stage_model.h"
 
 namespace isograd {
-namespace {
-
-class TensorSetModel final : public Model {
- public:
-  explicit TensorSetModel(const TensorSet& set) {
-    for (const StageTensor& member : set.members) {
-      (member.is_buffer ? tensors_.buffers : tensors_.parameters).push_back(member.tensor);
-      (member.is_buffer ? names_.buffers : names_.parameters).push_back(member.names.front());
-    }
-  }
-  [[nodiscard]] ModelLists<at::Tensor> tensors() const override { return tensors_; }
-  [[nodiscard]] ModelLists<std::string> names() const override { return names_; }
-
- private:
-  ModelLists<at::Tensor> tensors_;
-  ModelLists<std::string> names_;
-};
-
-}  // namespace
 
 StageReducers::StageReducers(const StageParameters& parameters, int stages,
-                             const PipelineOptions& options) {
-  ReducerOptions reducer_options;
-  reducer_options.bucket_bytes = options.bucket_bytes;
-  reducer_options.overlap = options.overlap;
-  reducer_options.check_drift = options.check_drift;
-  reducer_options.check_finite = options.check_finite;
-  reducer_options.step = step_;
-
+                             const PipelineOptions& options)
+    : parameters_(parameters), options_(reducer_options_of(options, step_)) {
   for (const TensorSet& set : parameters.sets()) {
-    const std::shared_ptr<Communicator>& comm =
-        set.tied_comm ? set.tied_comm : parameters.description().replicas;
-    // Each rank's loss is already divided by the rows of all replicas, so gradients are partial
-    // sums.
-    const ParamLayout facts{.pipeline = ParamLayout::PipelineStage{stages, set.is_first_user},
-                            .replicas = comm,
-                            .partial_over = comm};
     for (const StageTensor& member : set.members) {
-      layout_entries_.push_back(add_to_layout(member.tensor, facts));
+      const ParamLayout::PipelineStage stage{stages, set.is_first_user, !member.is_own};
+      // Each rank's loss is already divided by the rows of all replicas, so gradients are partial
+      // sums.
+      layout_entries_.push_back(add_to_layout(
+          member.tensor,
+          {.pipeline = stage, .replicas = comm_of(set), .partial_over = comm_of(set)}));
     }
-    if (comm->info().size() > 1) {
-      // A tied weight's other stage may need this one's gradients before it can finish.
-      reducer_options.may_launch_early = !set.tied_comm;
-      auto reducer = Reducer::create(
-          std::make_unique<TensorSetModel>(set), [comm] { return comm; }, reducer_options);
-      reducer->set_mean(Mean::None);
-      reducer->set_sync(false);
-      reducer->connect();
-      reducers_.push_back({.reducer = std::move(reducer), .users = set.virtual_stages});
-    }
+    add_reducer(set, set.members);
+  }
+}
+
+const std::shared_ptr<Communicator>& StageReducers::comm_of(const TensorSet& set) const {
+  return set.tied_comm ? set.tied_comm : parameters_.description().replicas;
+}
+
+void StageReducers::add_reducer(const TensorSet& set, const std::vector<StageTensor>& members) {
+  if (members.empty() || comm_of(set)->info().size() == 1) {
+    return;
+  }
+  auto model = std::make_unique<StageModel>();
+  for (const StageTensor& member : members) {
+    model->add(member, member.names.front());
+  }
+  ReducerOptions options = options_;
+  // A tied weight's other stage may need this one's gradients before it can finish.
+  options.may_launch_early = !set.tied_comm;
+  auto reducer = Reducer::create(std::move(model), [comm = comm_of(set)] { return comm; }, options);
+  reducer->set_mean(Mean::None);
+  reducer->set_sync(false);
+  reducer->connect();
+  reducers_.push_back({.reducer = std::move(reducer), .set = &set});
+}
+
+void StageReducers::drop_untied_parameters() {
+  std::erase_if(reducers_, [](const SetReducer& each) { return !each.set->tied_comm; });
+  for (const TensorSet& set : parameters_.sets()) {
+    std::vector<StageTensor> buffers = set.members;
+    std::erase_if(buffers,
+                  [&](const StageTensor& used) { return set.tied_comm || !used.is_buffer; });
+    add_reducer(set, buffers);
   }
 }
 
 void StageReducers::begin_step() {
   for (SetReducer& each : reducers_) {
-    each.unfinished = each.users;
+    each.unfinished = each.set->virtual_stages;
   }
 }
 

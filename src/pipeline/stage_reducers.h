@@ -21,8 +21,11 @@ namespace isograd {
 class StageReducers {
  public:
   /// Collective. Enters the pipeline in each tensor's layout, and gives every copy of a tensor the
-  /// values that its first user has in replica 0.
+  /// values that its first user has in replica 0. `parameters` must outlive this.
   StageReducers(const StageParameters& parameters, int stages, const PipelineOptions& options);
+
+  /// Collective. For `StageShards`, which has taken over the parameters that are not tied.
+  void drop_untied_parameters();
 
   /// Local. Comes before the first backward pass of a step.
   void begin_step();
@@ -35,13 +38,18 @@ class StageReducers {
  private:
   struct SetReducer {
     std::shared_ptr<Reducer> reducer;
-    /// The virtual stages on this rank that use the set.
-    std::set<int> users;
+    const TensorSet* set = nullptr;
     /// The users whose last backward pass of this step is still to come.
     std::set<int> unfinished;
   };
 
+  [[nodiscard]] const std::shared_ptr<Communicator>& comm_of(const TensorSet& set) const;
+  /// Collective over the set's ranks.
+  void add_reducer(const TensorSet& set, const std::vector<StageTensor>& members);
+
+  const StageParameters& parameters_;
   const std::shared_ptr<Step> step_ = std::make_shared<Step>(Step::Trigger::Request);
+  const ReducerOptions options_;
   std::vector<LayoutEntry> layout_entries_;
   /// A set that no other rank has needs no reducer.
   std::vector<SetReducer> reducers_;

@@ -57,7 +57,7 @@ std::shared_ptr<Communicator> sharing_ranks(const at::Tensor& parameter,
                                             const ParamLayout& layout) {
   for (const std::weak_ptr<Reducer>& each : layout.reducers) {
     if (const auto reducer = each.lock(); reducer && reducer->gradient_shards(parameter)) {
-      return layout.replicas;
+      return layout.shard_group ? layout.shard_group : layout.replicas;
     }
   }
   const std::optional<FlatShards> left_over = GradientAccessor(parameter).shards();
@@ -96,7 +96,9 @@ at::Tensor norm_over(Communicator* comm, const std::vector<at::Tensor>& paramete
       const at::Tensor values =
           comm != nullptr ? counted_elements(parameter, layout, options.optimizer, wide, copies)
                           : whole_elements(parameter, wide);
-      if (!values.defined() || values.numel() == 0) {
+      const bool is_copy =
+          !layout.split && options.tensor_ranks != nullptr && options.tensor_ranks->info().rank > 0;
+      if (!values.defined() || values.numel() == 0 || is_copy) {
         continue;
       }
       has_streams(values.device())
@@ -117,9 +119,11 @@ at::Tensor norm_over(Communicator* comm, const std::vector<at::Tensor>& paramete
   at::Tensor total = at::linalg_vector_norm(at::stack(norms).to(at::kDouble), order);
   const bool largest = std::isinf(order);
   total = (largest ? total : total.pow(order)).to(options.on_cpu ? c10::kCPU : device);
-  if (comm != nullptr) {
-    comm->run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum),
-              "clip_grad_norm");
+  for (Communicator* ranks : {comm, options.tensor_ranks}) {
+    if (ranks != nullptr) {
+      ranks->run(Operation::all_reduce(total, largest ? ReduceOp::Max : ReduceOp::Sum),
+                 "clip_grad_norm");
+    }
   }
   total = largest ? total : total.pow(1 / order);
   return options.on_cpu ? total : total.to(dtype);
@@ -162,8 +166,10 @@ at::Tensor model_gradient_norm(const std::vector<at::Tensor>& parameters, double
   }
   std::vector<at::Tensor> norms;
   c10::Device device = c10::kCPU;
+  const std::shared_ptr<Communicator> tensor_ranks = tensor_ranks_of(parameters);
   for (const Part& part : parts) {
-    norms.push_back(norm_over(part.comm.get(), part.parameters, {.order = order}));
+    norms.push_back(norm_over(part.comm.get(), part.parameters,
+                              {.order = order, .tensor_ranks = tensor_ranks.get()}));
     device = norms.back().is_cpu() ? device : norms.back().device();
   }
   const at::Tensor all =

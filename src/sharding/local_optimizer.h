@@ -34,6 +34,8 @@ struct LocalOptimizerFactory {
 
   /// Whether an element's update is known to depend on no other element.
   bool elementwise = false;
+  /// Whether the caller has seen to `require_elementwise` for the parameters that need it.
+  bool is_vetted_for_slices = false;
   /// Learns which parameter a slice stands for, before the local optimizer gets it. May be null.
   std::function<void(const at::Tensor& slice, const at::Tensor& parameter)> on_slice;
 };

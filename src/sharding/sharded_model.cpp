@@ -170,6 +170,19 @@ void refuse_aliases(const Model& model,
   }
 }
 
+/// Collective. For weights that each group of hybrid sharding has sharded by itself: gives all
+/// groups those of the first.
+void share_shards(const std::vector<at::Tensor>& parameters, Communicator& copies) {
+  std::vector<at::Tensor> ranges;
+  for (const at::Tensor& parameter : parameters) {
+    if (layout_of(parameter).weights) {
+      ranges.push_back(local_weights_to_write(parameter));
+    }
+  }
+  copies.run("the broadcast of the model",
+             [&](const CallScope& scope) { broadcast_tensors(scope, ranges, 0); });
+}
+
 /// The first forward pass may use any stream.
 void synchronize_on(c10::Device device) {
   if (has_streams(device)) {
@@ -179,29 +192,37 @@ void synchronize_on(c10::Device device) {
 
 }  // namespace
 
-std::shared_ptr<Reducer> shard_model(
-    std::unique_ptr<Model> model,
-    const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
-    const std::vector<UnitSpec>& listed, ReducerOptions options) {
+void check_shardable(const Model& model,
+                     const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
+                     const std::vector<UnitSpec>& listed, const ReducerOptions& options) {
   for (const auto& optimizer : optimizers) {
     optimizer->follow_groups();
   }
-  const ParameterSnapshot snapshot(*model);
+  const ParameterSnapshot snapshot(model);
   check_optimizers(optimizers, snapshot);
-  const std::vector<NamedUnit> units = units_of(*model, listed, options);
-  std::unordered_set<TensorId> to_cast;
+  const std::vector<NamedUnit> units = units_of(model, listed, options);
   if (options.param_dtype) {
-    to_cast = parameters_to_cast(*model);
-    refuse_whole_parameters(to_cast, units, snapshot);
+    refuse_whole_parameters(parameters_to_cast(model), units, snapshot);
   }
   if (!units.empty()) {
-    refuse_aliases(*model, [&](const at::Tensor& tensor) {
+    refuse_aliases(model, [&](const at::Tensor& tensor) {
       return std::ranges::any_of(units, [&](const NamedUnit& unit) {
         return std::ranges::any_of(unit.module.parameters,
                                    [&](const at::Tensor& each) { return each.is_same(tensor); });
       });
     });
   }
+}
+
+std::shared_ptr<Reducer> shard_model(
+    std::unique_ptr<Model> model,
+    const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
+    const std::vector<UnitSpec>& listed, ReducerOptions options) {
+  check_shardable(*model, optimizers, listed, options);
+  const ParameterSnapshot snapshot(*model);
+  const std::vector<NamedUnit> units = units_of(*model, listed, options);
+  const std::unordered_set<TensorId> to_cast = parameters_to_cast(*model);
+
   std::shared_ptr<Communicator> comm = optimizers.front()->comm();
   options.optimizers.assign(optimizers.begin(), optimizers.end());
   auto reducer = Reducer::create(std::move(model), [comm] { return comm; }, options);
@@ -215,6 +236,10 @@ std::shared_ptr<Reducer> shard_model(
   comm->run(kModelComparison, [&](const CallScope& scope) {
     require_equal(scope, lines, "List the same modules, in the same order, on every rank.");
   });
+  if (reducer->hybrid() && options.share_initial_parameters) {
+    share_shards(snapshot.parameters(), *reducer->hybrid()->copies);
+  }
+
   Partitioner partitioner(comm->info().size(), Partitioner::Cut::Slices);
   std::vector<Unsharder::UnitParameters> modules;
   for (const auto& [module, names] : units) {

@@ -26,6 +26,12 @@ std::shared_ptr<Reducer> shard_model(
     const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
     const std::vector<UnitSpec>& listed, ReducerOptions options);
 
+/// Throws the `UsageError` that `shard_model` would, and changes nothing. Collective if an
+/// optimizer has new groups.
+void check_shardable(const Model& model,
+                     const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
+                     const std::vector<UnitSpec>& listed, const ReducerOptions& options);
+
 /// Collective. Gives the parameters of a part of a model rank 0's values, and shards those that are
 /// not sharded yet. Messages put `path` before their names.
 void shard_weights(const Model& part, const std::string& path,

@@ -16,6 +16,7 @@
 #include "sharding/aliasing.h"
 #include "sharding/chunked_updates.h"
 #include "sharding/clipping.h"
+#include "sharding/elementwise.h"
 #include "sharding/fields.h"
 #include "sharding/half_updated.h"
 #include "sharding/sharded_param.h"
@@ -59,7 +60,8 @@ void check_parameter(const at::Tensor& parameter, const Communicator& comm) {
 
 std::string describe_parameter(const at::Tensor& parameter, const std::string& place) {
   return text(place, " as ", name_of(parameter.scalar_type()), " ", parameter.sizes(), " on ",
-              parameter.device().type(), parameter.requires_grad() ? "" : ", frozen");
+              parameter.device().type(), describe_split(parameter),
+              parameter.requires_grad() ? "" : ", frozen");
 }
 
 }  // namespace
@@ -104,6 +106,12 @@ void ShardedOptimizerImpl::add_groups(const std::vector<ParamGroup>& groups) {
   for (std::size_t group = first; group < groups.size(); ++group) {
     for (const at::Tensor& parameter : groups[group].parameters) {
       check_parameter(parameter, *comm_);
+    }
+    refuse_tensor_ranks(groups[group].parameters, *comm_, "The ShardedOptimizer's group");
+    if (!local_factory_.elementwise && !local_factory_.is_vetted_for_slices &&
+        tensor_ranks_of(groups[group].parameters)) {
+      require_elementwise(local_factory_, groups.size(), group,
+                          groups[group].parameters.front().device());
     }
     tracker.add(groups[group].parameters);
     tracker.update_settings(group, groups[group].settings, [](const Fields&) {});
@@ -357,8 +365,12 @@ void ShardedOptimizerImpl::step(const LossScale& loss_scale, const std::function
 at::Tensor ShardedOptimizerImpl::gradient_norm(double norm_type,
                                                std::optional<std::vector<at::Tensor>> only) {
   follow_groups();
-  return isograd::gradient_norm(*comm_, parameters(),
-                                {.order = norm_type, .optimizer = this, .only = std::move(only)});
+  const std::vector<at::Tensor> all = parameters();
+  return isograd::gradient_norm(*comm_, all,
+                                {.order = norm_type,
+                                 .optimizer = this,
+                                 .only = std::move(only),
+                                 .tensor_ranks = tensor_ranks_of(all).get()});
 }
 
 void ShardedOptimizerImpl::clip(const at::Tensor& norm, double max_norm) const {

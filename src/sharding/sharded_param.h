@@ -35,6 +35,7 @@ class ShardedParam {
   struct Anchor final : ShardedStorage {
     [[nodiscard]] const FlatShards& shards() const override { return param->shards_; }
     [[nodiscard]] at::ScalarType dtype() const override { return param->own_.scalar_type(); }
+    [[nodiscard]] const at::Tensor& own() const override { return param->own_; }
 
     std::shared_ptr<ShardedParam> param;
     /// Null until a wrapper has the parameter.

@@ -117,7 +117,11 @@ Unsharder::Visit Unsharder::enter(std::size_t unit, Purpose purpose) {
   ++entered.open_visits;
   if (is_on_all_ranks && compares_edits_) {
     // A rank that has joined makes no edit and adds zero, so the others add only what they change.
-    visit.baseline = any_has_joined_ ? checksum_of(entered) : 0;
+    // In a pipeline a rank may join at any moment.
+    const bool may_lack_ranks =
+        any_has_joined_ ||
+        (is_in_pipeline() && (purpose == Purpose::Edit || is_check_due(entered)));
+    visit.baseline = may_lack_ranks ? checksum_of(entered) : 0;
     visit.earlier_aborts = aborts_;
   }
   return visit;
@@ -167,9 +171,8 @@ void Unsharder::leave(const Visit& visit, std::span<const at::Tensor> outputs, C
       }
     }
   }
-  const bool is_due =
-      !unit.stream || std::has_single_bit(unit.calls) || unit.calls % kCallsPerDeviceCheck == 0;
-  if (visit.baseline && visit.earlier_aborts == aborts_ && changes == Changes::Keep && is_due) {
+  if (visit.baseline && visit.earlier_aborts == aborts_ && changes == Changes::Keep &&
+      is_check_due(unit)) {
     edits_ += checksum_of(unit) - *visit.baseline;
     checked_units_.insert(visit.unit);
   }
@@ -489,7 +492,7 @@ UnshardRequest Unsharder::exchange(UnshardRequest own, const std::vector<at::Ten
                             std::ranges::none_of(requests, [&](const UnshardRequest& other) {
                               return other.disagrees_with(chosen);
                             }));
-  if (comm_->device_group() != nullptr) {
+  if (comm_->device_group() != nullptr && !is_in_pipeline()) {
     scripts_.observe(requests);
     drops_scripts_ = false;
     launches_after_exchange_ = device_launches();
@@ -579,6 +582,10 @@ void Unsharder::apply_copy_edits() {
     end_prefetch();  // It reads the ranges, and has their old values.
     param->assign(values);
   }
+}
+
+bool Unsharder::is_check_due(const Unit& unit) {
+  return !unit.stream || std::has_single_bit(unit.calls) || unit.calls % kCallsPerDeviceCheck == 0;
 }
 
 std::uint64_t Unsharder::checksum_of(const Unit& unit) {

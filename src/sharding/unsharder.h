@@ -163,6 +163,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   /// Once that is over, `throw_bucket_failure` throws it.
   void send_buckets(std::size_t end);
   void throw_bucket_failure();
+  /// A pipeline's ranks join after each of its actions, so they follow no scripts.
+  [[nodiscard]] bool is_in_pipeline() const { return step_ != Step::automatic(); }
   [[nodiscard]] std::int64_t device_launches() const;
   [[nodiscard]] const UnshardRequest& choose(const Requests& requests) const;
   void compare_edits(const Requests& requests, const UnshardRequest& chosen);
@@ -171,6 +173,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   /// The same for all of a unit. Returns its `copy_edits`.
   std::uint64_t collect_copy_edits(const Unit& unit);
   void apply_copy_edits();
+  /// Whether this call of the unit looks for edits.
+  static bool is_check_due(const Unit& unit);
   static std::uint64_t checksum_of(const Unit& unit);
   /// `agreed` says whether `now` is the request of all running ranks.
   void prefetch_next(const UnshardRequest& now, bool agreed);

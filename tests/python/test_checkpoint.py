@@ -70,6 +70,18 @@ def test_loads_version_2():
     check_fixture(FIXTURES / "version-2", has_table=False)
 
 
+def test_loads_version_3():
+    model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3))
+    optimizer = torch.optim.Adam(model.parameters())
+    isograd.load(FIXTURES / "version-3", model, optimizer)
+    for parameter in model.parameters():
+        values = torch.arange(float(parameter.numel())).view_as(parameter)
+        state = {"step": torch.tensor(1.0), "exp_avg": values / 2, "exp_avg_sq": values**2 / 4}
+        assert_same(parameter.data, values)
+        assert_same(optimizer.state[parameter], state)
+    assert isograd.load_rank_states(FIXTURES / "version-3") == [0, 1, 2, 3]
+
+
 def test_loads_what_cpp_saves(tmp_path):
     subprocess.run(["isograd", "run", "-n", "3", "resave_fixture", tmp_path], check=True)
     check_fixture(tmp_path)

@@ -189,8 +189,8 @@ def test_torchs_tensor_parallel_is_followed_and_its_dtensors_are_refused():
         train_like_one_process(*wrap(0, module, process_group=group), mlp())
 
         for module in split(), split().requires_grad_(False):
-            with pytest.raises(isograd.UsageError, match=r"0\.weight is a DTensor.*fully_shard"):
-                DistributedDataParallel(module, device_mesh=mesh["data"])
+            with pytest.raises(isograd.UsageError, match=r"0\.weight is a DTensor.*same slices"):
+                DistributedDataParallel(module, device_mesh=mesh["tensor"])
         module = split()
         # The last layer is on another mesh than the others, so it needs a call of its own.
         for part in module[4], module:

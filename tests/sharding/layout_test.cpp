@@ -45,34 +45,6 @@ TEST_P(AtEveryLevel, TheLayoutSaysWhatIsSharded) {
   });
 }
 
-// Four ranks in a square. No feature makes these layouts yet, and clipping has no case for them.
-TEST(ParamLayout, LetsTheNormCountEachElementOnceUnderLayoutsOfTwoDimensions) {
-  run_ranks({.size = 4}, [](const Group& world) {
-    const int column = world.rank() % 2;
-    const auto in_row = Internals::comm(world.split(world.rank() / 2));
-    const auto in_column = Internals::comm(world.split(column));
-    const at::Tensor whole = at::arange(1, 13, at::kDouble).view({3, 4});
-    const auto with_gradient = [](const at::Tensor& gradient) {
-      at::Tensor parameter = at::zeros_like(gradient);
-      parameter.mutable_grad() = gradient.clone();
-      return parameter;
-    };
-    const at::Tensor sliced = with_gradient(whole.narrow(1, 2L * column, 2));
-    const at::Tensor hybrid = with_gradient(whole * 2);
-    const at::Tensor copied = with_gradient(whole * 3);
-    torch::optim::SGD sgd(std::vector{hybrid}, 1);
-    const std::shared_ptr<Optimizer> optimizer = view_of(sgd);
-    const std::vector entries{
-        add_to_layout(sliced, {.split = {{in_row, 1, 2L * column, 4}}, .replicas = in_column}),
-        add_to_layout(hybrid, {.states = {{optimizer.get(), {in_row, {12, 7}, in_column}}}}),
-        add_to_layout(copied, {.replicas = Internals::comm(world)})};
-
-    const at::Tensor norm = gradient_norm(*Internals::comm(world), {sliced, hybrid, copied},
-                                          {.optimizer = optimizer.get()});
-    EXPECT_NEAR(norm.item<double>(), whole.norm().item<double>() * std::sqrt(1 + 4 + 9), 1e-9);
-  });
-}
-
 // What a pipeline does with gradients in one call, and to undo one.
 TEST_P(AtEveryLevel, GradientsCanBeSetAsideScaledAndAdded) {
   run(3, {"a", "b"}, [](ShardedTwins& twins) {

@@ -1,0 +1,156 @@
+"""Parameters that are slices of larger tensors, and how `state_dict` shows those as whole."""
+
+import copy
+import weakref
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from isograd import _C, _slice_guards
+
+_LAYOUT = "_isograd_layout"
+
+
+class Division(Protocol):
+    """How one tensor is divided among ranks."""
+
+    @property
+    def dim(self) -> int: ...
+    @property
+    def full_size(self) -> int: ...
+    def describe(self, parameter: Tensor) -> _C.Layout: ...
+    def slice(self, whole: Tensor) -> Tensor: ...
+    def gather(self, own: Tensor) -> Tensor: ...
+
+
+def mark(parameter: Tensor, division: Division) -> None:
+    """Local. Enters the division in the layout of `parameter`, for as long as that lives."""
+    if _LAYOUT not in vars(parameter):
+        vars(parameter)[_LAYOUT] = division.describe(parameter)
+        _slice_guards.watch(parameter, division)
+
+
+def check_not_replaced(parameter: Tensor, name: str) -> None:
+    """Another tensor, as from `functional_call`, may stand in for the parameter during a call."""
+    if type(parameter) is nn.Parameter and _LAYOUT not in vars(parameter):
+        raise _C.UsageError(
+            f"A split parameter of {name} has been replaced. Replace or resize it before "
+            "tensor_parallel, and load weights in place."
+        )
+
+
+@dataclass(eq=False)
+class _Loan:
+    """A whole tensor in a `state_dict`. An edit to it is carried over to the slice."""
+
+    name: str
+    whole: Tensor
+    version: int
+
+
+class Slices:
+    """The split parameters of one module, and its hooks for them."""
+
+    def __init__(self, module: nn.Module, divisions: dict[str, Division]) -> None:
+        self._module = weakref.ref(module)
+        self._divisions = divisions
+        self._loans: list[_Loan] = []
+        self._forward_hook: RemovableHandle | None = None
+
+    @classmethod
+    def attach(cls, module: nn.Module, divisions: dict[str, Division]) -> None:
+        self = cls(module, divisions)
+        for name, division in divisions.items():
+            mark(module.get_parameter(name), division)
+        module.register_state_dict_pre_hook(self._settle)
+        module._register_state_dict_hook(self._after_state_dict)
+        module._register_load_state_dict_pre_hook(self._before_load)
+
+    def _after_state_dict(self, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
+        for name, division in self._divisions.items():
+            parameter = getattr(module, name)
+            check_not_replaced(parameter, prefix + name)
+            # With keep_vars the entry is the parameter itself.
+            if state.get(prefix + name, parameter) is not parameter and not parameter.is_meta:
+                with torch.inference_mode(False):
+                    whole = division.gather(state[prefix + name])
+                    state[prefix + name] = self._lend(module, _Loan(name, whole, whole._version))
+
+    def _lend(self, module: nn.Module, loan: _Loan) -> Tensor:
+        self._loans.append(loan)
+        self._forward_hook = self._forward_hook or module.register_forward_pre_hook(self._settle)
+        entry = loan.whole.detach()
+        weakref.finalize(entry, self._take_back, loan).atexit = False
+        return entry
+
+    def _take_back(self, loan: _Loan) -> None:
+        self._settle()
+        self._loans.remove(loan)
+        if not self._loans and self._forward_hook is not None:
+            self._forward_hook.remove()
+            self._forward_hook = None
+
+    def _settle(self, *arguments: Any) -> None:
+        module = self._module()
+        for loan in list(self._loans):
+            if module is not None and loan.whole._version != loan.version:
+                loan.version = loan.whole._version
+                write(getattr(module, loan.name), self._divisions[loan.name].slice(loan.whole))
+
+    def _before_load(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self._settle()
+        for name, division in self._divisions.items():
+            value = state.get(prefix + name)
+            if isinstance(value, Tensor) and value.shape[division.dim :][:1] == (
+                division.full_size,
+            ):
+                state[prefix + name] = division.slice(value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Slices":
+        module = self._module()
+        assert module is not None
+        for name, division in self._divisions.items():
+            if type(twin := copy.deepcopy(getattr(module, name), memo)) is nn.Parameter:
+                mark(twin, division)
+        memo[id(self)] = Slices(memo[id(module)], self._divisions)
+        return memo[id(self)]  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling()
+
+
+def refuse_pickling() -> NoReturn:
+    raise _C.UsageError(
+        "A tensor-parallel module cannot be pickled. Use isograd.save, or take its state_dict on "
+        "all ranks."
+    )
+
+
+@torch.no_grad()
+def write(parameter: Tensor, values: Tensor) -> None:
+    """Local. Overwrites as much of the parameter as this rank holds."""
+    if _C.is_sealed(parameter):
+        begin, own = _C.local_range(parameter)
+        own.copy_(values.reshape(-1)[begin : begin + own.numel()])
+    else:
+        parameter.copy_(values)
+
+
+def whole_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape that `tensor` has in the unsplit model."""
+    shape = list(tensor.shape)
+    if split := _C.split_of(tensor):
+        dim, _, full_size = split
+        shape[dim] = full_size
+    return tuple(shape)
+
+
+def write_whole(tensor: Tensor, whole: Tensor) -> None:
+    """As `write`, for values of the unsplit model."""
+    if split := _C.split_of(tensor):
+        dim, first, _ = split
+        whole = whole.narrow(dim, first, tensor.shape[dim])
+    write(tensor, whole)

@@ -1,0 +1,192 @@
+"""Reads a plan for tensor parallelism: which modules and parameters of a model get which style."""
+
+import enum
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from isograd import _C
+
+
+class Style(enum.Enum):
+    """By the names that transformers gives them."""
+
+    COLUMNS = "colwise"
+    COLUMNS_GATHERED = "colwise_gather_output"
+    ROWS = "rowwise"
+    ROWS_OF_WHOLE_INPUT = "rowwise_split_input"
+    EMBEDDING_ROWS = "embedding_rowwise"
+    EMBEDDING_COLUMNS = "embedding_colwise"
+    PARTIAL_GRADIENTS = "replicated_with_grad_allreduce"
+    LATENT_ATTENTION = "mla_kv_a_proj"
+    REPLICATED = "replicate"
+
+
+_STYLES = {style.value: style for style in Style} | {
+    "colwise_rep": Style.COLUMNS_GATHERED,
+    "rowwise_rep": Style.ROWS_OF_WHOLE_INPUT,
+    # It asks for plain tensors, which all modules have here.
+    "local_params": Style.REPLICATED,
+}
+#: For the styles that split a module: its class, and the dimension of its weight.
+SPLITS: dict[Style, tuple[type[nn.Module], int]] = {
+    Style.COLUMNS: (nn.Linear, 0),
+    Style.ROWS: (nn.Linear, 1),
+    Style.COLUMNS_GATHERED: (nn.Linear, 0),
+    Style.ROWS_OF_WHOLE_INPUT: (nn.Linear, 1),
+    Style.EMBEDDING_ROWS: (nn.Embedding, 0),
+    Style.EMBEDDING_COLUMNS: (nn.Embedding, 1),
+}
+
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
+_HEAD_COUNTS = re.compile(r"(num_|n_?)?(attention_|key_value_|kv_|query_|q_)?heads|n_?(kv_)?head")
+_PROJECTION = re.compile(r"(^|_)w?(q|k|v|kv|qkv|query|key|value|attn)(_|$)")
+
+
+@dataclass
+class Plan:
+    """What `tensor_parallel` does to one model."""
+
+    paths: dict[nn.Module, str]
+    styles: dict[nn.Module, Style] = field(default_factory=dict)
+    #: The dimension along which each split parameter is split.
+    dims: dict[nn.Parameter, int] = field(default_factory=dict)
+
+    def attention_modules(self) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
+        """The modules that will see only some of their heads, each with its split projections."""
+        for parent in self.paths:
+            linear = {n: each for n, each in parent.named_children() if isinstance(each, nn.Linear)}
+            styles = {name: self.styles.get(each) for name, each in linear.items()}
+            columns = [name for name, style in styles.items() if style is Style.COLUMNS]
+            if any(map(_PROJECTION.search, columns)) or (columns and all(styles.values())):
+                local = (Style.COLUMNS, Style.ROWS)
+                yield parent, [linear[name] for name, style in styles.items() if style in local]
+
+
+def head_counts(attention: nn.Module) -> dict[str, int]:
+    attributes = vars(attention).items()
+    return {n: count for n, count in attributes if type(count) is int and _HEAD_COUNTS.fullmatch(n)}
+
+
+def head_size(attention: nn.Module) -> int | None:
+    sizes = (vars(attention).get(name) for name in _HEAD_SIZES)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+def read_plan(model: nn.Module, patterns: Mapping[str, str] | None) -> Plan:
+    """Local. Changes nothing, and raises a `UsageError` for what cannot be split as asked."""
+    own = getattr(model, "tp_plan", None) or {}
+    if patterns is None and not own:
+        raise _C.UsageError(
+            f"A {type(model).__name__} has no tp_plan. Give tensor_parallel a plan, such as "
+            '{"layers.*.up": "colwise", "layers.*.down": "rowwise"}.'
+        )
+    patterns = own if patterns is None else patterns
+    if not isinstance(patterns, Mapping) or not all(isinstance(each, str) for each in patterns):
+        raise _C.UsageError(f"A plan maps patterns of names to styles, but this is {patterns!r}.")
+
+    plan = Plan({module: path for path, module in model.named_modules()})
+    modules = list(model.named_modules(remove_duplicate=False))
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    for pattern, name in patterns.items():
+        found = [module for path, module in modules if _matches(path, pattern)]
+        bare = [parameter for path, parameter in parameters if _matches(path, pattern)]
+        # A model's own plan also covers the layers that only other configurations have.
+        if not found and not bare and pattern not in own:
+            raise _C.UsageError(
+                f"The plan's '{pattern}' matches nothing in the model. Use the names of "
+                "named_modules(), with * for one part of a name."
+            )
+        if found or bare:
+            style = _style_named(name, pattern)
+            plan.styles |= dict.fromkeys(found, style)
+            plan.dims |= {each: _dim_of_bare(each, style, pattern) for each in bare}
+    for module, style in plan.styles.items():
+        _add_module(plan, module, style)
+    _follow_ties(plan)
+    return plan
+
+
+def _matches(path: str, pattern: str) -> bool:
+    names, globs = path.split("."), pattern.split(".")
+    return len(names) == len(globs) and all(map(fnmatchcase, names, globs))
+
+
+def _style_named(name: object, pattern: str) -> Style:
+    if not isinstance(name, str) or name not in _STYLES:
+        raise _C.UsageError(
+            f"The plan gives '{pattern}' the style {name!r}, which isograd does not have. It has "
+            f"{', '.join(style.value for style in Style)}."
+        )
+    return _STYLES[name]
+
+
+def _dim_of_bare(parameter: nn.Parameter, style: Style, pattern: str) -> int:
+    """For a parameter that the plan names by itself, such as one with an entry for each head."""
+    if style is not Style.COLUMNS or parameter.dim() != 1:
+        raise _C.UsageError(
+            f"The plan's '{pattern}' is a parameter, which can only be a vector with the style "
+            "colwise. Name its module instead."
+        )
+    return 0
+
+
+def _add_module(plan: Plan, module: nn.Module, style: Style) -> None:
+    if style not in SPLITS:
+        return
+    kind, dim = SPLITS[style]
+    path = plan.paths[module] or "The model"
+    if not isinstance(module, kind) or not _runs_forward_of(kind, module):
+        raise _C.UsageError(
+            f"{path} is a {type(module).__name__}, but the style {style.value} needs an "
+            f"nn.{kind.__name__} that computes with that class's forward. Leave it out of the plan."
+        )
+    if isinstance(module, nn.Embedding) and (
+        module.max_norm is not None or module.scale_grad_by_freq or module.sparse
+    ):
+        raise _C.UsageError(
+            f"{path} has max_norm, scale_grad_by_freq or sparse, so it cannot be split. Leave it "
+            "out of the plan."
+        )
+    if module._parameters.get("weight") is None:
+        raise _C.UsageError(f"The weight of {path} is computed, so it cannot be split.")
+    for name in ("weight", "bias") if dim == 0 else ("weight",):
+        parameter = module._parameters.get(name)
+        if parameter is not None and plan.dims.setdefault(parameter, dim) != dim:
+            raise _C.UsageError(
+                f"The {name} of {path} is tied to one that the plan splits along another "
+                "dimension. Split both alike, or neither."
+            )
+
+
+def _runs_forward_of(kind: type[nn.Module], module: nn.Module) -> bool:
+    """A subclass may have a `forward` of its own around that of `kind`."""
+    overrides = (vars(each).get("forward") for each in type(module).__mro__ if each is not kind)
+    own = [each for each in overrides if each not in (None, nn.Module.forward)]
+    return "forward" not in vars(module) and all("super" in each.__code__.co_names for each in own)
+
+
+def _follow_ties(plan: Plan) -> None:
+    """Splits the layers that share a split weight, so that their input and output stay whole."""
+    holders = defaultdict(list)
+    for module in plan.paths:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            holders[module._parameters.get("weight")].append(module)
+    for weight, dim in list(plan.dims.items()):
+        for module in holders.get(weight, ()):
+            if plan.styles.get(module) in SPLITS:
+                continue
+            if module in plan.styles:
+                raise _C.UsageError(
+                    f"The plan keeps {plan.paths[module]} whole, but splits a layer that is tied "
+                    "to it. Split both, or neither."
+                )
+            kind = nn.Linear if isinstance(module, nn.Linear) else nn.Embedding
+            # The last of these is the style whose input and output are whole.
+            *_, style = (style for style, split in SPLITS.items() if split == (kind, dim))
+            plan.styles[module] = style
+            _add_module(plan, module, style)

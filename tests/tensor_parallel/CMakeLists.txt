@@ -1,0 +1,1 @@
+isograd_test(tensor_parallel modules_test.cpp)
