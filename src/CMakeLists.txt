@@ -129,6 +129,7 @@ add_library(isograd SHARED
   job/rendezvous.cpp
   job/store.cpp
   job/store_file.cpp
+  pipeline/call_arguments.cpp
   pipeline/chain.cpp
   pipeline/executor.cpp
   pipeline/gradient_stash.cpp
@@ -158,6 +159,7 @@ add_library(isograd SHARED
   sharding/torch_optimizer.cpp
   sharding/unshard_scope.cpp
   sharding/unsharder.cpp
+  sharding/unsharder_exchange.cpp
   sharding/weight_copies.cpp
   sharding/whole_states.cpp
   tensor_parallel/cross_entropy.cpp

@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "pipeline/call_arguments.h"
 #include "pipeline/schedule_runner.h"
 #include "pipeline/stage_description.h"
 #include "pipeline/stage_p2p.h"
@@ -16,8 +17,6 @@
 #include "pipeline/topology.h"
 
 namespace isograd {
-
-enum class PipelineCall : std::uint8_t { ForwardBackward, Evaluate, Forward };
 
 /// One rank of a pipeline: what the C++ and the Python `Pipeline` are both made of. Its calls do
 /// what theirs do, and are collective over all ranks. One thread at a time.
@@ -48,16 +47,6 @@ class Executor {
   [[nodiscard]] bool overflowed() const { return overflowed_; }
 
  private:
-  struct RowCounts {
-    /// In this replica's batch.
-    std::int64_t rows = 0;
-    /// In the batches of all replicas.
-    std::int64_t all_rows = 0;
-    /// In the longest of those.
-    std::int64_t most_rows = 0;
-  };
-
-  /// Throws a `UsageError` on all ranks if any rank's arguments are wrong or unlike the others'.
   RowCounts begin_call(PipelineCall call, const Workload& workload, double loss_scale);
   /// Null unless the stage has layers that meet in one.
   [[nodiscard]] std::shared_ptr<TensorGroup> tensor_group() const;
