@@ -1,5 +1,6 @@
 // verify for the modules and optimizers of LibTorch's C++ interface.
 
+#include <isograd/clipping.h>
 #include <isograd/data_parallel.h>
 #include <isograd/error.h>
 #include <isograd/sync_batch_norm.h>
@@ -9,6 +10,9 @@
 #include <torch/nn/modules/rnn.h>
 #include <torch/optim/sgd.h>
 
+#include <algorithm>
+
+#include "compat/gradient_hooks.h"
 #include "data_parallel/modules.h"
 #include "verify/verify.h"
 
@@ -23,14 +27,20 @@ void if_one_of(nn::Module& module, Visit visit) {
   ((module.as<Layers>() != nullptr ? visit(*module.as<Layers>()) : void()), ...);
 }
 
-class CppModelUnderTest final : public verification::ModelUnderTest {
+class CppModelUnderTest final : public verification::ModelUnderTest, GradientListener {
  public:
-  CppModelUnderTest(detail::Candidate candidate, const OptimizerFactory& factory, Group group)
-      : candidate_(std::move(candidate)), factory_(factory), group_(std::move(group)) {
+  CppModelUnderTest(detail::Candidate candidate, const OptimizerFactory& factory, Group group,
+                    const detail::VerifySettings& settings)
+      : candidate_(std::move(candidate)),
+        factory_(factory),
+        group_(std::move(group)),
+        settings_(settings) {
     if (!candidate_.module) {
       throw UsageError("verify's factory returned a null module.");
     }
     model_ = model_of(candidate_.module);
+    parameters_ = model_->tensors().parameters;
+    names_ = model_->names().parameters;
     for (const auto& module : candidate_.module->modules()) {
       if (module->as<SyncBatchNorm>() != nullptr) {
         module->eval();
@@ -39,6 +49,21 @@ class CppModelUnderTest final : public verification::ModelUnderTest {
   }
 
   [[nodiscard]] const Model& model() const override { return *model_; }
+
+  [[nodiscard]] at::Tensor parameter(const std::string& name) const override {
+    const auto found = std::ranges::find(names_, name);
+    return found != names_.end() ? parameters_[found - names_.begin()] : at::Tensor();
+  }
+
+  [[nodiscard]] std::optional<verification::LocalPart> local_part(
+      const at::Tensor& /*tensor*/) const override {
+    return std::nullopt;
+  }
+
+  void watch_gradients(verification::GradientWatcher watcher) override {
+    watcher_ = std::move(watcher);
+    hooks_.emplace(parameters_, static_cast<GradientListener&>(*this));
+  }
 
   void zero_dropout() override {
     for (const auto& module : candidate_.module->modules()) {
@@ -63,15 +88,11 @@ class CppModelUnderTest final : public verification::ModelUnderTest {
     }
   }
 
-  Loss loss(int replica) override { return candidate_.loss(replica); }
+  Loss loss(int batch) override { return candidate_.loss(batch); }
 
-  bool step() override {
-    if (candidate_.step) {
-      optimizer_ = candidate_.step();
-    } else {
-      DataParallel parallel(candidate_.module, group_);
-      parallel.track(loss(group_.rank()).value).backward();
-    }
+  verification::StepReport step() override {
+    const StepResult result = candidate_.step ? candidate_.step() : default_step();
+    optimizer_ = result.optimizer;
     if (optimizer_ && !factory_) {
       verification::refuse_lone_optimizer();
     }
@@ -80,7 +101,7 @@ class CppModelUnderTest final : public verification::ModelUnderTest {
         verification::refuse_synchronised_norm();
       }
     }
-    return optimizer_ != nullptr;
+    return {optimizer_ != nullptr, result.norm};
   }
 
   void update(const std::vector<at::Tensor>& parameters) override {
@@ -95,25 +116,53 @@ class CppModelUnderTest final : public verification::ModelUnderTest {
   }
 
  private:
+  void before_gradient(std::size_t parameter, const at::Tensor& gradient) override {
+    if (gradient.defined()) {
+      watcher_(names_[parameter], parameters_[parameter]);
+    }
+  }
+  void after_gradient(std::size_t /*parameter*/) override {}
+
+  StepResult default_step() {
+    DataParallel parallel(candidate_.module, group_);
+    const int count = settings_.microbatches;
+    const auto run_microbatch = [&](int index) {
+      parallel.track(loss((group_.rank() * count) + index).value.div(count)).backward();
+    };
+    for (int index = 0; index + 1 < count; ++index) {
+      const DataParallel::NoSync accumulating = parallel.no_sync();
+      run_microbatch(index);
+    }
+    run_microbatch(count - 1);
+    return {nullptr, settings_.max_norm ? clip_grad_norm(candidate_.module, *settings_.max_norm)
+                                        : at::Tensor()};
+  }
+
   const detail::Candidate candidate_;
   const OptimizerFactory& factory_;
   const Group group_;
+  const detail::VerifySettings& settings_;
   std::unique_ptr<Model> model_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<std::string> names_;
+  verification::GradientWatcher watcher_;
+  std::optional<GradientHooks> hooks_;
   std::shared_ptr<torch::optim::Optimizer> optimizer_;
 };
 
 }  // namespace
 
 Verification detail::verify(const std::function<Candidate()>& make,
+                            const std::function<Candidate()>& make_parallel,
                             const OptimizerFactory& optimizer, const Group& group,
-                            bool has_own_step, std::optional<int> replicas,
-                            std::optional<double> tolerance) {
-  return verification::verify(
-      {.make = [&] { return std::make_unique<CppModelUnderTest>(make(), optimizer, group); },
-       .has_own_step = has_own_step,
-       .replicas = replicas,
-       .tolerance = tolerance},
-      *Internals::comm(group));
+                            const VerifySettings& settings) {
+  const auto factory_of = [&](const std::function<Candidate()>& candidate) {
+    return !candidate ? verification::ModelFactory() : [&] {
+      return std::make_unique<CppModelUnderTest>(candidate(), optimizer, group, settings);
+    };
+  };
+  return verification::verify({factory_of(make), factory_of(make_parallel), settings},
+                              *Internals::comm(group));
 }
 
 }  // namespace isograd

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <isograd/error.h>
@@ -31,11 +32,13 @@ constexpr std::int64_t kSketchSize = 64;
 constexpr std::size_t kMostUses = 64;
 
 /// The elements where the error or the gradient is largest.
-at::Tensor largest_elements(const at::Tensor& actual, const at::Tensor& expected) {
-  const at::Tensor error = (actual - expected).abs();
+at::Tensor largest_elements(const View& actual, const at::Tensor& whole) {
+  const at::Tensor expected = actual.judged(whole);
+  const at::Tensor error = (actual.judged(actual.values) - expected).abs();
   const at::Tensor scores =
       (error / error.max()) + (expected.abs() / expected.abs().max()).nan_to_num();
-  return std::get<1>(scores.topk(std::min(kSampleSize, scores.numel())));
+  const at::Tensor chosen = std::get<1>(scores.topk(std::min(kSampleSize, scores.numel())));
+  return actual.elements.defined() ? actual.elements.index_select(0, chosen) : chosen;
 }
 
 at::Tensor sample_of(const at::Tensor& gradient, const at::Tensor& elements) {
@@ -83,15 +86,18 @@ void seed_for(int replica, c10::Device device) {
   }
 }
 
-ReferenceRun::ReferenceRun(ModelUnderTest& tested, int replicas)
-    : tested_(tested), snapshot_(tested.model()), gradients_(snapshot_.parameters().size()) {
+ReferenceRun::ReferenceRun(ModelUnderTest& tested, int replicas, int microbatches)
+    : tested_(tested),
+      snapshot_(tested.model()),
+      microbatches_(microbatches),
+      gradients_(snapshot_.parameters().size()) {
   for (const at::Tensor& buffer : tested.model().tensors().buffers) {
     buffers_.push_back(buffer.detach().clone());
   }
   std::set<bool> counted;
   std::set<std::vector<std::uint64_t>> distinct;
-  for (int replica = 0; replica < replicas; ++replica) {
-    const Loss loss = forward(replica);
+  for (int batch = 0; batch < replicas * microbatches; ++batch) {
+    const Loss loss = forward(batch);
     counted.insert(loss.count.has_value());
     dtype_ = coarser(dtype_, coarsest_under(loss.value));
     backward(loss);
@@ -101,7 +107,7 @@ ReferenceRun::ReferenceRun(ModelUnderTest& tested, int replicas)
     }));
   }
   if (counted.size() > 1) {
-    throw UsageError("verify got a count with the losses of some replicas. Give one for all.");
+    throw UsageError("verify got a count with the losses of some batches. Give one for all.");
   }
 
   const double total = std::reduce(weights_.begin(), weights_.end());
@@ -120,9 +126,9 @@ ReferenceRun::ReferenceRun(ModelUnderTest& tested, int replicas)
         "verify has nothing to compare: no replica's loss gives a parameter a gradient. Compute it "
         "with the model that is passed in.");
   }
-  if (replicas > 1 && distinct.size() == 1) {
+  if (weights_.size() > 1 && distinct.size() == 1) {
     throw UsageError(
-        "verify got the same gradients for all replicas, which would hide most faults. Have the "
+        "verify got the same gradients for all batches, which would hide most faults. Have the "
         "loss choose its batch by its second argument.");
   }
   typical_ = std::sqrt(squares / static_cast<double>(elements));
@@ -154,59 +160,68 @@ at::Tensor ReferenceRun::sketch() const {
   return sketch.nan_to_num(0, 0, 0);
 }
 
-Loss ReferenceRun::forward(int replica) {
+void ReferenceRun::begin_replica(int replica) {
   // Listed afresh, because a forward may have replaced one.
   const std::vector<at::Tensor> buffers = tested_.model().tensors().buffers;
   for (std::size_t index = 0; buffers.size() == buffers_.size() && index < buffers.size();
        ++index) {
     take_values(buffers[index], buffers_[index]);
   }
+  seed_for(replica, snapshot_.device());
+}
+
+Loss ReferenceRun::forward(int batch) {
+  if (batch % microbatches_ == 0) {
+    begin_replica(batch / microbatches_);
+  }
   for (const at::Tensor& parameter : snapshot_.parameters()) {
     parameter.mutable_grad().reset();
   }
-  seed_for(replica, snapshot_.device());
   const std::vector<at::Tensor> before = random_state(snapshot_.device());
   const c10::AutoGradMode grad_mode(true);
-  Loss loss = tested_.loss(replica);
+  Loss loss = tested_.loss(batch);
   is_random_ |= !std::ranges::equal(before, random_state(snapshot_.device()), &at::Tensor::equal);
   if (!loss.value.defined() || loss.value.numel() != 1 || !loss.value.is_floating_point() ||
       loss.count.value_or(0) < 0) {
-    throw UsageError(text("The loss of replica ", replica,
+    throw UsageError(text("The loss of batch ", batch,
                           " must be a tensor of one float, and its count cannot be negative."));
   }
   return loss;
 }
 
 std::map<std::size_t, Evidence> ReferenceRun::examine(
-    const std::map<std::size_t, at::Tensor>& wrong) {
+    const std::map<std::size_t, WrongGradient>& wrong) {
   struct Samples {
     at::Tensor elements;
-    std::vector<at::Tensor> replicas;
+    std::vector<at::Tensor> batches;
     std::vector<at::Tensor> uses;
   };
   std::map<std::size_t, Samples> samples;
   for (const auto& [parameter, actual] : wrong) {
-    samples[parameter].elements = largest_elements(actual, gradients_[parameter].values);
+    samples[parameter].elements = largest_elements(actual.view, gradients_[parameter].values);
   }
-  for (int replica = 0; replica < std::ssize(weights_); ++replica) {
-    const Loss loss = forward(replica);
+  for (int batch = 0; batch < std::ssize(weights_); ++batch) {
+    const Loss loss = forward(batch);
     const GraphObserver graph(loss.value);
     for (auto& [parameter, each] : samples) {
-      sample_each_use(graph, snapshot_.parameters()[parameter], each.elements, weights_[replica],
+      sample_each_use(graph, snapshot_.parameters()[parameter], each.elements, weights_[batch],
                       each.uses);
     }
     backward(loss);
     for (auto& [parameter, each] : samples) {
-      each.replicas.push_back(sample_of(snapshot_.parameters()[parameter].grad(), each.elements));
+      each.batches.push_back(sample_of(snapshot_.parameters()[parameter].grad(), each.elements));
     }
   }
 
   std::map<std::size_t, Evidence> evidence;
   for (const auto& [parameter, each] : samples) {
-    evidence[parameter] = {.actual = sample_of(wrong.at(parameter), each.elements),
+    const auto& [view, mean] = wrong.at(parameter);
+    evidence[parameter] = {.actual = sample_of(view.values, each.elements),
+                           .mean_of_copies = mean.defined() ? sample_of(mean, each.elements) : mean,
                            .expected = sample_of(gradients_[parameter].values, each.elements),
-                           .replicas = at::stack(each.replicas),
-                           .weights = weights_,
+                           .batches = at::stack(each.batches),
+                           .weights = at::tensor(weights_),
+                           .microbatches = microbatches_,
                            .uses = each.uses.size() > 1 ? at::stack(each.uses) : at::Tensor()};
   }
   return evidence;

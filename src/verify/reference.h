@@ -9,6 +9,7 @@
 
 #include "gradients/model.h"
 #include "verify/diagnosis.h"
+#include "verify/pieces.h"
 #include "verify/verify.h"
 
 namespace isograd::verification {
@@ -16,21 +17,27 @@ namespace isograd::verification {
 /// Gives the generators the state in which `replica` begins its forward.
 void seed_for(int replica, c10::Device device);
 
-/// The step as one process takes it: each replica's batch in turn. Local. Parameters go by their
-/// index in the `ParameterSnapshot`, and tensors are flat, as `values_of` gives them.
+struct WrongGradient {
+  View view;
+  /// For each element, the mean of the ranks' copies. It may be undefined.
+  at::Tensor mean_of_copies;
+};
+
+/// The step as one process takes it: each replica's micro-batches in turn. Local. Parameters go by
+/// their index in the `ParameterSnapshot`, and tensors are flat, as `values_of` gives them.
 class ReferenceRun {
  public:
   struct Gradient {
-    /// Undefined if no replica has one.
+    /// Undefined if no batch has one.
     at::Tensor values;
-    /// The mean of the replicas' norms.
+    /// The mean of the batches' norms.
     double terms = 0;
-    /// Zero unless every replica's is sparse.
+    /// Zero unless every batch's is sparse.
     std::int64_t sparse_dimensions = 0;
   };
 
   /// Computes the gradients. `tested` must outlive this.
-  ReferenceRun(ModelUnderTest& tested, int replicas);
+  ReferenceRun(ModelUnderTest& tested, int replicas, int microbatches);
 
   [[nodiscard]] const Gradient& gradient(std::size_t parameter) const {
     return gradients_[parameter];
@@ -44,24 +51,26 @@ class ReferenceRun {
   /// Whether the losses drew random numbers.
   [[nodiscard]] bool is_random() const { return is_random_; }
 
-  /// Runs the batches again, and splits the right gradient of each parameter in `wrong` by replica
+  /// Runs the batches again, and splits the right gradient of each parameter in `wrong` by batch
   /// and by use, so that `diagnose` can explain the wrong one.
-  std::map<std::size_t, Evidence> examine(const std::map<std::size_t, at::Tensor>& wrong);
+  std::map<std::size_t, Evidence> examine(const std::map<std::size_t, WrongGradient>& wrong);
   /// The weights after an update by `gradients`, some of which may be undefined. It is made in at
   /// least 32 bits, as a sharded optimizer's is.
   std::vector<at::Tensor> update(const std::vector<at::Tensor>& gradients);
 
  private:
   void add_gradients(double weight);
-  /// Computes a replica's loss, after resetting the buffers, the random generators and the
-  /// gradients.
-  Loss forward(int replica);
+  /// Resets the buffers and the random generators.
+  void begin_replica(int replica);
+  /// Computes a batch's loss, after clearing the gradients. Call it for the batches in order.
+  Loss forward(int batch);
 
   ModelUnderTest& tested_;
   const ParameterSnapshot snapshot_;
+  const int microbatches_;
   /// Copies of the buffers' initial values.
   std::vector<at::Tensor> buffers_;
-  /// Each replica's share of the mean gradient.
+  /// Each batch's share of the mean gradient.
   std::vector<double> weights_;
   std::vector<Gradient> gradients_;
   double typical_ = 0;

@@ -3,12 +3,14 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iomanip>
 #include <optional>
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "verify/verify.h"
 
 namespace isograd::verification {
 namespace {
@@ -16,15 +18,16 @@ namespace {
 using Of = Difference::Of;
 
 constexpr std::size_t kMostLines = 20;
+constexpr std::array kKinds{Of::Gradient, Of::Weight, Of::Norm};
 
 std::string message_of(const Difference& difference, const std::string& explanation) {
-  const bool is_gradient = difference.of == Of::Gradient;
   const std::string size = std::isfinite(difference.error) && difference.error > 0
                                ? text(" by ", std::setprecision(3), 100 * difference.error,
-                                      is_gradient ? "%" : "% of its update")
+                                      difference.of == Of::Weight ? "% of its update" : "%")
                                : "";
-  return text(is_gradient ? "The gradient of " : "The updated ", difference.name, " differs", size,
-              " on ", rank_list(difference.ranks), ". ", explanation);
+  static constexpr std::array kSubjects{"The gradient of ", "The updated ", "The clipping "};
+  return text(kSubjects.at(static_cast<std::size_t>(difference.of)), difference.name, " differs",
+              size, " on ", rank_list(difference.ranks), ". ", explanation);
 }
 
 }  // namespace
@@ -33,10 +36,10 @@ std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot&
                               Communicator& comm) {
   const GroupInfo& info = comm.info();
   const auto count = std::ssize(snapshot.parameters());
-  const at::Tensor errors = at::zeros({2, count}, at::kDouble);
+  const at::Tensor errors = at::zeros({std::ssize(kKinds), count}, at::kDouble);
   auto error = errors.accessor<double, 2>();
-  // For each parameter's gradient, and then for each weight: the cause, if it differs on this rank.
-  std::vector<std::optional<Difference::Cause>> own(2 * count);
+  // For each kind of difference and each parameter: the cause, if it differs on this rank.
+  std::vector<std::optional<Difference::Cause>> own(errors.numel());
   for (const auto& [key, finding] : findings) {
     const auto row = static_cast<int>(key.first);
     const auto column = static_cast<std::int64_t>(key.second);
@@ -45,13 +48,15 @@ std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot&
   }
 
   std::vector<Difference> differences;
-  comm.run("verify", [&](const CallScope& scope) {
+  comm.run(kPurpose, [&](const CallScope& scope) {
     scope.perform(Operation::all_reduce(errors, ReduceOp::Max));
     const auto causes = all_gather_values(scope, own);
-    for (const Of of : {Of::Gradient, Of::Weight}) {
+    for (const Of of : kKinds) {
       const auto row = static_cast<int>(of);
       for (std::int64_t column = 0; column < count; ++column) {
-        Difference difference{.name = snapshot.name(column), .of = of, .error = error[row][column]};
+        Difference difference{.name = of == Of::Norm ? "norm" : snapshot.name(column),
+                              .of = of,
+                              .error = error[row][column]};
         const std::int64_t index = (row * count) + column;
         for (int rank = 0; rank < info.size(); ++rank) {
           if (causes[rank][index]) {
@@ -75,18 +80,19 @@ std::vector<Difference> merge(const Findings& findings, const ParameterSnapshot&
 
 std::string summary_of(const Verification& result, int replicas) {
   const std::vector<Difference>& differences = result.differences;
-  const auto gradients = std::ranges::count(differences, Of::Gradient, &Difference::of);
+  const auto count = [&](Of of) { return std::ranges::count(differences, of, &Difference::of); };
   std::string summary = text("The step of ", replicas, replicas == 1 ? " replica" : " replicas",
                              result.ok() ? " equals" : " differs from", " that of one process",
                              result.without_dropout ? ", with dropout off" : "");
   if (result.ok()) {
     return summary + ".";
   }
-  summary += text(". Wrong gradients: ", gradients,
-                  ". Wrong weights: ", std::ssize(differences) - gradients, ".");
+  summary +=
+      text(". Wrong gradients: ", count(Of::Gradient), ". Wrong weights: ", count(Of::Weight),
+           count(Of::Norm) > 0 ? ". The clipping norm is wrong." : ".");
   std::size_t lines = 0;
   for (const Difference& difference : differences) {
-    // Such a weight would only repeat its gradient's line.
+    // Such a weight or norm would only repeat its gradient's line.
     if (difference.cause != Difference::Cause::Gradient && ++lines <= kMostLines) {
       summary += "\n  " + difference.message;
     }

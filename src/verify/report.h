@@ -18,7 +18,7 @@ struct Finding {
   Diagnosis diagnosis;
 };
 
-/// By the parameter's index in the `ParameterSnapshot`.
+/// By the parameter's index in the `ParameterSnapshot`. The norm has the index 0.
 using Findings = std::map<std::pair<Difference::Of, std::size_t>, Finding>;
 
 /// Collective. Merges the ranks' findings.

@@ -165,6 +165,19 @@ def test_micro_batches_under_autocast_raise_no_alarm():
     assert (result.ok, result.without_dropout) == (True, True), result
 
 
+def test_the_default_step_accumulates_and_clips():
+    def rank_main(_rank):
+        options = {"microbatches": 3, "max_norm": 0.1}
+        for wrap in (None, StockDdp):
+            result = isograd.verify(with_two_dropouts, loss, wrap=wrap, **options)
+            assert (result.ok, result.without_dropout) == (True, False), result
+        # A mean of the micro-batches' means is not the mean over their items.
+        return isograd.verify(language_model, unequal, **options)
+
+    result = run_ranks(2, rank_main)[0]
+    assert set(causes(result).values()) == {"unequal_counts"}, result
+
+
 def test_a_parameter_of_one_replica_that_is_summed():
     def step(model):
         wrapped = isograd.DistributedDataParallel(model)
@@ -316,6 +329,7 @@ def test_bad_arguments_and_exceptions_leave_the_job_sound():
             ((language_model, lambda model, _: loss(model, rank)), {}, "second argument alone"),
             ((lambda: language_model(0), lambda m, _: loss(m, 0)), {}, "same gradients for all"),
             ((language_model, loss), {"step": forgets_its_optimizer}, "return its optimizer"),
+            ((language_model, loss), {"step": lambda _: None, "max_norm": 1}, "must clip"),
             ((Odd, Odd.forward), {"step": converts}, "Convert the model in the factory"),
         ]:
             with pytest.raises(isograd.UsageError, match=words):

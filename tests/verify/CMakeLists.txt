@@ -1,1 +1,1 @@
-isograd_test(verify verify_test.cpp)
+isograd_test(verify layouts_test.cpp verify_test.cpp)
