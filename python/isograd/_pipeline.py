@@ -270,7 +270,7 @@ class Pipeline(nn.Module):
     def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
         """Collective. The modules' own hooks gather what this rank has only a part of."""
         partial = {name: id(value) for name, value in state.items() if _is_partial(value)}
-        wholes = {}
+        wholes: dict[int, Any] = {}
         for component in self._components if partial else ():
             if isinstance(component.owner, nn.Module):
                 kept = component.owner.state_dict(keep_vars=True)

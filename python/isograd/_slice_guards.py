@@ -53,8 +53,8 @@ def check_optimizer(optimizer: Optimizer, *arguments: Any) -> None:
     for group in optimizer.param_groups:
         if any(REPLACED in vars(each) for each in group["params"]):
             raise _C.UsageError(
-                "The optimizer has a DTensor that a wrapper or a pipeline has since replaced, so it "
-                "would get no gradient. Take the parameters from the model again."
+                "The optimizer has a DTensor that a wrapper or a pipeline has since replaced, so "
+                "it would get no gradient. Take the parameters from the model again."
             )
         if found := [each for each in group["params"] if id(each) in _slices]:
             make = functools.partial(_trial_step, kind, arguments_of_class, group)

@@ -61,7 +61,7 @@ class Slices:
         self._forward_hook: RemovableHandle | None = None
 
     @classmethod
-    def attach(cls, module: nn.Module, divisions: dict[str, Division]) -> None:
+    def attach(cls, module: Any, divisions: dict[str, Division]) -> None:
         self = cls(module, divisions)
         for name, division in divisions.items():
             mark(module.get_parameter(name), division)

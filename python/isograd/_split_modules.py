@@ -85,7 +85,8 @@ def convert(module: nn.Module, split: Split) -> None:
     """Has a linear layer or an embedding compute with its slices."""
     _refuse_adapters()
     vars(module)["_isograd_split"] = split
-    module.__class__ = _split_class(type(module))
+    kind: type = type(module)
+    module.__class__ = _split_class(kind)
 
 
 @functools.cache
@@ -159,7 +160,7 @@ class SharedRotaryKey(_SharedByCopies):
 
     @_disable_dynamo
     def __call__(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        latent, key = output.split([output.shape[-1] - self._width, self._width], -1)
+        latent, key = output[..., : -self._width], output[..., -self._width :]
         return torch.cat([latent, self._layer.share(key)], -1)
 
 

@@ -44,6 +44,9 @@ def mark(tensor: Tensor) -> Tensor:
 
 
 def is_unwritten(tensor: Tensor | None) -> bool:
+    """Of released weights, it reads this rank's range."""
+    if tensor is not None and _C.is_sealed(tensor):
+        _, tensor = _C.local_range(tensor)
     if tensor is None or tensor.numel() == 0:
         return False
     # A cast to a `param_dtype` may turn the mark into another NaN.

@@ -50,7 +50,9 @@ def test_dense_models_follow_their_own_plans():
             assert model.eval().generate(**prompt).equal(twin.eval().generate(**prompt))
 
         config = transformers.AutoConfig.for_model("qwen3", **GROUPED | {"num_key_value_heads": 1})
-        with pytest.raises(isograd.UsageError, match="layers.0.self_attn.k_proj has 1 attention"):
+        with pytest.raises(
+            isograd.UsageError, match=r"layers\.0\.self_attn\.k_proj has 1 attention"
+        ):
             isograd.tensor_parallel(kinds[0](config))
 
     run_ranks(2, run)
