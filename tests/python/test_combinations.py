@@ -11,7 +11,7 @@ import torch
 from combinations import features, models, overlap, run, training
 
 # Together they have every feature.
-DEFAULT_SEEDS = [9, 15, 16, 31, 40, 52, 85, 98, 132, 168, 265]
+DEFAULT_SEEDS = [7, 67, 71, 81, 98, 108, 130, 132, 136, 184, 191, 260, 284, 293]
 
 
 def pytest_generate_tests(metafunc):

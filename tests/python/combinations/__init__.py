@@ -5,6 +5,7 @@ a layout of its own, which resume from the checkpoint of the phase before and ta
 
     features.py   the plan, how a seed draws it, and the names of its features
     models.py     the model, the batches and the loss, in plain torch
+    layouts.py    a rank's process groups, and how its model is split among tensor ranks
     training.py   what a rank does with isograd, and what it records
     reference.py  replays the steps in one process, and compares with the records
     overlap.py    turns overlap on for shared memory, and finds it in the ranks' trace

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 _LENGTH = 3
 _PADDING = -100
+_HEAD_WIDTH = 3
 
 
 class InjectedError(RuntimeError):
@@ -54,6 +55,12 @@ class Body(nn.Module):
             case "mlp" | "large mlp":
                 inner = (13_001 if kind == "mlp" else 200_000) // width
                 self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
+            case "heads":
+                self.num_heads = 6
+                inner = self.num_heads * _HEAD_WIDTH
+                self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
+                # All heads share it, so a rank with some of them has a part of its gradient.
+                self.norm = nn.RMSNorm(_HEAD_WIDTH, eps=0.1)
             case "norm":
                 self.layer = nn.LayerNorm(width)
             case "batch norm":
@@ -75,6 +82,9 @@ class Body(nn.Module):
                 return self.layer(hidden).view(hidden.shape)
             case "mlp" | "large mlp":
                 return hidden + self.down(torch.tanh(self.up(hidden)))
+            case "heads":
+                heads = self.up(hidden).unflatten(-1, (self.num_heads, _HEAD_WIDTH))
+                return hidden + self.down(self.norm(heads).softmax(-1).flatten(-2))
             case "batch norm":
                 return self.layer(hidden.transpose(1, 2)).transpose(1, 2) + hidden
             case "skipped":
@@ -117,21 +127,29 @@ class Block(nn.Module):
         return hidden * torch.tanh(hidden).square().add(1).rsqrt()
 
 
-class Embedding(nn.Embedding):
+class Embedding(nn.Module):
+    def __init__(self, plan):
+        super().__init__()
+        self.table = nn.Embedding(plan.words, plan.width, sparse=plan.sparse)
+        nn.init.normal_(self.table.weight, std=0.4)
+
     def forward(self, pair):
         tokens, route = pair
-        return super().forward(tokens), route
+        return self.table(tokens), route
 
 
-class Head(nn.Linear):
-    has_side_loss = edits_itself = False
+class Head(nn.Module):
+    def __init__(self, plan):
+        super().__init__()
+        self.has_side_loss, self.edits_itself = plan.side_loss, plan.edits_itself
+        self.linear = nn.Linear(plan.width, plan.words)
 
     def forward(self, pair):
         if self.edits_itself:
-            self.bias.data.clamp_(-0.05, 0.05)
-        logits = super().forward(pair[0])
+            self.linear.bias.data.clamp_(-0.05, 0.05)
+        logits = self.linear(pair[0])
         if self.has_side_loss:
-            self.side_loss = functional.linear(pair[0], self.weight).tanh().sum() / 100
+            self.side_loss = functional.linear(pair[0], self.linear.weight).tanh().sum() / 100
         return logits
 
 
@@ -166,8 +184,7 @@ class Box:
 
 def build(plan):
     torch.manual_seed(plan.seed)
-    layers = [Embedding(plan.words, plan.width, sparse=plan.sparse)]
-    nn.init.normal_(layers[0].weight, std=0.4)
+    layers = [Embedding(plan)]
     for index, (kind, checkpoint_mode) in enumerate(plan.layers, 1):
         if kind == "shared":
             body = layers[1].body if index > 1 else Body("linear", plan.width)
@@ -176,11 +193,14 @@ def build(plan):
         layers.append(Block(index, body, checkpoint_mode))
     for layer in layers * plan.boxed:
         layer.register_forward_hook(lambda module, inputs, pair: Box(*pair))
-    model = nn.Sequential(*layers, Head(plan.width, plan.words)).to(plan.dtype)
-    model[-1].has_side_loss, model[-1].edits_itself = plan.side_loss, plan.edits_itself
-    if plan.tied:
-        model[-1].weight = model[0].weight
+    model = nn.Sequential(*layers, Head(plan)).to(plan.dtype)
+    tie(plan, model)
     return model
+
+
+def tie(plan, model):
+    if plan.tied:
+        model[-1].linear.weight = model[0].table.weight
 
 
 def parameter_groups(plan, parameters):
@@ -220,10 +240,10 @@ def count_tokens(targets):
     return int((targets[0] != _PADDING).sum())
 
 
-def summed_loss(logits, targets):
+def summed_loss(logits, targets, cross_entropy=functional.cross_entropy):
     labels, weights = targets
     logits = logits.float() if logits.dtype == torch.bfloat16 else logits
-    losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     return (losses.view(labels.shape) * weights).sum()
 
 
@@ -233,14 +253,14 @@ def autocast(plan):
     return torch.autocast("cpu", torch.bfloat16, plan.autocast, cache_enabled=not has_units)
 
 
-def data_parallel_loss(plan, step, model, inputs, targets):
+def data_parallel_loss(plan, step, model, inputs, targets, loss_of=summed_loss):
     """The loss of one pass, on a wrapper or on the plain model."""
     with autocast(plan):
-        loss = summed_loss(model(inputs), targets) / 8
+        loss = loss_of(model(inputs), targets) / 8
         if plan.side_loss:
             loss = loss + getattr(model, "module", model)[-1].side_loss
         if step.style == "two forwards":
-            loss = loss + summed_loss(model((inputs[0].flip(1), inputs[1])), targets) / 8
+            loss = loss + loss_of(model((inputs[0].flip(1), inputs[1])), targets) / 8
     if step.style == "gradient penalty":
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         (slope,) = torch.autograd.grad(loss, trained[-1:], create_graph=True)

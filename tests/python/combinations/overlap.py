@@ -57,7 +57,7 @@ class Intervals:
 def evidence_in(trace_file, phase, intervals_by_rank):
     """Those of `EVIDENCE` that the trace shows on any rank."""
     trace = json.loads(trace_file.read_text())
-    assert trace["otherData"]["ranks"] >= phase.ranks, "A rank has not finished its trace."
+    assert trace["otherData"]["ranks"] >= phase.size, "A rank has not finished its trace."
     origin = trace["otherData"]["origin"] * 1000
     spans = [event for event in trace["traceEvents"] if event["ph"] == "X"]
     forwards = {each.thread: each.forwards for each in intervals_by_rank}

@@ -7,6 +7,9 @@ from torch import nn
 
 from combinations import models
 
+# The relative error that rounding to bfloat16 at other points may cause in a gradient.
+_ROUGH = 0.15
+
 
 class DifferenceError(AssertionError):
     pass
@@ -43,6 +46,9 @@ class Reference:
         if step.number == self.plan.second_group_at:
             self.optimizer.add_param_group(self.second_group)
 
+        # Only the update shows such gradients, and only roughly.
+        is_rough = self.plan.rounds_differently(phase) and first.gradients is None
+        before = {name: each.detach().clone() for name, each in self.parameters.items() if is_rough}
         gradients = self._zeros_left(phase, step, first.aborts)
         self.model.zero_grad()
         gradients |= self._gradients(phase, step, first.loss_scale)
@@ -60,12 +66,13 @@ class Reference:
             parameter.grad = torch.empty_like(parameter).copy_(gradient / scale)
         if finite:
             if step.clip:
-                self._clip(phase, step, records)
+                self._clip(phase, step, records, _ROUGH if is_rough else self.tolerance)
             self.optimizer.step()
         models.decay_learning_rates(self.optimizer)
         self.has_ranks_weights = first.weights is not None
         if self.has_ranks_weights:
-            self._compare_weights(phase, records)
+            moves = [float((self.parameters[n].detach() - before[n]).abs().max()) for n in before]
+            self._compare_weights(phase, records, slack=_ROUGH * max(moves, default=0))
         return bitwise
 
     def _zeros_left(self, phase, step, aborts):
@@ -149,7 +156,7 @@ class Reference:
         return (
             self.has_ranks_weights
             and (phase.transport == "auto" or phase.exact)
-            and not phase.pipeline
+            and not (phase.pipeline or phase.styles or phase.copies)
             and not phase.reduce_dtype
             and all(len(own) == 1 for own in step.batches)
             and not self.plan.sparse
@@ -158,10 +165,9 @@ class Reference:
 
     def _compare_gradients(self, phase, records, wanted, bitwise):
         """Returns the ranks' gradients."""
-        # Under autocast, one process rounds a shared weight's gradient to bfloat16 at other points.
-        tolerance = 0.15 if self.plan.autocast and phase.pipeline else self.tolerance
+        tolerance = _ROUGH if self.plan.rounds_differently(phase) else self.tolerance
         largest = max((float(gradient.abs().max()) for gradient in wanted.values()), default=0)
-        found = _agreed(phase, [record.gradients for record in records], "gradient")
+        found = self._agreed(phase, [record.gradients for record in records], "gradient")
         for name, gradient in found:
             if gradient is None:
                 _require(name not in wanted, f"The gradient of {name} is missing.")
@@ -174,41 +180,60 @@ class Reference:
             )
         return {name: gradient for name, gradient in found if gradient is not None}
 
-    def _clip(self, phase, step, records):
+    def _clip(self, phase, step, records, tolerance):
         # A pipeline clips all of its parameters, and returns the norm as a float32.
         clips_all = phase.pipeline or step.clips_model
         clipped = self.model.parameters() if clips_all else models.parameters_of(self.optimizer)
-        tolerance = max(self.tolerance, 1e-6 if phase.pipeline else 0)
+        tolerance = max(tolerance, 1e-6 if phase.pipeline else 0)
         norm = float(nn.utils.clip_grad_norm_(list(clipped), *step.clip))
-        norms = [record.norm for rank, record in enumerate(records) if rank not in step.joined]
+        norms = [
+            record.norm
+            for position, record in enumerate(records)
+            if position // phase.tensor_ranks not in step.joined
+        ]
         _require(
             all(abs(each - norm) <= tolerance * norm for each in norms),
             f"The ranks' norms are {norms}, not {norm}.",
         )
 
-    def _compare_weights(self, phase, records):
+    def _compare_weights(self, phase, records, slack):
         """Also takes the ranks' weights over."""
-        _agreed(phase, [record.buffers for record in records], "buffer")
-        found = _agreed(phase, [record.weights for record in records], "weight")
+        self._agreed(phase, [record.buffers for record in records], "buffer")
+        found = self._agreed(phase, [record.weights for record in records], "weight")
         absent = self.parameters.keys() - dict(found).keys()
         _require(not absent, f"No rank has {absent}.")
         for name, weight in found:
             error = float((weight - self.parameters[name].detach()).abs().max())
             _require(
-                error <= self.tolerance / 10 * max(1, float(weight.abs().max())),
+                error <= slack + self.tolerance / 10 * max(1, float(weight.abs().max())),
                 f"The weight {name} is off by {error:.3g}.",
             )
         with torch.no_grad():
             for name, weight in found:
                 self.parameters[name].copy_(weight)
 
+    def _agreed(self, phase, snapshots_by_rank, what):
+        """Each stage's (name, whole tensor or None), once all copies have the same bits."""
+        digests = [{n: s and s.digest for n, s in own.items()} for own in snapshots_by_rank]
+        width, stage_size = phase.tensor_ranks, phase.tensor_ranks * phase.replicas
+        for rank, own in enumerate(digests):
+            first = rank - rank % stage_size + rank % width
+            different = sorted({name for name, _ in own.items() ^ digests[first].items()})
+            _require(not different, f"Ranks {first} and {rank} differ in the {what}s {different}.")
+        return [
+            (name, self._joined(name, [own[name] for own in snapshots_by_rank[first:][:width]]))
+            for first in range(0, phase.size, stage_size)
+            for name in snapshots_by_rank[first]
+        ]
 
-def _agreed(phase, snapshots_by_rank, what):
-    """Each stage's (name, tensor or None), after a check that its replicas have the same bits."""
-    digests = [{n: each and each.digest for n, each in own.items()} for own in snapshots_by_rank]
-    for rank, own in enumerate(digests):
-        first = rank - rank % phase.replicas
-        different = sorted({name for name, _ in own.items() ^ digests[first].items()})
-        _require(not different, f"Ranks {first} and {rank} differ in the {what}s {different}.")
-    firsts = snapshots_by_rank[:: phase.replicas]
-    return [(name, each and each.values) for own in firsts for name, each in own.items()]
+    def _joined(self, name, parts):
+        """The tensor of which the tensor ranks have these slices, or these copies."""
+        if not any(parts):
+            return None
+        _require(all(parts), f"Only some tensor ranks have a gradient for {name}.")
+        values = [part.values for part in parts]
+        for dimension, size in enumerate(self.parameters.get(name, values[0]).shape):
+            if any(each.shape[dimension] != size for each in values):
+                return torch.cat(values, dimension)
+        _require(len({part.digest for part in parts}) == 1, f"The tensor ranks differ in {name}.")
+        return values[0]

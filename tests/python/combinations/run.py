@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 import isograd
-from combinations import overlap
+from combinations import layouts, overlap
 from combinations.features import features_of
 from combinations.reference import DifferenceError, Reference
 from combinations.training import make_trainer
@@ -22,9 +22,10 @@ _TIMEOUT_SECONDS = 60
 
 ABORT = "aborted step"
 PIPELINE_ABORT = "aborted pipeline call"
+SPLIT_ABORT = "step aborted by one tensor rank"
 BITWISE = "gradients compared bit for bit"
 # What a plan makes possible, but only a run can show.
-EVENTS = {ABORT, PIPELINE_ABORT, BITWISE, *overlap.EVIDENCE}
+EVENTS = {ABORT, PIPELINE_ABORT, SPLIT_ABORT, BITWISE, *overlap.EVIDENCE}
 
 
 class SeedError(AssertionError):
@@ -38,9 +39,10 @@ def run_plan(plan):
         for phase in plan.phases:
             trace = Path(folder, f"trace-{phase.index}.json")
             train = functools.partial(_train, plan, phase, Path(folder))
-            size = phase.ranks + phase.subgroup
+            size = phase.size + phase.subgroup
             results = _in_processes(plan, phase, size, train, _settings(phase, trace))
-            by_rank, intervals = zip(*results[phase.subgroup :], strict=True)
+            in_grid = [results[rank] for rank in layouts.grid_of(phase).flatten()]
+            by_rank, intervals = zip(*in_grid, strict=True)
             records += zip(*by_rank, strict=True)
             if phase.overlap is not None:
                 events |= overlap.evidence_in(trace, phase, intervals)
@@ -77,22 +79,21 @@ def _train(plan, phase, folder, rank):
     warnings.simplefilter("ignore")
     faulthandler.dump_traceback_later(_TIMEOUT_SECONDS + 10, file=sys.__stderr__)
     overlap.force(phase.overlap)
-    address, size = f"file://{folder}/store-{phase.index}", phase.ranks + phase.subgroup
+    address, size = f"file://{folder}/store-{phase.index}", phase.size + phase.subgroup
     if phase.torch_backend:
         dist.init_process_group("gloo", address, rank=rank, world_size=size)
     else:
         isograd.init(address, rank=rank, world_size=size)
-    # Leaving rank 0 out makes the ranks in the group differ from those in the job.
-    group = dist.new_group(range(1, size)) if phase.subgroup else dist.group.WORLD
+    groups = layouts.make_groups(phase)
     result = None
     if rank >= phase.subgroup:
-        trainer = make_trainer(plan, phase, group, folder / "checkpoint")
+        trainer = make_trainer(plan, phase, groups, folder / "checkpoint")
         result = trainer.run(), trainer.intervals
         del trainer
     if not phase.ends_in_failure:
         dist.barrier()
     # The trace is complete once nothing of the job is left.
-    del group
+    del groups
     dist.destroy_process_group()
     gc.collect()
     return result
@@ -109,4 +110,6 @@ def _compare(plan, records_by_step):
             raise DifferenceError(f"{error}\n{phase}\n{step}") from None
         if records[0].aborts:
             events.add(PIPELINE_ABORT if phase.pipeline else ABORT)
+            if phase.styles and not phase.dtensors:
+                events.add(SPLIT_ABORT)
     return events

@@ -15,13 +15,13 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 import isograd
-from combinations import models, overlap
+from combinations import layouts, models, overlap
 from combinations.features import Batch
 from isograd._stored import Source, StoredParameter
 
 
 class Snapshot(NamedTuple):
-    """A tensor. Only the first replica keeps the values; the others must have the same digest."""
+    """A tensor or a slice. The first replica keeps the values; the others must have its digest."""
 
     digest: bytes
     values: torch.Tensor | None
@@ -42,8 +42,10 @@ class Record:
 class Trainer:
     """Sets a phase up. A subclass provides the layout: `wrap`, `accumulate` and `clip`."""
 
-    def __init__(self, plan, phase, group, checkpoint):
-        self.plan, self.phase, self.group, self.checkpoint = plan, phase, group, checkpoint
+    def __init__(self, plan, phase, groups, checkpoint):
+        self.plan, self.phase, self.groups, self.checkpoint = plan, phase, groups, checkpoint
+        self.group = group = groups.data
+        self.loss_of = layouts.loss_function(phase, groups.tensor)
         self.intervals = overlap.Intervals()
         first_step = phase.steps[0]
         on_meta = phase.on_meta_device or (phase.real_on_first_rank_only and group.rank() > 0)
@@ -52,26 +54,28 @@ class Trainer:
         file = f"{checkpoint}.safetensors"
         if phase.from_safetensors:
             self.leave_weights_in(file)
-        self.parameters = dict(self.module.named_parameters())
+        if phase.styles:
+            layouts.split_tensors(plan, phase, self.module, groups.tensor)
         models.freeze(self.parameters, first_step)
 
-        # The parameters that this rank updates, and the ranks that have the same ones.
-        self.own, self.data_group = self.parameters, group
+        # The ranks that update the same parameters.
+        self.data_group = group
         self.split()
-        first_group, self.second_group = models.parameter_groups(plan, self.own)
-        groups = [first_group] + [self.second_group] * (plan.second_group_at < first_step.number)
+        trained = models.parameter_groups(plan, self.own)
+        trained = trained if plan.second_group_at < first_step.number else trained[:1]
         kind = models.optimizer_class(plan)
         if phase.level > 0:
-            self.optimizer = isograd.ShardedOptimizer(groups, kind, self.data_group, **plan.options)
+            owners = groups.shard or self.data_group
+            self.optimizer = isograd.ShardedOptimizer(trained, kind, owners, **plan.options)
         else:
-            self.optimizer = kind(groups, **plan.options)
-        table = self.module[0].weight
+            self.optimizer = kind(trained, **plan.options)
+        table = self.module[0].table.weight
         if phase.wrapped_with_words:
             values, table.data = table.data, table.new_zeros(phase.wrapped_with_words, plan.width)
         self.wrap()
         if phase.from_safetensors == "from_pretrained" and phase.level == 0:
             # Adagrad makes its state at once, and so needs parameters that have memory.
-            self.optimizer = kind(groups, **plan.options)
+            self.optimizer = kind(trained, **plan.options)
         if phase.wrapped_with_words:
             table.data = values
         self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=plan.scaler)
@@ -80,12 +84,22 @@ class Trainer:
         if phase.from_safetensors == "load":
             isograd.load(file, self.model)
 
+    @property
+    def parameters(self):
+        """By name. They are looked up each time, because wrapping replaces DTensors."""
+        return dict(self.module.named_parameters())
+
+    @property
+    def own(self):
+        """The parameters that this rank updates."""
+        return self.parameters
+
     def leave_weights_in(self, file):
         """Saves the model, and takes its parameters' values away."""
-        if self.group.rank() == 0:
+        if self.groups.everyone.rank() == 0:
             state = self.module.state_dict()
             save_file({name: value.contiguous().clone() for name, value in state.items()}, file)
-        dist.barrier(self.group)
+        dist.barrier(self.groups.everyone)
         if self.phase.from_safetensors == "load":
             for parameter in self.module.parameters():
                 parameter.data.zero_()
@@ -135,7 +149,7 @@ class Trainer:
     def step(self, step):
         models.freeze(self.parameters, step)
         if step.number == self.plan.second_group_at:
-            self.optimizer.add_param_group(self.second_group)
+            self.optimizer.add_param_group(models.parameter_groups(self.plan, self.own)[1])
         if "wrap again" in step.extras:
             self.wrap()
         if "roll back" in step.extras:
@@ -166,10 +180,18 @@ class Trainer:
         if self.phase.is_long_run:
             spare.wait()
         if step.shows_weights or step is self.phase.steps[-1]:
-            with self.gathered():
-                record.weights = self.snapshots(self.own)
+            record.weights = self.weights()
             record.buffers = self.snapshots(dict(self.model.named_buffers()))
         return record
+
+    def weights(self):
+        with self.gathered():
+            return self.snapshots(self.own)
+
+    def spoil_weights(self):
+        with torch.no_grad(), self.gathered():
+            for parameter in self.own.values():
+                parameter.add_(1)
 
     def train(self, step, record):
         batches = [models.tensors_of(self.plan, batch) for batch in step.batches[self.replica]]
@@ -197,17 +219,13 @@ class Trainer:
 
     def load_in_place(self):
         saved = {name: value.clone() for name, value in self.module.state_dict().items()}
-        with torch.no_grad(), self.gathered():
-            for parameter in self.own.values():
-                parameter.add_(1)
+        self.spoil_weights()
         for name, value in self.module.state_dict().items():
             value.copy_(saved[name])
 
     def roll_back(self):
         self.save()
-        with torch.no_grad(), self.gathered():
-            for parameter in self.own.values():
-                parameter.add_(1)
+        self.spoil_weights()
         isograd.load(self.checkpoint, self.model, self.optimizer)
 
     def evaluate(self, step):
@@ -233,10 +251,20 @@ class Trainer:
         """Calls `attempt` with this rank's fault until one succeeds. Returns how many failed."""
         for aborts, faults in enumerate(step.faults):
             with contextlib.suppress(models.InjectedError, isograd.StepAbortedError):
-                attempt(faults.get(self.group.rank()))
+                attempt(self.own_fault(faults))
                 return aborts
+            if self.phase.unwrapped:  # Only a wrapper clears them by itself.
+                self.model.zero_grad()
         attempt(None)
         return len(step.faults)
+
+    def own_fault(self, faults):
+        first = self.group.rank() * self.phase.tensor_ranks
+        if not self.phase.dtensors:
+            return faults.get(first + (self.groups.tensor.rank() if self.phase.styles else 0))
+        # torch's collectives would wait for a tensor rank that has raised, so all of them raise.
+        peers = range(first, first + self.phase.tensor_ranks)
+        return next((faults[peer] for peer in peers if peer in faults), None)
 
     def update(self):
         self.scaler.step(self.optimizer)
@@ -244,6 +272,16 @@ class Trainer:
 
     def gathered(self):
         return self.model.gathered() if self.phase.level == 3 else contextlib.nullcontext()
+
+    def units(self, *outermost):
+        """What level 3 shards, unless isograd chooses."""
+        dice = random.Random(self.phase.sharding_seed)
+        bodies = [block.body for block in self.module[1:-1]]
+        # All replicas call these, whatever their batches.
+        paths = [path for path in self.phase.styles if path.endswith(("up", "down", "norm"))]
+        split = map(self.module.get_submodule, paths)
+        modules = dict.fromkeys([*outermost, *self.module, *bodies, *split])
+        return [each for each in modules if self.phase.level == 3 and dice.random() < 0.6]
 
     def snapshots(self, tensors):
         def snapshot(tensor):
@@ -266,6 +304,9 @@ def _injecting(fault, batch):
 class DataParallelTrainer(Trainer):
     def wrap(self):
         phase = self.phase
+        if phase.unwrapped:
+            self.model = self.module
+            return
         if phase.level < 2:
             self.model = isograd.DistributedDataParallel(
                 self.module,
@@ -275,9 +316,7 @@ class DataParallelTrainer(Trainer):
                 reduce_dtype=phase.reduce_dtype,
             )
             return
-        dice = random.Random(phase.sharding_seed)
-        modules = [self.module, *self.module, *(block.body for block in self.module[1:-1])]
-        sharded = [m for m in dict.fromkeys(modules) if phase.level == 3 and dice.random() < 0.6]
+        sharded = self.units(self.module)
         if phase.param_dtype and self.module not in sharded:
             sharded.append(self.module)
         self.model = isograd.ShardedDataParallel(
@@ -288,6 +327,7 @@ class DataParallelTrainer(Trainer):
             reduce_dtype=phase.reduce_dtype,
             bucket_cap_mb=phase.bucket_cap_mb,
             initialize=lambda module: None,
+            replicate_group=self.groups.replicate,
         )
 
     def accumulate(self, step, batches):
@@ -306,7 +346,9 @@ class DataParallelTrainer(Trainer):
 
     def forward_backward(self, step, inputs, targets):
         with self.intervals.forward():
-            loss = models.data_parallel_loss(self.plan, step, self.model, inputs, targets)
+            loss = models.data_parallel_loss(
+                self.plan, step, self.model, inputs, targets, self.loss_of
+            )
         with self.intervals.backward():
             (loss * self.scaler.get_scale()).backward()
 
@@ -320,14 +362,34 @@ class PipelineTrainer(Trainer):
     def split(self):
         self.model = isograd.Pipeline(
             self.module,
-            functools.partial(_microbatch_loss, self.phase),
+            functools.partial(_microbatch_loss, self.phase, self.loss_of),
             process_group=self.group,
             bucket_cap_mb=self.phase.bucket_cap_mb,
+            initialize=lambda module: None,
             **self.phase.pipeline,
         )
-        own = set(self.model.parameters())
-        self.own = {name: each for name, each in self.parameters.items() if each in own}
         self.data_group = self.model.data_group
+        self.is_sharded = False
+
+    @property
+    def own(self):
+        own = set(self.model.parameters())
+        return {name: each for name, each in self.parameters.items() if each in own}
+
+    def wrap(self):
+        if self.phase.level >= 2 and not self.is_sharded:
+            units = "auto" if self.phase.auto_units else self.units()
+            self.model.shard(self.optimizer, units, keep_mb=self.phase.keep_mb)
+            self.is_sharded = True
+
+    def weights(self):
+        if self.phase.level < 2:
+            return self.snapshots(self.own)
+        state = self.model.state_dict()
+        return self.snapshots({name: state[name] for name in self.own})
+
+    def spoil_weights(self):
+        self.model.load_state_dict({name: v + 1 for name, v in self.model.state_dict().items()})
 
     def accumulate(self, step, batches):
         """An abort leaves the gradients as they were, so only the failed call is repeated."""
@@ -342,9 +404,9 @@ class PipelineTrainer(Trainer):
         return self.model.clip_grad_norm(max_norm, norm_type)
 
 
-def _microbatch_loss(phase, logits, targets):
+def _microbatch_loss(phase, loss_of, logits, targets):
     count = models.count_tokens(targets) if phase.counts_tokens else len(logits)
-    loss = models.summed_loss(logits, targets)
+    loss = loss_of(logits, targets)
     if phase.pipeline["reduction"] == "mean":
         loss = loss / count
     return (loss, count) if phase.counts_tokens else loss
@@ -363,6 +425,6 @@ def _overwrite_in_a_child(tensors):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def make_trainer(plan, phase, group, checkpoint):
+def make_trainer(plan, phase, groups, checkpoint):
     kind = PipelineTrainer if phase.pipeline else DataParallelTrainer
-    return kind(plan, phase, group, checkpoint)
+    return kind(plan, phase, groups, checkpoint)
