@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from isograd import _C
-from isograd._blocks import is_called, repeated_blocks
+from isograd._blocks import is_called
 from isograd._splitting import Component
 
 
@@ -24,7 +24,7 @@ def units_of(
             own.setdefault(module, []).append(path)
 
     if isinstance(listed, str) and listed == "auto":
-        listed = [unit for _, layer in layers for unit in (*repeated_blocks(layer), layer)]
+        listed = [layer for _, layer in layers]
     if isinstance(listed, str) or not isinstance(listed, Iterable):
         raise _C.UsageError(
             f'shard_parameters takes a list of submodules or "auto", but got {listed!r}.'
