@@ -6,7 +6,7 @@ target_link_libraries(gpt_plain PRIVATE isograd_cli11)
 set_source_files_properties(text.cpp PROPERTIES
   COMPILE_DEFINITIONS "GPT_REPOSITORY=\"${PROJECT_SOURCE_DIR}\"")
 
-add_library(gpt_torch OBJECT batches.cpp comparison.cpp model.cpp)
+add_library(gpt_torch OBJECT batches.cpp comparison.cpp layers.cpp model.cpp)
 isograd_torch_target(gpt_torch)
 target_link_libraries(gpt_torch PUBLIC isograd::isograd)
 

@@ -89,7 +89,7 @@ void train(Trainer& trainer, const Batches& batches, const Options& options,
 /// in rank order, and dividing once.
 void recompute_alone(Sequential& copy, const Batches& batches, int step, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) {
-    loss_of(copy, batches, step, rank, ranks).backward();
+    loss_of(copy, Layers(), batches, step, rank, ranks).backward();
   }
   for (const auto& parameter : unique_parameters(copy)) {
     parameter->grad().div_(ranks);
@@ -111,21 +111,32 @@ void introduce(const Sequential& model, const Batches& batches, const isograd::G
             << std::flush;
 }
 
+/// The number of ranks that divide the batch, or the stages.
+int data_ranks(const Options& options, const isograd::Group& world) {
+  if (world.size() % (std::int64_t{options.tensor} * options.stages) != 0) {
+    throw std::runtime_error(c10::str("--tensor ", options.tensor, " times --stages ",
+                                      options.stages, " must divide the number of ranks, which is ",
+                                      world.size(), "."));
+  }
+  const int ranks = world.size() / options.tensor;
+  if (options.batch < ranks) {
+    throw std::runtime_error(c10::str("--batch ", options.batch, " cannot be shared among ", ranks,
+                                      " ranks. Pass at least --batch ", ranks, "."));
+  }
+  return ranks;
+}
+
 int run(const Options& options) {
   const Batches batches(options.text ? read_text(*options.text) : repository_text(), options);
   const isograd::Group world = isograd::init();
-  if (options.batch < world.size()) {
-    throw std::runtime_error(c10::str("--batch ", options.batch, " cannot be shared among ",
-                                      world.size(), " ranks. Pass at least --batch ", world.size(),
-                                      "."));
-  }
+  const int shares = data_ranks(options, world);
   agree_on_threads(world);
 
   torch::manual_seed(options.seed);
-  Sequential model = make_model(options);
-  Trainer trainer(model, options, world);
+  Trainer trainer(options, world);
+  Sequential copy = make_model(options);
   if (world.rank() == 0) {
-    introduce(model, batches, world);
+    introduce(copy, batches, world);
   }
   train(trainer, batches, options, world);
 
@@ -133,7 +144,6 @@ int run(const Options& options) {
   const int step = options.steps;
   trainer.compute_gradients(batches, step);
   const double norm = trainer.clip_gradients(std::numeric_limits<double>::infinity());
-  Sequential copy = make_model(options);
   trainer.copy_weights_to(copy);
   if (world.rank() != 0) {
     return EXIT_SUCCESS;
@@ -141,10 +151,10 @@ int run(const Options& options) {
   if (options.sample > 0) {
     std::cout << "\nA sample:\n\n" << printable(generate(copy, options)) << "\n\n";
   }
-  recompute_alone(copy, batches, step, world.size());
-  // With sharded gradients or stages no rank has all gradients, but all know their norm.
-  const bool whole = options.shard < 2 && options.stages == 1;
-  const Comparison comparison = whole ? compare_gradients(*model, *copy)
+  recompute_alone(copy, batches, step, shares);
+  // In the other layouts no rank has all gradients, but all know their norm.
+  const bool whole = options.shard < 2 && options.stages == 1 && options.tensor == 1;
+  const Comparison comparison = whole ? compare_gradients(*trainer.model(), *copy)
                                       : compare_norms(norm, unique_parameters(copy).values());
   std::cout << (whole ? "Gradients of " : "Gradient norm of ") << counted(world.size(), "rank")
             << " against one process: " << comparison << '\n';

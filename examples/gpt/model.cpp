@@ -22,48 +22,56 @@ nn::LayerNorm layer_norm(std::int64_t width) {
 
 class Embedding : public nn::Module {
  public:
-  Embedding(const torch::Tensor& bytes, std::int64_t context)
-      : bytes_(register_parameter("bytes", bytes)),
-        positions_(register_parameter("positions",
-                                      torch::randn({context, bytes.size(1)}) * kEmbeddingScale)) {}
+  Embedding(const TiedLayers& bytes, std::int64_t context) : bytes_(bytes.embedding) {
+    register_parameter("bytes", bytes.weight);
+    positions_ = register_parameter(
+        "positions", torch::randn({context, bytes.weight.size(1)}) * kEmbeddingScale);
+  }
 
   torch::Tensor forward(const torch::Tensor& input) {
-    return torch::embedding(bytes_, input) + positions_.narrow(0, 0, input.size(1));
+    return bytes_.forward(input) + positions_.narrow(0, 0, input.size(1));
   }
 
  private:
-  torch::Tensor bytes_;
+  nn::AnyModule bytes_;
   torch::Tensor positions_;
 };
 
+/// One matrix holds the queries, keys and values, so a range of its rows is not a range of heads.
+/// When it is split, its output is therefore gathered, and every rank runs all heads.
 class Attention : public nn::Module {
  public:
-  Attention(std::int64_t width, std::int64_t heads)
+  Attention(std::int64_t width, std::int64_t heads, const Layers& layers)
       : heads_(heads),
-        input_(register_module("input", nn::Linear(width, 3 * width))),
-        output_(register_module("output", nn::Linear(width, width))) {}
+        input_(layers.column_linear({width, 3 * width}, {.gather_output = true})),
+        output_(layers.row_linear({width, width}, {.split_input = true})) {
+    register_module("input", input_.ptr());
+    register_module("output", output_.ptr());
+  }
 
   torch::Tensor forward(const torch::Tensor& x) {
     // Queries, keys and values, each [sequences, heads, positions, features].
-    const auto qkv = input_(x).unflatten(2, {3, heads_, -1}).permute({2, 0, 3, 1, 4}).unbind();
+    const auto qkv =
+        input_.forward(x).unflatten(2, {3, heads_, -1}).permute({2, 0, 3, 1, 4}).unbind();
     const torch::Tensor mixed = torch::scaled_dot_product_attention(
         qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true);
-    return output_(mixed.transpose(1, 2).flatten(2));
+    return output_.forward(mixed.transpose(1, 2).flatten(2));
   }
 
  private:
   std::int64_t heads_;
-  nn::Linear input_;
-  nn::Linear output_;
+  nn::AnyModule input_;
+  nn::AnyModule output_;
 };
 
 class Block : public nn::Module {
  public:
-  Block(std::int64_t width, std::int64_t heads)
-      : attend_(
-            register_module("attend", nn::Sequential(layer_norm(width), Attention(width, heads)))),
-        mlp_(register_module("mlp", nn::Sequential(layer_norm(width), nn::Linear(width, 4 * width),
-                                                   nn::GELU(), nn::Linear(4 * width, width)))) {}
+  Block(std::int64_t width, std::int64_t heads, const Layers& layers)
+      : attend_(register_module(
+            "attend", nn::Sequential(layer_norm(width), Attention(width, heads, layers)))),
+        mlp_(register_module(
+            "mlp", nn::Sequential(layer_norm(width), layers.column_linear({width, 4 * width}),
+                                  nn::GELU(), layers.row_linear({4 * width, width})))) {}
 
   torch::Tensor forward(const torch::Tensor& input) {
     // This only calls the function unless the block's weights are sharded.
@@ -80,25 +88,27 @@ class Block : public nn::Module {
 
 class Head : public nn::Module {
  public:
-  explicit Head(const torch::Tensor& bytes)
-      : norm_(register_module("norm", layer_norm(bytes.size(1)))),
-        bytes_(register_parameter("bytes", bytes)) {}
+  explicit Head(const TiedLayers& bytes)
+      : norm_(register_module("norm", layer_norm(bytes.weight.size(1)))), bytes_(bytes.head) {
+    register_parameter("bytes", bytes.weight);
+  }
 
-  torch::Tensor forward(const torch::Tensor& x) { return torch::linear(norm_(x), bytes_); }
+  torch::Tensor forward(const torch::Tensor& x) { return bytes_.forward(norm_(x)); }
 
  private:
   nn::LayerNorm norm_;
-  torch::Tensor bytes_;
+  nn::AnyModule bytes_;
 };
 
 }  // namespace
 
-nn::Sequential make_model(const Options& options) {
-  const torch::Tensor bytes = torch::randn({kByteValues, options.width}) * kEmbeddingScale;
+nn::Sequential make_model(const Options& options, const Layers& layers) {
+  const TiedLayers bytes = layers.tied(kByteValues, options.width);
+  bytes.weight.detach().mul_(kEmbeddingScale);
   nn::Sequential model;
   model->push_back("embedding", Embedding(bytes, options.context));
   for (int layer = 0; layer < options.layers; ++layer) {
-    model->push_back("block" + std::to_string(layer), Block(options.width, options.heads));
+    model->push_back("block" + std::to_string(layer), Block(options.width, options.heads, layers));
   }
   model->push_back("head", Head(bytes));
   return model;
@@ -118,12 +128,6 @@ torch::OrderedDict<std::string, torch::Tensor> unique_parameters(const nn::Seque
     }
   }
   return parameters;
-}
-
-torch::Tensor summed_loss(const torch::Tensor& logits, const torch::Tensor& targets) {
-  return nn::functional::cross_entropy(
-      logits.flatten(0, 1), targets.flatten(),
-      nn::functional::CrossEntropyFuncOptions().reduction(torch::kSum));
 }
 
 std::string generate(nn::Sequential& model, const Options& options) {

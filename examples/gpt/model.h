@@ -6,13 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "layers.h"
 #include "options.h"
 
 namespace gpt {
 
 /// A freshly initialised GPT: an embedding, `options.layers` blocks, and a head that shares the
-/// embedding's weight. It maps [sequences, positions] bytes to [sequences, positions, 256] logits.
-torch::nn::Sequential make_model(const Options& options);
+/// embedding's weight. It maps [sequences, positions] bytes to [sequences, positions, 256] logits,
+/// or to this rank's range of those if `layers` are split.
+torch::nn::Sequential make_model(const Options& options, const Layers& layers = {});
 
 std::vector<std::shared_ptr<torch::nn::Module>> blocks_of(const torch::nn::Sequential& model);
 
@@ -21,10 +23,7 @@ std::vector<std::shared_ptr<torch::nn::Module>> blocks_of(const torch::nn::Seque
 torch::OrderedDict<std::string, torch::Tensor> unique_parameters(
     const torch::nn::Sequential& model);
 
-/// The cross-entropy of the model's logits, summed over all positions.
-torch::Tensor summed_loss(const torch::Tensor& logits, const torch::Tensor& targets);
-
-/// Draws `options.sample` bytes from the model, starting on a new line.
+/// Draws `options.sample` bytes from a model that is not split, starting on a new line.
 std::string generate(torch::nn::Sequential& model, const Options& options);
 
 }  // namespace gpt

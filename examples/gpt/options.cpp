@@ -34,6 +34,7 @@ std::variant<Options, int> parse_options(int argc, char** argv) {
       ->default_str("2")
       ->check(CLI::Range(0, 3).description(""));
   add_count("--stages", options.stages, 1, "Pipeline stages, of which the ranks form replicas");
+  add_count("--tensor", options.tensor, 1, "Ranks among which each layer's weights are split");
   app.add_option("--checkpoint", options.checkpoint,
                  "Save to this folder, and resume from it if it exists")
       ->type_name("FOLDER");
@@ -45,8 +46,9 @@ std::variant<Options, int> parse_options(int argc, char** argv) {
       throw CLI::ValidationError("--width " + std::to_string(options.width) +
                                  " must be a multiple of --heads " + std::to_string(options.heads));
     }
-    if (options.stages > 1 && options.shard > 1) {
-      throw CLI::ValidationError("--stages goes with --shard 1 at most");
+    if (options.tensor > options.width) {
+      throw CLI::ValidationError("--tensor " + std::to_string(options.tensor) +
+                                 " must not exceed --width " + std::to_string(options.width));
     }
   } catch (const CLI::ParseError& error) {
     return app.exit(error);

@@ -21,6 +21,7 @@ struct Options {
   std::uint32_t seed = 0;
   int shard = 0;
   int stages = 1;
+  int tensor = 1;
   std::optional<std::string> checkpoint;
   int checkpoint_every = 50;
 };

@@ -4,43 +4,55 @@
 
 namespace gpt {
 
-torch::Tensor loss_of(torch::nn::Sequential& model, const Batches& batches, int step, int rank,
-                      int ranks) {
+torch::Tensor loss_of(torch::nn::Sequential& model, const Layers& layers, const Batches& batches,
+                      int step, int rank, int ranks) {
   const Batch batch = batches.share(step, rank, ranks);
   const double scale = ranks / static_cast<double>(batches.tokens_per_step());
-  return summed_loss(model->forward(batch.inputs), batch.targets) * scale;
+  return layers.summed_loss(model->forward(batch.inputs), batch.targets) * scale;
 }
 
-Trainer::Trainer(const torch::nn::Sequential& model, const Options& options,
-                 const isograd::Group& world)
-    : model_(model), world_(world) {
+// A layer is split among neighbouring ranks, because they exchange the most and share a host.
+Trainer::Trainer(const Options& options, const isograd::Group& world)
+    : world_(world),
+      peers_(options.tensor > 1 ? world.split(world.rank() % options.tensor) : world),
+      layers_(options.tensor > 1 ? Layers(world.split(world.rank() / options.tensor)) : Layers()),
+      model_(make_model(options, layers_)) {
   if (options.stages > 1) {
-    const auto loss = [](const torch::Tensor& logits, const torch::Tensor& targets) {
-      return isograd::Loss(summed_loss(logits, targets), targets.numel());
+    const auto loss = [layers = layers_](const torch::Tensor& logits,
+                                         const torch::Tensor& targets) {
+      return isograd::Loss(layers.summed_loss(logits, targets), targets.numel());
     };
-    pipeline_.emplace(model, loss, world,
+    pipeline_.emplace(model_, loss, peers_,
                       isograd::PipelineOptions{.stages = options.stages,
                                                .reduction = isograd::LossReduction::Sum});
   }
-  parameters_ = pipeline_ ? pipeline_->named_parameters() : unique_parameters(model);
+  parameters_ = pipeline_ ? pipeline_->named_parameters() : unique_parameters(model_);
 
   const auto settings = torch::optim::AdamWOptions().betas({0.9, 0.95});
   if (options.shard == 0) {
     optimizer_ = std::make_unique<torch::optim::AdamW>(parameters_.values(), settings);
   } else {
     auto sharded = std::make_unique<isograd::ShardedOptimizer>(
-        parameters_.values(), settings, pipeline_ ? pipeline_->data_group() : world);
-    sharded_ = sharded.get();
+        parameters_.values(), settings, pipeline_ ? pipeline_->data_group() : peers_);
+    if (options.shard >= 2) {
+      shard(*sharded, options.shard);
+    }
     optimizer_ = std::move(sharded);
   }
+  if (options.shard < 2 && !pipeline_) {
+    parallel_.emplace(model_, peers_);
+  }
+}
 
-  if (options.shard == 3) {
-    parallel_.emplace(model, *sharded_,
-                      isograd::DataParallelOptions{.shard_parameters = blocks_of(model)});
-  } else if (options.shard == 2) {
-    parallel_.emplace(model, *sharded_);
-  } else if (!pipeline_) {
-    parallel_.emplace(model, world);
+void Trainer::shard(isograd::ShardedOptimizer& optimizer, int level) {
+  std::vector<std::shared_ptr<torch::nn::Module>> modules;
+  if (level == 3) {
+    modules = blocks_of(model_);
+  }
+  if (pipeline_) {
+    pipeline_->shard(optimizer, modules);
+  } else {
+    parallel_.emplace(model_, optimizer, isograd::DataParallelOptions{.shard_parameters = modules});
   }
 }
 
@@ -50,19 +62,17 @@ double Trainer::compute_gradients(const Batches& batches, int step) {
     const Batch batch = batches.share(step, pipeline_->replica(), pipeline_->replicas());
     return pipeline_->forward_backward(batch.inputs, batch.targets).item<double>();
   }
-  const torch::Tensor loss = loss_of(model_, batches, step, world_.rank(), world_.size());
+  const torch::Tensor loss = loss_of(model_, layers_, batches, step, peers_.rank(), peers_.size());
   loss.backward();  // The gradients are averaged when this returns.
   const torch::Tensor mean = loss.detach();
-  world_.all_reduce(mean, isograd::ReduceOp::Average);
+  peers_.all_reduce(mean, isograd::ReduceOp::Average);
   return mean.item<double>();
 }
 
 double Trainer::clip_gradients(double max_norm) {
-  if (pipeline_) {
-    return pipeline_->clip_grad_norm(max_norm).item<double>();
-  }
-  return sharded_ != nullptr ? sharded_->clip_grad_norm(max_norm).item<double>()
-                             : torch::nn::utils::clip_grad_norm_(parameters_.values(), max_norm);
+  const torch::Tensor norm =
+      pipeline_ ? pipeline_->clip_grad_norm(max_norm) : isograd::clip_grad_norm(model_, max_norm);
+  return norm.item<double>();
 }
 
 void Trainer::update(double learning_rate) {
@@ -90,7 +100,7 @@ void Trainer::copy_weights_to(const torch::nn::Sequential& copy) {
       const torch::Tensor holder = torch::tensor(own != nullptr ? world_.rank() : 0);
       world_.all_reduce(holder, isograd::ReduceOp::Max);
       if (own != nullptr) {
-        parameter->detach().copy_(own->detach());
+        layers_.copy_whole(*own, parameter.value());
       }
       world_.broadcast(parameter->detach(), holder.item<int>());
     }

@@ -3,8 +3,10 @@
     python finetune.py --text FILE
     isograd run -n 4 python finetune.py --text FILE --save FOLDER
     torchrun --nproc-per-node 2 finetune.py --text FILE --lora 8
+    isograd run -n 6 python finetune.py --text FILE --tensor 3 --stages 2 --shard 1
 
-With `--dtype float32`, any number of ranks prints the same losses, within rounding. It needs
+With `--dtype float32`, any number of ranks in any layout prints the same losses, within rounding.
+`--tensor` needs a model with a `tp_plan`, and must divide its numbers of heads. The program needs
 `pip install transformers`, and for `--lora` also `peft`.
 """
 
@@ -17,10 +19,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F  # noqa: N812
 import transformers
-from corpus import PADDING, InputError, Passage, batch_of, cut, hold_out, padded, read_text
+from corpus import InputError, Passage, batch_of, cut, hold_out, read_text
 from tqdm import tqdm
+from training import Trainer
 
 import isograd
 
@@ -68,40 +70,18 @@ def with_lora(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def summed_loss(output: Any, targets: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """The loss summed over the predicted tokens, and their number."""
-    logits = output.logits.flatten(0, 1).float()
-    loss = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum")
-    return loss, int((targets != PADDING).sum())
-
-
-def loss_of_share(model: torch.nn.Module, batch: list[Passage]) -> tuple[torch.Tensor, int]:
-    inputs, targets = padded(batch[dist.get_rank() :: dist.get_world_size()])
-    return summed_loss(model(**inputs, use_cache=False), targets)
-
-
-def mean_over_ranks(loss: torch.Tensor, tokens: int) -> float:
-    totals = torch.tensor([loss.item(), tokens], dtype=torch.float64)
-    dist.all_reduce(totals)
-    return float(totals[0] / totals[1])
-
-
 def say(line: str) -> None:
     if dist.get_rank() == 0:
         tqdm.write(line)
         sys.stdout.flush()
 
 
-@torch.no_grad()
-def evaluate(model: torch.nn.Module, batch: list[Passage]) -> None:
-    say(f"held-out loss {mean_over_ranks(*loss_of_share(model, batch)):.6f}")
-
-
-def generate(model: Any, tokenizer: Tokenizer, prompt: Passage, length: int) -> None:
-    with model.gathered():
-        if dist.get_rank() == 0:
+def generate(trainer: Trainer, tokenizer: Tokenizer, prompt: Passage, length: int) -> None:
+    with trainer.whole_module() as module:
+        # The ranks among which the layers are split generate together.
+        if trainer.replica == 0:
             start = torch.tensor([prompt[: min(_PROMPT_TOKENS, length)]])
-            tokens = model.module.eval().generate(
+            tokens = module.eval().generate(
                 input_ids=start,
                 attention_mask=torch.ones_like(start),
                 max_new_tokens=length + 1 - start.size(1),
@@ -117,35 +97,38 @@ def save(model: torch.nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
+def check_layout(options: argparse.Namespace, ranks: int) -> None:
+    replicas, left_over = divmod(ranks, options.tensor * options.stages)
+    if left_over:
+        raise InputError(
+            f"--tensor {options.tensor} times --stages {options.stages} must divide the number of "
+            f"ranks, which is {ranks}."
+        )
+    if options.batch < replicas:
+        raise InputError(f"--batch is {options.batch}, too few for {replicas} ranks to share.")
+    if options.lora and options.tensor > 1:
+        raise InputError("--tensor cannot split layers that have --lora's adapters.")
+
+
 def finetune(options: argparse.Namespace) -> None:
     world = isograd.init()
-    if options.batch < world.size():
-        raise InputError(f"--batch is {options.batch}, too few for {world.size()} ranks.")
+    check_layout(options, world.size())
     module, tokenizer, passages = prepare(options)
     passages, held_out = hold_out(passages)
     module.activation_checkpointing_enable()
     if options.lora:
         module = with_lora(module, options.lora)
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    optimizer = isograd.ShardedOptimizer(trained, torch.optim.AdamW, lr=options.lr)
-    dtype = getattr(torch, options.dtype)
-    model = isograd.ShardedDataParallel(module, optimizer, "auto", param_dtype=dtype)
+    trainer = Trainer(module, options)
 
-    evaluate(model, batch_of(0, held_out, options.batch))
+    say(f"held-out loss {trainer.evaluate(batch_of(0, held_out, options.batch)):.6f}")
     for step in tqdm(range(1, options.steps + 1), unit="step", disable=world.rank() != 0):
-        optimizer.zero_grad()
-        loss, tokens = loss_of_share(model, batch_of(step, passages, options.batch))
-        # Ranks hold different numbers of tokens, so the mean of their means would be wrong.
-        model.count_samples(tokens)
-        torch.autograd.backward(loss)
-        isograd.clip_grad_norm(model, 1.0)
-        optimizer.step()
-        say(f"step {step}  loss {mean_over_ranks(loss, tokens):.6f}")
-    evaluate(model, batch_of(0, held_out, options.batch))
+        say(f"step {step}  loss {trainer.step(batch_of(step, passages, options.batch)):.6f}")
+    say(f"held-out loss {trainer.evaluate(batch_of(0, held_out, options.batch)):.6f}")
 
     if options.save:
-        save(model, tokenizer, options.save)
-    generate(model, tokenizer, held_out[0], options.length)
+        save(trainer.model, tokenizer, options.save)
+    if options.stages == 1:  # A pipeline cannot generate.
+        generate(trainer, tokenizer, held_out[0], options.length)
 
 
 def parser_of(description: str | None, model: str) -> argparse.ArgumentParser:
@@ -170,7 +153,7 @@ def run(
 ) -> None:
     options = parser.parse_args(arguments)
     for name, value in vars(options).items():
-        if isinstance(value, int | float) and not 0 < value < math.inf:
+        if name != "shard" and isinstance(value, int | float) and not 0 < value < math.inf:
             parser.error(f"--{name} must be positive and finite, but is {value}")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
@@ -185,6 +168,16 @@ def main(arguments: list[str]) -> None:
     dtypes = ["bfloat16", "float32"]
     add("--dtype", choices=dtypes, default=dtypes[0], help="what to compute in (%(default)s)")
     add("--lora", type=int, metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--tensor", type=int, default=1, metavar="N", help="split each layer among N ranks")
+    add("--stages", type=int, default=1, metavar="N", help="run a pipeline of N stages")
+    add(
+        "--shard",
+        type=int,
+        choices=range(4),
+        default=3,
+        help="shard nothing (0), the optimizer's state (1), the gradients too (2), or the weights "
+        "too (%(default)s, the default)",
+    )
     run(finetune, parser, arguments)
 
 

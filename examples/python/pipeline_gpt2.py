@@ -12,6 +12,7 @@ import sys
 import finetune
 import torch
 from corpus import batch_of, hold_out, padded
+from training import summed_loss
 
 import isograd
 
@@ -20,7 +21,7 @@ def train(options: argparse.Namespace) -> None:
     isograd.init()
     model, tokenizer, passages = finetune.prepare(options)
     passages, _ = hold_out(passages)
-    pipeline = isograd.Pipeline(model, finetune.summed_loss, stages=2, reduction="sum")
+    pipeline = isograd.Pipeline(model, summed_loss, stages=2, reduction="sum")
     optimizer = isograd.ShardedOptimizer(
         pipeline.parameters(), torch.optim.AdamW, pipeline.data_group, lr=options.lr
     )

@@ -49,6 +49,16 @@ TEST(GptModel, TheHeadSharesTheEmbedding) {
   EXPECT_EQ(unique_parameters(model).size(), parameters.size() - 1);
 }
 
+TEST(GptModel, TheWeightsHaveTheNamesThatSavedCheckpointsUse) {
+  std::vector<std::string> expected{"embedding.bytes", "embedding.positions"};
+  for (const std::string layer :
+       {"block0.attend.0", "block0.attend.1.input", "block0.attend.1.output", "block0.mlp.0",
+        "block0.mlp.1", "block0.mlp.3", "head.norm"}) {
+    expected.insert(expected.end(), {layer + ".weight", layer + ".bias"});
+  }
+  EXPECT_EQ(unique_parameters(make_model({.layers = 1})).keys(), expected);
+}
+
 /// Compares gradients of all ones with a copy in which one element is `changed`.
 Comparison compare_with(float changed) {
   const torch::nn::Linear actual(2, 2);

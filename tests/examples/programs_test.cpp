@@ -21,6 +21,7 @@
 
 namespace {
 
+using testing::Each;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -132,7 +133,7 @@ std::map<int, double> curve(const std::string& output) {
   return losses;
 }
 
-TEST(GptCheckpoints, AKilledRunGoesOnAlongItsCurveOnOtherRanksAndLevels) {
+TEST(GptCheckpoints, AKilledRunGoesOnAlongItsCurveInOtherLayouts) {
   const isograd::testing::ScratchFolder folder;
   const std::string gpt = " gpt --steps 200 --batch 6 --width 48 --context 16 --sample 0 ";
   const std::map<int, double> expected = curve(shell("isograd run -n 1" + gpt).output);
@@ -147,14 +148,17 @@ TEST(GptCheckpoints, AKilledRunGoesOnAlongItsCurveOnOtherRanksAndLevels) {
   };
   const std::string first = killed_after("isograd run -n 2" + saving + "--shard", " 20").output;
   std::filesystem::remove(folder.path() / "log");
-  const std::string second = killed_after("isograd run -n 3" + saving + "--shard 3", "100").output;
-  const auto [status, third] = shell("isograd run -n 4" + saving + "--shard 1 --stages 2");
-  SCOPED_TRACE(first + second + third);
+  const std::string second = killed_after("isograd run -n 3" + saving + "--shard 3", " 80").output;
+  std::filesystem::remove(folder.path() / "log");
+  const std::string third =
+      killed_after("isograd run -n 4" + saving + "--shard 3 --tensor 2", "140").output;
+  const auto [status, last] = shell("isograd run -n 4" + saving + "--shard 1 --stages 2");
+  SCOPED_TRACE(first + second + third + last);
   ASSERT_EQ(status, 0);
-  EXPECT_THAT(second, HasSubstr("Resuming after step"));
-  EXPECT_THAT(third, HasSubstr("Resuming after step"));
-  EXPECT_TRUE(curve(third).contains(200));
-  for (const auto& [step, loss] : curve(first + second + third)) {
+  EXPECT_THAT((std::vector{second, third, last}), Each(HasSubstr("Resuming after step")));
+  EXPECT_TRUE(curve(third).contains(140));
+  EXPECT_TRUE(curve(last).contains(200));
+  for (const auto& [step, loss] : curve(first + second + third + last)) {
     EXPECT_NEAR(loss, expected.at(step), 0.005) << "step " << step;
   }
 }
@@ -164,6 +168,25 @@ TEST(GptShardsAndStages, TheGradientNormIsThatOfOneProcess) {
     const auto [status, output] = shell("isograd run -n 3 gpt --steps 5 --sample 10 " + option);
     EXPECT_EQ(status, 0);
     EXPECT_THAT(output, HasSubstr("norm of 3 ranks against one process: equal within rounding"));
+  }
+}
+
+TEST(GptTensor, SplitLayersStartAndLearnAsThoseOfOneProcess) {
+  const std::string gpt = " gpt --steps 5 --width 32 --context 16 --sample 10 ";
+  const std::map<int, double> expected = curve(shell("isograd run -n 1" + gpt).output);
+  ASSERT_EQ(expected.size(), 5);
+  // Three ranks divide neither the width nor the vocabulary.
+  for (const std::string& command :
+       {"isograd run -n 3" + gpt + "--tensor 3",
+        "isograd run -n 8" + gpt + "--tensor 2 --stages 2 --shard 3"}) {
+    const auto [status, output] = shell(command);
+    SCOPED_TRACE(output);
+    ASSERT_EQ(status, 0);
+    EXPECT_THAT(output, HasSubstr("ranks against one process: equal within rounding"));
+    const std::map<int, double> actual = curve(output);
+    for (const auto& [step, loss] : expected) {
+      EXPECT_NEAR(actual.at(step), loss, 0.002) << "step " << step;
+    }
   }
 }
 
@@ -187,6 +210,8 @@ TEST(GptInput, UnusableTextIsRefusedWithTheReason) {
 TEST(GptInput, ImpossibleOptionsAreRefused) {
   expect_refusal("gpt --steps 0", "--steps");
   expect_refusal("gpt --shard 4", "--shard");
+  expect_refusal("gpt --tensor 2", "must divide the number of ranks, which is 1");
+  expect_refusal("gpt --tensor 9 --width 8", "must not exceed --width 8");
   expect_refusal("gpt --width 30 --heads 4", "must be a multiple of --heads");
   expect_refusal("isograd run -n 2 gpt --batch 1", "cannot be shared among 2 ranks");
 }

@@ -1,5 +1,7 @@
 """finetune.py and pipeline_gpt2.py, on a tiny model that needs no download."""
 
+import contextlib
+import io
 import os
 import re
 import subprocess
@@ -41,6 +43,26 @@ def folder(tmp_path_factory):
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     return folder
+
+
+@pytest.fixture(scope="module")
+def llama(folder, tmp_path_factory):
+    """Holds a model that, unlike GPT-2, has a plan for tensor parallelism."""
+    llama = tmp_path_factory.mktemp("llama")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.save_pretrained(llama)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        intermediate_size=21,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(llama)
+    return llama
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -130,6 +152,38 @@ def test_losses_follow_a_single_process(launcher, script, options, folder, batch
         assert f"{STEPS}/{STEPS}" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout", "dtype"),
+    [
+        (4, "--tensor=2", "float32"),
+        (2, "--tensor=2 --shard=0", "bfloat16"),
+        (2, "--shard=2", "float32"),
+        (4, "--tensor=2 --stages=2 --shard=1", "float32"),
+        (4, "--stages=2", "bfloat16"),
+    ],
+)
+def test_each_layout_follows_a_single_process(
+    ranks, layout, dtype, folder, llama, batches, tmp_path
+):
+    options = [f"--model={llama}", f"--save={tmp_path}", f"--dtype={dtype}", *layout.split()]
+
+    def rank_main(_rank):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            finetune.main(arguments(folder, *options))
+        return output.getvalue()
+
+    output = run_ranks(ranks, rank_main, backend=None)[0]
+    load = transformers.LlamaForCausalLM.from_pretrained
+    losses = [float(loss) for loss in re.findall(r"step \d+  loss (\S+)", output)]
+    losses.append(loss_of(load(tmp_path), batches[-1]).item())
+    expected = plain_losses(load(llama), batches)
+    assert losses == pytest.approx(expected, abs=0.02 if dtype == "bfloat16" else 2e-5)
+    assert (losses == pytest.approx(expected, abs=2e-5)) == (dtype == "float32")
+    before, after = map(float, re.findall(r"held-out loss (\S+)", output))
+    assert after < before
+    assert ("sample" in output) == ("--stages" not in layout)
+
+
 def test_passages_predict_every_token_of_a_paragraph_once(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     passages = corpus.cut("\nabcdefgh\n \n\nx\n\ny\nz\n", tokenizer, 3)
@@ -177,11 +231,16 @@ def test_a_bad_text_is_refused(folder, tmp_path, contents, message):
         ("--model={empty}", "Cannot load"),
         ("--length=33", "the model takes 32 tokens"),
         ("--batch=1", "too few for 2 ranks"),
+        ("--stages=3", "must divide the number of ranks, which is 2"),
+        ("--tensor=2", "plan"),
+        ("--tensor=2 --lora=4", "--tensor cannot split"),
         ("--save={folder}/text.txt", "Cannot save to"),
     ],
 )
 def test_a_bad_option_is_refused_on_every_rank(folder, tmp_path, option, message):
-    words = arguments(folder, option.format(empty=tmp_path, folder=folder))
+    words = arguments(
+        folder, *(each.format(empty=tmp_path, folder=folder) for each in option.split())
+    )
     assert [message in complaint for complaint in complaints(words, 2)] == [True, True]
 
 
