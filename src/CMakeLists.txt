@@ -168,6 +168,7 @@ add_library(isograd SHARED
   tensor_parallel/split_layer.cpp
   tensor_parallel/split_random.cpp
   tensor_parallel/tensor_group.cpp
+  tensor_parallel/weight_check.cpp
   trace/span.cpp
   trace/user_ranges.cpp)
 set_source_files_properties(comm/kernels.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

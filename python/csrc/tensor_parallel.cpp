@@ -8,6 +8,7 @@
 #include "interpreter.h"
 #include "sharding/elementwise.h"
 #include "tensor_parallel/split_layer.h"
+#include "tensor_parallel/weight_check.h"
 
 namespace isograd::python {
 namespace {
@@ -111,8 +112,10 @@ void bind_layer(py::module_& module) {
       .def("embed_rows", &SplitLayer::embed_rows, WithoutGil())
       .def("embed_columns", &SplitLayer::embed_columns, WithoutGil())
       .def("share", &SplitLayer::share, WithoutGil())
-      .def("sum_gradient", &SplitLayer::sum_gradient, WithoutGil())
-      .def("check_gradient", &SplitLayer::check_gradient, WithoutGil());
+      .def("share_weight", &SplitLayer::share_weight, WithoutGil());
+  py::class_<WeightCheck>(module, "WeightCheck")
+      .def(py::init<GroupPtr, std::string, bool>())
+      .def("see", &WeightCheck::see, WithoutGil());
 }
 
 }  // namespace

@@ -190,8 +190,10 @@ class _ModelState:
         self.extra_state_owners: dict[str, nn.Module] = {}
         self.buffers = ResizedBuffers()
         model = _unwrapped(model)
+        # This comes first because FSDP2 swaps its parameters in a hook.
+        state = model.state_dict(keep_vars=True)
         own = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        for key, value in model.state_dict(keep_vars=True).items():
+        for key, value in state.items():
             name, owner = _locate(model, key)
             leaf = name.rpartition(".")[2]
             self.entries[name] = value

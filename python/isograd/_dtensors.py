@@ -51,6 +51,7 @@ class _Placement:
                 "distributed checkpoints, which run on isograd's backend."
             )
         self.group: dist.ProcessGroup = self._mesh.get_group()
+        self.ranks = frozenset(dist.get_process_group_ranks(self.group))
         self.is_split = kinds == ["Shard"]
         self.dim: int = tensor.placements[0].dim % tensor.dim() if self.is_split else 0
 
@@ -133,7 +134,7 @@ def localize(model: nn.Module, group: dist.ProcessGroup, ignored: Collection[str
     ranks = set(dist.get_process_group_ranks(group))
     is_fsdp = any(hasattr(module, "reshard") for module in model.modules())
     for tensor, placement in placements.items():
-        shared = ranks.intersection(dist.get_process_group_ranks(placement.group))
+        shared = ranks & placement.ranks
         if len(shared) > 1 or is_fsdp or not isinstance(tensor, nn.Parameter):
             raise _C.UsageError(
                 f"The model's {names[tensor]} is a DTensor that isograd's classes cannot take. "

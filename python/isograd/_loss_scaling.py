@@ -4,7 +4,7 @@ A scaler learns of an overflow only from its optimizer's gradients, and raises i
 A frozen pipeline stage has none, yet its scale must follow that of the other stages. A rank that
 has run out of batches does not call its scaler at all, yet must unscale its shards. Under tensor
 parallelism a rank sees only its own slices. torch has no hook for these cases, so the scaler's
-search for overflows is wrapped. The wrapper changes nothing in any other.
+search for overflows is wrapped. In all other cases it works as before.
 """
 
 import functools

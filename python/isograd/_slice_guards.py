@@ -1,4 +1,4 @@
-"""Keeps torch's own clipping, loss scaling and optimizers right on parameters that are slices.
+"""Keeps torch's own clipping, loss scaling, optimizers and wrapper right on parameters that are slices.
 
 They would treat a slice as a whole tensor. The hooks here are installed with the first slice, and
 act only on slices.
@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree
 
 from isograd import _C, _loss_scaling
+from isograd._groups import group_or_default
 
 if TYPE_CHECKING:
     from isograd._slices import Division
@@ -48,6 +50,9 @@ def check_optimizer(optimizer: Optimizer, *arguments: Any) -> None:
     recipe = getattr(optimizer, "_recipe", None)
     kind = type(optimizer) if recipe is None else recipe.optimizer_class
     given = optimizer.defaults if recipe is None else recipe.arguments
+    # A subclass that keeps torch's `step` may have any constructor.
+    step = inspect.unwrap(kind.step)
+    kind = next(each for each in reversed(kind.__mro__) if _step_of(each) is step)
     accepted = inspect.signature(kind).parameters
     arguments_of_class = {name: value for name, value in given.items() if name in accepted}
     for group in optimizer.param_groups:
@@ -60,6 +65,11 @@ def check_optimizer(optimizer: Optimizer, *arguments: Any) -> None:
             make = functools.partial(_trial_step, kind, arguments_of_class, group)
             _C.require_elementwise(kind.__name__, make, found[0].device)
     _checked[optimizer] = progress
+
+
+def _step_of(kind: type) -> object:
+    step = getattr(kind, "step", None)
+    return step and inspect.unwrap(step)
 
 
 def _trial_step(
@@ -126,6 +136,7 @@ def _install() -> None:
     _loss_scaling.wrap_search()
     _wrap_state_dicts()
     _wrap_norm()
+    _wrap_torchs_ddp()
 
 
 def _wrap_state_dicts() -> None:
@@ -145,18 +156,62 @@ def _wrap_state_dicts() -> None:
 
 
 def _wrap_norm() -> None:
-    measure = clip_grad._get_total_norm
+    """Replaces what torch's `no_grad` decorator calls, so that earlier imports get it too."""
+    decorated: Any = clip_grad._get_total_norm
+    measure = decorated.__wrapped__
 
-    @functools.wraps(measure)
     def get_total_norm(
         tensors: Tensor | Iterable[Tensor], norm_type: float = 2.0, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        owners = {id(each.grad): each for each in list(_slices.values()) if each.grad is not None}
-        given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        whole = [each for each in given if id(each) not in owners]
-        if split := [owners[id(each)] for each in given if id(each) in owners]:
-            # A norm counts as much as the elements that it is the norm of.
+    ) -> Any:
+        owners = {
+            _memory_of(tensor): parameter
+            for parameter in list(_slices.values())
+            for tensor in (parameter, parameter.grad)
+            if tensor is not None
+        }
+        whole, split, layouts = [], [], []
+        for tensor in [tensors] if isinstance(tensors, Tensor) else tensors:
+            owner = owners.get(_memory_of(tensor)) if owners else None
+            if owner is None:
+                whole.append(tensor)
+            elif tensor is owner.grad:
+                split.append(owner)
+            else:
+                split.append(tensor.detach())
+                split[-1].grad = tensor.detach()
+                layouts.append(vars(owner)[_DIVISION].describe(split[-1]))
+        if split:
+            # The norm of a list does not change if some elements are replaced by their norm.
             whole.append(_C.model_gradient_norm(split, float(norm_type)))
         return measure(whole, norm_type, *args, **kwargs)
 
-    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = get_total_norm
+    (cell,) = (each for each in decorated.__closure__ if each.cell_contents is measure)
+    cell.cell_contents = get_total_norm
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for a tensor and its detached aliases."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
+    has_memory = is_plain and tensor.numel() > 0 and not _C.is_sealed(tensor)
+    return (tensor.data_ptr(), tensor.shape) if has_memory else id(tensor)
+
+
+def _wrap_torchs_ddp() -> None:
+    """Over a group that spans the slices, it would overwrite them all with those of rank 0."""
+    construct = DistributedDataParallel.__init__
+
+    @functools.wraps(construct)
+    def checked(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(construct).bind(*args, **kwargs).arguments
+        group = given.get("process_group") or given.get("device_mesh")
+        for parameter in given["module"].parameters():
+            if id(parameter) in _slices:
+                ranks = dist.get_process_group_ranks(group_or_default(group))
+                if len(vars(parameter)[_DIVISION].ranks.intersection(ranks)) > 1:
+                    raise _C.UsageError(
+                        "The ranks of this data-parallel group have different slices of a "
+                        'tensor-parallel model. Give it a group such as mesh["data"].'
+                    )
+        construct(*args, **kwargs)
+
+    DistributedDataParallel.__init__ = checked  # type: ignore[method-assign]

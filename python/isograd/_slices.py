@@ -21,6 +21,8 @@ class Division(Protocol):
     def dim(self) -> int: ...
     @property
     def full_size(self) -> int: ...
+    @property
+    def ranks(self) -> frozenset[int]: ...
     def describe(self, parameter: Tensor) -> _C.Layout: ...
     def slice(self, whole: Tensor) -> Tensor: ...
     def gather(self, own: Tensor) -> Tensor: ...
@@ -33,13 +35,15 @@ def mark(parameter: Tensor, division: Division) -> None:
         _slice_guards.watch(parameter, division)
 
 
-def check_not_replaced(parameter: Tensor, name: str) -> None:
-    """Another tensor, as from `functional_call`, may stand in for the parameter during a call."""
-    if type(parameter) is nn.Parameter and _LAYOUT not in vars(parameter):
+def own_slice(module: nn.Module, attribute: str, name: str) -> Tensor:
+    """A split parameter, or a tensor that stands in for it, as in `functional_call`."""
+    parameter = module._parameters.get(attribute)
+    if parameter is None or (type(parameter) is nn.Parameter and _LAYOUT not in vars(parameter)):
         raise _C.UsageError(
-            f"A split parameter of {name} has been replaced. Replace or resize it before "
-            "tensor_parallel, and load weights in place."
+            f"A split parameter of {name} has been replaced. Resize it before tensor_parallel, "
+            "and load weights in place. It cannot be parametrized, or given to fully_shard."
         )
+    return parameter
 
 
 @dataclass(eq=False)
@@ -71,8 +75,7 @@ class Slices:
 
     def _after_state_dict(self, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
         for name, division in self._divisions.items():
-            parameter = getattr(module, name)
-            check_not_replaced(parameter, prefix + name)
+            parameter = own_slice(module, name, prefix.rstrip("."))
             # With keep_vars the entry is the parameter itself.
             if state.get(prefix + name, parameter) is not parameter and not parameter.is_meta:
                 with torch.inference_mode(False):

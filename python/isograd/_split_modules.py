@@ -1,6 +1,5 @@
 """The classes that `tensor_parallel` gives to the modules that it splits, and its hooks."""
 
-import copy
 import functools
 import sys
 import weakref
@@ -14,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from isograd import _C
 from isograd._outputs import tensors_in
-from isograd._slices import check_not_replaced, refuse_pickling
+from isograd._slices import own_slice, refuse_pickling, write_whole
 from isograd._tensor_plan import Style
 
 
@@ -33,8 +32,10 @@ class Split(_SharedByCopies):
     """The `Division` of a layer's weight."""
 
     layer: _C.SplitLayer
-    dim: int
+    dim: int = 0
     style: Style = Style.COLUMNS
+    #: The group's ranks, as torch numbers them.
+    ranks: frozenset[int] = frozenset()
 
     @property
     def full_size(self) -> int:
@@ -55,13 +56,16 @@ class SplitLinear(nn.Linear):
 
     @_disable_dynamo
     def forward(self, input: Tensor) -> Tensor:
-        split, weight = self._isograd_split, self.weight
+        split = self._isograd_split
         layer, style = split.layer, split.style
-        check_not_replaced(weight, layer.name)
+        weight = own_slice(self, "weight", layer.name)
         if split.dim == 1:
             return layer.row_linear(input, weight, self.bias, style is Style.ROWS_OF_WHOLE_INPUT)
         gathers = style is Style.COLUMNS_GATHERED
         return layer.column_linear(input, weight, self.bias, gathers, self.training)
+
+    def reset_parameters(self) -> None:
+        _copy_slices(self, nn.Linear(self.in_features, self.out_features, self.bias is not None))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._isograd_split.style.value}"
@@ -72,13 +76,21 @@ class SplitEmbedding(nn.Embedding):
 
     @_disable_dynamo
     def forward(self, input: Tensor) -> Tensor:
-        layer, weight = self._isograd_split.layer, self.weight
-        check_not_replaced(weight, layer.name)
+        layer = self._isograd_split.layer
+        weight = own_slice(self, "weight", layer.name)
         embed = layer.embed_rows if self._isograd_split.dim == 0 else layer.embed_columns
         return embed(input, weight, self.padding_idx)
 
+    def reset_parameters(self) -> None:
+        _copy_slices(self, nn.Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx))
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._isograd_split.style.value}"
+
+
+def _copy_slices(module: nn.Module, whole: nn.Module) -> None:
+    for name, values in whole.named_parameters():
+        write_whole(module.get_parameter(name), values)
 
 
 def convert(module: nn.Module, split: Split) -> None:
@@ -167,56 +179,37 @@ class SharedRotaryKey(_SharedByCopies):
 class PartialGradients:
     """For a module that all ranks have, and of whose gradients each computes a part.
 
-    Each backward pass sums its own term before autograd accumulates it, so none is summed twice.
+    Each call uses its parameters through a node that sums that call's term, so none is summed twice.
     """
 
-    def __init__(self, module: nn.Module, layers: dict[str, _C.SplitLayer]) -> None:
-        self._module, self._layers = weakref.ref(module), layers
+    def __init__(self, layer: _C.SplitLayer) -> None:
+        self._split = Split(layer)
+        self._plain: list[dict[str, Any]] = []
 
-    @classmethod
-    def attach(cls, module: nn.Module, layers: dict[str, _C.SplitLayer]) -> None:
-        vars(module)["_isograd_partial"] = cls(module, layers)
-        for name, layer in layers.items():
-            _sum_gradients(module.get_parameter(name), layer)
+    @_disable_dynamo
+    def begin(self, module: Any, inputs: Any) -> None:
+        self._plain.append(dict(module._parameters))
+        for name, parameter in self._plain[-1].items():
+            if parameter is not None:
+                module._parameters[name] = self._split.layer.share_weight(parameter)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PartialGradients":
-        module = self._module()
-        assert module is not None
-        for name, layer in self._layers.items():
-            if type(twin := copy.deepcopy(module.get_parameter(name), memo)) is nn.Parameter:
-                _sum_gradients(twin, layer)
-        return PartialGradients(memo[id(module)], self._layers)
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling()
+    @_disable_dynamo
+    def end(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if self._plain:
+            module._parameters.update(self._plain.pop())
 
 
-def has_partial_gradients(parameter: Tensor) -> bool:
-    return "_isograd_partial" in vars(parameter)
+def watch_gradient(parameter: Tensor, check: _C.WeightCheck) -> None:
+    """Hooks a frozen parameter too, which may be trained later."""
+    weak = weakref.ref(parameter)
 
-
-def _sum_gradients(parameter: Tensor, layer: _C.SplitLayer) -> None:
-    if not has_partial_gradients(parameter):
-        vars(parameter)["_isograd_partial"] = True
-        _hook(parameter, lambda part: None if part is None else layer.sum_gradient(part))
-
-
-def check_first_gradient(parameter: Tensor, layer: _C.SplitLayer) -> None:
-    """For a parameter outside the plan. Its gradient is partial if the plan has missed it."""
-
-    def check(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            layer.check_gradient(gradient)
+    def hook(gradient: Tensor | None) -> None:
+        alive = weak()
+        if gradient is not None and alive is not None and not check.see(alive, gradient):
             handle.remove()
 
-    handle = _hook(parameter, check)
-
-
-def _hook(parameter: Tensor, hook: Any) -> Any:
-    """Also on a frozen parameter, which may be trained later."""
     trains = parameter.requires_grad
     handle = parameter.requires_grad_().register_hook(  # type: ignore[no-untyped-call]
         torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call]
     )
     parameter.requires_grad_(trains)
-    return handle

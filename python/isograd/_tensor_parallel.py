@@ -1,14 +1,15 @@
 """Tensor parallelism: each rank of a group has a slice of a model's large layers."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from isograd import _C, _pretrained, _split_modules
-from isograd._groups import GroupLike, comm_of
+from isograd._groups import GroupLike, comm_of, group_or_default
 from isograd._slices import Division, Slices
 from isograd._split_modules import Split
 from isograd._stored import StoredParameter
@@ -33,8 +34,9 @@ def tensor_parallel(
     if not isinstance(model, nn.Module):
         raise _C.UsageError(f"tensor_parallel takes a module, but got a {type(model).__name__}.")
     group = _C.TensorGroup(comm_of(process_group))
+    ranks = frozenset(dist.get_process_group_ranks(group_or_default(process_group)))
     made: list[_Splitter] = []
-    group.all_or_none("split the model", lambda: made.append(_Splitter(model, plan, group)))
+    group.all_or_none("split the model", lambda: made.append(_Splitter(model, plan, group, ranks)))
     made[0].start_alike()
     group.all_or_none("take its slices", made[0].apply)
     return model
@@ -65,7 +67,11 @@ class _Splitter:
     """Construction makes all checks, so a model that is refused stays as it was."""
 
     def __init__(
-        self, model: nn.Module, patterns: Mapping[str, str] | None, group: _C.TensorGroup
+        self,
+        model: nn.Module,
+        patterns: Mapping[str, str] | None,
+        group: _C.TensorGroup,
+        ranks: frozenset[int],
     ) -> None:
         self._model, self._group = model, group
         self._names = {parameter: name for name, parameter in model.named_parameters()}
@@ -79,7 +85,7 @@ class _Splitter:
                     "split. Leave its module out of the plan."
                 )
             layer = _C.SplitLayer(group, self._names[parameter], parameter.shape[dim])
-            self._splits[parameter] = Split(layer, dim)
+            self._splits[parameter] = Split(layer, dim, ranks=ranks)
         self._layers: dict[nn.Module, Split] = {}
         self._hooks: dict[nn.Module, _split_modules.SharedRotaryKey] = {}
         for module, style in self._plan.styles.items():
@@ -148,6 +154,9 @@ class _Splitter:
             divisions: dict[str, Division] = {
                 n: self._splits[p] for n, p in own if p in self._splits
             }
+            if isinstance(module, nn.TransformerEncoderLayer):
+                # Its fused kernel would read the slices directly. Any hook turns that off.
+                module.register_forward_pre_hook(lambda *arguments: None)
             if divisions:
                 Slices.attach(module, divisions)
         for module, split in self._layers.items():
@@ -163,18 +172,18 @@ class _Splitter:
         self._model.register_forward_hook(start.after_forward, always_call=True)
 
     def _hook_gradients(self) -> None:
-        whole: dict[Any, _C.SplitLayer] = {
-            parameter: _C.SplitLayer(self._group, name, None)
-            for parameter, name in self._names.items()
-            if parameter not in self._splits and parameter.is_floating_point()
-        }
-        for module, style in self._plan.styles.items():
-            if style is Style.PARTIAL_GRADIENTS:
-                layers = {name: whole[p] for name, p in module.named_parameters() if p in whole}
-                _split_modules.PartialGradients.attach(module, layers)
-        for parameter, layer in whole.items():
-            if not _split_modules.has_partial_gradients(parameter):
-                _split_modules.check_first_gradient(parameter, layer)
+        styles = self._plan.styles.items()
+        partial = [module for module, style in styles if style is Style.PARTIAL_GRADIENTS]
+        for module in dict.fromkeys(part for each in partial for part in each.modules()):
+            if module._parameters:
+                layer = _C.SplitLayer(self._group, self._plan.paths[module], None)
+                hooks = _split_modules.PartialGradients(layer)
+                module.register_forward_pre_hook(hooks.begin)
+                module.register_forward_hook(hooks.end, prepend=True, always_call=True)
+        for parameter, name in self._names.items() if self._group.size > 1 else ():
+            if parameter.is_floating_point():
+                check = _C.WeightCheck(self._group, name, parameter in self._splits)
+                _split_modules.watch_gradient(parameter, check)
 
 
 def _keep_slice(parameter: Tensor, split: Split) -> None:

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from isograd import _C
+from isograd._blocks import is_called
 
 
 class Style(enum.Enum):
@@ -42,6 +43,8 @@ SPLITS: dict[Style, tuple[type[nn.Module], int]] = {
     Style.EMBEDDING_COLUMNS: (nn.Embedding, 1),
 }
 
+#: The children in which `torch.compile` and `checkpoint_wrapper` keep a module.
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 _HEAD_COUNTS = re.compile(r"(num_|n_?)?(attention_|key_value_|kv_|query_|q_)?heads|n_?(kv_)?head")
 _PROJECTION = re.compile(r"(^|_)w?(q|k|v|kv|qkv|query|key|value|attn)(_|$)")
@@ -62,8 +65,10 @@ class Plan:
             linear = {n: each for n, each in parent.named_children() if isinstance(each, nn.Linear)}
             styles = {name: self.styles.get(each) for name, each in linear.items()}
             columns = [name for name, style in styles.items() if style is Style.COLUMNS]
-            if any(map(_PROJECTION.search, columns)) or (columns and all(styles.values())):
-                local = (Style.COLUMNS, Style.ROWS)
+            local = (Style.COLUMNS, Style.ROWS)
+            # Whatever the projections are called, they are split if all linear layers are.
+            all_are_split = bool(columns) and all(style in local for style in styles.values())
+            if all_are_split or any(map(_PROJECTION.search, columns)):
                 yield parent, [linear[name] for name, style in styles.items() if style in local]
 
 
@@ -90,7 +95,8 @@ def read_plan(model: nn.Module, patterns: Mapping[str, str] | None) -> Plan:
         raise _C.UsageError(f"A plan maps patterns of names to styles, but this is {patterns!r}.")
 
     plan = Plan({module: path for path, module in model.named_modules()})
-    modules = list(model.named_modules(remove_duplicate=False))
+    named = model.named_modules(remove_duplicate=False)
+    modules = [(path, each) for path, each in named if _WRAPPED.isdisjoint(each._modules)]
     parameters = list(model.named_parameters(remove_duplicate=False))
     for pattern, name in patterns.items():
         found = [module for path, module in modules if _matches(path, pattern)]
@@ -108,11 +114,17 @@ def read_plan(model: nn.Module, patterns: Mapping[str, str] | None) -> Plan:
     for module, style in plan.styles.items():
         _add_module(plan, module, style)
     _follow_ties(plan)
+    _check_partial_gradients(plan, model)
+    if patterns is own and not plan.dims:
+        raise _C.UsageError(
+            f"The tp_plan of this {type(model).__name__} splits none of its layers. Give "
+            "tensor_parallel the model itself, without a wrapper or adapters such as PEFT's."
+        )
     return plan
 
 
 def _matches(path: str, pattern: str) -> bool:
-    names, globs = path.split("."), pattern.split(".")
+    names, globs = ([n for n in each.split(".") if n not in _WRAPPED] for each in (path, pattern))
     return len(names) == len(globs) and all(map(fnmatchcase, names, globs))
 
 
@@ -160,6 +172,21 @@ def _add_module(plan: Plan, module: nn.Module, style: Style) -> None:
             raise _C.UsageError(
                 f"The {name} of {path} is tied to one that the plan splits along another "
                 "dimension. Split both alike, or neither."
+            )
+
+
+def _check_partial_gradients(plan: Plan, model: nn.Module) -> None:
+    """A sum of gradients that are not partial would multiply them by the ranks."""
+    for module, style in plan.styles.items():
+        if style not in (Style.PARTIAL_GRADIENTS, Style.LATENT_ATTENTION):
+            continue
+        path = plan.paths[module].rpartition(".")[0]
+        while path and not is_called(model.get_submodule(path)):
+            path = path.rpartition(".")[0]
+        if Style.COLUMNS not in map(plan.styles.get, model.get_submodule(path).modules()):
+            raise _C.UsageError(
+                f"{plan.paths[module]} has the style {style.value}, but no layer beside it has "
+                "colwise, so its gradients are whole. Leave it out of the plan."
             )
 
 

@@ -111,7 +111,14 @@ Executor::Executor(const PipelineTopology& topology, std::vector<StageTensor> te
 void Executor::shard(const std::shared_ptr<ShardedOptimizerImpl>& optimizer,
                      std::vector<UnitSpec> units, std::int64_t keep_bytes) {
   std::erase_if(units, [](const UnitSpec& unit) { return unit.paths.empty(); });
+  std::vector<std::int64_t> settings;
+  description().replicas->run("the sharding of the pipeline", [&](const CallScope& scope) {
+    settings = all_gather_value(scope, keep_bytes);
+  });
   all_or_none(*description().everyone, "shard its stage", [&] {
+    if (std::ranges::count(settings, keep_bytes) != std::ssize(settings)) {
+      throw UsageError("All replicas of a stage must keep the same size of weights gathered.");
+    }
     if (shards_ || keep_bytes < 0) {
       throw UsageError(shards_ ? "This pipeline is sharded already."
                                : "The size of the weights to keep cannot be negative.");

@@ -87,11 +87,15 @@ at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tens
     throw UsageError(
         text("label_smoothing is ", options.label_smoothing, ", but must be from 0 to 1."));
   }
+  const std::shared_ptr<TensorGroup> ranks = TensorGroup::of(Internals::comm(group));
+  if (group.size() > 1 && ranks->gathered_width() == logits.size(-1)) {
+    throw UsageError(text(kCrossEntropy, " got logits that the head has gathered. Give the head ",
+                          "the style \"colwise\", or use torch's own cross-entropy."));
+  }
   const at::Tensor classes = target.reshape({-1});
   const at::Tensor ignored = classes == options.ignore_index;
-  const at::Tensor losses = SplitCrossEntropy::apply(
-      logits.reshape({-1, logits.size(-1)}), classes, ignored,
-      TensorGroup::of(Internals::comm(group)).get(), options.label_smoothing);
+  const at::Tensor losses = SplitCrossEntropy::apply(logits.reshape({-1, logits.size(-1)}), classes,
+                                                     ignored, ranks.get(), options.label_smoothing);
   if (options.reduction == at::Reduction::None) {
     return losses.view(target.sizes());
   }

@@ -2,7 +2,6 @@
 
 #include <c10/util/hash.h>
 
-#include <cmath>
 #include <random>
 #include <span>
 
@@ -14,8 +13,6 @@ namespace isograd {
 namespace {
 
 constexpr std::int64_t kSampleSize = 512;
-/// Rounding stays far below this share of the norm, and another batch far above.
-constexpr double kTolerance = 0.05;
 
 }  // namespace
 
@@ -43,13 +40,13 @@ void Sketch::add(const at::Tensor& tensor) {
   }
 }
 
-bool Sketch::is_close_to(const Sketch& other) const {
+bool Sketch::is_close_to(const Sketch& other, double tolerance) const {
   double distance = 0;
   for (std::size_t index = 0; index < sums_.size(); ++index) {
     distance += std::pow(sums_.at(index) - other.sums_.at(index), 2);
   }
   // Written so that values that are not finite pass.
-  const bool is_far = distance > kTolerance * kTolerance * std::max(squares_, other.squares_);
+  const bool is_far = distance > tolerance * tolerance * std::max(squares_, other.squares_);
   return checksum_ == other.checksum_ && !is_far;
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 namespace isograd {
@@ -15,7 +16,11 @@ class Sketch {
   /// Reads all of a tensor of integers, and a sample of one of floats. Waits for its device.
   void add(const at::Tensor& tensor);
 
-  [[nodiscard]] bool is_close_to(const Sketch& other) const;
+  /// Whether the floats are within `tolerance`, as a share of their norm, and all else is equal.
+  /// Rounding stays far below the default, and another batch far above.
+  [[nodiscard]] bool is_close_to(const Sketch& other, double tolerance = 0.05) const;
+  /// The norm of the sampled floats.
+  [[nodiscard]] double norm() const { return std::sqrt(squares_); }
 
  private:
   /// Of the sizes and the integers.

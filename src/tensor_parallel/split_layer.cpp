@@ -54,7 +54,8 @@ SplitLayer::SplitLayer(std::shared_ptr<TensorGroup> group, std::string name,
       calls_{"the forward of " + name_, "the backward of " + name_},
       problems_{text("they have different inputs for ", name_,
                      ". Give all ranks of the group the same batch. If they have that, an earlier "
-                     "layer's output is split, and the plan does not join it again."),
+                     "layer's output is split, and the plan does not join it again, or dropout "
+                     "has run on a whole tensor between a colwise and a rowwise layer."),
                 text("they have different gradients for the output of ", name_,
                      ". Give all ranks of the group the same targets and the same loss, and use a "
                      "split weight only by calling its layer.")} {
@@ -128,7 +129,10 @@ at::Tensor SplitLayer::all_gather(const at::Tensor& slice, std::int64_t dim,
 at::Tensor SplitLayer::perform(const at::Tensor& tensor, Move move, Pass pass) const {
   const auto index = static_cast<std::size_t>(pass);
   if (move == Move::Share || move == Move::Slice) {
-    group_->expect_equal(tensor, problems_.at(index));
+    // A whole weight is left to `WeightCheck`, since rounding may make small ones differ.
+    if (features_ > 0) {
+      group_->expect_equal(tensor, problems_.at(index));
+    }
     return move == Move::Share ? tensor : slice(tensor, -1);
   }
   if (move == Move::Gather) {
@@ -151,17 +155,21 @@ at::Tensor SplitLayer::share(const at::Tensor& whole) const {
   return group_->wrap_once(whole, [&] { return redistribute(whole, Move::Share, Pass::Forward); });
 }
 
+at::Tensor SplitLayer::share_weight(const at::Tensor& weight) const {
+  return redistribute(weight, Move::Share, Pass::Forward);
+}
+
 at::Tensor SplitLayer::column_linear(const at::Tensor& input, const at::Tensor& weight,
                                      const at::Tensor& bias, bool gather_output,
                                      bool is_training) const {
   check_size("weight", weight, 0, own().size);
   at::Tensor output = at::linear(share(input), weight, bias);
   if (gather_output) {
-    return redistribute(output, Move::Gather, Pass::Forward);
-  }
-  if (is_training) {
+    output = redistribute(output, Move::Gather, Pass::Forward);
+  } else if (is_training) {
     group_->split_random(output.device());
   }
+  group_->set_gathered_width(gather_output ? std::optional(features_) : std::nullopt);
   return output;
 }
 
@@ -202,23 +210,6 @@ at::Tensor SplitLayer::embed_columns(const at::Tensor& indices, const at::Tensor
   group_->expect_equal(indices, problems_.front());
   return redistribute(at::embedding(weight, indices, padding_index.value_or(-1)), Move::Gather,
                       Pass::Forward);
-}
-
-at::Tensor SplitLayer::sum_gradient(const at::Tensor& partial) const {
-  group_->enter_backward();
-  return redistribute(partial, Move::Sum, Pass::Backward);
-}
-
-void SplitLayer::check_gradient(const at::Tensor& gradient) const {
-  group_->enter_backward();
-  // The first meeting keeps earlier tensors out of the comparison.
-  group_->meet(calls_.back());
-  group_->expect_equal(
-      gradient, text("they have different gradients for ", name_,
-                     ". If it works on split activations, give it the style "
-                     "\"replicated_with_grad_allreduce\" in the plan. Otherwise give all ranks of "
-                     "the group the same targets and the same loss."));
-  group_->meet(calls_.back());
 }
 
 }  // namespace isograd

@@ -56,10 +56,8 @@ class SplitLayer : public std::enable_shared_from_this<SplitLayer> {
   /// Returns `whole`, for a computation of which each rank does a part. Backward adds the parts of
   /// its gradient.
   [[nodiscard]] at::Tensor share(const at::Tensor& whole) const;
-  /// For a hook on a weight that all ranks have. The first sums a gradient of which each rank has a
-  /// part. The second fails the job unless the ranks have the same gradient.
-  [[nodiscard]] at::Tensor sum_gradient(const at::Tensor& partial) const;
-  void check_gradient(const at::Tensor& gradient) const;
+  /// The same for a weight, which shares its node with no other layer.
+  [[nodiscard]] at::Tensor share_weight(const at::Tensor& weight) const;
 
  private:
   struct Redistribute;

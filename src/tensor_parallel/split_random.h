@@ -7,7 +7,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <optional>
+#include <deque>
+#include <unordered_map>
 
 namespace isograd {
 
@@ -28,18 +29,20 @@ class SplitRandom {
 
  private:
   struct Fork {
-    at::Generator generator;
     at::Tensor shared_state;
-    at::Tensor own_state;
-    std::uint64_t own_seed = 0;
+    /// Of the generator's state before it has drawn for this rank.
+    std::uint64_t own_checksum = 0;
   };
 
-  /// The seed tells, because activation checkpointing and the program may set the state.
-  [[nodiscard]] bool is_forked() const {
-    return fork_ && fork_->generator.current_seed() == fork_->own_seed;
-  }
+  /// Null unless the generator is this rank's own. Its seed tells, because activation checkpointing
+  /// and the program may set its state.
+  [[nodiscard]] const Fork* current_fork() const;
 
-  std::optional<Fork> fork_;
+  /// The one that was forked last.
+  at::Generator generator_;
+  /// By this rank's seed. Old ones are kept, as a checkpoint may go back into them.
+  std::unordered_map<std::uint64_t, Fork> forks_;
+  std::deque<std::uint64_t> seeds_by_age_;
 };
 
 }  // namespace isograd

@@ -96,6 +96,7 @@ void TensorGroup::reset() {
   sketch_ = {};
   problem_.clear();
   wrapped_ = Wrapped();
+  gathered_width_.reset();
   random_.end();
 }
 
@@ -174,7 +175,7 @@ void TensorGroup::begin_forward(const std::vector<at::Tensor>& inputs, c10::Devi
                  "rank, so that all ranks of a tensor-parallel group get the same.");
   }
   std::uint64_t hash = 0;
-  for (const at::Tensor& state : is_training ? random_state(device) : std::vector<at::Tensor>()) {
+  for (const at::Tensor& state : random_state(device)) {
     hash += checksum(state);
   }
   const std::vector<std::int64_t> hashes =
@@ -200,6 +201,7 @@ void TensorGroup::enter_backward() {
 
 void TensorGroup::end_pass() {
   exchange("the end of backward", nullptr, 0);
+  ++passes_;
   ended_task_ = current_task();
   if (!after_pass_.empty()) {
     at_end_of_task([self = self_.lock()] {
@@ -242,6 +244,7 @@ void TensorGroup::end_in_pipeline() {
   try {
     if (is_in_pipeline_) {
       exchange("the end of a pipeline's call", nullptr, 0);
+      ++passes_;
     }
   } catch (const StepAbortedError&) {
     stop_in_pipeline();  // The rank that has thrown reports it.

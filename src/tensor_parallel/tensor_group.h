@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,8 @@ class TensorGroup final : public StepParticipant {
   [[nodiscard]] const std::shared_ptr<Communicator>& comm() const { return comm_; }
   /// How many steps have been aborted. It is the same on all ranks after a meeting.
   [[nodiscard]] std::uint64_t aborts() const { return aborts_; }
+  /// How many backward passes and calls of a pipeline have succeeded. The same on all ranks.
+  [[nodiscard]] std::uint64_t passes() const { return passes_; }
   /// Local. Numbers the layers that have no name.
   int count_layer() { return ++layers_; }
 
@@ -53,8 +56,8 @@ class TensorGroup final : public StepParticipant {
                                  c10::function_ref<void(const CallScope&)> collective = nullptr,
                                  std::int64_t value = 0);
 
-  /// Collective. At the start of a model's forward pass: compares its integer `inputs`, and in
-  /// training shares the random generators if they differ.
+  /// Collective. At the start of a model's forward pass: compares its integer `inputs`, and shares
+  /// the random generators if they differ.
   void begin_forward(const std::vector<at::Tensor>& inputs, c10::Device device, bool is_training);
   /// Does not block. For an exception in the forward pass of a model that has no wrapper.
   void abort_forward() const;
@@ -63,6 +66,11 @@ class TensorGroup final : public StepParticipant {
 
   /// Local. Until the next meeting, dropout on `device` draws other numbers than on other ranks.
   void split_random(c10::Device device) { random_.begin(device, comm_->info().rank); }
+
+  /// The width of the latest column-parallel output, if it was gathered. A loss thus tells whole
+  /// logits from split ones.
+  void set_gathered_width(std::optional<std::int64_t> width) { gathered_width_ = width; }
+  [[nodiscard]] std::optional<std::int64_t> gathered_width() const { return gathered_width_; }
 
   /// Local. Returns `wrap()`, or its earlier result if `input` was given last, and the ranks have
   /// not met since. So layers that take one input, as attention's do, share one node, and their
@@ -113,6 +121,8 @@ class TensorGroup final : public StepParticipant {
   int layers_ = 0;
   std::uint64_t meetings_ = 0;
   std::uint64_t aborts_ = 0;
+  std::uint64_t passes_ = 0;
+  std::optional<std::int64_t> gathered_width_;
   /// Of the tensors since the last meeting, and the message for the first of them.
   Sketch sketch_;
   std::string problem_;

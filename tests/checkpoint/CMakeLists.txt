@@ -6,7 +6,7 @@ set_source_files_properties(trainer.cpp PROPERTIES
 
 isograd_test(checkpoint
   background_test.cpp damage_test.cpp durability_test.cpp fixture_test.cpp model_folder_test.cpp
-  resume_test.cpp weights_test.cpp)
+  resume_test.cpp slices_test.cpp weights_test.cpp)
 target_link_libraries(test_checkpoint PRIVATE checkpoint_trainer isograd_json)
 
 # For the Python tests.

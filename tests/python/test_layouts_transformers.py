@@ -54,6 +54,10 @@ def test_dense_models_follow_their_own_plans():
             isograd.UsageError, match=r"layers\.0\.self_attn\.k_proj has 1 attention"
         ):
             isograd.tensor_parallel(kinds[0](config))
+        renamed = torch.nn.Sequential(twin)
+        renamed.tp_plan = twin.tp_plan
+        with pytest.raises(isograd.UsageError, match="splits none"):
+            isograd.tensor_parallel(renamed)
 
     run_ranks(2, run)
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import get_total_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -36,12 +38,15 @@ def test_trains_as_the_unsplit_model_with_torchs_own_clipping(size, plan, backen
             for each, optimizer in zip((model, twin), optimizers, strict=True):
                 optimizer.zero_grad()
                 for micro_batch in range(2):
-                    loss_of(each, tokens(2 * step + micro_batch)).backward()
+                    penalty = sum(block.scale.factor.square().sum() for block in each.blocks)
+                    (loss_of(each, tokens(2 * step + micro_batch)) + penalty).backward()
                 norms.append(nn.utils.clip_grad_norm_(each.parameters(), 0.1, order))
                 optimizer.step()
             assert norms[1] > 0.1
             assert_close(*norms)
             assert_same_gradients(model, twin)
+        for pick in (lambda p: p, lambda p: p.grad.detach()):
+            assert_close(*(get_total_norm(map(pick, each.parameters())) for each in (model, twin)))
         assert_close(isograd.clip_grad_norm(model, 1e9), isograd.clip_grad_norm(twin, 1e9))
         assert_close(model.state_dict(), twin.state_dict())
 
@@ -86,6 +91,9 @@ def test_the_split_cross_entropy_is_torchs():
 
         with pytest.raises(isograd.UsageError, match="vocabulary of 11"):
             isograd.vocab_parallel_cross_entropy(own, targets.clamp_min(0) + 11)
+        gathered = isograd.tensor_parallel(net(), PLAN)(tokens(0))
+        with pytest.raises(isograd.UsageError, match="head has gathered"):
+            isograd.vocab_parallel_cross_entropy(gathered, tokens(0))
         with pytest.raises(isograd.UsageError, match="targets of"):
             isograd.vocab_parallel_cross_entropy(own, targets[0])
 
@@ -104,15 +112,25 @@ def test_dropout_is_shared_on_whole_activations_and_not_on_split_ones():
         model = isograd.tensor_parallel(net(outer_dropout=0.5, inner_dropout=0.5), PLAN)
         masks, gradients = [], []
         model.blocks[0].inner.register_forward_hook(lambda m, x, y: masks.append(y[..., :6] == 0))
-        for recomputes in (False, True):
+        for recomputed in ("nothing", "blocks", "their ends"):
             torch.manual_seed(1)
             model.zero_grad()
             x = model.embedding(tokens(0, rows=20))
             for block in model.blocks:
-                x = checkpoint(block, x, use_reentrant=False) if recomputes else block(x)
+                if recomputed == "their ends":
+                    y = block.norm(x)
+                    y = block.scale(block.up(y).tanh() * block.gate(y))
+                    end = nn.Sequential(block.inner, block.down, block.outer)
+                    x = x + checkpoint(end, y, use_reentrant=False)
+                else:
+                    x = (
+                        block(x)
+                        if recomputed == "nothing"
+                        else checkpoint(block, x, use_reentrant=False)
+                    )
             x.square().sum().backward()
             gradients.append(model.embedding.weight.grad)
-        assert_close(*gradients)
+        assert_close(gradients[1:], gradients[:1] * 2)
         output = model(tokens(0, rows=20))
         assert not masks[-1].equal(masks[0])
         return masks[0], output.detach()
@@ -141,7 +159,7 @@ def test_ranks_that_disagree_are_noticed(mistake, message):
             "batch": lambda: model(tokens(rank)),
             "inner batch": lambda: model.blocks(x),
             "targets": lambda: model(tokens(0))[..., rank].sum().backward(),
-            "plan": lambda: loss_of(model, tokens(0)).backward(),
+            "plan": lambda: [(loss_of(model, tokens(0)) * k).backward() for k in (0, torch.inf, 1)],
             "calls": lambda: model.blocks[rank](x * 0),
         }
         with pytest.raises(isograd.MismatchError, match=message):
@@ -171,6 +189,7 @@ def test_what_cannot_be_split_is_refused_by_name_and_stays_whole():
             (net(), PLAN | {"head": "grouped_gemm"}, "'head' the style 'grouped_gemm'"),
             (net(), PLAN | {"block.*.up": "colwise"}, r"'block.\*.up' matches nothing"),
             (net(), {"blocks.*.norm": "colwise"}, "blocks.0.norm is a LayerNorm"),
+            (net(), {"blocks.*.scale": "replicated_with_grad_allreduce"}, "gradients are whole"),
             (net(), PLAN | {"head": "rowwise"}, "tied to one that the plan splits"),
             (net(), PLAN | {"head": "replicate"}, "keeps head whole"),
             (nn.Sequential(nn.Linear(4, 1)), {"0": "colwise"}, "1 features to divide"),
@@ -191,6 +210,7 @@ def test_what_cannot_be_split_is_refused_by_name_and_stays_whole():
             (lambda: isograd.tensor_parallel(model, heads), "split already"),
             (lambda: isograd.DistributedDataParallel(model), r'mesh\["data"\]'),
             (lambda: isograd.ShardedOptimizer(model.parameters(), torch.optim.SGD), "same slices"),
+            (lambda: nn.parallel.DistributedDataParallel(model), r'mesh\["data"\]'),
             (lambda: pickle.dumps(model), "cannot be pickled"),
             (lambda: setattr(model, "q", nn.Sequential(model.q, nn.Linear(6, 6))), "adapters"),
         ]:
@@ -222,6 +242,12 @@ def test_an_optimizer_that_needs_whole_matrices_is_refused_before_it_changes_any
         for kind in (torch.optim.RAdam, torch.optim.Rprop, torch.optim.ASGD):
             kind([matrix]).step()
         assert not matrix.equal(before)
+
+        class OfAModel(torch.optim.AdamW):
+            def __init__(self, model):
+                super().__init__(model.parameters())
+
+        OfAModel(model).step()
 
     run_ranks(2, run)
 
@@ -312,3 +338,56 @@ def test_an_exception_in_one_ranks_forward_aborts_the_step_and_leaves_the_buffer
 
     first, second = run_ranks(2, run)
     assert first.equal(second)
+
+
+class FusedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.n_heads = 4
+        self.qkv, self.proj = nn.Linear(8, 24), nn.Linear(8, 8)
+        self.up, self.down = nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        x = self.proj(
+            nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        )
+        return self.down(self.up(x).relu())
+
+
+def test_modules_that_use_split_layers_in_their_own_way_give_the_unsplit_output():
+    def run(rank):
+        torch.manual_seed(0)
+        fused = {"qkv": "colwise_gather_output", "proj": "rowwise_split_input"}
+        encoder = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
+        wrapped = nn.Sequential(checkpoint_wrapper(FusedBlock()))
+        for twin, plan in [
+            (FusedBlock(), fused | {"up": "colwise", "down": "rowwise"}),
+            (encoder, {"linear1": "colwise", "linear2": "rowwise"}),
+            (wrapped, {"0.up": "colwise", "0.down": "rowwise"}),
+        ]:
+            model, x = isograd.tensor_parallel(copy.deepcopy(twin), plan), torch.randn(2, 5, 8)
+            with torch.no_grad():
+                assert_close(model(x), twin(x))
+
+    run_ranks(2, run)
+
+
+def test_drift_and_an_initialiser_after_the_split_draw_warnings(capfd):
+    def run(rank):
+        twin, model = net().float(), isograd.tensor_parallel(net().float(), PLAN)
+        for each in (model, twin):
+            torch.manual_seed(1)
+            each.blocks[0].down.reset_parameters()
+        assert_close(model.state_dict(), twin.state_dict())
+        torch.manual_seed(1)
+        nn.init.uniform_(model.blocks[1].up.weight, -0.1, 0.1)
+        model.blocks[1].down.bias.data.mul_(1 + rank / 100)
+        for _ in range(64):
+            loss_of(model, tokens(0)).backward()
+        dist.barrier()
+
+    run_ranks(2, run)
+    said = capfd.readouterr().err
+    assert "slices of blocks.1.up.weight are equal" in said
+    assert "blocks.1.down.bias has drifted" in said
