@@ -69,7 +69,10 @@ bool Weighting::begin_pass(std::span<const at::Tensor> parameters) {
   for (const SeenGradient& seen : seen_) {
     const at::Tensor& gradient = parameters[seen.parameter].grad();
     if (factor == 0) {
-      uncounted_ = uncounted_ || !GradientAccessor(parameters[seen.parameter]).is_zero();
+      // A sharded gradient shows only whether it was cleared, and not whether it is zero.
+      const bool is_empty_sum = commit_was_counted_ && ShardedGradient::of(gradient) != nullptr;
+      uncounted_ =
+          uncounted_ || !(is_empty_sum || GradientAccessor(parameters[seen.parameter]).is_zero());
     } else if (ShardedGradient* sharded = ShardedGradient::of(gradient)) {
       sharded->carry(divisor_.carried_samples);
     } else {
@@ -100,6 +103,7 @@ void Weighting::end_pass(std::span<const at::Tensor> parameters, const StepSumma
     const std::int64_t total = result->any(RankFlag::Counted) ? divisor_.samples(*result) : 0;
     reset();
     divisor_.carried_samples = total;
+    commit_was_counted_ = result->any(RankFlag::Counted);
   }
   seen_.clear();
   nonzero_.reset();
@@ -123,6 +127,7 @@ void Weighting::reset() {
   counted_ = false;
   uncounted_ = false;
   carrying_ = false;
+  commit_was_counted_ = false;
   seen_.clear();
   nonzero_.reset();
 }

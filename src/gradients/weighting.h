@@ -59,6 +59,8 @@ class Weighting {
   bool counted_ = false;
   bool uncounted_ = false;
   bool carrying_ = false;
+  /// Whether the gradients come from a commit with counts, even if those added up to zero.
+  bool commit_was_counted_ = false;
   std::vector<SeenGradient> seen_;
   /// A CPU gradient that was not all zero. It reveals clearing that bumps no version, as by
   /// `.data`.
