@@ -11,7 +11,7 @@ import torch
 from combinations import features, models, overlap, run, training
 
 # Together they have every feature.
-DEFAULT_SEEDS = [7, 67, 71, 81, 98, 108, 130, 132, 136, 184, 191, 260, 284, 293]
+DEFAULT_SEEDS = [7, 67, 71, 81, 85, 98, 108, 130, 132, 136, 184, 191, 260, 284, 293]
 
 
 def pytest_generate_tests(metafunc):
@@ -75,3 +75,14 @@ def test_a_slightly_wrong_rank_is_reported_with_its_seed(monkeypatch, phase, cul
     del plan.phases[phase + 1 :]
     with pytest.raises(run.SeedError, match=rf"(?s)Seed -1 .*{culprit} \S+ is off.*small buckets"):
         run.run_plan(plan)
+
+
+def test_rare_cases_at_level_3_follow_one_process():
+    """An empty counted pass before another, and a frozen, cast unit inside a checkpoint."""
+    plan = features.Plan(seed=-1, width=4, words=7, dtype=torch.float64, options={"lr": 0.05})
+    plan.layers = [("odd shapes", "plain")]
+    plan.groups = dict.fromkeys(dict(models.build(plan).named_parameters()), 0)
+    batches = [[features.Batch(rank, rows) for rows in (0, 3)] for rank in range(2)]
+    step = features.Step(0, frozen={"1.body.scalar"}, count_samples=True, batches=batches)
+    plan.phases = [features.Phase(0, ranks=2, level=3, param_dtype=torch.float32, steps=[step])]
+    run.run_plan(plan)

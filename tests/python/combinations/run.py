@@ -44,7 +44,8 @@ def run_plan(plan):
             in_grid = [results[rank] for rank in layouts.grid_of(phase).flatten()]
             by_rank, intervals = zip(*in_grid, strict=True)
             records += zip(*by_rank, strict=True)
-            if phase.overlap is not None:
+            # After an exception torch keeps a DTensor's collective, and the trace never ends.
+            if phase.overlap is not None and not phase.dtensors:
                 events |= overlap.evidence_in(trace, phase, intervals)
     # On a host with a GPU, a process that has run backward can no longer fork ranks that do.
     (compared,) = _in_processes(plan, None, 1, lambda _: _compare(plan, records), {})
