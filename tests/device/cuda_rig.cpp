@@ -39,7 +39,7 @@ std::vector<Route> routes() {
 
 std::string obstacle(const Route& route) {
   const int gpus = count_gpus();
-  const int needed = route.ranks > 2 ? route.ranks : 1;
+  const int needed = route.ranks > 2 && route.over == Route::Over::Device ? route.ranks : 1;
   return gpus >= needed ? ""
                         : text("This machine has ", gpus, " GPUs, and the test needs ", needed);
 }

@@ -45,7 +45,11 @@ void OnEveryRoute::SetUp() {
 }
 
 void OnEveryRoute::run(const std::function<void(const Rank&)>& body, const std::set<int>& killed) {
-  const Route& route = GetParam();
+  run_on(GetParam(), body, killed);
+}
+
+void run_on(const Route& route, const std::function<void(const Rank&)>& body,
+            const std::set<int>& killed) {
   const char* transport = route.over == Route::Over::Gloo ? "gloo" : "auto";
   run_ranks({route.ranks, {{"ISOGRAD_TRANSPORT", transport}}, killed},
             [&](const Group& world) { body({world, rig::set_up(route, world)}); });

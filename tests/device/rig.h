@@ -60,6 +60,10 @@ struct Rank {
   void scribble(c10::Stream stream) const;
 };
 
+/// Runs `body` on the route's ranks.
+void run_on(const Route& route, const std::function<void(const Rank&)>& body,
+            const std::set<int>& killed = {});
+
 class OnEveryRoute : public ::testing::TestWithParam<Route> {
  protected:
   void SetUp() override;

@@ -210,6 +210,72 @@ def test_a_checkpoint_takes_the_gpu_back_to_an_earlier_step(route, level, tmp_pa
     run_on(route, run)
 
 
+def two_blocks():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(8, 9), nn.Tanh(), nn.Linear(9, 8)) for _ in range(2)]
+    return nn.Sequential(*blocks)
+
+
+def train_in_layout(layout, device, checkpoint):
+    """Returns the norms of three clipped steps, in which all ranks have one batch, and saves."""
+    model, mse = two_blocks().to(device), nn.functional.mse_loss
+    mesh = dist.init_device_mesh(device, (2, 1))
+    both, alone = mesh.get_group(0), mesh.get_group(1)
+    if layout == "tensor":
+        isograd.tensor_parallel(model, {"*.0": "colwise", "*.2": "rowwise"}, both)
+    elif layout == "pipeline":
+        model = isograd.Pipeline(model, mse, stages=1)
+    owners = both if layout == "pipeline" else alone
+    optimizer = isograd.ShardedOptimizer(model.parameters(), torch.optim.SGD, owners, lr=0.5)
+    if layout == "pipeline":
+        model.shard(optimizer, "auto", keep_mb=0)
+    else:
+        copies = both if layout == "hybrid" else None
+        model = isograd.ShardedDataParallel(model, optimizer, "auto", replicate_group=copies)
+    norms = []
+    for step in range(3):
+        x, y = (batch(column, step, (6, 8)).to(device) for column in range(2))
+        optimizer.zero_grad()
+        model.forward_backward(x, y) if layout == "pipeline" else mse(model(x), y).backward()
+        norms.append(float(isograd.clip_grad_norm(model, 0.1)))
+        optimizer.step()
+    isograd.save(checkpoint, model)
+    return norms
+
+
+@pytest.mark.parametrize("route", ["one GPU", "nccl"])
+@pytest.mark.parametrize("layout", ["tensor", "hybrid", "pipeline"])
+def test_each_layout_at_level_3_equals_one_cpu_process(route, layout, tmp_path):
+    def run(rank):
+        norms = train_in_layout(layout, "cuda", tmp_path / "checkpoint")
+        reference, saved = two_blocks(), two_blocks()
+        optimizer = torch.optim.SGD(reference.parameters(), 0.5)
+        for step, norm in enumerate(norms):
+            x, y = (batch(column, step, (6, 8)) for column in range(2))
+            optimizer.zero_grad()
+            nn.functional.mse_loss(reference(x), y).backward()
+            expected = nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+            assert norm == pytest.approx(float(expected), rel=1e-4)
+            optimizer.step()
+        isograd.load(tmp_path / "checkpoint", saved)
+        torch.testing.assert_close(saved.state_dict(), reference.state_dict())
+
+    run_on(route, run)
+
+
+@pytest.mark.parametrize("route", ["one GPU", "nccl"])
+def test_tensor_ranks_draw_the_same_dropout(route):
+    def run(rank):
+        model = two_blocks().cuda()
+        model.insert(1, nn.Dropout())
+        torch.manual_seed(rank)
+        isograd.tensor_parallel(model, {"0.0": "colwise", "0.2": "rowwise"})
+        return model(batch(0, 0, (6, 8)).cuda()).detach().cpu()
+
+    first, second = run_on(route, run)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("route", ["one GPU", "nccl"])
 def test_verify_passes_a_pipeline(route):
     def make_model():

@@ -150,7 +150,32 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   enqueue(current_stream(), [op, arguments]() mutable { op.callBoxed(&arguments); });
 }
 
+/// For an operator that has no such form, and whose one result has sizes that do not depend on the
+/// values. A run on zeros gives those sizes.
+void run_and_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  torch::jit::Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  torch::jit::Stack zeros = arguments;
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    if (arguments[index].isTensor()) {
+      arguments[index] = unowned(arguments[index].toTensor());
+      zeros[index] = at::zeros_like(arguments[index].toTensor());
+    }
+  }
+  op.callBoxed(&zeros);
+  const at::Tensor result = at::empty_like(zeros.front().toTensor(), at::device(kDevice));
+  stack->emplace_back(result);
+  ++launched;
+  enqueue(current_stream(), [op, arguments, result = unowned(result)]() mutable {
+    op.callBoxed(&arguments);
+    result.copy_(arguments.front().toTensor());
+  });
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  for (const char* name :
+       {"embedding_dense_backward", "index_select", "logical_not", "logsumexp"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_and_copy>());
+  }
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("_copy_from", copy_from);
