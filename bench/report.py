@@ -7,6 +7,7 @@ from measurements import Measurements, Series, Spread
 from suites import (
     GPU_MEMORY_PAIRS,
     MALLOC_SETTINGS,
+    MEMORY_LAYOUTS,
     MEMORY_LEVELS,
     MEMORY_RANKS,
     MEMORY_SCALES,
@@ -26,9 +27,11 @@ def report(suite: Suite, results: Measurements) -> str:
     parts = [
         f"## {suite.title}",
         f"{setup}.",
-        f"Median time over {rounds} rounds, with the fastest settings where several were tried:",
+        f"Medians over {rounds} rounds, with the fastest settings where several were tried:"
+        if rounds > 1
+        else "From one round:",
         _times(suite, results),
-        "Ratios of times, as the median and quartiles over the rounds:",
+        "Ratios, as the median and quartiles over the rounds:",
         _ratios(suite, results),
     ]
     if targets := [t for t in suite.targets if set(t.cases) <= set(results.cases)]:
@@ -48,6 +51,25 @@ def memory_report(bytes_with: Callable[[str], float]) -> str:
     headings = ["Level", "Ideal", "isograd", "÷ ideal", f"At most {MEMORY_SLACK}", "Peer"]
     title = f"Peak bytes per parameter and rank, on {MEMORY_RANKS} ranks:"
     return f"## Memory\n\n{title}\n\n{_table(headings, rows)}"
+
+
+def memory_layouts_report(bytes_with: Callable[[str], float]) -> str:
+    """A section on what `bytes_with(layout)` measures."""
+    rows = []
+    for layout, (label, formula, ideal) in MEMORY_LAYOUTS.items():
+        own = bytes_with(layout)
+        verdict = "met" if abs(own / ideal - 1) <= MEMORY_SLACK - 1 else "**missed**"
+        rows.append([label, formula, f"{ideal:.2f}", f"{own:.2f}", f"{own / ideal:.2f}", verdict])
+    headings = [
+        "Layout",
+        "Formula",
+        "Ideal",
+        "isograd",
+        "÷ ideal",
+        f"Within {MEMORY_SLACK - 1:.0%}",
+    ]
+    title = f"Peak bytes per parameter and rank, on {MEMORY_RANKS} ranks:"
+    return f"## Memory of each layout\n\n{title}\n\n{_table(headings, rows)}"
 
 
 def memory_scale_report(bytes_with: Callable[[str, int, int], float]) -> str:

@@ -7,13 +7,14 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from chart import chart
 from measurements import parse
 from report import (
     gpu_memory_report,
+    memory_layouts_report,
     memory_report,
     memory_scale_report,
     pretrained_memory_report,
@@ -22,7 +23,7 @@ from report import (
 )
 from suites import GPU_SUITES, MEMORY_RANKS, PRETRAINED, SUITES, WORKLOADS
 
-_MEMORY_SUITES = ("memory", "memory-scale", "pretrained-memory", "save-memory")
+_MEMORY_SUITES = ("memory", "memory-layouts", "memory-scale", "pretrained-memory", "save-memory")
 _GPU_MEMORY = "gpu-memory"
 _RANKS = 2
 _ROUNDS = 15
@@ -175,8 +176,12 @@ def _memory_section(name: str, own_launcher: Sequence[str], built: Path) -> str:
         )
     if name == "save-memory":
         return save_memory_report(lambda case: figures("save_memory.py", case, {}))
-    section = memory_report if name == "memory" else memory_scale_report
-    return section(lambda *words: figures("memory.py", [*map(str, words)], {})[0])
+    sections: Mapping[str, Callable[..., str]] = {
+        "memory": memory_report,
+        "memory-layouts": memory_layouts_report,
+        "memory-scale": memory_scale_report,
+    }
+    return sections[name](lambda *words: figures("memory.py", [*map(str, words)], {})[0])
 
 
 if __name__ == "__main__":

@@ -75,6 +75,12 @@ _OVER_FSDP2 = Ratio("FSDP2", "level 3")
 _CHECKS_COST = Ratio("checked", "unchecked")
 #: These cases count the bytes between the hosts in a step, in place of its seconds.
 _BYTES = [f"{workload} bytes" for workload in WORKLOADS]
+_OVER_DTENSOR = Ratio("DTensor", "isograd")
+_HYBRIDS = [Ratio(f"hybrid level {level}", "model") for level in (2, 3)]
+_HYBRID_CASES = {
+    phase: {f"{workload} {phase} bytes": f"{workload}, {phase}" for workload in ("gpt", "wide")}
+    for phase in ("forward", "step")
+}
 _OVER_TORCH_RPC = Ratio("torch", "isograd")
 _STALL = Ratio("save_async", "save")
 _STALL_OVER_TORCH = Ratio("save_async", "dcp.async_save")
@@ -238,6 +244,18 @@ SUITES = {
             Target(Ratio("isograd", "ideal"), "at most", 1.1, ["gpt"]),
         ],
     ),
+    "tensor": Suite(
+        title="The gpt workload with its layers split between the ranks",
+        program="tensor_step.py",
+        turn_milliseconds=300,
+        case_heading="Call",
+        cases={"step": "Training step", "token": "Forward pass of one token"},
+        ratios=[Ratio("alone", "isograd"), _OVER_DTENSOR],
+        targets=[
+            Target(_OVER_DTENSOR, "at least", 1.3, ["step"]),
+            Target(_OVER_DTENSOR, "at least", 2, ["token"]),
+        ],
+    ),
     "checks": Suite(
         title="The checks for drift and for gradients that are not finite",
         program="checks.py",
@@ -278,6 +296,21 @@ SUITES = {
         targets=[
             Target(_OVER_TORCH, "at least", 1, WORKLOADS, each=True),
             Target(_OVER_TORCH, "at least", 1, _BYTES, each=True),
+        ],
+        on_two_hosts=True,
+    ),
+    "hosts-hybrid": Suite(
+        title="Bytes between 2 hosts of 2 ranks, with hybrid sharding and without",
+        program="hosts_hybrid.py",
+        turn_milliseconds=0,
+        case_heading="Call",
+        cases=_HYBRID_CASES["forward"] | _HYBRID_CASES["step"],
+        ratios=[*_HYBRIDS, Ratio("level 3", "model")],
+        # Each gradient must cross once in each direction. The rest is for the packets' headers.
+        targets=[
+            Target(ratio, "at most", bound, list(_HYBRID_CASES[phase]), each=True)
+            for phase, bound in (("forward", 0.01), ("step", 2.02))
+            for ratio in _HYBRIDS
         ],
         on_two_hosts=True,
     ),
@@ -322,6 +355,18 @@ MEMORY_LEVELS = (
     ("level_2", "FairScale", "fairscale", 4 + 12 / MEMORY_RANKS),
     ("level_3", "FSDP2", "fsdp2", 16 / MEMORY_RANKS + 4 * 2 / 16),
 )
+#: For each layout on 4 ranks: its label, its formula, and that formula's value. T ranks split a
+#: layer, there are S stages, and N ranks shard. Two of the 16 modules, gathered, add 0.5.
+MEMORY_LAYOUTS = {
+    "tensor": ("Tensor, T = 4", "16/T", 16 / 4),
+    "tensor_level_3": ("Tensor and level 3, T = N = 2", "(16/N + 0.5)/T", (16 / 2 + 0.5) / 2),
+    "hybrid_level_2": ("Hybrid level 2, N = 2", "4 + 12/N", 4 + 12 / 2),
+    "hybrid_level_3": ("Hybrid level 3, N = 2", "16/N + 0.5", 16 / 2 + 0.5),
+    "pipeline_level_2": ("Pipeline at level 2, S = N = 2", "(4 + 12/N)/S", (4 + 12 / 2) / 2),
+    "pipeline_level_2_kept": ("The same, keeping all", "(8 + 12/N)/S", (8 + 12 / 2) / 2),
+    "pipeline_level_3": ("Pipeline at level 3, S = N = 2", "16/N/S + 0.5", 16 / 2 / 2 + 0.5),
+    "pipeline_level_3_kept": ("The same, keeping all", "(8 + 16/N)/S", (8 + 16 / 2) / 2),
+}
 #: The depth and width of the models on which memory's growth is shown.
 MEMORY_SCALES = {"base": (32, 512), "10 × elements": (32, 1620), "10 × tensors": (320, 512)}
 #: With the second, glibc returns every large block to the system as soon as it is freed.

@@ -1,4 +1,4 @@
-"""Prints the bytes per parameter that training takes with the sharder named on the command line.
+"""Prints the bytes per parameter that training takes with the sharder or layout that is named.
 
 A depth and a width may follow, for another model than the usual one.
 
@@ -11,11 +11,13 @@ import gc
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import sharders
 import torch
 import torch.distributed as dist
+from layouts import LAYOUTS, Layout, Step, data_parallel
 from torch import nn
 
 import isograd
@@ -32,9 +34,7 @@ def _set_size() -> int:
     return 1024 * int(found[1])
 
 
-def _highest_size(
-    sharder: sharders.Sharder, group: dist.ProcessGroup, depth: int, width: int
-) -> int:
+def _highest_size(layout: Layout, depth: int, width: int) -> int:
     sizes = []
 
     def sample(*unused: object) -> None:
@@ -44,15 +44,22 @@ def _highest_size(
         sample()
         output.register_hook(sample)  # type: ignore[no-untyped-call]
 
-    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
-    watched = list(model)[:: depth // _LAYERS]
-    for layer in watched:
-        layer.register_forward_hook(after_layer)
-    sharded = sharder(model, list(model), group)
-    for parameter in (p for layer in watched for p in layer.parameters()):
-        parameter.register_post_accumulate_grad_hook(sample)  # type: ignore[no-untyped-call]
+    def set_up() -> Step:
+        """Keeps no reference to the layers, so that a pipeline frees those of other stages."""
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+        watched = list(model)[:: depth // _LAYERS]
+        for layer in watched:
+            layer.register_forward_hook(after_layer)
+        step = layout(model)
+        for parameter in (p for layer in watched for p in layer.parameters()):
+            parameter.register_post_accumulate_grad_hook(sample)  # type: ignore[no-untyped-call]
+        return step
+
+    step = set_up()
+    # Ranks that split a layer, or form a pipeline, need the same batch.
+    same_on_all_ranks = torch.Generator().manual_seed(0)
     for _ in range(_STEPS):
-        sharders.step(sharded, lambda model: model(torch.randn(_ROWS, width)).square().mean())
+        step(torch.randn(_ROWS, width, generator=same_on_all_ranks))
         sample()
     return max(sizes)
 
@@ -62,14 +69,17 @@ def main() -> None:
     isograd.init()
     group = dist.new_group(backend="gloo")
     assert isinstance(group, dist.ProcessGroup)
-    sharder = getattr(sharders, sys.argv[1])
+    name = sys.argv[1]
+    layout = LAYOUTS.get(name) or partial(
+        data_parallel, sharder=getattr(sharders, name), group=group
+    )
     depth, width = map(int, sys.argv[2:] or (_LAYERS, _WIDTH))
-    _highest_size(sharder, group, _LAYERS, 128)  # Loads the code that training runs.
+    _highest_size(layout, _LAYERS, 128)  # Loads the code that training runs.
     gc.collect()
     dist.barrier()
     before = _set_size()
     dist.barrier()
-    growth = torch.tensor(float(_highest_size(sharder, group, depth, width) - before))
+    growth = torch.tensor(float(_highest_size(layout, depth, width) - before))
     dist.all_reduce(growth, dist.ReduceOp.AVG)
     if dist.get_rank() == 0:
         print(growth.item() / (depth * (width + 1) * width))

@@ -1,5 +1,6 @@
 """The ways to shard a model that the benchmarks compare, all with fused AdamW."""
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW, Optimizer
@@ -41,6 +42,23 @@ def level_2(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sha
 def level_3(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
     optimizer = isograd.ShardedOptimizer(model.parameters(), AdamW, **ADAMW)
     return isograd.ShardedDataParallel(model, optimizer, blocks), optimizer
+
+
+@functools.cache
+def pairs_of_ranks() -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    """Collective. The group of this rank and its neighbour, and that of one rank from each pair."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2))
+    return mesh.get_group(1), mesh.get_group(0)
+
+
+def hybrid_level_2(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
+    return hybrid_level_3(model, (), group)
+
+
+def hybrid_level_3(model: nn.Module, blocks: Sequence[nn.Module], group: object) -> Sharded:
+    pair, across = pairs_of_ranks()
+    optimizer = isograd.ShardedOptimizer(model.parameters(), AdamW, pair, **ADAMW)
+    return isograd.ShardedDataParallel(model, optimizer, blocks, replicate_group=across), optimizer
 
 
 def torch_ddp(model: nn.Module, blocks: Sequence[nn.Module], group: dist.ProcessGroup) -> Sharded:

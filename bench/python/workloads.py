@@ -60,6 +60,41 @@ class _Gpt(nn.Module):
         return nn.functional.linear(x, self.words).flatten(0, 1)
 
 
+class _SplittableLayer(nn.Module):
+    """The rows of the attention's first matrix go by head, so a range of them is whole heads."""
+
+    def __init__(self, layer: _TransformerLayer) -> None:
+        super().__init__()
+        self.attention_in, self.attention_out = layer.attention_in, layer.attention_out
+        self.mlp = layer.mlp
+        for each in self.attention_in[1].parameters():
+            each.data = each.data.unflatten(0, (3, _HEADS, -1)).transpose(0, 1).flatten(0, 2)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.attention_in(x).unflatten(2, (-1, 3, _WIDTH // _HEADS))
+        q, k, v = heads.permute(3, 0, 2, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        return torch.add(x, self.mlp(x))
+
+
+class SplittableGpt(nn.Module):
+    """The function and weights of the gpt workload's model, in modules that a plan can name."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.words = nn.Embedding(_WORDS, _WIDTH)
+        self.positions = model.positions
+        self.layers = nn.Sequential(*map(_SplittableLayer, model.layers[:-1]))
+        self.norm = model.layers[-1]
+        self.head = nn.Linear(_WIDTH, _WORDS, bias=False)
+        self.words.weight = self.head.weight = model.words
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        x = self.layers(self.words(tokens) + self.positions[: tokens.size(1)])
+        return self.head(self.norm(x).flatten(0, 1))
+
+
 def make_workload(name: str, rank: int) -> Workload:
     """The model is the same on every call and every rank. The batch depends on the rank."""
     torch.manual_seed(0)
