@@ -1,11 +1,39 @@
 #include "gradients/backward.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <optional>
+#include <thread>
 
 #include "compat/autograd.h"
+#include "gradients/open_pass.h"
 #include "trace/span.h"
 
 namespace isograd {
+namespace {
+
+std::atomic<int> open_passes{0};
+
+}  // namespace
+
+OpenPass::OpenPass() {
+  ++open_passes;
+}
+
+OpenPass::~OpenPass() {
+  --open_passes;
+}
+
+void OpenPass::await_all() {
+  if (open_passes == 0 || current_task() != kNoTask) {
+    return;
+  }
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  while (open_passes > 0 && std::chrono::steady_clock::now() < end) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
 
 /// Owned by the final callback of one of autograd's tasks. Autograd destroys that callback without
 /// running it if the task throws, so being destroyed before the task has succeeded means failure.
@@ -22,6 +50,7 @@ struct BackwardWatcher::TaskState {
     if (failed) {
       watcher->on_pass_failure(safe_clearing());
     }
+    watcher->settle(id);
   }
 
   const std::shared_ptr<BackwardWatcher> watcher;
@@ -29,6 +58,7 @@ struct BackwardWatcher::TaskState {
   const std::uint64_t earlier_aborts;
   std::set<ParticipantId> reached;
   bool has_succeeded = false;
+  std::optional<OpenPass> open{std::in_place};
   std::unique_ptr<Span> span = std::make_unique<Span>(Activity::Backward, "backward");
 };
 
@@ -39,9 +69,28 @@ void BackwardWatcher::watch_current_pass(ParticipantId participant) {
   task = tasks_[id].lock();
   if (!task) {
     tasks_[id] = task = std::make_shared<TaskState>(shared_from_this(), id);
+    unsettled_[id] = acting_thread();
     at_end_of_task([task] { task->watcher->end_task(task); });
   }
   task->reached.insert(participant);
+}
+
+void BackwardWatcher::settle(int task) {
+  const std::scoped_lock lock(mutex_);
+  unsettled_.erase(task);
+  settled_.notify_all();
+}
+
+void BackwardWatcher::await_failed_passes() {
+  // Another node may have to finish first. A task that takes longer is one of another thread's.
+  constexpr std::chrono::seconds kLongestUnwinding{5};
+  const auto is_own = [](const auto& task) { return task.second == std::this_thread::get_id(); };
+  std::unique_lock lock(mutex_);
+  if (current_task() == kNoTask && !settled_.wait_for(lock, kLongestUnwinding, [&] {
+        return std::ranges::none_of(unsettled_, is_own);
+      })) {
+    std::erase_if(unsettled_, is_own);
+  }
 }
 
 void BackwardWatcher::forget_running_passes() {
@@ -60,6 +109,8 @@ void BackwardWatcher::count_deferred(const TaskState& task, int change) {
 
 void BackwardWatcher::end_task(const std::shared_ptr<TaskState>& task) {
   const std::unique_ptr<Span> span = std::move(task->span);
+  settle(task->id);
+  task->open.reset();
   const auto continue_in_enclosing_task = [this, task] {
     task->has_succeeded = true;
     count_deferred(*task, -1);

@@ -9,7 +9,9 @@
 
 #include "base/text.h"
 #include "comm/agreement.h"
+#include "compat/autograd_threads.h"
 #include "device/random.h"
+#include "gradients/open_pass.h"
 #include "gradients/replicas.h"
 #include "job/job.h"
 
@@ -66,6 +68,7 @@ std::shared_ptr<TensorGroup> TensorGroup::of(const std::shared_ptr<Communicator>
   if (!group) {
     group = std::make_shared<TensorGroup>(Key(), comm, rethrow);
     group->self_ = group;
+    note_training_thread();
     Step::automatic()->add(group);
   }
   return group;
@@ -75,6 +78,7 @@ TensorGroup::TensorGroup(Key /*unused*/, std::shared_ptr<Communicator> comm, Ret
     : StepParticipant(rethrow), comm_(std::move(comm)) {}
 
 void TensorGroup::expect_equal(const at::Tensor& tensor, const std::string& problem) {
+  Step::automatic()->await_failed_passes();
   if (comm_->info().size() > 1 &&
       (tensor.is_cpu() || meetings_ < kFirstMeetings || meetings_ % kDevicePeriod == 0)) {
     sketch_.add(tensor);
@@ -83,6 +87,7 @@ void TensorGroup::expect_equal(const at::Tensor& tensor, const std::string& prob
 }
 
 at::Tensor TensorGroup::wrap_once(const at::Tensor& input, c10::function_ref<at::Tensor()> wrap) {
+  Step::automatic()->await_failed_passes();
   const std::int64_t version = input.is_inference() ? 0 : input._version();
   const bool grad_mode = c10::GradMode::is_enabled() && input.requires_grad();
   if (!wrapped_.input.refers_to(input) || wrapped_.version != version ||
@@ -122,6 +127,8 @@ void TensorGroup::check(const std::vector<Report>& reports, const std::string& c
 std::vector<std::int64_t> TensorGroup::exchange(
     const std::string& call, c10::function_ref<void(const CallScope&)> collective,
     std::int64_t value) {
+  OpenPass::await_all();
+  Step::automatic()->await_failed_passes();
   Report own{.call_hash = c10::get_hash(call), .value = value, .sketch = sketch_};
   const std::size_t shown = std::min(call.size(), own.call.size() - 1);
   call.copy(own.call.data(), shown, call.size() - shown);
@@ -165,6 +172,7 @@ std::vector<std::int64_t> TensorGroup::meet(const std::string& call,
 
 void TensorGroup::begin_forward(const std::vector<at::Tensor>& inputs, c10::Device device,
                                 bool is_training) {
+  Step::automatic()->await_failed_passes();
   reset();
   for (const at::Tensor& input : inputs) {
     if (input.is_floating_point()) {
