@@ -9,7 +9,6 @@
 #include "checkpoint/elements.h"
 #include "comm/communicator.h"
 #include "compat/tensor.h"
-#include "gradients/open_pass.h"
 #include "gradients/param_layout.h"
 #include "gradients/reducer.h"
 #include "sharding/half_updated.h"
@@ -117,7 +116,6 @@ std::shared_ptr<Communicator> TrainingState::comm() const {
   }
   if (!known_comm) {
     Step::automatic()->await_failed_passes();
-    OpenPass::await_all();
     known_comm = is_on_grid() ? grid_comm(*this) : given_comm ? given_comm : data_comm(*this);
   }
   return known_comm;

@@ -1,39 +1,13 @@
 #include "gradients/backward.h"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
-#include <optional>
 #include <thread>
 
 #include "compat/autograd.h"
-#include "gradients/open_pass.h"
 #include "trace/span.h"
 
 namespace isograd {
-namespace {
-
-std::atomic<int> open_passes{0};
-
-}  // namespace
-
-OpenPass::OpenPass() {
-  ++open_passes;
-}
-
-OpenPass::~OpenPass() {
-  --open_passes;
-}
-
-void OpenPass::await_all() {
-  if (open_passes == 0 || current_task() != kNoTask) {
-    return;
-  }
-  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-  while (open_passes > 0 && std::chrono::steady_clock::now() < end) {
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
-  }
-}
 
 /// Owned by the final callback of one of autograd's tasks. Autograd destroys that callback without
 /// running it if the task throws, so being destroyed before the task has succeeded means failure.
@@ -58,7 +32,6 @@ struct BackwardWatcher::TaskState {
   const std::uint64_t earlier_aborts;
   std::set<ParticipantId> reached;
   bool has_succeeded = false;
-  std::optional<OpenPass> open{std::in_place};
   std::unique_ptr<Span> span = std::make_unique<Span>(Activity::Backward, "backward");
 };
 
@@ -110,7 +83,6 @@ void BackwardWatcher::count_deferred(const TaskState& task, int change) {
 void BackwardWatcher::end_task(const std::shared_ptr<TaskState>& task) {
   const std::unique_ptr<Span> span = std::move(task->span);
   settle(task->id);
-  task->open.reset();
   const auto continue_in_enclosing_task = [this, task] {
     task->has_succeeded = true;
     count_deferred(*task, -1);

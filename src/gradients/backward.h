@@ -2,11 +2,13 @@
 
 #include <isograd/error.h>
 
+#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <thread>
 
 #include "compat/autograd_threads.h"
 
@@ -48,6 +50,10 @@ class BackwardWatcher : public std::enable_shared_from_this<BackwardWatcher> {
  public:
   virtual ~BackwardWatcher() = default;
 
+  /// On an accelerator `backward()` may throw before autograd's thread has reported the failure.
+  /// Outside a pass, this waits until it has, so that the caller's collectives follow the abort's.
+  void await_failed_passes();
+
  protected:
   using ParticipantId = std::uint64_t;
 
@@ -64,6 +70,7 @@ class BackwardWatcher : public std::enable_shared_from_this<BackwardWatcher> {
   struct TaskState;
 
   void end_task(const std::shared_ptr<TaskState>& task);
+  void settle(int task);
   void count_deferred(const TaskState& task, int change);
 
   std::mutex mutex_;
@@ -71,6 +78,9 @@ class BackwardWatcher : public std::enable_shared_from_this<BackwardWatcher> {
   /// For each participant, how many nested tasks have ended while their enclosing node still runs.
   std::map<ParticipantId, int> deferred_;
   std::uint64_t aborts_ = 0;
+  /// The tasks that have neither ended nor reported a failure, with the threads that they work for.
+  std::map<int, std::thread::id> unsettled_;
+  std::condition_variable settled_;
 };
 
 }  // namespace isograd

@@ -137,6 +137,7 @@ at::Tensor gradient_norm(Communicator& comm, const std::vector<at::Tensor>& para
 }
 
 at::Tensor model_gradient_norm(const std::vector<at::Tensor>& parameters, double order) {
+  Step::automatic()->await_failed_passes();
   struct Part {
     std::shared_ptr<Communicator> comm;
     std::vector<at::Tensor> parameters;

@@ -97,6 +97,7 @@ Precision Unsharder::precision_of_call(std::size_t unit) {
 }
 
 Unsharder::Visit Unsharder::enter(std::size_t unit, Purpose purpose) {
+  step_->await_failed_passes();
   const std::scoped_lock lock(mutex_);
   const TransformsOff plain;
   Unit& entered = units_[unit];

@@ -11,7 +11,6 @@
 #include "comm/agreement.h"
 #include "compat/autograd_threads.h"
 #include "device/random.h"
-#include "gradients/open_pass.h"
 #include "gradients/replicas.h"
 #include "job/job.h"
 
@@ -127,7 +126,6 @@ void TensorGroup::check(const std::vector<Report>& reports, const std::string& c
 std::vector<std::int64_t> TensorGroup::exchange(
     const std::string& call, c10::function_ref<void(const CallScope&)> collective,
     std::int64_t value) {
-  OpenPass::await_all();
   Step::automatic()->await_failed_passes();
   Report own{.call_hash = c10::get_hash(call), .value = value, .sketch = sketch_};
   const std::size_t shown = std::min(call.size(), own.call.size() - 1);
