@@ -51,6 +51,9 @@ class ReduceScatter final : public ReductionStrategy {
       if (local.defined() && has_streams(local.device()) && state_.streams->join()) {
         record_stream(local);
       }
+      if (local.defined() && local.is_cpu()) {
+        note_transients(std::span(&gradient, 1));  // It is freed once it has been added.
+      }
       // Gradients that wait to be sent are added up in no less precision than they are sent in.
       if (local.defined() && state_.reduce_dtype) {
         local = local.to(c10::promoteTypes(local.scalar_type(), state_.bucket_dtype(parameter)));
@@ -276,6 +279,7 @@ class ReduceScatter final : public ReductionStrategy {
       gradient.reweigh(divisor);
       gradient.add(range, additions);
     }
+    note_transients(c10::fmap(results, [](const auto& result) { return result.second; }));
     for (const PairLists::List& list : additions.take()) {
       at::_foreach_add_(list.targets, list.sources);
     }
