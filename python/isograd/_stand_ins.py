@@ -82,12 +82,6 @@ class Elsewhere(Tensor):
     #: That of the stage which has this stand-in.
     stage_device = torch.device("cpu")
 
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        # transformers picks kernels for the device in `train()`, and has none for "meta".
-        needs_real = called_by("transformers.integrations.hub_kernels", depth=3)
-        return self.stage_device if needs_real else torch.device("meta")
-
     @classmethod
     def like(cls, tensor: Tensor, problem: str) -> "Elsewhere":
         """`problem` is the message of the `UsageError` for any computation."""
@@ -103,6 +97,11 @@ class Elsewhere(Tensor):
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             own = next(each for each in tensors_in((args, kwargs)) if isinstance(each, cls))
+            # transformers picks kernels for the device in `train()`, and has none for "meta".
+            if operator_name(func) == "device" and called_by(
+                "transformers.integrations.hub_kernels", depth=3
+            ):
+                return own.stage_device
             try:
                 result = func(*args, **(kwargs or {}))
             except (RuntimeError, TypeError, IndexError) as error:

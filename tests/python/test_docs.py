@@ -58,7 +58,7 @@ def context_of(page, code, rank):
     model = regression.Regression() if page == "recipes" else Model()
     optimizer = torch.optim.AdamW(model.parameters())
     batches = [(torch.randn(8, 4), torch.randn(8, 4)) for _ in range(2)]
-    if re.search(r"parallel[(,]|isograd\.load\(", code):
+    if re.search(r"(?<!tensor_)parallel[(,]|isograd\.load\(", code):
         parallel = isograd.DistributedDataParallel(model)
     if "load_file" in code and rank == 0:
         isograd.save("saved", model)

@@ -140,14 +140,14 @@ def test_code_between_the_layers_works_as_in_one_process():
 
 def test_a_stage_computes_only_its_layers_and_sends_only_what_is_alive(monkeypatch):
     sent = []
-    pack = isograd._pipeline.pack
+    pack = isograd._pipeline_call.pack
 
     def counting(value):
         message = pack(value)
         sent.append(sum(each is not None and each.shape == (3, 4) for each in message))
         return message
 
-    monkeypatch.setattr(isograd._pipeline, "pack", counting)
+    monkeypatch.setattr(isograd._pipeline_call, "pack", counting)
 
     def run(rank):
         model, called = Model(chain), []
