@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "comm/agreement.h"
 #include "compat/placeholder.h"
+#include "compat/storage.h"
 #include "gradients/replicas.h"
 #include "tensor_parallel/split_layer.h"
 
@@ -14,17 +15,25 @@ namespace {
 
 // LibTorch's `clip_grad_norm_` calls one of these on each gradient, and has no hook. It would get
 // another norm on each rank, and none that is the model's.
-constexpr const char* kNotWhole =
-    "This gradient is sharded, or a slice under tensor parallelism, so its norm is not the "
-    "model's. Use isograd's clip_grad_norm to clip or measure gradients. To read a slice, clone "
-    "it.";
-
-at::Tensor refuse_norm(const at::Tensor& /*gradient*/, const at::Scalar& /*order*/) {
-  throw UsageError(kNotWhole);
+void refuse_slice(const at::Tensor& gradient) {
+  // A sharded gradient comes here too, and its sealed storage has a message of its own.
+  if (!is_sealed(gradient)) {
+    throw UsageError(
+        "This gradient is a slice under tensor parallelism, so its norm is not the model's. Use "
+        "isograd's clip_grad_norm to clip or measure gradients. To read a slice, clone it.");
+  }
 }
 
-at::Tensor refuse_abs(const at::Tensor& /*gradient*/) {
-  throw UsageError(kNotWhole);
+at::Tensor refuse_norm(const at::Tensor& gradient, const at::Scalar& order) {
+  refuse_slice(gradient);
+  const auto plain = without_placeholder_kernels();
+  return gradient.norm(order);
+}
+
+at::Tensor refuse_abs(const at::Tensor& gradient) {
+  refuse_slice(gradient);
+  const auto plain = without_placeholder_kernels();
+  return gradient.abs();
 }
 
 const torch::Library kSliceKernels = [] {

@@ -155,8 +155,8 @@ TEST_F(CheckpointDamage, RefusesMissingAndShortParts) {
 TEST_F(CheckpointDamage, RefusesForeignNewerAndOversizedManifests) {
   write_file(manifest, R"({"format":"other"})");
   EXPECT_THAT(refusal(), HasSubstr("is not the manifest of an isograd checkpoint"));
-  write_file(manifest, R"({"format":"isograd-checkpoint","version":3})");
-  EXPECT_THAT(refusal(), HasSubstr("has version 3 of the format"));
+  write_file(manifest, R"({"format":"isograd-checkpoint","version":4})");
+  EXPECT_THAT(refusal(), HasSubstr("has version 4 of the format"));
   write_file(manifest, std::string(1'000'000, '['));
   EXPECT_THAT(refusal(), HasSubstr("nested more than 128 deep"));
   fs::resize_file(manifest, std::int64_t{1} << 30);
