@@ -68,7 +68,7 @@ class _SplittableLayer(nn.Module):
         self.attention_in, self.attention_out = layer.attention_in, layer.attention_out
         self.mlp = layer.mlp
         for each in self.attention_in[1].parameters():
-            each.data = each.data.unflatten(0, (3, _HEADS, -1)).transpose(0, 1).flatten(0, 2)
+            each.data = torch.unflatten(each.data, 0, (3, _HEADS, -1)).transpose(0, 1).flatten(0, 2)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         heads = self.attention_in(x).unflatten(2, (-1, 3, _WIDTH // _HEADS))

@@ -18,9 +18,8 @@ Trainer::Trainer(const Options& options, const isograd::Group& world)
       layers_(options.tensor > 1 ? Layers(world.split(world.rank() / options.tensor)) : Layers()),
       model_(make_model(options, layers_)) {
   if (options.stages > 1) {
-    const auto loss = [layers = layers_](const torch::Tensor& logits,
-                                         const torch::Tensor& targets) {
-      return isograd::Loss(layers.summed_loss(logits, targets), targets.numel());
+    const auto loss = [this](const torch::Tensor& logits, const torch::Tensor& targets) {
+      return isograd::Loss(layers_.summed_loss(logits, targets), targets.numel());
     };
     pipeline_.emplace(model_, loss, peers_,
                       isograd::PipelineOptions{.stages = options.stages,

@@ -35,7 +35,7 @@ class Trainer:
         if options.tensor > 1:
             isograd.tensor_parallel(module, process_group=mesh.get_group("tensor"))
         group = mesh.get_group("data")
-        units = "auto" if options.shard == 3 else ()
+        units: Any = "auto" if options.shard == 3 else ()
 
         # Sharded weights can be gathered in the narrow dtype. The other layouts use autocast.
         gathers_narrow = options.shard == 3 and options.stages == 1

@@ -1,4 +1,4 @@
-"""Keeps torch's own clipping, loss scaling, optimizers and wrapper right on parameters that are slices.
+"""Keeps torch's own clipping, loss scaling, optimizers and wrapper right on slices.
 
 They would treat a slice as a whole tensor. The hooks here are installed with the first slice, and
 act only on slices.

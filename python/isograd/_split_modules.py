@@ -179,7 +179,7 @@ class SharedRotaryKey(_SharedByCopies):
 class PartialGradients:
     """For a module that all ranks have, and of whose gradients each computes a part.
 
-    Each call uses its parameters through a node that sums that call's term, so none is summed twice.
+    Each call uses its parameters through a node that sums that call's term, and no earlier one.
     """
 
     def __init__(self, layer: _C.SplitLayer) -> None:

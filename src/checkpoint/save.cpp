@@ -12,6 +12,7 @@
 #include "checkpoint/snapshot.h"
 #include "comm/communicator.h"
 #include "gradients/step.h"
+#include "job/job.h"
 
 namespace isograd::checkpoint {
 namespace {

@@ -1,5 +1,6 @@
 #include "gradients/drift.h"
 
+#include <ATen/core/functional.h>
 #include <c10/util/hash.h>
 
 #include <algorithm>

@@ -1,5 +1,6 @@
 #include "sharding/elementwise.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/randn.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
