@@ -10,6 +10,7 @@
 
 #include "comm/coalesced.h"
 #include "comm/transients.h"
+#include "compat/tensor.h"
 #include "device/tensors.h"
 #include "gradients/finite.h"
 #include "gradients/sharded_gradient.h"
@@ -51,7 +52,7 @@ class ReduceScatter final : public ReductionStrategy {
       if (local.defined() && has_streams(local.device()) && state_.streams->join()) {
         record_stream(local);
       }
-      if (local.defined() && local.is_cpu()) {
+      if (local.defined() && gradient.has_storage() && !is_python_subclass(gradient)) {
         note_transients(std::span(&gradient, 1));  // It is freed once it has been added.
       }
       // Gradients that wait to be sent are added up in no less precision than they are sent in.
