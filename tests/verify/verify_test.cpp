@@ -83,6 +83,13 @@ void expect_ok(const Verification& result) {
   EXPECT_TRUE(result.ok()) << result.summary;
 }
 
+// Programs may call a step themselves, and use its result as a pointer.
+static_assert(requires(const VerifyOptions<int>& options, int model) {
+  options.step(model)->step();
+  static_cast<bool>(options.step(model));
+  { options.step(model) } -> std::convertible_to<std::shared_ptr<torch::optim::Optimizer>>;
+});
+
 TEST(Verify, PassesDataParallelInEveryDtypeAndSaysNothing) {
   run_ranks({3}, [](const Group& world) {
     const Warnings warnings;
