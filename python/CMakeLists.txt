@@ -17,6 +17,7 @@ Python_add_library(isograd_python MODULE WITH_SOABI
   csrc/checkpoint.cpp
   csrc/data_parallel.cpp
   csrc/dist_autograd.cpp
+  csrc/elastic.cpp
   csrc/error.cpp
   csrc/interpreter.cpp
   csrc/interrupt.cpp

@@ -69,6 +69,7 @@ add_library(isograd SHARED
   comm/layered.cpp
   comm/p2p_transport.cpp
   comm/operation.cpp
+  comm/range_copy.cpp
   comm/coalesced.cpp
   comm/shm/segment.cpp
   comm/shm/all_reduce.cpp
@@ -89,6 +90,7 @@ add_library(isograd SHARED
   compat/autograd.cpp
   compat/autograd_graph.cpp
   compat/cpu_allocator.cpp
+  compat/gloo_abort.cpp
   compat/gradient_hooks.cpp
   compat/graph_observer.cpp
   compat/placeholder.cpp
@@ -157,6 +159,7 @@ add_library(isograd SHARED
   sharding/sharded_optimizer_impl.cpp
   sharding/sharded_param.cpp
   sharding/torch_optimizer.cpp
+  sharding/unit_source.cpp
   sharding/unshard_scope.cpp
   sharding/unsharder.cpp
   sharding/unsharder_exchange.cpp
@@ -205,4 +208,5 @@ add_subdirectory(rpc)
 add_subdirectory(dist_autograd)
 add_subdirectory(checkpoint)
 add_subdirectory(verify)
+add_subdirectory(elastic)
 add_subdirectory(cli)

@@ -58,7 +58,8 @@ def _demo(options: argparse.Namespace) -> None:
     build = _set_up(options, packages.BUILD)
     build.make(["isograd_cli", "gpt"])
     gpt = build.folder / "bin/gpt"
-    _become(["isograd", "run", "-n", str(options.ranks), gpt, *options.passed_on], build)
+    job: Command = ["--max-restarts", "1", gpt, "--elastic"] if options.elastic else [gpt]
+    _become(["isograd", "run", "-n", str(options.ranks), *job, *options.passed_on], build)
 
 
 def _test(options: argparse.Namespace) -> None:
@@ -186,6 +187,9 @@ def _parser() -> argparse.ArgumentParser:
         "Other arguments, such as --text FILE and --steps K, go to the example.",
     )
     command.add_argument("--ranks", metavar="N", type=_rank_count, default=2, help="default: 2")
+    command.add_argument(
+        "--elastic", action="store_true", help="kill a rank, and take in a new one"
+    )
     command.set_defaults(action=_demo)
 
     command = add("test", "run the tests", "Other arguments, such as -R REGEX, go to ctest.")

@@ -17,6 +17,7 @@ _ROWS = (
     ("sharding", "tensor_parallel"),
     ("data_parallel", "pipeline", "rpc"),
     ("dist_autograd", "checkpoint", "verify"),
+    ("elastic",),
     ("cli",),
 )
 _ROW_OF = {layer: index for index, row in enumerate(_ROWS) for layer in row}

@@ -10,6 +10,6 @@ add_library(gpt_torch OBJECT batches.cpp comparison.cpp layers.cpp model.cpp)
 isograd_torch_target(gpt_torch)
 target_link_libraries(gpt_torch PUBLIC isograd::isograd)
 
-add_executable(gpt main.cpp trainer.cpp)
+add_executable(gpt elastic.cpp main.cpp trainer.cpp)
 isograd_torch_target(gpt)
 target_link_libraries(gpt PRIVATE gpt_plain gpt_torch isograd::isograd)

@@ -4,13 +4,11 @@
 #include <torch/torch.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
 #include <exception>
 #include <filesystem>
 #include <iostream>
 #include <limits>
-#include <numbers>
 #include <optional>
 #include <stdexcept>
 #include <thread>
@@ -18,6 +16,7 @@
 
 #include "batches.h"
 #include "comparison.h"
+#include "elastic.h"
 #include "model.h"
 #include "options.h"
 #include "printable.h"
@@ -41,14 +40,6 @@ void agree_on_threads(const isograd::Group& world) {
   const torch::Tensor fewest = torch::tensor(threads);
   world.all_reduce(fewest, isograd::ReduceOp::Min);
   torch::set_num_threads(fewest.item<int>());
-}
-
-/// The learning rate rises over the first tenth of the run, under a cosine that falls to a tenth of
-/// the peak.
-double learning_rate(const Options& options, int step) {
-  const double done = (step + 1.0) / options.steps;
-  const double decay = 0.55 + (0.45 * std::cos(std::numbers::pi * done));
-  return options.learning_rate * std::min(1.0, 10 * done) * decay;
 }
 
 /// Returns how many steps are done.
@@ -128,6 +119,9 @@ int data_ranks(const Options& options, const isograd::Group& world) {
 
 int run(const Options& options) {
   const Batches batches(options.text ? read_text(*options.text) : repository_text(), options);
+  if (options.elastic) {
+    return run_elastic(options, batches);
+  }
   const isograd::Group world = isograd::init();
   const int shares = data_ranks(options, world);
   agree_on_threads(world);

@@ -2,9 +2,18 @@
 
 #include <CLI/CLI.hpp>
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
+#include <numbers>
 
 namespace gpt {
+
+double learning_rate(const Options& options, int step) {
+  const double done = (step + 1.0) / options.steps;
+  const double decay = 0.55 + (0.45 * std::cos(std::numbers::pi * done));
+  return options.learning_rate * std::min(1.0, 10 * done) * decay;
+}
 
 std::variant<Options, int> parse_options(int argc, char** argv) {
   Options options;
@@ -39,6 +48,11 @@ std::variant<Options, int> parse_options(int argc, char** argv) {
                  "Save to this folder, and resume from it if it exists")
       ->type_name("FOLDER");
   add_count("--checkpoint-every", options.checkpoint_every, 1, "Steps between checkpoints");
+  app.add_flag("--elastic", options.elastic,
+               "Kill a rank on the way, and compare the final weights with those of one process")
+      ->excludes("--stages")
+      ->excludes("--tensor")
+      ->excludes("--checkpoint");
 
   try {
     app.parse(argc, argv);

@@ -24,7 +24,12 @@ struct Options {
   int tensor = 1;
   std::optional<std::string> checkpoint;
   int checkpoint_every = 50;
+  bool elastic = false;
 };
+
+/// The learning rate rises over the first tenth of the run, under a cosine that falls to a tenth of
+/// the peak.
+double learning_rate(const Options& options, int step);
 
 /// Returns the options or, after printing the help or a complaint, the status to exit with.
 std::variant<Options, int> parse_options(int argc, char** argv);

@@ -25,6 +25,7 @@ class Optimizer;
 
 namespace isograd {
 
+class ElasticTrainer;
 class Pipeline;
 
 namespace checkpoint {
@@ -33,7 +34,7 @@ class StepFolders;
 }  // namespace checkpoint
 
 /// The model to save or load. It converts from a module holder, a `shared_ptr` to a module, a
-/// `torch::jit::Module` or a `Pipeline`. The default is no model.
+/// `torch::jit::Module`, a `Pipeline` or an `ElasticTrainer`. The default is no model.
 class ModelHandle {
  public:
   ModelHandle() = default;
@@ -41,6 +42,7 @@ class ModelHandle {
   ModelHandle(std::shared_ptr<torch::nn::Module> module);
   ModelHandle(const torch::jit::Module& module);
   ModelHandle(const Pipeline& pipeline);
+  ModelHandle(const ElasticTrainer& trainer);
   template <typename Derived>
   ModelHandle(const std::shared_ptr<Derived>& module)
       : ModelHandle(std::shared_ptr<torch::nn::Module>(module)) {}
@@ -135,6 +137,8 @@ class CheckpointManager {
       const std::optional<Group>& group = std::nullopt) const;
 
  private:
+  friend class ElasticTrainer;
+
   std::shared_ptr<const checkpoint::StepFolders> steps_;
   std::shared_ptr<checkpoint::BackgroundSave> last_;
 };

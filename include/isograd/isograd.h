@@ -4,6 +4,7 @@
 #include <isograd/clipping.h>
 #include <isograd/data_parallel.h>
 #include <isograd/dist_autograd.h>
+#include <isograd/elastic.h>
 #include <isograd/error.h>
 #include <isograd/group.h>
 #include <isograd/init.h>

@@ -13,6 +13,7 @@ void bind_communicator(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_data_parallel(py::module_& module);
 void bind_dist_autograd(py::module_& module);
+void bind_elastic(py::module_& module);
 void bind_error(py::module_& module);
 void bind_long_runs(py::module_& module);
 void bind_pipeline(py::module_& module);

@@ -7,6 +7,7 @@
 #include "checkpoint/safetensors_reader.h"
 #include "checkpoint/save.h"
 #include "checkpoint/save_pretrained.h"
+#include "checkpoint/state_keeper.h"
 #include "comm/communicator.h"
 #include "interpreter.h"
 #include "pipeline/executor.h"
@@ -21,8 +22,9 @@ using checkpoint::ModelEntry;
 using checkpoint::SafetensorsReader;
 using checkpoint::StepFolders;
 using checkpoint::TrainingState;
-/// The group that was given and the pipeline, either of which may be null.
-using GroupAndPipeline = std::pair<std::shared_ptr<Communicator>, std::shared_ptr<Executor>>;
+/// The group that was given, the pipeline and the elastic trainer, any of which may be null.
+using Participants = std::tuple<std::shared_ptr<Communicator>, std::shared_ptr<Executor>,
+                                std::shared_ptr<checkpoint::StateKeeper>>;
 
 bool is_extra_state(const std::string& name) {
   return name == "_extra_state" || name.ends_with("._extra_state");
@@ -40,10 +42,12 @@ c10::IValue value_for(TrainingState& training, py::handle object, const std::str
 }
 
 TrainingState training_state_of(const std::optional<py::dict>& entries, const py::object& optimizer,
-                                const GroupAndPipeline& ranks) {
+                                const Participants& ranks) {
+  const auto& [group, pipeline, trainer] = ranks;
   TrainingState training{.optimizer = optimizer.is_none() ? nullptr : view_of(optimizer),
-                         .given_comm = ranks.first,
-                         .pipeline = share_description(ranks.second)};
+                         .given_comm = group,
+                         .pipeline = share_description(pipeline),
+                         .keeper = trainer};
   if (const auto dist = py::module_::import("torch.distributed");
       dist.attr("is_initialized")().cast<bool>()) {
     training.global_rank = dist.attr("get_rank")().cast<int>();
@@ -68,7 +72,7 @@ TrainingState training_state_of(const std::optional<py::dict>& entries, const py
 
 /// As `training_state_of`, with the values of the modules' extra state.
 TrainingState state_to_save(const std::optional<py::dict>& entries, const py::object& optimizer,
-                            const GroupAndPipeline& ranks) {
+                            const Participants& ranks) {
   TrainingState training = training_state_of(entries, optimizer, ranks);
   if (entries) {
     for (ModelEntry& entry : *training.model) {
@@ -83,7 +87,7 @@ TrainingState state_to_save(const std::optional<py::dict>& entries, const py::ob
 /// The arguments of a save, apart from its path.
 struct SaveContents {
   SaveContents(const std::optional<py::dict>& entries, const py::object& optimizer,
-               const GroupAndPipeline& ranks, const py::object& shared, const py::object& own,
+               const Participants& ranks, const py::object& shared, const py::object& own,
                bool exclude_frozen)
       : training(state_to_save(entries, optimizer, ranks)),
         extra(value_for(training, shared, "extra")),
@@ -113,8 +117,8 @@ std::optional<py::bytes> latest_of(const StepFolders& steps,
 }
 
 /// `contents` is a `_Contents` of huggingface/_save.py.
-void save_model_folder(const std::string& path, const py::dict& entries,
-                       const GroupAndPipeline& ranks, const py::object& contents) {
+void save_model_folder(const std::string& path, const py::dict& entries, const Participants& ranks,
+                       const py::object& contents) {
   TrainingState training = state_to_save(entries, py::none(), ranks);
   if (const py::object failure = contents.attr("failure"); !failure.is_none()) {
     training.failure = std::make_exception_ptr(UsageError(failure.cast<std::string>()));
@@ -134,7 +138,7 @@ void save_model_folder(const std::string& path, const py::dict& entries,
 }
 
 py::tuple load_checkpoint(const std::string& path, const std::optional<py::dict>& entries,
-                          const py::object& optimizer, const GroupAndPipeline& ranks,
+                          const py::object& optimizer, const Participants& ranks,
                           const py::function& find_misfit) {
   const TrainingState training = training_state_of(entries, optimizer, ranks);
   const auto check_resize = [&](const Fields& resized) {
@@ -167,6 +171,8 @@ py::dict tensors_in(const SafetensorsReader& reader) {
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
+  const py::class_<checkpoint::StateKeeper, std::shared_ptr<checkpoint::StateKeeper>> keeper(
+      module, "StateKeeper");
   py::class_<BackgroundSave, std::shared_ptr<BackgroundSave>>(module, "BackgroundSave")
       .def("wait", &BackgroundSave::wait, WithoutGil())
       .def("done", &BackgroundSave::done);
@@ -176,7 +182,7 @@ void bind_checkpoint(py::module_& module) {
                          std::int64_t step) { return py::bytes(self.path_of(step).native()); })
       .def("latest", latest_of);
   py::class_<SaveContents>(module, "SaveContents")
-      .def(py::init<std::optional<py::dict>, py::object, GroupAndPipeline, py::object, py::object,
+      .def(py::init<std::optional<py::dict>, py::object, Participants, py::object, py::object,
                     bool>())
       .def("save", &SaveContents::save, WithoutGil())
       .def("save_async", &SaveContents::save_async, WithoutGil());

@@ -55,12 +55,15 @@ StorePtr make_store(Communicator& world) {
       info.rank == 0 ? serve_store(job.address(), 0, info.timeout.get()) : ServedStore{};
   const std::string host = job.exchange("store host", info.members, job.address())[0];
   const std::string port = job.exchange("store port", info.members, text(served.port))[0];
-  StorePtr store = served.store ? served.store
-                                : connect_store(host, static_cast<std::uint16_t>(std::stoi(port)),
-                                                Deadline(info.timeout.get()));
+  const auto store = std::make_shared<StorePtr>(served.store);
+  if (info.rank != 0) {
+    set_up_library(info, "torch's store", [=, deadline = Deadline(library_timeout(info))] {
+      *store = connect_store(host, static_cast<std::uint16_t>(std::stoi(port)), deadline);
+    });
+  }
   // Rank 0 must not take the store away before all have connected.
   world.run(Operation::barrier());
-  return store;
+  return *store;
 }
 
 /// Accelerate and the Trainer look at nothing but torchrun's variables to tell whether a process is

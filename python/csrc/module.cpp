@@ -26,8 +26,8 @@ PYBIND11_MODULE(_C, module) {
 
   // Registers the types that the bindings take and derive from.
   py::module_::import("torch.distributed");
-  py::module_::import("atexit").attr("register")(
-      py::cpp_function(python::prepare_exit, python::WithoutGil()));
+  module.def("prepare_exit", python::prepare_exit, python::WithoutGil());
+  py::module_::import("atexit").attr("register")(module.attr("prepare_exit"));
 
   isograd::set_thread_check(python::has_other_python_threads);
 
@@ -40,6 +40,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_tensor_parallel(module);
   python::bind_pipeline(module);
   python::bind_checkpoint(module);
+  python::bind_elastic(module);
   python::bind_long_runs(module);
   python::bind_rpc(module);
   python::bind_dist_autograd(module);

@@ -58,23 +58,14 @@ void edit_slices(ShardedOptimizerImpl& impl, const py::function& edit) {
   });
 }
 
-/// Returns each rank's bytes, padded with zeros to the length of the longest.
-py::list all_gather_padded(const ShardedOptimizerImpl& impl, const std::string& own) {
-  std::vector<std::vector<char>> all(impl.comm()->info().size());
+std::vector<py::bytes> all_gather_pickles(const ShardedOptimizerImpl& impl,
+                                          const std::string& own) {
+  std::vector<std::string> all;
   without_gil([&] {
-    impl.comm()->run("an exchange between the optimizer's ranks", [&](const CallScope& scope) {
-      std::vector<char> padded(own.begin(), own.end());
-      padded.resize(std::ranges::max(all_gather_value(scope, own.size())));
-      if (!padded.empty()) {
-        all = all_gather_values(scope, padded);
-      }
-    });
+    impl.comm()->run("an exchange between the optimizer's ranks",
+                     [&](const CallScope& scope) { all = all_gather_text(scope, own); });
   });
-  py::list list;
-  for (const std::vector<char>& bytes : all) {
-    list.append(py::bytes(std::string(bytes.begin(), bytes.end())));
-  }
-  return list;
+  return {all.begin(), all.end()};
 }
 
 }  // namespace
@@ -105,7 +96,7 @@ void bind_sharded_optimizer(py::module_& module) {
              return std::pair(spec.first, spec.first + spec.owners());
            })
       .def("edit_slices", edit_slices)
-      .def("all_gather_padded", all_gather_padded)
+      .def("all_gather_pickles", all_gather_pickles)
       .def("gather_states", gather)
       .def("set_states", set_states);
 }

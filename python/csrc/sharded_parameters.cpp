@@ -64,7 +64,7 @@ void bind_sharded_parameters(py::module_& module) {
   });
   module.def("tensors_left_on", tensors_left_on);
   module.def("is_sharded_param",
-             [](const at::Tensor& tensor) { return ShardedParam::of(tensor) != nullptr; });
+             [](const at::Tensor& tensor) { return UnitMember::of(tensor) != nullptr; });
   module.def("is_sealed", is_sealed);
   module.def("stored_dtype", stored_dtype);
   module.def("is_sharded_gradient",
@@ -85,13 +85,13 @@ void bind_sharded_parameters(py::module_& module) {
       .def(
           "gather_for_call",
           [](const UnitList& self) {
-            return std::make_unique<UnshardScope>(self.all, Unsharder::Purpose::Call);
+            return std::make_unique<UnshardScope>(self.all, UnitSource::Purpose::Call);
           },
           WithoutGil())
       .def(
           "gather",
           [](const UnitList& self) {
-            return std::make_unique<UnshardScope>(self.all, Unsharder::Purpose::Edit);
+            return std::make_unique<UnshardScope>(self.all, UnitSource::Purpose::Edit);
           },
           WithoutGil());
   py::class_<UnshardScope>(module, "UnshardScope")

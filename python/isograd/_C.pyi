@@ -137,7 +137,7 @@ class ShardedOptimizerImpl:
         """The first rank that owns a part, and the one after the last."""
 
     def edit_slices(self, edit: Callable[[], None], /) -> None: ...
-    def all_gather_padded(self, own: bytes, /) -> list[bytes]: ...
+    def all_gather_pickles(self, own: bytes, /) -> list[bytes]: ...
     def gather_states(self, recipient: int | None, /) -> list[dict[str, Any]]: ...
     def set_states(self, states: Sequence[dict[str, Any]], /) -> None: ...
 
@@ -295,12 +295,52 @@ class StepFolders:
     def path_of(self, step: int, /) -> bytes: ...
     def latest(self, comm: Communicator | None, /) -> bytes | None: ...
 
+def prepare_exit() -> None: ...
+
+class StateKeeper: ...
+
+class ElasticEngine(StateKeeper):
+    def __init__(
+        self,
+        program: object,
+        units: Mapping[nn.Module, list[str]],
+        microbatches: int,
+        sharding: int,
+        seed: int,
+        checkpoints: StepFolders | None,
+        address: str,
+        rank: int | None,
+        size: int | None,
+        timeout: timedelta | None,
+        exact: bool,
+        /,
+    ) -> None:
+        """Local. `program` is a `_Program` of _elastic.py."""
+
+    def start(self) -> None: ...
+    def step(
+        self,
+        loss_of: Callable[[int, int, int], tuple[Tensor, int | None]],
+        max_norm: float | None,
+        /,
+    ) -> float:
+        """`loss_of` gets the step, the micro-batch's index and its seed."""
+
+    def should_stop(self) -> bool: ...
+    def whole_states(self) -> list[dict[str, Any]] | None: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
 class SaveContents:
     def __init__(
         self,
         entries: Mapping[str, object] | None,
         optimizer: Optimizer | None,
-        ranks: tuple[Communicator | None, Executor | None],
+        ranks: tuple[Communicator | None, Executor | None, StateKeeper | None],
         extra: object,
         rank_state: object,
         exclude_frozen: bool,
@@ -314,7 +354,7 @@ class SaveContents:
 def save_model_folder(
     path: str,
     entries: Mapping[str, object],
-    ranks: tuple[Communicator | None, Executor | None],
+    ranks: tuple[Communicator | None, Executor | None, StateKeeper | None],
     contents: object,
     /,
 ) -> None:
@@ -329,7 +369,7 @@ def load_checkpoint(
     path: str,
     entries: Mapping[str, object] | None,
     optimizer: Optimizer | None,
-    ranks: tuple[Communicator | None, Executor | None],
+    ranks: tuple[Communicator | None, Executor | None, StateKeeper | None],
     find_misfit: Callable[[dict[str, Tensor]], str | None],
     /,
 ) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:

@@ -27,6 +27,7 @@ from isograd._checkpoint import (
 from isograd._clipping import clip_grad_norm
 from isograd._data_parallel import DistributedDataParallel
 from isograd._distributed_optimizer import DistributedOptimizer
+from isograd._elastic import ElasticTrainer
 from isograd._init import init
 from isograd._long_runs import should_stop, step_metrics
 from isograd._packing import Whole
@@ -64,6 +65,7 @@ __all__ = [
     "DistributedDataParallel",
     "DistributedOptimizer",
     "DistributedSampler",
+    "ElasticTrainer",
     "Error",
     "MismatchError",
     "PeerError",

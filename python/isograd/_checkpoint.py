@@ -1,10 +1,13 @@
 """Checkpoints that load at any number of ranks and any level of sharding."""
 
+import abc
+import contextlib
 import operator
 import os
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -19,9 +22,20 @@ from isograd._resized_buffers import ResizedBuffers
 _EXTRA_STATE = "_extra_state"
 
 
+class StateKeeper(abc.ABC):
+    """Has a model with its optimizer and its ranks, as an `ElasticTrainer` does."""
+
+    @abc.abstractmethod
+    def _keeping(self) -> contextlib.AbstractContextManager[tuple[nn.Module, _C.StateKeeper]]:
+        """Gives the model and the C++ side, for one save or load."""
+
+
+Model: TypeAlias = nn.Module | StateKeeper
+
+
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module | None = None,
+    model: Model | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     extra: object = None,
     *,
@@ -43,8 +57,8 @@ def save(
     `exclude_frozen` leaves out the parameters that need no gradient, which `load` then leaves as
     they are.
     """
-    contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
-    contents.save(os.fspath(path))
+    with _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen) as contents:
+        contents.save(os.fspath(path))
 
 
 class SaveHandle:
@@ -64,7 +78,7 @@ class SaveHandle:
 
 def save_async(
     path: str | os.PathLike[str],
-    model: nn.Module | None = None,
+    model: Model | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     extra: object = None,
     *,
@@ -77,8 +91,8 @@ def save_async(
     The next save or load and the process's exit wait for it. If it fails and no `wait` has raised
     the error, the next save does.
     """
-    contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
-    return SaveHandle(contents.save_async(os.fspath(path), None))
+    with _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen) as contents:
+        return SaveHandle(contents.save_async(os.fspath(path), None))
 
 
 class CheckpointManager:
@@ -91,7 +105,7 @@ class CheckpointManager:
     def save(
         self,
         step: int,
-        model: nn.Module | None = None,
+        model: Model | None = None,
         optimizer: torch.optim.Optimizer | None = None,
         extra: object = None,
         *,
@@ -105,8 +119,8 @@ class CheckpointManager:
         are not to be kept.
         """
         path = self._steps.path_of(_whole_number("step", step))
-        contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
-        self._last = contents.save_async(path, self._steps)
+        with _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen) as parts:
+            self._last = parts.save_async(path, self._steps)
 
     def wait(self) -> None:
         """Local. As `SaveHandle.wait` for the last `save` that started, if any."""
@@ -125,7 +139,7 @@ class CheckpointManager:
 
 def load(
     path: str | os.PathLike[str],
-    model: nn.Module | None = None,
+    model: Model | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     *,
     process_group: GroupLike | None = None,
@@ -138,18 +152,20 @@ def load(
     `path` may also be a safetensors file, or a folder with `model.safetensors` or with shards and
     their index. These restore only a model, and the result is None.
     """
-    state = None if model is None else _ModelState(model)
-    entries = None if state is None else state.entries
-    ranks = _comm(model, process_group), _executor(model)
-    buffers = ResizedBuffers() if state is None else state.buffers
-    with (PlainViews(()) if state is None else state.views).loading(_checked(optimizer)) as plain:
-        extra, extra_states, resized = _C.load_checkpoint(
-            os.fspath(path), entries, plain, ranks, buffers.find_misfit
-        )
+    with _opened(model) as (module, keeper):
+        state = None if module is None else _ModelState(module)
+        entries = None if state is None else state.entries
+        ranks = _comm(module, process_group), _executor(module), keeper
+        buffers = ResizedBuffers() if state is None else state.buffers
+        views = PlainViews(()) if state is None else state.views
+        with views.loading(_checked(optimizer)) as plain:
+            extra, extra_states, resized = _C.load_checkpoint(
+                os.fspath(path), entries, plain, ranks, buffers.find_misfit
+            )
     buffers.load(resized)
     if state is not None:
-        for name, module in state.extra_state_owners.items():
-            module.set_extra_state(extra_states[name])
+        for name, value in extra_states.items():
+            state.extra_state_owners[name].set_extra_state(value)
     return extra
 
 
@@ -158,20 +174,30 @@ def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
     return _C.load_rank_states(os.fspath(path))
 
 
+def _opened(
+    model: Model | None,
+) -> contextlib.AbstractContextManager[tuple[nn.Module | None, _C.StateKeeper | None]]:
+    if isinstance(model, StateKeeper):
+        return model._keeping()
+    return contextlib.nullcontext((model, None))
+
+
+@contextlib.contextmanager
 def _contents(
-    model: nn.Module | None,
+    model: Model | None,
     optimizer: torch.optim.Optimizer | None,
     extra: object,
     rank_state: object,
     group: GroupLike | None,
     exclude_frozen: bool,
-) -> _C.SaveContents:
+) -> Iterator[_C.SaveContents]:
     entries, optimizer = None, _checked(optimizer)
-    if model is not None:
-        state = _ModelState(model)
-        entries, optimizer = state.entries, state.views.optimizer(optimizer)
-    ranks = _comm(model, group), _executor(model)
-    return _C.SaveContents(entries, optimizer, ranks, extra, rank_state, exclude_frozen)
+    with _opened(model) as (module, keeper):
+        if module is not None:
+            state = _ModelState(module)
+            entries, optimizer = state.entries, state.views.optimizer(optimizer)
+        ranks = _comm(module, group), _executor(module), keeper
+        yield _C.SaveContents(entries, optimizer, ranks, extra, rank_state, exclude_frozen)
 
 
 def _whole_number(name: str, value: int) -> int:
@@ -199,7 +225,7 @@ class _ModelState:
             self.entries[name] = value
             if nn.parameter.is_lazy(value):
                 raise _C.UsageError(f"The model's '{name}' is lazy. Run the model once first.")
-            if leaf == _EXTRA_STATE and owner is not None and _takes_extra_state(owner):
+            if leaf == _EXTRA_STATE and owner is not None and takes_extra_state(owner):
                 self.extra_state_owners[name] = owner
             elif leaf == _EXTRA_STATE or id(value) not in own:
                 self.entries[name] = _tensor_behind(value, getattr(owner, leaf, None), name)
@@ -225,7 +251,7 @@ def _tensor_behind(value: object, attribute: object, name: str) -> torch.Tensor:
     )
 
 
-def _takes_extra_state(module: nn.Module) -> bool:
+def takes_extra_state(module: nn.Module) -> bool:
     return type(module).set_extra_state is not nn.Module.set_extra_state
 
 

@@ -46,9 +46,15 @@ def init(
             "torch.distributed.destroy_process_group() first."
         )
     world = _C.Communicator.from_launcher(address, rank, world_size, timeout, exact)
-    for_cuda = _choose_cuda_backend(world)
+    for_cuda = choose_cuda_backend(world, _select_gpu(world))
     store = world.make_store()
     _export(world.environment_for_frameworks(store))
+    return make_default_group(world, store, for_cuda)
+
+
+def make_default_group(
+    world: _C.Communicator, store: dist.Store, for_cuda: str | None
+) -> dist.ProcessGroup:
     token = started.set(world)
     try:
         dist.init_process_group(
@@ -91,9 +97,8 @@ def _select_gpu(world: _C.Communicator) -> str:
         return ""
 
 
-def _choose_cuda_backend(world: _C.Communicator) -> str | None:
-    """The backend for CUDA tensors, if any. Collective, even for a rank with no GPU."""
-    uuid = _select_gpu(world)
+def choose_cuda_backend(world: _C.Communicator, uuid: str) -> str | None:
+    """The backend for CUDA tensors, if any. Collective, even for a rank with no GPU's `uuid`."""
     shared = world.find_shared_device(uuid)
     if shared and world.rank == 0:
         print(

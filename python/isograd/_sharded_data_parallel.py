@@ -68,7 +68,7 @@ class ShardedDataParallel(DistributedDataParallel):
                 "the model in DistributedDataParallel."
             )
         check_dtype("param_dtype", param_dtype)
-        units = _paths_of(shard_parameters, module)
+        units = paths_of(shard_parameters, module)
         self._replicate_group = (
             None if replicate_group is None else group_or_default(replicate_group)
         )
@@ -153,7 +153,7 @@ class ShardedDataParallel(DistributedDataParallel):
         )
 
 
-def _paths_of(units: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
+def paths_of(units: Any, model: nn.Module) -> dict[nn.Module, list[str]]:
     """Checks `shard_parameters`, and returns every name that each unit has in the model."""
     if isinstance(units, str) and units == "auto":
         units = repeated_blocks(model) + ([model] if is_called(model) else [])

@@ -89,8 +89,8 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _all_gather(self, value: Any) -> list[Any]:
         """Collective. Each rank's `value`, or None in place of a false one, which costs less."""
-        gathered = self._own_impl().all_gather_padded(pickle.dumps(value) if value else b"")
-        return [pickle.loads(each) if any(each[:1]) else None for each in gathered]
+        gathered = self._own_impl().all_gather_pickles(pickle.dumps(value) if value else b"")
+        return [pickle.loads(each) if each else None for each in gathered]
 
     def _parameters(self) -> list[torch.Tensor]:
         """Each parameter once, in the order in which the C++ side lists their states."""

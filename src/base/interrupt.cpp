@@ -12,6 +12,7 @@ namespace {
 constexpr Milliseconds kInterval{50};
 
 std::atomic<bool (*)()> host_check{nullptr};
+thread_local int interruption_count = 0;
 
 }  // namespace
 
@@ -26,7 +27,13 @@ bool is_interrupted() {
     return false;
   }
   next = Deadline(kInterval);
-  return check();
+  const bool interrupted = check();
+  interruption_count += interrupted ? 1 : 0;
+  return interrupted;
+}
+
+int interruptions() {
+  return interruption_count;
 }
 
 void check_interrupt() {

@@ -14,5 +14,8 @@ void set_interrupt_check(bool (*check)());
 [[nodiscard]] bool is_interrupted();
 /// Throws an `Error` if `is_interrupted`.
 void check_interrupt();
+/// How often `is_interrupted` has been true on this thread. It tells an error that the user has
+/// caused from one that is worth another try.
+[[nodiscard]] int interruptions();
 
 }  // namespace isograd

@@ -36,8 +36,9 @@ std::optional<Milliseconds> duration_in(const char* name) {
 /// A misspelt setting would otherwise leave its default in force unnoticed.
 void warn_of_unknown_variables() {
   constexpr std::string_view kPrefix = "ISOGRAD_";
-  static constexpr std::array kSettings{"TIMEOUT",     "PEER_TIMEOUT", "EXACT",  "TRANSPORT",
-                                        "CHUNK_BYTES", "POOL",         "SECRET", "TRACE"};
+  static constexpr std::array kSettings{"TIMEOUT",   "PEER_TIMEOUT", "EXACT",
+                                        "TRANSPORT", "CHUNK_BYTES",  "POOL",
+                                        "SECRET",    "MIN_RANKS",    "TRACE"};
   // ./dev and the tests read these, and Python's `init` writes EXPORTED.
   static constexpr std::array kOthers{"CACHE",       "EXPORTED",      "FUZZ_ROUNDS",
                                       "PHASE_TIMES", "REQUIRE_HOSTS", "SOAK"};
@@ -101,8 +102,17 @@ Settings Settings::from_environment() {
   }
   settings.pool = parse_integer(variable("ISOGRAD_POOL").value_or("1"), "ISOGRAD_POOL", 0, 1) == 1;
   settings.secret = variable("ISOGRAD_SECRET").value_or("");
+  settings.min_ranks = static_cast<int>(parse_integer(variable("ISOGRAD_MIN_RANKS").value_or("1"),
+                                                      "ISOGRAD_MIN_RANKS", 1, UINT16_MAX));
   settings.trace = variable("ISOGRAD_TRACE").value_or("");
   return settings;
+}
+
+std::string Settings::describe_shared() const {
+  return text("ISOGRAD_TRANSPORT=", transport == TransportChoice::Gloo ? "gloo" : "auto",
+              ", ISOGRAD_EXACT=", exact,
+              ", ISOGRAD_PEER_TIMEOUT=", Deadline(peer_timeout).seconds(),
+              " and ISOGRAD_CHUNK_BYTES=", chunk_bytes);
 }
 
 }  // namespace isograd

@@ -35,11 +35,15 @@ struct Settings {
   bool pool = true;
   /// ISOGRAD_SECRET: what the workers of a job prove to each other that they know. May be empty.
   std::string secret;
+  /// ISOGRAD_MIN_RANKS: the fewest ranks with which an `ElasticTrainer` goes on.
+  int min_ranks = 1;
   /// ISOGRAD_TRACE: the file that gets the ranks' timeline. Empty for none.
   std::string trace;
 
   /// Throws a `UsageError` that names a malformed variable.
   static Settings from_environment();
+  /// Those that must be the same on all ranks, for a comparison.
+  [[nodiscard]] std::string describe_shared() const;
 };
 
 }  // namespace isograd

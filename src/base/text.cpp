@@ -32,12 +32,16 @@ std::string byte_size(std::int64_t bytes) {
   return text(std::fixed, std::setprecision(unit == 0 ? 0 : 1), size, " ", kUnits.at(unit));
 }
 
+void print_line(const std::string& message) {
+  std::cerr << "isograd: " + message + "\n";
+}
+
 void warn(const std::string& message) {
   static std::mutex mutex;
   static auto* const said = new std::set<std::string>;
   const std::scoped_lock lock(mutex);
   if (said->insert(message).second) {
-    std::cerr << "isograd: " + message + "\n";
+    print_line(message);
   }
 }
 

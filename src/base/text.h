@@ -23,7 +23,9 @@ std::string rank_list(std::span<const int> ranks);
 /// "512 B" or "1.5 GiB".
 std::string byte_size(std::int64_t bytes);
 
-/// Writes one line to stderr, unless this process has written it before. Thread-safe.
+/// Writes one line to stderr. Thread-safe.
+void print_line(const std::string& message);
+/// As `print_line`, unless this process has warned of it before.
 void warn(const std::string& message);
 
 /// 32 hexadecimal digits from the system's random source.

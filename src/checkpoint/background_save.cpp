@@ -31,6 +31,17 @@ std::shared_ptr<BackgroundSave> BackgroundSave::start(Path path, std::function<v
   return save;
 }
 
+std::shared_ptr<BackgroundSave> BackgroundSave::ended(const std::exception_ptr& error) {
+  auto save = make_process_local<BackgroundSave>(Path(), [error] {
+    if (error) {
+      std::rethrow_exception(error);
+    }
+  });
+  save->is_reported_ = true;
+  save->join();
+  return save;
+}
+
 std::shared_ptr<BackgroundSave> BackgroundSave::latest() {
   const std::scoped_lock lock(latest_save().mutex);
   const std::shared_ptr<BackgroundSave>& save = latest_save().save;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <functional>
 #include <future>
 #include <memory>
@@ -20,6 +21,9 @@ class BackgroundSave {
  public:
   /// Runs `write` on a new thread. It is destroyed on the first thread that waits for it.
   static std::shared_ptr<BackgroundSave> start(Path path, std::function<void()> write);
+  /// A save that has ended at once: with `error`, or well if that is null. The process does not
+  /// keep it, so only its `wait` tells of the error.
+  static std::shared_ptr<BackgroundSave> ended(const std::exception_ptr& error);
   /// Waits for this process's latest save, if there is one, and does not throw its error.
   static void await_latest();
   /// As `await_latest`. Returns a sentence about its failure, unless the program has heard of it.

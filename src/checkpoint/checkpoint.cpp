@@ -6,6 +6,7 @@
 #include "checkpoint/load.h"
 #include "checkpoint/rank_state.h"
 #include "checkpoint/save.h"
+#include "checkpoint/state_keeper.h"
 #include "comm/communicator.h"
 #include "data_parallel/modules.h"
 #include "pipeline/internals.h"
@@ -13,17 +14,15 @@
 
 namespace isograd {
 
-struct ModelHandle::State {
-  std::shared_ptr<const Model> model;
-  std::shared_ptr<const StageDescription> pipeline;
-};
-
 struct CheckpointInternals {
   static const Model* model(const ModelHandle& handle) {
     return handle.state_ ? handle.state_->model.get() : nullptr;
   }
   static std::shared_ptr<const StageDescription> pipeline(const ModelHandle& handle) {
     return handle.state_ ? handle.state_->pipeline : nullptr;
+  }
+  static std::shared_ptr<checkpoint::StateKeeper> keeper(const ModelHandle& handle) {
+    return handle.state_ ? handle.state_->keeper : nullptr;
   }
   static SaveHandle handle(std::shared_ptr<checkpoint::BackgroundSave> save) {
     return SaveHandle(std::move(save));
@@ -71,6 +70,7 @@ checkpoint::TrainingState training_state_of(const Options& options) {
   if (training.pipeline) {
     training.model = entries_of(*training.pipeline);
   }
+  training.keeper = CheckpointInternals::keeper(options.model);
   if (options.optimizer != nullptr) {
     training.optimizer = view_of(*options.optimizer);
   }

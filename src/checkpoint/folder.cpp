@@ -50,8 +50,13 @@ void remove_parts(const Path& parts) {
   ::rmdir(parts.c_str());
 }
 
-void remove_parts_except(const Path& folder, const std::string& id) {
-  for (const Path& entry : contents_of(folder)) {
+/// The folder is listed while `lock` is known to be held, so a later save's parts are not listed.
+void remove_parts_except(const Path& folder, const std::string& id, const FolderLock& lock) {
+  const std::vector<Path> contents = contents_of(folder);
+  if (!lock.is_held_at(folder)) {
+    return;
+  }
+  for (const Path& entry : contents) {
     if (is_parts_folder(entry) && entry != parts_folder(folder, id)) {
       remove_parts(entry);
     }
@@ -59,8 +64,8 @@ void remove_parts_except(const Path& folder, const std::string& id) {
 }
 
 /// Removes all that a save puts in `folder` but the manifest, and then the folder if it is empty.
-void remove_remains(const Path& folder) {
-  remove_parts_except(folder, "");
+void remove_remains(const Path& folder, const FolderLock& lock) {
+  remove_parts_except(folder, "", lock);
   ::unlink((folder / FolderLock::kFileName).c_str());
   ::unlink((folder / kManagedMark).c_str());
   ::rmdir(folder.c_str());
@@ -124,7 +129,7 @@ void remove_checkpoint(const Path& folder, const Deadline& deadline) {
   if (const std::optional<FolderLock> lock = FolderLock::to_write(folder, deadline)) {
     remove_file(manifest_file(folder));
     sync_folder(folder);
-    remove_remains(folder);
+    remove_remains(folder, *lock);
   }
 }
 
@@ -164,6 +169,12 @@ void PendingSave::lock_folder(const Deadline& deadline) {
   }
 }
 
+void PendingSave::check_lock() const {
+  if (!lock_->is_held_at(folder_)) {
+    throw Error(text("Another process has taken over the save to ", path_, "."));
+  }
+}
+
 void PendingSave::remove_leftovers() const {
   const Path manifest = manifest_file(folder_);
   std::string current;
@@ -180,7 +191,7 @@ void PendingSave::remove_leftovers() const {
   if (folder_ != path_) {
     remove_file(folder_ / kManagedMark);
   }
-  remove_parts_except(folder_, current);
+  remove_parts_except(folder_, current, *lock_);
 }
 
 void PendingSave::mark_as_managed() const {
@@ -191,9 +202,9 @@ void PendingSave::mark_as_managed() const {
 
 void PendingSave::discard() const {
   remove_parts(parts_folder(folder_, id_));
-  if (folder_ != path_) {
+  if (folder_ != path_ && lock_->is_held_at(folder_)) {
     ::unlink(manifest_file(folder_).c_str());
-    remove_remains(folder_);
+    remove_remains(folder_, *lock_);
   }
 }
 
@@ -219,15 +230,17 @@ void PendingSave::publish(std::string_view manifest) {
   write_new_file(manifest_file(parts), manifest);
   sync_folder(parts);
 
+  check_lock();
   move_over(manifest_file(parts), manifest_file(folder_));
   published_ = folder_ == path_;
   sync_folder(folder_);
   if (!published_) {
+    check_lock();
     move_over(folder_, path_);
     published_ = true;
     sync_folder(parent_of(path_));
   }
-  remove_parts_except(path_, id_);
+  remove_parts_except(path_, id_, *lock_);
 }
 
 }  // namespace isograd::checkpoint

@@ -60,6 +60,8 @@ class PendingSave {
 
  private:
   void lock_folder(const Deadline& deadline);
+  /// Throws if the lock has been revoked, so that a save that was frozen harms no later one.
+  void check_lock() const;
   void remove_leftovers() const;
   void discard() const;
 

@@ -16,6 +16,7 @@
 #include "checkpoint/ranks.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/rescue.h"
+#include "checkpoint/state_keeper.h"
 #include "checkpoint/values.h"
 #include "comm/signature.h"
 #include "compat/tensor.h"
@@ -367,6 +368,9 @@ void overwrite(const std::vector<LoadTarget>& targets, Reader& reader, const std
 }  // namespace
 
 Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) {
+  if (const std::shared_ptr<StateKeeper> keeper = std::exchange(training.keeper, nullptr)) {
+    return keeper->load(path, std::move(training), check_resize);
+  }
   BackgroundSave::await_latest();
   go_alone_if_job_failed(training, SaveOrLoad::Load);
   const CheckpointRanks ranks(training.comm(), SaveOrLoad::Load);

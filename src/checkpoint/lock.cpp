@@ -4,6 +4,7 @@
 #include <isograd/error.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <thread>
@@ -65,6 +66,18 @@ std::optional<FolderLock> FolderLock::to_write(const Path& folder, const Deadlin
   }
   check_deadline(deadline, folder);
   return std::nullopt;
+}
+
+void FolderLock::revoke(const Path& folder) {
+  const Path path = folder / kFileName;
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (file && ::flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    ::unlink(path.c_str());
+  }
+}
+
+bool FolderLock::is_held_at(const Path& folder) const {
+  return is_still_at(file_, folder / kFileName);
 }
 
 FolderLock::~FolderLock() {

@@ -19,6 +19,11 @@ class FolderLock {
   /// Exclusive. Empty if the folder has been moved or removed meanwhile.
   static std::optional<FolderLock> to_write(const Path& folder, const Deadline& deadline);
 
+  /// Frees `folder` if a save holds it. That save finds out through `is_held_at`.
+  static void revoke(const Path& folder);
+  /// Whether this is still the lock of `folder`, which may have been renamed since.
+  [[nodiscard]] bool is_held_at(const Path& folder) const;
+
   FolderLock(FolderLock&&) noexcept = default;
   FolderLock& operator=(FolderLock&&) noexcept = default;
   ~FolderLock();

@@ -10,6 +10,7 @@
 #include "checkpoint/save_plan.h"
 #include "checkpoint/slices.h"
 #include "checkpoint/snapshot.h"
+#include "checkpoint/state_keeper.h"
 #include "comm/communicator.h"
 #include "gradients/step.h"
 #include "job/job.h"
@@ -103,6 +104,7 @@ struct PreparedSave {
   Manifest manifest;
   WriteItems items;
   std::optional<StepFolders> steps;
+  bool takes_lock_over = false;
 };
 
 /// Local. Waits for the save in flight, and decides whether this rank acts alone. An error that the
@@ -134,7 +136,7 @@ void require_same_step(const CheckpointRanks& ranks, const Path& folder) {
 PreparedSave prepare(const CheckpointRanks& ranks, const Path& path, const TrainingState& training,
                      const c10::IValue& extra, const c10::IValue& rank_state,
                      c10::function_ref<void(PreparedSave&)> finish) {
-  PreparedSave prepared;
+  PreparedSave prepared{.takes_lock_over = training.takes_lock_over};
   std::optional<SavePlan> plan;
   const std::vector<std::string> reports = ranks.gather([&] {
     plan.emplace(training, extra, ranks.rank());
@@ -168,6 +170,13 @@ void write_and_publish(const CheckpointRanks& ranks, PreparedSave& prepared,
 
   std::optional<PendingSave> pending;  // Only rank 0 has it.
   const std::string id = ranks.share([&] {
+    if (prepared.takes_lock_over) {
+      FolderLock::revoke(hidden_folder(prepared.folder));
+      FolderLock::revoke(prepared.folder);
+    }
+    if (prepared.steps && prepared.takes_lock_over) {
+      prepared.steps->revoke_locks();
+    }
     if (prepared.steps) {
       prepared.steps->remove_unfinished();
     }
@@ -204,6 +213,10 @@ void write_and_publish(const CheckpointRanks& ranks, PreparedSave& prepared,
 
 void save(const Path& path, TrainingState training, const c10::IValue& extra,
           const c10::IValue& rank_state) {
+  if (const std::shared_ptr<StateKeeper> keeper = std::exchange(training.keeper, nullptr)) {
+    keeper->save(path, std::move(training), extra, rank_state);
+    return;
+  }
   follow_earlier_save(training, rank_state);
   const CheckpointRanks ranks(training.comm(), SaveOrLoad::Save);
   PreparedSave prepared = prepare(ranks, path, training, extra, rank_state, [](PreparedSave&) {});
@@ -213,6 +226,9 @@ void save(const Path& path, TrainingState training, const c10::IValue& extra,
 std::shared_ptr<BackgroundSave> save_async(const Path& path, TrainingState training,
                                            const c10::IValue& extra, const c10::IValue& rank_state,
                                            std::optional<StepFolders> steps) {
+  if (const std::shared_ptr<StateKeeper> keeper = std::exchange(training.keeper, nullptr)) {
+    return keeper->save_async(path, std::move(training), extra, rank_state, std::move(steps));
+  }
   follow_earlier_save(training, rank_state);
   const std::shared_ptr<Communicator> comm = training.comm();
   const CheckpointRanks ranks(comm, SaveOrLoad::SaveAsync);

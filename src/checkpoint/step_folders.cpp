@@ -123,6 +123,13 @@ std::optional<Path> StepFolders::latest(const std::shared_ptr<Communicator>& com
   return std::nullopt;
 }
 
+void StepFolders::revoke_locks() const {
+  for (const std::int64_t step : steps()) {
+    FolderLock::revoke(path_of(step));
+    FolderLock::revoke(hidden_folder(path_of(step)));
+  }
+}
+
 void StepFolders::remove_unfinished() const {
   for (const std::int64_t step : steps()) {
     if (const Path hidden = hidden_folder(path_of(step));

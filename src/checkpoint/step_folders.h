@@ -27,6 +27,8 @@ class StepFolders {
 
   // These are for the rank that publishes. What they cannot remove draws a warning.
 
+  /// As `FolderLock::revoke`, for each checkpoint.
+  void revoke_locks() const;
   /// Removes what interrupted first saves have left.
   void remove_unfinished() const;
   /// Removes the checkpoints before `saved` that are not to be kept. `saved` must be durable.

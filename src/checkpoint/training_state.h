@@ -19,6 +19,8 @@
 
 namespace isograd::checkpoint {
 
+class StateKeeper;
+
 /// One entry of a model's `state_dict`. A tied tensor has one for each of its names.
 struct ModelEntry {
   /// Parameters and buffers are loaded in place. A `Value` is a Python module's extra state, which
@@ -64,6 +66,10 @@ struct TrainingState {
   bool is_alone = false;
   /// This process's rank among all. By default it is that in the job.
   std::optional<int> global_rank;
+  /// If set, it completes this state, and makes the call.
+  std::shared_ptr<StateKeeper> keeper;
+  /// Set if a rank that the job has dropped may hold the folder's lock, and never release it.
+  bool takes_lock_over = false;
   /// Set by `comm`.
   mutable std::shared_ptr<Communicator> known_comm;
 

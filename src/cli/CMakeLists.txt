@@ -6,6 +6,7 @@ add_library(isograd_launcher STATIC
   output_queue.cpp
   process_tree.cpp
   program.cpp
+  rank_table.cpp
   signals.cpp
   spawn.cpp
   supervisor.cpp)

@@ -19,6 +19,7 @@ namespace {
 
 constexpr int kUsageStatus = 2;
 constexpr int kMostRanks = 4096;
+constexpr int kMostRestarts = 1'000'000;
 constexpr double kLongestGrace = 86400;
 constexpr std::int64_t kLargestShard = 1'000'000'000'000'000;
 
@@ -69,6 +70,12 @@ int dispatch(std::span<char*> arguments) {
                  "Seconds that ranks get to end, before SIGTERM and SIGKILL. By default 3, and "
                  "after SIGTERM 30 if the job uses should_stop")
       ->check(in_range("a number", 0.0, kLongestGrace));
+  run.add_option("--min-ranks", options.min_ranks,
+                 "The fewest ranks with which an ElasticTrainer goes on")
+      ->check(in_range("a whole number", 1, kMostRanks));
+  run.add_option("--max-restarts", options.max_restarts,
+                 "How many of its lost ranks to replace, over the whole run")
+      ->check(in_range("a whole number", 0, kMostRestarts));
   run.add_option("--trace", options.trace, "Write a timeline of all ranks, for Perfetto")
       ->type_name("FILE")
       ->check([](const std::string& path) { return path.empty() ? "expected a file's name" : ""; });
@@ -132,6 +139,11 @@ int dispatch(std::span<char*> arguments) {
   }
   if (own == arguments.size()) {
     std::cerr << "isograd: run needs a program, as in `isograd run -n 2 ./train`.\n";
+    return kUsageStatus;
+  }
+  if (options.min_ranks > options.ranks) {
+    std::cerr << isograd::text("isograd: --min-ranks ", *options.min_ranks, " is more than the ",
+                               options.ranks, " ranks of -n.\n");
     return kUsageStatus;
   }
   options.command.assign(arguments.begin() + own, arguments.end());

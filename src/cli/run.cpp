@@ -46,7 +46,7 @@ void fill_standard_streams() {
 }
 
 /// The variables are those of torchrun, whose agent also serves the store.
-Environment rank_environment(int rank, const RunOptions& options, std::uint16_t port,
+Environment rank_environment(int rank, int restart, const RunOptions& options, std::uint16_t port,
                              const std::string& secret) {
   const int ranks = options.ranks;
   Environment variables = current_environment();
@@ -58,7 +58,10 @@ Environment rank_environment(int rank, const RunOptions& options, std::uint16_t 
   variables["MASTER_ADDR"] = kLoopback;
   variables["MASTER_PORT"] = std::to_string(port);
   variables["TORCHELASTIC_USE_AGENT_STORE"] = "True";
-  variables["TORCHELASTIC_RESTART_COUNT"] = "0";
+  variables["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restart);
+  if (options.min_ranks) {
+    variables["ISOGRAD_MIN_RANKS"] = std::to_string(*options.min_ranks);
+  }
   variables.try_emplace("ISOGRAD_SECRET", secret);
   variables.try_emplace("PYTHONUNBUFFERED", "1");
   // These libraries would otherwise listen on the host's outer address.
@@ -82,15 +85,28 @@ JobOutcome launch(const RunOptions& options) {
   OutputForwarder forwarder;
   const ProcessTree tree;
 
-  std::vector<pid_t> pids;
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    const RankOutput output = forwarder.connect(rank);
-    pids.push_back(spawn(program, rank_environment(rank, options, served.port, secret),
+  std::int64_t events = 0;
+  Launcher launcher{
+      .start =
+          [&](int rank, int restart) {
+            const RankOutput output = forwarder.connect(rank);
+            return spawn(program, rank_environment(rank, restart, options, served.port, secret),
                          {.in = rank == 0 ? STDIN_FILENO : null.get(),
                           .out = output.out.get(),
-                          .err = output.err ? output.err.get() : output.out.get()}));
-  }
-  return supervise(pids, tree, forwarder, signals, options.grace);
+                          .err = output.err ? output.err.get() : output.out.get()});
+          },
+      .has_news =
+          [&] {
+            const std::int64_t now = served.store->add(elastic::kLaunchEventsKey, 0);
+            return std::exchange(events, now) != now;
+          },
+      .has_happened =
+          [&](elastic::LaunchEvent event, const std::string& id) {
+            return served.store->check({key_of(event, id)});
+          }};
+  RankTable ranks(std::move(launcher), options.ranks, options.max_restarts,
+                  [&](const std::string& line) { forwarder.announce(line); });
+  return supervise(ranks, tree, forwarder, signals, options.grace);
 }
 
 }  // namespace

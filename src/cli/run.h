@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,9 @@ struct RunOptions {
   /// The program and its arguments. Not empty.
   std::vector<std::string> command;
   GracePeriods grace;
+  /// For a program that uses `ElasticTrainer`.
+  std::optional<int> min_ranks;
+  int max_restarts = 0;
   /// The file for the ranks' timeline. Empty for none.
   std::string trace;
 };

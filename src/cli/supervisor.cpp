@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 
@@ -24,16 +23,12 @@ constexpr Milliseconds kTick{100};
 
 class Supervisor {
  public:
-  Supervisor(std::span<const pid_t> ranks, const ProcessTree& tree, OutputForwarder& forwarder,
+  Supervisor(RankTable& ranks, const ProcessTree& tree, OutputForwarder& forwarder,
              const SignalQueue& signals, GracePeriods grace)
-      : tree_(tree), forwarder_(forwarder), signals_(signals), grace_(grace) {
-    for (int rank = 0; const pid_t pid : ranks) {
-      running_[pid] = rank++;
-    }
-  }
+      : ranks_(ranks), tree_(tree), forwarder_(forwarder), signals_(signals), grace_(grace) {}
 
   JobOutcome run() {
-    while (phase_ != StopPhase::Over && !(running_.empty() && tree_.members().empty())) {
+    while (phase_ != StopPhase::Over && !(ranks_.running().empty() && tree_.members().empty())) {
       poll_once();
       escalate();
     }
@@ -75,34 +70,36 @@ class Supervisor {
     // Several SIGCHLDs that are pending together arrive as one, so look for further children.
     while (reap(-1)) {
     }
+    follow_ranks();
   }
 
   /// Collects the child `which`, or any for -1. Returns whether one had ended.
   bool reap(pid_t which) {
     int status = 0;
     const pid_t pid = ::waitpid(which, &status, WNOHANG);
-    if (const auto rank = running_.extract(pid)) {
-      if (status != 0 && phase_ == StopPhase::Running) {
-        fail(rank.mapped(), status);
-      }
-      if (running_.empty()) {
-        enter(StopPhase::Waiting, grace_.to_end);
-        if (phase_ == StopPhase::Waiting && deadline_.remaining() > kLinger) {
-          deadline_ = Deadline(kLinger);
-        }
-      }
-    }
+    ranks_.note_end(pid, status);
     return pid > 0;
   }
 
-  void fail(int rank, int status) {
-    const bool killed = WIFSIGNALED(status);
-    outcome_.status = killed ? kSignalStatus + WTERMSIG(status) : WEXITSTATUS(status);
-    first_failure_ = text("rank ", rank, " failed first: it ",
-                          killed ? text("was killed by ", signal_name(WTERMSIG(status)))
-                                 : text("exited with status ", WEXITSTATUS(status)),
-                          ".");
-    enter(StopPhase::Waiting, grace_.to_end);
+  void follow_ranks() {
+    if (phase_ == StopPhase::Running) {
+      ranks_.update();
+    }
+    if (phase_ == StopPhase::Running && ranks_.is_over()) {
+      if (const std::optional<RankTable::Failure> failure = ranks_.failure()) {
+        const int status = failure->status;
+        outcome_.status =
+            WIFSIGNALED(status) ? kSignalStatus + WTERMSIG(status) : WEXITSTATUS(status);
+        first_failure_ =
+            text("rank ", failure->rank, " failed first: it ", describe_end(status), ".");
+      }
+      ranks_.kill_outsiders();
+      enter(StopPhase::Waiting, grace_.to_end);
+    }
+    if (phase_ == StopPhase::Waiting && ranks_.running().empty() &&
+        deadline_.remaining() > kLinger) {
+      deadline_ = Deadline(kLinger);
+    }
   }
 
   void stop(const Signal& signal) {
@@ -148,7 +145,7 @@ class Supervisor {
     if (signal == SIGUSR1 && ask_to_save(signal)) {
       return;
     }
-    for (const auto& [process, rank] : running_) {
+    for (const auto& [process, rank] : ranks_.running()) {
       // Under a wrapper script, the signal is meant for the program that handles it.
       const std::vector<pid_t> handlers =
           ProcessTree::topmost({process}, [&](pid_t pid) { return has_handler_for(pid, signal); });
@@ -163,7 +160,7 @@ class Supervisor {
       announce_sending(SIGTERM);
       terminate();
     } else if (phase_ == StopPhase::Saving &&
-               (running_.empty() || deadline_.remaining() < grace_.to_end) &&
+               (ranks_.running().empty() || deadline_.remaining() < grace_.to_end) &&
                tree_.topmost(uses_should_stop).empty()) {
       // The job has saved, and the processes that it has left get their own SIGTERM.
       terminate();
@@ -193,8 +190,7 @@ class Supervisor {
 
   void announce_sending(int signal) {
     std::vector<int> ranks;
-    ranks.reserve(running_.size());
-    for (const auto& [pid, rank] : running_) {
+    for (const auto& [pid, rank] : ranks_.running()) {
       ranks.push_back(rank);
     }
     std::ranges::sort(ranks);
@@ -205,13 +201,12 @@ class Supervisor {
     }
   }
 
+  RankTable& ranks_;
   const ProcessTree& tree_;
   OutputForwarder& forwarder_;
   const SignalQueue& signals_;
   GracePeriods grace_;
 
-  /// The rank of each process that has not ended.
-  std::map<pid_t, int> running_;
   StopPhase phase_ = StopPhase::Running;
   /// When the current phase ends. `Running` and `Over` have no deadline.
   Deadline deadline_{Milliseconds::max()};
@@ -221,8 +216,8 @@ class Supervisor {
 
 }  // namespace
 
-JobOutcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree,
-                     OutputForwarder& forwarder, const SignalQueue& signals, GracePeriods grace) {
+JobOutcome supervise(RankTable& ranks, const ProcessTree& tree, OutputForwarder& forwarder,
+                     const SignalQueue& signals, GracePeriods grace) {
   return Supervisor(ranks, tree, forwarder, signals, grace).run();
 }
 

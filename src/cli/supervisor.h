@@ -1,12 +1,9 @@
 #pragma once
 
-#include <sys/types.h>
-
-#include <span>
-
 #include "base/deadline.h"
 #include "cli/output_forwarder.h"
 #include "cli/process_tree.h"
+#include "cli/rank_table.h"
 #include "cli/signals.h"
 
 namespace isograd::cli {
@@ -28,13 +25,12 @@ struct JobOutcome {
   int stop_signal = 0;
 };
 
-/// Forwards output until no process of `tree` is left and all is written. `ranks` holds each rank's
-/// process.
+/// Forwards output until no process of `tree` is left and all is written.
 ///
-/// The job winds down when a rank fails, when all ranks have ended, or when a stop signal arrives,
+/// The job winds down when `ranks` says that it is over, or when a stop signal arrives,
 /// which is passed on. Processes that remain after a grace period get SIGTERM, and after another
 /// SIGKILL. A second Ctrl-C kills at once. SIGUSR1 and SIGUSR2 are only passed on.
-JobOutcome supervise(std::span<const pid_t> ranks, const ProcessTree& tree,
-                     OutputForwarder& forwarder, const SignalQueue& signals, GracePeriods grace);
+JobOutcome supervise(RankTable& ranks, const ProcessTree& tree, OutputForwarder& forwarder,
+                     const SignalQueue& signals, GracePeriods grace);
 
 }  // namespace isograd::cli

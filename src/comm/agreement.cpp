@@ -33,6 +33,20 @@ std::string broadcast_text(const CallScope& scope, const std::string& value, int
   return {characters, characters + bytes.nbytes()};
 }
 
+std::vector<std::string> all_gather_text(const CallScope& scope, const std::string& own) {
+  const std::vector<std::size_t> sizes = all_gather_value(scope, own.size());
+  std::vector<char> padded(own.begin(), own.end());
+  padded.resize(std::ranges::max(sizes));
+  std::vector<std::string> texts(sizes.size());
+  if (!padded.empty()) {
+    for (std::size_t rank = 0; const std::vector<char>& row : all_gather_values(scope, padded)) {
+      texts[rank].assign(row.data(), sizes[rank]);
+      ++rank;
+    }
+  }
+  return texts;
+}
+
 void all_or_none(Communicator& comm, const char* what, c10::function_ref<void()> action) {
   std::exception_ptr error;
   std::optional<LocalFailure> own;

@@ -53,6 +53,9 @@ std::vector<std::vector<T>> all_gather_values(const CallScope& scope, const std:
 /// Collective. Returns the `value` of `root`, which may be any bytes.
 std::string broadcast_text(const CallScope& scope, const std::string& value, int root);
 
+/// Collective. Returns each rank's `own`, which may be any bytes, by rank.
+std::vector<std::string> all_gather_text(const CallScope& scope, const std::string& own);
+
 /// An error that one rank has caught, and that the others must learn of.
 struct LocalFailure {
   std::string message;

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "comm/device_link.h"
+#include "comm/range_copy.h"
 #include "device/batches.h"
 #include "device/streams.h"
 #include "device/tensors.h"
@@ -260,6 +261,41 @@ void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, d
     scope.perform(operation);
   }
   packed_batch.unpack();
+}
+
+void accumulate_coalesced(const CallScope& scope, const ShardBatch& batch) {
+  const GroupInfo& info = scope.info();
+  if (PiecewiseTransport* transport = batch.device.is_cpu() ? scope.piecewise() : nullptr) {
+    const SpanLists spans(CollectiveKind::ReduceScatter, batch, info);
+    trace::count_sent(spans.bytes_sent);
+    transport->reduce_parts(scope.call(spans.outline), spans.own, spans.parts,
+                            {.op = ReduceOp::Sum, .adds_to_output = true});
+    return;
+  }
+  check_sizes(batch, info);
+  const auto options = at::device(batch.device).dtype(batch.dtype);
+  std::vector<RangeCopy> copies;
+  std::vector<std::pair<at::Tensor, at::Tensor>> sums_and_terms;
+  for (const auto& [spec, whole, own] : batch.shards) {
+    const at::Tensor given = whole.defined() ? whole : at::zeros({spec.count}, options);
+    for (int owner = spec.first; spec.is_owner(owner); ++owner) {
+      const auto [begin, size] = spec.range(owner);
+      for (int rank = 0; rank < info.size(); ++rank) {
+        RangeCopy& copy = copies.emplace_back(RangeCopy{rank, owner, size, options});
+        if (rank == info.rank) {
+          copy.source = flat_view(given, begin, {size});
+        }
+        if (owner == info.rank) {
+          copy.target = at::empty({size}, options);
+          sums_and_terms.emplace_back(flat_view(own, 0, {size}), copy.target);
+        }
+      }
+    }
+  }
+  copy_ranges(scope, copies);
+  for (const auto& [sum, term] : sums_and_terms) {
+    sum.add_(term);
+  }
 }
 
 void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,

@@ -46,6 +46,8 @@ class ShardBatcher {
 void all_reduce_and_divide(const CallScope& scope, const at::Tensor& flat, double divisor);
 /// Sets each `own` to its range of the sum of the ranks' `whole`, divided by `divisor`.
 void reduce_scatter_coalesced(const CallScope& scope, const ShardBatch& batch, double divisor);
+/// Adds the ranks' `whole` to each `own`, one after another in rank order, on any transport.
+void accumulate_coalesced(const CallScope& scope, const ShardBatch& batch);
 /// Fills each `whole` with the ranks' `own`. If there is a `produce`, it writes those in the order
 /// of the shards, and they must lie in their places in `whole`.
 void all_gather_coalesced(const CallScope& scope, const ShardBatch& batch,

@@ -12,6 +12,8 @@ struct Reduction {
   ReduceOp op = ReduceOp::Sum;
   /// What `Average` divides by.
   double divisor = 1;
+  /// For `PiecewiseTransport::reduce_parts`: whether the output's old value is the first term.
+  bool adds_to_output = false;
 };
 
 [[nodiscard]] bool can_reduce(at::ScalarType dtype, ReduceOp op);

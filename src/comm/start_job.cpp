@@ -22,12 +22,7 @@ struct TracedJob {
 
 /// Ranks with different settings would wait for each other in different transports.
 void check_settings(Job& job, const Settings& settings) {
-  const std::string own =
-      text("ISOGRAD_TRANSPORT=", settings.transport == TransportChoice::Gloo ? "gloo" : "auto",
-           ", ISOGRAD_EXACT=", settings.exact,
-           ", ISOGRAD_PEER_TIMEOUT=", Deadline(settings.peer_timeout).seconds(),
-           " and ISOGRAD_CHUNK_BYTES=", settings.chunk_bytes);
-  const auto all = job.exchange("settings", job.everyone(), own);
+  const auto all = job.exchange("settings", job.everyone(), settings.describe_shared());
   const auto odd = std::ranges::find_if(all, [&](const auto& other) { return other != all[0]; });
   if (odd != all.end()) {
     job.fail(Fault::Mismatch, text("Settings differ between ranks: rank 0 has ", all[0], ", rank ",
@@ -39,12 +34,20 @@ void check_settings(Job& job, const Settings& settings) {
 
 std::shared_ptr<Communicator> start_job(int rank, int size, const RendezvousPoint& point,
                                         const Settings& settings) {
+  const auto meet = [&]() -> std::shared_ptr<Monitor> {
+    return rendezvous(rank, size, point, Deadline(settings.timeout));
+  };
+  return start_job(rank, size, meet, settings);
+}
+
+std::shared_ptr<Communicator> start_job(int rank, int size,
+                                        c10::function_ref<std::shared_ptr<Monitor>()> meet,
+                                        const Settings& settings) {
   const auto traced = std::make_shared<TracedJob>();
   // Before the ranks meet, so that none can end the timeline before all have it open.
   traced->recording = trace::Recorder::start(settings.trace, rank, size);
   traced->user_ranges = traced->recording ? trace::record_user_ranges() : nullptr;
-  auto monitor = size == 1 ? nullptr : rendezvous(rank, size, point, Deadline(settings.timeout));
-  traced->job = make_process_local<Job>(rank, size, std::move(monitor), settings);
+  traced->job = make_process_local<Job>(rank, size, size == 1 ? nullptr : meet(), settings);
   JobContext context{settings, {traced, traced->job.get()}};
   check_settings(*context.job, settings);
   context.host = std::make_shared<ShmHost>(*context.job);

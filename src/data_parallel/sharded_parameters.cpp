@@ -27,7 +27,7 @@ void shard_parameters(const torch::nn::Module& module, const Group& group) {
 void detail::run_gathered(const torch::nn::Module& module, const std::function<Outputs()>& action) {
   const std::vector<UnshardScope::Target> targets = targets_of(module);
   try {
-    UnshardScope scope(targets, Unsharder::Purpose::Call);
+    UnshardScope scope(targets, UnitSource::Purpose::Call);
     std::vector<at::Tensor> outputs;
     for (at::Tensor* output : action()) {
       outputs.push_back(*output = UnshardScope::copy_if_sharded(*output));
@@ -44,7 +44,7 @@ void detail::run_gathered(const torch::nn::Module& module, const std::function<O
 }
 
 void detail::edit_gathered(const torch::nn::Module& module, const std::function<void()>& action) {
-  UnshardScope scope(targets_of(module), Unsharder::Purpose::Edit);
+  UnshardScope scope(targets_of(module), UnitSource::Purpose::Edit);
   try {
     action();
   } catch (...) {

@@ -34,25 +34,36 @@ ActivePools& active_pools() {
   return *instance;
 }
 
+std::size_t bytes_of(const std::vector<at::Tensor>& tensors) {
+  std::size_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    bytes += tensor.nbytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
-GradientPool::Bounds GradientPool::bounds_for(const BucketState& state, std::size_t bucket_bytes) {
-  const std::size_t outsize = outsize_threshold(state.model_bytes());
+GradientPool::Bounds GradientPool::bounds_for(const std::vector<at::Tensor>& parameters,
+                                              std::size_t model_bytes,
+                                              c10::function_ref<Gradient(std::size_t)> kind_of,
+                                              std::size_t bucket_bytes) {
+  const std::size_t outsize = outsize_threshold(model_bytes);
   // Sharded gradients take turns.
-  const std::size_t for_sharded = std::max(2 * bucket_bytes, state.model_bytes() / 8);
+  const std::size_t for_sharded = std::max(2 * bucket_bytes, model_bytes / 8);
   Bounds bounds;
   std::size_t whole_bytes = 0;
   std::size_t sharded_bytes = 0;
   std::size_t largest = 0;
-  for (std::size_t index = 0; index < state.parameters.size(); ++index) {
-    const std::size_t bytes = state.parameters[index].nbytes();
-    const bool is_sharded = state.gradients[index].shards.has_value();
-    if (!state.parameters[index].is_cpu() || bytes < TensorPool::kSmallest) {
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    const std::size_t bytes = parameters[index].nbytes();
+    const bool is_sharded = kind_of(index) == Gradient::Sharded;
+    if (!parameters[index].is_cpu() || bytes < TensorPool::kSmallest) {
       continue;
     }
     if (is_sharded && bytes > outsize) {
       bounds.outsizes.insert(bytes);
-    } else if (is_sharded || state.may_adopt(index)) {
+    } else if (kind_of(index) != Gradient::Copied) {
       bounds.sizes.insert(bytes);
       (is_sharded ? sharded_bytes : whole_bytes) += Arena::footprint(bytes);
       largest = std::max(largest, Arena::footprint(bytes));
@@ -64,7 +75,25 @@ GradientPool::Bounds GradientPool::bounds_for(const BucketState& state, std::siz
 }
 
 GradientPool::GradientPool(const BucketState& state, std::size_t bucket_bytes)
-    : bounds_(bounds_for(state, bucket_bytes)), pool_(*state.shard_comm(), bounds_.capacity) {
+    : GradientPool(*state.shard_comm(), bounds_for(
+                                            state.parameters, state.model_bytes(),
+                                            [&](std::size_t index) {
+                                              if (state.gradients[index].shards) {
+                                                return Gradient::Sharded;
+                                              }
+                                              return state.may_adopt(index) ? Gradient::Adopted
+                                                                            : Gradient::Copied;
+                                            },
+                                            bucket_bytes)) {}
+
+GradientPool::GradientPool(const Communicator& comm, const std::vector<at::Tensor>& parameters,
+                           std::size_t bucket_bytes)
+    : GradientPool(comm, bounds_for(
+                             parameters, bytes_of(parameters),
+                             [](std::size_t) { return Gradient::Sharded; }, bucket_bytes)) {}
+
+GradientPool::GradientPool(const Communicator& comm, Bounds bounds)
+    : bounds_(std::move(bounds)), pool_(comm, bounds_.capacity) {
   close();
   if (pool_.is_enabled()) {
     set_allocation_hook(&allocate);

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <cstddef>
+#include <cstdint>
 #include <unordered_set>
+#include <vector>
 
 #include "comm/tensor_pool.h"
 #include "gradients/strategy.h"
@@ -15,6 +19,9 @@ namespace isograd {
 class GradientPool {
  public:
   GradientPool(const BucketState& state, std::size_t bucket_bytes);
+  /// For parameters whose gradients are all sharded.
+  GradientPool(const Communicator& comm, const std::vector<at::Tensor>& parameters,
+               std::size_t bucket_bytes);
   GradientPool(const GradientPool&) = delete;
   GradientPool& operator=(const GradientPool&) = delete;
   ~GradientPool();
@@ -34,7 +41,11 @@ class GradientPool {
     /// Before a gradient of one of these sizes, all pools give their idle memory back.
     std::unordered_set<std::size_t> outsizes;
   };
-  static Bounds bounds_for(const BucketState& state, std::size_t bucket_bytes);
+  enum class Gradient : std::uint8_t { Sharded, Adopted, Copied };
+  static Bounds bounds_for(const std::vector<at::Tensor>& parameters, std::size_t model_bytes,
+                           c10::function_ref<Gradient(std::size_t)> kind_of,
+                           std::size_t bucket_bytes);
+  GradientPool(const Communicator& comm, Bounds bounds);
 
   const Bounds bounds_;
   const TensorPool pool_;

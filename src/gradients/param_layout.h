@@ -86,6 +86,8 @@ class ShardedStorage : public StorageOwner {
   [[nodiscard]] virtual at::ScalarType dtype() const = 0;
   /// This rank's range, flat.
   [[nodiscard]] virtual const at::Tensor& own() const = 0;
+  /// As `own`, for a caller that will write to it. Throws a `UsageError` if it may not.
+  [[nodiscard]] virtual const at::Tensor& own_to_write() const = 0;
 };
 
 /// The dtype in which a parameter's weights are kept. The parameter itself has another one while it

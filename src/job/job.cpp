@@ -21,7 +21,7 @@ constexpr Milliseconds kRelayLimit{10000};
 
 }  // namespace
 
-Job::Job(int rank, int size, std::unique_ptr<Monitor> monitor, const Settings& settings)
+Job::Job(int rank, int size, std::shared_ptr<Monitor> monitor, const Settings& settings)
     : rank_(rank),
       timeout_(settings.timeout),
       peer_timeout_(settings.peer_timeout),

@@ -30,7 +30,7 @@ inline constexpr Milliseconds kNewsDelay{1000};
 class Job {
  public:
   /// Collective. `monitor` comes from `rendezvous`, and is null in a world of one.
-  Job(int rank, int size, std::unique_ptr<Monitor> monitor, const Settings& settings);
+  Job(int rank, int size, std::shared_ptr<Monitor> monitor, const Settings& settings);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   ~Job() { leave(); }
@@ -60,6 +60,8 @@ class Job {
   [[noreturn]] void fail_without(int rank, const std::string& call);
   /// As `Monitor::announce`.
   void announce(std::string key, std::string warning);
+  /// As `Monitor::leave`. The destructor and the process's exit do this too.
+  void leave();
 
  private:
   friend class CallCounters;
@@ -67,14 +69,13 @@ class Job {
 
   /// Collective. Tells every rank the others' addresses, hosts and CPUs.
   void introduce();
-  void leave();
   std::optional<LastCall> last_call_if_behind(const WaitTarget& target, int waiter);
   void report_blocked(WaitTarget target);
 
   const int rank_;
   const Milliseconds timeout_;
   const Milliseconds peer_timeout_;
-  std::unique_ptr<Monitor> monitor_;
+  std::shared_ptr<Monitor> monitor_;
   Status solo_{1};
   std::vector<std::string> hosts_;
   std::vector<int> neighbours_;

@@ -147,6 +147,9 @@ class Links::Impl {
     const bool open = links_.contains(link->id);
     if (open && error) {
       close(link->id);
+      if (error == asio::error::connection_refused && handlers_.refused) {
+        handlers_.refused(link->id);
+      }
       handlers_.lost(link->id);
     }
     return open && !error;

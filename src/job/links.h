@@ -22,6 +22,8 @@ class Links {
     std::function<void(LinkId, const std::string&)> message;
     /// The link broke, or could not be made. Not called after `close`.
     std::function<void(LinkId)> lost;
+    /// May be null. Comes before `lost` if the host has answered that nothing listens at the port.
+    std::function<void(LinkId)> refused;
   };
 
   /// Listens on a free port of the numeric `address`.

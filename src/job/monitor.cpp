@@ -50,9 +50,16 @@ std::future<std::vector<std::string>> Monitor::exchange(std::string key, std::ve
   return result->get_future();
 }
 
-void Monitor::fail(const Failure& failure) {
-  if (protocol_->status.record(failure)) {
+bool Monitor::start_failing(const Failure& failure) {
+  const bool is_first = protocol_->status.record(failure);
+  if (is_first) {
     protocol_->links.post([this, failure] { protocol_->spread(failure); });
+  }
+  return is_first;
+}
+
+void Monitor::fail(const Failure& failure) {
+  if (start_failing(failure)) {
     // The caller is about to throw, which may end the process without a goodbye.
     protocol_->links.flush(kFlushLimit);
   }

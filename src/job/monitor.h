@@ -72,6 +72,8 @@ class Monitor {
                                                  std::string value);
   /// Records the failure if it is the first. On return it has been sent towards all ranks.
   void fail(const Failure& failure);
+  /// As `fail`, but does not wait for the sending. Returns whether it is the first failure.
+  bool start_failing(const Failure& failure);
   /// Says what this rank is blocked in, or that it no longer is.
   void report(std::optional<BlockedThread> blocked_thread);
   /// Has all ranks print who is keeping a call waiting.

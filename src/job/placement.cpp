@@ -231,20 +231,6 @@ std::string without_brackets(const std::string& host) {
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-/// A path for `job` in a folder that no other user can write to.
-std::string private_file(const std::string& job) {
-  const std::string folder = text("/tmp/isograd-", ::geteuid());
-  ::mkdir(folder.c_str(), S_IRWXU);
-  struct stat status{};
-  if (::lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
-      status.st_uid != ::geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    throw UsageError(text(folder,
-                          " is not a private folder of this user. Remove it, or set "
-                          "MASTER_ADDR and MASTER_PORT."));
-  }
-  return text(folder, "/", std::hex, std::hash<std::string>()(job));
-}
-
 decltype(Placement::rendezvous) rendezvous_of(const Launch& launch) {
   const auto host = given("MASTER_ADDR");
   const auto port = given("MASTER_PORT");
@@ -290,7 +276,35 @@ Launch explicit_place(std::optional<int> rank, std::optional<int> size) {
   return {.launcher = "world_size", .rank = *rank, .size = *size};
 }
 
+decltype(Placement::rendezvous) parse_address(const std::string& address) {
+  if (address.starts_with("tcp://")) {
+    return parse_tcp(address);
+  }
+  if (address.starts_with("file://") && !address.ends_with('/')) {
+    const std::string path = address.substr(std::string_view("file://").size());
+    return FileRendezvous{std::filesystem::absolute(path).string()};
+  }
+  if (!address.empty() && address != "env://") {
+    throw UsageError(
+        text("The address \"", address, "\" must be env://, tcp://HOST:PORT or file:///PATH."));
+  }
+  return {};
+}
+
 }  // namespace
+
+std::string private_file(const std::string& name) {
+  const std::string folder = text("/tmp/isograd-", ::geteuid());
+  ::mkdir(folder.c_str(), S_IRWXU);
+  struct stat status{};
+  if (::lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
+      status.st_uid != ::geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    throw UsageError(text(folder,
+                          " is not a private folder of this user. Remove it, or set "
+                          "MASTER_ADDR and MASTER_PORT."));
+  }
+  return text(folder, "/", std::hex, std::hash<std::string>()(name));
+}
 
 std::string first_host(std::string_view node_list) {
   std::string host;
@@ -349,17 +363,7 @@ std::map<std::string, std::optional<std::string>> changes_to_export(
 
 Placement find_placement(const std::string& address, std::optional<int> rank,
                          std::optional<int> size) {
-  Placement placement;
-  if (address.starts_with("tcp://")) {
-    placement.rendezvous = parse_tcp(address);
-  } else if (address.starts_with("file://") && !address.ends_with('/')) {
-    const std::string path = address.substr(std::string_view("file://").size());
-    placement.rendezvous = FileRendezvous{std::filesystem::absolute(path).string()};
-  } else if (!address.empty() && address != "env://") {
-    throw UsageError(
-        text("The address \"", address, "\" must be env://, tcp://HOST:PORT or file:///PATH."));
-  }
-
+  Placement placement{.rendezvous = parse_address(address)};
   const auto launch = rank || size ? explicit_place(rank, size) : detect_launcher();
   refuse_unknown_launcher(launch);
   if (!launch) {
@@ -383,6 +387,27 @@ Placement find_placement(const std::string& address, std::optional<int> rank,
   if (std::holds_alternative<std::monostate>(placement.rendezvous)) {
     placement.rendezvous = rendezvous_of(*launch);
   }
+  return placement;
+}
+
+Placement find_open_placement(const std::string& address, std::optional<int> rank,
+                              std::optional<int> size) {
+  Placement placement{.size = 0, .rendezvous = parse_address(address)};
+  std::optional<Launch> launch = rank || size ? explicit_place(rank, size) : detect_launcher();
+  refuse_unknown_launcher(launch);
+  if (launch) {
+    placement.rank = launch->rank;
+    placement.size = launch->size;
+  }
+  if (!std::holds_alternative<std::monostate>(placement.rendezvous)) {
+    return placement;
+  }
+  if (!given("MASTER_ADDR") || !given("MASTER_PORT") || size == 1) {
+    return find_placement(address, rank, size);
+  }
+  launch = launch.value_or(Launch{});
+  launch->one_host = false;
+  placement.rendezvous = rendezvous_of(*launch);
   return placement;
 }
 

@@ -36,6 +36,15 @@ struct Placement {
 Placement find_placement(const std::string& address, std::optional<int> rank,
                          std::optional<int> size);
 
+/// As `find_placement`, for a job that others may join. Even a job of one rank keeps an address
+/// that it was given, and one on a single host is not confined to loopback. With MASTER_ADDR and
+/// MASTER_PORT but no rank, the size is 0: the process can only join.
+Placement find_open_placement(const std::string& address, std::optional<int> rank,
+                              std::optional<int> size);
+
+/// A path for `name` in a folder that no other user can read or write to.
+std::string private_file(const std::string& name);
+
 /// This process's number on its host, if the launcher gives one and has made it `rank` of `size`.
 std::optional<int> local_rank_from_launcher(int rank, int size);
 

@@ -45,50 +45,16 @@ struct ContactInfo {
   [[nodiscard]] std::string remote_key() const { return "isograd/remote/" + token; }
 };
 
-/// The store of a rendezvous, with calls that keep its deadline.
-class BoundedStore {
- public:
-  BoundedStore(const RendezvousPoint& point, const Deadline& deadline)
-      : store_(point.open(deadline)), name_(point.name), deadline_(deadline) {}
+BoundedStore open_store(const RendezvousPoint& point, const Deadline& deadline) {
+  return {point.open(deadline), point.name, deadline};
+}
 
-  [[nodiscard]] std::string host() const { return host_of(store_).value_or(kLoopback); }
-  [[nodiscard]] bool has(const std::string& key) const {
-    return ask([=](c10d::Store& store) { return store.check({key}); });
+void pause_at(const RendezvousPoint& point, Milliseconds time) {
+  check_interrupt();
+  if (point.while_waiting) {
+    point.while_waiting();
   }
-  [[nodiscard]] std::string get(const std::string& key) const {
-    return ask([=](c10d::Store& store) { return store.get_to_str(key); });
-  }
-  /// Sets the key if it has the value `expected`, or is absent and `expected` is empty. Returns the
-  /// value that it has afterwards.
-  std::string compare_set(const std::string& key, const std::string& expected,
-                          const std::string& value) const {
-    return ask([=](c10d::Store& store) { return store.compareSet(key, expected, value); });
-  }
-  void remove(const std::string& key) const {
-    ask([=](c10d::Store& store) { return store.deleteKey(key); });
-  }
-
- private:
-  template <typename Call>
-  std::invoke_result_t<Call, c10d::Store&> ask(const Call& call) const {
-    const auto answer = std::make_shared<std::invoke_result_t<Call, c10d::Store&>>();
-    call_store(name_, deadline_, [=, store = store_] { *answer = call(*store); });
-    return *answer;
-  }
-
-  StorePtr store_;
-  std::string name_;
-  Deadline deadline_;
-};
-
-/// This host's address on the way to the first of `hosts` that does not lead to loopback.
-std::string public_address_toward(const std::vector<std::string>& hosts) {
-  for (const std::string& host : hosts) {
-    if (std::optional<std::string> route = route_to(host)) {
-      return *std::move(route);
-    }
-  }
-  return public_address();
+  std::this_thread::sleep_for(time);
 }
 
 /// A barrier of all ranks. Rank 0 enters it last, after it has removed its key and dropped the
@@ -156,15 +122,14 @@ std::unique_ptr<Monitor> admit(int size, std::string& address, const BoundedStor
     if (monitor->status().failed()) {
       break;
     }
-    check_interrupt();
-    std::this_thread::sleep_for(kPoll);
+    pause_at(point, kPoll);
   }
   return monitor;
 }
 
 std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& point,
                                            const Deadline& deadline) {
-  auto store = std::make_unique<BoundedStore>(point, deadline);
+  auto store = std::make_unique<BoundedStore>(open_store(point, deadline));
   std::string published;
   std::string address = kLoopback;
   auto monitor = admit(size, address, *store, point, deadline, published);
@@ -186,7 +151,7 @@ std::unique_ptr<Monitor> meet_as_rank_zero(int size, const RendezvousPoint& poin
 }
 
 ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline) {
-  const BoundedStore store(point, deadline);
+  const BoundedStore store = open_store(point, deadline);
   std::string refused;
   while (!deadline.passed()) {
     if (store.has(kContactKey)) {
@@ -198,8 +163,7 @@ ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline)
         store.compare_set(contact.remote_key(), "", store.host());
       }
     }
-    check_interrupt();
-    std::this_thread::sleep_for(kPoll);
+    pause_at(point, kPoll);
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not come to ", point.name,
                           ". ", point.advice));
@@ -249,8 +213,7 @@ std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const Rendezvous
         await_start_barrier(*monitor, size, deadline)) {
       return monitor;
     }
-    check_interrupt();
-    std::this_thread::sleep_for(kRetry);
+    pause_at(point, kRetry);
     if (deadline.passed()) {
       throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not let rank ", rank,
                               " in at ", contact.endpoint.address, " port ", contact.endpoint.port,
@@ -260,12 +223,13 @@ std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const Rendezvous
   }
 }
 
-/// Debian maps a host's own name to loopback too, but other hosts know it by its public address.
+}  // namespace
+
+// Debian maps a host's own name to loopback too, but other hosts know it by its public address.
 bool means_loopback(const std::string& host) {
   return host == "localhost" || is_loopback(host);
 }
 
-/// The narrowest address at which all ranks reach a store that they know as `host`.
 std::string serving_address(const std::string& host, const Deadline& deadline) {
   const std::vector<std::string> addresses = resolve(host, deadline);
   const std::string& first = addresses.front();
@@ -274,7 +238,14 @@ std::string serving_address(const std::string& host, const Deadline& deadline) {
              : kAllAddresses;
 }
 
-}  // namespace
+std::string public_address_toward(const std::vector<std::string>& hosts) {
+  for (const std::string& host : hosts) {
+    if (std::optional<std::string> route = route_to(host)) {
+      return *std::move(route);
+    }
+  }
+  return public_address();
+}
 
 RendezvousPoint rendezvous_point(const Placement& placement) {
   if (const auto* file = std::get_if<FileRendezvous>(&placement.rendezvous)) {

@@ -17,12 +17,21 @@ struct RendezvousPoint {
   std::function<StorePtr(const Deadline&)> open;
   /// Run by rank 0 after it has dropped the store.
   std::function<void()> clean_up;
+  /// May be null. Is called again and again while this rank waits for others, and may throw.
+  std::function<void()> while_waiting;
   /// For messages: what it is called, and what to do if ranks do not come.
   std::string name;
   std::string advice = "Start every rank with that address, or raise ISOGRAD_TIMEOUT.";
 };
 
 RendezvousPoint rendezvous_point(const Placement& placement);
+
+/// Whether a store that is known as `host` can be reached only from its own host.
+bool means_loopback(const std::string& host);
+/// The narrowest address at which all ranks reach a store that they know as `host`.
+std::string serving_address(const std::string& host, const Deadline& deadline);
+/// This host's address on the way to the first of `hosts` that does not lead to loopback.
+std::string public_address_toward(const std::vector<std::string>& hosts);
 
 /// Connects this rank's monitor to rank 0's. Collective.
 ///

@@ -10,6 +10,17 @@
 
 namespace isograd::rpc {
 
+void check_secret_length(std::string_view secret) {
+  constexpr std::size_t kShortestSecret = 16;
+  if (secret.size() < kShortestSecret) {
+    throw UsageError(text(secret.empty()
+                              ? "The workers are on several hosts, but ISOGRAD_SECRET is not set."
+                              : "ISOGRAD_SECRET is too short.",
+                          " Give all processes the same random text of at least ", kShortestSecret,
+                          " characters, such as that of `openssl rand -hex 32`."));
+  }
+}
+
 Nonce make_nonce() {
   Nonce nonce{};
   if (RAND_bytes(nonce.data(), nonce.size()) != 1) {

@@ -21,6 +21,9 @@ using Nonce = std::array<unsigned char, 32>;
 /// An HMAC-SHA-256 digest.
 using Hmac = std::array<unsigned char, 32>;
 
+/// Throws a `UsageError` if ISOGRAD_SECRET is so short that it could be guessed.
+void check_secret_length(std::string_view secret);
+
 Nonce make_nonce();
 Hmac hmac_sha256(std::string_view key, std::string_view statement);
 /// Compares in constant time, so that the timing reveals nothing about the expected digest.

@@ -20,7 +20,6 @@ namespace {
 /// The version of the wire format: frames, messages and built-in functions.
 constexpr int kProtocol = 1;
 constexpr std::size_t kLongestName = 127;
-constexpr std::size_t kShortestSecret = 16;
 
 struct AgentHolder {
   const Origin origin;
@@ -114,16 +113,6 @@ void check_arguments(const std::string& name, const Options& options) {
     throw UsageError(text("num_worker_threads is ", options.num_worker_threads,
                           " and rpc_timeout is ", options.rpc_timeout.count(),
                           " ms, but both must be positive."));
-  }
-}
-
-void check_secret(const std::string& secret, bool spans_hosts) {
-  if (secret.size() < kShortestSecret && (spans_hosts || !secret.empty())) {
-    throw UsageError(
-        text(secret.empty() ? "The workers are on several hosts, but ISOGRAD_SECRET is not set."
-                            : "ISOGRAD_SECRET is too short.",
-             " A call runs code, so give all workers the same random text of at least ",
-             kShortestSecret, " characters, such as that of `openssl rand -hex 32`."));
   }
 }
 
@@ -246,7 +235,9 @@ void start_agent(const std::string& name, const std::shared_ptr<Communicator>& c
     const bool spans_hosts = !std::ranges::all_of(info.members, [&](int rank) {
       return std::ranges::binary_search(info.job->neighbours(), rank);
     });
-    check_secret(secret, spans_hosts);
+    if (spans_hosts || !secret.empty()) {
+      check_secret_length(secret);
+    }
     connections = std::make_unique<ConnectionManager>(
         spans_hosts ? std::optional(info.job->address()) : std::nullopt);
     WorkerDetails worker{.name = name, .address = connections->address()};

@@ -64,6 +64,10 @@ at::Tensor try_out(const LocalOptimizerFactory& local_factory,
 
 }  // namespace
 
+bool has_fused_kernels(const std::string& kind) {
+  return kind == "SGD" || kind == "Adam" || kind == "AdamW";
+}
+
 LocalOptimizerFactory standard_factory(std::string kind,
                                        decltype(LocalOptimizerFactory::make) make) {
   static const std::set<std::string> elementwise{"ASGD",  "Adadelta", "Adagrad", "Adamax",
@@ -71,7 +75,7 @@ LocalOptimizerFactory standard_factory(std::string kind,
   if (kind == "LBFGS") {
     refuse_whole_model_optimizer(kind);
   }
-  if (kind == "SGD" || kind == "Adam" || kind == "AdamW") {
+  if (has_fused_kernels(kind)) {
     return {kind, [kind](const auto& groups) { return make_fused_optimizer(kind, groups); }, true};
   }
   const bool known = elementwise.contains(kind);

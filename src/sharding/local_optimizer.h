@@ -40,6 +40,9 @@ struct LocalOptimizerFactory {
   std::function<void(const at::Tensor& slice, const at::Tensor& parameter)> on_slice;
 };
 
+/// Whether LibTorch's or torch's own class named `kind` runs on fused kernels here.
+bool has_fused_kernels(const std::string& kind);
+
 /// The factory for LibTorch's or torch's own class named `kind`, which runs on fused kernels where
 /// there are some and comes from `make` otherwise.
 LocalOptimizerFactory standard_factory(std::string kind,

@@ -20,71 +20,6 @@
 namespace isograd {
 namespace {
 
-struct NamedUnit {
-  Unsharder::UnitParameters module;
-  std::vector<std::string> names;
-};
-
-/// Gives each parameter to the nearest unit around it, and leaves out the units that get none. A
-/// parameter whose uses have different nearest units stays whole. If it cannot, because it is
-/// sharded already or `options` has a `param_dtype`, it goes to the nearest unit around all uses.
-std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed,
-                                const ReducerOptions& options) {
-  std::map<std::string, std::size_t> by_path;
-  std::vector<NamedUnit> units;
-  for (const UnitSpec& module : listed) {
-    if (module.paths.empty()) {
-      throw UsageError(text("Entry ", units.size(),
-                            " of shard_parameters is not a module of the model. List submodules."));
-    }
-    for (const std::string& path : module.paths) {
-      by_path.emplace(path, units.size());
-    }
-    const std::string& path = module.paths.front();
-    units.push_back({{.identity = module.identity,
-                      .name = path.empty() ? "the whole model" : "the module " + path,
-                      .path = path}});
-  }
-  const auto units_around = [&](std::string path) {
-    std::vector<std::size_t> around;
-    do {
-      const std::size_t dot = path.rfind('.');
-      path.resize(dot == std::string::npos ? 0 : dot);
-      if (const auto found = by_path.find(path); found != by_path.end()) {
-        around.push_back(found->second);
-      }
-    } while (!path.empty());
-    return around;
-  };
-
-  const std::vector<at::Tensor> tensors = model.tensors().parameters;
-  const std::vector<std::string> names = model.names().parameters;
-  // For each parameter, the units that suit all of its uses so far, from the innermost on.
-  std::unordered_map<TensorId, std::vector<std::size_t>> homes;
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    std::vector<std::size_t> around = units_around(names[index]);
-    if (around.size() > 1 && !options.param_dtype && !layout_of(tensors[index]).weights) {
-      around.resize(1);
-    }
-    std::erase_if(homes.emplace(id_of(tensors[index]), around).first->second,
-                  [&](std::size_t unit) { return std::ranges::count(around, unit) == 0; });
-  }
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    const auto home = homes.extract(id_of(tensors[index]));
-    if (home && !home.mapped().empty()) {
-      NamedUnit& unit = units[home.mapped().front()];
-      unit.module.parameters.push_back(tensors[index]);
-      unit.names.push_back(names[index]);
-    } else if (home && layout_of(tensors[index]).weights) {
-      throw UsageError(text("The parameter ", names[index],
-                            " is sharded already, so shard_parameters must list one module that "
-                            "holds all of its uses."));
-    }
-  }
-  std::erase_if(units, [](const NamedUnit& unit) { return unit.names.empty(); });
-  return units;
-}
-
 /// The floating-point parameters that `param_dtype` applies to. Those of a batch norm are left out:
 /// its kernels take inputs of 16 bits, but need the weights in the dtype of the running statistics.
 std::unordered_set<TensorId> parameters_to_cast(const Model& model) {
@@ -190,7 +125,71 @@ void synchronize_on(c10::Device device) {
   }
 }
 
+std::vector<NamedUnit> units_for(const Model& model, const std::vector<UnitSpec>& listed,
+                                 const ReducerOptions& options) {
+  return units_of(model, listed,
+                  options.param_dtype ? SharedParameters::MoveOut : SharedParameters::StayWhole);
+}
+
 }  // namespace
+
+std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed,
+                                SharedParameters shared) {
+  std::map<std::string, std::size_t> by_path;
+  std::vector<NamedUnit> units;
+  for (const UnitSpec& module : listed) {
+    if (module.paths.empty()) {
+      throw UsageError(text("Entry ", units.size(),
+                            " of shard_parameters is not a module of the model. List submodules."));
+    }
+    for (const std::string& path : module.paths) {
+      by_path.emplace(path, units.size());
+    }
+    const std::string& path = module.paths.front();
+    units.push_back({{.identity = module.identity,
+                      .name = path.empty() ? "the whole model" : "the module " + path,
+                      .path = path}});
+  }
+  const auto units_around = [&](std::string path) {
+    std::vector<std::size_t> around;
+    do {
+      const std::size_t dot = path.rfind('.');
+      path.resize(dot == std::string::npos ? 0 : dot);
+      if (const auto found = by_path.find(path); found != by_path.end()) {
+        around.push_back(found->second);
+      }
+    } while (!path.empty());
+    return around;
+  };
+
+  const std::vector<at::Tensor> tensors = model.tensors().parameters;
+  const std::vector<std::string> names = model.names().parameters;
+  // For each parameter, the units that suit all of its uses so far, from the innermost on.
+  std::unordered_map<TensorId, std::vector<std::size_t>> homes;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    std::vector<std::size_t> around = units_around(names[index]);
+    if (around.size() > 1 && shared == SharedParameters::StayWhole &&
+        !layout_of(tensors[index]).weights) {
+      around.resize(1);
+    }
+    std::erase_if(homes.emplace(id_of(tensors[index]), around).first->second,
+                  [&](std::size_t unit) { return std::ranges::count(around, unit) == 0; });
+  }
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const auto home = homes.extract(id_of(tensors[index]));
+    if (home && !home.mapped().empty()) {
+      NamedUnit& unit = units[home.mapped().front()];
+      unit.module.parameters.push_back(tensors[index]);
+      unit.names.push_back(names[index]);
+    } else if (home && layout_of(tensors[index]).weights) {
+      throw UsageError(text("The parameter ", names[index],
+                            " is sharded already, so shard_parameters must list one module that "
+                            "holds all of its uses."));
+    }
+  }
+  std::erase_if(units, [](const NamedUnit& unit) { return unit.names.empty(); });
+  return units;
+}
 
 void check_shardable(const Model& model,
                      const std::vector<std::shared_ptr<ShardedOptimizerImpl>>& optimizers,
@@ -200,7 +199,7 @@ void check_shardable(const Model& model,
   }
   const ParameterSnapshot snapshot(model);
   check_optimizers(optimizers, snapshot);
-  const std::vector<NamedUnit> units = units_of(model, listed, options);
+  const std::vector<NamedUnit> units = units_for(model, listed, options);
   if (options.param_dtype) {
     refuse_whole_parameters(parameters_to_cast(model), units, snapshot);
   }
@@ -220,7 +219,7 @@ std::shared_ptr<Reducer> shard_model(
     const std::vector<UnitSpec>& listed, ReducerOptions options) {
   check_shardable(*model, optimizers, listed, options);
   const ParameterSnapshot snapshot(*model);
-  const std::vector<NamedUnit> units = units_of(*model, listed, options);
+  const std::vector<NamedUnit> units = units_for(*model, listed, options);
   const std::unordered_set<TensorId> to_cast = parameters_to_cast(*model);
 
   std::shared_ptr<Communicator> comm = optimizers.front()->comm();
@@ -295,7 +294,7 @@ void shard_blank_weights(const Model& model, const std::vector<UnitSpec>& listed
                          const std::vector<at::Tensor>& blank,
                          const std::shared_ptr<Communicator>& comm) {
   std::unordered_map<TensorId, std::string> in_units;
-  for (const auto& [module, names] : units_of(model, listed, {})) {
+  for (const auto& [module, names] : units_for(model, listed, {})) {
     for (std::size_t index = 0; index < names.size(); ++index) {
       in_units.emplace(id_of(module.parameters[index]), names[index]);
     }

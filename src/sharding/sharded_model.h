@@ -18,6 +18,19 @@ struct UnitSpec {
   std::vector<std::string> paths;
 };
 
+struct NamedUnit {
+  Unsharder::UnitParameters module;
+  std::vector<std::string> names;
+};
+
+/// What becomes of a parameter whose uses have different nearest units. One that moves out goes to
+/// the nearest unit around all uses, as does one that is sharded already.
+enum class SharedParameters : std::uint8_t { StayWhole, MoveOut };
+
+/// Gives each parameter to the nearest unit around it, and leaves out the units that get none.
+std::vector<NamedUnit> units_of(const Model& model, const std::vector<UnitSpec>& listed,
+                                SharedParameters shared);
+
 /// Collective over the optimizers' ranks. Sets a model up for level 2, or for level 3 if there are
 /// units, and returns its connected reducer. A weight that two units share, such as a tied
 /// embedding, stays whole. With a `param_dtype` it goes to the nearest unit that contains both.

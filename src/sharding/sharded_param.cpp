@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "compat/leaf_dtype.h"
 #include "device/tensors.h"
+#include "sharding/unsharder.h"
 
 namespace isograd {
 namespace {
@@ -23,6 +24,18 @@ c10::DimVector dense_strides(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+UnitMember::Unit ShardedParam::Anchor::home() const {
+  return {unsharder, unit};
+}
+
+at::Tensor ShardedParam::Anchor::lend(const at::Tensor& entry) const {
+  const at::Tensor& whole = param->unsharded();
+  const bool is_whole = whole.defined() && entry.sizes() == whole.sizes() &&
+                        entry.strides() == whole.strides() && entry.dtype() == whole.dtype() &&
+                        entry.numel() > 0;
+  return is_whole ? unsharder->lend(*param) : entry.clone();
+}
 
 ShardedParam::Anchor* ShardedParam::anchor_of(const at::Tensor& parameter) {
   return dynamic_cast<Anchor*>(storage_owner(parameter));
@@ -204,15 +217,16 @@ void ShardedParam::reshard(Changes changes, CopyBatch& copies, EditBatch& edits)
 at::Tensor local_weights(const at::Tensor& parameter) {
   ShardedParam* sharded = ShardedParam::of(parameter);
   if (sharded == nullptr) {
-    return parameter;
+    const auto* storage = dynamic_cast<const ShardedStorage*>(storage_owner(parameter));
+    return storage != nullptr ? storage->own() : parameter;
   }
   sharded->check_view(parameter);
   return sharded->own_to_read();
 }
 
 at::Tensor local_weights_to_write(const at::Tensor& parameter) {
-  if (ShardedParam* sharded = ShardedParam::of(parameter)) {
-    sharded->own_to_write();
+  if (const auto* storage = dynamic_cast<const ShardedStorage*>(storage_owner(parameter))) {
+    static_cast<void>(storage->own_to_write());
   }
   return local_weights(parameter);
 }

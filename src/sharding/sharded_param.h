@@ -14,6 +14,7 @@
 #include "device/batches.h"
 #include "device/streams.h"
 #include "gradients/param_layout.h"
+#include "sharding/unit_source.h"
 #include "sharding/unshard_request.h"
 #include "sharding/weight_copies.h"
 
@@ -32,10 +33,13 @@ class Unsharder;
 class ShardedParam {
  public:
   /// Owned by the parameter's storage, so that the weights last as long as any tensor on it.
-  struct Anchor final : ShardedStorage {
+  struct Anchor final : ShardedStorage, UnitMember {
     [[nodiscard]] const FlatShards& shards() const override { return param->shards_; }
     [[nodiscard]] at::ScalarType dtype() const override { return param->own_.scalar_type(); }
     [[nodiscard]] const at::Tensor& own() const override { return param->own_; }
+    [[nodiscard]] const at::Tensor& own_to_write() const override { return param->own_to_write(); }
+    [[nodiscard]] Unit home() const override;
+    [[nodiscard]] at::Tensor lend(const at::Tensor& entry) const override;
 
     std::shared_ptr<ShardedParam> param;
     /// Null until a wrapper has the parameter.
@@ -93,8 +97,7 @@ class ShardedParam {
   /// Local. Takes the values of `whole`, whether or not the parameter is unsharded.
   void assign(const at::Tensor& whole);
 
-  /// What becomes of changes to the unsharded weights. Autograd does not see those through `.data`.
-  enum class Changes : std::uint8_t { KeepIfAutogradSawAny, Keep, Discard };
+  using Changes = WeightChanges;
   /// Local. Has the batches copy the changes to this rank's range, and frees the unsharded weights.
   /// If the parameter is cast, the elements that have not changed keep all their bits.
   void reshard(Changes changes, CopyBatch& copies, EditBatch& edits);

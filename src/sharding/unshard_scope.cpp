@@ -10,17 +10,17 @@ std::vector<UnshardScope::Target> UnshardScope::targets_of(std::span<const at::T
                                                            const void* module) {
   std::vector<Target> targets;
   for (const at::Tensor& parameter : parameters) {
-    const ShardedParam::Anchor* anchor = ShardedParam::anchor_of(parameter);
-    if (anchor == nullptr) {
+    const UnitMember* member = UnitMember::of(parameter);
+    if (member == nullptr) {
       continue;
     }
-    if (!anchor->unsharder) {
+    Target target = member->home();
+    if (!target.first) {
       throw UsageError(
           "These parameters have been sharded, but no parallel model has them yet. Make one that "
           "lists their module in shard_parameters.");
     }
-    Target target(anchor->unsharder, anchor->unit);
-    if (anchor->unsharder->identity(anchor->unit) == module) {
+    if (target.first->identity(target.second) == module) {
       return {target};
     }
     if (std::ranges::find(targets, target) == targets.end()) {
@@ -30,15 +30,15 @@ std::vector<UnshardScope::Target> UnshardScope::targets_of(std::span<const at::T
   return targets;
 }
 
-UnshardScope::UnshardScope(const std::vector<Target>& targets, Unsharder::Purpose purpose) {
+UnshardScope::UnshardScope(const std::vector<Target>& targets, UnitSource::Purpose purpose) {
   try {
-    for (const auto& [unsharder, unit] : targets) {
-      if (unsharder->has_parameters(unit)) {
-        visits_.emplace_back(unsharder, unsharder->enter(unit, purpose));
+    for (const auto& [source, unit] : targets) {
+      if (source->has_parameters(unit)) {
+        visits_.emplace_back(source, source->enter(unit, purpose));
       }
     }
   } catch (...) {
-    leave({}, ShardedParam::Changes::Discard);
+    leave({}, WeightChanges::Discard);
     throw;
   }
 }
@@ -51,37 +51,33 @@ UnshardScope::~UnshardScope() {
 }
 
 at::Tensor UnshardScope::copy_if_sharded(const at::Tensor& output) {
-  return ShardedParam::of(output) != nullptr ? output.clone() : output;
+  return UnitMember::of(output) != nullptr ? output.clone() : output;
 }
 
 at::Tensor UnshardScope::lend_if_sharded(const at::Tensor& entry) {
-  const ShardedParam::Anchor* anchor = ShardedParam::anchor_of(entry);
-  const at::Tensor whole = anchor != nullptr ? anchor->param->unsharded() : at::Tensor();
-  const bool is_whole = whole.defined() && entry.sizes() == whole.sizes() &&
-                        entry.strides() == whole.strides() && entry.dtype() == whole.dtype() &&
-                        entry.numel() > 0;
-  return is_whole ? anchor->unsharder->lend(*anchor->param) : copy_if_sharded(entry);
+  const UnitMember* member = UnitMember::of(entry);
+  return member != nullptr ? member->lend(entry) : entry;
 }
 
 void UnshardScope::end(std::span<const at::Tensor> outputs) {
-  leave(outputs, ShardedParam::Changes::Keep);
+  leave(outputs, WeightChanges::Keep);
 }
 
 void UnshardScope::end_edit() {
   try {
-    for (auto& [unsharder, visit] : visits_) {
-      unsharder->agree_on_edits(visit);
+    for (auto& [source, visit] : visits_) {
+      source->agree_on_edits(visit);
     }
   } catch (...) {
-    leave({}, ShardedParam::Changes::Discard);
+    leave({}, WeightChanges::Discard);
     throw;
   }
   end({});
 }
 
-void UnshardScope::leave(std::span<const at::Tensor> outputs, ShardedParam::Changes changes) {
-  for (const auto& [unsharder, visit] : std::exchange(visits_, {})) {
-    unsharder->leave(visit, outputs, changes);
+void UnshardScope::leave(std::span<const at::Tensor> outputs, WeightChanges changes) {
+  for (const auto& [source, visit] : std::exchange(visits_, {})) {
+    source->leave(visit, outputs, changes);
   }
 }
 

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "sharding/unsharder.h"
+#include "sharding/unit_source.h"
 
 namespace isograd {
 
@@ -15,13 +15,13 @@ namespace isograd {
 /// block.
 class UnshardScope {
  public:
-  using Target = std::pair<std::shared_ptr<Unsharder>, std::size_t>;
+  using Target = UnitMember::Unit;
 
   /// The units that have any of `parameters`, or only that of `module` if that is a unit.
   static std::vector<Target> targets_of(std::span<const at::Tensor> parameters, const void* module);
 
   /// Collective, unless there are no targets.
-  UnshardScope(const std::vector<Target>& targets, Unsharder::Purpose purpose);
+  UnshardScope(const std::vector<Target>& targets, UnitSource::Purpose purpose);
   UnshardScope(const UnshardScope&) = delete;
   UnshardScope& operator=(const UnshardScope&) = delete;
   ~UnshardScope();
@@ -31,16 +31,16 @@ class UnshardScope {
   /// The same for an entry of a `state_dict`. An edit to a copy of a whole parameter is kept.
   static at::Tensor lend_if_sharded(const at::Tensor& entry);
 
-  /// Local. Ends a call, as `Unsharder::leave`.
+  /// Local. Ends a call, as `UnitSource::leave`.
   void end(std::span<const at::Tensor> outputs);
   /// Collective. Ends a block that may have edited the weights. If the ranks' edits differ, it
   /// keeps none and throws a `UsageError`.
   void end_edit();
 
  private:
-  void leave(std::span<const at::Tensor> outputs, ShardedParam::Changes changes);
+  void leave(std::span<const at::Tensor> outputs, WeightChanges changes);
 
-  std::vector<std::pair<std::shared_ptr<Unsharder>, Unsharder::Visit>> visits_;
+  std::vector<std::pair<std::shared_ptr<UnitSource>, UnitSource::Visit>> visits_;
 };
 
 }  // namespace isograd

@@ -41,7 +41,7 @@
 namespace isograd {
 
 /// Unshards and reshards the units of one model. Thread-safe.
-class Unsharder final : public BucketGate, public std::enable_shared_from_this<Unsharder> {
+class Unsharder final : public BucketGate, public UnitSource {
  public:
   struct UnitParameters {
     /// The module's address, which is only compared with others.
@@ -52,21 +52,6 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     /// As in the names of its parameters. `name` is for sentences.
     std::string path;
   };
-  /// Why a unit is entered: to compute with its weights, or to read or edit their exact values.
-  enum class Purpose : std::uint8_t { Call, Edit };
-  /// One call of a unit.
-  struct Visit {
-    std::size_t unit = 0;
-    /// Its place among all visits, which is the same on all ranks.
-    std::int64_t number = 0;
-    /// Autograd's nodes from this number on were made during or after it.
-    std::uint64_t first_node = 0;
-    Precision precision = Precision::Stored;
-    /// Set if the ranks compare their edits: what to subtract from the weights' checksum.
-    std::optional<std::uint64_t> baseline;
-    /// The ranks do not compare a visit that an abort has cut short.
-    std::uint64_t earlier_aborts = 0;
-  };
 
   /// Collective. The parameters keep the result alive. It prefetches if `reducer` overlaps.
   static std::shared_ptr<Unsharder> create(const std::vector<UnitParameters>& units,
@@ -76,27 +61,24 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
             std::size_t pool_bytes);
 
   [[nodiscard]] const Communicator& comm() const { return *comm_; }
-  [[nodiscard]] const void* identity(std::size_t unit) const { return units_[unit].identity; }
-  /// False once a newer wrapper has taken all of the unit's parameters.
-  [[nodiscard]] bool has_parameters(std::size_t unit) const { return !units_[unit].params.empty(); }
+  [[nodiscard]] const void* identity(std::size_t unit) const override {
+    return units_[unit].identity;
+  }
+  [[nodiscard]] bool has_parameters(std::size_t unit) const override {
+    return !units_[unit].params.empty();
+  }
 
-  /// Local. The precision that a call of the unit would have now.
-  Precision precision_of_call(std::size_t unit);
-  /// Makes the unit's weights usable on the current stream, until `leave`. Collective, except
-  /// inside another visit to the same unit.
-  Visit enter(std::size_t unit, Purpose purpose);
-  /// Comes before the `leave` of a visit whose purpose is to edit, and is collective if its `enter`
-  /// was. Throws a `UsageError` on all ranks if their weights differ. After any other visit, the
-  /// next exchange throws that error.
-  void agree_on_edits(Visit& visit);
-  /// Local. A backward pass that reaches one of `outputs` unshards the weights again.
+  Precision precision_of_call(std::size_t unit) override;
+  Visit enter(std::size_t unit, Purpose purpose) override;
+  /// After any other visit, the next exchange throws the error about different edits.
+  void agree_on_edits(Visit& visit) override;
   void leave(const Visit& visit, std::span<const at::Tensor> outputs,
-             ShardedParam::Changes changes);
+             ShardedParam::Changes changes) override;
+  /// As `Reducer::abort_forward`.
+  void abort_forward() override;
 
   /// Local, during a visit. As `WeightCopies::lend`.
   at::Tensor lend(ShardedParam& param);
-  /// As `Reducer::abort_forward`.
-  void abort_forward();
 
   void end_pass() override;
   void abort_pass() override;
@@ -128,13 +110,6 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
     /// For prefetching: the unit that all ranks needed after this one, in forward and in backward.
     std::array<std::optional<std::size_t>, 2> next;
   };
-  /// Keeps a unit unsharded for the nodes of one visit, in one of autograd's tasks.
-  struct BackwardUse {
-    Visit visit;
-    int task = 0;
-    /// With `create_graph`, a later backward will use the weights with no hook to say so.
-    bool creates_graph = false;
-  };
   struct Prefetch {
     std::size_t unit = 0;
     Precision precision = Precision::Stored;
@@ -145,9 +120,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   };
 
   void unshard(Reason reason, const Visit& visit);
-  void reshard(std::size_t unit);
-  void on_backward_reaches(const Visit& visit, std::uint64_t node);
-  void end_backward_uses(c10::function_ref<bool(const BackwardUse&)> ends);
+  void unshard_for_backward(const Visit& visit) override { unshard(Reason::Backward, visit); }
+  void reshard(std::size_t unit) override;
 
   /// Takes part in exchanges until `own` is met.
   void negotiate(const UnshardRequest& own, const std::vector<at::Tensor>& outputs);
@@ -204,12 +178,8 @@ class Unsharder final : public BucketGate, public std::enable_shared_from_this<U
   const Rethrow rethrow_;
   std::vector<Unit> units_;
 
-  std::recursive_mutex mutex_;
   std::int64_t visits_ = 0;
   std::uint64_t aborts_ = 0;
-  std::vector<BackwardUse> backward_uses_;
-  /// The last of autograd's tasks whose end has been set to end its uses.
-  int watched_task_ = -1;
   /// What all ranks requested in the last exchange, if they agreed.
   std::optional<UnshardRequest> last_;
   std::optional<Prefetch> prefetch_;

@@ -1,8 +1,8 @@
 isograd_test(tensors tensors_test.cpp)
 
 add_library(device_tests OBJECT
-  ../compat/accelerator_test.cpp chain.cpp combination_test.cpp drift_test.cpp group_test.cpp
-  layouts_test.cpp order_test.cpp pipeline_test.cpp races_test.cpp rig.cpp rpc_test.cpp
+  ../compat/accelerator_test.cpp chain.cpp combination_test.cpp drift_test.cpp elastic_test.cpp
+  group_test.cpp layouts_test.cpp order_test.cpp pipeline_test.cpp races_test.cpp rig.cpp rpc_test.cpp
   safeguards.cpp sharding_test.cpp training_test.cpp trial.cpp verify_test.cpp word_model.cpp)
 isograd_torch_target(device_tests)
 target_link_libraries(device_tests PUBLIC rpc_workers ${CMAKE_DL_LIBS})

@@ -87,6 +87,14 @@ class Examples : public testing::TestWithParam<Launcher> {
   static std::string ranks() { return std::to_string(GetParam().ranks); }
 };
 
+TEST(ElasticGpt, OutlivesRankZeroWithTheBitsOfOneProcess) {
+  const Outcome outcome = shell(
+      "isograd run -n 3 --max-restarts 1 gpt --elastic --shard 3 --steps 12 --batch 6 --width 32");
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_THAT(outcome.output, HasSubstr("died. 2 ranks go on at step 3"));
+  EXPECT_THAT(outcome.output, HasSubstr("Final weights against one process: bit-identical"));
+}
+
 TEST_P(Examples, QuickstartLearns) {
   const auto [status, output] = launch("quickstart");
   SCOPED_TRACE(output);

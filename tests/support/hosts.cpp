@@ -13,17 +13,14 @@
 #include "base/text.h"
 
 namespace isograd::testing {
-namespace {
 
-bool shell(const std::string& script) {
+bool run_quietly(const std::string& script) {
   // NOLINTNEXTLINE(bugprone-command-processor, concurrency-mt-unsafe): fixed commands.
   return std::system(("exec 2>/dev/null; " + script).c_str()) == 0;
 }
 
-}  // namespace
-
 Hosts::Hosts() : name_(text("isograd-", ::getpid(), "-")) {
-  exist_ = shell(
+  exist_ = run_quietly(
       text("set -e; n=", name_, "; ip netns add ${n}1; ip netns add ${n}2; ",
            "ip -n ${n}1 link add wire type veth peer name wire netns ${n}2; for i in 1 2; do ",
            "ip -n $n$i address add 10.0.0.$i/24 dev wire; ip -n $n$i link set wire up; ",
@@ -31,11 +28,15 @@ Hosts::Hosts() : name_(text("isograd-", ::getpid(), "-")) {
 }
 
 Hosts::~Hosts() {
-  shell(text("for i in 1 2; do ip netns delete ", name_, "$i; done"));
+  run_quietly(text("for i in 1 2; do ip netns delete ", name_, "$i; done"));
 }
 
 void Hosts::enter(int host) const {
-  const Descriptor space(::open(text("/var/run/netns/", name_, host + 1).c_str(), O_RDONLY));
+  enter_namespace(text(name_, host + 1));
+}
+
+void enter_namespace(const std::string& name) {
+  const Descriptor space(::open(text("/var/run/netns/", name).c_str(), O_RDONLY));
   if (::setns(space.get(), CLONE_NEWNET) != 0) {
     // Going on would use the machine's own network.
     std::abort();
@@ -43,7 +44,7 @@ void Hosts::enter(int host) const {
 }
 
 void Hosts::cut() {
-  if (!shell("ip link set wire down")) {
+  if (!run_quietly("ip link set wire down")) {
     throw std::runtime_error("The wire could not be cut.");
   }
 }

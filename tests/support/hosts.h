@@ -5,6 +5,11 @@
 
 namespace isograd::testing {
 
+/// Runs a shell script without its error messages, and returns whether it has succeeded.
+bool run_quietly(const std::string& script);
+/// Moves a process that has one thread to a network namespace that the test has made.
+void enter_namespace(const std::string& name);
+
 /// Two network namespaces, 10.0.0.1 and 10.0.0.2, joined to each other and to nothing else.
 class Hosts {
  public:

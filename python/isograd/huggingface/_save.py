@@ -79,7 +79,7 @@ def publish(
     Others may write files of their own to `folder` before, during and after the call.
     """
     entries = _ModelState(model).entries
-    ranks = _comm(model, process_group), _executor(model)
+    ranks = _comm(model, process_group), _executor(model), None
     try:
         folders = _plan(model, Path(folder), dtype, max_shard_bytes)
     except _C.UsageError as error:

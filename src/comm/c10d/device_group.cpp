@@ -50,7 +50,7 @@ DeviceGroup::~DeviceGroup() {
   watchdog_->abort();
   if (failed) {
     // The group's destructor would join a thread that sleeps for a minute after an error.
-    abandon(backend_.release());
+    abandon(std::move(backend_));
   }
 }
 

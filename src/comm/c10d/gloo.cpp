@@ -10,6 +10,7 @@
 #include "base/network.h"
 #include "base/quiet_pipes.h"
 #include "base/settings.h"
+#include "compat/gloo_abort.h"
 #include "job/job.h"
 
 namespace isograd {
@@ -61,9 +62,14 @@ GlooGroup::GlooGroup(GroupInfo info) : info_(std::move(info)) {
 
 GlooGroup::~GlooGroup() {
   if (info_.job->status().failed()) {
-    // Gloo cannot cancel a call, and its destructor would wait for one that will never end.
-    abandon(backend_.release());
+    // Its destructor waits for its calls, and an abort does not end all of them.
+    abort();
+    abandon(std::move(backend_));
   }
+}
+
+void GlooGroup::abort() const {
+  abort_gloo(*backend_);
 }
 
 }  // namespace isograd

@@ -24,6 +24,8 @@ class GlooGroup {
 
   [[nodiscard]] const GroupInfo& info() const { return info_; }
   [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
+  /// For a failed job. Keeps the data of a late peer from reaching the tensors of an earlier call.
+  void abort() const;
 
  private:
   GroupInfo info_;

@@ -2,6 +2,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <cstring>
@@ -51,7 +52,10 @@ class GlooTransport final : public Transport {
     compare_signatures(call);
     if (data.numel() > 0) {
       std::vector<at::Tensor> tensors{bytes_for_gloo(data)};
-      await(call, [&] { return backend().broadcast(tensors, {.rootRank = call.signature.root}); });
+      await(call, [&] {
+        return backend().broadcast(
+            tensors, bounded(c10d::BroadcastOptions{.rootRank = call.signature.root}));
+      });
     }
   }
 
@@ -72,7 +76,7 @@ class GlooTransport final : public Transport {
     const bool is_wide_float = dtype == at::kFloat || dtype == at::kDouble;
     if (is_sum && (dtype == at::kLong || (is_wide_float && !options_.keeps_rank_order))) {
       std::vector<at::Tensor> tensors{bytes_for_gloo(data).view(dtype)};
-      await(call, [&] { return backend().allreduce(tensors); });
+      await(call, [&] { return backend().allreduce(tensors, bounded(c10d::AllreduceOptions())); });
       if (reduction.op == ReduceOp::Average) {
         auto* bytes = static_cast<std::byte*>(data.data_ptr());
         reduce_terms({&bytes, 1}, bytes, data.numel(), dtype, reduction);
@@ -136,6 +140,7 @@ class GlooTransport final : public Transport {
     result->addCallback([ended](c10::ivalue::Future&) { ended->set_value(); });
 
     const Span span(Activity::Wait, "wait");
+    auto on_failure = c10::make_scope_exit([&] { group_->abort(); });
     await_library(
         info_, end, [&] { return info_.wait_target(call); },
         (info_.parent ? *info_.parent : info_).members, phase);
@@ -144,6 +149,14 @@ class GlooTransport final : public Transport {
     } catch (const std::exception& error) {
       fail_in_library(info_, "Gloo", call.name(), info_.members, error);
     }
+    on_failure.release();
+  }
+
+  /// With the time-out that ends a call which an abort has missed.
+  template <typename Options>
+  [[nodiscard]] Options bounded(Options options) const {
+    options.timeout = library_timeout(info_);
+    return options;
   }
 
   void gather_bytes(const CollectiveCall& call, const at::Tensor& output, const at::Tensor& input,
@@ -151,7 +164,10 @@ class GlooTransport final : public Transport {
     if (input.numel() > 0) {
       at::Tensor all = bytes_for_gloo(output);
       at::Tensor own = bytes_for_gloo(input);
-      await(call, [&] { return backend()._allgather_base(all, own); }, phase);
+      await(
+          call,
+          [&] { return backend()._allgather_base(all, own, bounded(c10d::AllgatherOptions())); },
+          phase);
     }
   }
 
@@ -166,8 +182,10 @@ class GlooTransport final : public Transport {
     at::Tensor sent = bytes(input);
     auto received_bytes = in_bytes(output_counts, output.element_size());
     auto sent_bytes = in_bytes(input_counts, input.element_size());
-    await(call,
-          [&] { return backend().alltoall_base(received, sent, received_bytes, sent_bytes); });
+    await(call, [&] {
+      return backend().alltoall_base(received, sent, received_bytes, sent_bytes,
+                                     bounded(c10d::AllToAllOptions()));
+    });
   }
 
   /// A reduce-scatter in rank order: an all-to-all of the shares, and then a local reduction. It

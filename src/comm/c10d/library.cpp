@@ -1,5 +1,7 @@
 #include "comm/c10d/library.h"
 
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include <future>
 #include <mutex>
 #include <sstream>
@@ -19,6 +21,17 @@ constexpr int kLibraryDescriptors = 4;
 constexpr Milliseconds kGraceAfterDeath{500};
 /// A rank that left may have done its part first, so the others get time to finish theirs.
 constexpr Milliseconds kGraceAfterLeaving{5000};
+
+struct AbandonedGroups {
+  std::mutex mutex;
+  std::vector<BackendPtr> groups;
+};
+
+/// Never destroyed, but reachable, so that a leak checker does not report the groups.
+AbandonedGroups& abandoned() {
+  static auto* const instance = new AbandonedGroups;
+  return *instance;
+}
 
 }  // namespace
 
@@ -75,11 +88,23 @@ void set_up_library(const GroupInfo& info, const char* library, std::function<vo
   }
 }
 
-void abandon(const void* group) {
-  static std::mutex mutex;
-  static auto* const abandoned = new std::vector<const void*>;
-  const std::scoped_lock lock(mutex);
-  abandoned->push_back(group);
+void abandon(BackendPtr group) {
+  const std::scoped_lock lock(abandoned().mutex);
+  abandoned().groups.push_back(std::move(group));
+}
+
+void destroy_abandoned() {
+  static constexpr Milliseconds kPatienceAtExit{500};
+  const std::scoped_lock lock(abandoned().mutex);
+  for (BackendPtr& group : std::exchange(abandoned().groups, {})) {
+    start_thread([group = std::move(group)]() mutable {
+      std::promise<void> destroyed;
+      const AtExit at_exit(
+          [end = destroyed.get_future().share()] { end.wait_for(kPatienceAtExit); });
+      group.reset();
+      destroyed.set_value();
+    }).detach();
+  }
 }
 
 std::vector<std::int64_t> in_bytes(Counts counts, std::size_t element_bytes) {

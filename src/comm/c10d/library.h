@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/c10d/process_group_factory.h"
 #include "comm/transport.h"
 #include "job/job.h"
 #include "job/store.h"
@@ -49,9 +50,11 @@ Milliseconds library_timeout(const GroupInfo& info);
                                   const std::exception& error,
                                   Milliseconds news_delay = kNewsDelay);
 
-/// Leaks a process group whose destructor would hang. It stays reachable, so that a leak checker
-/// does not report it.
-void abandon(const void* group);
+/// Keeps a process group of a failed job, because its destructor may hang.
+void abandon(BackendPtr group);
+/// For a process that outlives its jobs. Destroys each abandoned group, on a thread of its own for
+/// which the process's exit waits a moment.
+void destroy_abandoned();
 
 /// Converts counts of elements to counts of bytes. The libraries get bytes, so that they need not
 /// support every dtype.

@@ -56,6 +56,9 @@ class Lockstep {
   void reduce(const CollectiveCall& call, Reduction reduction, std::byte* out, std::size_t bytes,
               TermOf term_of) {
     c10::SmallVector<const std::byte*, 16> terms;
+    if (reduction.adds_to_output) {
+      terms.push_back(out);
+    }
     for (int rank = 0; rank < size_; ++rank) {
       terms.push_back(term_of(rank));
     }

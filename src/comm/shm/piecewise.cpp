@@ -51,7 +51,7 @@ void copy_result(std::byte* to, const std::byte* from, std::size_t bytes, bool u
 template <typename TermOf>
 void reduce_result(Lockstep& ranks, const CollectiveCall& call, Reduction reduction, ByteSpan out,
                    bool uncached, TermOf term_of) {
-  if (!uncached) {
+  if (!uncached || reduction.adds_to_output) {
     ranks.reduce(call, reduction, out.data, out.bytes, term_of);
     return;
   }

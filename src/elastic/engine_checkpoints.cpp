@@ -1,0 +1,292 @@
+// A trainer's checkpoint is an ordinary one. Its `extra` is a dict of the program's own, and of the
+// trainer's `steps` and `state`.
+
+#include <c10/util/ScopeExit.h>
+#include <isograd/error.h>
+
+#include "base/text.h"
+#include "checkpoint/folder.h"
+#include "comm/agreement.h"
+#include "elastic/engine.h"
+#include "elastic/redistribution.h"
+#include "elastic/values.h"
+#include "job/job.h"
+#include "sharding/fields.h"
+
+namespace isograd::elastic {
+namespace {
+
+using checkpoint::BackgroundSave;
+using checkpoint::Path;
+using checkpoint::TrainingState;
+
+constexpr const char* kTrainerKey = "isograd.ElasticTrainer";
+
+/// The state of `range` in the form of `Optimizer::states`.
+Fields state_of(ShardStore& store, ManagedParam& param, Range range) {
+  const Piece& piece = param.piece_with(range);
+  Fields state = piece.state;
+  for (auto& [name, value] : state) {
+    if (value.isTensor() && store.is_range_field(name)) {
+      const at::Tensor part = part_of(value.toTensor(), piece.range, range);
+      value = range.size == param.spec.count ? flat_view(part, 0, param.parameter.sizes()) : part;
+    }
+  }
+  return state;
+}
+
+/// The owners' pieces as a sharded optimizer.
+class OwnedState final : public Optimizer {
+ public:
+  OwnedState(ShardStore& store, std::shared_ptr<Communicator> comm)
+      : store_(store), outer_(*store.optimizer().view), comm_(std::move(comm)) {
+    for (const ManagedParam& param : store.params()) {
+      entries_.push_back(add_to_layout(param.parameter, {.states = {{this, {comm_, param.spec}}}}));
+    }
+  }
+
+  [[nodiscard]] std::string kind() const override { return outer_.kind(); }
+  [[nodiscard]] std::vector<ParamGroup> groups() const override { return outer_.groups(); }
+  void set_settings(std::size_t group, const Fields& settings) override {
+    outer_.set_settings(group, settings);
+  }
+  [[nodiscard]] std::shared_ptr<Communicator> comm() const override { return comm_; }
+
+  [[nodiscard]] std::vector<Fields> states() const override {
+    return c10::fmap(store_.state_order(), [&](std::size_t index) {
+      ManagedParam& param = store_.params()[index];
+      const Range own = param.spec.range(store_.rank());
+      return own.size > 0 ? state_of(store_, param, own) : Fields();
+    });
+  }
+
+  /// It drops the backups, which are then out of date.
+  void set_states(std::vector<Fields> states) override {
+    for (ManagedParam& param : store_.params()) {
+      const Range own = param.spec.range(store_.rank());
+      param.pieces = own.size > 0 ? std::vector{Piece{own, param.piece_with(own).weights}}
+                                  : std::vector<Piece>();
+    }
+    for (auto state = states.begin(); const std::size_t index : store_.state_order()) {
+      for (Piece& piece : store_.params()[index].pieces) {
+        piece.state = store_.as_piece_state(store_.params()[index], std::move(*state));
+      }
+      ++state;
+    }
+  }
+
+ private:
+  ShardStore& store_;
+  Optimizer& outer_;
+  const std::shared_ptr<Communicator> comm_;
+  std::vector<LayoutEntry> entries_;
+};
+
+/// Takes the trainer's part out of `extra`. Nothing if no trainer has saved it.
+std::optional<Fields> unwrap(c10::IValue& extra) {
+  if (!extra.isGenericDict() || !extra.toGenericDict().contains(kTrainerKey)) {
+    return std::nullopt;
+  }
+  const Fields fields = to_fields(extra);
+  extra = fields.at("extra");
+  return to_fields(fields.at(kTrainerKey));
+}
+
+void refuse_optimizer(const TrainingState& training) {
+  if (training.optimizer || training.given_comm) {
+    throw UsageError("An ElasticTrainer has its optimizer and its ranks. Leave both out.");
+  }
+}
+
+}  // namespace
+
+std::optional<std::vector<Fields>> Engine::whole_states() {
+  if (loss_ || (store_.level() > 0 && size() > 1)) {
+    return std::nullopt;
+  }
+  store_.pull_states();
+  return c10::fmap(store_.state_order(), [&](std::size_t index) {
+    ManagedParam& param = store_.params()[index];
+    return param.spec.count > 0 ? state_of(store_, param, {0, param.spec.count}) : Fields();
+  });
+}
+
+void Engine::with_state(TrainingState training, c10::function_ref<void(TrainingState)> use) {
+  run_or_fail([&] { store_.pull_states(); });
+  training.optimizer = std::make_shared<OwnedState>(store_, comm_);
+  training.given_comm = comm_;
+  training.takes_lock_over = generations_->has_dropped_any();
+  use(std::move(training));
+}
+
+c10::IValue Engine::wrap_extra(TrainingState& training, const c10::IValue& extra) const {
+  try {
+    return to_dict(
+        {{kTrainerKey, to_dict({{"steps", steps_}, {"state", to_dict(program_.state())}})},
+         {"extra", extra}});
+  } catch (const std::exception&) {
+    training.failure = std::current_exception();
+    return {};
+  }
+}
+
+// Until its first step a joiner runs lines of the program that the others have long passed. It
+// skips their saves and loads.
+void Engine::save(const Path& path, TrainingState training, const c10::IValue& extra,
+                  const c10::IValue& rank_state) {
+  check_usable();
+  refuse_optimizer(training);
+  if (newcomer_) {
+    return;
+  }
+  run_call(Call::Save, 0, [&] {
+    if (loss_) {
+      call_error_ = std::make_exception_ptr(
+          PeerError(*loss_ + " Nothing has been saved. The next step goes back to a checkpoint."));
+      return;
+    }
+    with_state(training, [&](TrainingState completed) {
+      const c10::IValue wrapped = wrap_extra(completed, extra);
+      checkpoint::save(path, std::move(completed), wrapped, rank_state);
+    });
+  });
+}
+
+std::shared_ptr<BackgroundSave> Engine::save_async(const Path& path, TrainingState training,
+                                                   const c10::IValue& extra,
+                                                   const c10::IValue& rank_state,
+                                                   std::optional<checkpoint::StepFolders> steps) {
+  check_usable();
+  refuse_optimizer(training);
+  if (newcomer_) {
+    return BackgroundSave::ended(nullptr);
+  }
+  std::shared_ptr<BackgroundSave> save;
+  run_call(Call::Save, 0, [&] {
+    if (!loss_) {
+      with_state(training, [&](TrainingState completed) {
+        const c10::IValue wrapped = wrap_extra(completed, extra);
+        save = checkpoint::save_async(path, std::move(completed), wrapped, rank_state, steps);
+      });
+    }
+  });
+  if (save) {
+    return save;
+  }
+  const std::string message =
+      text("The background save to ", path, " failed, because ranks were lost.");
+  if (rank() == 0) {
+    warn(message + " The earlier checkpoints stay.");
+  }
+  return BackgroundSave::ended(std::make_exception_ptr(PeerError(message)));
+}
+
+checkpoint::Loaded Engine::load(const Path& path, TrainingState training,
+                                checkpoint::ResizeCheck check_resize) {
+  if (is_loading_latest_) {
+    return load_pieces(path, std::move(training), check_resize);
+  }
+  check_usable();
+  refuse_optimizer(training);
+  checkpoint::Loaded loaded;
+  if (newcomer_) {
+    loaded = checkpoint::load(path, {}, check_resize);
+    unwrap(loaded.extra);
+    return loaded;
+  }
+  run_call(Call::Load, 0, [&] {
+    if (rank() == 0 && generations_->has_dropped_any()) {
+      checkpoint::FolderLock::revoke(checkpoint::checked_path(path));
+    }
+    loaded = load_pieces(path, training, check_resize);
+    // No rank may count on this load before all have their pieces.
+    comm_->run(Operation::barrier(), "load");
+  });
+  return loaded;
+}
+
+checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
+                                       checkpoint::ResizeCheck check_resize) {
+  all_or_none(*comm_, "load the checkpoint", [&] {
+    c10::IValue extra = checkpoint::load(path, {}, check_resize).extra;
+    if (const std::optional<Fields> own = unwrap(extra)) {
+      const Fields saved = to_fields(own->at("state"));
+      for (const auto& [name, value] : program_.state()) {
+        if (!saved.contains(name)) {
+          throw UsageError(text("The trainer has '", name, "' in its state, but ", path,
+                                " was saved without it."));
+        }
+      }
+    }
+  });
+  const std::optional<std::string> earlier_loss =
+      std::exchange(loss_, loss_.value_or("A rank was lost while a checkpoint was loaded."));
+  checkpoint::Loaded loaded;
+  std::exception_ptr refusal;
+  try {
+    const auto protect =
+        c10::make_scope_exit([&] { units_ ? units_->set_writable(false) : void(); });
+    if (units_) {
+      units_->set_writable(true);
+    }
+    with_state(std::move(training), [&](TrainingState completed) {
+      loaded = checkpoint::load(path, std::move(completed), check_resize);
+    });
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error&) {
+    if (earlier_loss || comm_->job().status().failed()) {
+      throw;
+    }
+    refusal =
+        std::current_exception();  // It has changed nothing, but may have dropped the backups.
+  }
+  if (const std::optional<Fields> own = unwrap(loaded.extra)) {
+    steps_ = own->at("steps").toInt();
+    run_or_fail([&] { program_.set_state(to_fields(own->at("state"))); });
+  }
+  redistribute(*comm_, store_);
+  loss_.reset();
+  if (units_) {
+    units_->publish(comm_);
+  }
+  if (refusal) {
+    std::rethrow_exception(refusal);
+  }
+  return loaded;
+}
+
+bool Engine::load_latest() {
+  if (!options_.checkpoints) {
+    return false;
+  }
+  std::optional<Path> path;
+  run_or_fail([&] {
+    if (rank() == 0 && generations_->has_dropped_any()) {
+      options_.checkpoints->revoke_locks();
+    }
+    path = options_.checkpoints->latest(comm_);
+    if (path) {
+      is_loading_latest_ = true;
+      const auto end = c10::make_scope_exit([&] { is_loading_latest_ = false; });
+      program_.load(*path);
+    }
+  });
+  comm_->run(Operation::barrier(), "load");
+  return path.has_value();
+}
+
+void Engine::roll_back() {
+  const std::string loss = *loss_;
+  if (!load_latest()) {
+    fail(std::make_exception_ptr(PeerError(
+        loss + (options_.checkpoints ? " The CheckpointManager has no checkpoint to go back to."
+                                     : " Give the ElasticTrainer a CheckpointManager, so that it "
+                                       "can go back to a checkpoint."))));
+  }
+  if (rank() == 0) {
+    print_line(text(loss, " The job has gone back to the checkpoint of step ", steps_, "."));
+  }
+}
+
+}  // namespace isograd::elastic

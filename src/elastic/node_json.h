@@ -1,0 +1,18 @@
+#pragma once
+
+// The JSON of the messages between nodes.
+
+#include "elastic/membership.h"
+#include "job/messages.h"
+
+namespace isograd {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Endpoint, address, port)
+
+namespace elastic {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, endpoint, host_identity, name, launch_id)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, members, lost, fenced, renewals, finished_calls)
+
+}  // namespace elastic
+}  // namespace isograd

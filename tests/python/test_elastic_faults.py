@@ -1,0 +1,275 @@
+"""ElasticTrainer as ranks are lost and join. tests/elastic has the soak, with random faults."""
+
+import gc
+import os
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import isograd
+from elastic import Job, Program, alone, die, run, wait_until
+
+STEPS = 5
+
+
+def dies_in(program, place):
+    """Arranges this process's death in step 2, and returns the arguments of `train`."""
+
+    def loss_of(step, index):
+        loss, count = program.loss_of(step, index)
+        if step == 2 and place == "forward":
+            die()
+        if step == 2 and place == "backward":
+            loss.register_hook(lambda gradient: die())
+        return loss, count
+
+    def after_step():
+        if program.trainer.steps == 2 and place == "between steps":
+            die()
+
+    if place == "update":
+        step = program.optimizer.step
+        program.optimizer.step = lambda: die() if program.trainer.steps == 2 else step()
+    return STEPS, loss_of, after_step
+
+
+@pytest.mark.parametrize(
+    ("level", "victim", "place"),
+    [
+        (0, 0, "forward"),
+        (1, 2, "backward"),
+        (2, 0, "update"),
+        (2, 1, "between steps"),
+        (3, 0, "backward"),
+        (3, 1, "update"),
+    ],
+)
+def test_the_survivors_finish_the_step_with_the_same_bits(tmp_path, capfd, level, victim, place):
+    options = {"optimizer": torch.optim.RMSprop} if place == "update" else {}
+
+    def train(rank):
+        program = Program(level, **options)
+        program.train(*dies_in(program, place) if rank == victim else [STEPS])
+        total = torch.ones(())
+        dist.all_reduce(total)
+        assert (dist.get_rank(), total) == (program.trainer.rank, 3)
+        return program.result()
+
+    expected = alone(tmp_path, STEPS, **options)
+    assert run(tmp_path, 4, train) == [None if rank == victim else expected for rank in range(4)]
+    (line,) = capfd.readouterr().err.splitlines()
+    pattern = rf"isograd: rank {victim} \(process \d+ on \S+\) died. 3 ranks go on at step [23], "
+    assert re.fullmatch(pattern + r"after \d+\.\d+ s of recovery.", line)
+
+
+def test_protection_is_restored_after_each_loss(tmp_path):
+    def train(rank):
+        program = Program(3)
+        program.train(STEPS, after_step=lambda: program.trainer.steps == rank + 1 < 4 and die())
+        return program.result()
+
+    assert run(tmp_path, 4, train) == [None, None, None, alone(tmp_path, STEPS)]
+
+
+def lose_two_neighbours(tmp_path, level, with_manager):
+    def train(rank):
+        manager = isograd.CheckpointManager(tmp_path / "steps") if with_manager else None
+        program = Program(level, checkpoints=manager)
+
+        def after_step():
+            if manager and program.trainer.steps == 2:
+                manager.save(2, program.trainer)
+                manager.wait()
+            if program.trainer.steps == 3 and rank < 2:
+                die()
+
+        return program.train(STEPS, after_step=after_step).result()
+
+    return run(tmp_path, 4, train)[2:]
+
+
+@pytest.mark.parametrize("level", [2, 3])
+def test_a_job_that_loses_both_copies_goes_back_to_its_checkpoint(tmp_path, capfd, level):
+    assert lose_two_neighbours(tmp_path, level, True) == [alone(tmp_path, STEPS)] * 2
+    assert "has gone back to the checkpoint of step 2" in capfd.readouterr().err
+
+    def resume(rank):
+        program = Program(level, checkpoints=isograd.CheckpointManager(tmp_path / "steps"))
+        return program.trainer.steps, program.train(STEPS).result()
+
+    assert run(tmp_path, 1, resume) == [(2, alone(tmp_path, STEPS))]
+
+
+def test_without_a_checkpoint_it_says_what_was_lost(tmp_path):
+    for outcome in lose_two_neighbours(tmp_path, 2, False):
+        assert outcome.kind == "PeerError"
+        assert re.search(r"state of \S+ at step 3: rank 0 .* died, rank 1 .* died", outcome.message)
+        assert "Give the ElasticTrainer a CheckpointManager" in outcome.message
+
+
+def test_below_the_least_number_of_ranks_it_fails(tmp_path):
+    def train(rank):
+        program = Program()
+        program.train(*dies_in(program, "forward") if rank == 1 else [STEPS])
+
+    outcomes = run(tmp_path, 3, train, ISOGRAD_MIN_RANKS="3")
+    for outcome in outcomes[::2]:
+        assert re.search("Only [12] of the 3 ranks .* rank 1 .* died", outcome.message)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_save_is_repeated_if_the_rank_that_holds_its_folder_is_lost(tmp_path, fault):
+    path, hidden = tmp_path / "saved", tmp_path / ".saved.isograd-partial"
+
+    def train(rank):
+        program = Program(2).train(2)
+        if rank == 0:
+
+            def strike():
+                while not any(hidden.glob("parts-*")):
+                    time.sleep(0.0002)
+                os.kill(os.getpid(), fault)
+
+            threading.Thread(target=strike, daemon=True).start()
+        # So large that the save is still running when the thread looks.
+        isograd.save(path, program.trainer, extra=torch.zeros(2**24))
+        return program.train(STEPS).result()
+
+    def resume(rank):
+        program = Program()
+        isograd.load(path, program.trainer)
+        return program.train(STEPS).result()
+
+    expected = alone(tmp_path, STEPS)
+    with Job(tmp_path, ISOGRAD_PEER_TIMEOUT="2") as job:
+        first, *others = job.found(3, train)
+        assert job.outcomes(others) == [expected] * 2
+        if fault == signal.SIGSTOP:
+            os.kill(first, signal.SIGCONT)
+            woken = job.outcome(first)
+            assert "The job has dropped this process" in woken.message, woken
+    assert run(tmp_path, 1, resume) == [expected]
+
+
+def train_until_joined(program, folder, size):
+    program.train(2)
+    (folder / "paused").touch()
+    while program.trainer.size < size:
+        time.sleep(0.01)
+        program.train(program.trainer.steps + 1)
+    return finish(program)
+
+
+def finish(program):
+    """All ranks stop after the same step, whenever the last has joined."""
+    if not program.losses:
+        program.train(program.trainer.steps + 1)
+    program.train(program.trainer.steps + 2)
+    return program.trainer.steps, program.result()
+
+
+@pytest.mark.parametrize(("level", "place"), [(0, {}), (2, {"RANK": "0"}), (3, {"RANK": "1"})])
+def test_a_process_that_starts_the_same_program_joins(tmp_path, capfd, level, place):
+    def joiner():
+        program = Program(level)
+        assert program.trainer.steps == program.scheduler.last_epoch >= 2
+        # The others have passed these lines long ago.
+        assert isograd.load(tmp_path / "first", program.trainer) == "extra"
+        isograd.save(tmp_path / "never", program.trainer)
+        assert not isograd.should_stop()
+        return finish(program)
+
+    def founder(rank):
+        program = Program(level)
+        isograd.save(tmp_path / "first", program.trainer, extra="extra")
+        return train_until_joined(program, tmp_path, 3)
+
+    with Job(tmp_path) as job:
+        pids = job.found(2, founder)
+        wait_until((tmp_path / "paused").exists)
+        pids.append(job.start(joiner, **place | ({"WORLD_SIZE": "2"} if place else {})))
+        outcomes = job.outcomes(pids)
+    steps = outcomes[0][0]
+    assert outcomes == [(steps, alone(tmp_path, steps))] * 3
+    assert not (tmp_path / "never").exists()
+    assert "joined as rank 2. 3 ranks go on" in capfd.readouterr().err
+
+
+def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(tmp_path):
+    def founder(rank):
+        program = Program(2)
+        done = torch.zeros(())
+        while not done:
+            program.train(program.trainer.steps + 1, after_step=(tmp_path / "running").touch)
+            time.sleep(0.02)
+            if program.trainer.size == 2:
+                dist.all_reduce(done.fill_((tmp_path / "done").exists()))
+        return program.trainer.steps, program.result()
+
+    def edit():
+        program = Program(2)
+        program.model.head.weight.data += 1
+        program.train(1000)
+
+    def barrier():
+        Program(2)
+        dist.barrier()
+
+    secret = "the secret of this job"
+    with Job(tmp_path, ISOGRAD_SECRET=secret) as job:
+        pids = job.found(2, founder)
+        wait_until((tmp_path / "running").exists)
+        for function, environment, message in (
+            (lambda: Program(1), {}, "has a sharding of 2, this process has a sharding of 1"),
+            (lambda: Program(2, lr=0.5), {}, "lr=0.5"),
+            (lambda: Program(2), {"ISOGRAD_EXACT": "1"}, "ISOGRAD_EXACT=1"),
+            (lambda: Program(2), {"ISOGRAD_SECRET": secret.upper()}, "could not prove"),
+            (lambda: Program(2), {"ISOGRAD_SECRET": ""}, "could not prove"),
+            (edit, {}, "has changed the weights"),
+            (barrier, {}, "barrier"),
+        ):
+            assert message in job.outcome(job.start(function, **environment)).message
+        (tmp_path / "done").touch()
+        outcomes = job.outcomes(pids)
+    assert outcomes == [(outcomes[0][0], alone(tmp_path, outcomes[0][0]))] * 2
+
+
+@pytest.mark.parametrize("transport", ["auto", "gloo"])
+def test_recoveries_leak_nothing(tmp_path, transport):
+    def usage():
+        gc.collect()
+        maps = Path("/proc/self/maps").read_text().count("memfd:")
+        return [*(len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")), maps]
+
+    def founder(rank):
+        program, first = Program(3), None
+        for turn in range(8):
+            (tmp_path / f"turn-{turn}").touch()
+            for size in (3, 2):
+                while program.trainer.size != size:
+                    program.train(program.trainer.steps + 1)
+            # The links to a lost process close a moment later.
+            if turn == 1:
+                time.sleep(1)
+                first = usage()
+        wait_until(lambda: all(now <= then for now, then in zip(usage(), first, strict=True)), 20)
+        program.train(program.trainer.steps + 1)
+        return True
+
+    def visitor():
+        program = Program(3)
+        program.train(program.trainer.steps + 2)
+        die()
+
+    with Job(tmp_path, ISOGRAD_TRANSPORT=transport, ISOGRAD_PEER_TIMEOUT="4") as job:
+        pids = job.found(2, founder)
+        for turn in range(8):
+            wait_until((tmp_path / f"turn-{turn}").exists)
+            assert job.outcome(job.start(visitor)) is None
+        assert job.outcomes(pids) == [True] * 2
