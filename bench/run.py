@@ -76,6 +76,10 @@ def lines_of(
     return [line.removeprefix("[0] ") for line in job.stdout.splitlines()]
 
 
+def _with_path(folder: Path) -> str:
+    return f"PYTHONPATH={folder}{os.pathsep}{os.environ.get('PYTHONPATH', '.')}"
+
+
 def _cpu_model() -> str:
     model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return model[1] if model else platform.machine()
@@ -105,6 +109,7 @@ def _parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--chart", metavar="FILE", type=Path, help="draw the steps' costs, as SVG")
     parser.add_argument("--deepspeed", type=Path, help="a folder that has DeepSpeed's package")
+    parser.add_argument("--torchft", type=Path, help="a folder that has torchft's package")
     return parser.parse_args()
 
 
@@ -144,9 +149,13 @@ def main() -> None:
             print(f"\n## {suite.title}\n\nNot run: it needs DeepSpeed.", flush=True)
             continue
         if suite.needs_deepspeed:
-            path = os.pathsep.join([str(options.deepspeed), os.environ.get("PYTHONPATH", ".")])
             kernels = f"TORCH_EXTENSIONS_DIR={options.deepspeed / 'kernels'}"
-            start = ["env", f"PYTHONPATH={path}", kernels, *own_launcher, str(_RANKS)]
+            start = ["env", _with_path(options.deepspeed), kernels, *own_launcher, str(_RANKS)]
+        if suite.starts_its_jobs:
+            start = ["unshare", "--map-root-user", "--net", "env", _with_path(options.torchft)]
+            if not options.torchft or subprocess.run([*start, "true"], check=False).returncode != 0:
+                print(f"\n## {suite.title}\n\nNot run: it needs torchft and a network namespace.")
+                continue
         settings = dict.fromkeys(_THREAD_SETTINGS, str(suite.threads_per_rank))
         settings |= {} if options.default_malloc or suite.default_malloc else _FOR_TIMING
         results = parse(lines_of(start, suite.program, options.bin, arguments, settings))

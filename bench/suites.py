@@ -40,6 +40,8 @@ class Suite:
     targets: Sequence[Target]
     on_two_hosts: bool = False
     needs_deepspeed: bool = False
+    starts_its_jobs: bool = False
+    """If so, it runs once, in a network namespace of its own, with torchft on its path."""
     threads_per_rank: int = 1
     binds_ranks: bool = True
     """Whether each rank keeps to one core."""
@@ -81,6 +83,9 @@ _HYBRID_CASES = {
     phase: {f"{workload} {phase} bytes": f"{workload}, {phase}" for workload in ("gpt", "wide")}
     for phase in ("forward", "step")
 }
+_ELASTIC_COST = Ratio("ElasticTrainer", "without")
+#: The limit is half a second.
+_OVER_OUR_RECOVERY = [Ratio(name, "isograd") for name in ("limit", "torchft", "torchrun")]
 _OVER_TORCH_RPC = Ratio("torch", "isograd")
 _STALL = Ratio("save_async", "save")
 _STALL_OVER_TORCH = Ratio("save_async", "dcp.async_save")
@@ -286,6 +291,25 @@ SUITES = {
         ratios=[Ratio("step and call", "step")],
         targets=[Target(Ratio("step and call", "step"), "at most", 1.02, ["tiny"])],
     ),
+    "elastic-step": Suite(
+        title="A step of 8 micro-batches, with the ElasticTrainer and without",
+        program="elastic_step.py",
+        turn_milliseconds=100,
+        case_heading="Workload",
+        cases={"gpt": "gpt"},
+        ratios=[_ELASTIC_COST],
+        targets=[Target(_ELASTIC_COST, "at most", 1.15, ["gpt"])],
+    ),
+    "recovery": Suite(
+        title="From the kill of a rank to the next committed step",
+        program="recovery.py",
+        turn_milliseconds=0,
+        case_heading="Workload",
+        cases={"tiny": "tiny"},
+        ratios=_OVER_OUR_RECOVERY,
+        targets=[Target(ratio, "at least", 1, ["tiny"]) for ratio in _OVER_OUR_RECOVERY],
+        starts_its_jobs=True,
+    ),
     "hosts": Suite(
         title="Training step on 2 hosts of 2 ranks",
         program="hosts_step.py",
@@ -366,6 +390,7 @@ MEMORY_LAYOUTS = {
     "pipeline_level_2_kept": ("The same, keeping all", "(8 + 12/N)/S", (8 + 12 / 2) / 2),
     "pipeline_level_3": ("Pipeline at level 3, S = N = 2", "16/N/S + 0.5", 16 / 2 / 2 + 0.5),
     "pipeline_level_3_kept": ("The same, keeping all", "(8 + 16/N)/S", (8 + 16 / 2) / 2),
+    "elastic_level_2": ("ElasticTrainer at level 2, N = 4", "4 + 20/N", 4 + 20 / 4),
 }
 #: The depth and width of the models on which memory's growth is shown.
 MEMORY_SCALES = {"base": (32, 512), "10 × elements": (32, 1620), "10 × tensors": (320, 512)}

@@ -33,7 +33,9 @@ _EXAMPLE_REQUIREMENTS = (
 # Accelerate and transformers would import it if they found it.
 _DEEPSPEED = "deepspeed==0.20.3"
 _FOR_DEEPSPEED = "einops hjson msgpack packaging psutil py-cpuinfo pydantic setuptools tqdm"
-_PEER_REQUIREMENTS = ("fairscale==0.4.13", *_FOR_DEEPSPEED.split())
+_TORCHFT = "torchft==0.2.0"
+_FOR_TORCHFT = ("opentelemetry-exporter-otlp-proto-http==1.39.0", "opentelemetry-sdk==1.39.0")
+_PEER_REQUIREMENTS = ("fairscale==0.4.13", *_FOR_DEEPSPEED.split(), *_FOR_TORCHFT)
 # torch's catalogues of sample modules and optimizers import expecttest.
 _TEST_REQUIREMENTS = ("pytest>=8", "expecttest==0.3.0", *_EXAMPLE_REQUIREMENTS)
 
@@ -103,10 +105,11 @@ def _bench(options: argparse.Namespace) -> None:
     add_packages(build.torch, (*_PEER_REQUIREMENTS, *_EXAMPLE_REQUIREMENTS))
     build.make(["isograd_cli", "bench/all", "python/all"], [BENCHMARKS, PYTHON])
     command: list[str | Path] = ["python", ROOT / "bench/run.py", "--bin", build.folder / "bin"]
-    try:
-        command += ["--deepspeed", side_package(build.torch, _DEEPSPEED)]
-    except DevError as error:
-        say(f"going on without DeepSpeed: {error}")
+    for flag, requirement in (("--deepspeed", _DEEPSPEED), ("--torchft", _TORCHFT)):
+        try:
+            command += [flag, side_package(build.torch, requirement)]
+        except DevError as error:
+            say(f"going on without {requirement}: {error}")
     _become([*command, *options.passed_on], build)
 
 

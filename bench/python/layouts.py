@@ -6,6 +6,7 @@ from typing import Any
 
 import sharders
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import AdamW
 
@@ -62,6 +63,18 @@ def _pipeline(model: nn.Sequential, level: int, keep_mb: int) -> Step:
     return step
 
 
+def _elastic(model: nn.Sequential) -> Step:
+    """The trainer starts a job of its own, and then gives the default group."""
+    dist.destroy_process_group()
+    optimizer = AdamW(model.parameters(), **sharders.ADAMW)
+    trainer = isograd.ElasticTrainer(model, optimizer, microbatches=8, sharding=2)
+
+    def step(batch: torch.Tensor) -> None:
+        trainer.step(lambda step, index: _loss(model(batch)))
+
+    return step
+
+
 LAYOUTS: Mapping[str, Layout] = {
     "tensor": _tensor,
     "tensor_level_3": _tensor_and_level_3,
@@ -69,4 +82,5 @@ LAYOUTS: Mapping[str, Layout] = {
     "pipeline_level_2_kept": partial(_pipeline, level=2, keep_mb=_ALL_MB),
     "pipeline_level_3": partial(_pipeline, level=3, keep_mb=0),
     "pipeline_level_3_kept": partial(_pipeline, level=3, keep_mb=_ALL_MB),
+    "elastic_level_2": _elastic,
 }

@@ -15,11 +15,42 @@ namespace {
 using elastic::Engine;
 using OptimizerKind = elastic::PlainOptimizer::Kind;
 
+/// Gives the optimizer its real `state` back for each use. See _managed_optimizer.py.
+class ManagedView final : public Optimizer {
+ public:
+  ManagedView(const py::object& optimizer, py::object managed)
+      : plain_(view_of(optimizer)), managed_(share(std::move(managed))) {}
+
+  [[nodiscard]] std::string kind() const override { return plain_->kind(); }
+  [[nodiscard]] std::vector<ParamGroup> groups() const override { return plain_->groups(); }
+  void set_settings(std::size_t group, const Fields& settings) override {
+    plain_->set_settings(group, settings);
+  }
+  [[nodiscard]] std::vector<Fields> states() const override {
+    std::vector<Fields> states;
+    with_real_state([&] { states = plain_->states(); });
+    return states;
+  }
+  void set_states(std::vector<Fields> states) override {
+    with_real_state([&] { plain_->set_states(std::move(states)); });
+  }
+
+ private:
+  void with_real_state(const std::function<void()>& use) const {
+    const py::gil_scoped_acquire gil;
+    managed_->attr("with_real_state")(py::cpp_function(use));
+  }
+
+  const std::shared_ptr<Optimizer> plain_;
+  const std::shared_ptr<py::object> managed_;
+};
+
 /// `program` is a `_Program` of _elastic.py.
 elastic::Program program_of(const py::object& program) {
   const std::shared_ptr<py::object> shared = share(program);
   const py::object model = program.attr("model")();
-  const std::shared_ptr<Optimizer> view = view_of(program.attr("optimizer"));
+  const auto view =
+      std::make_shared<ManagedView>(program.attr("optimizer"), program.attr("managed"));
   OptimizerKind kind = OptimizerKind::Unknown;
   if (program.attr("is_standard").cast<bool>()) {
     kind = has_fused_kernels(view->kind()) ? OptimizerKind::Fused : OptimizerKind::PerTensor;

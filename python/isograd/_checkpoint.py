@@ -1,10 +1,8 @@
 """Checkpoints that load at any number of ranks and any level of sharding."""
 
 import abc
-import contextlib
 import operator
 import os
-from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,8 +24,8 @@ class StateKeeper(abc.ABC):
     """Has a model with its optimizer and its ranks, as an `ElasticTrainer` does."""
 
     @abc.abstractmethod
-    def _keeping(self) -> contextlib.AbstractContextManager[tuple[nn.Module, _C.StateKeeper]]:
-        """Gives the model and the C++ side, for one save or load."""
+    def _parts(self) -> tuple[nn.Module, _C.StateKeeper]:
+        """The model, and the C++ side."""
 
 
 Model: TypeAlias = nn.Module | StateKeeper
@@ -57,8 +55,8 @@ def save(
     `exclude_frozen` leaves out the parameters that need no gradient, which `load` then leaves as
     they are.
     """
-    with _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen) as contents:
-        contents.save(os.fspath(path))
+    contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
+    contents.save(os.fspath(path))
 
 
 class SaveHandle:
@@ -91,8 +89,8 @@ def save_async(
     The next save or load and the process's exit wait for it. If it fails and no `wait` has raised
     the error, the next save does.
     """
-    with _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen) as contents:
-        return SaveHandle(contents.save_async(os.fspath(path), None))
+    contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
+    return SaveHandle(contents.save_async(os.fspath(path), None))
 
 
 class CheckpointManager:
@@ -119,8 +117,8 @@ class CheckpointManager:
         are not to be kept.
         """
         path = self._steps.path_of(_whole_number("step", step))
-        with _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen) as parts:
-            self._last = parts.save_async(path, self._steps)
+        contents = _contents(model, optimizer, extra, rank_state, process_group, exclude_frozen)
+        self._last = contents.save_async(path, self._steps)
 
     def wait(self) -> None:
         """Local. As `SaveHandle.wait` for the last `save` that started, if any."""
@@ -152,16 +150,15 @@ def load(
     `path` may also be a safetensors file, or a folder with `model.safetensors` or with shards and
     their index. These restore only a model, and the result is None.
     """
-    with _opened(model) as (module, keeper):
-        state = None if module is None else _ModelState(module)
-        entries = None if state is None else state.entries
-        ranks = _comm(module, process_group), _executor(module), keeper
-        buffers = ResizedBuffers() if state is None else state.buffers
-        views = PlainViews(()) if state is None else state.views
-        with views.loading(_checked(optimizer)) as plain:
-            extra, extra_states, resized = _C.load_checkpoint(
-                os.fspath(path), entries, plain, ranks, buffers.find_misfit
-            )
+    model, keeper = _parts_of(model)
+    state = None if model is None else _ModelState(model)
+    entries = None if state is None else state.entries
+    ranks = _comm(model, process_group), _executor(model), keeper
+    buffers = ResizedBuffers() if state is None else state.buffers
+    with (PlainViews(()) if state is None else state.views).loading(_checked(optimizer)) as plain:
+        extra, extra_states, resized = _C.load_checkpoint(
+            os.fspath(path), entries, plain, ranks, buffers.find_misfit
+        )
     buffers.load(resized)
     if state is not None:
         for name, value in extra_states.items():
@@ -174,15 +171,10 @@ def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
     return _C.load_rank_states(os.fspath(path))
 
 
-def _opened(
-    model: Model | None,
-) -> contextlib.AbstractContextManager[tuple[nn.Module | None, _C.StateKeeper | None]]:
-    if isinstance(model, StateKeeper):
-        return model._keeping()
-    return contextlib.nullcontext((model, None))
+def _parts_of(model: Model | None) -> tuple[nn.Module | None, _C.StateKeeper | None]:
+    return model._parts() if isinstance(model, StateKeeper) else (model, None)
 
 
-@contextlib.contextmanager
 def _contents(
     model: Model | None,
     optimizer: torch.optim.Optimizer | None,
@@ -190,14 +182,14 @@ def _contents(
     rank_state: object,
     group: GroupLike | None,
     exclude_frozen: bool,
-) -> Iterator[_C.SaveContents]:
+) -> _C.SaveContents:
     entries, optimizer = None, _checked(optimizer)
-    with _opened(model) as (module, keeper):
-        if module is not None:
-            state = _ModelState(module)
-            entries, optimizer = state.entries, state.views.optimizer(optimizer)
-        ranks = _comm(module, group), _executor(module), keeper
-        yield _C.SaveContents(entries, optimizer, ranks, extra, rank_state, exclude_frozen)
+    model, keeper = _parts_of(model)
+    if model is not None:
+        state = _ModelState(model)
+        entries, optimizer = state.entries, state.views.optimizer(optimizer)
+    ranks = _comm(model, group), _executor(model), keeper
+    return _C.SaveContents(entries, optimizer, ranks, extra, rank_state, exclude_frozen)
 
 
 def _whole_number(name: str, value: int) -> int:

@@ -136,15 +136,13 @@ class ElasticTrainer(_checkpoint.StateKeeper):
                 numpy.random.seed(seed % 2**32)
             return value_and_count(loss_of(step, index))
 
-        with _random_state_kept(), self._optimizer.in_use():
+        with _random_state_kept():
             loss = self._engine.step(seeded_loss, None if max_norm is None else float(max_norm))
         self._optimizer.note_step()
         return torch.tensor(loss)
 
-    @contextlib.contextmanager
-    def _keeping(self) -> Iterator[tuple[nn.Module, _C.StateKeeper]]:
-        with self._optimizer.in_use():
-            yield self._model, self._engine
+    def _parts(self) -> tuple[nn.Module, _C.StateKeeper]:
+        return self._model, self._engine
 
     def __getstate__(self) -> NoReturn:
         raise _C.UsageError("An ElasticTrainer cannot be copied or pickled. Use isograd.save.")
@@ -173,7 +171,7 @@ class _Program:
         return trainer
 
     def step_optimizer(self) -> None:
-        self.optimizer.step()
+        self.managed.with_real_state(self.optimizer.step)
 
     def _modules_with_extra_state(self) -> dict[str, nn.Module]:
         return {

@@ -1,9 +1,8 @@
 """Keeps a program from using its optimizer in ways that an `ElasticTrainer` would not notice."""
 
-import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,16 +32,14 @@ class ManagedOptimizer:
         self._optimizer.register_step_pre_hook(_refuse_outside_trainer)
         self._optimizer.register_load_state_dict_pre_hook(_refuse_outside_trainer)
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Gives the optimizer its real `state` back, for a call of the trainer."""
+    def with_real_state(self, use: Callable[[], object]) -> None:
         view = self._view
-        if view is None or self._optimizer.state is not view:  # type: ignore[comparison-overlap]
-            yield
+        if view is None:
+            use()
             return
         self._optimizer.state = view.real
         try:
-            yield
+            use()
         finally:
             view.real, self._optimizer.state = self._optimizer.state, view  # type: ignore[assignment]
 
@@ -61,11 +58,7 @@ class _StateView(Mapping[torch.Tensor, dict[str, Any]]):
 
     def _whole(self) -> dict[torch.Tensor, dict[str, Any]]:
         engine, optimizer = self._engine(), self._optimizer
-        optimizer.state = self.real
-        try:
-            states = engine and engine.whole_states()
-        finally:
-            optimizer.state = self
+        states = engine and engine.whole_states()
         if states is None:
             raise _C.UsageError(
                 "This rank does not have all of the optimizer's state, which an ElasticTrainer "

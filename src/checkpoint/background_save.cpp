@@ -1,5 +1,7 @@
 #include "checkpoint/background_save.h"
 
+#include <isograd/error.h>
+
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "base/threads.h"
@@ -85,9 +87,20 @@ bool BackgroundSave::done() const {
 }
 
 void BackgroundSave::wait() {
-  settle();
-  is_reported_ = true;
-  outcome_.get();
+  for (std::shared_ptr<BackgroundSave> repeat;;) {
+    BackgroundSave& attempt = repeat ? *repeat : *this;
+    attempt.settle();
+    attempt.is_reported_ = true;
+    try {
+      attempt.outcome_.get();
+      return;
+    } catch (const PeerError&) {
+      repeat = retry_ ? retry_(attempt) : nullptr;
+      if (!repeat) {
+        throw;
+      }
+    }
+  }
 }
 
 void BackgroundSave::settle() {

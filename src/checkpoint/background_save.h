@@ -37,6 +37,10 @@ class BackgroundSave {
   [[nodiscard]] bool done() const;
   /// Blocks until `done`, and throws the save's error.
   void wait();
+  /// Returns a save that has taken the place of one that a `PeerError` has ended, or null.
+  using Retry = std::function<std::shared_ptr<BackgroundSave>(const BackgroundSave& failed)>;
+  /// `wait` then waits for those saves too. Call it before any `wait`.
+  void set_retry(Retry retry) { retry_ = std::move(retry); }
 
  private:
   static std::shared_ptr<BackgroundSave> latest();
@@ -50,6 +54,7 @@ class BackgroundSave {
   const Origin origin_;
   const Path path_;
   std::function<void()> write_;
+  Retry retry_;
   std::shared_future<void> outcome_;
   std::thread thread_;
   std::once_flag joined_;

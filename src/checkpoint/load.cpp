@@ -201,6 +201,7 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
     const Json& encoded = manifest.model->at(entry.name);
     if (entry.is_left_out) {
       check_frozen(entry, encoded);
+      loaded.lacks_frozen_weights = true;
     }
     if (entry.role == ModelEntry::Role::Value) {
       loaded.values[entry.name] = reader.value(encoded);

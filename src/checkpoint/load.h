@@ -17,6 +17,8 @@ struct Loaded {
   Fields values;
   /// The buffers that were saved with another shape. The caller must put them into the model.
   Fields resized;
+  /// Whether it was saved with `exclude_frozen`, and has left some weights as they were.
+  bool lacks_frozen_weights = false;
 };
 
 /// Says whether the model would take `resized`, and changes nothing. Returns the name of a buffer

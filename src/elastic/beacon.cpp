@@ -67,11 +67,11 @@ Lookup look_for_notice(const Placement& placement) {
   }
 }
 
-void tell_launcher(const Placement& placement, LaunchEvent event,
+bool tell_launcher(const Placement& placement, LaunchEvent event,
                    const std::vector<std::string>& launch_ids) {
   const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous);
   if (tcp == nullptr || !tcp->served_by_launcher) {
-    return;
+    return true;
   }
   const int earlier = interruptions();
   try {
@@ -80,10 +80,12 @@ void tell_launcher(const Placement& placement, LaunchEvent event,
       store.add(key_of(event, id), 1);
     }
     store.add(kLaunchEventsKey, 1);
+    return true;
   } catch (const std::exception&) {
     if (interruptions() != earlier) {
       throw;
     }
+    return false;
   }
 }
 

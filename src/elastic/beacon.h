@@ -25,8 +25,8 @@ struct Lookup {
 /// Looks once at the placement's rendezvous point. It waits a few seconds at most.
 Lookup look_for_notice(const Placement& placement);
 
-/// Does nothing unless the launcher serves the store, and nothing if it does not answer.
-void tell_launcher(const Placement& placement, LaunchEvent event,
+/// Does nothing unless the launcher serves the store. Returns false if it does not answer.
+bool tell_launcher(const Placement& placement, LaunchEvent event,
                    const std::vector<std::string>& launch_ids);
 
 /// Keeps the job's notice where joiners look for it, from a thread of its own. Thread-safe.

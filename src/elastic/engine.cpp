@@ -92,7 +92,7 @@ void Engine::start() {
   running = this;
   at_exit_.emplace([this] {
     failure_ = std::make_exception_ptr(UsageError("The process is ending."));
-    generations_->leave(finished_calls_);
+    generations_->leave(finished_calls());
   });
   recovery_start_ = Clock::now();
   const bool is_founder = generations_->comm() != nullptr;
@@ -106,11 +106,14 @@ void Engine::start() {
     if (units_) {
       units_->seal();
     }
-    meetings_.emplace(store_, units_.get(), program_.rethrow);
+    meetings_.emplace(store_, units_.get(), calls_, program_.rethrow);
     if (is_founder) {
-      run_call(Call::Start, 0, [&] { loss_ ? roll_back() : static_cast<void>(load_latest()); });
+      run_call(Call::Start, 0, [&] {
+        loss_ ? roll_back() : static_cast<void>(load_latest());
+        comm_->run(Operation::barrier(), "the start of the ElasticTrainer");
+      });
     } else {
-      keep_trying([&] { recover(INT64_MAX); });
+      keep_trying([&] { recover(); });
     }
   } catch (...) {
     fail(std::current_exception());
@@ -130,9 +133,10 @@ void Engine::close() {
       checkpoint::BackgroundSave::await_latest();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the user has interrupted the wait.
     }
-    generations_->leave(finished_calls_);
+    generations_->leave(finished_calls());
   }
   meetings_.reset();
+  last_save_.reset();
 }
 
 void Engine::fail(const std::exception_ptr& error) {
@@ -185,13 +189,17 @@ void Engine::keep_trying(c10::function_ref<void()> attempt) {
       error = std::current_exception();
     } catch (const Error& other) {
       error = std::current_exception();
-      const bool has_ended_job = dynamic_cast<const MismatchError*>(&other) != nullptr ||
-                                 dynamic_cast<const TimeoutError*>(&other) != nullptr;
+      const bool is_mismatch = dynamic_cast<const MismatchError*>(&other) != nullptr;
+      const bool has_ended_job =
+          is_mismatch || dynamic_cast<const TimeoutError*>(&other) != nullptr;
       if (!has_ended_job && interruptions() == earlier) {
         throw;
       }
       // A joiner that does not fit in must not end the job. It leaves, and the others go on.
       may_recover = has_newcomers_ && !newcomer_;
+      if (has_ended_job && !has_newcomers_ && !newcomer_) {
+        generations_->condemn({is_mismatch ? Fault::Mismatch : Fault::Timeout, other.what()});
+      }
     }
     repeats = std::exchange(losses, generations_->losses()) == generations_->losses() ? repeats : 0;
     if (failure_ || !may_recover || interruptions() != earlier || repeats >= kMostRepeats) {
@@ -205,8 +213,9 @@ void Engine::run_call(Call call, std::uint64_t fingerprint, c10::function_ref<vo
   call_ = call;
   try {
     keep_trying([&] {
-      while (recover(calls_ + 1)) {
+      while (recover()) {
         if (open_call(call, fingerprint)) {
+          begun_call_ = calls_ + 1;
           body();
           return;
         }
@@ -214,17 +223,23 @@ void Engine::run_call(Call call, std::uint64_t fingerprint, c10::function_ref<vo
     });
   } catch (...) {
     call_error_ = std::current_exception();
+    // The errors of saves and loads are agreed on. Of this one the others hear in a recovery.
+    if (call == Call::Step) {
+      generations_->end();
+    }
   }
   call_ = Call::None;
+  begun_call_.reset();
   ++calls_;
-  last_error_ = call_error_ ? text_of(call_error_) : "";
   if (call_error_) {
+    failed_call_ = calls_;
+    last_error_ = text_of(call_error_);
     std::rethrow_exception(std::exchange(call_error_, nullptr));
   }
-  finished_calls_ = calls_;
 }
 
 bool Engine::open_call(Call call, std::uint64_t fingerprint) {
+  fingerprint += units_ ? units_->edits() : 0;
   const std::vector<Request> all =
       meetings_->await_all({Request::Reason::Call, static_cast<std::int64_t>(call), fingerprint,
                             generations_->has_waiting_joiner() ? 1 : 0});
@@ -245,6 +260,9 @@ bool Engine::open_call(Call call, std::uint64_t fingerprint) {
                " with different weights or settings of the optimizer. Make any edit on "
                "every rank, step the scheduler on all, and put it into `state`."));
     }
+  }
+  if (units_) {
+    units_->forget_edits();
   }
   newcomer_.reset();
   has_newcomers_ = false;
@@ -269,19 +287,26 @@ std::vector<at::Tensor> Engine::fetch(std::size_t unit) {
     std::rethrow_exception(failure_);
   }
   if (call_ == Call::Step) {
-    return meetings_->gather(unit);
+    std::vector<at::Tensor> weights = units_->allocate(unit);
+    meetings_->gather(unit, weights);
+    return weights;
   }
   if (call_ != Call::None) {
     throw UsageError("The objects in an ElasticTrainer's `state` cannot use sharded weights.");
   }
   std::vector<at::Tensor> weights;
+  const auto end = c10::make_scope_exit([&] { begun_call_.reset(); });
   keep_trying([&] {
-    recover(INT64_MAX);
+    if (!recover()) {
+      ++calls_;
+      return;
+    }
     if (loss_) {
       throw UsageError(*loss_ + " The next step goes back to a checkpoint.");
     }
-    weights = meetings_->gather(unit);
-    await_results(comm_->job(), store_.device());
+    weights = units_->allocate(unit);
+    begun_call_ = calls_ + 1;
+    meetings_->gather(unit, weights);
   });
   return weights;
 }

@@ -5,7 +5,7 @@
 // The ranks make the same *calls*: steps, saves and loads. A call begins with a meeting, and ends
 // with a barrier that a rank enters only when it needs nothing more from the others. So when a
 // generation fails, the survivors are at most one call apart, and a rank that is behind can finish
-// its call alone. If none is ahead, they repeat the call.
+// its call alone. If none is ahead, they repeat the call. A gather outside a step counts as a call.
 //
 // A step has one more barrier, its *commit*. Before it, the owners and their backups get the final
 // gradients; after it, each updates its pieces without communication. If any survivor has updated,
@@ -17,6 +17,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -60,7 +61,7 @@ struct EngineOptions {
 };
 
 /// One thread at a time.
-class Engine final : public checkpoint::StateKeeper {
+class Engine final : public checkpoint::StateKeeper, public std::enable_shared_from_this<Engine> {
  public:
   /// Gets the step, the micro-batch's index, and the seed that LibTorch's generators have got.
   using LossOf = std::function<Loss(std::int64_t, std::int64_t, std::uint64_t)>;
@@ -102,17 +103,30 @@ class Engine final : public checkpoint::StateKeeper {
   struct Outcome {
     std::vector<bool> used;
     std::vector<at::Tensor> buffers;
-    std::vector<Fields> settings;
     double loss = 0;
     bool should_stop = false;
     bool is_applied = false;
   };
   struct MicroBatchLoss;
   struct Passes;
+  struct Standing;
+  /// The newest background save, for as long as it could be repeated.
+  struct LastSave {
+    std::function<std::shared_ptr<checkpoint::BackgroundSave>()> start;
+    std::shared_ptr<checkpoint::BackgroundSave> attempt;
+    std::int64_t updates = 0;
+    /// Which call it was.
+    std::int64_t call = 0;
+    bool is_lost = false;
+  };
 
   // engine.cpp: calls, and what becomes of their errors.
   [[nodiscard]] std::vector<std::string> describe() const;
   void check_usable();
+  /// A rank that leaves tells the others, who can then finish those calls without it.
+  [[nodiscard]] std::int64_t finished_calls() const {
+    return calls_ - (failed_call_ == calls_ ? 1 : 0);
+  }
   /// Runs `body` on all ranks, again if a generation fails in it. Throws `call_error_` if `body`
   /// has set it.
   void run_call(Call call, std::uint64_t fingerprint, c10::function_ref<void()> body);
@@ -128,11 +142,20 @@ class Engine final : public checkpoint::StateKeeper {
 
   // engine_recovery.cpp
   void share_initial_state();
-  /// Collective if the generation has ended. Returns false if other ranks have finished `calls`.
-  bool recover(std::int64_t calls);
-  /// Returns how many calls the most advanced rank has made.
-  std::int64_t catch_up(const std::shared_ptr<Communicator>& comm);
-  [[nodiscard]] c10::IValue snapshot();
+  /// Collective if the generation has ended. Returns false, with the recovery unfinished, if other
+  /// ranks have finished the call that this one has begun. The program must first catch up with
+  /// them.
+  bool recover();
+  /// Returns false in that case too.
+  bool enter_next_generation();
+  /// Collective. Returns the standings of ranks that are all at one point, or none for a rank that
+  /// is behind.
+  std::vector<Standing> align(Communicator& comm);
+  void share_state_with_joiners(Communicator& comm, const std::vector<Standing>& all);
+  void restore_protection(Communicator& comm, const std::vector<Standing>& all);
+  /// All that the ranks have in common, apart from the weights and the optimizer's state.
+  [[nodiscard]] Fields snapshot();
+  /// It leaves alone what `snapshot` lacks.
   void restore(const c10::IValue& snapshot);
   [[nodiscard]] std::uint64_t weights_checksum() const;
 
@@ -140,7 +163,7 @@ class Engine final : public checkpoint::StateKeeper {
   Passes run_passes(const LossOf& loss_of);
   void run_microbatch(const LossOf& loss_of, std::int64_t index, bool ends_round, Passes& passes);
   /// Leaves `outcome_` set, or else `call_error_`.
-  void prepare(const LossOf& loss_of, std::optional<double> max_norm, std::vector<Fields> settings);
+  void prepare(const LossOf& loss_of);
   void apply();
 
   // engine_checkpoints.cpp
@@ -153,6 +176,12 @@ class Engine final : public checkpoint::StateKeeper {
   /// Collective. Returns whether there was a checkpoint.
   bool load_latest();
   void roll_back();
+  /// Notes how the program begins the step after a checkpoint, which the checkpoint cannot know.
+  void note_step_start();
+  void repeat_save();
+  /// For `BackgroundSave::set_retry`.
+  std::shared_ptr<checkpoint::BackgroundSave> retry_save(std::int64_t call,
+                                                         const checkpoint::BackgroundSave& failed);
 
   const Program program_;
   const EngineOptions options_;
@@ -170,12 +199,21 @@ class Engine final : public checkpoint::StateKeeper {
   /// Unlike `steps_`, these never go back.
   std::int64_t updates_ = 0;
   std::int64_t calls_ = 0;
-  /// The last call that ended without an error, and the error of the very last.
-  std::int64_t finished_calls_ = -1;
+  /// What `calls_` will be after the call that this rank has begun together with the others.
+  std::optional<std::int64_t> begun_call_;
+  /// The last call that ended with an error, and its message.
+  std::int64_t failed_call_ = -1;
   std::string last_error_;
   Call call_ = Call::None;
   std::exception_ptr call_error_;
   std::optional<Outcome> outcome_;
+  /// Those of the running step. Going back to a checkpoint changes them.
+  std::vector<Fields> settings_;
+  std::optional<double> max_norm_;
+  /// By step, what `note_step_start` has found.
+  std::map<std::int64_t, c10::IValue> step_starts_;
+  bool follows_checkpoint_ = false;
+  std::optional<LastSave> last_save_;
 
   /// Set from the failure of a generation until a later one has recovered.
   std::optional<Clock::time_point> recovery_start_;

@@ -4,6 +4,8 @@
 #include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "comm/agreement.h"
@@ -21,6 +23,12 @@ using checkpoint::Path;
 using checkpoint::TrainingState;
 
 constexpr const char* kTrainerKey = "isograd.ElasticTrainer";
+constexpr const char* kNeedsFrozenWeights =
+    "At level 3 an ElasticTrainer may lose frozen weights too, so the checkpoints that it goes "
+    "back "
+    "to need them. Leave exclude_frozen out.";
+/// For how many checkpoints the start of the next step is remembered.
+constexpr std::size_t kMostStepStarts = 8;
 
 /// The state of `range` in the form of `Optimizer::states`.
 Fields state_of(ShardStore& store, ManagedParam& param, Range range) {
@@ -139,6 +147,7 @@ void Engine::save(const Path& path, TrainingState training, const c10::IValue& e
   if (newcomer_) {
     return;
   }
+  follows_checkpoint_ = true;
   run_call(Call::Save, 0, [&] {
     if (loss_) {
       call_error_ = std::make_exception_ptr(
@@ -161,24 +170,55 @@ std::shared_ptr<BackgroundSave> Engine::save_async(const Path& path, TrainingSta
   if (newcomer_) {
     return BackgroundSave::ended(nullptr);
   }
-  std::shared_ptr<BackgroundSave> save;
-  run_call(Call::Save, 0, [&] {
-    if (!loss_) {
-      with_state(training, [&](TrainingState completed) {
-        const c10::IValue wrapped = wrap_extra(completed, extra);
-        save = checkpoint::save_async(path, std::move(completed), wrapped, rank_state, steps);
-      });
-    }
-  });
-  if (save) {
+  follows_checkpoint_ = true;
+  if (steps && options_.checkpoints && units_ &&
+      std::ranges::any_of(*training.model, &checkpoint::ModelEntry::is_left_out)) {
+    throw UsageError(kNeedsFrozenWeights);
+  }
+  const auto start = [=, this] {
+    std::shared_ptr<BackgroundSave> save;
+    with_state(training, [&](TrainingState completed) {
+      const c10::IValue wrapped = wrap_extra(completed, extra);
+      save = checkpoint::save_async(path, std::move(completed), wrapped, rank_state, steps);
+    });
     return save;
+  };
+  std::shared_ptr<BackgroundSave> save;
+  run_call(Call::Save, 0, [&] { save = loss_ ? nullptr : start(); });
+  last_save_ = LastSave{start, save, updates_, calls_, /*is_lost=*/!save};
+  if (!save) {
+    save = last_save_->attempt = BackgroundSave::ended(
+        std::make_exception_ptr(PeerError(text("The save to ", path, " was lost with a rank."))));
   }
-  const std::string message =
-      text("The background save to ", path, " failed, because ranks were lost.");
-  if (rank() == 0) {
-    warn(message + " The earlier checkpoints stay.");
+  if (loss_ && rank() == 0) {
+    warn(text(*loss_, " Nothing is saved to ", path, "."));
   }
-  return BackgroundSave::ended(std::make_exception_ptr(PeerError(message)));
+  save->set_retry([weak = weak_from_this(), call = calls_](const BackgroundSave& failed) {
+    const std::shared_ptr<Engine> engine = weak.lock();
+    return engine ? engine->retry_save(call, failed) : nullptr;
+  });
+  return save;
+}
+
+void Engine::repeat_save() {
+  try {
+    last_save_->attempt = last_save_->start();
+  } catch (const Error& error) {
+    comm_->job().status().check();
+    warn(text("A background save could not be repeated. ", error.what()));
+    last_save_->attempt = BackgroundSave::ended(std::current_exception());
+  }
+  last_save_->is_lost = false;
+}
+
+std::shared_ptr<BackgroundSave> Engine::retry_save(std::int64_t call,
+                                                   const BackgroundSave& failed) {
+  const auto is_last = [&] { return !failure_ && last_save_ && last_save_->call == call; };
+  if (is_last() && last_save_->attempt.get() == &failed && call_ == Call::None) {
+    last_save_->is_lost = true;
+    keep_trying([&] { recover(); });
+  }
+  return is_last() && last_save_->attempt.get() != &failed ? last_save_->attempt : nullptr;
 }
 
 checkpoint::Loaded Engine::load(const Path& path, TrainingState training,
@@ -209,7 +249,13 @@ checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
                                        checkpoint::ResizeCheck check_resize) {
   all_or_none(*comm_, "load the checkpoint", [&] {
     c10::IValue extra = checkpoint::load(path, {}, check_resize).extra;
-    if (const std::optional<Fields> own = unwrap(extra)) {
+    const std::optional<Fields> own = unwrap(extra);
+    if (!own && is_loading_latest_) {
+      throw UsageError(text(path,
+                            " does not say at which step it was saved. Give the trainer's "
+                            "CheckpointManager the trainer to save, and not its model."));
+    }
+    if (own) {
       const Fields saved = to_fields(own->at("state"));
       for (const auto& [name, value] : program_.state()) {
         if (!saved.contains(name)) {
@@ -241,6 +287,11 @@ checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
     refusal =
         std::current_exception();  // It has changed nothing, but may have dropped the backups.
   }
+  if (earlier_loss && units_ && loaded.lacks_frozen_weights) {
+    fail(std::make_exception_ptr(PeerError(text(*earlier_loss, " ", kNeedsFrozenWeights))));
+  }
+  last_save_.reset();
+  follows_checkpoint_ = true;
   if (const std::optional<Fields> own = unwrap(loaded.extra)) {
     steps_ = own->at("steps").toInt();
     run_or_fail([&] { program_.set_state(to_fields(own->at("state"))); });
@@ -272,8 +323,28 @@ bool Engine::load_latest() {
       program_.load(*path);
     }
   });
-  comm_->run(Operation::barrier(), "load");
   return path.has_value();
+}
+
+void Engine::note_step_start() {
+  if (!std::exchange(follows_checkpoint_, false) || !options_.checkpoints || loss_) {
+    return;
+  }
+  Fields start = snapshot();
+  start.erase("buffers");
+  start["max_norm"] = max_norm_;
+  // An object with tensors may be large, so for that the checkpoint's state must do.
+  Fields objects = to_fields(start.at("objects"));
+  std::erase_if(objects, [](const auto& object) {
+    Tensors tensors;
+    Form::of(object.second, tensors);
+    return !tensors.empty();
+  });
+  start["objects"] = to_dict(objects);
+  step_starts_[steps_] = to_dict(start);
+  if (step_starts_.size() > kMostStepStarts) {
+    step_starts_.erase(step_starts_.begin());
+  }
 }
 
 void Engine::roll_back() {
@@ -284,6 +355,30 @@ void Engine::roll_back() {
                                      : " Give the ElasticTrainer a CheckpointManager, so that it "
                                        "can go back to a checkpoint."))));
   }
+  // The state is not whole before the step's start is back too.
+  loss_ = loss;
+  const auto known = step_starts_.find(steps_);
+  c10::IValue start;
+  comm_->run("load", [&](const CallScope& scope) {
+    const std::vector<char> knows =
+        all_gather_value(scope, static_cast<char>(known != step_starts_.end()));
+    if (const auto first = std::ranges::find(knows, 1); first != knows.end()) {
+      start = broadcast_value(scope, known != step_starts_.end() ? known->second : c10::IValue(),
+                              static_cast<int>(first - knows.begin()), store_.device());
+    }
+  });
+  run_or_fail([&] {
+    if (!start.isNone()) {
+      Fields fields = to_fields(start);
+      Fields objects = to_fields(fields.at("objects"));
+      objects.merge(program_.state());
+      fields["objects"] = to_dict(objects);
+      restore(to_dict(fields));
+      max_norm_ = fields.at("max_norm").toOptional<double>();
+    }
+    settings_ = store_.checked_settings(*program_.model);
+  });
+  loss_.reset();
   if (rank() == 0) {
     print_line(text(loss, " The job has gone back to the checkpoint of step ", steps_, "."));
   }

@@ -92,25 +92,25 @@ double Engine::step(const LossOf& loss_of, std::optional<double> max_norm) {
   if (c10::InferenceMode::is_enabled()) {
     throw UsageError("step needs gradients, so it cannot run in inference mode.");
   }
-  std::vector<Fields> settings = store_.checked_settings(*program_.model);
+  settings_ = store_.checked_settings(*program_.model);
+  max_norm_ = max_norm;
   if (newcomer_ && !loss_ && *newcomer_ != weights_checksum()) {
     fail(std::make_exception_ptr(UsageError(
         "This process has joined a running job, and has changed the weights that it got. Set the "
         "first weights before making the ElasticTrainer.")));
   }
-  const std::uint64_t fingerprint =
-      c10::get_hash(hash_of(settings), max_norm.value_or(-1), units_ ? units_->take_edits() : 0,
-                    updates_ == 0 ? weights_checksum() : 0);
+  const std::uint64_t fingerprint = c10::get_hash(hash_of(settings_), max_norm.value_or(-1),
+                                                  updates_ == 0 ? weights_checksum() : 0);
   const auto forget = c10::make_scope_exit([&] { outcome_.reset(); });
+  note_step_start();
   trace::begin_step();
   run_call(Call::Step, fingerprint, [&] {
     if (loss_) {
       outcome_.reset();
       roll_back();
-      settings = store_.checked_settings(*program_.model);
     }
     if (!outcome_) {
-      prepare(loss_of, max_norm, settings);
+      prepare(loss_of);
       if (call_error_) {
         return;
       }
@@ -203,8 +203,7 @@ Engine::Passes Engine::run_passes(const LossOf& loss_of) {
   return passes;
 }
 
-void Engine::prepare(const LossOf& loss_of, std::optional<double> max_norm,
-                     std::vector<Fields> settings) {
+void Engine::prepare(const LossOf& loss_of) {
   Passes passes;
   Agreement<bool> agreement;
   do {
@@ -230,7 +229,6 @@ void Engine::prepare(const LossOf& loss_of, std::optional<double> max_norm,
     own[round] = {value.item<double>(), count.value_or(MicroBatchLoss::kUncounted)};
   }
   Outcome outcome{.used = meetings_->used(),
-                  .settings = std::move(settings),
                   .should_stop = std::ranges::count(agreement.values, true) > 0};
   comm_->run(kStep, [&](const CallScope& scope) {
     const std::vector<std::vector<MicroBatchLoss>> losses = all_gather_values(scope, own);
@@ -254,8 +252,8 @@ void Engine::prepare(const LossOf& loss_of, std::optional<double> max_norm,
     if (is_counted && !gradients.empty()) {
       at::_foreach_div_(gradients, total);
     }
-    if (max_norm && !std::isinf(*max_norm)) {
-      const double factor = *max_norm / (ordered_norm(scope, gradients) + 1e-6);
+    if (max_norm_ && !std::isinf(*max_norm_)) {
+      const double factor = *max_norm_ / (ordered_norm(scope, gradients) + 1e-6);
       if (!(factor >= 1) && !gradients.empty()) {
         at::_foreach_mul_(gradients, factor);
       }
@@ -280,7 +278,7 @@ void Engine::apply() {
     return;
   }
   try {
-    update_pieces(store_, units_.get(), outcome_->used, outcome_->settings);
+    update_pieces(store_, units_.get(), outcome_->used, settings_);
     buffers_.assign(outcome_->buffers);
   } catch (...) {
     // This rank's pieces are half updated, but the others have copies.

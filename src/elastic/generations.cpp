@@ -20,7 +20,9 @@ constexpr Milliseconds kGoodbyeLimit{1000};
 constexpr Milliseconds kAttachPoll{1};
 /// How often the same members try to connect before they give up.
 constexpr int kMostAttempts = 3;
-constexpr const char* kChanged = "The job's ranks have changed.";
+constexpr const char* kChanged =
+    "The job's ranks have changed, or one of its calls has failed. The ElasticTrainer recovers in "
+    "its next call.";
 
 int rank_in(const View& view, ProcessId process) {
   return static_cast<int>(std::distance(view.members.begin(), view.members.find(process)));
@@ -100,11 +102,16 @@ void Generations::end() {
 Node::State Generations::await_view(std::int64_t calls, const Deadline& deadline) {
   const auto is_decided = [&](const Node::State& state) {
     return state.ending || state.view.finished_calls >= calls ||
-           (state.is_installed && state.digest != digest_);
+           !state.view.failure.message.empty() || (state.is_installed && state.digest != digest_);
   };
   node_->renew(digest_);
   while (true) {
     Node::State state = node_->await(Wait::kPoll, is_decided);
+    if (!state.view.failure.message.empty()) {
+      Status ended(1);
+      ended.record(state.view.failure);
+      ended.raise();
+    }
     if (state.ending == Membership::Ending::Dropped) {
       throw PeerError(
           "The job has dropped this process, because it was frozen or cut off for longer than "
@@ -227,7 +234,6 @@ std::string Generations::describe_changes(const View& now) const {
 void Generations::announce() {
   const std::vector<Member> all = members();
   const int rank = comm_->info().rank;
-  std::map<LaunchEvent, std::vector<std::string>> events;
   const auto first_on_host =
       std::ranges::find(all, all[rank].host_identity, &Member::host_identity);
   const Notice notice{node_->read([](const Node::State& state) { return state.job; }),
@@ -237,15 +243,15 @@ void Generations::announce() {
     announced_ = view_;
     for (const auto& [id, how] : rank == 0 ? view_.lost : decltype(view_.lost)()) {
       if (const auto known = launch_ids_.extract(id)) {
-        events[how == Presence::Silent ? LaunchEvent::FellSilent : LaunchEvent::Went].push_back(
+        untold_[how == Presence::Silent ? LaunchEvent::FellSilent : LaunchEvent::Went].push_back(
             known.mapped());
       }
     }
     beacon_->publish({notice.encode(), rank == 0, first_on_host - all.begin() == rank});
   }
-  for (const auto& [event, launch_ids] : events) {
-    tell_launcher(placement_, event, launch_ids);
-  }
+  std::erase_if(untold_, [&](const auto& news) {
+    return tell_launcher(placement_, news.first, news.second);
+  });
   destroy_abandoned();
 }
 
@@ -254,7 +260,7 @@ void Generations::leave(std::int64_t finished_calls) {
     return;
   }
   set_busy(false);
-  node_->leave(finished_calls);
+  node_->leave(finished_calls, failure_);
   node_->await(kGoodbyeLimit, [](const Node::State& state) { return state.ending.has_value(); });
   node_.reset();
   beacon_.reset();

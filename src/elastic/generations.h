@@ -61,6 +61,8 @@ class Generations {
   void announce();
   /// Leaves the run for good, after finishing so many of the trainer's calls.
   void leave(std::int64_t finished_calls);
+  /// Has `leave` end the run on all ranks. They would otherwise go on without this one.
+  void condemn(Failure failure) { failure_ = std::move(failure); }
 
  private:
   enum class Answer : std::uint8_t { Admitted, NoJob, Ended, Silent };
@@ -84,6 +86,9 @@ class Generations {
   std::shared_ptr<Communicator> comm_;
   View view_;
   View announced_;
+  Failure failure_;
+  /// What the launcher has yet to hear.
+  std::map<LaunchEvent, std::vector<std::string>> untold_;
 
   /// Guards what `on_change` uses.
   mutable std::mutex mutex_;

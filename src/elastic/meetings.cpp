@@ -11,6 +11,7 @@
 #include "comm/transients.h"
 #include "compat/autocast.h"
 #include "device/huge_pages.h"
+#include "elastic/redistribution.h"
 #include "job/job.h"
 
 namespace isograd::elastic {
@@ -22,9 +23,10 @@ constexpr std::size_t kBucketsPerModel = 16;
 
 }  // namespace
 
-Meetings::Meetings(ShardStore& store, Units* units, Rethrow rethrow)
+Meetings::Meetings(ShardStore& store, Units* units, std::int64_t& calls, Rethrow rethrow)
     : store_(store),
       units_(units),
+      calls_(calls),
       rethrow_(rethrow),
       terms_(store.params().size()),
       is_late_(terms_.size()),
@@ -60,17 +62,16 @@ std::vector<Request> Meetings::await_all(const Request& own) {
   }
 }
 
-std::vector<at::Tensor> Meetings::gather(std::size_t unit) {
+void Meetings::gather(std::size_t unit, const std::vector<at::Tensor>& outputs) {
   const std::scoped_lock lock(mutex_);
-  std::vector<at::Tensor> outputs = units_->allocate(unit);
   meet({Request::Reason::Gather, static_cast<std::int64_t>(unit)}, outputs);
-  return outputs;
 }
 
 void Meetings::begin_step() {
   end_step();
   used_.assign(used_.size(), false);
   must_repeat_ = false;
+  is_in_step_ = true;
   if (has_streams(store_.device())) {
     streams_.emplace(store_.device()).add();
   }
@@ -106,6 +107,7 @@ bool Meetings::end_round(bool has_failed) {
 
 void Meetings::end_step() {
   const std::scoped_lock lock(mutex_);
+  is_in_step_ = false;
   if (streams_) {
     streams_->join();
     streams_.reset();
@@ -157,6 +159,11 @@ std::vector<Meetings::Attendee> Meetings::meet(const Request& own,
     }
     for (const std::int64_t unit : requested) {
       units_->serve(scope, unit, unit == own.subject ? outputs : std::vector<at::Tensor>());
+    }
+    if (!requested.empty() && !is_in_step_) {
+      await_results(comm_->job(), store_.device());
+      scope.perform(Operation::barrier());
+      ++calls_;
     }
   });
   return all;

@@ -48,8 +48,9 @@ class Meetings final : private GradientListener {
     Any,
   };
 
-  /// `units` is null below level 3. Both must outlive this.
-  Meetings(ShardStore& store, Units* units, Rethrow rethrow);
+  /// `units` is null below level 3. A gather outside a step ends with a barrier, and then adds one
+  /// to `calls` on all ranks. All three must outlive this.
+  Meetings(ShardStore& store, Units* units, std::int64_t& calls, Rethrow rethrow);
 
   /// Null between two generations.
   void set_comm(std::shared_ptr<Communicator> comm);
@@ -58,7 +59,7 @@ class Meetings final : private GradientListener {
   /// Collective. Meets until all ranks have come for the same reason, and returns their requests.
   std::vector<Request> await_all(const Request& own);
   /// The others must be in `await_all` or in a backward pass, now or later.
-  std::vector<at::Tensor> gather(std::size_t unit);
+  void gather(std::size_t unit, const std::vector<at::Tensor>& outputs);
 
   /// Forgets all gradients.
   void begin_step();
@@ -93,6 +94,7 @@ class Meetings final : private GradientListener {
 
   ShardStore& store_;
   Units* const units_;
+  std::int64_t& calls_;
   const Rethrow rethrow_;
   std::size_t bucket_bytes_ = 0;
   std::shared_ptr<Communicator> comm_;
@@ -104,6 +106,7 @@ class Meetings final : private GradientListener {
   /// The parameters that may get several gradients in one pass.
   std::vector<bool> is_late_;
   std::vector<bool> used_;
+  bool is_in_step_ = false;
   bool is_listening_ = false;
   bool must_repeat_ = false;
   /// Of the gradients that have come since the last meeting.

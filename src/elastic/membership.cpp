@@ -150,14 +150,15 @@ void Membership::offer_port(std::uint64_t digest, std::uint16_t port, Millisecon
   }
 }
 
-void Membership::leave(std::int64_t finished_calls, Milliseconds now) {
+void Membership::leave(std::int64_t finished_calls, const Failure& failure, Milliseconds now) {
   if (ending_ || is_lost(self_)) {
     return;
   }
   std::erase_if(peers_, [&](const auto& peer) { return is_lost(peer.first); });
-  lose(self_, Presence::Left);
-  view_.fenced.insert(self_);
-  view_.finished_calls = std::max(view_.finished_calls, finished_calls);
+  merge({.lost = {{self_, Presence::Left}},
+         .fenced = {self_},
+         .finished_calls = finished_calls,
+         .failure = failure});
   advance(now);
 }
 
@@ -188,6 +189,9 @@ void Membership::merge(const View& other) {
   view_.fenced.insert(other.fenced.begin(), other.fenced.end());
   view_.renewals = std::max(view_.renewals, other.renewals);
   view_.finished_calls = std::max(view_.finished_calls, other.finished_calls);
+  if (view_.failure.message.empty()) {
+    view_.failure = other.failure;
+  }
 }
 
 void Membership::lose(ProcessId peer, Presence how) {

@@ -52,6 +52,8 @@ struct View {
   std::int64_t renewals = 0;
   /// The most calls of the trainer that a process had finished when it said goodbye, or -1.
   std::int64_t finished_calls = -1;
+  /// An error with which a process has said goodbye, and that ends the run. None without a message.
+  Failure failure;
 
   /// Equal for two views if they have the same processes, fences and renewals.
   [[nodiscard]] std::uint64_t digest() const;
@@ -99,7 +101,7 @@ class Membership {
   void renew(std::uint64_t digest, Milliseconds now);
   void offer_port(std::uint64_t digest, std::uint16_t port, Milliseconds now);
   /// The ending is `Left` once all others have heard of it.
-  void leave(std::int64_t finished_calls, Milliseconds now);
+  void leave(std::int64_t finished_calls, const Failure& failure, Milliseconds now);
 
   std::vector<std::pair<ProcessId, Gossip>> take_outbox() { return std::exchange(outbox_, {}); }
   /// Where to send to `peer`. Null if nothing more will be sent to it.

@@ -146,8 +146,8 @@ void Node::offer_port(std::uint64_t digest, std::uint16_t port) {
   post([=](Membership& membership) { membership.offer_port(digest, port, now()); });
 }
 
-void Node::leave(std::int64_t finished_calls) {
-  post([=](Membership& membership) { membership.leave(finished_calls, now()); });
+void Node::leave(std::int64_t finished_calls, const Failure& failure) {
+  post([=](Membership& membership) { membership.leave(finished_calls, failure, now()); });
 }
 
 void Node::admit_waiting() {

@@ -81,7 +81,7 @@ class Node {
   void admit_waiting();
   void renew(std::uint64_t digest);
   void offer_port(std::uint64_t digest, std::uint16_t port);
-  void leave(std::int64_t finished_calls);
+  void leave(std::int64_t finished_calls, const Failure& failure);
 
   /// Waits until `holds` or for `limit`, and returns the state then.
   State await(Milliseconds limit, const std::function<bool(const State&)>& holds) const;

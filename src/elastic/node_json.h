@@ -8,11 +8,12 @@
 namespace isograd {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Endpoint, address, port)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, fault, message)
 
 namespace elastic {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, endpoint, host_identity, name, launch_id)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, members, lost, fenced, renewals, finished_calls)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, members, lost, fenced, renewals, finished_calls, failure)
 
 }  // namespace elastic
 }  // namespace isograd

@@ -52,8 +52,9 @@ class Units final : public UnitSource {
   void end_pass();
   /// Whether the program is inside a unit's call, or inside `gathered`.
   [[nodiscard]] bool is_in_use();
-  /// A checksum of the edits since the last call, for a comparison between the ranks.
-  std::uint64_t take_edits() { return std::exchange(edits_, 0); }
+  /// A checksum of the edits since `forget_edits`, for a comparison between the ranks.
+  [[nodiscard]] std::uint64_t edits() const { return edits_; }
+  void forget_edits() { edits_ = 0; }
   /// Runs `update` while the parameters of this rank's pieces, which must be whole, can be used.
   void with_own_parameters(c10::function_ref<void()> update);
 

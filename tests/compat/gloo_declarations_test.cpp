@@ -5,8 +5,10 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <chrono>
+#include <future>
 
 #include "base/network.h"
+#include "compat/gloo_abort.h"
 
 namespace isograd::testing {
 namespace {
@@ -25,6 +27,25 @@ TEST(GlooDeclarations, GiveTheProcessGroupTheLayoutThatLibTorchHas) {
   at::Tensor output = at::zeros({3});
   static_cast<c10d::Backend&>(*group)._allgather_base(output, input)->wait();
   EXPECT_TRUE(output.equal(input));
+}
+
+TEST(GlooAbort, EndsACallThatWaitsForARankThatNeverComes) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  const auto connect = [&](int rank) {
+    const auto options = c10d::ProcessGroupGloo::Options::create(std::chrono::seconds(200));
+    options->threads = 1;
+    options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(kLoopback));
+    return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, 2, options);
+  };
+  auto connecting = std::async(std::launch::async, connect, 1);
+  const c10::intrusive_ptr<c10d::Backend> group = connect(0);
+  const auto idle = connecting.get();
+
+  std::vector<at::Tensor> tensors{at::ones({3})};
+  const auto work = group->allreduce(tensors);
+  EXPECT_TRUE(abort_gloo(*group));
+  EXPECT_THAT([&] { work->wait(); },
+              ::testing::ThrowsMessage<std::exception>(::testing::HasSubstr("The job has failed")));
 }
 
 }  // namespace

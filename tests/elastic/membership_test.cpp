@@ -47,7 +47,7 @@ class Simulation {
   void freeze(ProcessId id, bool is_frozen) { processes_.at(id).is_frozen = is_frozen; }
   void cut_off(int host, bool is_cut) { is_cut_[host] = is_cut; }
   void leave(ProcessId id) {
-    act(id, [&](Membership& own) { own.leave(0, now_); });
+    act(id, [&](Membership& own) { own.leave(0, {}, now_); });
   }
   void renew(ProcessId id) {
     act(id, [&](Membership& own) { own.renew(own.digest(), now_); });

@@ -8,7 +8,7 @@ import functools
 import pytest
 import torch
 
-from combinations import features, models, overlap, run, training
+from combinations import elastic_run, features, models, overlap, run, training
 
 # Together they have every feature.
 DEFAULT_SEEDS = [7, 67, 71, 81, 85, 98, 108, 130, 132, 136, 184, 191, 260, 284, 293]
@@ -28,6 +28,10 @@ def events_of():
 
 def test_the_ranks_follow_one_process(plan, events_of):
     events_of(plan.seed)
+
+
+def test_an_elastic_trainer_gives_the_same_bits_when_it_loses_a_rank(plan, tmp_path):
+    elastic_run.check_plan(plan, tmp_path)
 
 
 def test_the_default_seeds_draw_every_feature():

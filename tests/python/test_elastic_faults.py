@@ -106,6 +106,64 @@ def test_a_job_that_loses_both_copies_goes_back_to_its_checkpoint(tmp_path, capf
     assert run(tmp_path, 1, resume) == [(2, alone(tmp_path, STEPS))]
 
 
+def test_the_step_after_a_checkpoint_begins_again_as_it_did_the_first_time(tmp_path):
+    """The program saves before its scheduler's step, sets a rate by hand, and unfreezes late."""
+
+    def train(rank, size):
+        manager = isograd.CheckpointManager(tmp_path / f"steps-{size}")
+        program = Program(2, checkpoints=manager)
+        trainer = program.trainer
+        while trainer.steps < STEPS:
+            program.optimizer.param_groups[0]["weight_decay"] = trainer.steps / 10
+            if trainer.steps == 3:
+                program.model.head.requires_grad_(False)
+            if trainer.steps == 4 and size == 4 and rank < 2:
+                die()
+            trainer.step(program.loss_of, max_norm=0.1 * (1 + trainer.steps))
+            if trainer.steps == 2:
+                manager.save(2, trainer)
+                manager.wait()
+            program.scheduler.step()
+        return program.result()
+
+    (expected,) = run(tmp_path, 1, lambda rank: train(rank, 1))
+    assert run(tmp_path, 4, lambda rank: train(rank, 4))[2:] == [expected] * 2
+
+
+def test_a_checkpoint_that_it_could_not_go_back_to_is_refused(tmp_path):
+    def save_and_resume(rank):
+        manager = isograd.CheckpointManager(tmp_path / "steps")
+        program = Program(3, checkpoints=manager)
+        program.model.head.requires_grad_(False)
+        with pytest.raises(isograd.UsageError, match="Leave exclude_frozen out"):
+            manager.save(0, program.trainer, exclude_frozen=True)
+        manager.save(0, program.model)
+        Program(checkpoints=manager)
+
+    (outcome,) = run(tmp_path, 1, save_and_resume)
+    assert "the trainer to save, and not its model" in outcome.message
+
+
+def test_a_background_save_that_loses_a_rank_is_repeated(tmp_path):
+    def train(rank):
+        manager = isograd.CheckpointManager(tmp_path / "steps")
+        program = Program(3, optimizer=torch.optim.RMSprop).train(2)
+        # So large that the save is still running when this returns.
+        manager.save(2, program.trainer, extra=torch.zeros(2**24))
+        if rank == 0:
+            die()
+        manager.wait()
+        return program.trainer.size
+
+    def resume(rank):
+        manager = isograd.CheckpointManager(tmp_path / "steps")
+        program = Program(optimizer=torch.optim.RMSprop, checkpoints=manager)
+        return program.trainer.steps, program.train(STEPS).result()
+
+    assert run(tmp_path, 3, train) == [None, 2, 2]
+    assert run(tmp_path, 1, resume) == [(2, alone(tmp_path, STEPS, optimizer=torch.optim.RMSprop))]
+
+
 def test_without_a_checkpoint_it_says_what_was_lost(tmp_path):
     for outcome in lose_two_neighbours(tmp_path, 2, False):
         assert outcome.kind == "PeerError"
@@ -232,7 +290,7 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(tmp_path):
             (lambda: Program(2), {"ISOGRAD_SECRET": secret.upper()}, "could not prove"),
             (lambda: Program(2), {"ISOGRAD_SECRET": ""}, "could not prove"),
             (edit, {}, "has changed the weights"),
-            (barrier, {}, "barrier"),
+            (barrier, {}, "calls"),
         ):
             assert message in job.outcome(job.start(function, **environment)).message
         (tmp_path / "done").touch()

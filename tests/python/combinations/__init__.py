@@ -10,6 +10,7 @@ a layout of its own, which resume from the checkpoint of the phase before and ta
     reference.py  replays the steps in one process, and compares with the records
     overlap.py    turns overlap on for shared memory, and finds it in the ranks' trace
     run.py        starts the processes
+    elastic_run.py  trains the same model and optimizer under an ElasticTrainer that loses a rank
 
 To add a feature:
 
