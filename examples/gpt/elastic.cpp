@@ -85,11 +85,11 @@ int run_elastic(const Options& options, const Batches& batches) {
   while (trainer.steps() < options.steps) {
     const auto step = static_cast<int>(trainer.steps());
     optimizer.param_groups().front().options().set_lr(learning_rate(options, step));
+    if (trainer.rank() == 0 && !progress) {
+      progress.emplace(step, options.steps, batches.tokens_per_step());
+    }
     const auto loss = trainer.step(loss_of).item<double>();
-    if (trainer.rank() == 0) {
-      if (!progress) {
-        progress.emplace(step, options.steps, batches.tokens_per_step());
-      }
+    if (progress) {
       progress->advance(loss);
     }
   }

@@ -73,23 +73,16 @@ struct [[nodiscard]] Verification {
   [[nodiscard]] bool ok() const { return differences.empty(); }
 };
 
-/// What the step under test returns. An optimizer or `nullptr` converts to it.
-struct StepResult {
+/// What the step under test returns: its optimizer, which must not have stepped. If that is null,
+/// the ranks use one from `VerifyOptions::optimizer`.
+struct StepResult : std::shared_ptr<torch::optim::Optimizer> {
   template <typename Pointer>
     requires(!std::same_as<Pointer, StepResult> &&
              std::convertible_to<Pointer, std::shared_ptr<torch::optim::Optimizer>>)
   // NOLINTNEXTLINE(google-explicit-constructor)
   StepResult(Pointer optimizer, at::Tensor norm = {})
-      : optimizer(std::move(optimizer)), norm(std::move(norm)) {}
+      : shared_ptr(std::move(optimizer)), norm(std::move(norm)) {}
 
-  /// It also serves as a pointer to its optimizer.
-  // NOLINTNEXTLINE(google-explicit-constructor)
-  operator std::shared_ptr<torch::optim::Optimizer>() const { return optimizer; }
-  explicit operator bool() const { return optimizer != nullptr; }
-  torch::optim::Optimizer* operator->() const { return optimizer.get(); }
-
-  /// It must not have stepped. If it is null, the ranks use one from `VerifyOptions::optimizer`.
-  std::shared_ptr<torch::optim::Optimizer> optimizer;
   /// With a `max_norm`: the norm that the step's clipping has found.
   at::Tensor norm;
 };

@@ -5,7 +5,7 @@ import operator
 import os
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -29,6 +29,7 @@ class StateKeeper(abc.ABC):
 
 
 Model: TypeAlias = nn.Module | StateKeeper
+_Plain = TypeVar("_Plain", bound=nn.Module | None)
 
 
 def save(
@@ -171,7 +172,7 @@ def load_rank_states(path: str | os.PathLike[str]) -> list[Any]:
     return _C.load_rank_states(os.fspath(path))
 
 
-def _parts_of(model: Model | None) -> tuple[nn.Module | None, _C.StateKeeper | None]:
+def _parts_of(model: _Plain | StateKeeper) -> tuple[_Plain | nn.Module, _C.StateKeeper | None]:
     return model._parts() if isinstance(model, StateKeeper) else (model, None)
 
 

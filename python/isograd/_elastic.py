@@ -45,7 +45,7 @@ class ElasticTrainer(_checkpoint.StateKeeper):
     `init`, or joins one that is running, and torch.distributed's default group always has the
     current ranks. A process has one trainer at a time.
 
-    The trainer is a model to `save` and `load`, which then cover the optimizer, `steps` and `state`.
+    `save` and `load` take the trainer as a model, and cover the optimizer, `steps` and `state`.
 
     Args:
         microbatches: How many a step has, over all ranks.

@@ -120,7 +120,9 @@ void PendingModel::lock(const Deadline& deadline) {
 }
 
 void PendingModel::discard() {
-  if (!lock_) {
+  // If the lock has been revoked, the staging folder is another writer's.
+  if (!lock_ || !lock_->is_held_at(staging().root())) {
+    lock_.reset();
     return;
   }
   std::error_code ignored;
@@ -132,6 +134,9 @@ void PendingModel::discard() {
 }
 
 void PendingModel::publish(const std::vector<SafetensorsHeader>& headers) const {
+  if (!lock_->is_held_at(staging().root())) {
+    throw Error(text("Another process has taken over the save to ", folder_, "."));
+  }
   const Path staged = staging().files();
   for (const auto& [name, contents] : description_.files) {
     write_new_file(staged / name, contents);

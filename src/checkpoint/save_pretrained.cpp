@@ -12,6 +12,7 @@
 #include "checkpoint/rescue.h"
 #include "checkpoint/safetensors_index.h"
 #include "checkpoint/save.h"
+#include "checkpoint/state_keeper.h"
 
 namespace isograd::checkpoint {
 namespace {
@@ -30,6 +31,12 @@ std::string checksum_of_request(const ExportedTensors& tensors, const std::strin
 
 void save_pretrained(const Path& path, TrainingState training, const ExportedTensors& tensors,
                      const ModelDescription& description, std::int64_t max_shard_bytes) {
+  if (const std::shared_ptr<StateKeeper> keeper = std::exchange(training.keeper, nullptr)) {
+    keeper->save_weights(std::move(training), [&](TrainingState completed) {
+      save_pretrained(path, std::move(completed), tensors, description, max_shard_bytes);
+    });
+    return;
+  }
   std::set<std::string> sources;
   for (const auto& [name, exported] : tensors) {
     sources.insert(exported.source);
@@ -50,6 +57,10 @@ void save_pretrained(const Path& path, TrainingState training, const ExportedTen
   const std::string place = ranks.share([&] {
     if (std::ranges::count(requests, requests.front()) != std::ssize(requests)) {
       throw UsageError("All ranks must give save_pretrained the same model and the same dtype.");
+    }
+    if (training.takes_lock_over) {
+      FolderLock::revoke(Staging(folder, Staging::Place::Beside).root());
+      FolderLock::revoke(Staging(folder, Staging::Place::Inside).root());
     }
     pending.emplace(folder, description, ranks.deadline());
     return std::string(1, static_cast<char>(pending->place()));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <isograd/checkpoint.h>
 
 #include <memory>
@@ -12,7 +13,7 @@
 namespace isograd::checkpoint {
 
 /// Has a model's optimizer and ranks, and so makes the calls of this folder on the model's behalf.
-/// Each function gets the arguments of the call of its name, with no `keeper`.
+/// Each function gets that call's arguments, with no `keeper`.
 class StateKeeper {
  public:
   virtual ~StateKeeper() = default;
@@ -24,6 +25,9 @@ class StateKeeper {
                                                      const c10::IValue& rank_state,
                                                      std::optional<StepFolders> steps) = 0;
   virtual Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) = 0;
+  /// Calls `write` with the ranks added to `training`, but no optimizer.
+  virtual void save_weights(TrainingState training,
+                            c10::function_ref<void(TrainingState)> write) = 0;
 };
 
 }  // namespace isograd::checkpoint

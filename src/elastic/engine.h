@@ -96,6 +96,8 @@ class Engine final : public checkpoint::StateKeeper, public std::enable_shared_f
       const c10::IValue& rank_state, std::optional<checkpoint::StepFolders> steps) override;
   checkpoint::Loaded load(const checkpoint::Path& path, checkpoint::TrainingState training,
                           checkpoint::ResizeCheck check_resize) override;
+  void save_weights(checkpoint::TrainingState training,
+                    c10::function_ref<void(checkpoint::TrainingState)> write) override;
 
  private:
   enum class Call : std::int64_t { None, Start, Step, Save, Load };
@@ -167,9 +169,8 @@ class Engine final : public checkpoint::StateKeeper, public std::enable_shared_f
   void apply();
 
   // engine_checkpoints.cpp
-  /// Calls `use` with `training` completed, so that it has the optimizer and the ranks.
-  void with_state(checkpoint::TrainingState training,
-                  c10::function_ref<void(checkpoint::TrainingState)> use);
+  [[nodiscard]] checkpoint::TrainingState with_ranks(checkpoint::TrainingState training) const;
+  [[nodiscard]] checkpoint::TrainingState with_optimizer(checkpoint::TrainingState training);
   c10::IValue wrap_extra(checkpoint::TrainingState& training, const c10::IValue& extra) const;
   checkpoint::Loaded load_pieces(const checkpoint::Path& path, checkpoint::TrainingState training,
                                  checkpoint::ResizeCheck check_resize);

@@ -25,8 +25,7 @@ using checkpoint::TrainingState;
 constexpr const char* kTrainerKey = "isograd.ElasticTrainer";
 constexpr const char* kNeedsFrozenWeights =
     "At level 3 an ElasticTrainer may lose frozen weights too, so the checkpoints that it goes "
-    "back "
-    "to need them. Leave exclude_frozen out.";
+    "back to need them. Leave exclude_frozen out.";
 /// For how many checkpoints the start of the next step is remembered.
 constexpr std::size_t kMostStepStarts = 8;
 
@@ -119,12 +118,16 @@ std::optional<std::vector<Fields>> Engine::whole_states() {
   });
 }
 
-void Engine::with_state(TrainingState training, c10::function_ref<void(TrainingState)> use) {
-  run_or_fail([&] { store_.pull_states(); });
-  training.optimizer = std::make_shared<OwnedState>(store_, comm_);
+TrainingState Engine::with_ranks(TrainingState training) const {
   training.given_comm = comm_;
   training.takes_lock_over = generations_->has_dropped_any();
-  use(std::move(training));
+  return training;
+}
+
+TrainingState Engine::with_optimizer(TrainingState training) {
+  run_or_fail([&] { store_.pull_states(); });
+  training.optimizer = std::make_shared<OwnedState>(store_, comm_);
+  return training;
 }
 
 c10::IValue Engine::wrap_extra(TrainingState& training, const c10::IValue& extra) const {
@@ -140,24 +143,29 @@ c10::IValue Engine::wrap_extra(TrainingState& training, const c10::IValue& extra
 
 // Until its first step a joiner runs lines of the program that the others have long passed. It
 // skips their saves and loads.
-void Engine::save(const Path& path, TrainingState training, const c10::IValue& extra,
-                  const c10::IValue& rank_state) {
+void Engine::save_weights(TrainingState training, c10::function_ref<void(TrainingState)> write) {
   check_usable();
   refuse_optimizer(training);
   if (newcomer_) {
     return;
   }
-  follows_checkpoint_ = true;
   run_call(Call::Save, 0, [&] {
     if (loss_) {
       call_error_ = std::make_exception_ptr(
           PeerError(*loss_ + " Nothing has been saved. The next step goes back to a checkpoint."));
       return;
     }
-    with_state(training, [&](TrainingState completed) {
-      const c10::IValue wrapped = wrap_extra(completed, extra);
-      checkpoint::save(path, std::move(completed), wrapped, rank_state);
-    });
+    write(with_ranks(training));
+  });
+}
+
+void Engine::save(const Path& path, TrainingState training, const c10::IValue& extra,
+                  const c10::IValue& rank_state) {
+  follows_checkpoint_ = follows_checkpoint_ || !newcomer_;
+  save_weights(std::move(training), [&](TrainingState with_comm) {
+    TrainingState completed = with_optimizer(std::move(with_comm));
+    const c10::IValue wrapped = wrap_extra(completed, extra);
+    checkpoint::save(path, std::move(completed), wrapped, rank_state);
   });
 }
 
@@ -176,12 +184,9 @@ std::shared_ptr<BackgroundSave> Engine::save_async(const Path& path, TrainingSta
     throw UsageError(kNeedsFrozenWeights);
   }
   const auto start = [=, this] {
-    std::shared_ptr<BackgroundSave> save;
-    with_state(training, [&](TrainingState completed) {
-      const c10::IValue wrapped = wrap_extra(completed, extra);
-      save = checkpoint::save_async(path, std::move(completed), wrapped, rank_state, steps);
-    });
-    return save;
+    TrainingState completed = with_optimizer(with_ranks(training));
+    const c10::IValue wrapped = wrap_extra(completed, extra);
+    return checkpoint::save_async(path, std::move(completed), wrapped, rank_state, steps);
   };
   std::shared_ptr<BackgroundSave> save;
   run_call(Call::Save, 0, [&] { save = loss_ ? nullptr : start(); });
@@ -275,9 +280,7 @@ checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
     if (units_) {
       units_->set_writable(true);
     }
-    with_state(std::move(training), [&](TrainingState completed) {
-      loaded = checkpoint::load(path, std::move(completed), check_resize);
-    });
+    loaded = checkpoint::load(path, with_optimizer(with_ranks(std::move(training))), check_resize);
   } catch (const PeerError&) {
     throw;
   } catch (const Error&) {

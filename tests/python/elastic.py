@@ -90,7 +90,7 @@ def wait_until(condition, seconds=60):
 
 
 class Job:
-    """A context manager. The processes meet at MASTER_ADDR and MASTER_PORT, as if started by hand."""
+    """A context manager. Its processes meet at MASTER_ADDR and MASTER_PORT, as by hand."""
 
     def __init__(self, folder, **environment):
         self._folder = folder

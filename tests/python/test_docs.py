@@ -52,7 +52,7 @@ class Model(nn.Sequential):
 
 def context_of(page, code, rank):
     """What the snippet takes for granted."""
-    if not re.search(r"isograd\.init\(|init_process_group|init_rpc", code):
+    if not re.search(r"isograd\.init\(|init_process_group|init_rpc|ElasticTrainer", code):
         isograd.init()
     torch.manual_seed(0)
     model = regression.Regression() if page == "recipes" else Model()
@@ -66,6 +66,10 @@ def context_of(page, code, rank):
     if dist.is_initialized():
         dist.barrier()
     x, y = inputs, targets = batches[0]
+
+    def batch(step, index):
+        return batches[index % 2]
+
     loss = loss_fn = nn.functional.mse_loss
     make_model, device, path, step, steps = Model, "cpu", "checkpoint", 0, 2
     token_batches = [torch.randint(100, (2, 8)) for _ in range(2)]

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import isograd
-from elastic import Job, Program, alone, die, run, wait_until
+from elastic import Job, Program, alone, bits, die, run, wait_until
+from isograd.huggingface import save_pretrained
 
 STEPS = 5
 
@@ -181,6 +183,15 @@ def test_below_the_least_number_of_ranks_it_fails(tmp_path):
         assert re.search("Only [12] of the 3 ranks .* rank 1 .* died", outcome.message)
 
 
+def strike_once(condition, fault):
+    def strike():
+        while not condition():
+            time.sleep(0.0002)
+        os.kill(os.getpid(), fault)
+
+    threading.Thread(target=strike, daemon=True).start()
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_save_is_repeated_if_the_rank_that_holds_its_folder_is_lost(tmp_path, fault):
     path, hidden = tmp_path / "saved", tmp_path / ".saved.isograd-partial"
@@ -188,13 +199,7 @@ def test_a_save_is_repeated_if_the_rank_that_holds_its_folder_is_lost(tmp_path, 
     def train(rank):
         program = Program(2).train(2)
         if rank == 0:
-
-            def strike():
-                while not any(hidden.glob("parts-*")):
-                    time.sleep(0.0002)
-                os.kill(os.getpid(), fault)
-
-            threading.Thread(target=strike, daemon=True).start()
+            strike_once(lambda: any(hidden.glob("parts-*")), fault)
         # So large that the save is still running when the thread looks.
         isograd.save(path, program.trainer, extra=torch.zeros(2**24))
         return program.train(STEPS).result()
@@ -213,6 +218,43 @@ def test_a_save_is_repeated_if_the_rank_that_holds_its_folder_is_lost(tmp_path, 
             woken = job.outcome(first)
             assert "The job has dropped this process" in woken.message, woken
     assert run(tmp_path, 1, resume) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("level", "fault"), [(0, signal.SIGKILL), (3, signal.SIGKILL), (3, signal.SIGSTOP)]
+)
+def test_save_pretrained_is_repeated_if_its_first_rank_is_lost(tmp_path, level, fault):
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=64,
+        intermediate_size=160,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    model, folder = transformers.LlamaForCausalLM(config), tmp_path / "tuned"
+
+    def loss_of(step, index):
+        tokens = torch.arange(index, 12 + index).unsqueeze(0)
+        return model(input_ids=tokens, labels=tokens).loss
+
+    def train(rank):
+        optimizer = torch.optim.AdamW(model.parameters())
+        trainer = isograd.ElasticTrainer(model, optimizer, 3, sharding=level)
+        trainer.step(loss_of)
+        if rank == 0:
+            strike_once(lambda: (tmp_path / ".tuned.isograd-staging/work").exists(), fault)
+        save_pretrained(trainer, folder)
+        return trainer.size, bits(model.state_dict())
+
+    with Job(tmp_path, ISOGRAD_PEER_TIMEOUT="2") as job:
+        first, *others = job.found(3, train)
+        outcomes = job.outcomes(others)
+        if fault == signal.SIGSTOP:
+            os.kill(first, signal.SIGCONT)
+            assert "The job has dropped this process" in job.outcome(first).message
+    saved = transformers.LlamaForCausalLM.from_pretrained(folder).state_dict()
+    assert outcomes == [(2, bits(saved))] * 2
+    assert bits(saved) != bits(model.state_dict())
 
 
 def train_until_joined(program, folder, size):

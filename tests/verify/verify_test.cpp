@@ -86,7 +86,8 @@ void expect_ok(const Verification& result) {
 // Programs may call a step themselves, and use its result as a pointer.
 static_assert(requires(const VerifyOptions<int>& options, int model) {
   options.step(model)->step();
-  static_cast<bool>(options.step(model));
+  options.step(model).get() == nullptr;
+  std::dynamic_pointer_cast<torch::optim::SGD>(options.step(model));
   { options.step(model) } -> std::convertible_to<std::shared_ptr<torch::optim::Optimizer>>;
 });
 

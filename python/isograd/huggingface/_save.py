@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -27,7 +26,7 @@ from transformers.core_model_loading import (
 from transformers.dynamic_module_utils import custom_object_save
 
 from isograd import _C
-from isograd._checkpoint import _comm, _executor, _ModelState, _unwrapped
+from isograd._checkpoint import Model, _comm, _executor, _ModelState, _parts_of, _unwrapped
 from isograd._pipeline import Pipeline
 
 _MAX_SHARD_BYTES = 5 * 10**9
@@ -55,31 +54,31 @@ class _Contents:
 
 
 def save_pretrained(
-    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None
+    model: Model, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None
 ) -> None:
     """Writes a folder that transformers' `from_pretrained` opens, or for a PEFT model its adapter.
 
-    Collective, as `isograd.save` is. `model` may be wrapped, sharded or a `Pipeline`, and no rank
-    gathers its weights. `dtype` converts the floating-point tensors. A model that `folder` holds
-    already is replaced atomically, and its other files stay.
+    Collective, as `isograd.save` is. `model` may be wrapped, sharded, a `Pipeline` or an
+    `ElasticTrainer`, and no rank gathers its weights. `dtype` converts the floating-point tensors.
+    A model that `folder` holds already is replaced atomically, and its other files stay.
     """
     publish(model, folder, dtype=dtype)
 
 
 def publish(
-    model: nn.Module,
+    holder: Model,
     folder: str | os.PathLike[str],
     *,
     dtype: torch.dtype | None = None,
-    process_group: dist.ProcessGroup | None = None,
     max_shard_bytes: int = _MAX_SHARD_BYTES,
 ) -> None:
-    """As `save_pretrained`, with the settings that the Trainer needs.
+    """As `save_pretrained`, with a choice of the shards' size.
 
     Others may write files of their own to `folder` before, during and after the call.
     """
+    model, keeper = _parts_of(holder)
     entries = _ModelState(model).entries
-    ranks = _comm(model, process_group), _executor(model), None
+    ranks = _comm(model, None), _executor(model), keeper
     try:
         folders = _plan(model, Path(folder), dtype, max_shard_bytes)
     except _C.UsageError as error:

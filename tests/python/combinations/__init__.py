@@ -3,14 +3,17 @@
 A seed fixes a plan: a model, an optimizer and one to three phases. Each phase starts new ranks with
 a layout of its own, which resume from the checkpoint of the phase before and take a few steps.
 
-    features.py   the plan, how a seed draws it, and the names of its features
+    plan.py       the plan
+    drawing.py    how a seed draws it
+    features.py   the names of its features
     models.py     the model, the batches and the loss, in plain torch
     layouts.py    a rank's process groups, and how its model is split among tensor ranks
     training.py   what a rank does with isograd, and what it records
     reference.py  replays the steps in one process, and compares with the records
     overlap.py    turns overlap on for shared memory, and finds it in the ranks' trace
     run.py        starts the processes
-    elastic_run.py  trains the same model and optimizer under an ElasticTrainer that loses a rank
+
+elastic_run.py trains the same model and optimizer under an ElasticTrainer that loses a rank.
 
 To add a feature:
 

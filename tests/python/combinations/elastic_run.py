@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import torch
 
 import isograd
-from combinations import features, models
+from combinations import models
+from combinations.drawing import Dice
+from combinations.plan import Batch
 from elastic import bits, die, run
 
 _STEPS = 5
@@ -27,7 +29,7 @@ class Layout:
 
 
 def check_plan(plan, folder):
-    dice = features.Dice(f"{plan.seed} elastic")
+    dice = Dice(f"{plan.seed} elastic")
     ranks = dice.randint(2, 5)
     is_custom = models.optimizer_class(plan) is models.Counting
     layout = Layout(
@@ -60,9 +62,7 @@ def _train(plan, folder, microbatches, clips, layout, rank):
 
     def loss_of(number, index):
         nonlocal passes
-        inputs, targets = models.tensors_of(
-            plan, features.Batch(10 * number + index, 2 + index % 3)
-        )
+        inputs, targets = models.tensors_of(plan, Batch(10 * number + index, 2 + index % 3))
         with torch.autocast("cpu", torch.bfloat16, plan.autocast, cache_enabled=False):
             loss = models.summed_loss(model(inputs), targets)
         if rank == layout.victim and passes == layout.fatal_pass:

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.join import Join
 
 import isograd
 from combinations import layouts, models, overlap
-from combinations.features import Batch
+from combinations.plan import Batch
 from isograd._stored import Source, StoredParameter
 
 
