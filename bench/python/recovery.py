@@ -48,6 +48,10 @@ def _seconds(commands: Sequence[Sequence[str]], **variables: str) -> float:
 
 @contextlib.contextmanager
 def _lighthouse(timeout: int) -> Iterator[str]:
+    # It logs every quorum to stderr.
+    stderr = os.dup(2)
+    with Path(os.devnull).open("w") as null:
+        os.dup2(null.fileno(), 2)
     server = importlib.import_module("torchft.coordination").LighthouseServer(
         "127.0.0.1:29510",
         min_replicas=_RANKS - 1,
@@ -59,6 +63,8 @@ def _lighthouse(timeout: int) -> Iterator[str]:
         yield "http://127.0.0.1:29510"
     finally:
         server.shutdown()
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _with_torchft(timeout: int) -> float:
@@ -75,7 +81,7 @@ def _with_torchrun() -> float:
 
 def main() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "off"}
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     times: dict[tuple[str, str], list[float]] = {}
     for _ in range(min(int(sys.argv[1]), _MOST_ROUNDS)):
         own = _seconds(

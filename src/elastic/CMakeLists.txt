@@ -1,4 +1,5 @@
 target_sources(isograd_plain PRIVATE
+  lifeline.cpp
   membership.cpp
   node.cpp
   node_admission.cpp

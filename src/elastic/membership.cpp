@@ -104,7 +104,7 @@ void Membership::receive(const Gossip& gossip, Milliseconds now) {
   advance(now);
 }
 
-void Membership::refused(ProcessId peer, Milliseconds now) {
+void Membership::found_dead(ProcessId peer, Milliseconds now) {
   const auto found = peers_.find(peer);
   if (ending_ || found == peers_.end()) {
     return;

@@ -12,8 +12,8 @@
 // on without us. There are three ways to know that:
 //
 //  - It said goodbye.
-//  - Its port refuses connections, less than the time limit after it last heard from us. Nobody is
-//    ready for a view without a process before that process has been silent for so long.
+//  - It is found dead, less than the time limit after it last heard from us. Nobody is ready for a
+//    view without a process before that process has been silent for so long.
 //  - It is on our host, and we have told it that it is lost. A process that drops a neighbour waits
 //    a few ticks for such news about itself, so at least one of the two hears of the other.
 
@@ -26,6 +26,7 @@
 #include <vector>
 
 #include "base/deadline.h"
+#include "elastic/lifeline.h"
 #include "job/monitor.h"
 #include "job/status.h"
 
@@ -41,6 +42,7 @@ struct Member {
   std::string name;
   /// What `isograd run` knows the process by.
   std::string launch_id;
+  Lifeline::Name lifeline;
 };
 
 struct View {
@@ -91,8 +93,8 @@ class Membership {
   [[nodiscard]] Milliseconds period() const { return period_; }
   void tick(Milliseconds now);
   void receive(const Gossip& gossip, Milliseconds now);
-  /// The host of `peer` has answered that nothing listens at its port.
-  void refused(ProcessId peer, Milliseconds now);
+  /// The host of `peer` has answered that nothing listens at its port, or its lifeline has broken.
+  void found_dead(ProcessId peer, Milliseconds now);
   /// Gossip for `peer` may have been lost with a link.
   void repeat_to(ProcessId peer, Milliseconds now);
 

@@ -81,7 +81,8 @@ Node::Node(const std::string& address, Milliseconds limit, Credentials credentia
            .host_identity = host_identity(),
            .name = text("process ", ::getpid(), " on ", host_name()),
            .launch_id = launch_id_of(variable("RANK").value_or(""),
-                                     variable("TORCHELASTIC_RESTART_COUNT").value_or(""))};
+                                     variable("TORCHELASTIC_RESTART_COUNT").value_or("")),
+           .lifeline = lifeline_.name()};
 }
 
 Node::~Node() {
@@ -203,7 +204,7 @@ void Node::refused(LinkId link) {
   own_knocks_.erase(link);
   for (const auto& [peer, dialled] : outgoing_) {
     if (dialled == link) {
-      membership_->refused(peer, now());
+      membership_->found_dead(peer, now());
     }
   }
 }
@@ -235,6 +236,23 @@ LinkId Node::link_to(ProcessId peer, const Endpoint& endpoint) {
                 isograd::encode({{"token", next_.token}, {"from", id_}, {"to", peer}}));
   }
   return outgoing_[peer];
+}
+
+// The processes of a host watch each other in a ring. The others hear of a death by gossip.
+void Node::watch_next_neighbour() {
+  const std::map<ProcessId, Member>& members = membership_->view().members;
+  const auto is_neighbour = [&](const auto& each) {
+    return each.first != id_ && each.second.host_identity == self_.host_identity;
+  };
+  auto next = std::find_if(members.upper_bound(id_), members.end(), is_neighbour);
+  next = next != members.end() ? next : std::ranges::find_if(members, is_neighbour);
+  if (next == members.end()) {
+    lifeline_.watch({}, nullptr);
+    return;
+  }
+  lifeline_.watch(next->second.lifeline, [this, peer = next->first] {
+    post([peer](Membership& membership) { membership.found_dead(peer, now()); });
+  });
 }
 
 void Node::flush() {
@@ -269,6 +287,7 @@ void Node::flush() {
   }
   changed_.notify_all();
   if (has_changed) {
+    watch_next_neighbour();
     on_change_(state_);
   }
 }

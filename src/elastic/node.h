@@ -113,6 +113,7 @@ class Node {
   void lose(LinkId link);
   void refused(LinkId link);
   LinkId link_to(ProcessId peer, const Endpoint& endpoint);
+  void watch_next_neighbour();
   /// Sends the membership's outbox, and publishes the state.
   void flush();
 
@@ -142,8 +143,9 @@ class Node {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   State state_;
-  /// Last, because its thread uses the rest.
+  /// Last, because their threads use the rest.
   Links links_;
+  Lifeline lifeline_;
 };
 
 }  // namespace isograd::elastic

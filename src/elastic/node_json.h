@@ -12,7 +12,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, fault, message)
 
 namespace elastic {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, endpoint, host_identity, name, launch_id)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lifeline::Name, segment, token)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, endpoint, host_identity, name, launch_id, lifeline)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, members, lost, fenced, renewals, finished_calls, failure)
 
 }  // namespace elastic

@@ -173,7 +173,7 @@ class Simulation {
             process.membership.emplace(id, *gossip->view, Membership::Start::Joiner, kLimit, now_);
           }
           act(id, [&](Membership& own) {
-            gossip ? own.receive(*gossip, now_) : own.refused(from, now_);
+            gossip ? own.receive(*gossip, now_) : own.found_dead(from, now_);
           });
         }
       }

@@ -344,7 +344,7 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(tmp_path):
 def test_recoveries_leak_nothing(tmp_path, transport):
     def usage():
         gc.collect()
-        maps = Path("/proc/self/maps").read_text().count("memfd:")
+        maps = len(re.findall("memfd:|SYSV", Path("/proc/self/maps").read_text()))
         return [*(len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")), maps]
 
     def founder(rank):
