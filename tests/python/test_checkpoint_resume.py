@@ -281,8 +281,13 @@ def test_after_a_fatal_error_a_rank_saves_what_it_has_in_full(tmp_path):
 
 def test_a_half_finished_update_is_not_saved(tmp_path):
     class Failing(torch.optim.RMSprop):
+        # The sharded optimizer's constructor makes trial steps.
+        is_armed = False
+
         def step(self):
             super().step()
+            if not self.is_armed:
+                return
             (tmp_path / f"stepped-{dist.get_rank()}").touch()
             if dist.get_rank() == 1:
                 while not (tmp_path / "stepped-0").exists():
@@ -296,6 +301,7 @@ def test_a_half_finished_update_is_not_saved(tmp_path):
 
         trainer, path = Trainer(layers, 1, Failing), tmp_path / str(rank)
         isograd.save(path, layers())
+        Failing.is_armed = True
         with pytest.raises(isograd.PeerError, match="no memory"):
             trainer.step(0)
         refused(trainer.model, trainer.optimizer)

@@ -205,6 +205,10 @@ def test_an_edit_without_values_is_refused_and_works_after_wrapping(llama):
     def untie(norm):
         norm.weight = nn.Parameter(norm.weight.clone())
 
+    def initialise_and_wrap(model):
+        nn.init.trunc_normal_(model.model.norm.weight)
+        wrap(model, 3)
+
     def run(rank):
         for level in (0, 3):
             for edit in (lambda norm: norm.weight.data.zero_(), shrink, untie):
@@ -212,9 +216,10 @@ def test_an_edit_without_values_is_refused_and_works_after_wrapping(llama):
                 edit(model.model.norm)
                 with pytest.raises(isograd.UsageError, match=r"'model\.norm\.weight' was"):
                     wrap(model, level)
+        # Newer releases of torch would skip a meta tensor, and older ones edit it.
+        with pytest.raises(isograd.UsageError, match=r"cannot be initialised|norm\.weight' was"):
+            initialise_and_wrap(from_pretrained(llama))
         model = from_pretrained(llama)
-        with pytest.raises(isograd.UsageError, match="cannot be initialised"):
-            nn.init.trunc_normal_(model.model.norm.weight)
         model.model.norm.weight.data = torch.full((32,), 2.0)
         wrapper, _ = wrap(model, 3)
         with wrapper.gathered():
