@@ -78,6 +78,22 @@ elastic::Program program_of(const py::object& program) {
                 const py::gil_scoped_acquire gil;
                 shared->attr("set_state")(to_dict(state));
               },
+          .modes =
+              [shared] {
+                const py::gil_scoped_acquire gil;
+                return shared->attr("modes")().cast<std::vector<bool>>();
+              },
+          .set_modes =
+              [shared](const std::vector<bool>& modes) {
+                const py::gil_scoped_acquire gil;
+                shared->attr("set_modes")(modes);
+              },
+          .is_interrupt =
+              [](const std::exception& error) {
+                const py::gil_scoped_acquire gil;
+                const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+                return raised != nullptr && !raised->matches(PyExc_Exception);
+              },
           .backward =
               [](const at::Tensor& loss) {
                 const py::gil_scoped_acquire gil;

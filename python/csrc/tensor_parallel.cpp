@@ -66,6 +66,7 @@ void bind_group(py::module_& module) {
             share_buffers(*self.comm(), buffers);
           },
           WithoutGil())
+      .def("check_buffer", &TensorGroup::check_buffer, WithoutGil())
       .def("start_alike", start_alike, WithoutGil())
       .def("begin_forward", &TensorGroup::begin_forward, WithoutGil())
       .def(

@@ -192,6 +192,14 @@ class _Program:
         for name, module in self._modules_with_extra_state().items():
             module.set_extra_state(state[name])
 
+    def modes(self) -> list[bool]:
+        return [bool(module.training) for module in self._trainer._model.modules()]
+
+    def set_modes(self, modes: list[bool]) -> None:
+        for module, mode in zip(self._trainer._model.modules(), modes, strict=True):
+            if module.training != mode:
+                module.train(mode)
+
     def load(self, path: bytes) -> None:
         _checkpoint.load(os.fsdecode(path), self._trainer)
 

@@ -6,6 +6,7 @@ act only on slices.
 
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -177,12 +178,20 @@ def _wrap_norm() -> None:
             elif tensor is owner.grad:
                 split.append(owner)
             else:
-                split.append(tensor.detach())
-                split[-1].grad = tensor.detach()
+                split.append(tensor.detach().reshape(owner.shape))
+                split[-1].grad = split[-1].detach()
                 layouts.append(vars(owner)[_DIVISION].describe(split[-1]))
         if split:
             # The norm of a list does not change if some elements are replaced by their norm.
             whole.append(_C.model_gradient_norm(split, float(norm_type)))
+        elif {each.shape for each in whole} & {
+            each.shape for each in owners.values() if each.dim() > 1
+        }:
+            warnings.warn(
+                "get_total_norm takes these tensors as whole, but some have the shape of a slice. "
+                "For the norm of a split model, give it the parameters or their .grad, not copies.",
+                stacklevel=1,
+            )
         return measure(whole, norm_type, *args, **kwargs)
 
     (cell,) = (each for each in decorated.__closure__ if each.cell_contents is measure)
@@ -190,10 +199,10 @@ def _wrap_norm() -> None:
 
 
 def _memory_of(tensor: Tensor) -> object:
-    """Equal for a tensor and its detached aliases."""
+    """Equal for a tensor, its detached aliases and its views of all elements."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
     has_memory = is_plain and tensor.numel() > 0 and not _C.is_sealed(tensor)
-    return (tensor.data_ptr(), tensor.shape) if has_memory else id(tensor)
+    return (tensor.data_ptr(), tensor.numel()) if has_memory else id(tensor)
 
 
 def _wrap_torchs_ddp() -> None:

@@ -1,6 +1,7 @@
 """Parameters that are slices of larger tensors, and how `state_dict` shows those as whole."""
 
 import copy
+import warnings
 import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
@@ -53,6 +54,8 @@ class _Loan:
     name: str
     whole: Tensor
     version: int
+    #: Once the parameter has another, `whole` is out of date.
+    parameter_version: int
 
 
 class Slices:
@@ -80,7 +83,8 @@ class Slices:
             if state.get(prefix + name, parameter) is not parameter and not parameter.is_meta:
                 with torch.inference_mode(False):
                     whole = division.gather(state[prefix + name])
-                    state[prefix + name] = self._lend(module, _Loan(name, whole, whole._version))
+                    loan = _Loan(name, whole, whole._version, parameter._version)
+                    state[prefix + name] = self._lend(module, loan)
 
     def _lend(self, module: nn.Module, loan: _Loan) -> Tensor:
         self._loans.append(loan)
@@ -99,18 +103,34 @@ class Slices:
     def _settle(self, *arguments: Any) -> None:
         module = self._module()
         for loan in list(self._loans):
-            if module is not None and loan.whole._version != loan.version:
-                loan.version = loan.whole._version
-                write(getattr(module, loan.name), self._divisions[loan.name].slice(loan.whole))
+            if module is None or loan.whole._version == loan.version:
+                continue
+            loan.version, parameter = loan.whole._version, getattr(module, loan.name)
+            if parameter._version == loan.parameter_version:
+                write(parameter, self._divisions[loan.name].slice(loan.whole))
+                loan.parameter_version = parameter._version
+            else:
+                warnings.warn(
+                    "An edit to a split entry of a state_dict does not reach the model, whose "
+                    "weights have changed since. Take a new state_dict, or load this one.",
+                    stacklevel=1,
+                )
 
     def _before_load(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         self._settle()
         for name, division in self._divisions.items():
             value = state.get(prefix + name)
-            if isinstance(value, Tensor) and value.shape[division.dim :][:1] == (
-                division.full_size,
-            ):
+            if not isinstance(value, Tensor):
+                continue
+            if value.shape[division.dim :][:1] == (division.full_size,):
                 state[prefix + name] = division.slice(value)
+            elif value.shape == getattr(self._module(), name).shape and _LAYOUT not in vars(value):
+                warnings.warn(
+                    "load_state_dict got a tensor with the shape of a slice, and takes it for this "
+                    "rank's own. If all ranks got the same one, the model is wrong now. Give it "
+                    "whole tensors, as state_dict returns them.",
+                    stacklevel=1,
+                )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Slices":
         module = self._module()

@@ -126,10 +126,11 @@ def _refuse_adapters() -> None:
 
 
 class ModelStart(_SharedByCopies):
-    """The hooks around the forward of a whole model."""
+    """The hooks around the forward of a whole model, and of its copies."""
 
     def __init__(self, group: _C.TensorGroup) -> None:
         self._group, self._aborts = group, group.aborts
+        self._has_checked_buffers = False
 
     @_disable_dynamo
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
@@ -141,6 +142,10 @@ class ModelStart(_SharedByCopies):
         first = next(model.parameters(), None)
         device = torch.device("cpu") if first is None else first.device
         self._group.begin_forward(list(tensors_in(given)), device, model.training)
+        if not self._has_checked_buffers:
+            for name, buffer in model.named_buffers():
+                self._group.check_buffer(name, buffer)
+            self._has_checked_buffers = True
         if self._aborts != self._group.aborts:
             self._aborts = self._group.aborts
             self._group.share_buffers(list(model.buffers()))

@@ -68,8 +68,21 @@ class Plan:
             local = (Style.COLUMNS, Style.ROWS)
             # Whatever the projections are called, they are split if all linear layers are.
             all_are_split = bool(columns) and all(style in local for style in styles.values())
-            if all_are_split or any(map(_PROJECTION.search, columns)):
+            is_named = any(map(_PROJECTION.search, columns))
+            if all_are_split and not is_named:
+                self._check_no_other_attention(parent)
+            if all_are_split or is_named:
                 yield parent, [linear[name] for name, style in styles.items() if style in local]
+
+    def _check_no_other_attention(self, parent: nn.Module) -> None:
+        counts = head_counts(parent)
+        for name, parameter in parent.named_parameters() if counts else ():
+            if parameter.dim() > 1 and parameter not in self.dims:
+                raise _C.UsageError(
+                    f"{self.paths[parent] or 'The model'} has {next(iter(counts))}, split layers "
+                    f"and the whole matrix {name}, so isograd cannot tell whether its heads are "
+                    "split. Put the split layers into a module of their own."
+                )
 
 
 def head_counts(attention: nn.Module) -> dict[str, int]:
@@ -111,6 +124,7 @@ def read_plan(model: nn.Module, patterns: Mapping[str, str] | None) -> Plan:
             style = _style_named(name, pattern)
             plan.styles |= dict.fromkeys(found, style)
             plan.dims |= {each: _dim_of_bare(each, style, pattern) for each in bare}
+    _keep_sparse_activations_whole(plan)
     for module, style in plan.styles.items():
         _add_module(plan, module, style)
     _follow_ties(plan)
@@ -145,6 +159,15 @@ def _dim_of_bare(parameter: nn.Parameter, style: Style, pattern: str) -> int:
             "colwise. Name its module instead."
         )
     return 0
+
+
+def _keep_sparse_activations_whole(plan: Plan) -> None:
+    """Gemma 3n's plan splits activations whose cut-off comes from statistics of all features."""
+    whole = {Style.COLUMNS: Style.COLUMNS_GATHERED, Style.ROWS: Style.ROWS_OF_WHOLE_INPUT}
+    for module in plan.paths:
+        for child in module.children() if vars(module).get("activation_sparsity") else ():
+            if (style := plan.styles.get(child)) in whole:
+                plan.styles[child] = whole[style]
 
 
 def _add_module(plan: Plan, module: nn.Module, style: Style) -> None:

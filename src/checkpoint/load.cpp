@@ -201,7 +201,7 @@ std::vector<LoadTarget> fit_model(const std::vector<ModelEntry>& entries,
     const Json& encoded = manifest.model->at(entry.name);
     if (entry.is_left_out) {
       check_frozen(entry, encoded);
-      loaded.lacks_frozen_weights = true;
+      loaded.left_out.push_back(entry.value.toTensor());
     }
     if (entry.role == ModelEntry::Role::Value) {
       loaded.values[entry.name] = reader.value(encoded);
@@ -406,6 +406,7 @@ Loaded load(const Path& path, TrainingState training, ResizeCheck check_resize) 
       source.throw_misfit(reason.what());
     }
     loaded.extra = reader.value(manifest.extra);
+    loaded.has_optimizer = manifest.optimizer.has_value();
     // This pass only verifies the weights, so that a damaged file changes nothing. Reading them
     // again later avoids keeping a second copy in memory.
     for (const LoadTarget& target : targets) {

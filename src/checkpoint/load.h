@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/files.h"
 #include "checkpoint/training_state.h"
@@ -17,8 +18,10 @@ struct Loaded {
   Fields values;
   /// The buffers that were saved with another shape. The caller must put them into the model.
   Fields resized;
-  /// Whether it was saved with `exclude_frozen`, and has left some weights as they were.
-  bool lacks_frozen_weights = false;
+  /// The weights that it was saved without, under `exclude_frozen`, and has left as they were.
+  std::vector<at::Tensor> left_out;
+  /// Whether it has an optimizer's state, loaded or not.
+  bool has_optimizer = false;
 };
 
 /// Says whether the model would take `resized`, and changes nothing. Returns the name of a buffer

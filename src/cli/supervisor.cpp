@@ -134,6 +134,8 @@ class Supervisor {
 
   void terminate() {
     if (ask_to_save(SIGTERM)) {
+      // A replacement would wait in vain for a job that is about to end.
+      ranks_.kill_outsiders();
       enter(StopPhase::Saving, grace_.to_save);
     } else {
       tree_.send(SIGTERM);

@@ -201,6 +201,9 @@ void Engine::keep_trying(c10::function_ref<void()> attempt) {
         generations_->condemn({is_mismatch ? Fault::Mismatch : Fault::Timeout, other.what()});
       }
     }
+    if (interrupt_) {
+      fail(interrupt_);
+    }
     repeats = std::exchange(losses, generations_->losses()) == generations_->losses() ? repeats : 0;
     if (failure_ || !may_recover || interruptions() != earlier || repeats >= kMostRepeats) {
       fail(error);

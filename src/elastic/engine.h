@@ -43,6 +43,11 @@ struct Program {
   /// The `state_dict` of each of the objects in `state`, by name, and the way back.
   std::function<Fields()> state;
   std::function<void(const Fields&)> set_state;
+  /// Whether each module is in training mode, parents first, and the way back.
+  std::function<std::vector<bool>()> modes;
+  std::function<void(const std::vector<bool>&)> set_modes;
+  /// Whether an exception of `loss_of` asks the process to end, as Ctrl-C does in Python.
+  std::function<bool(const std::exception&)> is_interrupt = [](const auto&) { return false; };
   /// A backward pass that C++ starts would leave an exception of Python's pending.
   std::function<void(const at::Tensor&)> backward = [](const at::Tensor& loss) { loss.backward(); };
   /// Calls `load` for the trainer.
@@ -122,6 +127,12 @@ class Engine final : public checkpoint::StateKeeper, public std::enable_shared_f
     bool is_lost = false;
   };
 
+  struct LastCheckpoint {
+    std::int64_t steps = 0;
+    /// Of the tensors of each object in `state`.
+    std::map<std::string, std::uint64_t> checksums;
+  };
+
   // engine.cpp: calls, and what becomes of their errors.
   [[nodiscard]] std::vector<std::string> describe() const;
   void check_usable();
@@ -171,12 +182,16 @@ class Engine final : public checkpoint::StateKeeper, public std::enable_shared_f
   // engine_checkpoints.cpp
   [[nodiscard]] checkpoint::TrainingState with_ranks(checkpoint::TrainingState training) const;
   [[nodiscard]] checkpoint::TrainingState with_optimizer(checkpoint::TrainingState training);
-  c10::IValue wrap_extra(checkpoint::TrainingState& training, const c10::IValue& extra) const;
+  c10::IValue wrap_extra(checkpoint::TrainingState& training, const c10::IValue& extra);
   checkpoint::Loaded load_pieces(const checkpoint::Path& path, checkpoint::TrainingState training,
                                  checkpoint::ResizeCheck check_resize);
+  /// Ends the engine if going back has not restored `left_out`.
+  void check_left_out(const std::vector<at::Tensor>& left_out, const std::string& loss);
   /// Collective. Returns whether there was a checkpoint.
   bool load_latest();
   void roll_back();
+  /// For a save or a load of the `objects` in `state`.
+  void note_checkpoint(const Fields& objects);
   /// Notes how the program begins the step after a checkpoint, which the checkpoint cannot know.
   void note_step_start();
   void repeat_save();
@@ -207,13 +222,17 @@ class Engine final : public checkpoint::StateKeeper, public std::enable_shared_f
   std::string last_error_;
   Call call_ = Call::None;
   std::exception_ptr call_error_;
+  /// An exception of this step that no recovery may swallow.
+  std::exception_ptr interrupt_;
   std::optional<Outcome> outcome_;
   /// Those of the running step. Going back to a checkpoint changes them.
   std::vector<Fields> settings_;
   std::optional<double> max_norm_;
   /// By step, what `note_step_start` has found.
   std::map<std::int64_t, c10::IValue> step_starts_;
-  bool follows_checkpoint_ = false;
+  /// Set from a save or a load until the next step.
+  std::optional<LastCheckpoint> last_checkpoint_;
+  bool has_warned_of_state_ = false;
   std::optional<LastSave> last_save_;
 
   /// Set from the failure of a generation until a later one has recovered.
@@ -224,6 +243,8 @@ class Engine final : public checkpoint::StateKeeper, public std::enable_shared_f
   std::optional<std::string> loss_;
   /// Set in a joiner until its first step: the checksum of the weights that it has got.
   std::optional<std::uint64_t> newcomer_;
+  /// The snapshot that it has got, for as long.
+  std::optional<c10::IValue> inherited_;
   bool has_newcomers_ = false;
   bool is_loading_latest_ = false;
   bool watches_signals_ = false;

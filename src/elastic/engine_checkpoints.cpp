@@ -2,6 +2,7 @@
 // trainer's `steps` and `state`.
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <isograd/error.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include "elastic/engine.h"
 #include "elastic/redistribution.h"
 #include "elastic/values.h"
+#include "gradients/replicas.h"
 #include "job/job.h"
 #include "sharding/fields.h"
 
@@ -99,6 +101,19 @@ std::optional<Fields> unwrap(c10::IValue& extra) {
   return to_fields(fields.at(kTrainerKey));
 }
 
+/// By name, for those of the `objects` that have tensors.
+std::map<std::string, std::uint64_t> checksums_of(const Fields& objects) {
+  std::map<std::string, std::uint64_t> checksums;
+  for (const auto& [name, object] : objects) {
+    Tensors tensors;
+    Form::of(object, tensors);
+    for (const auto& [place, tensor] : tensors) {
+      checksums[name] = c10::hash_combine(checksums[name], checksum(tensor));
+    }
+  }
+  return checksums;
+}
+
 void refuse_optimizer(const TrainingState& training) {
   if (training.optimizer || training.given_comm) {
     throw UsageError("An ElasticTrainer has its optimizer and its ranks. Leave both out.");
@@ -130,11 +145,12 @@ TrainingState Engine::with_optimizer(TrainingState training) {
   return training;
 }
 
-c10::IValue Engine::wrap_extra(TrainingState& training, const c10::IValue& extra) const {
+c10::IValue Engine::wrap_extra(TrainingState& training, const c10::IValue& extra) {
   try {
-    return to_dict(
-        {{kTrainerKey, to_dict({{"steps", steps_}, {"state", to_dict(program_.state())}})},
-         {"extra", extra}});
+    const Fields objects = program_.state();
+    note_checkpoint(objects);
+    return to_dict({{kTrainerKey, to_dict({{"steps", steps_}, {"state", to_dict(objects)}})},
+                    {"extra", extra}});
   } catch (const std::exception&) {
     training.failure = std::current_exception();
     return {};
@@ -161,7 +177,6 @@ void Engine::save_weights(TrainingState training, c10::function_ref<void(Trainin
 
 void Engine::save(const Path& path, TrainingState training, const c10::IValue& extra,
                   const c10::IValue& rank_state) {
-  follows_checkpoint_ = follows_checkpoint_ || !newcomer_;
   save_weights(std::move(training), [&](TrainingState with_comm) {
     TrainingState completed = with_optimizer(std::move(with_comm));
     const c10::IValue wrapped = wrap_extra(completed, extra);
@@ -178,7 +193,6 @@ std::shared_ptr<BackgroundSave> Engine::save_async(const Path& path, TrainingSta
   if (newcomer_) {
     return BackgroundSave::ended(nullptr);
   }
-  follows_checkpoint_ = true;
   if (steps && options_.checkpoints && units_ &&
       std::ranges::any_of(*training.model, &checkpoint::ModelEntry::is_left_out)) {
     throw UsageError(kNeedsFrozenWeights);
@@ -253,12 +267,17 @@ checkpoint::Loaded Engine::load(const Path& path, TrainingState training,
 checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
                                        checkpoint::ResizeCheck check_resize) {
   all_or_none(*comm_, "load the checkpoint", [&] {
-    c10::IValue extra = checkpoint::load(path, {}, check_resize).extra;
-    const std::optional<Fields> own = unwrap(extra);
+    checkpoint::Loaded found = checkpoint::load(path, {}, check_resize);
+    const std::optional<Fields> own = unwrap(found.extra);
     if (!own && is_loading_latest_) {
       throw UsageError(text(path,
                             " does not say at which step it was saved. Give the trainer's "
                             "CheckpointManager the trainer to save, and not its model."));
+    }
+    if (!found.has_optimizer) {
+      throw UsageError(text(path,
+                            " has no optimizer's state. Load it into the model before making "
+                            "the ElasticTrainer."));
     }
     if (own) {
       const Fields saved = to_fields(own->at("state"));
@@ -290,15 +309,18 @@ checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
     refusal =
         std::current_exception();  // It has changed nothing, but may have dropped the backups.
   }
-  if (earlier_loss && units_ && loaded.lacks_frozen_weights) {
-    fail(std::make_exception_ptr(PeerError(text(*earlier_loss, " ", kNeedsFrozenWeights))));
-  }
   last_save_.reset();
-  follows_checkpoint_ = true;
   if (const std::optional<Fields> own = unwrap(loaded.extra)) {
     steps_ = own->at("steps").toInt();
     run_or_fail([&] { program_.set_state(to_fields(own->at("state"))); });
   }
+  if (earlier_loss) {
+    check_left_out(loaded.left_out, *earlier_loss);
+  }
+  for (ManagedParam& param : store_.params()) {
+    param.last_update = std::min(param.last_update, steps_);
+  }
+  run_or_fail([&] { note_checkpoint(program_.state()); });
   redistribute(*comm_, store_);
   loss_.reset();
   if (units_) {
@@ -308,6 +330,21 @@ checkpoint::Loaded Engine::load_pieces(const Path& path, TrainingState training,
     std::rethrow_exception(refusal);
   }
   return loaded;
+}
+
+void Engine::check_left_out(const std::vector<at::Tensor>& left_out, const std::string& loss) {
+  if (units_ && !left_out.empty()) {
+    fail(std::make_exception_ptr(PeerError(text(loss, " ", kNeedsFrozenWeights))));
+  }
+  for (const ManagedParam& param : store_.params()) {
+    const auto is_this = [&](const at::Tensor& each) { return each.is_same(param.parameter); };
+    if (param.last_update > steps_ && std::ranges::any_of(left_out, is_this)) {
+      fail(std::make_exception_ptr(PeerError(
+          text(loss, " The checkpoint of step ", steps_,
+               " was saved with exclude_frozen, and so lacks ", param.name,
+               ", which has been trained since. Start the job again: it resumes from there."))));
+    }
+  }
 }
 
 bool Engine::load_latest() {
@@ -329,8 +366,15 @@ bool Engine::load_latest() {
   return path.has_value();
 }
 
+void Engine::note_checkpoint(const Fields& objects) {
+  if (options_.checkpoints) {
+    last_checkpoint_ = {steps_, checksums_of(objects)};
+  }
+}
+
 void Engine::note_step_start() {
-  if (!std::exchange(follows_checkpoint_, false) || !options_.checkpoints || loss_) {
+  const std::optional<LastCheckpoint> last = std::exchange(last_checkpoint_, std::nullopt);
+  if (!last || last->steps != steps_ || loss_) {
     return;
   }
   Fields start = snapshot();
@@ -338,11 +382,16 @@ void Engine::note_step_start() {
   start["max_norm"] = max_norm_;
   // An object with tensors may be large, so for that the checkpoint's state must do.
   Fields objects = to_fields(start.at("objects"));
-  std::erase_if(objects, [](const auto& object) {
-    Tensors tensors;
-    Form::of(object.second, tensors);
-    return !tensors.empty();
-  });
+  for (const auto& [name, checksum] : checksums_of(objects)) {
+    objects.erase(name);
+    const auto saved = last->checksums.find(name);
+    if ((saved == last->checksums.end() || saved->second != checksum) && rank() == 0 &&
+        !std::exchange(has_warned_of_state_, true)) {
+      warn(text("The tensors of '", name, "' in the ElasticTrainer's state have changed between a ",
+                "checkpoint and the next step. Going back to it would lose that change. Make it ",
+                "after the step and before the save."));
+    }
+  }
   start["objects"] = to_dict(objects);
   step_starts_[steps_] = to_dict(start);
   if (step_starts_.size() > kMostStepStarts) {

@@ -52,6 +52,8 @@ Fields Engine::snapshot() {
   return {{"steps", steps_},
           {"settings", tuple_of(settings_of(store_.optimizer().view->groups()))},
           {"trainable", tuple(store_.parameters(), std::mem_fn(&at::Tensor::requires_grad))},
+          {"updated", tuple(store_.params(), std::mem_fn(&ManagedParam::last_update))},
+          {"modes", tuple(program_.modes(), [](bool mode) { return mode; })},
           {"buffers", tuple(buffers_.copy(), std::identity())},
           {"objects", to_dict(program_.state())}};
 }
@@ -63,6 +65,12 @@ void Engine::restore(const c10::IValue& snapshot) {
        const c10::IValue& flag : fields.at("trainable").toTupleRef().elements()) {
     store_.parameters()[index++].set_requires_grad(flag.toBool());
   }
+  for (std::size_t index = 0;
+       const c10::IValue& steps : fields.at("updated").toTupleRef().elements()) {
+    store_.params()[index++].last_update = steps.toInt();
+  }
+  program_.set_modes(
+      c10::fmap(fields.at("modes").toTupleRef().elements(), std::mem_fn(&c10::IValue::toBool)));
   if (fields.contains("buffers")) {
     buffers_.assign(c10::fmap(fields.at("buffers").toTupleRef().elements(),
                               [](const c10::IValue& each) { return each.toTensor(); }));
@@ -213,6 +221,7 @@ void Engine::share_state_with_joiners(Communicator& comm, const std::vector<Stan
   });
   await_results(comm.job(), store_.device());
   if (!has_state_) {
+    inherited_ = state.deepcopy();
     run_or_fail([&] { restore(state); });
     updates_ = donor->updates;
     has_state_ = true;

@@ -92,6 +92,10 @@ double Engine::step(const LossOf& loss_of, std::optional<double> max_norm) {
   if (c10::InferenceMode::is_enabled()) {
     throw UsageError("step needs gradients, so it cannot run in inference mode.");
   }
+  // The others had run the lines before this call when they sent their state. Now a joiner has too.
+  if (const std::optional<c10::IValue> inherited = std::exchange(inherited_, std::nullopt)) {
+    run_or_fail([&] { restore(*inherited); });
+  }
   settings_ = store_.checked_settings(*program_.model);
   max_norm_ = max_norm;
   if (newcomer_ && !loss_ && *newcomer_ != weights_checksum()) {
@@ -101,7 +105,10 @@ double Engine::step(const LossOf& loss_of, std::optional<double> max_norm) {
   }
   const std::uint64_t fingerprint = c10::get_hash(hash_of(settings_), max_norm.value_or(-1),
                                                   updates_ == 0 ? weights_checksum() : 0);
-  const auto forget = c10::make_scope_exit([&] { outcome_.reset(); });
+  const auto forget = c10::make_scope_exit([&] {
+    outcome_.reset();
+    interrupt_ = nullptr;
+  });
   note_step_start();
   trace::begin_step();
   run_call(Call::Step, fingerprint, [&] {
@@ -191,6 +198,7 @@ Engine::Passes Engine::run_passes(const LossOf& loss_of) {
                        passes);
       }
     } catch (const std::exception& error) {
+      interrupt_ = program_.is_interrupt(error) ? std::current_exception() : interrupt_;
       comm_->job().status().check();
       passes.error = std::current_exception();
       passes.failure = {text("micro-batch ", index, " of step ", steps_, ": ", message_of(error))};
@@ -288,6 +296,9 @@ void Engine::apply() {
   should_stop_ = outcome_->should_stop;
   ++steps_;
   ++updates_;
+  for (std::size_t index = 0; ManagedParam& param : store_.params()) {
+    param.last_update = outcome_->used[index++] ? steps_ : param.last_update;
+  }
 }
 
 }  // namespace isograd::elastic

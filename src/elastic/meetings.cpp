@@ -7,6 +7,7 @@
 #include <cstring>
 #include <set>
 
+#include "base/text.h"
 #include "comm/agreement.h"
 #include "comm/transients.h"
 #include "compat/autocast.h"
@@ -93,6 +94,12 @@ bool Meetings::end_round(bool has_failed) {
   const std::scoped_lock lock(mutex_);
   for (std::size_t index = 0; index < terms_.size(); ++index) {
     const ManagedParam& param = store_.params()[index];
+    if (!param.group && param.parameter.grad().defined() && !std::exchange(has_warned_, true)) {
+      warn(text(
+          param.name, " gets a gradient, but the ElasticTrainer's optimizer does not have it. ",
+          "The trainer drops that gradient, so no second optimizer can train it. Add it to a ",
+          "group, or freeze it."));
+    }
     if (!param.group || param.spec.count == 0) {
       param.parameter.mutable_grad().reset();
     } else if (terms_[index] == Term::None && param.parameter.grad().defined()) {

@@ -109,6 +109,7 @@ class Meetings final : private GradientListener {
   bool is_in_step_ = false;
   bool is_listening_ = false;
   bool must_repeat_ = false;
+  bool has_warned_ = false;
   /// Of the gradients that have come since the last meeting.
   std::size_t new_bytes_ = 0;
   std::optional<StreamSet> streams_;

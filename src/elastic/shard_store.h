@@ -49,6 +49,8 @@ struct ManagedParam {
   /// Its group in the optimizer, if it has one.
   std::optional<std::size_t> group;
   bool was_frozen = false;
+  /// How many steps were done after its last update.
+  std::int64_t last_update = 0;
   /// Gives each element its *owner*, which sums its gradient and writes it to checkpoints.
   ShardSpec spec;
   std::vector<Piece> pieces;

@@ -49,6 +49,19 @@ ElasticTrainer::ElasticTrainer(std::shared_ptr<torch::nn::Module> model,
               object.set_(state.at(name));
             }
           },
+      .modes =
+          [this] {
+            return c10::fmap(model_->modules(),
+                             [](const auto& each) { return each->is_training(); });
+          },
+      .set_modes =
+          [this](const std::vector<bool>& modes) {
+            for (std::size_t index = 0; const auto& module : model_->modules()) {
+              if (const bool mode = modes.at(index++); module->is_training() != mode) {
+                module->train(mode);
+              }
+            }
+          },
       .load = [this](const checkpoint::Path& path) { load(path, {.model = *this}); }};
   engine_ = make_process_local<elastic::Engine>(
       std::move(program),

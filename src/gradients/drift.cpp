@@ -87,7 +87,9 @@ void DriftCheck::summarize(StepSummary& summary) {
   const auto value = static_cast<std::int64_t>(hash % (std::uint64_t{1} << kChecksumBits));
   summary.set(StepTotal::Checksums, 1);
   summary.set(StepTotal::ChecksumSum, value);
-  summary.set(StepTotal::ChecksumSquares, value * value);
+  // A square that is too large looks like a difference.
+  summary.set(StepTotal::ChecksumSquares,
+              (value * value) + (std::exchange(is_suspicious_, false) ? 1 : 0));
 }
 
 void DriftCheck::end_step(const StepSummary& result, bool is_running) {

@@ -26,6 +26,8 @@ class DriftCheck {
   DriftCheck(Communicator& comm, const ParameterSnapshot& snapshot, Subject subject)
       : comm_(comm), snapshot_(snapshot), subject_(subject) {}
 
+  /// Local. Has all ranks compare the whole model in the next step.
+  void suspect() { is_suspicious_ = true; }
   /// Local. For a rank that has not joined.
   void summarize(StepSummary& summary);
   /// Collective if the checksums differ, and then fails the job. A difference only on ranks that
@@ -45,6 +47,7 @@ class DriftCheck {
   const Subject subject_;
   std::int64_t step_ = 0;
   Trust trust_ = Trust::Full;
+  bool is_suspicious_ = false;
   /// The device's checksums that are on their way, by step.
   std::deque<std::pair<std::int64_t, HostCopy>> pending_;
 };

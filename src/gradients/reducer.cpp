@@ -328,6 +328,12 @@ bool Reducer::commit(Attendance attendance) {
   return summary.any(RankFlag::Running);
 }
 
+void Reducer::note_edit() {
+  if (shard_drift_) {
+    shard_drift_->suspect();
+  }
+}
+
 void Reducer::check_shard_drift() {
   StepSummary summary(hybrid_->copies->info(), 0);
   shard_drift_->summarize(summary);

@@ -138,6 +138,8 @@ class Reducer final : GradientListener, public StepParticipant {
   [[nodiscard]] const std::shared_ptr<Step>& step() const { return options_.step; }
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return snapshot_.parameters(); }
   [[nodiscard]] bool is_sharded() const { return !options_.optimizers.empty(); }
+  /// Local. The ranks of one group may have edited its sharded weights.
+  void note_edit();
   /// Set under hybrid sharding. Needs `connect`.
   [[nodiscard]] const std::optional<HybridRanks>& hybrid() const { return hybrid_; }
   [[nodiscard]] bool has_param_dtype() const { return options_.param_dtype.has_value(); }

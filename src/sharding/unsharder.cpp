@@ -133,6 +133,9 @@ void Unsharder::agree_on_edits(Visit& visit) {
   for (const auto& param : unit.params) {
     param->copies().expire();
   }
+  if (const std::shared_ptr<Reducer> reducer = reducer_.lock()) {
+    reducer->note_edit();
+  }
   if (const auto baseline = std::exchange(visit.baseline, std::nullopt)) {
     edits_ += checksum_of(unit) - *baseline;
     checked_units_.insert(visit.unit);

@@ -6,10 +6,12 @@
 #include <isograd/tensor_parallel.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "base/text.h"
 #include "device/tensors.h"
+#include "gradients/replicas.h"
 #include "tensor_parallel/split_layer.h"
 
 namespace isograd {
@@ -18,6 +20,20 @@ namespace {
 namespace autograd = torch::autograd;
 
 constexpr const char* kCrossEntropy = "vocab_parallel_cross_entropy";
+constexpr const char* kSplitTheHead =
+    "Give the head the style \"colwise\", or use torch's own cross-entropy.";
+/// Fewer logits of 16 bits could be equal by chance.
+constexpr std::int64_t kLeastComparedWidth = 8;
+
+/// Equal on two ranks only if they have the same first row, and its entries differ from each other.
+/// Training on an accelerator does not wait for that: it fails in backward instead.
+std::int64_t identity_of(const at::Tensor& logits, int rank) {
+  if (logits.size(0) == 0 || (!logits.is_cpu() && logits.requires_grad())) {
+    return rank;
+  }
+  const at::Tensor row = logits[0].cpu();
+  return (row.max() > row.min()).item<bool>() ? static_cast<std::int64_t>(checksum(row)) : rank;
+}
 
 /// The loss of each row of `logits`, which is 0 for an ignored one.
 struct SplitCrossEntropy : autograd::Function<SplitCrossEntropy> {
@@ -43,7 +59,13 @@ struct SplitCrossEntropy : autograd::Function<SplitCrossEntropy> {
                                         smoothing > 0 ? wide.sum(1) : at::zeros_like(chosen)});
     const at::Tensor all = at::empty({info.size(), 3, logits.size(0)}, terms.options());
     const Operation operation = Operation::all_gather(info, all, terms);
-    group->meet(kCrossEntropy, [&](const CallScope& scope) { scope.perform(operation); });
+    const std::vector<std::int64_t> identities = group->meet(
+        kCrossEntropy, [&](const CallScope& scope) { scope.perform(operation); },
+        identity_of(logits, info.rank));
+    if (info.size() > 1 && logits.size(1) >= kLeastComparedWidth &&
+        std::ranges::count(identities, identities.front()) == info.size()) {
+      throw UsageError(text(kCrossEntropy, " got the same logits on all ranks. ", kSplitTheHead));
+    }
 
     const at::Tensor log_sum = all.select(1, 0).logsumexp(0);
     const double uniform = smoothing / static_cast<double>(vocabulary);
@@ -89,8 +111,8 @@ at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tens
   }
   const std::shared_ptr<TensorGroup> ranks = TensorGroup::of(Internals::comm(group));
   if (group.size() > 1 && ranks->gathered_width() == logits.size(-1)) {
-    throw UsageError(text(kCrossEntropy, " got logits that the head has gathered. Give the head ",
-                          "the style \"colwise\", or use torch's own cross-entropy."));
+    throw UsageError(
+        text(kCrossEntropy, " got logits that the head has gathered. ", kSplitTheHead));
   }
   const at::Tensor classes = target.reshape({-1});
   const at::Tensor ignored = classes == options.ignore_index;

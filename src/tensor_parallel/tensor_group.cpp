@@ -192,6 +192,14 @@ void TensorGroup::begin_forward(const std::vector<at::Tensor>& inputs, c10::Devi
   }
 }
 
+void TensorGroup::check_buffer(const std::string& name, const at::Tensor& buffer) {
+  sketch_.add(buffer);
+  problem_ =
+      "a checkpoint, or an aborted step, would give all of them rank 0's values. For a vector with "
+      "an entry for each head, use a frozen parameter, and give it the style colwise in the plan.";
+  meet("the buffer " + name);
+}
+
 void TensorGroup::abort_forward() const {
   // A failure in backward aborts the step by itself, and a pipeline catches its stages' exceptions.
   if (current_task() == kNoTask && !is_in_pipeline_) {

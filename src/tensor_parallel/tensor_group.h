@@ -59,6 +59,8 @@ class TensorGroup final : public StepParticipant {
   /// Collective. At the start of a model's forward pass: compares its integer `inputs`, and shares
   /// the random generators if they differ.
   void begin_forward(const std::vector<at::Tensor>& inputs, c10::Device device, bool is_training);
+  /// Collective. Fails the job if a buffer differs: saves and aborts keep only rank 0's.
+  void check_buffer(const std::string& name, const at::Tensor& buffer);
   /// Does not block. For an exception in the forward pass of a model that has no wrapper.
   void abort_forward() const;
   /// For a node of a backward pass. Has the ranks meet at the end of that pass.

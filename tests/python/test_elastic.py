@@ -354,3 +354,31 @@ def test_what_it_cannot_train_is_refused(tmp_path):
         return True
 
     assert run(tmp_path, 1, refuse_all) == [True]
+
+
+def test_a_gradient_that_the_optimizer_has_no_use_for_draws_one_warning(tmp_path, capfd):
+    def train(rank):
+        model = Model()
+        trainer = isograd.ElasticTrainer(model, torch.optim.SGD(model.head.parameters()), 2)
+        trainer.step(lambda step, index: plain_loss(model, step, index))
+        return True
+
+    assert run(tmp_path, 1, train) == [True]
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "blocks.0.weight gets a gradient, but the ElasticTrainer's optimizer" in line
+
+
+def test_weights_without_an_optimizer_are_loaded_before_the_constructor(tmp_path):
+    saved = Model()
+    nn.init.ones_(saved.head.weight)
+    isograd.save(tmp_path / "weights", saved)
+
+    def load(rank):
+        model = Model()
+        isograd.load(tmp_path / "weights", model)
+        trainer = isograd.ElasticTrainer(model, torch.optim.SGD(model.parameters()), 2, sharding=3)
+        with pytest.raises(isograd.UsageError, match="before making the ElasticTrainer"):
+            isograd.load(tmp_path / "weights", trainer)
+        return bits(model.state_dict())
+
+    assert run(tmp_path, 2, load) == [bits(saved.state_dict())] * 2

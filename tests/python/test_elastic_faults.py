@@ -1,12 +1,10 @@
-"""ElasticTrainer as ranks are lost and join. tests/elastic has the soak, with random faults."""
+"""ElasticTrainer as ranks are lost. tests/elastic has the soak, with random faults."""
 
-import gc
 import os
 import re
 import signal
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ import torch.distributed as dist
 import transformers
 
 import isograd
-from elastic import Job, Program, alone, bits, die, run, wait_until
+from elastic import Job, Model, Program, alone, bits, die, rows, run
 from isograd.huggingface import save_pretrained
 
 STEPS = 5
@@ -257,119 +255,59 @@ def test_save_pretrained_is_repeated_if_its_first_rank_is_lost(tmp_path, level, 
     assert bits(saved) != bits(model.state_dict())
 
 
-def train_until_joined(program, folder, size):
-    program.train(2)
-    (folder / "paused").touch()
-    while program.trainer.size < size:
-        time.sleep(0.01)
-        program.train(program.trainer.steps + 1)
-    return finish(program)
+def test_going_back_fails_if_a_weight_that_was_left_out_has_been_trained_since(tmp_path):
+    def train(rank, thaws):
+        manager = isograd.CheckpointManager(tmp_path / f"steps-{thaws}")
+        program = Program(2, checkpoints=manager)
+        program.model.head.requires_grad_(False)
+        manager.save(2, program.train(2).trainer, exclude_frozen=True)
+        manager.wait()
+        program.model.head.requires_grad_(thaws)
+        program.train(3)
+        if rank < 2:
+            die()
+        return program.train(STEPS).trainer.steps
+
+    assert run(tmp_path, 4, lambda rank: train(rank, False))[2:] == [STEPS] * 2
+    for outcome in run(tmp_path, 4, lambda rank: train(rank, True))[2:]:
+        assert "lacks head.weight, which has been trained since" in outcome.message
 
 
-def finish(program):
-    """All ranks stop after the same step, whenever the last has joined."""
-    if not program.losses:
-        program.train(program.trainer.steps + 1)
-    program.train(program.trainer.steps + 2)
-    return program.trainer.steps, program.result()
-
-
-@pytest.mark.parametrize(("level", "place"), [(0, {}), (2, {"RANK": "0"}), (3, {"RANK": "1"})])
-def test_a_process_that_starts_the_same_program_joins(tmp_path, capfd, level, place):
-    def joiner():
-        program = Program(level)
-        assert program.trainer.steps == program.scheduler.last_epoch >= 2
-        # The others have passed these lines long ago.
-        assert isograd.load(tmp_path / "first", program.trainer) == "extra"
-        isograd.save(tmp_path / "never", program.trainer)
-        assert not isograd.should_stop()
-        return finish(program)
-
-    def founder(rank):
-        program = Program(level)
-        isograd.save(tmp_path / "first", program.trainer, extra="extra")
-        return train_until_joined(program, tmp_path, 3)
-
-    with Job(tmp_path) as job:
-        pids = job.found(2, founder)
-        wait_until((tmp_path / "paused").exists)
-        pids.append(job.start(joiner, **place | ({"WORLD_SIZE": "2"} if place else {})))
-        outcomes = job.outcomes(pids)
-    steps = outcomes[0][0]
-    assert outcomes == [(steps, alone(tmp_path, steps))] * 3
-    assert not (tmp_path / "never").exists()
-    assert "joined as rank 2. 3 ranks go on" in capfd.readouterr().err
-
-
-def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(tmp_path):
-    def founder(rank):
-        program = Program(2)
-        done = torch.zeros(())
-        while not done:
-            program.train(program.trainer.steps + 1, after_step=(tmp_path / "running").touch)
-            time.sleep(0.02)
-            if program.trainer.size == 2:
-                dist.all_reduce(done.fill_((tmp_path / "done").exists()))
-        return program.trainer.steps, program.result()
-
-    def edit():
-        program = Program(2)
-        program.model.head.weight.data += 1
-        program.train(1000)
-
-    def barrier():
-        Program(2)
-        dist.barrier()
-
-    secret = "the secret of this job"
-    with Job(tmp_path, ISOGRAD_SECRET=secret) as job:
-        pids = job.found(2, founder)
-        wait_until((tmp_path / "running").exists)
-        for function, environment, message in (
-            (lambda: Program(1), {}, "has a sharding of 2, this process has a sharding of 1"),
-            (lambda: Program(2, lr=0.5), {}, "lr=0.5"),
-            (lambda: Program(2), {"ISOGRAD_EXACT": "1"}, "ISOGRAD_EXACT=1"),
-            (lambda: Program(2), {"ISOGRAD_SECRET": secret.upper()}, "could not prove"),
-            (lambda: Program(2), {"ISOGRAD_SECRET": ""}, "could not prove"),
-            (edit, {}, "has changed the weights"),
-            (barrier, {}, "calls"),
-        ):
-            assert message in job.outcome(job.start(function, **environment)).message
-        (tmp_path / "done").touch()
-        outcomes = job.outcomes(pids)
-    assert outcomes == [(outcomes[0][0], alone(tmp_path, outcomes[0][0]))] * 2
-
-
-@pytest.mark.parametrize("transport", ["auto", "gloo"])
-def test_recoveries_leak_nothing(tmp_path, transport):
-    def usage():
-        gc.collect()
-        maps = len(re.findall("memfd:|SYSV", Path("/proc/self/maps").read_text()))
-        return [*(len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")), maps]
-
-    def founder(rank):
-        program, first = Program(3), None
-        for turn in range(8):
-            (tmp_path / f"turn-{turn}").touch()
-            for size in (3, 2):
-                while program.trainer.size != size:
-                    program.train(program.trainer.steps + 1)
-            # The links to a lost process close a moment later.
-            if turn == 1:
-                time.sleep(1)
-                first = usage()
-        wait_until(lambda: all(now <= then for now, then in zip(usage(), first, strict=True)), 20)
-        program.train(program.trainer.steps + 1)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_change_of_state_that_going_back_would_lose_draws_a_warning(tmp_path, capfd, is_late):
+    def train(rank):
+        model, manager = Model(), isograd.CheckpointManager(tmp_path / "steps")
+        average = torch.optim.swa_utils.AveragedModel(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        options = {"state": {"average": average}, "checkpoints": manager}
+        trainer = isograd.ElasticTrainer(model, optimizer, 2, **options)
+        for number in range(3):
+            trainer.step(lambda step, index: model(rows(step, index)).square().mean())
+            if not is_late:
+                average.update_parameters(model)
+            manager.save(number, trainer)
+            if is_late:
+                average.update_parameters(model)
         return True
 
-    def visitor():
-        program = Program(3)
-        program.train(program.trainer.steps + 2)
-        die()
+    assert run(tmp_path, 2, train) == [True] * 2
+    assert capfd.readouterr().err.count("The tensors of 'average'") == is_late
 
-    with Job(tmp_path, ISOGRAD_TRANSPORT=transport, ISOGRAD_PEER_TIMEOUT="4") as job:
-        pids = job.found(2, founder)
-        for turn in range(8):
-            wait_until((tmp_path / f"turn-{turn}").exists)
-            assert job.outcome(job.start(visitor)) is None
-        assert job.outcomes(pids) == [True] * 2
+
+def test_ctrl_c_in_loss_of_is_not_lost_in_a_recovery(tmp_path):
+    def train(rank):
+        program = Program()
+
+        def loss_of(step, index):
+            if rank == 1:
+                die()
+            time.sleep(0.3)
+            if program.trainer.size == 2:
+                raise KeyboardInterrupt
+            return program.loss_of(step, index)
+
+        with pytest.raises(KeyboardInterrupt):
+            program.train(1, loss_of)
+        return program.trainer.steps
+
+    assert run(tmp_path, 2, train) == [0, None]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,28 @@ def test_isograd_run_fails_if_the_job_does(tmp_path, options, fault, status, lin
     assert outcome[0] == status, outcome[1]
     assert line in outcome[1]
     assert "replacement" not in outcome[1]
+
+
+def test_sigterm_does_not_wait_for_a_replacement_that_has_not_joined(tmp_path):
+    script = """if True:
+        import os, pathlib, signal, time
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+            pathlib.Path("replacing").touch()
+            time.sleep(1000)
+        import isograd, torch
+        model = torch.nn.Linear(1, 1)
+        trainer = isograd.ElasticTrainer(model, torch.optim.SGD(model.parameters()), 2)
+        while not isograd.should_stop():
+            trainer.step(lambda step, index: model(torch.ones(1)).sum())
+            if trainer.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if os.path.exists("replacing"):
+                os.kill(os.getppid(), signal.SIGTERM)
+        print("has stopped")
+    """
+    options = ["-n", "2", "--max-restarts", "1", "--grace", "1000"]
+    status, output = launch(tmp_path, ["isograd", "run", *options, sys.executable, "-c", script])
+    assert (status, output.count("has stopped")) == (-signal.SIGTERM, 1), output
 
 
 def test_isograd_run_refuses_more_min_ranks_than_ranks(tmp_path):

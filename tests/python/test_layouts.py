@@ -163,6 +163,22 @@ def test_hybrid_sharding_refuses_groups_that_do_not_cross_and_notices_drift():
     run_ranks(4, run)
 
 
+def test_an_edit_that_differs_between_hybrid_groups_fails_the_next_pass():
+    def run(rank):
+        mesh = mesh_of(2, 2)
+        model, optimizer = wrapped(net(), mesh["inner"], 3, replicate_group=mesh["outer"])
+        weight = model.module.blocks[1].up.weight
+        with model.gathered(), torch.no_grad():
+            weight.fill_(1)
+        train(model, optimizer, range(1), rank, 4)
+        with model.gathered(), torch.no_grad():
+            weight.fill_(rank // 2)
+        with pytest.raises(isograd.MismatchError, match=r"up\.weight has drifted"):
+            train(model, optimizer, range(1), rank, 4)
+
+    run_ranks(4, run)
+
+
 def pipeline_of(model, units, keep_mb, **options):
     pipeline = isograd.Pipeline(model, cross_entropy, 2, 3, split_at="blocks.1", **options)
     group = pipeline.data_group

@@ -21,6 +21,10 @@ GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
 FAMILIES = {
     "qwen3": GROUPED,
     "gemma3_text": GROUPED,
+    # Its sparse activations need all features.
+    "gemma3n_text": GROUPED
+    | {"vocab_size_per_layer_input": VOCABULARY + 1, "hidden_size_per_layer_input": 8}
+    | {"num_kv_shared_layers": 0, "laurel_rank": 4, "activation_sparsity_pattern": [0.9, 0.0]},
     "phi3": GROUPED,
     "gpt_neox": SIZES,
     "granite_swa": GROUPED,

@@ -164,3 +164,18 @@ def test_shared_memory_is_used_again_under_a_limit_on_file_sizes():
         assert rank == 0 or received.equal(held)
 
     run_ranks(2, work, backend=None)
+
+
+def test_a_signals_handler_does_not_run_in_the_middle_of_a_long_wait():
+    def run(rank):
+        total, seen = torch.ones(1), []
+        signal.signal(signal.SIGALRM, lambda *_: seen.append(total.item()))
+        dist.barrier()
+        if rank == 0:
+            signal.setitimer(signal.ITIMER_REAL, 0.15)
+        else:
+            time.sleep(1)
+        dist.all_reduce(total)
+        return seen
+
+    assert run_ranks(2, run) == [[2], []]

@@ -147,7 +147,11 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   TORCH_CHECK(results == schema.returns().size(), "The simulated device lacks ", schema.name());
   ++launched;
-  enqueue(current_stream(), [op, arguments]() mutable { op.callBoxed(&arguments); });
+  enqueue(current_stream(), [op, arguments] {
+    // LibTorch 2.9 drops the arguments before it copies several results that refer to them.
+    torch::jit::Stack copies_of_arguments = arguments;
+    op.callBoxed(&copies_of_arguments);
+  });
 }
 
 /// For an operator that has no such form, and whose one result has sizes that do not depend on the
