@@ -103,12 +103,14 @@ def descriptors_left(count):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+# A group takes about 5, so the last one finds each possible remainder.
+@pytest.mark.parametrize("left", range(40, 45))
 @pytest.mark.parametrize("short_rank", [0, 1])
-def test_running_out_of_descriptors_for_a_group_is_named_on_all_ranks(short_rank):
+def test_running_out_of_descriptors_for_a_group_is_named_on_all_ranks(short_rank, left):
     def work(rank):
         groups = []
         with (
-            descriptors_left(40 if rank == short_rank else 500),
+            descriptors_left(left if rank == short_rank else 500),
             pytest.raises(isograd.PeerError, match=f"Rank {short_rank} .* ulimit -n"),
         ):
             while True:

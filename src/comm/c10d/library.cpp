@@ -16,8 +16,9 @@
 namespace isograd {
 namespace {
 
-/// What a library opens for a group, beside a socket for each rank.
-constexpr int kLibraryDescriptors = 4;
+/// What a library opens for a group, beside a socket for each rank, and a few to spare: Gloo ends
+/// the process if `accept` finds no free descriptor, even when no connection is waiting.
+constexpr int kLibraryDescriptors = 8;
 constexpr Milliseconds kGraceAfterDeath{500};
 /// A rank that left may have done its part first, so the others get time to finish theirs.
 constexpr Milliseconds kGraceAfterLeaving{5000};
