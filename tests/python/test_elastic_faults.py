@@ -63,7 +63,8 @@ def test_the_survivors_finish_the_step_with_the_same_bits(tmp_path, capfd, level
 
     expected = alone(tmp_path, STEPS, **options)
     assert run(tmp_path, 4, train) == [None if rank == victim else expected for rank in range(4)]
-    (line,) = capfd.readouterr().err.splitlines()
+    # torch 2.16 warns that its flight recorder has seen the rank change.
+    (line,) = (x for x in capfd.readouterr().err.splitlines() if "FlightRecorder" not in x)
     pattern = rf"isograd: rank {victim} \(process \d+ on \S+\) died. 3 ranks go on at step [23], "
     assert re.fullmatch(pattern + r"after \d+\.\d+ s of recovery.", line)
 
@@ -300,9 +301,11 @@ def test_ctrl_c_in_loss_of_is_not_lost_in_a_recovery(tmp_path):
 
         def loss_of(step, index):
             if rank == 1:
+                wait_until((tmp_path / "computing").exists)
                 die()
-            time.sleep(0.3)
             if program.trainer.size == 2:
+                (tmp_path / "computing").touch()
+                time.sleep(0.3)
                 raise KeyboardInterrupt
             return program.loss_of(step, index)
 
