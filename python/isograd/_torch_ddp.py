@@ -43,6 +43,9 @@ _PARTS_OF_THE_REDUCER = (
 REFUSED = {
     **dict.fromkeys(_PARTS_OF_FORWARD, "Call or override forward instead."),
     **dict.fromkeys(_PARTS_OF_THE_REDUCER, "Leave it out, or use torch's class."),
+    "_check_manual_backward_finalization_supported": (
+        "Leave finalize_backward() out: gradients are complete when backward() returns."
+    ),
     "_register_buffer_comm_hook": (
         "Pass broadcast_buffers=False, and exchange the buffers in a forward hook of the module."
     ),

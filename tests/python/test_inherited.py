@@ -21,12 +21,13 @@ TorchWrapper = nn.parallel.DistributedDataParallel
 
 # Inherited methods that use neither torch's reducer nor its state, and so do what they say.
 WORK_AS_INHERITED = """
-    gather join join_device join_process_group no_sync scatter to_kwargs train
+    finalize_backward gather join join_device join_process_group no_sync scatter to_kwargs train
     _active_ddp_module _assign_modules_buffers _build_debug_param_to_name_mapping
     _build_params_for_reducer _check_comm_hook _check_default_group
     _check_global_requires_backward_grad_sync _check_sync_bufs_post_fwd _check_sync_bufs_pre_fwd
     _distributed_broadcast_coalesced _distributed_rank _find_common_rank _get_active_ddp_module
     _get_data_parallel_params _get_parameters _inside_ddp_forward _passing_sync_batchnorm_handle
+    _picklable_state _unpicklable_attrs
     _register_fused_optim _set_ddp_sink_clone _set_params_and_buffers_to_ignore_for_model
 """
 # Attributes that torch's class keeps for its reducer, or for an argument that isograd does not need
@@ -38,7 +39,8 @@ ABSENT = """
     _authoritative_rank _bucket_config _comm_hooks _ddp_sink_clone _delay_all_reduce_all_params
     _delay_all_reduce_params _delay_grad_buffer _delay_grad_views _has_rebuilt_buckets
     _lazy_init_ran _module_parameters _mp_stream _static_graph_delay_allreduce_enqueued
-    _submodule_to_event _use_python_reducer
+    _submodule_to_event _use_python_reducer lazy_bucket_allocation
+    _require_manual_backward_finalization
 """
 
 

@@ -194,6 +194,8 @@ def test_torchs_names_exist_and_wrong_arguments_are_named():
             refused("context_id", dist_autograd.backward, [x], context)
             refused("context_id", dist_autograd.get_gradients, None)
 
+        if not hasattr(torch.jit, "trace"):  # torch 2.16 has removed it.
+            return
         module = torch.jit.trace(nn.Tanh(), x)
         for script in (torch.jit.trace(torch.neg, x), module, module.forward):
             with pytest.raises(isograd.UsageError, match="cannot carry TorchScript"):
