@@ -12,7 +12,7 @@ import torch.distributed as dist
 import transformers
 
 import isograd
-from elastic import Job, Model, Program, alone, bits, die, rows, run
+from elastic import Job, Model, Program, alone, bits, die, rows, run, wait_until
 from isograd.huggingface import save_pretrained
 
 STEPS = 5

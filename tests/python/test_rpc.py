@@ -194,13 +194,12 @@ def test_torchs_names_exist_and_wrong_arguments_are_named():
             refused("context_id", dist_autograd.backward, [x], context)
             refused("context_id", dist_autograd.get_gradients, None)
 
-        if not hasattr(torch.jit, "trace"):  # torch 2.16 has removed it.
-            return
-        module = torch.jit.trace(nn.Tanh(), x)
-        for script in (torch.jit.trace(torch.neg, x), module, module.forward):
-            with pytest.raises(isograd.UsageError, match="cannot carry TorchScript"):
-                rpc.rpc_sync(0, script, (x,))
-        assert rpc.rpc_sync(0, run_traced, (x,)) == -1
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has removed it.
+            module = torch.jit.trace(nn.Tanh(), x)
+            for script in (torch.jit.trace(torch.neg, x), module, module.forward):
+                with pytest.raises(isograd.UsageError, match="cannot carry TorchScript"):
+                    rpc.rpc_sync(0, script, (x,))
+            assert rpc.rpc_sync(0, run_traced, (x,)) == -1
         rpc.shutdown()
 
     run_ranks(1, check, backend=None)
