@@ -35,7 +35,7 @@ def _accumulation(name: str, level: int) -> Callable[[], None]:
         optimizer.zero_grad()
         for index in range(own):
             with model.no_sync() if index + 1 < own else contextlib.nullcontext():
-                (_loss_of(workload, model) / own).backward()
+                (_loss_of(workload, model) / own).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
     return step

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from workloads import make_workload
 
 import isograd
@@ -27,7 +28,7 @@ _WORKLOAD = make_workload("tiny", _RANK)
 _OPTIMIZER = torch.optim.AdamW(_WORKLOAD.model.parameters(), fused=True)
 
 #: Keeps the served stores alive.
-_STORES: list[dist.Store] = []
+_STORES: list[Store] = []
 
 #: Makes one step, and returns how many are done.
 Step = Callable[[], int]
@@ -53,7 +54,7 @@ def _with_isograd() -> Step:
 def _with_torchft() -> Step:
     """Each rank is a replica group of its own."""
     torchft = importlib.import_module("torchft")
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     _STORES.append(store)
     model = _WORKLOAD.model
 
@@ -90,7 +91,7 @@ def _with_torchft() -> Step:
         manager.allreduce(flat).wait()
         if manager.should_commit():
             for each, part in zip(
-                gradients, flat.split([g.numel() for g in gradients]), strict=True
+                gradients, torch.split(flat, [g.numel() for g in gradients]), strict=True
             ):
                 each.copy_(part.view_as(each))
             _OPTIMIZER.step()
@@ -102,8 +103,8 @@ def _with_torchft() -> Step:
 def _with_torchrun() -> Step:
     """Saves a checkpoint after each step, so that a restart loses none."""
     # The agent's store still has the keys of the first attempt.
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    fresh = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    fresh = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=fresh, rank=_RANK, world_size=_RANKS)
     path, steps = _FOLDER / "checkpoint", 0
     if path.exists():

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from isograd import _C
 from isograd._backend import started
@@ -53,7 +54,7 @@ def init(
 
 
 def make_default_group(
-    world: _C.Communicator, store: dist.Store, for_cuda: str | None
+    world: _C.Communicator, store: Store, for_cuda: str | None
 ) -> dist.ProcessGroup:
     token = started.set(world)
     try:

@@ -58,7 +58,7 @@ class _StateView(Mapping[torch.Tensor, dict[str, Any]]):
 
     def _whole(self) -> dict[torch.Tensor, dict[str, Any]]:
         engine, optimizer = self._engine(), self._optimizer
-        states = engine and engine.whole_states()
+        states = None if engine is None else engine.whole_states()
         if states is None:
             raise _C.UsageError(
                 "This rank does not have all of the optimizer's state, which an ElasticTrainer "

@@ -78,6 +78,7 @@ void RankTable::read_events() {
 
 void RankTable::update() {
   read_events();
+  // NOLINTNEXTLINE(modernize-loop-convert): `replace` appends.
   for (std::size_t index = 0; index < processes_.size(); ++index) {
     Process& process = processes_[index];
     // One that has left the job needs no replacement if it goes on to end well.

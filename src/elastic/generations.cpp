@@ -40,6 +40,7 @@ Generations::~Generations() {
 
 std::vector<Member> Generations::members() const {
   std::vector<Member> members;
+  members.reserve(view_.members.size());
   for (const auto& [id, member] : view_.members) {
     members.push_back(member);
   }

@@ -13,6 +13,7 @@
 #include "base/settings.h"
 #include "elastic/beacon.h"
 #include "elastic/node.h"
+#include "job/rendezvous.h"
 
 namespace isograd {
 class Communicator;

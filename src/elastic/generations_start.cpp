@@ -27,7 +27,7 @@ constexpr Milliseconds kLookPeriod{100};
 constexpr Milliseconds kKnockLimit{5000};
 
 /// Ends a rendezvous, because a run has turned up at its address.
-struct FoundNotice {};
+struct FoundNotice : std::exception {};
 
 /// A later trainer of this process may knock at the ranks that are still ending an earlier one.
 std::atomic<bool> had_earlier_run{false};

@@ -92,7 +92,7 @@ class CppModelUnderTest final : public verification::ModelUnderTest, GradientLis
 
   verification::StepReport step() override {
     const StepResult result = candidate_.step ? candidate_.step() : default_step();
-    optimizer_ = result;
+    optimizer_ = result;  // NOLINT(cppcoreguidelines-slicing): the norm is read below.
     if (optimizer_ && !factory_) {
       verification::refuse_lone_optimizer();
     }

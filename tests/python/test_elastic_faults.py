@@ -241,7 +241,7 @@ def test_save_pretrained_is_repeated_if_its_first_rank_is_lost(tmp_path, level, 
         trainer = isograd.ElasticTrainer(model, optimizer, 3, sharding=level)
         trainer.step(loss_of)
         if rank == 0:
-            strike_once(lambda: (tmp_path / ".tuned.isograd-staging/work").exists(), fault)
+            strike_once((tmp_path / ".tuned.isograd-staging/work").exists, fault)
         save_pretrained(trainer, folder)
         return trainer.size, bits(model.state_dict())
 
