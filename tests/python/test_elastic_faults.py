@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.utils.data import DataLoader
 
 import isograd
 from elastic import Job, Model, Program, alone, bits, die, rows, run, wait_until
@@ -314,3 +315,24 @@ def test_ctrl_c_in_loss_of_is_not_lost_in_a_recovery(tmp_path):
         return program.trainer.steps
 
     assert run(tmp_path, 2, train) == [0, None]
+
+
+def test_a_rank_is_lost_although_its_data_workers_live_on(tmp_path, capfd):
+    def train(rank):
+        program = Program(3)
+        # The workers are forks, made after the trainer has opened its connections.
+        loader = DataLoader(
+            [rows(0, 0)], None, num_workers=1, persistent_workers=True, generator=torch.Generator()
+        )
+
+        def loss_of(step, index):
+            assert len(list(loader)) == 1
+            if (step, rank) == (2, 1):
+                die()
+            return program.loss_of(step, index)
+
+        return program.train(STEPS, loss_of).result()
+
+    expected = alone(tmp_path, STEPS)
+    assert run(tmp_path, 3, train) == [expected, None, expected]
+    assert re.search(r"rank 1 .* died", capfd.readouterr().err)
