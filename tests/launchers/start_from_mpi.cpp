@@ -130,7 +130,9 @@ int main(int argc, char** argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   std::vector<isograd::Group> groups;
   for (const std::string mode : std::span(argv + 1, argv + argc)) {
-    std::cout << mode + " " + std::to_string(rank) + ": " + attempt(mode, rank, groups) + "\n"
+    // On torch 2.9, another rank's Gloo may have printed half a line.
+    std::cout << "\n" + mode + " " + std::to_string(rank) + ": " + attempt(mode, rank, groups) +
+                     "\n"
               << std::flush;
   }
   MPI_Finalize();

@@ -78,7 +78,7 @@ def draw_plan(seed):
     plan.second_group_at = dice.choice([0, 0, 1, 3])
     if plan.optimizer == "Adagrad" and torch.__version__ < "2.14":
         # In older releases it cannot step a group that was added later.
-        plan.second_group_at = 0
+        plan.second_group_at = -1
 
     numbers, frozen = itertools.count(), set()
     for index in range(dice.randint(1, 3)):

@@ -136,7 +136,7 @@ class Plan:
     layers: list[tuple[str, str | None]] = field(default_factory=list)
     # By name, each parameter's group in the optimizer: 0, 1 or None.
     groups: dict[str, int | None] = field(default_factory=dict, repr=False)
-    # The step that adds group 1 to the optimizer.
+    # The step that adds group 1 to the optimizer, or -1 if the constructor gets it.
     second_group_at: int = 0
     phases: list[Phase] = field(default_factory=list, repr=False)
 

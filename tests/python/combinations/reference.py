@@ -25,7 +25,8 @@ class Reference:
         self.plan, self.model = plan, models.build(plan)
         self.parameters = dict(self.model.named_parameters())
         first_group, self.second_group = models.parameter_groups(plan, self.parameters)
-        self.optimizer = models.optimizer_class(plan)([first_group], **plan.options)
+        groups = [first_group, self.second_group] if plan.second_group_at < 0 else [first_group]
+        self.optimizer = models.optimizer_class(plan)(groups, **plan.options)
         self.tolerance = 1e-9 if plan.dtype == torch.float64 else 3e-4
         if plan.optimizer == "NAdam":  # torch keeps its mu_product in float32.
             self.tolerance = max(self.tolerance, 1e-6)
