@@ -15,6 +15,7 @@ target_sources(isograd PRIVATE
   generations_start.cpp
   meetings.cpp
   norm.cpp
+  port_claim.cpp
   redistribution.cpp
   shard_store.cpp
   trainer.cpp

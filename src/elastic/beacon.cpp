@@ -1,5 +1,6 @@
 #include "elastic/beacon.h"
 
+#include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
 
 #include <filesystem>
@@ -52,11 +53,20 @@ void write_notice(StorePtr store, const std::string& notice) {
 
 }  // namespace
 
+const TcpRendezvous* served_by_ranks(const Placement& placement) {
+  const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous);
+  return tcp != nullptr && !tcp->served_by_launcher ? tcp : nullptr;
+}
+
+std::string notice_in(const BoundedStore& store) {
+  return store.has(kNoticeKey) ? store.get(kNoticeKey) : "";
+}
+
 Lookup look_for_notice(const Placement& placement) {
   const int earlier = interruptions();
   try {
     const StorePtr store = find_store(placement);
-    return {store && bounded(store).has(kNoticeKey) ? bounded(store).get(kNoticeKey) : ""};
+    return {store ? notice_in(bounded(store)) : ""};
   } catch (const UsageError&) {
     return {};  // The name or the file is wrong, which the rendezvous reports.
   } catch (const std::exception&) {
@@ -90,9 +100,9 @@ bool tell_launcher(const Placement& placement, LaunchEvent event,
 }
 
 Beacon::Beacon(Placement placement) : placement_(std::move(placement)) {
-  if (const auto* tcp = std::get_if<TcpRendezvous>(&placement_.rendezvous);
-      tcp != nullptr && !tcp->served_by_launcher) {
+  if (const TcpRendezvous* tcp = served_by_ranks(placement_)) {
     serving_address_ = serving_address(tcp->host, Deadline(kStoreLimit));
+    claim_.emplace(tcp->port).hold();
   }
   if (!std::holds_alternative<std::monostate>(placement_.rendezvous)) {
     thread_ = start_thread([this] { run(); });
@@ -103,71 +113,88 @@ Beacon::~Beacon() {
   {
     const std::scoped_lock lock(mutex_);
     is_closing_ = true;
+    stop_serving();
   }
   changed_.notify_all();
   if (thread_.joinable()) {
     thread_.join();
   }
-  if (const RendezvousPoint point = rendezvous_point(placement_); was_first_ && point.clean_up) {
-    point.clean_up();
-  }
 }
 
 void Beacon::publish(Post post) {
-  {
-    const std::scoped_lock lock(mutex_);
-    was_first_ = post.is_first;
-    post_ = std::move(post);
-  }
-  changed_.notify_all();
+  const std::scoped_lock lock(mutex_);
+  post_ = std::move(post);
 }
 
-void Beacon::pause() {
+void Beacon::withdraw(std::size_t departures) {
   const std::scoped_lock lock(mutex_);
-  post_.reset();
+  departures_ = departures;
+  stop_serving();
 }
 
 void Beacon::run() {
   std::unique_lock lock(mutex_);
   while (!is_closing_) {
-    if (const std::optional<Post> post = post_) {
-      lock.unlock();
-      try {
-        refresh(*post);
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next turn tries again.
+    try {
+      if (const std::optional<Post> post = post_;
+          post && post->departures >= departures_ && !(claim_ && serve(post->notice))) {
+        lock.unlock();
+        const auto relock = c10::make_scope_exit([&] { lock.lock(); });
+        post_elsewhere(*post);
       }
-      lock.lock();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next turn tries again.
     }
     changed_.wait_for(lock, kTakeOverPeriod, [&] { return is_closing_; });
   }
 }
 
-void Beacon::refresh(const Post& post) {
-  if (serving_address_.empty()) {
+bool Beacon::serve(const std::string& notice) {
+  if (!served_) {
+    if (!claim_->try_take_turn()) {
+      return true;
+    }
+    try {
+      Listener listener = listen_on(serving_address_, served_by_ranks(placement_)->port);
+      hidden_.emplace(listener.socket.get());
+      served_ = serve_store(serving_address_, std::move(listener), kStoreLimit).store;
+    } catch (const std::exception&) {
+      stop_serving();
+      return false;
+    }
+  }
+  if (served_notice_ != notice) {
+    write_notice(served_, notice);
+    served_notice_ = notice;
+  }
+  return true;
+}
+
+void Beacon::stop_serving() {
+  hidden_.reset();
+  served_.reset();
+  served_notice_.clear();
+  if (claim_) {
+    claim_->end_turn();
+  }
+}
+
+void Beacon::post_elsewhere(const Post& post) {
+  const TcpRendezvous* tcp = served_by_ranks(placement_);
+  if (tcp == nullptr) {
     if (post.is_first && published_ != post.notice) {
       write_notice(rendezvous_point(placement_).open(Deadline(kStoreLimit)), post.notice);
       published_ = post.notice;
     }
     return;
   }
-  const std::uint16_t port = std::get<TcpRendezvous>(placement_.rendezvous).port;
-  try {
-    served_ = served_ ? served_ : serve_store(serving_address_, port, kStoreLimit).store;
-  } catch (const Error&) {
-    // If that is no rank of this job, it is a new process that takes itself for rank 0.
-    if (post.is_first_on_host && check_at_.passed()) {
-      check_at_ = Deadline(kCheckPeriod);
-      const std::string host = serving_address_ == kAllAddresses ? kLoopback : serving_address_;
-      if (const StorePtr store = connect_if_listening(host, port);
-          store && !bounded(store).has(kNoticeKey)) {
-        write_notice(store, post.notice);
-      }
+  // A new process that takes itself for rank 0 may have got the port.
+  if (post.is_first_on_host && check_at_.passed()) {
+    check_at_ = Deadline(kCheckPeriod);
+    const std::string host = serving_address_ == kAllAddresses ? kLoopback : serving_address_;
+    if (const StorePtr store = connect_if_listening(host, tcp->port);
+        store && !bounded(store).has(kNoticeKey)) {
+      write_notice(store, post.notice);
     }
-    return;
-  }
-  if (published_ != post.notice) {
-    write_notice(served_, post.notice);
-    published_ = post.notice;
   }
 }
 

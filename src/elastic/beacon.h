@@ -9,7 +9,9 @@
 #include <thread>
 #include <vector>
 
+#include "base/process.h"
 #include "elastic/launch_log.h"
+#include "elastic/port_claim.h"
 #include "job/placement.h"
 #include "job/store.h"
 
@@ -22,6 +24,11 @@ struct Lookup {
   bool is_unsure = false;
 };
 
+/// Null unless the job's own ranks serve its store.
+const TcpRendezvous* served_by_ranks(const Placement& placement);
+
+/// Empty if there is none.
+std::string notice_in(const BoundedStore& store);
 /// Looks once at the placement's rendezvous point. It waits a few seconds at most.
 Lookup look_for_notice(const Placement& placement);
 
@@ -33,6 +40,9 @@ bool tell_launcher(const Placement& placement, LaunchEvent event,
 ///
 /// A file or a launcher's store outlives any rank. Otherwise each host serves a store at the job's
 /// port, from whichever of its ranks gets the port. So a joiner may name any host of the job.
+///
+/// A rank that has said goodbye may need the port for its next job. So the beacon rests from each
+/// departure until the job has gone on without that rank, and only its `PortClaim` stays.
 class Beacon {
  public:
   explicit Beacon(Placement placement);
@@ -45,26 +55,36 @@ class Beacon {
     /// Whether this is the lowest rank of the job, and of its host.
     bool is_first = false;
     bool is_first_on_host = false;
+    /// How many ranks had said goodbye before.
+    std::size_t departures = 0;
   };
   void publish(Post post);
-  /// Until the next `publish`, this takes no port over. A rank that has left may want it again.
-  void pause();
+  /// Frees the port, and rests until a post with so many `departures` is published.
+  void withdraw(std::size_t departures);
 
  private:
   void run();
-  void refresh(const Post& post);
+  /// Needs the lock. Returns false if the port has been taken by a process outside the job.
+  bool serve(const std::string& notice);
+  void stop_serving();
+  /// Writes to a store that another process serves, or to the file.
+  void post_elsewhere(const Post& post);
 
   const Placement placement_;
-  /// Empty unless the ranks serve the store.
+  /// These two are empty unless the ranks serve the store.
   std::string serving_address_;
-  StorePtr served_;
+  std::optional<PortClaim> claim_;
+  /// The notice that this process has last written to the file or the launcher's store.
   std::string published_;
   Deadline check_at_{Milliseconds::zero()};
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Post> post_;
-  bool was_first_ = false;
+  std::size_t departures_ = 0;
+  StorePtr served_;
+  std::optional<HiddenFromChildren> hidden_;
+  std::string served_notice_;
   bool is_closing_ = false;
   std::thread thread_;
 };

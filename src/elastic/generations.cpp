@@ -79,12 +79,6 @@ void Generations::on_change(const Node::State& state) {
   if (state.digest == digest_ && !state.ending) {
     return;
   }
-  const auto has_just_left = [&](const auto& lost) {
-    return lost.second == Presence::Left && announced_.members.contains(lost.first);
-  };
-  if (beacon_ && (state.ending || std::ranges::any_of(state.view.lost, has_just_left))) {
-    beacon_->pause();
-  }
   // A process that the job has dropped must not finish a save either.
   const bool is_out = state.ending && state.ending != Membership::Ending::Left;
   if (const std::shared_ptr<Monitor> monitor = monitor_.lock(); monitor && (is_busy_ || is_out)) {
@@ -248,8 +242,10 @@ void Generations::announce() {
             known.mapped());
       }
     }
-    beacon_->publish({notice.encode(), rank == 0, first_on_host - all.begin() == rank});
+    beacon_->publish(
+        {notice.encode(), rank == 0, first_on_host - all.begin() == rank, view_.departures()});
   }
+  node_->go_on(view_.departures());
   std::erase_if(untold_, [&](const auto& news) {
     return tell_launcher(placement_, news.first, news.second);
   });
@@ -262,9 +258,20 @@ void Generations::leave(std::int64_t finished_calls) {
   }
   set_busy(false);
   node_->leave(finished_calls, failure_);
-  node_->await(kGoodbyeLimit, [](const Node::State& state) { return state.ending.has_value(); });
+  const Node::State last = node_->await(
+      kGoodbyeLimit, [](const Node::State& state) { return state.ending.has_value(); });
+  // The next job's ranks start once the node's links close, so the address must be free by then.
+  std::unique_ptr<Beacon> beacon;
+  {
+    const std::scoped_lock lock(mutex_);
+    beacon = std::move(beacon_);
+  }
+  beacon.reset();
+  if (const RendezvousPoint point = rendezvous_point(placement_);
+      last.has_left_last && point.clean_up) {
+    point.clean_up();
+  }
   node_.reset();
-  beacon_.reset();
   comm_.reset();
 }
 

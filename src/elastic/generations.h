@@ -66,7 +66,7 @@ class Generations {
   void condemn(Failure failure) { failure_ = std::move(failure); }
 
  private:
-  enum class Answer : std::uint8_t { Admitted, NoJob, Ended, Silent };
+  enum class Answer : std::uint8_t { Admitted, PutOff, NoJob, Ended, Silent };
 
   void start_or_join();
   [[nodiscard]] bool may_start(bool is_unsure) const;
@@ -99,7 +99,7 @@ class Generations {
   std::map<ProcessId, std::string> launch_ids_;
   /// Of the generation that runs or is being started.
   std::weak_ptr<Monitor> monitor_;
-  std::optional<Beacon> beacon_;
+  std::unique_ptr<Beacon> beacon_;
   /// Last, because its thread uses the rest.
   std::unique_ptr<Node> node_;
 };

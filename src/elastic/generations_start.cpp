@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <fstream>
 
 #include "base/interrupt.h"
@@ -26,11 +25,8 @@ constexpr Milliseconds kLookPeriod{100};
 /// How long the members that a notice names have to answer a knock.
 constexpr Milliseconds kKnockLimit{5000};
 
-/// Ends a rendezvous, because a run has turned up at its address.
-struct FoundNotice : std::exception {};
-
-/// A later trainer of this process may knock at the ranks that are still ending an earlier one.
-std::atomic<bool> had_earlier_run{false};
+/// Ends a rendezvous, because a run has turned up at its address, or its store has gone.
+struct LookAgain : std::exception {};
 
 /// A random key that only this user can read, on this host.
 std::string users_key() {
@@ -53,6 +49,13 @@ bool is_this_host(const std::string& host, const Deadline& deadline) {
   });
 }
 
+/// A process of a run that uses the port at which this one would start a job.
+std::optional<pid_t> port_holder(const Placement& placement) {
+  return placement.size > 0 && serves_store(placement)
+             ? PortClaim(served_by_ranks(placement)->port).other_holder()
+             : std::nullopt;
+}
+
 }  // namespace
 
 Generations::Generations(const InitOptions& options, std::vector<std::string> description)
@@ -65,24 +68,27 @@ Generations::Generations(const InitOptions& options, std::vector<std::string> de
   description_.push_back(settings_.describe_shared());
   description_.push_back(text("ISOGRAD_MIN_RANKS=", settings_.min_ranks));
   start_or_join();
-  had_earlier_run = true;
   const std::scoped_lock lock(mutex_);
-  beacon_.emplace(placement_);
+  beacon_ = std::make_unique<Beacon>(placement_);
 }
 
 void Generations::start_or_join() {
   const Deadline deadline(settings_.timeout);
   RendezvousPoint point = rendezvous_point(placement_);
   std::string stale;
-  point.while_waiting = [&, look_at = Deadline(kLookPeriod)]() mutable {
+  point.while_waiting = [&, look_at = Deadline(kLookPeriod)](const BoundedStore& store) mutable {
     if (look_at.passed()) {
-      if (const std::string notice = look_for_notice(placement_).notice;
-          !notice.empty() && notice != stale) {
-        throw FoundNotice();
+      if (const std::string notice = notice_in(store); !notice.empty() && notice != stale) {
+        throw LookAgain();
       }
       look_at = Deadline(kLookPeriod);
     }
   };
+  if (served_by_ranks(placement_) != nullptr) {
+    // It may have been the beacon of another run, and rank 0 may be still to come.
+    point.on_store_failure = [] { throw LookAgain(); };
+  }
+  bool was_put_off = false;
   for (bool has_ended = false; !deadline.passed(); std::this_thread::sleep_for(kLookPeriod)) {
     check_interrupt();
     const Lookup lookup = look_for_notice(placement_);
@@ -94,9 +100,10 @@ void Generations::start_or_join() {
     }
     node_.reset();
     stale = lookup.notice;
+    was_put_off = answer == Answer::PutOff;
     // The members that took the knock may have gone while newer ones go on, so it looks once more.
-    if (answer == Answer::Ended) {
-      has_ended = !had_earlier_run;
+    if (answer == Answer::Ended || was_put_off) {
+      has_ended = has_ended || answer == Answer::Ended;
       continue;
     }
     if (has_ended) {
@@ -107,8 +114,15 @@ void Generations::start_or_join() {
         found(point);
         return;
       }
-    } catch (const FoundNotice&) {  // NOLINT(bugprone-empty-catch): the next turn knocks.
+    } catch (const LookAgain&) {  // NOLINT(bugprone-empty-catch): the next turn does.
     }
+  }
+  if (const std::optional<pid_t> holder = port_holder(placement_); holder || was_put_off) {
+    throw TimeoutError(
+        text("After ", deadline.seconds(), " s, the elastic job at ", point.name,
+             " had neither ended nor gone on",
+             holder ? text(", and process ", *holder, " on this host was still in it") : "",
+             ". End its trainer on every rank, use another address, or raise ISOGRAD_TIMEOUT."));
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, no job had answered at ", point.name,
                           ". To join one, name a host on which it has a rank. To start one, set "
@@ -117,6 +131,9 @@ void Generations::start_or_join() {
 
 // Several founders start only if all come. A single one must be sure that no job runs already.
 bool Generations::may_start(bool is_unsure) const {
+  if (port_holder(placement_)) {
+    return false;
+  }
   if (placement_.size != 1) {
     return placement_.size > 1;
   }
@@ -129,7 +146,14 @@ void Generations::make_node(const std::string& address) {
   node_ = std::make_unique<Node>(
       address, settings_.peer_timeout,
       Node::Credentials{settings_.secret.empty() ? users_key() : settings_.secret, description_},
-      [this](const Node::State& state) { on_change(state); });
+      Node::Handlers{.changed = [this](const Node::State& state) { on_change(state); },
+                     .departed =
+                         [this](std::size_t departures) {
+                           const std::scoped_lock lock(mutex_);
+                           if (beacon_) {
+                             beacon_->withdraw(departures);
+                           }
+                         }});
 }
 
 void Generations::found(const RendezvousPoint& point) {
@@ -203,6 +227,9 @@ Generations::Answer Generations::knock(const Notice& notice, const Deadline& dea
     }
     if (is_over && !state.refusal.empty()) {
       throw UsageError(state.refusal);
+    }
+    if (state.was_put_off && (is_over || deadline.passed())) {
+      return Answer::PutOff;
     }
     if (is_over) {
       return state.open_knocks > 0 || state.had_no_answer ? Answer::Silent : Answer::NoJob;

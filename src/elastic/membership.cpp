@@ -35,6 +35,11 @@ std::uint64_t View::digest() const {
   return hash_of_bytes(words.data(), words.size() * sizeof(std::uint64_t));
 }
 
+std::size_t View::departures() const {
+  return std::ranges::count_if(lost,
+                               [](const auto& each) { return each.second == Presence::Left; });
+}
+
 Membership::Membership(ProcessId self, const View& first, Start start, Milliseconds limit,
                        Milliseconds now)
     : self_(self),
@@ -76,7 +81,9 @@ void Membership::receive(const Gossip& gossip, Milliseconds now) {
   }
   const bool accuses = gossip.view && gossip.view->lost.contains(self_);
   if (is_lost(self_)) {
-    if (accuses || (gossip.view && gossip.view->lost.contains(gossip.from))) {
+    const bool has_left_too = gossip.view && gossip.view->lost.contains(gossip.from);
+    if (accuses || has_left_too) {
+      is_outlived_ = is_outlived_ || !has_left_too;
       peers_.erase(gossip.from);
       advance(now);
     }

@@ -59,6 +59,8 @@ struct View {
 
   /// Equal for two views if they have the same processes, fences and renewals.
   [[nodiscard]] std::uint64_t digest() const;
+  /// How many processes have said goodbye.
+  [[nodiscard]] std::size_t departures() const;
 };
 
 struct Gossip {
@@ -116,6 +118,8 @@ class Membership {
   [[nodiscard]] std::uint16_t port() const;
   /// Once it is set, this process must close its port.
   [[nodiscard]] std::optional<Ending> ending() const { return ending_; }
+  /// Whether this process has left, and all others had left or died by the time that they heard.
+  [[nodiscard]] bool has_left_last() const { return ending_ == Ending::Left && !is_outlived_; }
 
  private:
   /// Another member, or a lost one that is not yet settled.
@@ -156,6 +160,7 @@ class Membership {
   bool is_veteran_;
   bool is_settled_ = false;
   bool is_ready_ = false;
+  bool is_outlived_ = false;
   std::optional<std::uint64_t> installed_;
   std::uint16_t port_ = 0;
   std::optional<Ending> ending_;

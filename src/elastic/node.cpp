@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "base/network.h"
 #include "base/settings.h"
@@ -69,10 +70,10 @@ Member decode_member(const std::string& encoded) {
 }
 
 Node::Node(const std::string& address, Milliseconds limit, Credentials credentials,
-           std::function<void(const State&)> on_change)
+           Handlers handlers)
     : limit_(limit),
       credentials_(std::move(credentials)),
-      on_change_(std::move(on_change)),
+      handlers_(std::move(handlers)),
       links_(address,
              {.message = [this](LinkId link, const std::string& raw) { receive(link, raw); },
               .lost = [this](LinkId link) { lose(link); },
@@ -159,6 +160,10 @@ void Node::admit_waiting() {
       }
     }
   });
+}
+
+void Node::go_on(std::size_t departures) {
+  links_.post([this, departures] { outlived_departures_ = departures; });
 }
 
 Node::State Node::await(Milliseconds limit, const std::function<bool(const State&)>& holds) const {
@@ -255,9 +260,21 @@ void Node::watch_next_neighbour() {
   });
 }
 
+void Node::count_departures() {
+  const std::size_t departures = membership_->ending() ? std::numeric_limits<std::size_t>::max()
+                                                       : membership_->view().departures();
+  if (std::exchange(departures_, departures) != departures) {
+    handlers_.departed(departures);
+  }
+}
+
 void Node::flush() {
   bool has_changed = false;
   if (membership_) {
+    has_changed = next_.digest != membership_->digest() || next_.ending != membership_->ending();
+    if (has_changed) {
+      count_departures();
+    }
     for (const auto& [peer, gossip] : membership_->take_outbox()) {
       if (const Endpoint* endpoint = membership_->endpoint_of(peer)) {
         link_to(peer, *endpoint);
@@ -266,11 +283,11 @@ void Node::flush() {
         links_.send(link->second, isograd::encode(pack_gossip(gossip)));
       }
     }
-    has_changed = next_.digest != membership_->digest() || next_.ending != membership_->ending();
     next_.digest = membership_->digest();
     next_.is_installed = membership_->is_installed();
     next_.port = membership_->port();
     next_.ending = membership_->ending();
+    next_.has_left_last = membership_->has_left_last();
   }
   next_.open_knocks = static_cast<int>(own_knocks_.size());
   next_.has_waiting_joiner = std::ranges::any_of(
@@ -288,7 +305,7 @@ void Node::flush() {
   changed_.notify_all();
   if (has_changed) {
     watch_next_neighbour();
-    on_change_(state_);
+    handlers_.changed(state_);
   }
 }
 

@@ -36,6 +36,9 @@ Member decode_member(const std::string& encoded);
 ///
 /// A joiner *knocks* at every member. Both prove that they know the secret, as RPC's workers do,
 /// and the member compares their descriptions. The joiner then waits until a member admits it.
+///
+/// Once a member has said goodbye, the run may be ending, and a process that knocks may belong to
+/// the next job at the same address. It is *put off* until the run has ended or has gone on.
 class Node {
  public:
   struct Credentials {
@@ -50,22 +53,31 @@ class Node {
     bool is_installed = false;
     std::uint16_t port = 0;
     std::optional<Membership::Ending> ending;
+    bool has_left_last = false;
     /// The job's name in its notices, and what its members know each other by.
     std::string job;
     std::string token;
     bool has_waiting_joiner = false;
     // For a joiner.
     int open_knocks = 0;
-    /// Whether a member has accepted its knock, and whether one could not be reached.
+    /// Whether any member has accepted its knock, has put it off, or could not be reached.
     bool was_accepted = false;
+    bool was_put_off = false;
     bool had_no_answer = false;
     /// Why the job will not take it.
     std::string refusal;
   };
 
-  /// `on_change` runs on the node's thread after the view has changed or the membership has ended.
-  Node(const std::string& address, Milliseconds limit, Credentials credentials,
-       std::function<void(const State&)> on_change);
+  /// Both run on the node's thread.
+  struct Handlers {
+    /// The view has changed, or the membership has ended.
+    std::function<void(const State&)> changed;
+    /// The view's `departures` have grown to this number, or to the largest if the membership has
+    /// ended. The process that leaves hears no answer before this has returned.
+    std::function<void(std::size_t)> departed;
+  };
+
+  Node(const std::string& address, Milliseconds limit, Credentials credentials, Handlers handlers);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   /// Closes the port, so the others take this process for dead unless it has left.
@@ -79,6 +91,8 @@ class Node {
 
   /// These take effect on the node's thread. The last three are those of `Membership`.
   void admit_waiting();
+  /// The run goes on after so many `departures`.
+  void go_on(std::size_t departures);
   void renew(std::uint64_t digest);
   void offer_port(std::uint64_t digest, std::uint16_t port);
   void leave(std::int64_t finished_calls, const Failure& failure);
@@ -114,6 +128,7 @@ class Node {
   void refused(LinkId link);
   LinkId link_to(ProcessId peer, const Endpoint& endpoint);
   void watch_next_neighbour();
+  void count_departures();
   /// Sends the membership's outbox, and publishes the state.
   void flush();
 
@@ -125,13 +140,16 @@ class Node {
 
   const Milliseconds limit_;
   const Credentials credentials_;
-  const std::function<void(const State&)> on_change_;
+  const Handlers handlers_;
   Member self_;
   ProcessId id_ = 0;
 
   std::optional<Membership> membership_;
   /// What `flush` publishes, apart from the view.
   State next_;
+  /// Knocks are put off while the first is larger.
+  std::size_t departures_ = 0;
+  std::size_t outlived_departures_ = 0;
   /// Gossip goes out on links that this process has dialled, and comes in on the others'.
   std::map<ProcessId, LinkId> outgoing_;
   std::map<LinkId, ProcessId> incoming_;

@@ -1,5 +1,5 @@
 // How a joiner knocks. After the handshake of rpc/handshake.h it sends its description, and the
-// member answers with a refusal or with the job's token.
+// member puts it off, or answers with a refusal or with the job's token.
 
 #include <algorithm>
 #include <random>
@@ -79,6 +79,8 @@ void Node::answer_knock(LinkId link, const Json& message) {
       others_knocks_.erase(entry);
       answer({{"refusal", kWrongSecret}});
     }
+  } else if (departures_ > outlived_departures_) {
+    answer({{"later", true}});
   } else if (const std::string difference = describe_difference(
                  Json::parse(isograd::encode(credentials_.description)), message.at("description"));
              !difference.empty()) {
@@ -108,6 +110,11 @@ void Node::continue_knock(LinkId link, const Json& message) {
   if (message.contains("key") && knock.is_proven) {
     next_.token = message.at("key");
     next_.was_accepted = true;
+    return;
+  }
+  // The link stays open, so that the end of the member's run is noticed at once.
+  if (message.contains("later") && knock.is_proven) {
+    next_.was_put_off = true;
     return;
   }
   if (!message.contains("other job")) {

@@ -49,12 +49,12 @@ BoundedStore open_store(const RendezvousPoint& point, const Deadline& deadline) 
   return {point.open(deadline), point.name, deadline};
 }
 
-void pause_at(const RendezvousPoint& point, Milliseconds time) {
+/// Lets Ctrl-C or the caller end a wait.
+void check_wait(const RendezvousPoint& point, const BoundedStore& store) {
   check_interrupt();
   if (point.while_waiting) {
-    point.while_waiting();
+    point.while_waiting(store);
   }
-  std::this_thread::sleep_for(time);
 }
 
 /// A barrier of all ranks. Rank 0 enters it last, after it has removed its key and dropped the
@@ -122,7 +122,8 @@ std::unique_ptr<Monitor> admit(int size, std::string& address, const BoundedStor
     if (monitor->status().failed()) {
       break;
     }
-    pause_at(point, kPoll);
+    check_wait(point, store);
+    std::this_thread::sleep_for(kPoll);
   }
   return monitor;
 }
@@ -154,6 +155,7 @@ ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline)
   const BoundedStore store = open_store(point, deadline);
   std::string refused;
   while (!deadline.passed()) {
+    check_wait(point, store);
     if (store.has(kContactKey)) {
       ContactInfo contact = ContactInfo::decode(store.get(kContactKey));
       if (contact.is_reachable()) {
@@ -163,7 +165,7 @@ ContactInfo read_contact(const RendezvousPoint& point, const Deadline& deadline)
         store.compare_set(contact.remote_key(), "", store.host());
       }
     }
-    pause_at(point, kPoll);
+    std::this_thread::sleep_for(kPoll);
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not come to ", point.name,
                           ". ", point.advice));
@@ -213,7 +215,7 @@ std::unique_ptr<Monitor> meet_as_other_rank(int rank, int size, const Rendezvous
         await_start_barrier(*monitor, size, deadline)) {
       return monitor;
     }
-    pause_at(point, kRetry);
+    std::this_thread::sleep_for(kRetry);
     if (deadline.passed()) {
       throw TimeoutError(text("After ", deadline.seconds(), " s, rank 0 had not let rank ", rank,
                               " in at ", contact.endpoint.address, " port ", contact.endpoint.port,
@@ -247,6 +249,12 @@ std::string public_address_toward(const std::vector<std::string>& hosts) {
   return public_address();
 }
 
+bool serves_store(const Placement& placement) {
+  const auto* tcp = std::get_if<TcpRendezvous>(&placement.rendezvous);
+  return tcp != nullptr && tcp->served_here.value_or(placement.rank == 0) &&
+         !tcp->served_by_launcher;
+}
+
 RendezvousPoint rendezvous_point(const Placement& placement) {
   if (const auto* file = std::get_if<FileRendezvous>(&placement.rendezvous)) {
     const std::string path = file->path;
@@ -263,7 +271,7 @@ RendezvousPoint rendezvous_point(const Placement& placement) {
   if (tcp == nullptr) {
     return {};
   }
-  const bool serves = tcp->served_here.value_or(placement.rank == 0) && !tcp->served_by_launcher;
+  const bool serves = serves_store(placement);
   RendezvousPoint point{.open =
                             [serves, tcp = *tcp](const Deadline& limit) {
                               return serves ? serve_store(serving_address(tcp.host, limit),
@@ -294,6 +302,9 @@ std::unique_ptr<Monitor> rendezvous(int rank, int size, const RendezvousPoint& p
     return rank == 0 ? meet_as_rank_zero(size, point, deadline)
                      : meet_as_other_rank(rank, size, point, deadline);
   } catch (const c10::Error& error) {
+    if (point.on_store_failure) {
+      point.on_store_failure();
+    }
     throw PeerError(text("The store at ", point.name,
                          " failed during start-up: ", error.what_without_backtrace()));
   }

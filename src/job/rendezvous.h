@@ -18,13 +18,17 @@ struct RendezvousPoint {
   /// Run by rank 0 after it has dropped the store.
   std::function<void()> clean_up;
   /// May be null. Is called again and again while this rank waits for others, and may throw.
-  std::function<void()> while_waiting;
+  std::function<void(const BoundedStore&)> while_waiting;
+  /// May be null. Is called if the store fails, and may throw in place of the `PeerError`.
+  std::function<void()> on_store_failure;
   /// For messages: what it is called, and what to do if ranks do not come.
   std::string name;
   std::string advice = "Start every rank with that address, or raise ISOGRAD_TIMEOUT.";
 };
 
 RendezvousPoint rendezvous_point(const Placement& placement);
+/// Whether this process serves the store in which the ranks meet.
+bool serves_store(const Placement& placement);
 
 /// Whether a store that is known as `host` can be reached only from its own host.
 bool means_loopback(const std::string& host);

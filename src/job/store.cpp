@@ -53,8 +53,11 @@ std::string await_listener(const std::string& host, std::uint16_t port, const De
 }  // namespace
 
 ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout) {
+  return serve_store(address, listen_on(address, port), timeout);
+}
+
+ServedStore serve_store(const std::string& address, Listener listener, Milliseconds timeout) {
   const QuietPipes quiet;
-  Listener listener = listen_on(address, port);
   c10d::TCPStoreOptions options;
   options.port = listener.port;
   options.isServer = true;

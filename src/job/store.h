@@ -26,6 +26,8 @@ inline constexpr int kStoreDescriptors = 12;
 
 /// Serves a store on the numeric `address` alone. Port 0 picks a free one.
 ServedStore serve_store(const std::string& address, std::uint16_t port, Milliseconds timeout);
+/// The same on a `listener` that `listen_on` has returned for `address`.
+ServedStore serve_store(const std::string& address, Listener listener, Milliseconds timeout);
 
 /// Connects to a store at any address of `host`, and waits for it to come up until `deadline`.
 StorePtr connect_store(const std::string& host, std::uint16_t port, const Deadline& deadline);

@@ -95,6 +95,9 @@ class Simulation {
   [[nodiscard]] std::optional<Membership::Ending> ending_of(ProcessId id) const {
     return processes_.at(id).membership->ending();
   }
+  [[nodiscard]] bool has_left_last(ProcessId id) const {
+    return processes_.at(id).membership->has_left_last();
+  }
   /// Whether, of any two views that were ever installed, one follows from the other.
   [[nodiscard]] bool has_one_history() const {
     const auto follows = [](const View& later, const View& earlier) {
@@ -256,6 +259,20 @@ TEST(Membership, AJoinerTakesOverFromAFounderThatLeaves) {
   job.run(kLimit / 2);
   EXPECT_EQ(job.ending_of(0), Membership::Ending::Left);
   EXPECT_TRUE(job.have_installed({1}));
+}
+
+TEST(Membership, OnlyThoseThatNobodyOutlivesHaveLeftLast) {
+  Simulation job({0, 0, 1, 1});
+  job.leave(0);
+  job.run(kLimit / 2);
+  job.kill(3);
+  job.leave(1);
+  job.leave(2);
+  job.run(kLimit / 2);
+  EXPECT_EQ(job.ending_of(0), Membership::Ending::Left);
+  EXPECT_FALSE(job.has_left_last(0));
+  EXPECT_TRUE(job.has_left_last(1));
+  EXPECT_TRUE(job.has_left_last(2));
 }
 
 TEST(Membership, UnderRandomFaultsTwoSidesNeverBothGoOnAndTheSurvivorsAgree) {
