@@ -1,7 +1,8 @@
 #include "elastic/beacon.h"
 
-#include <c10/util/ScopeExit.h>
 #include <isograd/error.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <filesystem>
 
@@ -16,6 +17,7 @@ constexpr const char* kNoticeKey = "isograd/elastic/notice";
 constexpr const char* kStoreName = "the job's address";
 constexpr Milliseconds kStoreLimit{2000};
 constexpr Milliseconds kTakeOverPeriod{50};
+constexpr Milliseconds kClosingLimit{100};
 constexpr Milliseconds kCheckPeriod{1000};
 
 /// Null if nothing listens there.
@@ -102,7 +104,7 @@ bool tell_launcher(const Placement& placement, LaunchEvent event,
 Beacon::Beacon(Placement placement) : placement_(std::move(placement)) {
   if (const TcpRendezvous* tcp = served_by_ranks(placement_)) {
     serving_address_ = serving_address(tcp->host, Deadline(kStoreLimit));
-    claim_.emplace(tcp->port).hold();
+    claim_.emplace(tcp->port);
   }
   if (!std::holds_alternative<std::monostate>(placement_.rendezvous)) {
     thread_ = start_thread([this] { run(); });
@@ -113,7 +115,6 @@ Beacon::~Beacon() {
   {
     const std::scoped_lock lock(mutex_);
     is_closing_ = true;
-    stop_serving();
   }
   changed_.notify_all();
   if (thread_.joinable()) {
@@ -127,52 +128,79 @@ void Beacon::publish(Post post) {
 }
 
 void Beacon::withdraw(std::size_t departures) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   departures_ = departures;
-  stop_serving();
+  changed_.notify_all();
+  // A store that closes its socket itself prints no warnings.
+  if (!changed_.wait_for(lock, kClosingLimit, [&] { return !listener_; })) {
+    ::shutdown(listener_->get(), SHUT_RDWR);
+  }
+}
+
+void Beacon::resume(std::size_t departures) {
+  const std::scoped_lock lock(mutex_);
+  outlived_ = departures;
 }
 
 void Beacon::run() {
   std::unique_lock lock(mutex_);
-  while (!is_closing_) {
+  for (std::size_t departures = 0; !is_closing_ || listener_;) {
+    // `withdraw` may have shut the socket down, even if the job has gone on since.
+    const bool must_close = std::exchange(departures, departures_) != departures_ || is_closing_;
+    const std::optional<Post> post = is_resting() ? std::nullopt : post_;
+    lock.unlock();
     try {
-      if (const std::optional<Post> post = post_;
-          post && post->departures >= departures_ && !(claim_ && serve(post->notice))) {
-        lock.unlock();
-        const auto relock = c10::make_scope_exit([&] { lock.lock(); });
+      if (must_close) {
+        close_store();
+      }
+      if (post && !(claim_ && serve(post->notice))) {
         post_elsewhere(*post);
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next turn tries again.
     }
-    changed_.wait_for(lock, kTakeOverPeriod, [&] { return is_closing_; });
+    lock.lock();
+    changed_.wait_for(lock, kTakeOverPeriod,
+                      [&] { return is_closing_ || departures_ != departures; });
   }
 }
 
 bool Beacon::serve(const std::string& notice) {
-  if (!served_) {
-    if (!claim_->try_take_turn()) {
-      return true;
-    }
+  if (!served_ && claim_->try_take_turn()) {
     try {
-      Listener listener = listen_on(serving_address_, served_by_ranks(placement_)->port);
-      hidden_.emplace(listener.socket.get());
-      served_ = serve_store(serving_address_, std::move(listener), kStoreLimit).store;
+      open_store();
     } catch (const std::exception&) {
-      stop_serving();
+      close_store();
       return false;
     }
   }
-  if (served_notice_ != notice) {
+  if (served_ && published_ != notice) {
     write_notice(served_, notice);
-    served_notice_ = notice;
+    published_ = notice;
   }
   return true;
 }
 
-void Beacon::stop_serving() {
+void Beacon::open_store() {
+  std::unique_lock lock(mutex_);
+  if (is_resting()) {
+    return;
+  }
+  Listener listener = listen_on(serving_address_, served_by_ranks(placement_)->port);
+  hidden_.emplace(listener.socket.get());
+  listener_.emplace(::dup(listener.socket.get()));
+  lock.unlock();
+  published_.clear();
+  served_ = serve_store(serving_address_, std::move(listener), kStoreLimit).store;
+}
+
+void Beacon::close_store() {
   hidden_.reset();
   served_.reset();
-  served_notice_.clear();
+  if (const std::scoped_lock lock(mutex_); listener_) {
+    ::shutdown(listener_->get(), SHUT_RDWR);
+    listener_.reset();
+  }
+  changed_.notify_all();
   if (claim_) {
     claim_->end_turn();
   }

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/process.h"
+#include "base/hidden_socket.h"
 #include "elastic/launch_log.h"
 #include "elastic/port_claim.h"
 #include "job/placement.h"
@@ -42,7 +42,7 @@ bool tell_launcher(const Placement& placement, LaunchEvent event,
 /// port, from whichever of its ranks gets the port. So a joiner may name any host of the job.
 ///
 /// A rank that has said goodbye may need the port for its next job. So the beacon rests from each
-/// departure until the job has gone on without that rank, and only its `PortClaim` stays.
+/// departure until the job begins a step without that rank, and only its `PortClaim` stays.
 class Beacon {
  public:
   explicit Beacon(Placement placement);
@@ -55,18 +55,21 @@ class Beacon {
     /// Whether this is the lowest rank of the job, and of its host.
     bool is_first = false;
     bool is_first_on_host = false;
-    /// How many ranks had said goodbye before.
-    std::size_t departures = 0;
   };
   void publish(Post post);
-  /// Frees the port, and rests until a post with so many `departures` is published.
+  /// Frees the port, and rests until `resume` gets so many `departures`. It never waits long.
   void withdraw(std::size_t departures);
+  void resume(std::size_t departures);
 
  private:
+  [[nodiscard]] bool is_resting() const { return is_closing_ || departures_ > outlived_; }
+
+  // These belong to the beacon's thread, and run without the lock. A store's call may take seconds.
   void run();
-  /// Needs the lock. Returns false if the port has been taken by a process outside the job.
+  /// Returns false if the port has been taken by a process outside the job.
   bool serve(const std::string& notice);
-  void stop_serving();
+  void open_store();
+  void close_store();
   /// Writes to a store that another process serves, or to the file.
   void post_elsewhere(const Post& post);
 
@@ -74,7 +77,9 @@ class Beacon {
   /// These two are empty unless the ranks serve the store.
   std::string serving_address_;
   std::optional<PortClaim> claim_;
-  /// The notice that this process has last written to the file or the launcher's store.
+  StorePtr served_;
+  std::optional<HiddenFromChildren> hidden_;
+  /// What this process has last written to the store that it serves, or to one that outlives it.
   std::string published_;
   Deadline check_at_{Milliseconds::zero()};
 
@@ -82,9 +87,10 @@ class Beacon {
   std::condition_variable changed_;
   std::optional<Post> post_;
   std::size_t departures_ = 0;
-  StorePtr served_;
-  std::optional<HiddenFromChildren> hidden_;
-  std::string served_notice_;
+  std::size_t outlived_ = 0;
+  /// A second descriptor of the store's socket. Shutting it down frees the port, even if the store
+  /// is busy or a child has been forked meanwhile.
+  std::optional<HiddenSocket> listener_;
   bool is_closing_ = false;
   std::thread thread_;
 };

@@ -242,6 +242,9 @@ void Engine::run_call(Call call, std::uint64_t fingerprint, c10::function_ref<vo
 }
 
 bool Engine::open_call(Call call, std::uint64_t fingerprint) {
+  if (call == Call::Step) {
+    generations_->go_on();
+  }
   fingerprint += units_ ? units_->edits() : 0;
   const std::vector<Request> all =
       meetings_->await_all({Request::Reason::Call, static_cast<std::int64_t>(call), fingerprint,

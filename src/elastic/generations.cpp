@@ -242,14 +242,20 @@ void Generations::announce() {
             known.mapped());
       }
     }
-    beacon_->publish(
-        {notice.encode(), rank == 0, first_on_host - all.begin() == rank, view_.departures()});
+    beacon_->publish({notice.encode(), rank == 0, first_on_host - all.begin() == rank});
   }
-  node_->go_on(view_.departures());
   std::erase_if(untold_, [&](const auto& news) {
     return tell_launcher(placement_, news.first, news.second);
   });
   destroy_abandoned();
+}
+
+void Generations::go_on() {
+  if (const std::size_t departures = view_.departures();
+      std::exchange(outlived_departures_, departures) != departures) {
+    beacon_->resume(departures);
+    node_->go_on(departures);
+  }
 }
 
 void Generations::leave(std::int64_t finished_calls) {

@@ -60,6 +60,8 @@ class Generations {
   [[nodiscard]] bool has_dropped_any() const;
   /// For a generation that has recovered: tells the launcher and future joiners of its members.
   void announce();
+  /// For the beginning of a step, which shows that the run goes on without those that have left.
+  void go_on();
   /// Leaves the run for good, after finishing so many of the trainer's calls.
   void leave(std::int64_t finished_calls);
   /// Has `leave` end the run on all ranks. They would otherwise go on without this one.
@@ -70,7 +72,7 @@ class Generations {
 
   void start_or_join();
   [[nodiscard]] bool may_start(bool is_unsure) const;
-  void found(const RendezvousPoint& point);
+  void found(const RendezvousPoint& point, const Deadline& deadline);
   Answer knock(const Notice& notice, const Deadline& deadline);
   void make_node(const std::string& address);
 
@@ -88,6 +90,7 @@ class Generations {
   View view_;
   View announced_;
   Failure failure_;
+  std::size_t outlived_departures_ = 0;
   /// What the launcher has yet to hear.
   std::map<LaunchEvent, std::vector<std::string>> untold_;
 

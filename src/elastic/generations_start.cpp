@@ -49,11 +49,10 @@ bool is_this_host(const std::string& host, const Deadline& deadline) {
   });
 }
 
-/// A process of a run that uses the port at which this one would start a job.
-std::optional<pid_t> port_holder(const Placement& placement) {
-  return placement.size > 0 && serves_store(placement)
-             ? PortClaim(served_by_ranks(placement)->port).other_holder()
-             : std::nullopt;
+/// Whether a run uses the port at which this process would start one.
+bool is_port_claimed(const Placement& placement) {
+  return placement.size > 0 && serves_store(placement) &&
+         PortClaim::exists(served_by_ranks(placement)->port);
 }
 
 }  // namespace
@@ -78,7 +77,12 @@ void Generations::start_or_join() {
   std::string stale;
   point.while_waiting = [&, look_at = Deadline(kLookPeriod)](const BoundedStore& store) mutable {
     if (look_at.passed()) {
-      if (const std::string notice = notice_in(store); !notice.empty() && notice != stale) {
+      // A joiner that takes itself for rank 0 may serve a store on a host that the job is not on.
+      const bool is_astray =
+          serves_store(placement_) && !is_this_host(served_by_ranks(placement_)->host, deadline);
+      if (const std::string notice =
+              is_astray ? look_for_notice(placement_).notice : notice_in(store);
+          !notice.empty() && notice != stale) {
         throw LookAgain();
       }
       look_at = Deadline(kLookPeriod);
@@ -111,18 +115,17 @@ void Generations::start_or_join() {
     }
     try {
       if (may_start(lookup.is_unsure || answer == Answer::Silent)) {
-        found(point);
+        found(point, deadline);
         return;
       }
     } catch (const LookAgain&) {  // NOLINT(bugprone-empty-catch): the next turn does.
     }
   }
-  if (const std::optional<pid_t> holder = port_holder(placement_); holder || was_put_off) {
+  if (was_put_off || is_port_claimed(placement_)) {
     throw TimeoutError(
         text("After ", deadline.seconds(), " s, the elastic job at ", point.name,
-             " had neither ended nor gone on",
-             holder ? text(", and process ", *holder, " on this host was still in it") : "",
-             ". End its trainer on every rank, use another address, or raise ISOGRAD_TIMEOUT."));
+             " had neither ended nor begun a step. End its trainer on every rank, use another "
+             "address, or raise ISOGRAD_TIMEOUT."));
   }
   throw TimeoutError(text("After ", deadline.seconds(), " s, no job had answered at ", point.name,
                           ". To join one, name a host on which it has a rank. To start one, set "
@@ -131,7 +134,7 @@ void Generations::start_or_join() {
 
 // Several founders start only if all come. A single one must be sure that no job runs already.
 bool Generations::may_start(bool is_unsure) const {
-  if (port_holder(placement_)) {
+  if (is_port_claimed(placement_)) {
     return false;
   }
   if (placement_.size != 1) {
@@ -156,7 +159,7 @@ void Generations::make_node(const std::string& address) {
                          }});
 }
 
-void Generations::found(const RendezvousPoint& point) {
+void Generations::found(const RendezvousPoint& point, const Deadline& deadline) {
   const int rank = placement_.rank;
   if (placement_.size < settings_.min_ranks) {
     throw UsageError(text("ISOGRAD_MIN_RANKS is ", settings_.min_ranks,
@@ -164,8 +167,7 @@ void Generations::found(const RendezvousPoint& point) {
                           ". Lower it, or start more ranks."));
   }
   const auto meet_founders = [&] {
-    const std::shared_ptr<Monitor> monitor =
-        rendezvous(rank, placement_.size, point, Deadline(settings_.timeout));
+    const std::shared_ptr<Monitor> monitor = rendezvous(rank, placement_.size, point, deadline);
     monitor_ = monitor;
     return monitor;
   };

@@ -162,10 +162,6 @@ void Node::admit_waiting() {
   });
 }
 
-void Node::go_on(std::size_t departures) {
-  links_.post([this, departures] { outlived_departures_ = departures; });
-}
-
 Node::State Node::await(Milliseconds limit, const std::function<bool(const State&)>& holds) const {
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, limit, [&] { return holds(state_); });

@@ -38,7 +38,7 @@ Member decode_member(const std::string& encoded);
 /// and the member compares their descriptions. The joiner then waits until a member admits it.
 ///
 /// Once a member has said goodbye, the run may be ending, and a process that knocks may belong to
-/// the next job at the same address. It is *put off* until the run has ended or has gone on.
+/// the next job at the same address. It is *put off* until the run ends or begins a step.
 class Node {
  public:
   struct Credentials {
@@ -112,6 +112,8 @@ class Node {
     rpc::Nonce challenge{};
     rpc::Hello hello;
     bool is_proven = false;
+    /// At the member: the joiner's last message, while it is put off.
+    std::optional<Json> request;
     /// At the member, once it has accepted the joiner.
     std::optional<std::pair<ProcessId, Member>> joiner;
   };
@@ -134,6 +136,7 @@ class Node {
 
   // node_admission.cpp
   void answer_knock(LinkId link, const Json& message);
+  void answer_request(LinkId link, Knock& knock, const Json& request);
   void continue_knock(LinkId link, const Json& message);
   void close_knocks();
   [[nodiscard]] rpc::Hmac proof(rpc::HandshakeRole role, const Knock& knock) const;

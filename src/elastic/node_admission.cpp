@@ -79,16 +79,39 @@ void Node::answer_knock(LinkId link, const Json& message) {
       others_knocks_.erase(entry);
       answer({{"refusal", kWrongSecret}});
     }
-  } else if (departures_ > outlived_departures_) {
-    answer({{"later", true}});
-  } else if (const std::string difference = describe_difference(
-                 Json::parse(isograd::encode(credentials_.description)), message.at("description"));
-             !difference.empty()) {
-    answer({{"refusal", difference}});
   } else {
-    knock.joiner.emplace(message.at("id"), message.at("member"));
-    answer({{"key", next_.token}});
+    answer_request(link, knock, message);
   }
+}
+
+void Node::answer_request(LinkId link, Knock& knock, const Json& request) {
+  // A malformed request throws here, so none is kept for later.
+  const std::pair<ProcessId, Member> joiner(request.at("id"), request.at("member"));
+  const std::string difference = describe_difference(
+      Json::parse(isograd::encode(credentials_.description)), request.at("description"));
+  Json answer;
+  if (departures_ > outlived_departures_) {
+    knock.request = request;
+    answer = {{"later", true}};
+  } else if (!difference.empty()) {
+    answer = {{"refusal", difference}};
+  } else {
+    knock.joiner = joiner;
+    answer = {{"key", next_.token}};
+  }
+  links_.send(link, isograd::encode(answer));
+}
+
+void Node::go_on(std::size_t departures) {
+  links_.post([this, departures] {
+    outlived_departures_ = departures;
+    for (auto& [link, knock] : others_knocks_) {
+      if (const std::optional<Json> request = std::exchange(knock.request, std::nullopt)) {
+        answer_request(link, knock, *request);
+      }
+    }
+    flush();
+  });
 }
 
 void Node::continue_knock(LinkId link, const Json& message) {
@@ -112,7 +135,7 @@ void Node::continue_knock(LinkId link, const Json& message) {
     next_.was_accepted = true;
     return;
   }
-  // The link stays open, so that the end of the member's run is noticed at once.
+  // The answer follows if the run goes on, and the link closes if it ends.
   if (message.contains("later") && knock.is_proven) {
     next_.was_put_off = true;
     return;

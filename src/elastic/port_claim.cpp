@@ -1,60 +1,50 @@
 #include "elastic/port_claim.h"
 
-#include <fcntl.h>
-#include <isograd/error.h>
-#include <sys/stat.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
-#include "base/network.h"
 #include "base/text.h"
-#include "job/placement.h"
 
 namespace isograd::elastic {
 namespace {
 
-Descriptor open_lock_file() {
-  try {
-    return Descriptor(
-        ::open(private_file("ports").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
-  } catch (const UsageError&) {
-    return {};
+/// Each claim takes the first of these names that is free. Further ranks of a host go without.
+constexpr int kSlots = 64;
+
+int make_socket() {
+  return ::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+}
+
+/// Whether `call`, which is `bind` or `connect`, succeeds with that name.
+template <typename Call>
+bool succeeds(Call call, const HiddenSocket& socket, std::uint16_t port, const std::string& slot) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  text("isograd/port/", port, "/", slot).copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
+}
+
+template <typename Call>
+bool succeeds_in_any_slot(Call call, const HiddenSocket& socket, std::uint16_t port) {
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if (succeeds(call, socket, port, text(slot))) {
+      return true;
+    }
   }
-}
-
-/// Even, and not negative. Containers may share the file but have ports of their own.
-off_t offset_of(std::uint16_t port) {
-  return static_cast<off_t>(std::hash<std::string>()(text(host_identity(), " ", port)) >> 2 << 1);
-}
-
-struct flock lock_of(std::int16_t type, off_t offset) {
-  return {.l_type = type, .l_whence = SEEK_SET, .l_start = offset, .l_len = 1};
-}
-
-/// False only if another process's lock is in the way.
-bool set_lock(const Descriptor& file, std::int16_t type, off_t offset) {
-  const struct flock lock = lock_of(type, offset);
-  return ::fcntl(file.get(), F_SETLK, &lock) == 0 || (errno != EAGAIN && errno != EACCES);
+  return false;
 }
 
 }  // namespace
 
-PortClaim::PortClaim(std::uint16_t port) : file_(open_lock_file()), offset_(offset_of(port)) {}
-
-void PortClaim::hold() const {
-  set_lock(file_, F_RDLCK, offset_);
+PortClaim::PortClaim(std::uint16_t port) : port_(port), claim_(make_socket()) {
+  succeeds_in_any_slot(::bind, claim_, port);
 }
 
-std::optional<pid_t> PortClaim::other_holder() const {
-  struct flock lock = lock_of(F_WRLCK, offset_);
-  const bool is_held = ::fcntl(file_.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
-  return is_held ? std::optional(lock.l_pid) : std::nullopt;
+bool PortClaim::exists(std::uint16_t port) {
+  return succeeds_in_any_slot(::connect, HiddenSocket(make_socket()), port);
 }
 
-bool PortClaim::try_take_turn() const {
-  return set_lock(file_, F_WRLCK, offset_ + 1);
-}
-
-void PortClaim::end_turn() const {
-  set_lock(file_, F_UNLCK, offset_ + 1);
+bool PortClaim::try_take_turn() {
+  return succeeds(::bind, turn_ ? *turn_ : turn_.emplace(make_socket()), port_, "turn");
 }
 
 }  // namespace isograd::elastic

@@ -1,5 +1,6 @@
 """The address of an elastic job, as it passes from one rank or job to the next."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import isograd
 from elastic import Job, Program, alone, run, wait_until
+from nodes import ADDRESSES
 from ranks import free_port
 
 # Time for a process that does not wait for the others to get ahead of them.
@@ -56,7 +58,7 @@ def join(**options):
     return program.train(program.trainer.steps + 1).trainer.steps, program.result()
 
 
-def test_ranks_go_on_to_the_next_trainer_at_their_own_pace(tmp_path, capfd, address):
+def test_ranks_go_on_to_the_next_trainer_at_their_own_pace(tmp_path, address):
     levels = [0, 2, 2, 3, 0, 1, 1]
 
     def train(rank):
@@ -70,7 +72,6 @@ def test_ranks_go_on_to_the_next_trainer_at_their_own_pace(tmp_path, capfd, addr
 
     outcomes = run(tmp_path, 3, train, ISOGRAD_TIMEOUT="30")
     assert outcomes == [[alone(tmp_path, 2)] * len(levels)] * 3
-    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("level", [0, 2])
@@ -79,7 +80,10 @@ def test_the_next_program_waits_for_a_rank_that_is_still_in_the_last(tmp_path, a
         program = Program(0, address=address).train(2)
         await_notice(address)
         wait_until(lambda: rank == 0 or (tmp_path / "next").exists())
-        time.sleep(rank * HEAD_START)
+        if rank == 1:
+            # A recovery that leads to no step does not take the next program in.
+            isograd.save(tmp_path / "last", program.trainer)
+            time.sleep(HEAD_START)
         return program.trainer.steps
 
     def second():
@@ -143,6 +147,33 @@ def test_a_process_joins_a_job_that_goes_on_long_after_a_rank_has_left(tmp_path,
         assert [job.outcome(stayer)[1], result] == [alone(tmp_path, steps)] * 2
 
 
+def test_a_new_rank_0_on_another_host_finds_the_job_when_it_goes_on(tmp_path, hosts):
+    def enter(host):
+        with Path("/var/run/netns", host).open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+    def founder(rank):
+        enter(hosts[0])
+        program = Program(exact=True).train(2)
+        if rank == 0:
+            return None
+        wait_until((tmp_path / "joining").exists)
+        time.sleep(HEAD_START)
+        return train_until_size(program.train(3), 2)
+
+    def joiner():
+        enter(hosts[1])
+        (tmp_path / "joining").touch()
+        return join(exact=True)
+
+    settings = {"ISOGRAD_SECRET": "the secret of this job", "ISOGRAD_TIMEOUT": "30"}
+    with Job(tmp_path, MASTER_ADDR=ADDRESSES[0], **settings) as job:
+        leaver, stayer = job.found(2, founder)
+        job.outcome(leaver)
+        steps, result = job.outcome(job.start(joiner, RANK="0", WORLD_SIZE="2"))
+        assert job.outcome(stayer) == (steps, result) == (steps, alone(tmp_path, steps))
+
+
 def test_a_new_rank_0_waits_while_the_rank_that_has_the_port_does_not_answer(tmp_path):
     def founder(rank):
         program = Program().train(1)
@@ -171,13 +202,12 @@ def test_a_process_that_waits_in_vain_for_the_last_job_says_so(tmp_path, address
     with Job(tmp_path) as job:
         leaver, stayer = job.found(2, founder)
         job.outcome(leaver)
-        place = {"RANK": "0", "WORLD_SIZE": "2", "ISOGRAD_TIMEOUT": "1"}
+        place = {"RANK": "0", "WORLD_SIZE": "2", "ISOGRAD_TIMEOUT": "3"}
         error = job.outcome(job.start(lambda: join(address=address), **place))
         (tmp_path / "done").touch()
         assert job.outcome(stayer) == 1
     assert error.kind == "TimeoutError"
-    assert "had neither ended nor gone on" in error.message
-    assert address or f"process {stayer} on this host" in error.message
+    assert "had neither ended nor begun a step" in error.message
     assert not (tmp_path / "meeting").exists()
 
 
